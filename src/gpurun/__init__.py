@@ -1,0 +1,71 @@
+"""Run PyTorch experiments from a short TOML file. The public names, imported on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpurun.api import Result, load, run
+    from gpurun.contract.backend import Activation, Backend, Device, Finding, Memory
+    from gpurun.contract.component import Component, Options
+    from gpurun.contract.data import Context, Data, DataInfo, Rows
+    from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require, suggest
+    from gpurun.contract.executor import Executor, Outcome, Slot
+    from gpurun.contract.hooks import hookimpl
+    from gpurun.contract.tracker import Tracker
+    from gpurun.workers import Worker
+
+__all__ = [
+    "Activation",
+    "Backend",
+    "Component",
+    "Context",
+    "Data",
+    "DataInfo",
+    "Device",
+    "Error",
+    "Executor",
+    "Finding",
+    "InputError",
+    "Interrupted",
+    "Memory",
+    "Options",
+    "Outcome",
+    "Result",
+    "Rows",
+    "RunError",
+    "Slot",
+    "Tracker",
+    "Worker",
+    "hookimpl",
+    "load",
+    "require",
+    "run",
+    "suggest",
+]
+
+# Lightest first, so that a plugin's `gpurun.Options` does not load the runner.
+_HOMES = (
+    "contract.errors",
+    "contract.component",
+    "contract.hooks",
+    "contract.data",
+    "contract.backend",
+    "contract.tracker",
+    "contract.executor",
+    "workers",
+    "api",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("gpurun-torch")
+        if name in __all__:
+            for home in _HOMES:
+                if hasattr(module := importlib.import_module(f"gpurun.{home}"), name):
+                    return getattr(module, name)
+        raise AttributeError(f"module 'gpurun' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""All that a plugin sees. Nothing here imports torch."""

@@ -1,0 +1,100 @@
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    id: str
+    """What the user types: the backend's name, or NAME:INDEX."""
+    name: str
+    available: bool = True
+    reason: str | None = None
+    """Why it cannot be used, in one line."""
+    torch_device: str | None = None
+    """What `Tensor.to` takes, when that is not the id."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activation:
+    """How a run wants its device set up."""
+
+    precision: str = "fp32"
+    deterministic: bool = False
+    threads: int | None = None
+    owns_process: bool = False
+    """False inside a caller's process, where a setting that cannot be undone is left alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    allocated_bytes: int = 0
+    peak_bytes: int = 0
+    free_bytes: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One line of `gpurun doctor`."""
+
+    check: str
+    status: Literal["ok", "note", "problem"]
+    detail: str
+    fix: str | None = None
+
+
+class Backend(ABC):
+    """A kind of device. Only `devices` is required."""
+
+    priority: int = 0
+    """`auto` takes the usable device with the highest. cpu has 10 and cuda 20."""
+    precisions: Sequence[str] = ("fp32",)
+    fused_optimizers: bool = False
+    engines: Sequence[str] = ()
+    """Provisional: the engines it supports besides eager. `auto` tries them in this order."""
+    process_group: str = "gloo"
+    """The torch.distributed backend for its tensors."""
+
+    @abstractmethod
+    def devices(self) -> Sequence[Device]:
+        """Every device, usable or not. With none, one unavailable Device that says why."""
+
+    def activate(self, device: Device, activation: Activation) -> AbstractContextManager[object]:
+        """Set the device up for a run, and restore the settings on exit."""
+        return nullcontext()
+
+    def synchronize(self, device: Device) -> None:
+        """Wait for queued work. Called before every reading of the clock."""
+        return
+
+    def memory(self, device: Device) -> Memory:
+        return Memory()
+
+    def seed(self, device: Device, seed: int) -> None:
+        """Seed the device's own generator. gpurun seeds the host's."""
+        return
+
+    def generator_state(self, device: Device) -> Tensor | None:
+        return None
+
+    def set_generator_state(self, device: Device, state: Tensor) -> None:
+        return
+
+    def diagnose(self) -> Sequence[Finding]:
+        """Findings for `gpurun doctor`. Must work when torch does not import."""
+        return ()
+
+    def rehearse(self, fn: Callable[[], None]) -> None:
+        """Provisional: really run `fn` ahead of a capture, raising if it waits for the device."""
+        fn()
+
+    def capture(self, fn: Callable[[], None]) -> Callable[[], None]:
+        """Provisional: record `fn` without running it, and return what replays it."""
+        raise NotImplementedError(f"{type(self).__name__} cannot capture a step")

@@ -1,0 +1,50 @@
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+
+Lazy = Callable[..., Any] | str
+
+
+class Options(pydantic.BaseModel):
+    """A component's keys in the experiment file.
+
+    Unknown keys are errors. A `pathlib.Path` field arrives absolute. A field's docstring is
+    its help text.
+    """
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Component:
+    """A named model, data set, backend, tracker or executor.
+
+    `build`, `objective` and `read` are callables, or "module:attribute" strings that are
+    imported only when used.
+    """
+
+    name: str
+    summary: str
+    build: Lazy
+    options: type[Options] = Options
+    objective: Lazy | None = None
+    """A model's own `objective(model, batch)`."""
+    loss: str | None = None
+    """The built-in loss that suits a model's outputs, where the task's default does not."""
+    read: Lazy | None = None
+    """A data set's `read(state, inputs)`, which turns raw inputs into rows for `predict`."""
+
+
+def load_callable(target: Lazy) -> Callable[..., Any]:
+    loaded: Callable[..., Any] = pkgutil.resolve_name(target) if isinstance(target, str) else target
+    return loaded

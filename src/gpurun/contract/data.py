@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.utils.data import Dataset
+
+Task = Literal["classification", "binary", "regression", "other"]
+Split: TypeAlias = "tuple[Tensor, Tensor] | Dataset[Any]"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """What a data set's `build` may depend on besides its options."""
+
+    seed: int
+    data_dir: Path
+    """Where downloads and caches go. It may not exist yet, and may be read-only."""
+    offline: bool = False
+    """Download nothing."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    """A data set's rows.
+
+    A pair of tensors lives on the device when it fits. A Dataset is read a batch at a time,
+    through `__getitems__` where it has one; its `targets` attribute, if any, spares a pass.
+    """
+
+    train: Split
+    validation: Split | None = None
+    test: Split | None = None
+    classes: Sequence[str] | None = None
+    task: Task | None = None
+    """Inferred from the targets when None."""
+    collate: Callable[[list[Any]], Any] | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values for the model, such as a vocabulary's size."""
+    state: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values that the run stores and hands to `read`."""
+    divisor: float | None = None
+    """Inputs are stored compactly, such as uint8 pixels; each batch is divided by this."""
+    tabular: bool = False
+    """Inputs are a table's raw columns. gpurun fills NaN with the training rows' mean, and
+    standardizes the columns and a regression target."""
+    notes: Sequence[str] = ()
+    """What was inferred or dropped, shown to the user."""
+    fingerprint: str | None = None
+    """Changes whenever the rows do. When None, gpurun hashes the rows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataInfo:
+    """What a model needs to size itself. Shapes are one row's."""
+
+    input_shape: tuple[int, ...]
+    target_shape: tuple[int, ...] = ()
+    outputs: int
+    classes: tuple[str, ...] | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    task: Task = "classification"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rows:
+    """What a data set's `read` returns, when it has more to say than the bare inputs.
+
+    `read(state, inputs)` gets one item for each thing the user typed: a string for an INPUT
+    (usually a path), and a list of cells for each `--values`.
+    """
+
+    inputs: Any
+    """A tensor, or a tuple or dict of them, in the form of the splits' inputs."""
+    names: Sequence[str] | None = None
+    """Where each row came from, such as its file."""
+    notes: Sequence[str] = ()

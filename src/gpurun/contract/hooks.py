@@ -1,0 +1,32 @@
+"""The hooks. Each is called once a process, when gpurun lists its plugins: import no torch."""
+
+from collections.abc import Iterable
+
+import pluggy
+
+from gpurun.contract.component import Component
+
+hookspec = pluggy.HookspecMarker("gpurun")
+hookimpl = pluggy.HookimplMarker("gpurun")
+
+
+class Hooks:
+    @hookspec
+    def gpurun_models(self) -> Iterable[Component] | None:
+        """Components whose `build(options, data: DataInfo)` returns a torch.nn.Module."""
+
+    @hookspec
+    def gpurun_datasets(self) -> Iterable[Component] | None:
+        """Components whose `build(options, context: Context)` returns Data."""
+
+    @hookspec
+    def gpurun_backends(self) -> Iterable[Component] | None:
+        """Components whose `build(options)` returns a Backend."""
+
+    @hookspec
+    def gpurun_trackers(self) -> Iterable[Component] | None:
+        """Components whose `build(options)` returns a Tracker."""
+
+    @hookspec
+    def gpurun_executors(self) -> Iterable[Component] | None:
+        """Components whose `build(options)` returns an Executor."""
