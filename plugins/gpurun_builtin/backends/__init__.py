@@ -1,0 +1,13 @@
+"""The cpu and cuda backends."""
+
+import gpurun
+
+
+@gpurun.hookimpl
+def gpurun_backends() -> list[gpurun.Component]:
+    return [
+        gpurun.Component(name="cpu", summary="The processor", build=f"{__name__}.cpu:build"),
+        gpurun.Component(
+            name="cuda", summary="NVIDIA cards", build=f"{__name__}.cuda.backend:build"
+        ),
+    ]

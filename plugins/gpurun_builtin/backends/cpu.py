@@ -1,0 +1,44 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import gpurun
+from gpurun_builtin.backends import host
+
+
+class CpuBackend(gpurun.Backend):
+    priority = 10
+    precisions = ("fp32", "bf16", "fp64")
+    fused_optimizers = True
+    engines = ("dense", "stacked", "compile")
+
+    def devices(self) -> list[gpurun.Device]:
+        return [gpurun.Device(id="cpu", name=host.processor_name())]
+
+    @contextmanager
+    def activate(self, device: gpurun.Device, activation: gpurun.Activation) -> Iterator[None]:
+        from gpurun_builtin.backends.settings import host_settings
+
+        with host_settings(activation):
+            if activation.owns_process:
+                host.reset_peak()
+            yield
+
+    def memory(self, device: gpurun.Device) -> gpurun.Memory:
+        resident = host.resident_bytes()
+        return gpurun.Memory(
+            allocated_bytes=resident,
+            # The kernel updates the two counters lazily, so the peak can trail.
+            peak_bytes=max(resident, host.peak_bytes()),
+            free_bytes=host.free_bytes(),
+        )
+
+    def diagnose(self) -> list[gpurun.Finding]:
+        detail = (
+            f"{host.processor_name()}, usable cores: {host.usable_cores()}, "
+            f"{host.free_bytes() / 2**30:.1f} GiB free"
+        )
+        return [gpurun.Finding(check="cpu", status="ok", detail=detail)]
+
+
+def build(options: gpurun.Options) -> CpuBackend:
+    return CpuBackend()

@@ -1,0 +1,1 @@
+"""The cuda backend: `facts` gathers, `causes` judges, `graphs` captures."""
