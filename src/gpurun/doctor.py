@@ -1,7 +1,7 @@
 """The checks behind `gpurun doctor`. They work when torch does not import."""
 
 import os
-import tempfile
+import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -77,7 +77,9 @@ def _folder(check: str, path: Path) -> Finding:
         return Finding(check=check, status="problem", detail=f"{nearest} is not a folder", fix=fix)
     try:
         # Permission bits miss read-only mounts, quotas and Windows's access lists.
-        tempfile.TemporaryFile(dir=nearest).close()
+        probe = nearest / f".gpurun-{uuid.uuid4().hex}"
+        probe.touch()
+        probe.unlink()
     except OSError as error:
         detail = f"cannot write to {path}: {error.strerror}"
         if check == _ONLY_READ:

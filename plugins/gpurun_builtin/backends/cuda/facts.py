@@ -111,10 +111,10 @@ def _ask_torch() -> Torch:
     try:
         # torch warns of the same causes that the caller is about to explain.
         with warnings.catch_warnings(action="ignore"):
-            if not torch.cuda.is_available():
-                torch.cuda.init()  # Raises the reason that is_available hides.
-            # Reading properties makes no context.
-            cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+            # This raises the reason that is_available hides. Nothing here makes a context.
+            torch.cuda.init()
+            count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+            cards = map(torch.cuda.get_device_properties, range(count))
             gpus = tuple(
                 Gpu(index=i, name=c.name, capability=(c.major, c.minor), uuid=str(c.uuid))
                 for i, c in enumerate(cards)

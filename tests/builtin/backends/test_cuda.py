@@ -1,0 +1,130 @@
+"""The parts of the cuda backend that need no card."""
+
+import os
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+
+import gpurun
+from gpurun_builtin.backends.cuda.backend import CudaBackend
+from gpurun_builtin.backends.cuda.facts import Card, count_cards_on_bus, gather
+from gpurun_builtin.backends.settings import cuda_settings
+
+cudnn = torch.backends.cudnn
+without_cuda = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+
+
+def tf32_switches():
+    return [s.fp32_precision for s in (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn)]
+
+
+@pytest.mark.parametrize("precision", CudaBackend.precisions)
+def test_tf32_is_on_only_when_asked_for(precision):
+    before = tf32_switches()
+    with cuda_settings(gpurun.Activation(precision=precision)):
+        assert tf32_switches() == ["tf32" if precision == "tf32" else "ieee"] * 3
+    assert tf32_switches() == before
+    # The older switches raise when they are left at odds with the newer.
+    assert (cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (True, False)
+
+
+@pytest.mark.parametrize("workspace", [None, ":16:8"])
+def test_deterministic_mode_is_set_and_restored(monkeypatch, workspace):
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    if workspace:
+        monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", workspace)
+    with cuda_settings(gpurun.Activation(deterministic=True)):
+        assert (cudnn.deterministic, cudnn.benchmark) == (True, False)
+        assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == (workspace or ":4096:8")
+    assert (cudnn.deterministic, cudnn.benchmark) == (False, True)
+    assert os.environ.get("CUBLAS_WORKSPACE_CONFIG") == workspace
+
+
+@without_cuda
+def test_no_gpu_is_assumed():
+    (device,) = CudaBackend().devices()
+    assert (device.id, device.available) == ("cuda", False)
+    assert device.reason
+
+
+@without_cuda
+def test_activating_a_missing_card_names_the_cause_and_restores_the_settings():
+    backend, before = CudaBackend(), (tf32_switches(), torch.get_num_threads())
+    device = gpurun.Device(id="cuda:0", name="gone")
+    with (
+        pytest.raises(gpurun.InputError) as caught,
+        backend.activate(device, gpurun.Activation(threads=3)),
+    ):
+        pass
+    assert backend.devices()[0].reason in str(caught.value)
+    assert (tf32_switches(), torch.get_num_threads()) == before
+
+
+@pytest.mark.parametrize("available", [True, False])
+def test_is_available_is_called_and_not_just_named(monkeypatch, available):
+    card = SimpleNamespace(name="T4", major=7, minor=5, uuid="aa")
+    monkeypatch.setattr(torch.cuda, "init", lambda: None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
+    assert [device.available for device in CudaBackend().devices()] == [available]
+
+
+def refuse(code):
+    def query(*arguments):
+        raise pynvml.NVMLError(code)
+
+    return query
+
+
+@pytest.mark.parametrize(
+    ("code", "state"),
+    [
+        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, "absent"),
+        (pynvml.NVML_ERROR_DRIVER_NOT_LOADED, "absent"),
+        (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, "mismatched"),
+        (pynvml.NVML_ERROR_NO_PERMISSION, "failed"),
+    ],
+)
+def test_nvml_errors_are_told_apart(monkeypatch, code, state):
+    monkeypatch.setattr(pynvml, "nvmlInit", refuse(code))
+    assert gather().driver.state == state
+
+
+def test_a_refused_query_loses_only_its_own_fact(monkeypatch):
+    answers = {
+        "nvmlInit": None,
+        "nvmlShutdown": None,
+        "nvmlSystemGetDriverVersion": "550.54",
+        "nvmlSystemGetCudaDriverVersion": 12040,
+        "nvmlDeviceGetCount": 1,
+        "nvmlDeviceGetHandleByIndex": object(),
+        "nvmlDeviceGetName": "T4",
+        "nvmlDeviceGetUUID": "GPU-aa",
+        "nvmlDeviceGetComputeMode": pynvml.NVML_COMPUTEMODE_PROHIBITED,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, lambda *arguments, answer=answer: answer)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", refuse(pynvml.NVML_ERROR_NOT_SUPPORTED))
+    driver = gather().driver
+    assert (driver.version, driver.cuda_major) == ("550.54", 12)
+    assert driver.cards == (Card(name="T4", uuid="aa", mode="prohibited"),)
+
+
+def test_only_nvidias_display_controllers_count_as_cards(tmp_path):
+    assert count_cards_on_bus(tmp_path) == 0
+    bus = {
+        "card": ("0x10de", "0x030200"),
+        "its sound": ("0x10de", "0x040300"),
+        "intel": ("0x8086", "0x030000"),
+    }
+    for name, (vendor, kind) in bus.items():
+        device = tmp_path / "sys/bus/pci/devices" / name
+        device.mkdir(parents=True)
+        (device / "vendor").write_text(vendor + "\n")
+        (device / "class").write_text(kind + "\n")
+    assert count_cards_on_bus(tmp_path) == 1
