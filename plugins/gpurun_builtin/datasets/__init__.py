@@ -1,0 +1,73 @@
+"""The built-in data sets. Listing them imports only their options."""
+
+import gpurun
+from gpurun_builtin.datasets import options
+
+
+@gpurun.hookimpl
+def gpurun_datasets() -> list[gpurun.Component]:
+    return [
+        gpurun.Component(
+            name="preferences",
+            summary="The 8 rows of: has a flat, likes hard rock, is good-looking",
+            build=f"{__name__}.truth_tables:build_preferences",
+            read=f"{__name__}.arrays:read",
+        ),
+        gpurun.Component(
+            name="xor",
+            summary="The 4 rows of exclusive or",
+            build=f"{__name__}.truth_tables:build_xor",
+            read=f"{__name__}.arrays:read",
+        ),
+        gpurun.Component(
+            name="mnist",
+            summary="70,000 handwritten digits, 28 x 28",
+            options=options.MnistOptions,
+            build=f"{__name__}.mnist:build",
+            prefetch=f"{__name__}.mnist:prefetch",
+            read=f"{__name__}.arrays:read",
+        ),
+        gpurun.Component(
+            name="fashion-mnist",
+            summary="70,000 pictures of clothes in 10 classes, 28 x 28",
+            options=options.FashionMnistOptions,
+            build=f"{__name__}.mnist:build",
+            prefetch=f"{__name__}.mnist:prefetch",
+            read=f"{__name__}.arrays:read",
+        ),
+        gpurun.Component(
+            name="idx",
+            summary="Your own files in MNIST's IDX format",
+            options=options.IdxOptions,
+            build=f"{__name__}.idx:build",
+            read=f"{__name__}.arrays:read",
+        ),
+        gpurun.Component(
+            name="npz",
+            summary="Arrays saved with numpy.savez",
+            options=options.NpzOptions,
+            build=f"{__name__}.npz:build",
+            read=f"{__name__}.arrays:read",
+        ),
+        gpurun.Component(
+            name="csv",
+            summary="A table of numbers and categories, for classes or regression",
+            options=options.CsvOptions,
+            build=f"{__name__}.table.build:build",
+            read=f"{__name__}.table.predict:read",
+        ),
+        gpurun.Component(
+            name="image-folder",
+            summary="Image files, a folder a class",
+            options=options.ImageFolderOptions,
+            build=f"{__name__}.image_folder:build",
+            read=f"{__name__}.arrays:read",
+        ),
+        gpurun.Component(
+            name="torchvision",
+            summary="CIFAR-10, KMNIST and torchvision's other classification sets",
+            options=options.TorchvisionOptions,
+            build=f"{__name__}.torchvision_sets:build",
+            read=f"{__name__}.arrays:read",
+        ),
+    ]

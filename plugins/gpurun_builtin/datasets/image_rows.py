@@ -1,0 +1,128 @@
+"""Many images as a data set: held in memory when they fit, else decoded a batch at a time."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import Dataset
+
+import gpurun
+from gpurun_builtin.datasets import pictures
+from gpurun_builtin.datasets.options import ImageOptions
+from gpurun_builtin.datasets.splits import Array, hold_out
+
+_SAMPLE_ROWS = 256
+_MAX_OWN_SIDE = 256
+_DEFAULT_SIDE = 64
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Streamed(Dataset[tuple[torch.Tensor, torch.Tensor]]):
+    decode: Callable[[int], Array]
+    rows: Array
+    targets: torch.Tensor
+    workers: int | None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.from_numpy(self.decode(int(self.rows[index]))), self.targets[index]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        return list(in_threads(self.__getitem__, indices, self.workers))
+
+
+def in_threads(
+    function: Callable[[int], _Result], rows: Sequence[int], workers: int | None
+) -> Iterator[_Result]:
+    """`map`, with few results in flight. Pillow and hashlib release the GIL."""
+    with ThreadPoolExecutor(workers or min(8, os.cpu_count() or 1)) as pool:
+        for start in range(0, len(rows), _SAMPLE_ROWS):
+            yield from pool.map(function, rows[start : start + _SAMPLE_ROWS])
+
+
+def sample(count: int) -> range:
+    """Rows spread over the whole set, and so over its classes."""
+    return range(0, count, math.ceil(count / _SAMPLE_ROWS))
+
+
+def choose_shape(
+    modes_and_sizes: Sequence[tuple[str, tuple[int, int]]], options: ImageOptions
+) -> tuple[int, int, int]:
+    grey = all(Image.getmodebase(mode) == "L" and mode != "PA" for mode, _ in modes_and_sizes)
+    channels = options.channels or (1 if grey else 3)
+    if isinstance(options.size, list):
+        return channels, options.size[0], options.size[1]
+    (width, height), *others = {size for _, size in modes_and_sizes}
+    if options.size or others or max(width, height) > _MAX_OWN_SIDE:
+        width = height = options.size or _DEFAULT_SIDE
+    return channels, height, width
+
+
+def fits(count: int, shape: Sequence[int], options: ImageOptions) -> bool:
+    return count * math.prod(shape) <= options.max_memory_mb * 2**20
+
+
+def to_data(
+    pixels: Array | Callable[[int], Array],
+    *,
+    targets: Array,
+    counts: Mapping[str, int],
+    classes: Sequence[str],
+    digest: str,
+    notes: Sequence[str],
+    options: ImageOptions,
+    context: gpurun.Context,
+) -> gpurun.Data:
+    """`pixels` holds or decodes the rows of all splits, in the order of `counts`, "train" first."""
+    notes = list(notes)
+    ends = np.cumsum(list(counts.values()))
+    rows = {
+        split: np.arange(end - counts[split], end) for split, end in zip(counts, ends, strict=True)
+    }
+    if "test" not in rows:
+        rows |= hold_out(targets[: counts["train"]], options.test_fraction, context, notes)
+
+    splits: dict[str, tuple[torch.Tensor, torch.Tensor] | Streamed] = {}
+    for split, chosen in rows.items():
+        labels = torch.from_numpy(targets[chosen])
+        if callable(pixels):
+            splits[split] = Streamed(pixels, chosen, labels, options.workers)
+        elif chosen[-1] - chosen[0] + 1 == len(chosen):  # A slice needs no copy.
+            splits[split] = torch.from_numpy(pixels[chosen[0] : chosen[-1] + 1]), labels
+        else:
+            splits[split] = torch.from_numpy(pixels[chosen]), labels
+
+    decode = pixels if callable(pixels) else pixels.__getitem__
+    some_rows = rows["train"][:: math.ceil(len(rows["train"]) / 32)].tolist()
+    state = pictures.describe(np.stack([decode(row) for row in some_rows]))
+    channels, height, width = state["shape"]
+    notes.append(
+        f"{len(targets):,} images in {len(classes):,} classes, read as {height} x {width} "
+        f"{'grey' if channels == 1 else 'colour'} (dataset.size, dataset.channels)."
+    )
+    if callable(pixels):
+        notes.append("The images are streamed: they exceed dataset.max_memory_mb.")
+    fingerprint = hashlib.sha256(digest.encode())
+    for array in (targets, *rows.values()):
+        fingerprint.update(array.astype("<i8").tobytes() + b"|")
+    return gpurun.Data(
+        train=splits["train"],
+        validation=splits.get("validation"),
+        test=splits.get("test"),
+        classes=classes,
+        task="classification",
+        divisor=255,
+        state=state,
+        notes=notes,
+        fingerprint=fingerprint.hexdigest(),
+    )

@@ -1,0 +1,113 @@
+"""One image file of any mode and size, as uint8 pixels shaped (channels, height, width)."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+import gpurun
+from gpurun_builtin.datasets import files, wording
+from gpurun_builtin.datasets.splits import Array
+
+MAX_PIXELS = 150_000_000
+SUFFIXES = frozenset(
+    {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
+# Pillow goes by content, and would hand a misnamed PostScript file to Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+
+
+def is_picture(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in SUFFIXES
+
+
+def walk(folder: Path) -> Iterator[str]:
+    """The visible files below a folder, relative to it, in the same order on every system."""
+
+    def refuse(error: OSError) -> None:
+        raise gpurun.InputError(f"{error.filename} can't be listed: {error.strerror}.")
+
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
+        yield from (prefix + name for name in sorted(names) if not is_hidden(name))
+
+
+def find(path: Path) -> list[Path]:
+    """The file itself, or the images below a folder."""
+    if not path.is_dir():
+        return [path]
+    if found := [path / name for name in walk(path) if is_picture(name)]:
+        return found
+    raise gpurun.InputError(f"{path} holds no images ({', '.join(sorted(SUFFIXES))}).")
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Image.Image]:
+    """The image, not yet decoded. A failure to decode it inside the block names the file."""
+    files.require_file(path)
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError as error:
+        raise gpurun.InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels.") from error
+    except Exception as error:  # Pillow's decoders raise many kinds, even SyntaxError.
+        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise gpurun.InputError(
+            f"{path} is not a readable image ({cause}). Replace or remove it."
+        ) from error
+
+
+def load(path: Path, shape: Sequence[int]) -> Array:
+    with opened(path) as image:
+        # A large JPEG decodes several times faster at a fraction of its size.
+        image.draft(None, (2 * max(shape[1:]),) * 2)
+        ImageOps.exif_transpose(image, in_place=True)
+        return convert(image, shape)
+
+
+def convert(image: Image.Image, shape: Sequence[int]) -> Array:
+    channels, height, width = shape
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8 rather than scale them.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    elif image.mode == "F":
+        raise ValueError("floating-point pixels have no known range")
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    image = image.convert("L" if channels == 1 else "RGB")
+    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.array(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def describe(images: Array) -> dict[str, Any]:
+    """The state that `predict` needs, from some or all of the training images."""
+    sample = images[:: max(1, len(images) // 256)]
+    dark = images.shape[1] == 1 and np.mean(_border_brightness(sample) < 64) > 0.9
+    return {"shape": list(images.shape[1:]), "image": True, "light_on_dark": bool(dark)}
+
+
+def polarity_notes(images: Array, names: Sequence[str]) -> list[str]:
+    light = [names[row] for row in np.flatnonzero(_border_brightness(images) > 160)]
+    if not light:
+        return []
+    return [
+        "The model was trained on light shapes on a dark background. Invert these, which look "
+        f"dark on light: {wording.some(light, 3)}."
+    ]
+
+
+def _border_brightness(images: Array) -> Array:
+    edges = (images[:, :, 0], images[:, :, -1], images[..., 0], images[..., -1])
+    brightness: Array = np.concatenate(edges, axis=2).mean(axis=(1, 2))
+    return brightness
