@@ -17,6 +17,7 @@ from gpurun_builtin.datasets.options import TorchvisionOptions
 from gpurun_builtin.datasets.splits import Array
 
 _Splits = dict[str, dict[str, Any]]
+_BY_FLAG: _Splits = {"train": {"train": True}, "test": {"train": False}}
 
 
 def _named(**names: str) -> _Splits:
@@ -27,7 +28,7 @@ def _named(**names: str) -> _Splits:
 _SETS: dict[str, _Splits] = {
     **dict.fromkeys(
         ("CIFAR10", "CIFAR100", "EMNIST", "FashionMNIST", "KMNIST", "MNIST", "QMNIST", "USPS"),
-        {"train": {"train": True}, "test": {"train": False}},  # noqa: RUF024 (never changed)
+        _BY_FLAG,
     ),
     **dict.fromkeys(
         ("Food101", "GTSRB", "STL10", "StanfordCars", "SVHN"), _named(train="train", test="test")

@@ -1,0 +1,1 @@
+"""The csv data set: text -> grid of cells -> typed columns -> features."""

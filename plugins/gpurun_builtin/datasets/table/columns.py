@@ -1,0 +1,177 @@
+"""A grid's columns as numbers or text. pandas reads the plain numbers; the rest is checked here."""
+
+import io
+import unicodedata
+import warnings
+from collections.abc import Collection, Sequence
+from csv import QUOTE_NONE
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import gpurun
+from gpurun_builtin.datasets import wording
+from gpurun_builtin.datasets.splits import Array
+from gpurun_builtin.datasets.table import numerals
+from gpurun_builtin.datasets.table.grid import Grid
+from gpurun_builtin.datasets.table.text import SEPARATOR
+
+_MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
+# Among words, these are words: "None" is a fine answer to "Garage type".
+_MISSING_AMONG_NUMBERS = ("none", "n.a.", "-", "--", "\u2013", "\u2014", ".")
+_FEW_VALUES = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Notation:
+    decimal: str | None = None
+    """The mark that the user named."""
+    likely_decimal: str | None = None
+    """The mark to assume where the file itself leaves it open."""
+    missing: Sequence[str] | None = None
+
+
+@dataclass
+class Column:
+    grid: Grid
+    index: int
+    values: Array
+    """A number for each row, and NaN for empty cells and words."""
+    texts: list[str] = field(default_factory=list)
+    """The distinct cells, with "" for the missing ones. Empty if pandas read plain numbers."""
+    codes: Array = field(default_factory=lambda: np.empty(0, np.int64))
+    """Each row's place in `texts`."""
+    is_word: Array = field(default_factory=lambda: np.empty(0, bool))
+    is_ambiguous: Array = field(default_factory=lambda: np.empty(0, bool))
+    """Like `is_word`, one for each of `texts`."""
+
+    @property
+    def name(self) -> str:
+        return self.grid.names[self.index]
+
+    def is_numeric(self) -> bool:
+        """Whether it is meant as numbers, stray words or not."""
+        if not self.is_word.any():
+            return True
+        words = [self.texts[code] for code in np.flatnonzero(self.is_word)]
+        numbers = self.values[~np.isnan(self.values)]
+        with_unit = sum(map(numerals.has_unit, words))
+        return bool(
+            len(numbers) >= self.is_word[self.codes].sum()
+            or len(np.unique(numbers)) > len(words)
+            or with_unit > max(_FEW_VALUES, 0.9 * len(words))
+        )
+
+    def numbers(self, advise: bool = True) -> Array:
+        """`advise` names the options that would help, which `predict` does not have."""
+        if self.is_word.any():
+            place, cell = self._first(self.is_word)
+            advice = (
+                " Correct the cell; or list it in dataset.missing if it means no value; or list "
+                "the column in dataset.categories or dataset.ignore."
+            )
+            unit = " Remove any unit from the column." if numerals.has_unit(cell) else ""
+            raise gpurun.InputError(
+                f"{place}: {wording.quoted(cell)} is not a finite number, in a column of numbers."
+                f"{unit}{advice if advise else ''}"
+            )
+        if self.is_ambiguous.any():
+            place, cell = self._first(self.is_ambiguous)
+            point, comma = (wording.number(numerals.parse([cell], mark)[0]) for mark in ".,")
+            advice = 'Set dataset.decimal to "." or ","' if advise else "Write it as one of those"
+            raise gpurun.InputError(f"{place}: {cell!r} could be {point} or {comma}. {advice}.")
+        return self.values
+
+    def _first(self, flags: Array) -> tuple[str, str]:
+        row = int(flags[self.codes].argmax())
+        return self.grid.place(row, self.index), self.texts[self.codes[row]]
+
+
+def read_columns(
+    grid: Grid, wanted: Collection[int], as_text: Collection[int], notation: Notation
+) -> tuple[dict[int, Column], str | None]:
+    """The wanted columns, and the file's decimal mark if it shows one."""
+    body = "\n".join([*grid.rows, ""]).encode(errors="replace")
+    missing = _MISSING if notation.missing is None else notation.missing
+    points_in_doubt = notation.decimal != "." and (grid.delimiter != "," or b"," in body)
+    columns, marks = {}, set()
+    plain = set(wanted).difference(as_text)
+    for index, values in _parse(body, grid, plain, na_values=["", *missing]).items():
+        if values.dtype.kind == "f":
+            doubt = points_in_doubt and numerals.could_be_thousands(values)
+            if doubt or notation.decimal == "," or np.isinf(values).any():
+                continue
+            if (values % 1 > 0).any():
+                marks.add(".")
+        if values.dtype.kind in "iuf":
+            columns[index] = Column(grid, index, values)
+
+    cells = _parse(body, grid, set(wanted).difference(columns), dtype=object, na_filter=False)
+    readings = {index: _Readings(values, missing) for index, values in cells.items()}
+    marks |= {r.own_mark for i, r in readings.items() if r.own_mark and i not in as_text}
+    decimal = notation.decimal or (marks.pop() if len(marks) == 1 else None)
+    for index, reading in readings.items():
+        mark = notation.decimal or reading.own_mark or decimal
+        if not mark and grid.delimiter == "," and not any("," in text for text in reading.texts):
+            mark = "."
+        columns[index] = reading.column(grid, index, mark or notation.likely_decimal, notation)
+    return columns, decimal
+
+
+def _parse(body: bytes, grid: Grid, columns: set[int], **settings: Any) -> dict[int, Array]:
+    if not columns:
+        return {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pd.errors.DtypeWarning)  # Such a column is read again.
+        try:
+            frame = pd.read_csv(
+                io.BytesIO(body),
+                sep=SEPARATOR,
+                names=range(len(grid.names)),
+                usecols=sorted(columns),
+                quoting=QUOTE_NONE,
+                skip_blank_lines=False,
+                keep_default_na=False,
+                **settings,
+            )
+        except OverflowError:  # An integer of hundreds of digits: leave all to the text path.
+            return {}
+    return {index: frame[index].to_numpy() for index in sorted(columns)}
+
+
+class _Readings:
+    """A column's distinct cells, as numbers under each decimal mark."""
+
+    def __init__(self, cells: Array, missing: Sequence[str]) -> None:
+        self.codes, distinct = pd.factorize(cells)
+        absent = {word.strip().casefold() for word in missing}
+        tidy = (" ".join(unicodedata.normalize("NFC", cell).split()) for cell in distinct)
+        self.texts = ["" if text.casefold() in absent else text for text in tidy]
+        self.values = {mark: numerals.parse(self.texts, mark) for mark in ".,"}
+        point, comma = (np.isfinite(self.values[mark])[self.codes].sum() for mark in ".,")
+        # Something like a version number, in a column of words, says nothing about the file.
+        mostly_numbers = (
+            2 * max(point, comma) >= np.array([*map(bool, self.texts)])[self.codes].sum()
+        )
+        self.own_mark = ("." if point > comma else ",") if point != comma else None
+        if not mostly_numbers:
+            self.own_mark = None
+
+    def column(self, grid: Grid, index: int, mark: str | None, notation: Notation) -> Column:
+        values = self.values[mark or "."]
+        blanks = ("", *(_MISSING_AMONG_NUMBERS if notation.missing is None else ()))
+        if not np.isfinite(values).any():
+            blanks = ("",)
+        filled = np.array([text.casefold() not in blanks for text in self.texts])
+        differ = np.isfinite(values) & (values != self.values[","])
+        return Column(
+            grid,
+            index,
+            values[self.codes],
+            texts=self.texts,
+            codes=self.codes,
+            is_word=np.isnan(values) & filled,
+            is_ambiguous=differ & (mark is None),
+        )

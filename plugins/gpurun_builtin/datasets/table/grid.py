@@ -1,0 +1,190 @@
+"""Finding the rectangle of cells in a table's lines: delimiter, header and rows."""
+
+import contextlib
+import csv
+import itertools
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import gpurun
+from gpurun_builtin.datasets import wording
+from gpurun_builtin.datasets.table.text import SEPARATOR, read_lines
+
+MAX_COLUMNS = 100_000
+MAX_CELLS = 1_000_000_000
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_ROWS = 50
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
+_Record = tuple[int, str]
+"""A row's first line number, and its cells joined by SEPARATOR."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    origin: str
+    names: Sequence[str]
+    rows: Sequence[str]
+    """Each has a cell for every name, joined by SEPARATOR."""
+    lines: Sequence[int]
+    delimiter: str = ","
+
+    def place(self, row: int, column: int) -> str:
+        line = f", line {self.lines[row]}" if self.lines else ""
+        return f"{self.origin}{line}, column {self.names[column]!r}"
+
+    @cached_property
+    def _by_key(self) -> dict[str, list[int]]:
+        columns = defaultdict(list)
+        for column, name in enumerate(self.names):
+            columns[name_key(name)].append(column)
+        return columns
+
+    def find(self, name: str, wanted_by: str) -> int:
+        alike = self._by_key.get(name_key(name), [])
+        found = [column for column in alike if self.names[column] == name] or alike
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise gpurun.InputError(
+                f"{self.origin}: columns {wording.some([column + 1 for column in found])} are all "
+                f"called {name!r}. Rename them, or leave them out with dataset.ignore."
+            )
+        hint = gpurun.suggest(name, filter(None, self.names))
+        if len(self.names) == 1:
+            hint = f"Its only column is {wording.quoted(self.names[0])}: set dataset.delimiter."
+        elif sum(map(is_numeral, self.names)) * 2 >= len(self.names):
+            hint += ' If no row names the columns, set dataset.header = false: they are "1", "2"...'
+        raise gpurun.InputError(f"{wanted_by}: {self.origin} has no column {name!r}. {hint}")
+
+
+def name_key(name: str) -> str:
+    """What "Body mass (g)" and "body_mass_g" have in common."""
+    return re.sub(r"[\s_.()\[\]-]", "", unicodedata.normalize("NFKC", name).casefold()) or name
+
+
+def is_numeral(cell: str) -> bool:
+    return re.fullmatch(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*", cell) is not None
+
+
+def read_grid(
+    path: Path,
+    expected: Collection[str],
+    notes: list[str],
+    *,
+    header: bool | None = True,
+    delimiter: str | None = None,
+    encoding: str | None = None,
+) -> Grid:
+    """The header is the early row with the most `expected` names. With `header=None`, there is
+    one unless the first row is all numbers."""
+    lines = read_lines(path, encoding, notes)
+    keys = {name_key(name) for name in expected} if header else set()
+    delimiter, first_line = _find_start(path, lines, keys, delimiter or _DELIMITERS)
+    records = _records(path, lines, delimiter)
+    above = []
+    for first in records:
+        # Without a header nothing marks a title, and a row is never dropped on a guess.
+        if first[0] >= first_line or not header:
+            break
+        above.append(first[0])
+    else:
+        raise gpurun.InputError(f"{path} is empty.")
+    if above:
+        notes.append(f"Skipped {wording.counted(len(above), 'line')} above {path.name}'s header.")
+    if first[1].count(SEPARATOR) >= MAX_COLUMNS:
+        raise gpurun.InputError(f"{path} is over the limit of {MAX_COLUMNS:,} columns.")
+
+    names = [" ".join(unicodedata.normalize("NFC", n).split()) for n in first[1].split(SEPARATOR)]
+    if header or (header is None and not all(map(is_numeral, names))):
+        while len(names) > 1 and not names[-1]:
+            names.pop()
+        body = [record for record in records if record[1] != first[1]]  # Files joined with cat.
+    else:
+        names = [str(column + 1) for column in range(len(names))]
+        body = [first, *records]
+    if _ends_with_total(body):
+        notes.append(f"Skipped line {body.pop()[0]} of {path.name}, a row of totals.")
+    if not body:
+        raise gpurun.InputError(f"{path} has no rows below its header, line {first[0]}.")
+    if len(body) * len(names) > MAX_CELLS:
+        raise gpurun.InputError(f"{path} is over the limit of {MAX_CELLS:,} cells.")
+    rows = [_fit_width(path, record, len(names), first[0], delimiter) for record in body]
+    return Grid(str(path), names, rows, [line for line, _ in body], delimiter)
+
+
+def _records(path: Path, lines: list[str], delimiter: str) -> Iterator[_Record]:
+    """The rows that are not blank. Only lines with quotes pay for the csv module."""
+    numbered = enumerate(lines, 1)
+    for number, line in numbered:
+        if '"' in line:
+            source = itertools.chain([line], (f" {more}" for _, more in numbered))
+            # Strict parsing notices an open quote, but also refuses a space after a closed one.
+            strict = line.count('"') % 2 == 1
+            try:
+                reader = csv.reader(
+                    source, delimiter=delimiter, skipinitialspace=True, strict=strict
+                )
+                row = SEPARATOR.join(next(reader))
+                if not strict and reader.line_num > 1:
+                    raise csv.Error("a quoted cell runs past the end of the line")
+            except csv.Error as error:
+                raise gpurun.InputError(
+                    f"{path}, line {number}: a quote is never closed, or a cell is too long "
+                    f'({error}). Inside a quoted cell, write a quote as "".'
+                ) from error
+        else:
+            row = line.replace(delimiter, SEPARATOR)
+        if row.strip() and not row.startswith("```"):  # SEPARATOR counts as white space.
+            yield number, row
+
+
+def _find_start(path: Path, lines: list[str], keys: set[str], delimiters: str) -> tuple[str, int]:
+    """The delimiter, and the header's line."""
+    best, best_score = (delimiters[0], 0), (0, False, 0.0, 0)
+    for delimiter in delimiters:
+        head: list[_Record] = []
+        with contextlib.suppress(gpurun.InputError):  # Quotes may pair up only for the right one.
+            head.extend(itertools.islice(_records(path, lines, delimiter), _HEADER_WITHIN_ROWS))
+        widths = Counter(row.count(SEPARATOR) + 1 for _, row in head)
+        for line, row in head:
+            cells = [cell.strip() for cell in row.split(SEPARATOR, MAX_COLUMNS)]
+            # One empty name is allowed for, as an index column has none.
+            filled = min(sum(map(bool, cells)), len(cells) - 1)
+            matches = len(keys.intersection(map(name_key, cells))) if keys else 0
+            # With no name to go by, the right delimiter is the one that cuts all rows alike.
+            agreement = 0.0 if matches else widths[len(cells)] / len(head)
+            score = (matches, filled > 0, agreement, filled)
+            if score > best_score:
+                best, best_score = (delimiter, line), score
+            if not keys:
+                break
+    return best
+
+
+def _ends_with_total(body: list[_Record]) -> bool:
+    if not body:
+        return False
+    column, word = next((i, c) for i, c in enumerate(body[-1][1].split(SEPARATOR)) if c.strip())
+    return _TOTAL.fullmatch(word.strip()) is not None and not any(
+        row.split(SEPARATOR, column + 1)[column : column + 1] == [word] for _, row in body[:-1]
+    )
+
+
+def _fit_width(path: Path, record: _Record, width: int, header_line: int, delimiter: str) -> str:
+    line, row = record
+    count = row.count(SEPARATOR) + 1
+    if count == width:
+        return row
+    *cells, rest = row.split(SEPARATOR, width)
+    if count > width and not rest.strip():
+        return SEPARATOR.join(cells)
+    advice = f"Put quotes round a cell that holds {delimiter!r}" if count > width else "Complete it"
+    raise gpurun.InputError(
+        f"{path}, line {line} has {wording.counted(count, 'cell')}, but line {header_line} has "
+        f"{width}. {advice}, remove the line, or set dataset.delimiter."
+    )

@@ -1,0 +1,81 @@
+"""Tables and `--values` as inputs for `predict`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import gpurun
+from gpurun_builtin.datasets import wording
+from gpurun_builtin.datasets.splits import Array
+from gpurun_builtin.datasets.table import features
+from gpurun_builtin.datasets.table.columns import Notation, read_columns
+from gpurun_builtin.datasets.table.grid import Grid, read_grid
+from gpurun_builtin.datasets.table.text import SEPARATOR
+
+
+def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun.Rows:
+    if not inputs:
+        raise gpurun.InputError("There is nothing to predict: give a CSV file or --values.")
+    expected = [feature["name"] for feature in state["features"]]
+    blocks, names = [], []
+    notes: list[str] = []
+    for item in inputs:
+        if isinstance(item, str):
+            grid = _file_grid(Path(item), expected, state, notes)
+            names += _row_names(grid)
+        else:
+            grid = _values_grid(item, expected)
+            names.append(",".join(item))
+        columns = features.read_like_training(grid, state["features"], state, "The model's inputs")
+        blocks.append(features.encode(columns, np.arange(len(grid.rows)), state, notes))
+    return gpurun.Rows(inputs=torch.from_numpy(np.concatenate(blocks)), names=names, notes=notes)
+
+
+def read_matrix(path: Path, width: int, notes: list[str]) -> tuple[Array, list[str]]:
+    """A table of `width` numbers a row, with or without a header, and its rows' names."""
+    grid = read_grid(path, (), notes, header=None)
+    if len(grid.names) != width:
+        raise gpurun.InputError(
+            f"{path} has {wording.counted(len(grid.names), 'column')}, but the model takes {width}."
+        )
+    columns, _ = read_columns(grid, range(width), (), Notation())
+    matrix = np.stack([columns[index].numbers(advise=False) for index in range(width)], axis=1)
+    if len(empty := np.argwhere(np.isnan(matrix))):
+        raise gpurun.InputError(f"{grid.place(*empty[0])} is empty.")
+    return matrix, _row_names(grid)
+
+
+def _row_names(grid: Grid) -> list[str]:
+    return [f"{grid.origin}:{line}" for line in grid.lines]
+
+
+def _values_grid(cells: Sequence[str], expected: list[str]) -> Grid:
+    if len(cells) != len(expected):
+        raise gpurun.InputError(
+            f"--values has {wording.counted(len(cells), 'value')}, but the model takes "
+            f"{len(expected)}: {wording.some(expected, 30)}."
+        )
+    return Grid("--values", expected, [SEPARATOR.join(" ".join(c.split()) for c in cells)], ())
+
+
+def _file_grid(path: Path, expected: list[str], state: features.State, notes: list[str]) -> Grid:
+    usual = state["delimiter"] in ",;\t|"
+    grid = read_grid(
+        path,
+        expected,
+        notes,
+        header=state["columns"] is None,
+        delimiter=None if usual else state["delimiter"],
+        encoding=state["encoding"],
+    )
+    if state["columns"] in (None, len(grid.names)):
+        return grid
+    # With no header to go by, the file has either all of training's columns or just the inputs.
+    if len(grid.names) != len(expected):
+        raise gpurun.InputError(
+            f"{path} has {wording.counted(len(grid.names), 'column')}. It needs the training "
+            f"file's {state['columns']}, or the model's {len(expected)} inputs."
+        )
+    return Grid(grid.origin, sorted(expected, key=int), grid.rows, grid.lines, grid.delimiter)
