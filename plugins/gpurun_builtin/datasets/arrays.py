@@ -145,7 +145,8 @@ def _is_one_hot(rows: Array) -> bool:
 def read(state: Mapping[str, Any], inputs: Sequence[str | Sequence[str]]) -> gpurun.Rows:
     """Rows from `--values`, .npy files, tables of numbers, image files and folders of them."""
     shape, image = tuple(state["shape"]), state.get("image", False)
-    blocks, names, notes = [], [], []
+    blocks, names = [], []
+    notes: list[str] = []
     for item in inputs:
         if not isinstance(item, str):
             blocks.append(_fit("--values", _parse_values(item), shape, image))

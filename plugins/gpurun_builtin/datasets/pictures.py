@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 import gpurun
 from gpurun_builtin.datasets import files, wording
@@ -62,7 +62,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
     except Image.DecompressionBombError as error:
         raise gpurun.InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels.") from error
     except Exception as error:  # Pillow's decoders raise many kinds, even SyntaxError.
-        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise gpurun.InputError(
             f"{path} is not a readable image ({cause}). Replace or remove it."
         ) from error
@@ -98,7 +98,7 @@ def describe(images: Array) -> dict[str, Any]:
 
 
 def polarity_notes(images: Array, names: Sequence[str]) -> list[str]:
-    light = [names[row] for row in np.flatnonzero(_border_brightness(images) > 160)]
+    light = [names[row] for row in np.flatnonzero(_border_brightness(images) > 160).tolist()]
     if not light:
         return []
     return [

@@ -46,7 +46,7 @@ def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
     used, described = [], []
     for index in candidates:
         column = columns[index]
-        categorical = index in as_text or not column.is_numeric()
+        categorical = index in as_text or not column.is_numeric
         why = _why_useless(column, categorical, index in as_text, options)
         labels = None
         if categorical and not why:

@@ -39,6 +39,8 @@ class Column:
     index: int
     values: Array
     """A number for each row, and NaN for empty cells and words."""
+    is_numeric: bool = True
+    """Whether it is meant as numbers, stray words or not."""
     texts: list[str] = field(default_factory=list)
     """The distinct cells, with "" for the missing ones. Empty if pandas read plain numbers."""
     codes: Array = field(default_factory=lambda: np.empty(0, np.int64))
@@ -50,19 +52,6 @@ class Column:
     @property
     def name(self) -> str:
         return self.grid.names[self.index]
-
-    def is_numeric(self) -> bool:
-        """Whether it is meant as numbers, stray words or not."""
-        if not self.is_word.any():
-            return True
-        words = [self.texts[code] for code in np.flatnonzero(self.is_word)]
-        numbers = self.values[~np.isnan(self.values)]
-        with_unit = sum(map(numerals.has_unit, words))
-        return bool(
-            len(numbers) >= self.is_word[self.codes].sum()
-            or len(np.unique(numbers)) > len(words)
-            or with_unit > max(_FEW_VALUES, 0.9 * len(words))
-        )
 
     def numbers(self, advise: bool = True) -> Array:
         """`advise` names the options that would help, which `predict` does not have."""
@@ -95,13 +84,15 @@ def read_columns(
     """The wanted columns, and the file's decimal mark if it shows one."""
     body = "\n".join([*grid.rows, ""]).encode(errors="replace")
     missing = _MISSING if notation.missing is None else notation.missing
-    points_in_doubt = notation.decimal != "." and (grid.delimiter != "," or b"," in body)
+    commas_about = grid.delimiter != "," or notation.likely_decimal == "," or b"," in body
+    points_in_doubt = commas_about and notation.decimal != "."
     columns, marks = {}, set()
     plain = set(wanted).difference(as_text)
     for index, values in _parse(body, grid, plain, na_values=["", *missing]).items():
         if values.dtype.kind == "f":
-            doubt = points_in_doubt and numerals.could_be_thousands(values)
-            if doubt or notation.decimal == "," or np.isinf(values).any():
+            if notation.decimal == "," or np.isinf(values).any():
+                continue
+            if points_in_doubt and numerals.could_be_thousands(values):
                 continue
             if (values % 1 > 0).any():
                 marks.add(".")
@@ -109,14 +100,15 @@ def read_columns(
             columns[index] = Column(grid, index, values)
 
     cells = _parse(body, grid, set(wanted).difference(columns), dtype=object, na_filter=False)
-    readings = {index: _Readings(values, missing) for index, values in cells.items()}
+    readings = {index: _Readings(values, notation.missing) for index, values in cells.items()}
     marks |= {r.own_mark for i, r in readings.items() if r.own_mark and i not in as_text}
     decimal = notation.decimal or (marks.pop() if len(marks) == 1 else None)
     for index, reading in readings.items():
         mark = notation.decimal or reading.own_mark or decimal
+        mark = mark or notation.likely_decimal
         if not mark and grid.delimiter == "," and not any("," in text for text in reading.texts):
             mark = "."
-        columns[index] = reading.column(grid, index, mark or notation.likely_decimal, notation)
+        columns[index] = reading.column(grid, index, mark)
     return columns, decimal
 
 
@@ -144,34 +136,40 @@ def _parse(body: bytes, grid: Grid, columns: set[int], **settings: Any) -> dict[
 class _Readings:
     """A column's distinct cells, as numbers under each decimal mark."""
 
-    def __init__(self, cells: Array, missing: Sequence[str]) -> None:
+    def __init__(self, cells: Array, missing: Sequence[str] | None) -> None:
         self.codes, distinct = pd.factorize(cells)
-        absent = {word.strip().casefold() for word in missing}
+        absent = {word.strip().casefold() for word in (_MISSING if missing is None else missing)}
         tidy = (" ".join(unicodedata.normalize("NFC", cell).split()) for cell in distinct)
         self.texts = ["" if text.casefold() in absent else text for text in tidy]
         self.values = {mark: numerals.parse(self.texts, mark) for mark in ".,"}
-        point, comma = (np.isfinite(self.values[mark])[self.codes].sum() for mark in ".,")
+        blanks = {"", *(_MISSING_AMONG_NUMBERS if missing is None else ())}
+        self.is_filled = np.array([text.casefold() not in blanks for text in self.texts])
+        counts = np.bincount(self.codes)
+        with_point, with_comma = (np.isfinite(self.values[mark]) for mark in ".,")
+        self.is_numeric = self._is_numeric(with_point | with_comma, counts)
         # Something like a version number, in a column of words, says nothing about the file.
-        mostly_numbers = (
-            2 * max(point, comma) >= np.array([*map(bool, self.texts)])[self.codes].sum()
-        )
-        self.own_mark = ("." if point > comma else ",") if point != comma else None
-        if not mostly_numbers:
-            self.own_mark = None
+        lead = counts[with_point].sum() - counts[with_comma].sum() if self.is_numeric else 0
+        self.own_mark = ("." if lead > 0 else ",") if lead else None
 
-    def column(self, grid: Grid, index: int, mark: str | None, notation: Notation) -> Column:
+    def _is_numeric(self, is_number: Array, counts: Array) -> bool:
+        is_word = self.is_filled & ~is_number
+        words = [self.texts[code] for code in np.flatnonzero(is_word)]
+        return bool(
+            counts[is_number].sum() >= counts[is_word].sum()
+            or is_number.sum() > len(words)
+            or sum(map(numerals.has_unit, words)) > max(_FEW_VALUES, 0.9 * len(words))
+        )
+
+    def column(self, grid: Grid, index: int, mark: str | None) -> Column:
         values = self.values[mark or "."]
-        blanks = ("", *(_MISSING_AMONG_NUMBERS if notation.missing is None else ()))
-        if not np.isfinite(values).any():
-            blanks = ("",)
-        filled = np.array([text.casefold() not in blanks for text in self.texts])
-        differ = np.isfinite(values) & (values != self.values[","])
+        differ = np.abs(values - self.values[","]) > 0
         return Column(
             grid,
             index,
             values[self.codes],
+            is_numeric=self.is_numeric,
             texts=self.texts,
             codes=self.codes,
-            is_word=np.isnan(values) & filled,
+            is_word=np.isnan(values) & self.is_filled,
             is_ambiguous=differ & (mark is None),
         )

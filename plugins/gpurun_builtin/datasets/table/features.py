@@ -52,9 +52,10 @@ def read_like_training(
     """Another table's columns, found by name and read as training's were."""
     found = [grid.find(feature["name"], wanted_by) for feature in described]
     as_text = {i for i, f in zip(found, described, strict=True) if f["categories"] is not None}
+    same_dialect = grid.lines and grid.delimiter == state["delimiter"]  # --values has no lines.
     notation = Notation(
         decimal=decimal,
-        likely_decimal=state["decimal"] if grid.delimiter == state["delimiter"] else None,
+        likely_decimal=state["decimal"] if same_dialect else None,
         missing=state["missing"],
     )
     columns, _ = read_columns(grid, found, as_text, notation)

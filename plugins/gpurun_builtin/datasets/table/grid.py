@@ -79,6 +79,7 @@ def read_grid(
     header: bool | None = True,
     delimiter: str | None = None,
     encoding: str | None = None,
+    keep_empty_rows: bool = False,
 ) -> Grid:
     """The header is the early row with the most `expected` names. With `header=None`, there is
     one unless the first row is all numbers."""
@@ -87,7 +88,7 @@ def read_grid(
     delimiter, first_line = _find_start(path, lines, keys, delimiter or _DELIMITERS)
     records = _records(path, lines, delimiter)
     above = []
-    for first in records:
+    for first in filter(_is_filled, records):
         # Without a header nothing marks a title, and a row is never dropped on a guess.
         if first[0] >= first_line or not header:
             break
@@ -107,6 +108,10 @@ def read_grid(
     else:
         names = [str(column + 1) for column in range(len(names))]
         body = [first, *records]
+    while body and not _is_filled(body[-1]):
+        body.pop()
+    if not keep_empty_rows:
+        body = list(filter(_is_filled, body))
     if _ends_with_total(body):
         notes.append(f"Skipped line {body.pop()[0]} of {path.name}, a row of totals.")
     if not body:
@@ -118,7 +123,7 @@ def read_grid(
 
 
 def _records(path: Path, lines: list[str], delimiter: str) -> Iterator[_Record]:
-    """The rows that are not blank. Only lines with quotes pay for the csv module."""
+    """The rows, without blank lines. Only lines with quotes pay for the csv module."""
     numbered = enumerate(lines, 1)
     for number, line in numbered:
         if '"' in line:
@@ -139,8 +144,12 @@ def _records(path: Path, lines: list[str], delimiter: str) -> Iterator[_Record]:
                 ) from error
         else:
             row = line.replace(delimiter, SEPARATOR)
-        if row.strip() and not row.startswith("```"):  # SEPARATOR counts as white space.
+        if (delimiter in line or line.strip()) and not line.startswith("```"):
             yield number, row
+
+
+def _is_filled(record: _Record) -> bool:
+    return bool(record[1].strip())  # SEPARATOR counts as white space.
 
 
 def _find_start(path: Path, lines: list[str], keys: set[str], delimiters: str) -> tuple[str, int]:
@@ -149,7 +158,8 @@ def _find_start(path: Path, lines: list[str], keys: set[str], delimiters: str) -
     for delimiter in delimiters:
         head: list[_Record] = []
         with contextlib.suppress(gpurun.InputError):  # Quotes may pair up only for the right one.
-            head.extend(itertools.islice(_records(path, lines, delimiter), _HEADER_WITHIN_ROWS))
+            records = filter(_is_filled, _records(path, lines, delimiter))
+            head.extend(itertools.islice(records, _HEADER_WITHIN_ROWS))
         widths = Counter(row.count(SEPARATOR) + 1 for _, row in head)
         for line, row in head:
             cells = [cell.strip() for cell in row.split(SEPARATOR, MAX_COLUMNS)]
@@ -180,6 +190,8 @@ def _fit_width(path: Path, record: _Record, width: int, header_line: int, delimi
     count = row.count(SEPARATOR) + 1
     if count == width:
         return row
+    if not _is_filled(record):
+        return SEPARATOR * (width - 1)
     *cells, rest = row.split(SEPARATOR, width)
     if count > width and not rest.strip():
         return SEPARATOR.join(cells)

@@ -51,6 +51,6 @@ def has_unit(text: str) -> bool:
 
 def could_be_thousands(values: Array) -> bool:
     """Whether a column that was read with decimal points may have meant 1.234 as 1234."""
-    size = np.abs(values[~np.isnan(values)])
-    in_range = ((size == 0) | ((size >= 1) & (size < 1000))).all()
+    size = np.abs(values[values % 1 > 0])
+    in_range = ((size >= 1) & (size < 1000)).all()
     return bool(in_range and np.allclose(size.round(3), size, rtol=0, atol=1e-10))

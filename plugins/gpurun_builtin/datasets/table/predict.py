@@ -69,7 +69,10 @@ def _file_grid(path: Path, expected: list[str], state: features.State, notes: li
         header=state["columns"] is None,
         delimiter=None if usual else state["delimiter"],
         encoding=state["encoding"],
+        keep_empty_rows=True,  # So that predictions line up with the table's rows.
     )
+    if empty := [line for line, row in zip(grid.lines, grid.rows, strict=True) if not row.strip()]:
+        notes.append(f"Every cell is empty in {path.name}, line {wording.some(empty, 5)}.")
     if state["columns"] in (None, len(grid.names)):
         return grid
     # With no header to go by, the file has either all of training's columns or just the inputs.

@@ -44,7 +44,7 @@ class Target:
             )
         if not present.any():
             raise gpurun.InputError(f"{column.grid.origin}: the target {column.name!r} is empty.")
-        if dropped := [column.grid.lines[row] for row in np.flatnonzero(~present)]:
+        if dropped := [column.grid.lines[row] for row in np.flatnonzero(~present).tolist()]:
             notes.append(
                 f"Dropped {wording.counted(len(dropped), 'row')} with no {column.name!r} "
                 f"(dataset.missing): line {wording.some(dropped, 5)}."
@@ -53,10 +53,11 @@ class Target:
 
 
 def infer(column: Column, as_text: bool, options: CsvOptions, notes: list[str]) -> Target:
-    if options.task == "regression" or (column.is_numeric() and not as_text):
+    if options.task == "regression" or (column.is_numeric and not as_text):
         values = column.numbers().astype(np.float64)
         values = values[~np.isnan(values)]
-        if options.task == "regression" or not (options.task or arrays.looks_like_classes(values)):
+        classify = len(values) and (options.task or arrays.looks_like_classes(values))
+        if options.task == "regression" or not classify:
             notes.append(f"Task: regression on {column.name!r} (dataset.task).")
             return Target()
         distinct = np.unique(values)

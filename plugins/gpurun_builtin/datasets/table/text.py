@@ -1,6 +1,8 @@
 """A table's file as lines of text, whatever its encoding and line ends."""
 
 import codecs
+import itertools
+import re
 from pathlib import Path
 
 import gpurun
@@ -34,6 +36,7 @@ def read_lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
         text = text.replace(old, new)
     for invisible in "\0\x1a\ufeff\u200b":  # Padding, DOS's end mark, and zero-width spaces.
         text = text.replace(invisible, "")
+    text = re.sub(r"\x1b\[[\d;]*m", "", text)  # Colours, in text copied from a terminal.
     if text.count("\n") > MAX_LINES:
         raise gpurun.InputError(f"{path} is over the limit of {MAX_LINES:,} lines.")
     return text.split("\n")
@@ -41,13 +44,9 @@ def read_lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
 
 def _read_bytes(path: Path) -> bytes:
     files.require_file(path)
-    # Counted before it is kept, so that a gzip bomb takes no memory.
-    size = 0
-    for chunk in () if path.stat().st_size > MAX_BYTES else files.chunks(path):
-        size += len(chunk)
-        if size > MAX_BYTES:
-            break
-    if max(size, path.stat().st_size) > MAX_BYTES:
+    # Measured before it is kept, so that a gzip bomb takes no memory.
+    sizes = itertools.accumulate(map(len, files.chunks(path)))
+    if path.stat().st_size > MAX_BYTES or any(size > MAX_BYTES for size in sizes):
         raise gpurun.InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes of text.")
     return b"".join(files.chunks(path))
 
