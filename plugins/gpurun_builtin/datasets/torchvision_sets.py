@@ -91,7 +91,8 @@ def build(options: TorchvisionOptions, context: gpurun.Context) -> gpurun.Data:
         pixels if in_memory else decoder,
         targets=targets,
         counts={split: len(part) for split, part in parts.items()},
-        classes=[str(label) for label in classes],
+        # Imagenette gives each class a tuple of synonyms.
+        classes=[str(label[0] if isinstance(label, tuple) else label) for label in classes],
         digest=digest.hexdigest(),
         notes=(),
         options=options,
