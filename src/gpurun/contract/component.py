@@ -29,8 +29,7 @@ class Options(pydantic.BaseModel):
 class Component:
     """A named model, data set, backend, tracker or executor.
 
-    `build`, `objective` and `read` are callables, or "module:attribute" strings that are
-    imported only when used.
+    Each function is a callable, or a "module:attribute" string that is imported only when used.
     """
 
     name: str
@@ -43,6 +42,8 @@ class Component:
     """The built-in loss that suits a model's outputs, where the task's default does not."""
     read: Lazy | None = None
     """A data set's `read(state, inputs)`, which turns raw inputs into rows for `predict`."""
+    prefetch: Lazy | None = None
+    """A data set's `prefetch(options, context)`, which may start reading while torch imports."""
 
 
 def load_callable(target: Lazy) -> Callable[..., Any]:

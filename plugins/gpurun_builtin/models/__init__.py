@@ -1,0 +1,7 @@
+import gpurun
+from gpurun_builtin.models import cnn, mlp, threshold, torchvision
+
+
+@gpurun.hookimpl
+def gpurun_models() -> list[gpurun.Component]:
+    return [threshold.COMPONENT, *mlp.COMPONENTS, cnn.COMPONENT, torchvision.COMPONENT]

@@ -1,0 +1,117 @@
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlparse
+
+import gpurun
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class TorchvisionOptions(gpurun.Options):
+    architecture: str = "resnet18"
+    """Any of torchvision's classifiers."""
+    pretrained: bool = False
+    """Start from torchvision's default weights, which it downloads once."""
+    freeze: bool = False
+    """Train only the head. BatchNorm in the body keeps its statistics."""
+
+
+def build(options: TorchvisionOptions, data: gpurun.DataInfo) -> "nn.Module":
+    from torchvision import models
+
+    name, known = options.architecture.lower(), models.list_models(module=models)
+    if name not in known:
+        raise gpurun.InputError(
+            f"model.architecture: torchvision has no {name!r}. {gpurun.suggest(name, known)}"
+        )
+    if len(data.input_shape) != 3:
+        raise gpurun.InputError(
+            f"model: {name} takes (channels, height, width) images, not rows of {data.input_shape}"
+        )
+    # These two return extra outputs while training, and rescale their input as if it were RGB.
+    has_side_heads = name in ("googlenet", "inception_v3")
+    arguments: dict[str, Any] = {"init_weights": False} if has_side_heads else {}
+    if options.pretrained:
+        model = _pretrained(name)
+    else:
+        if name.startswith("vit_"):
+            arguments["image_size"] = data.input_shape[1]
+        model = models.get_model(name, **arguments)
+    if has_side_heads:
+        model.aux_logits = False
+        model.transform_input &= data.input_shape[0] == 3
+        for side in {"aux1", "aux2", "AuxLogits"} & set(dict(model.named_children())):
+            setattr(model, side, None)
+    _fit_channels(model, data.input_shape[0])
+    head = _fit_head(model, data.outputs)
+    if options.freeze:
+        _freeze_all_but(model, head)
+    made: nn.Module = model
+    return made
+
+
+def _pretrained(name: str) -> Any:
+    import torch
+    from torchvision import models
+
+    weights = models.get_model_weights(name).DEFAULT
+    file = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(weights.url).path).name)
+    way_out = f"Put {weights.url} at {file}."
+    offline = os.environ.get("GPURUN_OFFLINE", "").lower() not in ("", "0", "false", "no")
+    if offline and not file.exists():
+        raise gpurun.InputError(f"model.pretrained: GPURUN_OFFLINE forbids the download. {way_out}")
+    try:
+        return models.get_model(name, weights=weights)
+    except OSError as error:
+        raise gpurun.RunError(
+            f"model.pretrained: the download failed: {error}. {way_out}"
+        ) from error
+
+
+def _fit_channels(model: "nn.Module", channels: int) -> None:
+    from torch import nn
+
+    first = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+    if channels != first.in_channels:
+        # Summed, so that a grey image gives what its three-channel copy would.
+        weight = first.weight.detach().sum(1, keepdim=True).repeat(1, channels, 1, 1) / channels
+        first.weight, first.in_channels = nn.Parameter(weight), channels
+
+
+def _fit_head(model: "nn.Module", outputs: int) -> "nn.Module":
+    from torch import nn
+
+    name, last = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)][
+        -1
+    ]
+    head: nn.Module
+    if isinstance(last, nn.Linear):
+        head = nn.Linear(last.in_features, outputs)
+    else:
+        head = nn.Conv2d(last.in_channels, outputs, 1)
+    model.set_submodule(name, head)
+    return head
+
+
+def _freeze_all_but(model: "nn.Module", head: "nn.Module") -> None:
+    from torch import nn
+
+    model.requires_grad_(False)
+    head.requires_grad_(True)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.register_forward_pre_hook(_hold_statistics)
+
+
+def _hold_statistics(module: "nn.Module", arguments: object) -> None:
+    module.training = False
+
+
+COMPONENT = gpurun.Component(
+    name="torchvision",
+    summary="A torchvision classifier, fitted to the data",
+    options=TorchvisionOptions,
+    build=build,
+)

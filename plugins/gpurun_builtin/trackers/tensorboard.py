@@ -1,0 +1,25 @@
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import gpurun
+
+
+class TensorBoard(gpurun.Tracker):
+    def __init__(self, options: gpurun.Options) -> None:
+        self._writer: Any = None
+
+    def start(self, record: Mapping[str, Any]) -> None:
+        gpurun.require("tensorboard", "the tensorboard tracker")
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Hides what a killed run logged after the checkpoint that it now resumes from.
+        purge = record["steps"] + 1 if record["steps"] else 0
+        self._writer = SummaryWriter(str(Path(record["path"], "tensorboard")), purge_step=purge)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+
+    def finish(self, result: Mapping[str, Any]) -> None:
+        self._writer.close()

@@ -1,0 +1,70 @@
+"""gpurun.run and gpurun.load."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpurun.experiment.source import open_source
+from gpurun.host import Host
+from gpurun.registry import discover
+from gpurun.runner import single
+from gpurun.store import catalog
+from gpurun.views.progress import Terminal
+
+if TYPE_CHECKING:
+    from torch import nn
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A finished run. The fields are run.json's, and `record` is the whole of it."""
+
+    id: str
+    name: str
+    path: Path = field(repr=False)
+    status: str
+    experiment: Mapping[str, Any] = field(repr=False)
+    device: Mapping[str, str]
+    engine: str
+    epochs: int
+    steps: int
+    metrics: Mapping[str, float | None]
+    seconds: Mapping[str, float] = field(repr=False)
+    memory: Mapping[str, int] = field(repr=False)
+    weights_sha256: str = field(repr=False)
+    predictions: list[dict[str, Any]] | None = field(default=None, repr=False)
+    record: Mapping[str, Any] = field(repr=False)
+
+
+def run(
+    experiment: PathLike | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    runs_dir: PathLike | None = None,
+    quiet: bool = False,
+) -> Result:
+    """Run an experiment file, or a dict of the same shape. `overrides` has dotted keys."""
+    host = Host(registry=discover(), runs_dir=catalog.runs_dir(runs_dir), observer=Terminal(quiet))
+    record = single.run(open_source(experiment).overridden(overrides or {}), host)
+    known = {each.name: record[each.name] for each in fields(Result) if each.name in record}
+    return Result(**known | {"path": Path(record["path"]), "record": record})
+
+
+def load(
+    run: PathLike | Result, *, runs_dir: PathLike | None = None, preprocess: bool = True
+) -> "nn.Module":
+    """A run's model, on the CPU and in eval mode. This runs the code that the run names.
+
+    With `preprocess`, the model flattens and normalizes its input as in training, and gives a
+    regression's output in the target's units. Pixels go in as floats from 0 to 1.
+    """
+    from gpurun import inference
+
+    host = Host(registry=discover(), runs_dir=catalog.runs_dir(runs_dir), observer=Terminal(True))
+    reference = os.fspath(run.path if isinstance(run, Result) else run)
+    trained = inference.open_trained(catalog.find_run(host.runs_dir, reference), host)
+    return inference.with_preprocessing(trained) if preprocess else trained.model

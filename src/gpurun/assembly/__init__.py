@@ -1,0 +1,1 @@
+"""Experiment -> everything built, checked and on its device. Writes nothing."""

@@ -1,0 +1,111 @@
+"""What kind of problem the data poses, and which rows are held out."""
+
+from collections.abc import Mapping
+from typing import get_args
+
+import torch
+from torch import Tensor
+
+from gpurun.contract.data import Data, DataInfo, Task
+from gpurun.contract.errors import InputError
+from gpurun.training.batches import TARGET_KEYS, leaves, parts
+from gpurun.training.randomness import generator
+from gpurun.training.splits import Split
+
+_FOR_LABELS = ("cross-entropy", "nll")
+_FOR_NUMBERS = ("mse", "mae")
+_MAX_INFERRED_CLASSES = 100_000
+
+
+def describe(
+    data: Data, splits: Mapping[str, Split], loss: str | None, ignored: int | None
+) -> DataInfo:
+    """`loss` is the built-in loss that was named, which settles what the data leaves open."""
+    train = splits["train"]
+    inputs, target = parts(train.take(train.rows[:2]))
+    if not leaves(inputs):
+        raise InputError("dataset: its rows hold no input tensor")
+    if data.task not in (None, *get_args(Task)):
+        raise InputError(f"dataset: the task {data.task!r} is none of {', '.join(get_args(Task))}")
+    classes = None if data.classes is None else tuple(map(str, data.classes))
+    task: Task = "other"
+    shape, outputs = (), 1
+    if isinstance(target, Tensor):
+        shape, outputs = tuple(target.shape[1:]), target[0].numel()
+        task = data.task or _infer_task(train, target, classes, loss)
+        if task == "binary" and loss in _FOR_LABELS:
+            task, outputs = "classification", 2
+        elif task == "classification":
+            outputs = len(classes) if classes else _count_classes(splits, ignored)
+            if outputs == 2 and loss in (*_FOR_NUMBERS, "bce-with-logits"):
+                task, outputs = "binary", target[0].numel()
+        if loss and (task == "classification") != (loss in _FOR_LABELS):
+            kind = f"labels of {outputs} classes" if task == "classification" else "numbers"
+            better = "cross-entropy" if task == "classification" else "mse"
+            raise InputError(
+                f"train.loss: {loss} does not suit the targets, which are {kind}: the model's "
+                f'output and the target would not match in shape. Set train.loss = "{better}".'
+            )
+    return DataInfo(
+        input_shape=tuple(leaves(inputs)[0].shape[1:]),
+        target_shape=shape,
+        outputs=outputs,
+        classes=classes,
+        extra=dict(data.extra),
+        task=task,
+    )
+
+
+def _infer_task(train: Split, target: Tensor, classes: object, loss: str | None) -> Task:
+    whole = not target.is_floating_point() and target.dtype != torch.bool
+    if (whole or loss in _FOR_LABELS) and (classes or loss in (None, *_FOR_LABELS)):
+        return "classification" if whole or _is_whole(train.targets) else "regression"
+    if loss == "bce-with-logits":
+        return "binary"
+    if bool(((target == 0) | (target == 1)).all()):
+        values = train.targets
+        return "binary" if bool(((values == 0) | (values == 1)).all()) else "regression"
+    return "classification" if classes and _is_whole(train.targets) else "regression"
+
+
+def _is_whole(values: Tensor) -> bool:
+    return values.squeeze().ndim <= 1 and bool((values == values.long()).all())
+
+
+def _count_classes(splits: Mapping[str, Split], ignored: int | None) -> int:
+    labels = torch.cat([split.targets.flatten().long() for split in splits.values()])
+    count = int(torch.where(labels == ignored, 0, labels).max() if ignored else labels.max()) + 1
+    if count > _MAX_INFERRED_CLASSES:
+        raise InputError(
+            f"dataset: its whole-number targets reach {count - 1}, too high for class labels. "
+            'If they are amounts, set train.loss = "mse".'
+        )
+    return max(2, count)
+
+
+def require_target(info: DataInfo, split: Split) -> None:
+    if info.task == "other" and parts(split.take(split.rows[:1]))[1] is None:
+        raise InputError(
+            "dataset: its rows have no target. Give (input, target) pairs, or dicts with one of "
+            f"the keys {', '.join(TARGET_KEYS)}; or name a train.objective."
+        )
+
+
+def has_one_label_a_row(info: DataInfo) -> bool:
+    return info.task in ("classification", "binary") and info.target_shape in ((), (1,))
+
+
+def hold_out(train: Split, share: float, info: DataInfo, seed: int) -> tuple[Split, Split]:
+    """(the rest, the held-out rows), each in its own order. Classes keep their proportions."""
+    count = round(share * len(train))
+    if not 0 < count < len(train):
+        raise InputError(
+            f"train.validation: {share:g} of {len(train)} training rows leaves "
+            f"{'none to train on' if count else 'none to validate on'}"
+        )
+    order = torch.randperm(len(train), generator=generator(seed, "validation"))
+    if has_one_label_a_row(info):
+        order = order[train.targets.flatten()[order].long().argsort(stable=True)]
+    held = torch.zeros(len(train), dtype=torch.bool)
+    held[order[(2 * torch.arange(count) + 1) * len(train) // (2 * count)]] = True
+    return train.subset(~held), train.subset(held)

@@ -1,0 +1,120 @@
+"""Builds the data set, and checks that it is what the contract says."""
+
+import json
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, TensorDataset
+
+from gpurun.contract.data import Context, Data
+from gpurun.contract.errors import InputError
+from gpurun.experiment.experiment import Code, Experiment
+from gpurun.experiment.usercode import Loader, keywords
+from gpurun.host import Host, data_context
+from gpurun.store.tensors import sha256
+from gpurun.training.batches import leaves
+from gpurun.training.randomness import Generators, derive
+from gpurun.training.splits import DatasetSplit, Split, TensorSplit
+
+_SAMPLED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Loaded:
+    data: Data
+    splits: Mapping[str, Split]
+    fingerprint: str
+
+
+class _WatchedContext(Context):
+    """Notices whether the rows depend on the seed."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "seed":
+            vars(self)["seed_was_read"] = True
+        return super().__getattribute__(name)
+
+
+def load(experiment: Experiment, loader: Loader, generators: Generators, host: Host) -> Loaded:
+    key = json.dumps(experiment.dataset.table())
+    seeded_key = f"{key} {experiment.seed}"
+    if found := host.loaded_data.get(key) or host.loaded_data.get(seeded_key):
+        assert isinstance(found, Loaded)
+        return found
+    host.loaded_data.clear()
+    generators.seed(derive(experiment.seed, "data"))
+    untouched = sha256(generators.state())
+    context = data_context(experiment.seed, _WatchedContext)
+    data = _build(experiment, loader, context)
+    seeded = vars(context).get("seed_was_read") or sha256(generators.state()) != untouched
+    given = {"train": data.train, "validation": data.validation, "test": data.test}
+    splits = {name: _split(name, rows, data) for name, rows in given.items() if rows is not None}
+    if not len(splits["train"]):
+        raise InputError("dataset: it has no training rows")
+    splits = {name: split for name, split in splits.items() if len(split)}
+    try:
+        json.dumps([dict(data.state), dict(data.extra)], allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"dataset: `state` and `extra` must be JSON values: {error}") from error
+    # A Dataset's random transforms must give the same sample whatever the run's seed.
+    generators.seed(0)
+    loaded = Loaded(data, splits, data.fingerprint or _fingerprint(splits))
+    host.loaded_data[seeded_key if seeded else key] = loaded
+    return loaded
+
+
+def _build(experiment: Experiment, loader: Loader, context: Context) -> Data:
+    choice = experiment.dataset
+    if not isinstance(choice, Code):
+        built = choice.build(context)
+    elif callable(built := loader.get(choice)):
+        built = built(**keywords(choice, built, {"context": context}))
+    elif choice.arguments:
+        raise InputError(f"dataset: {choice.name} is already made, so it takes no options")
+    if isinstance(built, Data):
+        return built
+    if isinstance(built, tuple | list) and len(built) == 2 and not _is_array(built[0]):
+        return Data(train=built[0], test=built[1], classes=getattr(built[0], "classes", None))
+    return Data(train=built, classes=getattr(built, "classes", None))
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "__array__")
+
+
+def _split(name: str, rows: Any, data: Data) -> Split:
+    if type(rows) is TensorDataset and not data.collate:
+        rows = rows.tensors
+    if isinstance(rows, tuple | list) and rows and all(map(_is_array, rows)) and not data.collate:
+        tensors = tuple(_tensor(array) for array in rows)
+        counts = [len(tensor) if tensor.ndim else 0 for tensor in tensors]
+        if len(set(counts)) > 1:
+            raise InputError(f"dataset: the {name} inputs and targets differ in rows: {counts}")
+        return TensorSplit(rows=torch.arange(counts[0]), tensors=tensors)
+    by_index = isinstance(rows, Sized) and hasattr(rows, "__getitem__")
+    if not by_index or isinstance(rows, IterableDataset | str | dict):
+        raise InputError(
+            f"dataset: the {name} split is a {type(rows).__name__}. Give an (inputs, targets) "
+            "pair of tensors, or a Dataset with __len__ and __getitem__ (not a DataLoader)."
+        )
+    return DatasetSplit(rows=torch.arange(len(rows)), dataset=rows, collate=data.collate)
+
+
+def _tensor(array: Any) -> Tensor:
+    return (array if isinstance(array, Tensor) else torch.tensor(array.__array__())).detach().cpu()
+
+
+def _fingerprint(splits: Mapping[str, Split]) -> str:
+    """Of every row of tensors; of a Dataset's length and a sample, as reading all may be slow."""
+    tensors = {}
+    for name, split in splits.items():
+        if isinstance(split, TensorSplit):
+            found = list(split.tensors)
+        else:
+            sample = split.rows[:: max(1, len(split) // _SAMPLED_ROWS)]
+            found = [torch.tensor(len(split)), *leaves(split.take(sample))]
+        tensors |= {f"{name}/{i}": tensor for i, tensor in enumerate(found)}
+    return sha256(tensors)

@@ -1,0 +1,163 @@
+"""Makes the model, objective, metrics and optimizer that an experiment names."""
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpurun.contract.component import load_callable
+from gpurun.contract.data import DataInfo
+from gpurun.contract.errors import InputError
+from gpurun.experiment.experiment import BuiltIn, Code, Experiment, Plugged
+from gpurun.experiment.usercode import Loader, keywords
+from gpurun.training import metrics, optimizers
+from gpurun.training.objective import Loss, Objective
+from gpurun.training.schedules import Schedule
+from gpurun.training.splits import Split
+
+
+def make_model(
+    choice: Plugged | Code, info: DataInfo, loader: Loader, room: int | None = None
+) -> nn.Module:
+    """`room` is the free memory, in bytes."""
+    with _within(room):
+        if not isinstance(choice, Code):
+            model = choice.build(info)
+        elif isinstance(found := loader.get(choice), nn.Module):
+            if choice.arguments:
+                raise InputError(f"model: {choice.name} is already made, so it takes no options")
+            model = copy.deepcopy(found)
+        else:
+            model = found(**keywords(choice, found, {"data": info}))
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model: {choice.name} gave {model!r:.60}, not a torch.nn.Module")
+    return model
+
+
+@contextmanager
+def _within(room: int | None) -> Iterator[None]:
+    """Stops before the weights are first written, when the system would kill the process."""
+    sizes: dict[int, int] = {}
+
+    def count(module: nn.Module, name: str, parameter: Any) -> None:
+        if room and not nn.parameter.is_lazy(parameter):
+            sizes[id(parameter)] = parameter.nbytes
+            check_room(sum(sizes.values()), room, "its weights alone need")
+
+    handle = nn.modules.module.register_module_parameter_registration_hook(count)
+    try:
+        yield
+    finally:
+        handle.remove()
+
+
+def check_room(needed: int, room: int | None, what: str) -> None:
+    if room is not None and needed > room:
+        raise InputError(
+            f"model: it is too large for memory: {what} at least {needed / 2**30:.1f} GiB, and "
+            f"{room / 2**30:.1f} GiB are free. Make it smaller."
+        )
+
+
+def _function(
+    code: Code, loader: Loader, info: DataInfo, device: torch.device
+) -> Callable[..., Any]:
+    """Something to call with two arguments: a class is made, and a function gets its options."""
+    found = loader.get(code)
+    if inspect.isclass(found):
+        found = found(**keywords(code, found, {"data": info}))
+    elif not isinstance(found, nn.Module):
+        return functools.partial(found, **keywords(code, found, {"data": info}, positional=2))
+    elif code.arguments:
+        raise InputError(f"{code.key}: {code.name} is already made, so it takes no options")
+    function: Callable[..., Any] = found.to(device) if isinstance(found, nn.Module) else found
+    return function
+
+
+def make_objective(
+    experiment: Experiment, loader: Loader, info: DataInfo, train: Split, like: Tensor
+) -> Objective:
+    """`like` has the run's device and type of float."""
+    loss, model = experiment.loss, experiment.model
+    if experiment.objective:
+        function = _function(experiment.objective, loader, info, like.device)
+        return Objective(task=info.task, function=function)
+    if isinstance(loss, Code):
+        return Objective(task=info.task, loss=_function(loss, loader, info, like.device))
+    if loss is None:
+        assert isinstance(model, Plugged) and model.entry.component.objective
+        return Objective(task=info.task, function=load_callable(model.entry.component.objective))
+    options = dict(loss.options)
+    if wanted := options.pop("class_weights", None):
+        options["class_weights"] = _class_weights(wanted, info, train, options).to(like)
+    return Objective(task=info.task, loss=Loss(name=loss.name, **options))
+
+
+def _class_weights(wanted: Any, info: DataInfo, train: Split, options: dict[str, Any]) -> Tensor:
+    classes = info.outputs if info.task == "classification" else 2
+    if wanted != "balanced":
+        if len(wanted) != classes:
+            raise InputError(f"train.loss.class_weights: {len(wanted)} numbers, {classes} classes")
+        return torch.tensor(wanted, dtype=torch.float64)
+    labels = train.targets.flatten().long()
+    labels = labels[(labels >= 0) & (labels < classes) & (labels != options.get("ignore_index"))]
+    counts = torch.bincount(labels, minlength=classes).double()
+    return torch.where(counts > 0, counts.sum() / (counts.count_nonzero() * counts), 1.0)
+
+
+def make_metrics(experiment: Experiment, loader: Loader, info: DataInfo) -> list[metrics.Metric]:
+    labels = info.task in ("classification", "binary")
+    suitable = metrics.FOR_LABELS if labels else metrics.FOR_NUMBERS
+    usual = () if info.task == "other" else suitable[:1] if labels else suitable
+    made = {name: metrics.built_in(name) for name in usual}
+    for wanted in experiment.metrics:
+        code = wanted.function
+        if isinstance(code, BuiltIn):
+            metric = metrics.built_in(code.name)
+            if metric.name not in suitable:
+                raise InputError(f"train.metrics: {code.name} does not suit a {info.task} task")
+        else:
+            name = re.sub(r"\W", "_", code.attribute.rpartition(".")[2])
+            if name in (*made, "loss"):
+                raise InputError(f"train.metrics: there is already one called {name!r}. Rename it.")
+            function = _function(code, loader, info, torch.device("cpu"))
+            metric = metrics.Metric(name, wanted.direction, function)
+        made[metric.name] = metric
+    return list(made.values())
+
+
+def make_optimizer(
+    choice: BuiltIn | Code,
+    loader: Loader,
+    model: nn.Module,
+    parameters: dict[str, Tensor],
+    schedule: Schedule,
+    fused: bool,
+) -> optimizers.Optimizer:
+    if isinstance(choice, BuiltIn):
+        if any(getattr(module, "sparse", False) is True for module in model.modules()):
+            raise InputError(
+                f"optimizer: {choice.name} takes no sparse gradients. Drop sparse=True from the "
+                'model, or name "torch.optim:SGD" or "torch.optim:SparseAdam".'
+            )
+        return optimizers.built_in(parameters, choice.options, fused, schedule)
+    found = loader.get(choice)
+    arguments = keywords(choice, found, {"model": model}, positional=1)
+    optimizer = found(list(parameters.values()), **arguments)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"optimizer: {choice.name} gave {optimizer!r:.60}, not an Optimizer")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise InputError("optimizer: LBFGS evaluates the loss several times a step; gpurun cannot")
+    own = {id(parameter) for parameter in parameters.values()} | set(map(id, model.parameters()))
+    if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
+        raise InputError(
+            f"optimizer: {choice.name} holds parameters of another copy of the model. "
+            "Build it from the parameters that it is given."
+        )
+    return optimizers.Adapted(parameters, optimizer)

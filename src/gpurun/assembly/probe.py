@@ -1,0 +1,144 @@
+"""Runs a few rows through the model before training, to find what would go wrong, even silently."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpurun.contract.data import DataInfo
+from gpurun.contract.errors import InputError
+from gpurun.experiment.experiment import Code, Experiment
+from gpurun.training.batches import leaves, parts
+from gpurun.training.objective import Decoder, Objective, Scored
+from gpurun.training.splits import DatasetSplit, Split
+
+_RESHAPING = re.compile("View|Squeeze|Unsqueeze|Reshape|Clone|ToCopy|Alias|Select")
+
+
+def try_batch(model: nn.Module, objective: Objective, data: Any) -> Scored:
+    """In eval mode, so that nothing is learnt. It also gives lazy layers their shapes."""
+    inputs, target = parts(data)
+    if objective.built_in and objective.task == "classification":
+        # Labels are checked afterwards, by name; on a GPU a bad one would end the process.
+        target.zero_()
+    model.eval()
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Using a target size")
+            return objective(model, data)
+    except UserWarning as warning:
+        raise InputError(f"train.loss would broadcast: {warning}") from warning
+    except Exception as error:
+        shapes = ", ".join(
+            f"{tuple(t.shape)} {t.dtype}".replace("torch.", "") for t in leaves(inputs)
+        )
+        error.add_note(f"the model fails on a first batch of {shapes}:")
+        raise
+    finally:
+        model.train()
+
+
+def _last_operation(output: Any) -> str:
+    node = output.grad_fn if isinstance(output, Tensor) else None
+    while node is not None and _RESHAPING.search(node.name()):
+        node = node.next_functions[0][0]
+    return node.name() if node is not None else ""
+
+
+def make_decoder(
+    experiment: Experiment, info: DataInfo, scored: Scored, warn: Callable[[str], None]
+) -> Decoder:
+    """Checks that the outputs are what the loss takes them for."""
+    output, loss = scored.output, experiment.loss
+    name = loss.attribute.lower() if isinstance(loss, Code) else loss.name if loss else ""
+    last = _last_operation(output)
+    if re.fullmatch(r"nll(_?loss)?", name) and not _are_log_probabilities(output):
+        raise InputError(
+            "train.loss: nll needs log-probabilities, and the model's outputs are not. "
+            'End the model with log_softmax(dim=1), or set train.loss = "cross-entropy".'
+        )
+    if re.search("with.?logits", name) and last.startswith("Sigmoid"):
+        raise InputError(
+            "train.loss: bce-with-logits applies a sigmoid, and the model already ends with one. "
+            'Remove that, or set train.loss = "torch.nn:BCELoss".'
+        )
+    if re.match("cross.?entropy", name) and last.startswith("Softmax"):
+        warn("The model ends with softmax, which cross-entropy applies again: it learns slowly.")
+    if info.task == "classification":
+        return Decoder(task=info.task, gives_probabilities=last.startswith("Softmax"))
+    measures_distance = re.search("mse|mae|l1|huber|^bceloss$|^binary_cross_entropy$", name)
+    gives_probabilities = bool(measures_distance) or last.startswith("Sigmoid")
+    return Decoder(task=info.task, gives_probabilities=gives_probabilities)
+
+
+def _are_log_probabilities(output: Tensor) -> bool:
+    return bool((output.detach().float().logsumexp(1).abs() < 1e-3).all())
+
+
+def check_labels(
+    splits: Mapping[str, Split],
+    info: DataInfo,
+    objective: Objective,
+    output: Any,
+    warn: Callable[[str], None],
+) -> dict[str, Split]:
+    """Tensors are checked now; a Dataset comes back set to check each batch as it is read."""
+    if objective.function or not isinstance(output, Tensor):
+        return dict(splits)
+    if info.task == "binary" and objective.built_in:
+        limit, ignored = 1, None
+    elif info.task == "classification" and output.ndim > 1:
+        limit = min(output.shape[1], len(info.classes or ()) or output.shape[1]) - 1
+        ignored = getattr(objective.loss, "ignore_index", None)
+        if not objective.built_in and ignored is None:
+            ignored = getattr(objective.loss, "keywords", {}).get("ignore_index", -100)
+        if output.shape[1] > info.outputs:
+            warn(
+                f"The model has {output.shape[1]} outputs and the data {info.outputs} classes. "
+                f"It trains, but should be given {info.outputs}, as in num_classes = {info.outputs}."
+            )
+    else:
+        return dict(splits)
+
+    def check(name: str, labels: Tensor) -> None:
+        labels = labels.double()
+        wrong = ~((labels >= 0) & (labels <= limit))
+        if info.task == "classification":
+            wrong |= labels != labels.round()
+        if (wrong := wrong & (labels != ignored)).any():
+            label = float(labels[wrong][0])
+            way_out = "Set train.loss.ignore_index if it marks padding." if label < 0 else ""
+            raise InputError(
+                f"dataset: the {name} rows have the label {label:g}, outside 0 to {limit}, which "
+                f"the model's outputs and the data's classes allow. {way_out}".rstrip()
+            )
+
+    checked = {}
+    for name, split in splits.items():
+        if isinstance(split, DatasetSplit):
+            split = replace(split, check=lambda batch, name=name: check(name, parts(batch)[1]))  # type: ignore[misc]
+        else:
+            check(name, split.targets)
+        checked[name] = split
+    if info.task == "classification" and output.shape[1] < info.outputs:
+        raise InputError(
+            f"model: it has {output.shape[1]} outputs, and the data has {info.outputs} classes: "
+            f"the label {info.outputs - 1} would be outside them"
+        )
+    return checked
+
+
+def check_state(model: nn.Module) -> None:
+    for name, value in model.state_dict().items():
+        if not isinstance(value, Tensor):
+            raise InputError(f"model: its state_dict holds {name}, which is not a tensor")
+        if nn.parameter.is_lazy(value):
+            raise InputError(f"model: the lazy {name} is never used, so it has no shape")
+
+
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))

@@ -1,0 +1,132 @@
+"""What the commands share: options, the two output streams, and exit statuses."""
+
+import functools
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+from click.shell_completion import CompletionItem
+
+from gpurun.contract.errors import InputError, Interrupted
+from gpurun.views import text
+
+if TYPE_CHECKING:
+    from gpurun.host import Host
+
+Decorator = Callable[[Callable[..., Any]], Any]
+
+FILE = click.Path(path_type=Path, readable=False)
+set_option = click.option(
+    "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Override a key. Repeatable."
+)
+device_option = click.option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, ...")
+quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
+csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print the result as CSV.")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One invocation."""
+
+    stdout: TextIO
+    as_json: bool
+    given_runs_dir: str | None
+
+    @property
+    def runs_dir(self) -> Path:
+        from gpurun.store import catalog
+
+        return catalog.runs_dir(self.given_runs_dir)
+
+    def host(self, quiet: bool = False) -> "Host":
+        from gpurun.host import Host
+        from gpurun.registry import discover
+        from gpurun.views.progress import Terminal
+
+        observer = Terminal(quiet) if _leads() else Terminal(True)
+        return Host(
+            registry=discover(), runs_dir=self.runs_dir, observer=observer, owns_process=True
+        )
+
+    def result(self, value: Any, as_text: Callable[[], str]) -> None:
+        if _leads():
+            shown = json.dumps(value, indent=2, allow_nan=False) if self.as_json else as_text()
+            print(shown, file=self.stdout, flush=True)
+
+
+def _leads() -> bool:
+    """False in all but one of the processes that torchrun starts."""
+    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+
+
+def say(message: str) -> None:
+    print(
+        text.wrapped(message) if sys.stderr.isatty() else text.printable(message), file=sys.stderr
+    )
+
+
+def command(function: Callable[..., None]) -> click.Command:
+    """Makes a click command of a function whose first argument is a Call."""
+
+    @functools.wraps(function)
+    def run(as_json: bool, debug: bool, runs_dir: str | None, **arguments: Any) -> None:
+        root = click.get_current_context().find_root().params
+        call = Call(sys.stdout, as_json, runs_dir or root.get("runs_dir"))
+        # Whatever a plugin or the user's code prints must not mix with the result.
+        with _exit_status(debug or root.get("debug", False)), redirect_stdout(sys.stderr):
+            if as_json and arguments.get("as_csv"):
+                raise InputError("give --json or --csv, not both")
+            function(call, **arguments)
+
+    made = click.command()(run)
+    made.params += [
+        click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON."),
+        click.Option(["--runs-dir"], metavar="FOLDER", help="Where runs are kept."),
+        click.Option(["--debug"], is_flag=True, help="Show an error's whole traceback."),
+    ]
+    return made
+
+
+@contextmanager
+def _exit_status(debug: bool) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        if _leads():
+            say(f"\n{str(stop) or 'Stopped.'}")
+        sys.exit(stop.exit_status if isinstance(stop, Interrupted) else 130)
+    except (BrokenPipeError, click.ClickException):
+        raise
+    except Exception as error:
+        from gpurun.explain import explain
+
+        if debug:
+            traceback.print_exception(error)
+        explained = explain(error)
+        say(f"Error: {explained}")
+        sys.exit(explained.exit_status)
+
+
+def overrides(assignments: Iterable[str], device: str | None = None) -> dict[str, Any]:
+    from gpurun.experiment.source import parse_settings
+
+    return parse_settings(assignments) | ({"device.name": device} if device else {})
+
+
+def complete_run(context: click.Context, parameter: object, start: str) -> list[CompletionItem]:
+    from gpurun.store import catalog
+
+    root = catalog.runs_dir(context.params.get("runs_dir"))
+    names = ["last", *(folder.name for folder in root.glob("*") if folder.is_dir())]
+    return [CompletionItem(name) for name in names if name.startswith(start)]
+
+
+def run_argument(name: str = "run", **settings: Any) -> Decorator:
+    return click.argument(name, shell_complete=complete_run, **settings)

@@ -1,0 +1,28 @@
+import functools
+import sys
+from dataclasses import asdict
+
+from gpurun.cli import common
+from gpurun.views import text
+
+
+@common.command
+def command(call: common.Call) -> None:
+    """Find out why the GPU is not used, and how to fix it. Exits with 1 if there is a problem."""
+    from gpurun.devices import build_backend
+    from gpurun.doctor import examine
+    from gpurun.host import data_dir
+
+    registry = call.host().registry
+    findings = examine(
+        {
+            e.component.name: functools.partial(build_backend, e)
+            for e in registry.of_kind("backend")
+        },
+        {failure.plugin: failure.cause for failure in registry.failures},
+        {"data folder": data_dir(), "runs folder": call.runs_dir},
+    )
+    rows = [(f.status, f.check, f.detail + (f"\nFix: {f.fix}" if f.fix else "")) for f in findings]
+    call.result([asdict(finding) for finding in findings], lambda: text.table(rows, wrap_last=True))
+    if any(finding.status == "problem" for finding in findings):
+        sys.exit(1)

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import click
+
+from gpurun.cli import common
+
+
+@common.command
+@click.argument("file", type=common.FILE)
+@common.set_option
+@common.device_option
+@click.option("--seed", type=int, help="Override the file's seed.")
+@click.option("--dry-run", is_flag=True, help="Check everything and print the resolved file.")
+@click.option("--profile", is_flag=True, help="Time the parts of a step, and write a trace.")
+@common.quiet_option
+def command(
+    call: common.Call,
+    file: Path,
+    assignments: tuple[str, ...],
+    device: str | None,
+    seed: int | None,
+    dry_run: bool,
+    profile: bool,
+    quiet: bool,
+) -> None:
+    """Run the experiment in FILE."""
+    import tomli_w
+
+    from gpurun.experiment.source import open_source
+    from gpurun.runner import single
+    from gpurun.views import runs
+
+    host = call.host(quiet)
+    overrides = common.overrides(assignments, device) | ({} if seed is None else {"seed": seed})
+    source = open_source(file).overridden(overrides)
+    if not dry_run:
+        record = single.run(source, host, profile)
+        call.result(record, lambda: runs.summary(record))
+        return
+    checked = single.check(source, host)
+    for note in checked["notes"]:
+        host.observer.note(note)
+    host.observer.note(
+        f"It would take {checked['steps']:,} steps on {checked['device']['id']} with the "
+        f"{checked['engine']} engine, and has {checked['parameters']:,} parameters."
+    )
+    keys = ("name", "experiment", "device", "engine", "epochs", "steps", "parameters", "notes")
+    call.result({key: checked[key] for key in keys}, lambda: tomli_w.dumps(checked["experiment"]))

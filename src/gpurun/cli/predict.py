@@ -1,0 +1,52 @@
+import csv
+
+import click
+
+from gpurun.cli import common
+from gpurun.contract.errors import InputError
+from gpurun.views import text
+
+
+@common.command
+@common.run_argument()
+@click.argument("inputs", nargs=-1, metavar="[INPUT]...", type=click.Path(readable=False))
+@click.option("--values", multiple=True, metavar="A,B,C", help="One row of inputs. Repeatable.")
+@common.csv_option
+def command(
+    call: common.Call, run: str, inputs: tuple[str, ...], values: tuple[str, ...], as_csv: bool
+) -> None:
+    """Use RUN's model on new inputs. This runs the code that RUN names.
+
+    INPUT is what the run was trained on: an image, a folder of them, or a CSV file.
+    """
+    from gpurun.store import catalog
+
+    if bool(inputs) == bool(values):
+        raise InputError("give either INPUT files or --values, such as --values 1,0")
+    folder, host = catalog.find_run(call.runs_dir, run), call.host()
+    host.import_torch()
+    from gpurun import inference
+
+    cells = [[cell.strip() for cell in next(csv.reader([row]), [])] for row in values]
+    trained = inference.open_trained(folder, host)
+    results = inference.predict(trained, inputs or cells, host.observer.warn)
+
+    def as_text() -> str:
+        headers = (
+            [key for key in ("input", "prediction", "probability") if key in results[0]]
+            if results
+            else []
+        )
+        rows = [[result[key] for key in headers] for result in results]
+        if as_csv:
+            return text.as_csv(rows, headers)
+        shown = [
+            [
+                text.number(c) if isinstance(c, float) else f"{'' if c is None else c!s:.200}"
+                for c in row
+            ]
+            for row in rows
+        ]
+        return text.table(shown, headers)
+
+    call.result(results, as_text)

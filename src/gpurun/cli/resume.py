@@ -1,0 +1,43 @@
+import click
+
+from gpurun.cli import common
+
+
+@common.command
+@common.run_argument()
+@common.set_option
+@common.device_option
+@click.option("--jobs", type=click.IntRange(1), help="For a sweep: trials at once.")
+@common.quiet_option
+def command(
+    call: common.Call,
+    run: str,
+    assignments: tuple[str, ...],
+    device: str | None,
+    jobs: int | None,
+    quiet: bool,
+) -> None:
+    """Go on with a stopped run or sweep. This runs the code that RUN names.
+
+    RUN is an id, the start of one, a folder, or `last`. With --set train.epochs=N, a finished
+    run trains on.
+    """
+    from gpurun.contract.errors import InputError
+    from gpurun.runner import single
+    from gpurun.store import catalog
+    from gpurun.store.folder import RunFolder
+    from gpurun.views import runs
+
+    folder, host = catalog.find(call.runs_dir, run), call.host(quiet)
+    if catalog.is_sweep(folder):
+        from gpurun.cli.sweep import show_outcome
+        from gpurun.studies.sweep import conductor
+
+        if assignments:
+            raise InputError("a sweep's settings cannot change midway. Start a new sweep.")
+        show_outcome(call, conductor.resume(folder, device, jobs, host), as_csv=False)
+        return
+    if jobs:
+        raise InputError(f"--jobs is for sweeps, and {folder.name} is one run")
+    record = single.resume(RunFolder(folder), common.overrides(assignments, device), host)
+    call.result(record, lambda: runs.summary(record))

@@ -1,0 +1,94 @@
+import fnmatch
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpurun.cli import common
+from gpurun.contract.errors import InputError, suggest
+from gpurun.views import text
+
+STATUSES = ("running", "finished", "interrupted", "failed")
+
+
+@common.command
+@click.option("--name", metavar="PATTERN", help="Only runs with this name; * matches anything.")
+@click.option("--status", type=click.Choice(STATUSES), help="Only runs in this state.")
+@click.option("--where", multiple=True, metavar="KEY=VALUE", help="Only runs with this setting.")
+@click.option("--sort", metavar="KEY", help="A metric, a setting or `seconds`. Default: by age.")
+@click.option("--reverse", is_flag=True, help="Highest or newest first.")
+@click.option("--limit", type=click.IntRange(1), help="Only the first so many.")
+@click.option("--trials", is_flag=True, help="List a sweep's trials in its place.")
+@common.csv_option
+def command(
+    call: common.Call,
+    name: str | None,
+    status: str | None,
+    where: tuple[str, ...],
+    sort: str | None,
+    reverse: bool,
+    limit: int | None,
+    trials: bool,
+    as_csv: bool,
+) -> None:
+    """List the runs, oldest first. A sweep is one line."""
+    from gpurun.experiment.source import parse_settings
+    from gpurun.store import catalog
+    from gpurun.views import runs
+
+    records, problems = catalog.listing(call.runs_dir)
+    if trials:
+        unfolded = []
+        for record in records:
+            found = catalog.listing(Path(record["path"])) if "kind" in record else ([record], [])
+            unfolded += found[0]
+            problems += found[1]
+        records = unfolded
+    for problem in problems:
+        common.say(f"Warning: left out: {problem}")
+    wanted = parse_settings(where)
+    if records and (wanted or sort):
+        known = {key for record in records for key in _fields(record)}
+        if unknown := next((key for key in (*wanted, sort) if key and key not in known), None):
+            raise InputError(f"no run has {unknown!r}. {suggest(unknown, known)}")
+    records = [
+        record
+        for record in records
+        if (not name or fnmatch.fnmatchcase(record["name"], name))
+        and status in (None, record["status"])
+        and all(_fields(record).get(key) == value for key, value in wanted.items())
+    ]
+    records = _sorted(records, sort, reverse)[:limit]
+    if not records:
+        common.say(f"No runs to list in {call.runs_dir}.")
+    call.result(records, lambda: _csv(records) if as_csv else runs.listing(records, sort))
+
+
+def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
+    from gpurun.experiment.source import flatten
+
+    about = {key: record.get(key) for key in ("id", "name", "created", "status", "engine", "steps")}
+    about["seconds"] = record["seconds"]["total"]
+    if "kind" in record:
+        return about
+    return about | dict(record["metrics"]) | flatten(record["experiment"])
+
+
+def _sorted(records: list[dict[str, Any]], key: str | None, reverse: bool) -> list[dict[str, Any]]:
+    """Runs that lack the key come last either way."""
+    if not key:
+        return records[::-1] if reverse else records
+    valued = [(_fields(record).get(key), record) for record in records]
+    present = sorted(
+        (pair for pair in valued if pair[0] is not None),
+        key=lambda pair: (0, pair[0]) if isinstance(pair[0], int | float) else (1, str(pair[0])),
+        reverse=reverse,
+    )
+    return [record for _, record in present] + [r for value, r in valued if value is None]
+
+
+def _csv(records: list[dict[str, Any]]) -> str:
+    rows = [_fields(record) for record in records]
+    headers = list(dict.fromkeys(key for row in rows for key in row))
+    return text.as_csv([[row.get(key) for key in headers] for row in rows], headers)

@@ -1,0 +1,97 @@
+"""The forward and backward pass of a stack of layers, written out.
+
+Activations are (features, rows): the products are quickest that way round. A leading dimension,
+where there is one, counts separate models.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from gpurun.engines.layers import Layer
+from gpurun.training.objective import Loss
+
+
+class Linear:
+    """One layer's tensors and products."""
+
+    def __init__(self, layer: Layer, parameters: Mapping[str, Tensor]) -> None:
+        self.names, self.activations = (layer.weight, layer.bias), layer.activations
+        self.weight = parameters[layer.weight].detach()
+        self.bias = parameters[layer.bias].detach() if layer.bias else None
+        self._column = None if self.bias is None else self.bias.unsqueeze(-1)
+        self._transposed = self.weight.mT
+        self._many = self.weight.ndim == 3
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self._column is None:
+            return self.weight @ inputs
+        return (torch.baddbmm if self._many else torch.addmm)(self._column, self.weight, inputs)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return self._transposed @ gradient
+
+    def store_gradients(self, gradient: Tensor, inputs: Tensor, into: Mapping[str, Tensor]) -> None:
+        weight, bias = self.names
+        torch.matmul(gradient, inputs.mT, out=into[weight])
+        if bias:
+            torch.sum(gradient, -1, out=into[bias])
+
+    def descend(self, gradient: Tensor, inputs: Tensor, lr: float) -> None:
+        """Plain SGD, folded into the product, so that no gradient is ever stored."""
+        add_product = self.weight.baddbmm_ if self._many else self.weight.addmm_
+        add_product(gradient, inputs.mT, alpha=-lr)
+        if self.bias is not None:
+            self.bias.add_(gradient.sum(-1), alpha=-lr)
+
+
+def loss_and_gradient(loss: Loss, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean loss of each model, and its gradient. `target` is (1 or outputs, rows)."""
+    features, rows = output.shape[-2:]
+    if loss.name in ("cross-entropy", "nll"):
+        logs, smoothing = output.log_softmax(-2), loss.label_smoothing
+        wanted = torch.full_like(logs, smoothing / features)
+        wanted.scatter_(-2, target, 1 - smoothing + smoothing / features)
+        picked = (logs * wanted) if smoothing else logs.gather(-2, target)
+        return picked.sum((-2, -1)).div_(-rows), logs.exp_().sub_(wanted).div_(rows)
+    if loss.name == "bce-with-logits":
+        each = F.binary_cross_entropy_with_logits(output, target, reduction="none")
+        return each.mean((-2, -1)), output.sigmoid().sub_(target).div_(features * rows)
+    error = output - target
+    if loss.name == "mse":
+        return (error * error).mean((-2, -1)), error.mul_(2 / (features * rows))
+    return error.abs().mean((-2, -1)), error.sign_().div_(features * rows)
+
+
+def backpropagate(
+    linears: Sequence[Linear],
+    loss: Loss,
+    inputs: Tensor,
+    target: Tensor,
+    gradients: Mapping[str, Tensor] | None,
+    lr: float,
+) -> Tensor:
+    """Fills `gradients`; without them, takes a step of plain SGD. Returns the loss."""
+    seen = []
+    for linear in linears:
+        values = [inputs, linear.forward(inputs)]
+        for activation in linear.activations:
+            values.append(activation.forward(values[-1]))
+        seen.append(values)
+        inputs = values[-1]
+    value, gradient = loss_and_gradient(loss, inputs, target)
+    for linear in reversed(linears):
+        values = seen.pop()
+        for activation in reversed(linear.activations):
+            output = values.pop()
+            gradient = activation.backward(gradient, values[-1], output)
+        # Before the weights move.
+        earlier = linear.backward(gradient) if seen else gradient
+        if gradients is None:
+            linear.descend(gradient, values[0], lr)
+        else:
+            linear.store_gradients(gradient, values[0], gradients)
+        gradient = earlier
+    return value

@@ -1,0 +1,53 @@
+"""The step for stacks of Linear and activation layers, without autograd."""
+
+import torch
+from torch import Tensor
+
+from gpurun.engines import Declined
+from gpurun.engines.backprop import Linear, backpropagate
+from gpurun.engines.layers import recognise
+from gpurun.training.batches import parts
+from gpurun.training.feed import Feed
+from gpurun.training.learner import Learner
+from gpurun.training.optimizers import Functional, Sgd
+
+
+def is_plain_sgd(learner: Learner) -> bool:
+    optimizer = learner.optimizer
+    if not isinstance(optimizer, Sgd):
+        return False
+    return not (optimizer.slots or optimizer.options.weight_decay or learner.clip_norm)
+
+
+class Dense:
+    name = "dense"
+
+    def __init__(self, learner: Learner, feed: Feed) -> None:
+        self.learner, self.feed = learner, feed
+        self.notes: list[str] = []
+        self.layers = recognise(learner, feed)
+        if not isinstance(learner.optimizer, Functional):
+            raise Declined("the optimizer is not a built-in one")
+        assert learner.objective.built_in
+        self.loss = learner.objective.built_in
+        self._linears = [Linear(layer, learner.parameters) for layer in self.layers]
+        self._gradients = None
+        if not is_plain_sgd(learner):
+            self._gradients = {n: torch.empty_like(p) for n, p in learner.parameters.items()}
+        self._constant = self.columns(0) if feed.is_constant else None
+
+    def columns(self, step: int) -> tuple[Tensor, Tensor]:
+        """The step's inputs and target, each with a column for a row."""
+        (batch,) = self.feed.batches(step)
+        inputs, target = parts(batch.data)
+        labels = self.learner.objective.task == "classification"
+        target = target.to(torch.int64 if labels else inputs.dtype)
+        return inputs.reshape(batch.rows, -1).mT, target.reshape(batch.rows, -1).mT
+
+    def step(self, step: int) -> dict[str, Tensor]:
+        inputs, target = self._constant or self.columns(step)
+        lr = self.learner.optimizer.lr
+        loss = backpropagate(self._linears, self.loss, inputs, target, self._gradients, lr)
+        if self._gradients:
+            self.learner.update(self._gradients)
+        return {"loss": loss}

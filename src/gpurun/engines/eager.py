@@ -1,0 +1,93 @@
+"""Plain autograd: what every other engine must agree with."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpurun.contract.errors import InputError
+from gpurun.training.batches import Batch
+from gpurun.training.feed import Feed
+from gpurun.training.learner import Learner
+
+Scalars = dict[str, Tensor]
+
+
+class _Scorer(nn.Module):
+    """The objective as one module, since a wrapper sees only what goes through `forward`."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__()
+        self.model, self.objective = learner.model, learner.objective
+
+    def forward(self, data: Any) -> Scalars:
+        return self.objective(self.model, data).scalars
+
+
+class Eager:
+    name = "eager"
+
+    def __init__(self, learner: Learner, feed: Feed) -> None:
+        self.learner, self.feed = learner, feed
+        self.notes: list[str] = []
+        self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
+        """Wraps each part of a step; the profiler replaces it."""
+        self._score: Any = _Scorer(learner)
+        if feed.ranks.size > 1:
+            self._score = nn.parallel.DistributedDataParallel(
+                self._score, find_unused_parameters=True
+            )
+
+    def step(self, step: int) -> Scalars:
+        with self.phase("data"):
+            batches = self.feed.batches(step)
+        return self.train_on(batches)
+
+    def train_on(self, batches: list[Batch]) -> Scalars:
+        learner, ranks = self.learner, self.feed.ranks.size
+        learner.forget_gradients()
+        totals: Scalars = {}
+        for batch, share in zip(batches, self._shares(batches), strict=True):
+            waits = ranks > 1 and batch is not batches[-1]
+            with self._score.no_sync() if waits else nullcontext():
+                with self.phase("forward"), learner.autocast():
+                    scalars = self._score(batch.data)
+                if share is not None:
+                    # A batch with nothing to count has a mean of NaN, and must add nothing.
+                    scalars = {n: torch.where(share > 0, v * share, 0) for n, v in scalars.items()}
+                with self.phase("backward"):
+                    # DistributedDataParallel averages the ranks' gradients; the shares need a sum.
+                    self._backward(scalars["loss"] * ranks if ranks > 1 else scalars["loss"])
+            for name, value in scalars.items():
+                totals[name] = totals[name] + value.detach() if name in totals else value.detach()
+        with self.phase("update"):
+            learner.update(learner.gradients())
+        return totals
+
+    def _backward(self, loss: Tensor) -> None:
+        if not loss.requires_grad:
+            raise InputError(
+                "the loss does not depend on any trainable parameter. Look for .detach(), "
+                ".item() or torch.no_grad() in the model and the loss."
+            )
+        self.learner.backward(loss)
+
+    def _shares(self, batches: list[Batch]) -> list[Tensor] | list[None]:
+        """Each batch's part in the step's mean, over all batches and ranks."""
+        if len(batches) == 1 and self.feed.ranks.size == 1:
+            return [None]
+        zero = torch.zeros((), dtype=self.feed.preprocessor.dtype, device=self.feed.device)
+        counts = torch.stack([zero + self.learner.objective.count(batch) for batch in batches])
+        return list(counts / self.feed.ranks.sum(counts.sum()))
+
+
+class Compiled(Eager):
+    """The same step, with the forward and backward passes under torch.compile."""
+
+    name = "compile"
+
+    def __init__(self, learner: Learner, feed: Feed) -> None:
+        super().__init__(learner, feed)
+        self._score = torch.compile(self._score)

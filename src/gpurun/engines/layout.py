@@ -1,0 +1,38 @@
+"""Channels-last weights, which make convolutions faster, for models that are known to take them."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from gpurun.engines import Declined
+from gpurun.engines.static import check_static
+
+
+def use_channels_last(model: nn.Module, loss_of: Callable[[nn.Module], Tensor]) -> str | None:
+    """Converts the model if that is safe. Otherwise returns why not, where it would have helped."""
+    if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        return None
+    try:
+        check_static(model)
+        # A static model does the same every step, so one pass shows whether a `.view` objects.
+        trial = _convert(copy.deepcopy(model)).eval()
+        loss = loss_of(trial)
+        if loss.requires_grad:
+            loss.backward()
+    except Declined as reason:
+        return str(reason)
+    except RuntimeError as error:
+        if "view size" in str(error):
+            return "a `.view` rejects it; `.reshape` or `.flatten` would not"
+        return str(error).splitlines()[0]
+    _convert(model)
+    return None
+
+
+def _convert(model: nn.Module) -> nn.Module:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+    return model

@@ -1,0 +1,111 @@
+"""Many seeds of one small dense model as a single batched computation.
+
+Each seed keeps its own learner and its own `fit`. Their tensors become slices of shared ones, and
+whichever asks for a step first computes it for all. So the loops must take turns, step by step.
+"""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gpurun.contract.errors import RunError
+from gpurun.engines import Declined
+from gpurun.engines.backprop import Linear, backpropagate
+from gpurun.engines.dense import Dense, is_plain_sgd
+from gpurun.experiment.settings import Plateau
+from gpurun.training.feed import Feed
+from gpurun.training.learner import Learner
+from gpurun.training.optimizers import Functional
+from gpurun.training.splits import TensorSplit
+
+
+class Stacked:
+    """One seed's engine. Until `join` gives it company, it is a stack of one."""
+
+    name = "stacked"
+
+    def __init__(self, learner: Learner, feed: Feed) -> None:
+        self.dense = Dense(learner, feed)
+        self.notes: list[str] = []
+        if learner.clip_norm or isinstance(learner.schedule.options, Plateau):
+            raise Declined("train.clip_norm and the plateau scheduler act on each seed apart")
+        if not isinstance(feed.split, TensorSplit):
+            raise Declined("the data is streamed")
+        self.stack: _Stack | None = None
+        self.index = 0
+
+    def step(self, step: int) -> dict[str, Tensor]:
+        if self.stack is None:
+            join([self])
+        assert self.stack
+        return {"loss": self.stack.losses(step, self.dense.learner)[self.index]}
+
+
+def join(members: Sequence[Stacked]) -> None:
+    """The members must be at the same step, and alike in `shapes`."""
+    stack = _Stack([member.dense for member in members])
+    for index, member in enumerate(members):
+        member.stack, member.index = stack, index
+
+
+def shapes(member: Stacked) -> object:
+    dense = member.dense
+    return len(dense.feed.split), tuple(tuple(p.shape) for p in dense.learner.parameters.values())
+
+
+class _Stack:
+    def __init__(self, members: Sequence[Dense]) -> None:
+        self._members, first = members, members[0]
+        learners = [member.learner for member in members]
+        weights = {
+            name: _share([learner.parameters[name] for learner in learners])
+            for name in first.learner.parameters
+        }
+        own = [lrn.optimizer for lrn in learners if isinstance(lrn.optimizer, Functional)]
+        # Every built-in update works element by element, so no seed can reach another.
+        self._optimizer = copy.copy(own[0])
+        self._optimizer.parameters = weights
+        self._optimizer.slots = {
+            slot: {
+                name: _share([o.slots[slot][name] for o in own], counter=not t.ndim)
+                for name, t in each.items()
+            }
+            for slot, each in own[0].slots.items()
+        }
+        self._linears = [Linear(layer, weights) for layer in first.layers]
+        self._gradients = None
+        if not is_plain_sgd(first.learner):
+            self._gradients = {name: torch.empty_like(w) for name, w in weights.items()}
+        self._constant = self._columns(0) if first.feed.is_constant else None
+        self._step: int | None = -1
+        self._losses: Sequence[Tensor] = ()
+
+    def _columns(self, step: int) -> tuple[Tensor, Tensor]:
+        inputs, targets = zip(*(member.columns(step) for member in self._members), strict=True)
+        return torch.stack(inputs), torch.stack(targets)
+
+    def losses(self, step: int, asking: Learner) -> Sequence[Tensor]:
+        if step != self._step:
+            if self._step is None:
+                raise RunError("the shared step failed in another seed's turn")
+            self._step, optimizer = None, self._optimizer
+            optimizer.follow(asking.schedule, step)
+            inputs, target = self._constant or self._columns(step)
+            loss = self._members[0].loss
+            losses = backpropagate(
+                self._linears, loss, inputs, target, self._gradients, optimizer.lr
+            )
+            if self._gradients:
+                optimizer.step(self._gradients)
+            self._step, self._losses = step, losses.unbind()
+        return self._losses
+
+
+def _share(tensors: Sequence[Tensor], counter: bool = False) -> Tensor:
+    """Stacks the tensors, and makes each a view of its slice. A step counter is one for all."""
+    shared = tensors[0].clone() if counter else torch.stack([t.detach() for t in tensors])
+    for index, tensor in enumerate(tensors):
+        tensor.data = shared if counter else shared[index]
+    return shared

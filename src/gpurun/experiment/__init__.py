@@ -1,0 +1,1 @@
+"""TOML + overrides + Registry -> one frozen Experiment, and loading the user's code. No torch."""

@@ -1,0 +1,196 @@
+"""The first phase of checking: syntax, names and declared options, with all problems at once."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from gpurun.contract.component import Options
+from gpurun.contract.errors import InputError, suggest
+from gpurun.experiment import settings
+from gpurun.experiment.checking import Checker
+from gpurun.experiment.experiment import BuiltIn, Code, Experiment, Metric, Plugged, dump
+from gpurun.experiment.source import Source, Table
+from gpurun.registry import Registry
+
+_TABLES = ("model", "dataset", "preprocess", "device", "train", "optimizer", "scheduler", "sweep")
+_MAY_BE_CODE = ("model", "dataset", "loss", "metric", "optimizer", "objective")
+_PATH_ARGUMENT = re.compile(r"(.*_)?(path|root|file|folder|dir)")
+
+
+def resolve(source: Source, registry: Registry) -> Experiment:
+    return _Resolver(source, registry).experiment()
+
+
+class _Resolver(Checker):
+    def __init__(self, source: Source, registry: Registry) -> None:
+        super().__init__(source)
+        self.registry = registry
+
+    def experiment(self) -> Experiment:
+        document = self.source.merged()
+        tables = {key: document.pop(key) for key in (*_TABLES, "trackers") if key in document}
+        top = self.options("", settings.Top, document, (*_TABLES, "trackers"))
+        parts: dict[str, Any] = {
+            "model": self.required("model", tables),
+            "dataset": self.required("dataset", tables),
+            "preprocess": self.preprocess(self.table("preprocess", tables.get("preprocess", {}))),
+            "trackers": tuple(
+                self.named("trackers", "tracker", item)
+                for item in self.items("trackers", tables.get("trackers", []))
+            ),
+            **self.device(tables.get("device", {})),
+            **self.training(tables),
+        }
+        start_from = self.start_from(top.start_from) if top and top.start_from else None
+        self.finish()
+        assert top
+        return Experiment(
+            label=self.source.label,
+            name=top.name,
+            seed=top.seed,
+            deterministic=top.deterministic,
+            start_from=start_from,
+            **parts,
+        )
+
+    def required(self, key: str, tables: Table) -> BuiltIn | Code | None:
+        if key in tables:
+            return self.named(key, key, tables[key])
+        self.add(key, f'is required: add [{key}] with name = "...". `gpurun plugins` lists them.')
+        return None
+
+    def items(self, key: str, value: Any) -> list[Any]:
+        if isinstance(value, list | str):
+            return value if isinstance(value, list) else [value]
+        self.add(key, f"should be a list of names, not {value!r:.60}")
+        return []
+
+    def start_from(self, text: str) -> str:
+        """A path where it is one; otherwise a run's id, which the runner looks up."""
+        path = self.path("start_from", text)
+        return str(path) if not re.fullmatch(r"[\w.-]{1,200}", text) or path.exists() else text
+
+    def preprocess(self, table: Table) -> settings.Preprocess | None:
+        given = table.get("normalize", False)
+        if isinstance(given, dict):
+            lists = {k: v if isinstance(v, list) else [v] for k, v in given.items()}
+            if checked := self.options("preprocess.normalize", settings.Normalize, lists):
+                table["normalize"] = dump(checked)
+        elif not isinstance(given, bool):
+            self.add("preprocess.normalize", "should be true, false or {mean = ..., std = ...}")
+        return self.options("preprocess", settings.Preprocess, table)
+
+    def device(self, value: Any) -> Table:
+        table = self.table("device", {"name": value} if isinstance(value, str) else value)
+        name, backend = table.get("name", "auto"), None
+        if isinstance(name, str) and name != "auto":
+            own = {k: table.pop(k) for k in list(table) if k not in ("name", "threads")}
+            if name.lower() == "gpu":
+                self.add("device.name", "there is no backend 'gpu'. Did you mean 'cuda'?")
+            else:
+                backend = self.named("device", "backend", {"name": name.partition(":")[0], **own})
+        device = self.options("device", settings.DeviceSettings, table)
+        return {"device": device, "backend": backend}
+
+    def training(self, tables: Table) -> Table:
+        if "train" not in tables:
+            for key in ("optimizer", "scheduler"):
+                if key in tables:
+                    self.add(key, "needs [train]. Without that the model is only evaluated.")
+        table = self.table("train", tables.get("train", {}))
+        named = {key: table.pop(key, None) for key in ("loss", "objective", "metrics")}
+        if named["loss"] is not None and named["objective"] is not None:
+            self.add("train.loss", "train.objective replaces the loss: give only one of them")
+        metrics = self.items("train.metrics", [] if named["metrics"] is None else named["metrics"])
+        return {
+            "trains": "train" in tables,
+            "train": self.options("train", settings.Train, table, named),
+            "loss": self.named("train.loss", "loss", named["loss"]),
+            "objective": self.named("train.objective", "objective", named["objective"]),
+            "metrics": tuple(self.metric(item) for item in metrics),
+            "optimizer": self.named("optimizer", "optimizer", tables.get("optimizer", {}), "adam"),
+            "scheduler": self.named("scheduler", "scheduler", tables.get("scheduler")),
+        }
+
+    def metric(self, item: Any) -> Metric | None:
+        direction = None
+        if isinstance(item, dict) and ":" in str(item.get("name")):
+            direction = item.pop("direction", None)
+            if direction not in (None, "max", "min"):
+                self.add("train.metrics.direction", f'should be "max" or "min", not {direction!r}')
+        function = self.named("train.metrics", "metric", item)
+        return Metric(function, direction) if function else None
+
+    def named(
+        self, key: str, kind: str, value: Any, default: str | None = None
+    ) -> BuiltIn | Code | None:
+        """A table whose `name` picks something, and whose other keys are its options."""
+        if value is None:
+            return None
+        if not isinstance(value, str | dict):
+            self.add(key, f"should be a name or a table, not {value!r:.60}")
+            return None
+        table = {"name": value} if isinstance(value, str) else dict(value)
+        name = table.pop("name", default)
+        with self.at(key if isinstance(value, str) else f"{key}.name"):
+            if not isinstance(name, str):
+                raise InputError("is required" if name is None else f"{name!r:.60} is not a name")
+            for stale in self.left_behind(key, kind, name):
+                table.pop(stale, None)
+            if kind in _MAY_BE_CODE and (":" in name or name.endswith(".py")):
+                return self.code(key, name, table)
+            options = self.options(key, self.options_of(kind, name), table, ("name",))
+            if options is None:
+                return None
+            if kind in settings.BUILT_IN:
+                return BuiltIn(name, options)
+            return Plugged(name, options, self.registry.find(kind, name))
+        return None
+
+    def options_of(self, kind: str, name: str) -> type[Options]:
+        if kind not in settings.BUILT_IN:
+            return self.registry.find(kind, name).component.options
+        choices = settings.BUILT_IN[kind]
+        if name not in choices:
+            way_out = suggest(name, choices) if choices else 'Name a function: "vae.py:loss".'
+            raise InputError(f"there is no {kind} {name!r}. {way_out}")
+        return choices[name]
+
+    def left_behind(self, key: str, kind: str, name: str) -> set[str]:
+        """The file's options that belong to a component which an override has replaced."""
+        written = self.source.document.get(key)
+        if not isinstance(written, dict) or written.get("name", name) == name:
+            return set()
+        try:
+            old = set(self.options_of(kind, str(written["name"])).model_fields)
+            kept = (
+                {"lr", "weight_decay"} if ":" in name else self.options_of(kind, name).model_fields
+            )
+        except InputError:
+            return set()
+        asked = {override.key.removeprefix(f"{key}.") for override in self.source.overrides}
+        return set() if key in asked else old - set(kept) - asked
+
+    def code(self, key: str, name: str, arguments: Table) -> Code:
+        place, _, attribute = name.rpartition(":")
+        if not place or not all(part.isidentifier() for part in attribute.split(".")):
+            raise InputError(f"{name!r} should look like net.py:Net or torch.optim:Adadelta")
+        for argument, value in arguments.items():
+            if isinstance(value, str) and _PATH_ARGUMENT.fullmatch(argument) and "://" not in value:
+                arguments[argument] = str(self.path(f"{key}.{argument}", value))
+        if place.lower().endswith(".py"):
+            return Code(key, self.code_file(f"{key}.name", place), attribute, arguments)
+        if not all(part.isidentifier() for part in place.split(".")):
+            raise InputError(f"{place!r} is neither a .py file nor the name of a module")
+        return Code(key, place, attribute, arguments)
+
+    def code_file(self, key: str, text: str) -> Path:
+        file = self.path(key, text)
+        file = Path(self.source.code_copies.get(str(file.parent), file.parent)) / file.name
+        try:
+            if file.is_file():
+                return file
+            beside = [other.name for other in file.parent.glob("*.py")]
+        except OSError:
+            beside = []
+        raise InputError(f"there is no file {file}. {suggest(file.name, beside) if beside else ''}")

@@ -1,0 +1,198 @@
+"""The keys that the core owns. A table with a `name` is checked in resolve.py."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from gpurun.contract.component import Options
+
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+METRICS = ("accuracy", "balanced-accuracy", "macro-f1", "mae", "rmse", "r2")
+
+
+class Top(Options):
+    name: str = Field(min_length=1, max_length=200)
+    """The run's name. Default: the file's stem."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the first weights, the splits, the order of rows and the augmentation."""
+    deterministic: bool = False
+    """Use only deterministic kernels, which a GPU needs to repeat a run bit for bit."""
+    start_from: str | None = Field(None, min_length=1)
+    """A weights file or an earlier run to take the first weights from."""
+
+
+class Preprocess(Options):
+    flatten: bool | None = None
+    """Make each row a vector. Default: only if the model needs it."""
+    normalize: Any = None
+    """true standardizes by the training rows; or {mean = ..., std = ...}. Default: for tables."""
+    flip: bool = False
+    """Mirror half of the training images, left to right."""
+    crop: int = Field(0, ge=0, le=1024)
+    """Pad training images with this many black pixels, and crop back at a random place."""
+
+
+class Normalize(Options):
+    mean: list[float] = Field(min_length=1)
+    std: list[Positive] = Field(min_length=1)
+
+
+class DeviceSettings(Options):
+    name: str = "auto"
+    """auto, cpu, cuda, cuda:1, or a plugin's backend."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """CPU threads. Default: the cores that this process may use."""
+
+
+class EarlyStop(Options):
+    metric: str = "validation_loss"
+    """A validation metric."""
+    patience: Count = 5
+    """Stop after this many epochs without a new best."""
+
+
+class Train(Options):
+    epochs: Count = 5
+    """Passes over the training rows."""
+    batch_size: Count = 100
+    """Rows in a batch, over all ranks."""
+    shuffle: bool = True
+    """Draw a new order of rows each epoch."""
+    validation: Fraction = 0.0
+    """Share of the training rows held out, when the data has no such split."""
+    precision: Literal["fp32", "tf32", "bf16", "fp16", "fp64"] = "fp32"
+    """The arithmetic. bf16 and fp16 are mixed: the weights stay fp32."""
+    engine: Literal["auto", "eager", "dense", "graph", "stacked", "compile"] = "auto"
+    """How a step is computed. auto takes the fastest that is known to be safe."""
+    accumulate: Count = 1
+    """Batches in one step."""
+    clip_norm: Positive | None = None
+    """Scale the gradients down to at most this norm."""
+    early_stop: EarlyStop | None = None
+    """{metric, patience}: stop when a validation metric stalls, and keep the best weights."""
+    log_every_steps: Count = 200
+    """How often the training loss is shown and recorded."""
+    evaluate_every_epochs: Count = 1
+    """How often the validation and test rows are scored; always after the last epoch."""
+    checkpoint_every_seconds: NotNegative = 60
+    """How often the state is saved. 0 saves after every step."""
+
+
+class Sweep(Options):
+    """The table's other keys are the settings to vary."""
+
+    seeds: Count = 1
+    """How many seeds each setting runs with, counting up from `seed`."""
+    metric: str | None = None
+    """What to rank by. Default: validation accuracy for classes, else validation loss."""
+    trials: Count | None = None
+    """Search with Optuna, trying this many settings, in place of a grid."""
+    prune: bool = True
+    """In a search, stop the trials that lag behind the median."""
+
+
+class Optimizer(Options):
+    lr: NotNegative = 1e-3
+    """The learning rate; with a scheduler, its highest value."""
+    weight_decay: NotNegative = 0.0
+    """As in torch.optim."""
+
+
+class Sgd(Optimizer):
+    momentum: NotNegative = 0.0
+    dampening: NotNegative = 0.0
+    nesterov: bool = False
+
+    def model_post_init(self, context: Any, /) -> None:
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise ValueError("nesterov needs a momentum above 0, and no dampening")
+
+
+class Adam(Optimizer):
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    amsgrad: bool = False
+
+
+class AdamW(Adam):
+    weight_decay: NotNegative = 0.01
+    """Decoupled, as in torch.optim.AdamW."""
+
+
+class StepDecay(Options):
+    every_epochs: Count = 1
+    gamma: Positive = 0.1
+    """What the rate is multiplied by."""
+
+
+class Cosine(Options):
+    min_lr: NotNegative = 0.0
+    """The rate after the last step."""
+
+
+class OneCycle(Options):
+    warmup_fraction: float = Field(0.3, gt=0, lt=1)
+    """Share of the steps in which the rate rises to optimizer.lr."""
+    div_factor: Positive = 25.0
+    """The first rate is optimizer.lr divided by this."""
+    final_div_factor: Positive = 1e4
+    """The last rate is the first divided by this."""
+    cycle_momentum: bool = True
+    """Move the momentum, or Adam's first beta, from 0.95 to 0.85 and back."""
+
+
+class Plateau(Options):
+    metric: str | None = None
+    """Default: validation_loss, or train_loss without validation rows."""
+    patience_epochs: int = Field(10, ge=0)
+    factor: float = Field(0.1, gt=0, lt=1)
+    min_lr: NotNegative = 0.0
+
+
+class Weighted(Options):
+    class_weights: Any = None
+    """The word "balanced", or a number for each class."""
+
+    def model_post_init(self, context: Any, /) -> None:
+        weights = self.class_weights
+        numbers = isinstance(weights, list) and all(
+            type(weight) in (int, float) and weight > 0 for weight in weights
+        )
+        if not (numbers or weights in (None, "balanced")):
+            raise ValueError('class_weights is "balanced" or a list of numbers above 0')
+
+
+class Nll(Weighted):
+    ignore_index: int | None = None
+    """A label that is left out of the loss and the metrics, such as padding."""
+
+
+class CrossEntropy(Nll):
+    label_smoothing: Fraction = 0.0
+
+
+OPTIMIZERS: dict[str, type[Options]] = {"sgd": Sgd, "adam": Adam, "adamw": AdamW}
+SCHEDULERS: dict[str, type[Options]] = {
+    "step": StepDecay,
+    "cosine": Cosine,
+    "one-cycle": OneCycle,
+    "plateau": Plateau,
+}
+LOSSES: dict[str, type[Options]] = {
+    "cross-entropy": CrossEntropy,
+    "nll": Nll,
+    "bce-with-logits": Weighted,
+    "mse": Options,
+    "mae": Options,
+}
+BUILT_IN = {
+    "optimizer": OPTIMIZERS,
+    "scheduler": SCHEDULERS,
+    "loss": LOSSES,
+    "metric": dict.fromkeys(METRICS, Options),
+    "objective": {},
+}

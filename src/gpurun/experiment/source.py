@@ -1,0 +1,219 @@
+"""An experiment as the user wrote it: the TOML text, and the overrides on top."""
+
+import codecs
+import copy
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from gpurun.contract.errors import InputError, suggest
+
+Table = dict[str, Any]
+
+MAX_FILE_BYTES = 1 << 20
+_MAX_DEPTH = 32
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_PATH_HINT = "A backslash in double quotes starts an escape: put a Windows path in 'single quotes'."
+# `model = "mlp"` is short for a table with that name.
+_NAMED_TABLES = ("model", "dataset", "device", "optimizer", "scheduler", "loss", "objective")
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    value: Any
+    folder: str
+    """What a relative path in the value is relative to."""
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    """What error messages call it."""
+    folder: str
+    document: Table
+    overrides: tuple[Override, ...] = ()
+    code_copies: Mapping[str, str] = field(default_factory=dict)
+    """Folders of the user's code, and the copies to read in their place."""
+
+    def overridden(self, values: Mapping[str, Any], folder: str | None = None) -> "Source":
+        folder = folder or str(Path.cwd())
+        added = (Override(key, plain(value, key), folder) for key, value in values.items())
+        return replace(self, overrides=(*self.overrides, *added))
+
+    def merged(self) -> Table:
+        document = copy.deepcopy(self.document)
+        for override in self.overrides:
+            _assign(document, override.key, copy.deepcopy(override.value))
+        return document
+
+    def folder_of(self, key: str) -> Path:
+        for override in reversed(self.overrides):
+            if f"{key}.".startswith(f"{override.key}."):
+                return Path(override.folder)
+        return Path(self.folder)
+
+
+def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
+    if isinstance(experiment, Mapping):
+        return Source("experiment", str(Path.cwd()), {"name": "experiment", **plain(experiment)})
+    path = Path(experiment)
+    document = read_toml(path)
+    return Source(str(path), str(path.absolute().parent), {"name": path.stem, **document})
+
+
+def read_toml(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        beside = [str(other) for other in path.parent.glob("*.toml")]
+        way_out = suggest(str(path), beside) if beside else "`gpurun new experiment` writes one."
+        raise InputError(f"{path}: there is no such file. {way_out}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+    if len(raw) > MAX_FILE_BYTES:
+        raise InputError(f"{path}: an experiment file has at most 1 MiB. Is this the right file?")
+    text = re.sub("\r\n?", "\n", _decode(raw, path))
+    try:
+        document: Table = plain(tomli.loads(text))
+    except tomli.TOMLDecodeError as error:
+        line = text.split("\n")[error.lineno - 1].strip()
+        raise InputError(
+            f"{path}, line {error.lineno}: not valid TOML: {error.msg}\n"
+            f"  {line:.200}\n{_hint(line)}".rstrip()
+        ) from error
+    except (InputError, RecursionError, ValueError) as error:
+        raise InputError(f"{path}: {error}") from error
+    return document
+
+
+def _decode(raw: bytes, path: Path) -> str:
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from error
+
+
+def _hint(line: str) -> str:
+    if re.search(r'"[^"]*\\', line):
+        return _PATH_HINT
+    if re.search("[\u201c\u201d\u2018\u2019]", line):
+        return 'Those are typographic quotes: use plain " ones.'
+    if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
+        return "TOML writes true and false in lower case."
+    if re.search(r"=\s*-?(\d+,\d|\.\d)", line):
+        return "Write a number with a point and a digit before it, such as 0.5."
+    if re.search(r"=\s*[A-Za-z]", line):
+        return 'Text needs "quotes".'
+    return ""
+
+
+def plain(value: Any, key: str = "", depth: int = 0) -> Any:
+    """The value in types that both TOML and strict JSON can hold."""
+    if depth > _MAX_DEPTH:
+        raise InputError(f"{key:.60}: nested more than {_MAX_DEPTH} deep")
+    if isinstance(value, Mapping):
+        return {
+            plain(str(name), key): plain(item, f"{key}.{name}".lstrip("."), depth + 1)
+            for name, item in value.items()
+            if item is not None
+        }
+    if isinstance(value, list | tuple):
+        return [plain(item, key, depth + 1) for item in value]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if hasattr(value, "tolist"):
+        return plain(value.tolist(), key, depth + 1)
+    if isinstance(value, str):
+        if re.search("[\0\ud800-\udfff]", value):
+            raise InputError(f"{key}: {value!r:.60} is not valid text")
+        return value
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise InputError(f"{key}: {value!s:.60} is not text, a finite number, a list or a table")
+
+
+def check_path(text: str) -> None:
+    """TOML reads "C:\\temp\\new" without complaint, as a tab and a line break."""
+    if re.search("[\x00-\x1f]", text):
+        raise InputError(f"{text!r} holds a control character. {_PATH_HINT}")
+
+
+def _assign(document: Table, key: str, value: Any) -> None:
+    *parents, last = parts = key.split(".")
+    if not all(parts) or len(parts) > _MAX_DEPTH:
+        raise InputError(f"{key!r:.60} is not a key. Write one like train.epochs")
+    table = document
+    for parent in parents:
+        inner = table.setdefault(parent, {})
+        if isinstance(inner, str) and parent in _NAMED_TABLES:
+            inner = table[parent] = {"name": inner}
+        if not isinstance(inner, dict):
+            raise InputError(f"cannot set {key}: {parent} is not a table")
+        table = inner
+    table[last] = value
+
+
+def parse_value(text: str) -> Any:
+    """TOML, else a string."""
+    try:
+        parsed = tomli.loads(f"value = {text}")
+    except (ValueError, RecursionError):
+        return text
+    return (
+        parsed["value"] if len(parsed) == 1 and not hasattr(parsed["value"], "isoformat") else text
+    )
+
+
+def split_assignment(text: str, flag: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"{flag} takes KEY=VALUE, such as train.epochs=3, not {text!r}")
+    return key.strip(), value.strip()
+
+
+def parse_settings(assignments: Iterable[str]) -> Table:
+    pairs = (split_assignment(text, "--set") for text in assignments)
+    return {key: parse_value(value) for key, value in pairs}
+
+
+def parse_alternatives(text: str, flag: str) -> tuple[str, list[Any]]:
+    """KEY=A,B,C, where a comma inside brackets or quotes belongs to its value."""
+    key, values = split_assignment(text, flag)
+    pieces, depth = [""], 0
+    for token in re.findall(r"\"[^\"]*\"|'[^']*'|.", values, flags=re.DOTALL):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and depth == 0:
+            pieces.append("")
+        else:
+            pieces[-1] += token
+    if not all(piece.strip() for piece in pieces):
+        raise InputError(f"{flag} {text}: a value is empty. Write KEY=A,B")
+    return key, [plain(parse_value(piece.strip()), key) for piece in pieces]
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
+    """Nested tables as dotted keys."""
+    flat: Table = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

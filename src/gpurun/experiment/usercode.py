@@ -1,0 +1,167 @@
+"""Imports and calls the code that an experiment names."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from gpurun.contract.errors import InputError, suggest
+from gpurun.experiment.experiment import Code
+from gpurun.experiment.screening import local_files, refuse_work_on_import
+
+ORIGIN_FILE = ".origin"
+
+# sys.modules belongs to the process, so what earlier runs put there is tracked here.
+_files_in_use: set[str] = set()
+_folders_on_path: set[str] = set()
+
+
+def is_user_file(filename: str) -> bool:
+    return filename in _files_in_use
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The user's files as they were when read, laid out for a run folder."""
+
+    folders: dict[Path, str] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+def snapshot(named_files: Iterable[Path]) -> Snapshot:
+    taken = Snapshot()
+    for file in named_files:
+        count = len(taken.folders)
+        name = taken.folders.setdefault(file.parent, f"code-{count + 1}" if count else "code")
+        taken.files[f"{name}/{ORIGIN_FILE}"] = str(_origin(file.parent)).encode()
+        for path in local_files(file):
+            taken.files[f"{name}/{path.relative_to(file.parent).as_posix()}"] = path.read_bytes()
+    return taken
+
+
+def _origin(folder: Path) -> Path:
+    marker = folder / ORIGIN_FILE
+    return Path(marker.read_text(encoding="utf-8")) if marker.is_file() else folder
+
+
+class Loader:
+    """Loads each file afresh, so that an edit counts and two runs' `net.py` never mix."""
+
+    def __init__(self) -> None:
+        self._modules: dict[Path | str, ModuleType] = {}
+
+    def module(self, code: Code) -> ModuleType:
+        place = code.place
+        if place not in self._modules:
+            self._modules[place] = self._run(place) if isinstance(place, Path) else _import(code)
+        return self._modules[place]
+
+    def get(self, code: Code) -> Any:
+        found: Any = self.module(code)
+        for part in code.attribute.split("."):
+            if not hasattr(found, part):
+                names = [name for name in dir(found) if not name.startswith("_")]
+                raise InputError(
+                    f"{code.key}: {code.place} has no {part!r}. {suggest(part, names)}"
+                )
+            found = getattr(found, part)
+        return found
+
+    def _run(self, file: Path) -> ModuleType:
+        if not any(isinstance(place, Path) for place in self._modules):
+            _forget_earlier_code()
+        files = local_files(file)
+        for path in files:
+            refuse_work_on_import(path)
+        _files_in_use.update(map(str, files))
+        holder = sys.modules.get(file.stem)
+        if holder and _loaded_from(holder) == str(file):
+            return holder
+        module = ModuleType(f"_gpurun_{file.stem}_{len(self._modules)}" if holder else file.stem)
+        # A run's copy still finds data through `Path(__file__).parent`.
+        module.__file__ = str(_origin(file.parent) / file.name)
+        module.__dict__["__gpurun_file__"] = str(file)
+        sys.modules[module.__name__] = module
+        with _importing_beside(str(file.parent)):
+            exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), module.__dict__)
+        return module
+
+
+def _loaded_from(module: object) -> str | None:
+    names = module.__dict__ if type(module) is ModuleType else {}
+    filename: str | None = names.get("__gpurun_file__") or names.get("__file__")
+    return filename
+
+
+def _forget_earlier_code() -> None:
+    if not _files_in_use:
+        return
+    earlier = {
+        name.partition(".")[0]
+        for name, module in list(sys.modules.items())
+        if _loaded_from(module) in _files_in_use and name != "__main__"
+    }
+    for name in [name for name in list(sys.modules) if name.partition(".")[0] in earlier]:
+        del sys.modules[name]
+    sys.path[:] = [folder for folder in sys.path if folder not in _folders_on_path]
+    _folders_on_path.clear()
+    importlib.invalidate_caches()
+
+
+@contextmanager
+def _importing_beside(folder: str) -> Iterator[None]:
+    """First on the path while the file runs, as for a script; then last, to shadow nothing."""
+    wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.dont_write_bytecode = wrote_bytecode
+        sys.path.remove(folder)
+        if folder not in sys.path:
+            sys.path.append(folder)
+            _folders_on_path.add(folder)
+
+
+def _import(code: Code) -> ModuleType:
+    try:
+        return importlib.import_module(str(code.place))
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{code.key}: there is no module {error.name!r}. Install it, or to name a file "
+            f"write {code.place}.py:{code.attribute}"
+        ) from error
+
+
+def keywords(
+    code: Code, target: Callable[..., Any], offered: Mapping[str, Any], positional: int = 0
+) -> dict[str, Any]:
+    """The table's keys, checked against the signature, plus what of `offered` it asks for."""
+    if not callable(target):
+        raise InputError(f"{code.key}: {code.name} is {target!r:.60}, not a class or a function")
+    try:
+        parameters = list(inspect.signature(target).parameters.values())
+    except (TypeError, ValueError):
+        return dict(code.arguments)
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][positional:]
+    names = [parameter.name for parameter in named]
+    arguments = {name: value for name, value in offered.items() if name in names} | code.arguments
+    problems = [
+        f"{code.key}.{parameter.name}: is required by {code.name}"
+        for parameter in named
+        if parameter.default is parameter.empty and parameter.name not in arguments
+    ]
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        problems += [
+            f"{code.key}.{name}: {code.name} takes no such argument. {suggest(name, names)}"
+            for name in arguments
+            if name not in names
+        ]
+    if problems:
+        raise InputError("\n".join(problems))
+    return arguments

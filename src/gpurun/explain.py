@@ -1,0 +1,56 @@
+"""Turns any exception into an Error that a user can act on."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpurun.contract.errors import Error, RunError
+from gpurun.experiment.usercode import is_user_file
+
+_EXHAUSTION = ("out of memory", "DefaultCPUAllocator", "ALLOC_FAILED", "size calculation overflow")
+_HINTS = {
+    "Expected all tensors to be on the same device": (
+        "A tensor that forward makes must follow its input: torch.zeros(..., device=x.device)."
+    ),
+    "must have the same dtype": "Integer inputs stay integers: give floats to a Linear layer.",
+    "Expected more than 1 value per channel": "BatchNorm needs a train.batch_size of 2 or more.",
+    "stack expects each tensor to be equal size": "Rows of differing size need a `collate`.",
+}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in _EXHAUSTION)
+
+
+def explain(error: BaseException, kind: type[Error] = RunError) -> Error:
+    if isinstance(error, Error):
+        return error
+    if is_out_of_memory(error):
+        lines = [
+            f"out of memory: {(str(error) or 'an allocation failed').splitlines()[0]}",
+            "Use a smaller model, or a smaller train.batch_size with train.accumulate.",
+        ]
+    else:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_file(f.filename)]
+        lines = [
+            *getattr(error, "__notes__", ()),
+            f"{type(error).__name__}: {error}",
+            *(hint for sign, hint in _HINTS.items() if sign in str(error)),
+            "In your code:" if frames else "--debug shows where.",
+            *(text.rstrip() for text in traceback.format_list(frames[-10:])),
+        ]
+    explained = kind("\n".join(lines))
+    explained.__cause__ = error
+    return explained
+
+
+@contextmanager
+def explaining(kind: type[Error], label: str | None = None) -> Iterator[None]:
+    """`label` is the file that an error's message should start with."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        explained = explain(error, kind)
+        if label and not str(explained).startswith(label):
+            explained.args = (f"{label}: {explained}",)
+        raise explained from explained.__cause__

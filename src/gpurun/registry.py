@@ -1,0 +1,131 @@
+"""Entry points -> a Registry value. Failures and clashes are kept as data."""
+
+import os
+import re
+from dataclasses import dataclass
+from importlib import metadata
+
+import pluggy
+
+from gpurun.contract.component import Component, Options
+from gpurun.contract.errors import InputError, suggest
+from gpurun.contract.hooks import Hooks
+
+KINDS = ("model", "dataset", "backend", "tracker", "executor")
+_HOOKS = {f"gpurun_{kind}s": kind for kind in KINDS}
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    component: Component
+    distribution: str
+    version: str
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.distribution}/{self.component.name}"
+
+
+@dataclass(frozen=True)
+class Failure:
+    plugin: str
+    distribution: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Registry:
+    entries: tuple[Entry, ...]
+    failures: tuple[Failure, ...] = ()
+
+    def of_kind(self, kind: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.kind == kind]
+
+    def named(self, name: str) -> list[Entry]:
+        return [entry for entry in self.entries if name in (entry.component.name, entry.full_name)]
+
+    @property
+    def excuses(self) -> str:
+        """For an unknown name, which a failed plugin may have offered."""
+        return "".join(
+            f" The plugin {failure.plugin!r} failed to load ({failure.cause})."
+            for failure in self.failures
+        )
+
+    def find(self, kind: str, name: str) -> Entry:
+        matches = [entry for entry in self.named(name) if entry.kind == kind]
+        if len(matches) > 1:
+            offers = " or ".join(repr(entry.full_name) for entry in matches)
+            raise InputError(f"several distributions have a {kind} {name!r}. Write {offers}.")
+        if not matches:
+            names = {entry.component.name for entry in self.of_kind(kind)}
+            raise InputError(f"there is no {kind} {name!r}. {suggest(name, names)}{self.excuses}")
+        return matches[0]
+
+
+def discover() -> Registry:
+    """Load, check and call each entry point on its own, so that one cannot spoil another."""
+    disabled = {name.strip() for name in os.environ.get("GPURUN_DISABLE_PLUGINS", "").split(",")}
+    entries: list[Entry] = []
+    failures: list[Failure] = []
+    for point in sorted(metadata.entry_points(group="gpurun"), key=lambda point: point.name):
+        about = point.dist.metadata if point.dist else None
+        distribution, version = (about["Name"], about["Version"]) if about else ("unknown", "")
+        if disabled & {point.name, distribution}:
+            continue
+        try:
+            offered = [Entry(*found, distribution, version) for found in components(point.load())]
+            names = [(entry.kind, entry.full_name) for entry in (*entries, *offered)]
+            if repeated := next((name for name in names if names.count(name) > 1), None):
+                raise ValueError(f"it offers the {repeated[0]} {repeated[1]!r} twice")
+        except (Exception, SystemExit) as error:
+            failures.append(Failure(point.name, distribution, f"{type(error).__name__}: {error}"))
+        else:
+            entries += offered
+    entries.sort(key=lambda entry: (KINDS.index(entry.kind), entry.component.name))
+    return Registry(tuple(entries), tuple(failures))
+
+
+def components(plugin: object) -> list[tuple[str, Component]]:
+    """Every (kind, component) that one plugin offers. Raises if anything about it is wrong."""
+    manager = pluggy.PluginManager("gpurun")
+    manager.add_hookspecs(Hooks)
+    manager.register(plugin)
+    for name in dir(plugin):
+        marked = manager.parse_hookimpl_opts(plugin, name)
+        if marked is None:
+            if name in _HOOKS:
+                raise ValueError(f"{name} lacks the decorator @gpurun.hookimpl")
+        elif (marked.get("specname") or name) not in _HOOKS and not marked.get("optionalhook"):
+            raise ValueError(f"there is no hook {name!r}. {suggest(name, _HOOKS)}")
+    if not manager.get_hookcallers(plugin):
+        raise ValueError(f"it implements none of the hooks {', '.join(_HOOKS)}")
+    return [
+        (kind, component)
+        for hook, kind in _HOOKS.items()
+        for returned in getattr(manager.hook, hook)()
+        for component in _checked(hook, returned)
+    ]
+
+
+def _checked(hook: str, returned: object) -> list[Component]:
+    if isinstance(returned, str | dict) or not hasattr(returned, "__iter__"):
+        raise TypeError(f"{hook} returned {returned!r:.60}, not a list of gpurun.Component")
+    found = list(returned)
+    for component in found:
+        if not isinstance(component, Component):
+            raise TypeError(f"{hook} returned {component!r:.60}, not a gpurun.Component")
+        name, options = component.name, component.options
+        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
+            raise ValueError(f"{name!r} is no component name: use letters, digits and hyphens")
+        if not isinstance(component.summary, str):
+            raise TypeError(f"the summary of {name!r} is not a string")
+        if not (isinstance(options, type) and issubclass(options, Options)):
+            raise TypeError(f"the options of {name!r} are not a subclass of gpurun.Options")
+        if "name" in options.model_fields:
+            raise ValueError(f"{name!r} has an option called 'name', the key that picks it")
+        build = component.build
+        if not (callable(build) or (isinstance(build, str) and ":" in build)):
+            raise TypeError(f"the build of {name!r} is neither callable nor 'module:attribute'")
+    return found

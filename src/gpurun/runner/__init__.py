@@ -1,0 +1,1 @@
+"""Starts, records, stops and resumes runs."""

@@ -1,0 +1,66 @@
+"""Consumes the loops: one run's, or in turn those of the seeds in a stack."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from gpurun.explain import explain
+from gpurun.runner.session import Session
+from gpurun.signals import Stop
+from gpurun.training.loop import fit
+
+
+def drive(sessions: Sequence[Session], stop: Stop) -> None:
+    """Until each session has finished, failed, or been saved as interrupted."""
+    first = sessions[0].training
+    clock, ranks, period = (
+        first.placement.clock,
+        first.feed.ranks,
+        first.settings.checkpoint_every_seconds,
+    )
+    active = {session: fit(session.training) for session in sessions}
+
+    def attempt(session: Session, action: Callable[..., None], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except (Exception, SystemExit) as error:
+            session.fail(explain(error))
+            active.pop(session, None)
+
+    def share_time() -> None:
+        seconds = (clock() - since) / max(1, len(active))
+        for session in active:
+            session.add_time(seconds)
+
+    since = clock()
+    save_at = time.monotonic() + period
+    while active:
+        done = []
+        for session, loop in list(active.items()):
+            try:
+                if event := next(loop, None):
+                    session.observe(event)
+                else:
+                    done.append(session)
+            except (Exception, SystemExit) as error:
+                session.add_time((time.perf_counter() - since) / len(active))
+                session.fail(explain(error))
+                del active[session]
+        if not active:
+            break
+        stops, saves = ranks.largest(stop.signal_number, time.monotonic() >= save_at)
+        if not (done or stops or saves):
+            continue
+        stop.signal_number = stops or stop.signal_number
+        share_time()
+        for session in list(active):
+            if session in done or (stops and session.training.is_done):
+                attempt(session, session.finish)
+                active.pop(session, None)
+            elif stops:
+                attempt(session, session.save, "interrupted")
+                active.pop(session, None)
+            elif saves and not session.training.is_done:
+                attempt(session, session.save)
+        since = clock()
+        if saves:
+            save_at = time.monotonic() + period

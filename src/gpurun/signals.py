@@ -1,0 +1,30 @@
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+
+@dataclass
+class Stop:
+    signal_number: int = 0
+    """0 until a stop is asked for."""
+
+
+@contextmanager
+def deferred() -> Iterator[Stop]:
+    """Turns Ctrl-C and SIGTERM into a request to stop. A second Ctrl-C does not wait."""
+    stop = Stop()
+
+    def handle(number: int, frame: object) -> None:
+        if number == stop.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt
+        stop.signal_number = stop.signal_number or number
+
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if (earlier := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                    undo.callback(signal.signal, number, earlier)
+                    signal.signal(number, handle)
+        yield stop

@@ -1,0 +1,1 @@
+"""Run folders: records, checkpoint files and locks. Opens a run without its plugins."""

@@ -1,0 +1,144 @@
+"""The runs folder: making, finding and listing runs and sweeps."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+
+from gpurun.contract.errors import InputError, suggest
+from gpurun.store.folder import Record, RunFolder, read_record
+
+SWEEP_FILE = "sweep.json"
+
+_NUMBER = int | float
+_SWEEP_SHAPE = {
+    "name": str,
+    "status": str,
+    "created": str,
+    "metric": str,
+    "direction": str,
+    "notes": [str],
+    "verdict": str,
+    "seconds": {"total": _NUMBER},
+    "trials": [
+        {"id": str, "settings": dict, "seed": int, "status": str, "metrics": {...: _NUMBER | None}}
+    ],
+    "groups": [
+        {
+            "settings": dict,
+            "n": int,
+            "failed": int,
+            "pruned": int,
+            "mean": _NUMBER | None,
+            "interval": list | None,
+            "values": [_NUMBER],
+        }
+    ],
+}
+
+
+def runs_dir(given: str | os.PathLike[str] | None = None) -> Path:
+    return Path(given or os.environ.get("GPURUN_RUNS_DIR") or "runs").expanduser().absolute()
+
+
+def create(root: Path, name: str) -> Path:
+    """A new empty folder. Its name starts at random, so that a few letters pick it out."""
+    slug = re.sub(r"[^\w-]+", "-", name)[:40].strip("-") or "run"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        while True:
+            folder = root / f"{secrets.token_hex(3)}-{slug}"
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            return folder
+    except OSError as error:
+        raise InputError(
+            f"cannot make a run folder in {root}: {error.strerror}. "
+            "Choose another with --runs-dir or GPURUN_RUNS_DIR."
+        ) from error
+
+
+def is_sweep(folder: Path) -> bool:
+    return (folder / SWEEP_FILE).exists()
+
+
+def trial_folder(sweep: Path, number: int) -> Path:
+    return sweep / f"{sweep.name}.{number}"
+
+
+def find_trial(sweep: Path, number: int) -> Path:
+    """Trials keep their names when the sweep's folder is renamed."""
+    usual = trial_folder(sweep, number)
+    return usual if usual.exists() else next(sweep.glob(f"*.{number}"), usual)
+
+
+def read(folder: Path) -> Record:
+    if is_sweep(folder):
+        return read_record(folder / SWEEP_FILE, _SWEEP_SHAPE) | {"kind": "sweep"}
+    return RunFolder(folder).record()
+
+
+def _holds_record(folder: Path) -> bool:
+    try:
+        return RunFolder(folder).exists() or is_sweep(folder)
+    except (OSError, ValueError):
+        return False
+
+
+def _folders(root: Path) -> list[Path]:
+    try:
+        return [folder for folder in root.iterdir() if _holds_record(folder)]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"cannot list the runs in {root}: {error.strerror}") from error
+
+
+def listing(root: Path) -> tuple[list[Record], list[str]]:
+    """The records, oldest first, and why any folder was left out."""
+    records, problems = [], []
+    for folder in _folders(root):
+        try:
+            records.append(read(folder))
+        except InputError as error:
+            problems.append(str(error))
+    return sorted(records, key=lambda record: record["created"]), problems
+
+
+def find(root: Path, reference: str) -> Path:
+    """The folder that an id, a unique prefix of one, a path or `last` stands for."""
+    if not reference:
+        raise InputError("RUN is empty. Give an id, a folder, or `last`.")
+    if reference == "last":
+        if not (records := listing(root)[0]):
+            raise InputError(f"there are no runs in {root}. `gpurun exp FILE` makes one.")
+        return Path(records[-1]["path"])
+    for folder in (root / reference, Path(reference)):
+        if _holds_record(folder):
+            return folder.resolve()
+    sweep, _, number = reference.rpartition(".")
+    if sweep and re.fullmatch(r"[0-9]{1,9}", number):
+        trial = find_trial(find(root, sweep), int(number))
+        if _holds_record(trial):
+            return trial
+    names = [folder.name for folder in _folders(root)]
+    matches = sorted(name for name in names if name.startswith(reference))
+    if len(matches) > 1:
+        raise InputError(f"{reference!r} fits several runs: {', '.join(matches[:10])}")
+    if not matches:
+        named = [name for name in names if name.endswith(f"-{reference}")]
+        way_out = suggest(reference, named or names) if names else "That folder has none."
+        raise InputError(f"there is no run {reference!r} in {root}. {way_out}")
+    return root / matches[0]
+
+
+def find_run(root: Path, reference: str) -> RunFolder:
+    folder = find(root, reference)
+    if is_sweep(folder):
+        raise InputError(
+            f"{folder.name} is a sweep. Name one of its trials, such as {folder.name}.0; "
+            f"`gpurun show {folder.name}` names the best."
+        )
+    return RunFolder(folder)

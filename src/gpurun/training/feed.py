@@ -1,0 +1,101 @@
+"""Which rows each step gets. A step's batches depend on the seed and its number alone."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpurun.experiment.settings import Preprocess, Train
+from gpurun.training import randomness
+from gpurun.training.batches import Batch, mapped, parts, with_parts
+from gpurun.training.preprocessing import Preprocessor, augment, draw_augmentation
+from gpurun.training.ranks import Ranks
+from gpurun.training.splits import Split, TensorSplit
+
+
+class Feed:
+    def __init__(
+        self,
+        split: Split,
+        preprocessor: Preprocessor,
+        device: torch.device,
+        train: Train,
+        augmentation: Preprocess,
+        seed: int,
+        ranks: Ranks,
+        smallest_batch: int = 1,
+    ) -> None:
+        """A last batch below `smallest_batch` joins the one before: BatchNorm needs two rows."""
+        self.split, self.preprocessor, self.device = split, preprocessor, device
+        self.ranks = ranks
+        self._train, self._augmentation, self._seed = train, augmentation, seed
+        whole, rest = divmod(len(split), train.batch_size)
+        self._batches = max(1, whole + (rest >= smallest_batch))
+        self.steps_per_epoch = -(-self._batches // train.accumulate)
+        self._augments = augmentation.flip or augmentation.crop > 0
+        self._epoch = -1
+        self._order = self._draws = split.rows
+
+    @property
+    def is_constant(self) -> bool:
+        """Every step gets the very same batch."""
+        return self._batches == 1 and not self._augments and isinstance(self.split, TensorSplit)
+
+    def rows(self, step: int) -> int:
+        """How many rows the step has, over all ranks."""
+        first = step % self.steps_per_epoch * self._train.accumulate
+        return self._start(first + self._train.accumulate) - self._start(first)
+
+    def batches(self, step: int) -> list[Batch]:
+        epoch, within = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._begin(epoch)
+        first = within * self._train.accumulate
+        last = min(first + self._train.accumulate, self._batches)
+        return [self._batch(self._start(b), self._start(b + 1)) for b in range(first, last)]
+
+    def _start(self, batch: int) -> int:
+        return batch * self._train.batch_size if batch < self._batches else self.split.rows.shape[0]
+
+    def _begin(self, epoch: int) -> None:
+        split, count = self.split, len(self.split)
+        # Within a single batch, the order would change nothing but rounding.
+        if self._train.shuffle and self._batches > 1:
+            order = torch.randperm(
+                count, generator=randomness.generator(self._seed, "order", epoch)
+            )
+            self._order = split.rows[order].to(split.device)
+        elif self._epoch < 0:
+            self._order = split.rows.to(split.device)
+        if self._augments:
+            generator = randomness.generator(self._seed, "augmentation", epoch)
+            flip, crop = self._augmentation.flip, self._augmentation.crop
+            self._draws = draw_augmentation(count, flip, crop, generator).to(self.device)
+        self._epoch = epoch
+
+    def _batch(self, start: int, end: int) -> Batch:
+        positions = slice(start + self.ranks.rank, end, self.ranks.size)
+        rows = len(range(positions.start, end, positions.step))
+        if not rows:
+            positions = slice(start, start + 1)
+        data = self._fetch(self.split, self._order[positions])
+        if self._augments:
+            images, target = parts(data)
+            images = augment(images, self._draws[positions], self._augmentation.crop)
+            data = with_parts(data, images, target)
+        return Batch(self.preprocessor.batch(data), rows)
+
+    def _fetch(self, split: Split, index: Tensor) -> Any:
+        data = split.take(index)
+        if split.device == self.device:
+            return data
+        return mapped(lambda tensor: tensor.to(self.device, non_blocking=True), data)
+
+    def in_order(self, split: Split, size: int) -> Iterator[tuple[Tensor, Any]]:
+        """This rank's share of a split, for scoring: (positions in the split, batch)."""
+        positions = torch.arange(len(split))[self.ranks.rank :: self.ranks.size]
+        if len(positions):
+            index = split.rows[positions].to(split.device)
+            for where, rows in zip(positions.split(size), index.split(size), strict=True):
+                yield where, self.preprocessor.batch(self._fetch(split, rows))

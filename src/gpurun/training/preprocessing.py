@@ -1,0 +1,127 @@
+"""Raw rows -> what the model sees. The run stores it, so that `predict` does the same."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpurun.training.batches import mapped, parts, with_parts
+from gpurun.training.splits import Split
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    divisor: float | None = None
+    fill: list[float] | None = None
+    """For each of a table's columns, what stands in for NaN."""
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    flatten: bool = False
+    target_mean: list[float] | None = None
+    target_std: list[float] | None = None
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+
+class Preprocessor(nn.Module):
+    """A module, so that an export can carry it."""
+
+    fill: Tensor | None
+    mean: Tensor | None
+    std: Tensor | None
+    target_mean: Tensor | None
+    target_std: Tensor | None
+
+    def __init__(self, recipe: Recipe, dtype: torch.dtype, wide: bool = False) -> None:
+        """`wide` keeps the statistics in float64, for raw columns that need the digits."""
+        super().__init__()
+        self.recipe, self.dtype = recipe, dtype
+        for name in ("fill", "mean", "std", "target_mean", "target_std"):
+            values = getattr(recipe, name)
+            kind = torch.float64 if wide else dtype
+            self.register_buffer(name, None if values is None else torch.tensor(values, dtype=kind))
+        # Reading a module's buffer is slow enough to show in a small step.
+        self._scales = recipe.fill is not None or recipe.mean is not None
+
+    def forward(self, inputs: Any) -> Any:
+        return self.inputs(inputs)
+
+    def inputs(self, inputs: Any) -> Any:
+        if not isinstance(inputs, Tensor):
+            return mapped(self._cast, inputs)
+        if self.recipe.divisor:
+            inputs = inputs.to(self.dtype, copy=True).div_(self.recipe.divisor)
+        if self._scales:
+            if self.fill is not None:
+                inputs = torch.where(inputs.isnan(), self.fill, inputs)
+            if self.mean is not None and self.std is not None:
+                along = (-1,) + (1,) * (inputs.ndim - 2)
+                inputs = (inputs - self.mean.view(along)) / self.std.view(along)
+        inputs = self._cast(inputs)
+        return inputs.flatten(1) if self.recipe.flatten else inputs
+
+    def batch(self, data: Any) -> Any:
+        inputs, target = parts(data)
+        if self.recipe.target_mean is not None:
+            target = (target - self.target_mean) / self.target_std
+        return with_parts(data, self.inputs(inputs), mapped(self._cast, target))
+
+    def in_target_units(self, values: Tensor) -> Tensor:
+        mean, std = self.recipe.target_mean, self.recipe.target_std
+        if mean is None or std is None:
+            return values
+        return values * values.new_tensor(std) + values.new_tensor(mean)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype != self.dtype and tensor.is_floating_point():
+            return tensor.to(self.dtype)
+        return tensor
+
+
+def statistics(
+    split: Split, part: int, divisor: float | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Mean, deviation and "holds only 0 and 1", for each column or channel. NaN is left out.
+
+    `part` is 0 for the inputs and 1 for the target.
+    """
+    sums, shift = torch.zeros(()), None
+    for chunk in split.chunks(512):
+        values = parts(chunk)[part].cpu().double() / (divisor or 1)
+        by_column = values.ndim == 2 or values.ndim >= 4
+        values = values.transpose(0, 1).flatten(1) if by_column else values.reshape(1, -1)
+        if shift is None:
+            # Centred early, so that squaring a large offset does not eat the variance.
+            shift = values.nanmean(1, keepdim=True).nan_to_num()
+        known, centred = ~values.isnan(), values - shift
+        other = known & (values != 0) & (values != 1)
+        terms = (known.sum(1), centred.nansum(1), centred.square().nansum(1), other.sum(1))
+        sums = sums + torch.stack([term.double() for term in terms])
+    assert shift is not None
+    count, total, squares, others = sums
+    offset = total / count.clamp(min=1)
+    mean = shift[:, 0] + offset
+    std = (squares / count.clamp(min=1) - offset.square()).clamp(min=0).sqrt()
+    return mean, torch.where(std > 1e-12 * mean.abs(), std, 1.0), others == 0
+
+
+def draw_augmentation(rows: int, flip: bool, crop: int, generator: torch.Generator) -> Tensor:
+    """(top, left, mirrored) for each position in an epoch."""
+    corners = torch.randint(2 * crop + 1, (rows, 2), generator=generator)
+    mirrored = torch.randint(2 if flip else 1, (rows, 1), generator=generator)
+    return torch.cat([corners, mirrored], dim=1)
+
+
+def augment(images: Tensor, draws: Tensor, crop: int) -> Tensor:
+    count, channels, height, width = images.shape
+    top, left, mirrored = draws.split(1, dim=1)
+    if crop:
+        images = F.pad(images, (crop,) * 4)
+        rows = top + torch.arange(height, device=images.device)
+        images = images.gather(2, rows[:, None, :, None].expand(-1, channels, -1, images.shape[3]))
+    columns = left + torch.arange(width, device=images.device)
+    columns = torch.where(mirrored.bool(), columns.flip(1), columns)
+    return images.gather(3, columns[:, None, None, :].expand(count, channels, height, width))

@@ -1,0 +1,81 @@
+"""The processes that torchrun started for one run. Alone, every method is the identity."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gpurun.contract.errors import RunError
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+
+    @classmethod
+    def from_environment(cls) -> "Ranks":
+        if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")):
+            return cls()
+        return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+
+    @property
+    def leads(self) -> bool:
+        """The one rank that writes and prints."""
+        return self.rank == 0
+
+    @contextmanager
+    def joined(self, device: torch.device, process_group: str) -> Iterator[None]:
+        if self.size == 1:
+            yield
+            return
+        # Flags and records travel over gloo, so agreeing never waits for the device.
+        both = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{process_group}"
+        dist.init_process_group(both)
+        yield
+        # Not after a failure, when the others may never arrive.
+        dist.destroy_process_group()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            with _noticing_loss():
+                dist.all_reduce(tensor)
+        return tensor
+
+    def largest(self, *values: int) -> list[int]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values)
+        with _noticing_loss():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def gather(self, value: Value) -> list[Value]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with _noticing_loss():
+            dist.all_gather_object(values, value)
+        return values
+
+    def share_buffers(self, model: torch.nn.Module) -> None:
+        """Each rank's BatchNorm saw other rows; the leader's statistics are the run's."""
+        for buffer in model.buffers() if self.size > 1 else ():
+            with _noticing_loss():
+                dist.broadcast(buffer, 0)
+
+
+@contextmanager
+def _noticing_loss() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError(f"another rank has stopped: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,93 @@
+"""A run as it goes, on standard error: a bar on a terminal, and plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from gpurun.host import Observer
+from gpurun.views import text
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_REDRAW_SECONDS = 0.2
+
+
+class Terminal(Observer):
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._bar: Progress | None = None
+        self._first_step = self._total_steps = self._total_epochs = 0
+        self._began = self._redraw_at = 0.0
+
+    def _say(self, line: str) -> None:
+        if self._bar:
+            self._bar.console.out(line, highlight=False)
+        else:
+            print(line, file=sys.stderr, flush=True)
+
+    def note(self, message: str) -> None:
+        if not self._quiet:
+            self._say(text.wrapped(message, "  "))
+
+    def warn(self, message: str) -> None:
+        self._say(text.wrapped(f"Warning: {message}", "  "))
+
+    def started(self, record: Mapping[str, Any], total_steps: int, total_epochs: int) -> None:
+        self._first_step, self._total_steps = record["steps"], total_steps
+        self._total_epochs, self._began = total_epochs, time.perf_counter()
+        device = record["device"]
+        rows = ", ".join(f"{count:,} {name}" for name, count in record["data"]["rows"].items())
+        resumed = f", from step {record['steps']:,}" if record["steps"] else ""
+        self.note(f"{record['id']} on {device['id']} ({device['name']}){resumed}")
+        self.note(f"{record['parameters']:,} parameters; rows: {rows}; engine: {record['engine']}")
+        if total_steps and not self._quiet and sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TaskProgressColumn
+
+            self._bar = Progress(
+                "{task.description}",
+                BarColumn(None),
+                TaskProgressColumn(),
+                "{task.fields[pace]}",
+                console=Console(stderr=True),
+                auto_refresh=False,
+                transient=True,
+                expand=True,
+            )
+            self._task = self._bar.add_task("", total=total_steps, pace="")
+            self._bar.start()
+
+    def stepped(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
+        if metrics and not self._quiet:
+            self._show(step, epoch, metrics)
+        if self._bar and time.perf_counter() >= self._redraw_at:
+            self._redraw_at = time.perf_counter() + _REDRAW_SECONDS
+            title, pace = f"epoch {epoch}/{self._total_epochs}", self._pace(step)
+            self._bar.update(self._task, completed=step, description=title, pace=pace, refresh=True)
+
+    def _show(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
+        recent = {k[7:]: v for k, v in metrics.items() if k.startswith("recent_")}
+        rest = {k: v for k, v in metrics.items() if k != "lr" and not k.startswith("recent_")}
+        if rest:
+            self._say(text.printable(f"epoch {epoch}/{self._total_epochs}  {text.metrics(rest)}"))
+        else:
+            pace = "" if self._bar else f"  {self._pace(step)}"
+            self._say(
+                text.printable(f"  step {step}/{self._total_steps}  {text.metrics(recent)}{pace}")
+            )
+
+    def _pace(self, step: int) -> str:
+        rate = (step - self._first_step) / max(1e-9, time.perf_counter() - self._began)
+        left = text.duration(round((self._total_steps - step) / rate))
+        return (
+            f"{rate:,.0f} steps/s, {left} left"
+            if rate >= 10
+            else f"{rate:.2g} steps/s, {left} left"
+        )
+
+    def ended(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None

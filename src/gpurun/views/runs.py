@@ -1,0 +1,154 @@
+"""Runs as text: one, a list, or several side by side."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from gpurun.experiment.source import flatten
+from gpurun.views import text
+
+Record = Mapping[str, Any]
+
+_HEADLINES = [
+    f"{s}_{m}" for s in ("test", "validation", "train") for m in ("accuracy", "r2", "loss")
+]
+
+
+def summary(record: Record) -> str:
+    seconds, memory, device = record["seconds"], record["memory"], record["device"]
+    parts = ", ".join(f"{k} {text.duration(seconds[k])}" for k in ("setup", "train", "evaluate"))
+    status = f"{record['status']}: {record['epochs']:,} epochs, {record['steps']:,} steps"
+    if record.get("stopped_by"):
+        status += ", stopped early" if record["stopped_by"] == "early_stop" else ", pruned"
+    if "best_epoch" in record:
+        status += f"; kept epoch {record['best_epoch']}"
+    rows = [
+        ("run", record["id"]),
+        ("status", status if record["steps"] else record["status"]),
+        ("device", f"{device['id']} ({device['name']}), engine {record['engine']}"),
+        *((name, text.number(value)) for name, value in record["metrics"].items()),
+        ("time", f"{text.duration(seconds['total'])} ({parts})"),
+        (
+            "memory",
+            f"{text.size(memory['allocated_bytes'])} allocated, {text.size(memory['peak_bytes'])} at peak",
+        ),
+        ("folder", record["path"]),
+    ]
+    if "error" in record:
+        rows.append(("error", record["error"]))
+    blocks = [text.table(rows, wrap_last=True)]
+    if table := record.get("predictions"):
+        blocks.append(_truth_table(table))
+    if profile := record.get("profile"):
+        total = sum(profile.values()) or 1
+        shares = [(name, text.duration(s), f"{s / total:.0%}") for name, s in profile.items()]
+        blocks.append(text.table(shares, ("part of a step", "time", "share")))
+        blocks.append("trace.json in the run's folder opens in Perfetto or chrome://tracing.")
+    return "\n\n".join(blocks)
+
+
+def _truth_table(predictions: Sequence[Record]) -> str:
+    def cell(item: Any) -> str:
+        if isinstance(item, list):
+            return " ".join(map(cell, item))
+        return text.number(item) if isinstance(item, float) or item is None else str(item)
+
+    headers = ("input", "target", "prediction")
+    return text.table([[cell(row[key]) for key in headers] for row in predictions], headers)
+
+
+def details(record: Record) -> str:
+    rows = [
+        ("started", _when(record, "%Y-%m-%d %H:%M:%S")),
+        ("command", " ".join(record.get("command", ()))),
+        ("versions", ", ".join(f"{name} {v}" for name, v in record["versions"].items())),
+        ("threads", record["threads"]),
+        ("parameters", f"{record['parameters']:,}"),
+        ("rows", ", ".join(f"{count:,} {name}" for name, count in record["data"]["rows"].items())),
+        ("data", record["data"]["fingerprint"][:16]),
+        ("weights", (record["weights_sha256"] or "-")[:16]),
+    ]
+    if git := record.get("git"):
+        rows.append(("git", f"{git['commit'][:12]}{', with changes' if git['dirty'] else ''}"))
+    rows += [("note", note) for note in record["notes"]]
+    chosen = [(key, text.value(v)) for key, v in flatten(record["experiment"]).items()]
+    tables = text.table(rows, wrap_last=True), text.table(chosen, ("setting", "value"))
+    return "\n\n".join((summary(record), *tables))
+
+
+def _when(record: Record, form: str) -> str:
+    try:
+        return datetime.fromisoformat(record["created"]).astimezone().strftime(form)
+    except (ValueError, OverflowError, OSError):
+        return "?"
+
+
+def headline(record: Record) -> str:
+    if record.get("kind") == "sweep":
+        done = sum(trial["status"] in ("finished", "pruned") for trial in record["trials"])
+        return f"sweep: {done}/{len(record['trials'])} trials"
+    name = next((name for name in _HEADLINES if name in record["metrics"]), None)
+    return f"{name} {text.number(record['metrics'][name])}" if name else ""
+
+
+def listing(records: Sequence[Record], metric: str | None = None) -> str:
+    def result(record: Record) -> str:
+        values = record.get("metrics", {})
+        return f"{metric} {text.number(values[metric])}" if metric in values else headline(record)
+
+    rows = [
+        (
+            r["id"],
+            _when(r, "%m-%d %H:%M"),
+            r["status"],
+            text.duration(r["seconds"]["total"]),
+            result(r),
+        )
+        for r in records
+    ]
+    return text.table(rows, ("run", "started", "status", "time", "result"))
+
+
+def facts(record: Record) -> dict[str, Any]:
+    """The settings, and whatever else could explain a difference between two runs."""
+    return flatten(record["experiment"]) | {
+        "device used": f"{record['device']['id']} ({record['device']['name']})",
+        "engine used": record["engine"],
+        "threads used": record["threads"],
+        "data fingerprint": record["data"]["fingerprint"][:12],
+        "code fingerprint": str(record.get("code_sha256", "-"))[:12],
+        "torch": record["versions"].get("torch"),
+    }
+
+
+def comparison(records: Sequence[Record]) -> dict[str, Any]:
+    """For each differing setting, each metric and each time: one value a run."""
+
+    def side_by_side(tables: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+        keys = dict.fromkeys(key for table in tables for key in table)
+        return {key: [table.get(key) for table in tables] for key in keys}
+
+    every = side_by_side([facts(record) for record in records])
+    return {
+        "runs": [record["id"] for record in records],
+        "status": [record["status"] for record in records],
+        "settings": {k: vs for k, vs in every.items() if any(v != vs[0] for v in vs)},
+        "metrics": side_by_side([record["metrics"] for record in records]),
+        "seconds": side_by_side([record["seconds"] for record in records]),
+    }
+
+
+def comparison_rows(compared: Record, formatted: bool = True) -> list[list[Any]]:
+    def cells(values: Sequence[Any], form: Any) -> list[Any]:
+        return [("-" if v is None else form(v)) if formatted else v for v in values]
+
+    unit = "time" if formatted else "seconds"
+    return [
+        *([key, *cells(values, text.value)] for key, values in compared["settings"].items()),
+        ["status", *compared["status"]],
+        *([key, *cells(values, text.number)] for key, values in compared["metrics"].items()),
+        *(
+            [f"{k} {unit}", *cells(values, text.duration)]
+            for k, values in compared["seconds"].items()
+        ),
+    ]

@@ -1,0 +1,112 @@
+"""Spawned processes that end when their parent does."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gpurun.contract.errors import Error, RunError
+
+_GRACE_SECONDS = 20
+
+
+class Worker:
+    """Provisional: a long-lived process that runs one call at a time, for executors."""
+
+    def __init__(self) -> None:
+        # A fork would inherit a CUDA context and thread pools that no longer work.
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs,))
+        self._process.start()
+        theirs.close()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            self._connection.send((function, arguments))
+        except OSError:
+            # It has died, which `result` reports.
+            return
+
+    def result(self) -> Any:
+        """Waits for the call. Raises its error, or a RunError if the process died."""
+        try:
+            value, error = self._connection.recv()
+        except (EOFError, OSError):
+            self._process.join(_GRACE_SECONDS)
+            raise RunError(_death(self._process.exitcode or 0)) from None
+        if error:
+            raise error
+        return value
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self.submit(function, *arguments)
+        return self.result()
+
+    @staticmethod
+    def wait(workers: Iterable["Worker"]) -> list["Worker"]:
+        """Those with a result or a death to report, as soon as there is one."""
+        by_connection: dict[Any, Worker] = {worker._connection: worker for worker in workers}
+        return [by_connection[ready] for ready in multiprocessing.connection.wait(by_connection)]
+
+    @staticmethod
+    def stop(workers: Iterable["Worker"]) -> None:
+        """A run in progress gets time to save. A second Ctrl-C takes that away."""
+        everyone = list(workers)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        try:
+            for worker in everyone:
+                worker._connection.close()
+                worker._process.terminate()
+            for worker in everyone:
+                worker._process.join(max(0, deadline - time.monotonic()))
+        finally:
+            for worker in everyone:
+                worker._process.kill()
+                worker._process.join()
+
+
+def _death(status: int) -> str:
+    if status >= 0:
+        return f"its process exited with status {status}"
+    hint = ", as when memory runs out" if status == -9 else ""
+    return f"its process was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def _serve(connection: multiprocessing.connection.Connection) -> None:
+    # Ctrl-C reaches the whole process group, and the parent decides what stops.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(2, 1)
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    from gpurun.explain import explain
+
+    try:
+        while True:
+            function, arguments = connection.recv()
+            reply: tuple[Any, Error | None]
+            try:
+                reply = function(*arguments), None
+            except (Exception, SystemExit) as error:
+                reply = None, explain(error)
+            sys.stdout.flush()
+            connection.send(reply)
+    except (EOFError, OSError):
+        os._exit(0)
+
+
+def _follow_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    os._exit(1)
