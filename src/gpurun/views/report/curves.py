@@ -1,0 +1,114 @@
+"""Loss and accuracy over the course of training, overlaid across runs."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, NullFormatter
+
+from gpurun.store.folder import Record
+from gpurun.views.report import drawing
+
+_METRICS = {"loss": "loss", "accuracy": "accuracy", "r2": "R²"}
+_DASHES = {"train": ":", "validation": "--", "test": "-"}
+_MAX_LINES_TOGETHER = 6
+_MAX_MARKED_POINTS = 20
+_LOG_FROM_RATIO = 30
+
+
+class _Line(NamedTuple):
+    run: int
+    split: str
+    points: list[tuple[float, float]]
+
+
+class Panel(NamedTuple):
+    title: str
+    splits: list[str]
+    """Those that are told apart by their dashes."""
+    svg: Markup
+
+
+def panels(histories: Sequence[list[Record]]) -> list[Panel]:
+    lengths = [_epoch_length(history) for history in histories]
+    # Epochs compare fairly across batch sizes, but only a run that ended one knows their length.
+    in_epochs = all(length or not h for length, h in zip(lengths, histories, strict=True))
+    units = lengths if in_epochs else [1.0] * len(histories)
+    found = {
+        metric: [
+            _Line(run, split, points)
+            for run, history in enumerate(histories)
+            for split in _DASHES
+            if (points := _points(history, split, metric, units[run]))
+        ]
+        for metric in _METRICS
+    }
+    together = max(map(len, found.values())) <= _MAX_LINES_TOGETHER
+    made = []
+    for metric, lines in found.items():
+        apart = [[line for line in lines if line.split == split] for split in _DASHES]
+        for shown in filter(None, [lines] if together else apart):
+            splits = [split for split in _DASHES if any(line.split == split for line in shown)]
+            dashed = len(splits) > 1
+            title = _METRICS[metric] if dashed else f"{splits[0]} {_METRICS[metric]}"
+            log = metric == "loss" and _spans_decades(shown)
+            draw = partial(_draw, shown, metric, "epoch" if in_epochs else "step", dashed, log)
+            title += ", log scale" if log else ""
+            made.append(Panel(title, splits if dashed else [], drawing.svg(draw)))
+    return made
+
+
+def _epoch_length(history: list[Record]) -> float:
+    ends = (e for e in history if "train_loss" in e["metrics"] and 0 < e["epoch"] <= e["step"])
+    return next((float(end["step"] / end["epoch"]) for end in ends), 0.0)
+
+
+def _points(
+    history: list[Record], split: str, metric: str, unit: float
+) -> list[tuple[float, float]]:
+    def logged(name: str) -> list[tuple[float, float]]:
+        pairs = ((entry["step"], entry["metrics"].get(name)) for entry in history)
+        return [
+            (step / unit, float(value))
+            for step, value in pairs
+            if value is not None and max(abs(step), abs(value)) < drawing.LARGEST
+        ]
+
+    # Training is logged by the epoch and every so many steps; the finer of the two is drawn.
+    prefixes = ("train", "recent") if split == "train" else (split,)
+    return max((logged(f"{prefix}_{metric}") for prefix in prefixes), key=len)
+
+
+def _spans_decades(lines: list[_Line]) -> bool:
+    values = [y for line in lines for _, y in line.points if y]
+    return bool(values) and 0 < min(values) * _LOG_FROM_RATIO < max(values)
+
+
+def _draw(lines: list[_Line], metric: str, unit: str, dashed: bool, log: bool, axes: Axes) -> None:
+    for run, split, points in lines:
+        marked = len(points) == 1 or (split != "train" and len(points) <= _MAX_MARKED_POINTS)
+        axes.plot(
+            *zip(*points, strict=True),
+            color=drawing.hue(run),
+            linestyle=_DASHES[split] if dashed else "-",
+            linewidth=1.5,
+            marker="o" if marked else "",
+            markersize=2.5 if len(points) > 1 else 5,
+        )
+    if log:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        axes.grid(axis="y", which="minor", alpha=0.4)
+    elif metric == "accuracy":
+        low, high = axes.get_ylim()
+        if low < 1:
+            axes.set_ylim(top=min(high, 1 + (1 - low) / 30))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_formatter(lambda y, _: f"{100 * y:g}%")
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.set_xlabel(unit)
+    axes.grid(axis="y")

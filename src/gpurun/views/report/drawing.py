@@ -1,0 +1,60 @@
+"""Matplotlib figures as inline SVG that takes its colours and font from the page."""
+
+import io
+import re
+import warnings
+from collections.abc import Callable
+
+from markupsafe import Markup
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+HUES = 10
+LARGEST = 1e100
+"""Beyond this, the arithmetic of an axis can overflow."""
+
+# Stand-ins, each swapped for the CSS variable --cNN, so that one plot suits light and dark.
+INK, MUTED, RULE = "#abcd10", "#abcd11", "#abcd12"
+
+_STYLE = {
+    "svg.fonttype": "none",  # the browser has fonts for every script
+    "text.parse_math": False,
+    "font.size": 9.5,
+    "xtick.major.pad": 6,
+    "text.color": INK,
+    "axes.labelcolor": MUTED,
+    "axes.edgecolor": RULE,
+    "axes.spines.left": False,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": RULE,
+    "lines.solid_capstyle": "round",
+    **{f"{axis}tick.color": MUTED for axis in "xy"},
+    **{f"{axis}tick.{kind}.size": 0 for axis in "xy" for kind in ("major", "minor")},
+}
+
+
+def hue(number: int) -> str:
+    return f"#abcd{number % HUES:02}"
+
+
+def svg(draw: Callable[[Axes], None], height: float = 3.1) -> Markup:
+    # "default" first, since the user's matplotlibrc may turn on TeX.
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about glyphs, which matplotlib only measures here
+        figure = Figure((4.8, height), layout="constrained")
+        draw(figure.subplots())
+        figure.savefig(buffer := io.StringIO(), format="svg", transparent=True)
+    document = buffer.getvalue()
+    document = document[document.index("<svg") :]
+    document = re.sub(r"<(metadata|style)\b.*?</\1>", "", document, flags=re.DOTALL)
+    return Markup(re.sub(r"<[^>]+>", _for_the_page, document))
+
+
+def _for_the_page(tag: re.Match[str]) -> str:
+    # Every figure names its groups alike, and a page's ids must be unique.
+    anonymous = re.sub(r'^<g id="[^"]*"', "<g", tag[0])
+    return re.sub(r"#abcd(\d\d)\b", r"var(--c\1)", anonymous)

@@ -1,0 +1,70 @@
+"""A sweep's settings, best first, with their means, intervals and seeds."""
+
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from gpurun.contract.errors import InputError
+from gpurun.store import catalog, files
+from gpurun.store.folder import Record
+from gpurun.views import text
+from gpurun.views.report import drawing
+
+_MAX_PLOTTED = 20
+_MAX_LABEL = 56
+
+
+def section(record: Record) -> dict[str, Any]:
+    path, groups = Path(record["path"]) / catalog.SWEEP_FILE, record["groups"]
+    for group in groups:
+        if (interval := group.get("interval")) is not None:
+            files.check_shape(interval, [int | float], path, "groups.interval")
+            if len(interval) != 2:
+                raise InputError(f"{path} is damaged: an interval is not [low, high]")
+    rows = [
+        {"mean": None, "interval": None}
+        | group
+        | {"rank": rank, "label": text.settings(group["settings"]) or "as in the file"}
+        for rank, group in enumerate(groups, 1)
+    ]
+    plotted = [row for row in rows if _plottable(row)][:_MAX_PLOTTED]
+    counts = Counter(trial["status"] for trial in record["trials"])
+    return record | {
+        "rows": rows,
+        "plotted": len(plotted),
+        "svg": plotted and drawing.svg(partial(_draw, plotted), 0.5 + 0.52 * len(plotted)),
+        "counts": ", ".join(f"{count:,} {status}" for status, count in counts.items()),
+    }
+
+
+def _plottable(row: Record) -> bool:
+    numbers = [row["mean"], *row["values"], *(row["interval"] or ())]
+    return all(number is not None and abs(number) < drawing.LARGEST for number in numbers)
+
+
+def _draw(rows: list[Record], axes: Axes) -> None:
+    for y, row in enumerate(rows):
+        color = drawing.hue(0) if row["rank"] == 1 else drawing.MUTED
+        label = text.printable(f"{row['rank']}. {row['label']}").replace("\n", " ")
+        axes.text(
+            0,
+            y - 0.25,
+            label if len(label) <= _MAX_LABEL else f"{label[: _MAX_LABEL - 1]}…",
+            transform=axes.get_yaxis_transform(),
+            in_layout=False,
+        )
+        if row["interval"]:
+            axes.plot(list(map(float, row["interval"])), [y, y], color=color, linewidth=2)
+        axes.plot(float(row["mean"]), y, "D", color=color, markersize=6)
+        # Staggered, so that seeds with equal results stay apart.
+        seeds = sorted(map(float, row["values"]))
+        below = [y + 0.17 + 0.06 * (i % 3) for i in range(len(seeds))]
+        axes.plot(seeds, below, "o", color=color, markersize=3.5, markeredgewidth=0, alpha=0.6)
+    axes.set(ylim=(len(rows) - 0.55, -0.6), yticks=[])
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.grid(axis="x")
