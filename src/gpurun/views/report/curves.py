@@ -15,7 +15,7 @@ _METRICS = {"loss": "loss", "accuracy": "accuracy", "r2": "R²"}
 _DASHES = {"train": ":", "validation": "--", "test": "-"}
 _MAX_LINES_TOGETHER = 6
 _MAX_MARKED_POINTS = 20
-_LOG_FROM_RATIO = 30
+_LOG_FROM_RATIO = 100  # from here on, a log axis has two labelled ticks or more
 
 
 class _Line(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,8 @@ def _run(folder: RunFolder, warnings: list[str]) -> dict[str, Any]:
     run: dict[str, Any] = {"record": record, "phases": phases}
     run |= {"history": [], "confusion": None, "mistakes": []}
     with optional("the curves"):
-        run["history"] = folder.history()
+        # A run that was only evaluated has one line, at step 0, and so no curve.
+        run["history"] = [line for line in folder.history() if line["step"] > 0]
         if record["steps"] and record["status"] == "finished" and not run["history"]:
             raise InputError(f"{folder.history_file} is missing or damaged")
     with optional("the confusion matrix and the mistakes"):
@@ -118,6 +120,7 @@ def _printable(item: Any) -> Any:
     return text.printable(item) if isinstance(item, str) and not isinstance(item, Markup) else item
 
 
+@cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("gpurun.views.report", "templates"),
