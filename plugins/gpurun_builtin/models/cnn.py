@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING
 from pydantic import Field
 
 import gpurun
-from gpurun_builtin.models.mlp import Dropout, Width
+from gpurun_builtin.models.mlp import Dropout, Width, as_vectors
 
 if TYPE_CHECKING:
     from torch import nn
@@ -29,7 +29,7 @@ def build(options: CnnOptions, data: gpurun.DataInfo) -> "nn.Sequential":
         raise gpurun.InputError(f"model: cnn takes images, not rows of shape {data.input_shape}")
     layers: list[nn.Module] = []
     if shape != data.input_shape:
-        layers += [nn.Flatten(), nn.Unflatten(1, shape)]
+        layers += [as_vectors(data), nn.Unflatten(1, shape)]
     inputs, height, width = shape
     for channels in options.channels:
         window = min(2, height), min(2, width)

@@ -33,10 +33,16 @@ class MlpOptions(gpurun.Options):
     """Normalize before each activation."""
 
 
+def as_vectors(data: gpurun.DataInfo) -> "nn.Module":
+    from torch import nn
+
+    return nn.Flatten() if data.input_shape else nn.Unflatten(0, (-1, 1))
+
+
 def build(options: MlpOptions, data: gpurun.DataInfo) -> "nn.Sequential":
     from torch import nn
 
-    layers: list[nn.Module] = [nn.Flatten() if data.input_shape else nn.Unflatten(0, (-1, 1))]
+    layers: list[nn.Module] = [as_vectors(data)]
     inputs = math.prod(data.input_shape)
     for width in options.widths:
         layers.append(nn.Linear(inputs, width))

@@ -19,6 +19,7 @@ class TorchvisionOptions(gpurun.Options):
 
 
 def build(options: TorchvisionOptions, data: gpurun.DataInfo) -> "nn.Module":
+    from torch import nn
     from torchvision import models
 
     name, known = options.architecture.lower(), models.list_models(module=models)
@@ -33,17 +34,24 @@ def build(options: TorchvisionOptions, data: gpurun.DataInfo) -> "nn.Module":
     # These two return extra outputs while training, and rescale their input as if it were RGB.
     has_side_heads = name in ("googlenet", "inception_v3")
     arguments: dict[str, Any] = {"init_weights": False} if has_side_heads else {}
-    if options.pretrained:
-        model = _pretrained(name)
-    else:
-        if name.startswith("vit_"):
-            arguments["image_size"] = data.input_shape[1]
-        model = models.get_model(name, **arguments)
+    if name.startswith("vit_"):
+        _, height, width = data.input_shape
+        patch = int(name.rpartition("_")[2])
+        if height != width or height % patch:
+            raise gpurun.InputError(
+                f"model: {name} takes square images whose side is a multiple of {patch}, not "
+                f"{height} x {width}. Resize them, with dataset.size where the data set has it."
+            )
+        arguments["image_size"] = height
+    model = _pretrained(name) if options.pretrained else models.get_model(name, **arguments)
     if has_side_heads:
         model.aux_logits = False
         model.transform_input &= data.input_shape[0] == 3
         for side in {"aux1", "aux2", "AuxLogits"} & set(dict(model.named_children())):
             setattr(model, side, None)
+    if name.startswith("squeezenet"):
+        # The ReLU after its head would forbid a negative logit or amount.
+        model.classifier[2] = nn.Identity()
     _fit_channels(model, data.input_shape[0])
     head = _fit_head(model, data.outputs)
     if options.freeze:
@@ -64,7 +72,12 @@ def _pretrained(name: str) -> Any:
         raise gpurun.InputError(f"model.pretrained: GPURUN_OFFLINE forbids the download. {way_out}")
     try:
         return models.get_model(name, weights=weights)
-    except OSError as error:
+    except Exception as error:
+        if file.exists():
+            raise gpurun.InputError(
+                f"model.pretrained: {file} cannot be loaded ({type(error).__name__}). "
+                "Delete it, and it is downloaded again."
+            ) from error
         raise gpurun.RunError(
             f"model.pretrained: the download failed: {error}. {way_out}"
         ) from error
@@ -83,9 +96,8 @@ def _fit_channels(model: "nn.Module", channels: int) -> None:
 def _fit_head(model: "nn.Module", outputs: int) -> "nn.Module":
     from torch import nn
 
-    name, last = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)][
-        -1
-    ]
+    layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    name, last = layers[-1]
     head: nn.Module
     if isinstance(last, nn.Linear):
         head = nn.Linear(last.in_features, outputs)
