@@ -21,6 +21,8 @@ class Entry:
     component: Component
     distribution: str
     version: str
+    plugin: str = ""
+    """The entry point's name."""
 
     @property
     def full_name(self) -> str:
@@ -75,7 +77,8 @@ def discover() -> Registry:
         if disabled & {point.name, distribution}:
             continue
         try:
-            offered = [Entry(*found, distribution, version) for found in components(point.load())]
+            found = components(point.load())
+            offered = [Entry(*each, distribution, version, point.name) for each in found]
             names = [(entry.kind, entry.full_name) for entry in (*entries, *offered)]
             if repeated := next((name for name in names if names.count(name) > 1), None):
                 raise ValueError(f"it offers the {repeated[0]} {repeated[1]!r} twice")

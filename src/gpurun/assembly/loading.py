@@ -50,20 +50,24 @@ def load(experiment: Experiment, loader: Loader, generators: Generators, host: H
     context = data_context(experiment.seed, _WatchedContext)
     data = _build(experiment, loader, context)
     seeded = vars(context).get("seed_was_read") or sha256(generators.state()) != untouched
+    splits = checked_splits(data)
+    # A Dataset's random transforms must give the same sample whatever the run's seed.
+    generators.seed(0)
+    loaded = Loaded(data, splits, data.fingerprint or fingerprint(splits))
+    host.loaded_data[seeded_key if seeded else key] = loaded
+    return loaded
+
+
+def checked_splits(data: Data) -> dict[str, Split]:
     given = {"train": data.train, "validation": data.validation, "test": data.test}
     splits = {name: _split(name, rows, data) for name, rows in given.items() if rows is not None}
     if not len(splits["train"]):
         raise InputError("dataset: it has no training rows")
-    splits = {name: split for name, split in splits.items() if len(split)}
     try:
         json.dumps([dict(data.state), dict(data.extra)], allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InputError(f"dataset: `state` and `extra` must be JSON values: {error}") from error
-    # A Dataset's random transforms must give the same sample whatever the run's seed.
-    generators.seed(0)
-    loaded = Loaded(data, splits, data.fingerprint or _fingerprint(splits))
-    host.loaded_data[seeded_key if seeded else key] = loaded
-    return loaded
+    return {name: split for name, split in splits.items() if len(split)}
 
 
 def _build(experiment: Experiment, loader: Loader, context: Context) -> Data:
@@ -107,7 +111,7 @@ def _tensor(array: Any) -> Tensor:
     return (array if isinstance(array, Tensor) else torch.tensor(array.__array__())).detach().cpu()
 
 
-def _fingerprint(splits: Mapping[str, Split]) -> str:
+def fingerprint(splits: Mapping[str, Split]) -> str:
     """Of every row of tensors; of a Dataset's length and a sample, as reading all may be slow."""
     tensors = {}
     for name, split in splits.items():

@@ -1,0 +1,64 @@
+"""A component's options and its build, under a known seed."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpurun.contract.backend import Backend, Device
+from gpurun.contract.component import Component, load_callable
+from gpurun.contract.data import Data
+from gpurun.contract.errors import Error
+from gpurun.contract.executor import Executor
+from gpurun.contract.tracker import Tracker
+from gpurun.experiment.checking import Checker
+from gpurun.experiment.experiment import dump
+from gpurun.experiment.source import open_source
+from gpurun.training.placement import Placement
+from gpurun.training.randomness import Generators
+
+_MADE = {
+    "model": nn.Module,
+    "dataset": Data,
+    "backend": Backend,
+    "tracker": Tracker,
+    "executor": Executor,
+}
+
+
+class Unbuilt(Exception):
+    """It needs what the check does not have: options, files, a library or other data."""
+
+
+class _Processor(Backend):
+    def devices(self) -> list[Device]:
+        return [Device(id="cpu", name="")]
+
+
+GENERATORS = Generators(Placement("cpu", _Processor(), _Processor().devices()[0]))
+
+
+def checked_options(component: Component, given: Mapping[str, Any]) -> Any:
+    checker = Checker(open_source({}))
+    options = checker.options("", component.options, json.loads(json.dumps(given, default=str)))
+    if options is None:
+        raise Unbuilt(f"give it valid options ({'; '.join(checker.problems)})")
+    # Defaults are first validated when a run's experiment.toml is read back.
+    if checker.options("", component.options, dump(options)) is None:
+        raise ValueError(f"its options refuse their own defaults: {'; '.join(checker.problems)}")
+    return options
+
+
+def built(kind: str, component: Component, *arguments: Any, seed: int = 1) -> Any:
+    GENERATORS.seed(seed)
+    try:
+        made = load_callable(component.build)(*arguments)
+    except (Error, FileNotFoundError) as error:
+        raise Unbuilt(error) from error
+    if not isinstance(made, _MADE[kind]):
+        raise TypeError(f"its build returned {made!r:.60}, not a {_MADE[kind].__name__}")
+    if torch.initial_seed() != seed:
+        raise ValueError("its build reseeds torch, which overrides the run's seed")
+    return made

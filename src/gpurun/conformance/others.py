@@ -1,0 +1,83 @@
+"""The checks of data sets, backends, trackers and executors."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from gpurun.assembly import description, loading
+from gpurun.contract.backend import Activation, Backend, Finding, Memory
+from gpurun.contract.executor import Executor
+from gpurun.contract.tracker import Tracker
+from gpurun.host import data_context
+from gpurun.training.batches import leaves, parts
+from gpurun.training.placement import Placement
+from gpurun.training.randomness import Generators
+
+
+def dataset_faults(build: Any) -> Iterator[str]:
+    context = replace(data_context(1), offline=True)
+    first = loading.fingerprint(loading.checked_splits(build(context)))
+    splits = loading.checked_splits(data := build(context))
+    if loading.fingerprint(splits) != first:
+        yield "one seed gives two sets of rows: draw from context.seed"
+    info = description.describe(data, splits, None, None)
+    for name, split in splits.items():
+        inputs, target = parts(split.take(split.rows[:256]))
+        shape = tuple(leaves(inputs)[0].shape[1:])
+        if shape != info.input_shape and not data.collate:
+            yield f"its {name} rows have shape {shape}, and its train rows {info.input_shape}"
+        if not all(
+            t.isfinite().all() for t in leaves(target if data.tabular else [inputs, target])
+        ):
+            yield f"its {name} rows hold NaN or infinity"
+        if info.task == "classification" and description.has_one_label_a_row(info):
+            wrong = split.targets[(split.targets < 0) | (split.targets >= info.outputs)]
+            if len(wrong):
+                yield f"its {name} rows have the label {wrong[0]}, outside its classes"
+
+
+def backend_faults(backend: Backend, name: str) -> Iterator[str]:
+    if not (devices := backend.devices()):
+        yield "it lists no device: list an unavailable one, with the reason"
+    if not all(isinstance(finding, Finding) for finding in backend.diagnose()):
+        yield "its diagnose returns something other than Findings"
+    for device in devices:
+        if device.id.partition(":")[0] != name:
+            yield f"the id {device.id!r} is neither {name!r} nor '{name}:INDEX'"
+        if not device.available and not device.reason:
+            yield f"{device.id} is unavailable, and gives no reason"
+    for device in [device for device in devices if device.available][:1]:
+        placement = Placement(name, backend, device)
+        generators = Generators(placement)
+        with backend.activate(device, Activation()), generators.preserved():
+            draws = []
+            for _ in range(2):
+                generators.seed(1)
+                with generators.preserved():
+                    draws.append(torch.rand(8, device=placement.torch_device).tolist())
+                draws.append(torch.rand(8, device=placement.torch_device).tolist())
+            if draws != draws[:1] * 4:
+                yield f"seed and the generator's state do not repeat the draws on {device.id}"
+            backend.synchronize(device)
+            if not isinstance(backend.memory(device), Memory):
+                yield "its memory returns something other than a Memory"
+
+
+def track_a_run(tracker: Tracker) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        record: dict[str, Any] = {"format": 1, "id": "check", "name": "check", "path": folder}
+        record |= {"status": "running", "engine": "eager", "epochs": 0, "steps": 0, "metrics": {}}
+        record |= {"device": {"backend": "cpu", "id": "cpu", "name": "cpu"}, "seconds": {}}
+        record["experiment"] = {"seed": 0, "model": {"name": "mlp"}, "dataset": {"name": "xor"}}
+        tracker.start(record)
+        tracker.log(1, metrics := {"train_loss": 0.5})
+        tracker.finish(record | {"status": "finished", "epochs": 1, "steps": 1, "metrics": metrics})
+
+
+def executor_faults(executor: Executor) -> Iterator[str]:
+    if not isinstance(executor.slots, int) or executor.slots < 1:
+        yield f"its slots should be 1 or more, not {executor.slots!r}"
+    executor.close()
