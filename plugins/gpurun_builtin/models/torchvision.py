@@ -1,4 +1,6 @@
+import math
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
@@ -11,7 +13,7 @@ if TYPE_CHECKING:
 
 class TorchvisionOptions(gpurun.Options):
     architecture: str = "resnet18"
-    """Any of torchvision's classifiers."""
+    """Any of torchvision's classifiers. Images of a size that it cannot take are resized."""
     pretrained: bool = False
     """Start from torchvision's default weights, which it downloads once."""
     freeze: bool = False
@@ -34,15 +36,9 @@ def build(options: TorchvisionOptions, data: gpurun.DataInfo) -> "nn.Module":
     # These two return extra outputs while training, and rescale their input as if it were RGB.
     has_side_heads = name in ("googlenet", "inception_v3")
     arguments: dict[str, Any] = {"init_weights": False} if has_side_heads else {}
+    size = _size_for(name, options.pretrained, *data.input_shape[1:])
     if name.startswith("vit_"):
-        _, height, width = data.input_shape
-        patch = int(name.rpartition("_")[2])
-        if height != width or height % patch:
-            raise gpurun.InputError(
-                f"model: {name} takes square images whose side is a multiple of {patch}, not "
-                f"{height} x {width}. Resize them, with dataset.size where the data set has it."
-            )
-        arguments["image_size"] = height
+        arguments["image_size"] = size[0]
     model = _pretrained(name) if options.pretrained else models.get_model(name, **arguments)
     if has_side_heads:
         model.aux_logits = False
@@ -53,11 +49,35 @@ def build(options: TorchvisionOptions, data: gpurun.DataInfo) -> "nn.Module":
         # The ReLU after its head would forbid a negative logit or amount.
         model.classifier[2] = nn.Identity()
     _fit_channels(model, data.input_shape[0])
+    if size != data.input_shape[1:]:
+        model.register_forward_pre_hook(partial(_resize, size))
     head = _fit_head(model, data.outputs)
     if options.freeze:
         _freeze_all_but(model, head)
     made: nn.Module = model
     return made
+
+
+def _size_for(name: str, pretrained: bool, height: int, width: int) -> tuple[int, int]:
+    """The nearest size of image that the architecture can take."""
+    from torchvision import models
+
+    if name.startswith("swin"):  # It pads, whatever its weights declare.
+        return height, width
+    if name.startswith("vit_") and not pretrained:
+        patch = int(name.rpartition("_")[2])
+        side = math.ceil(max(height, width) / patch) * patch
+        return side, side
+    least = models.get_model_weights(name).DEFAULT.meta["min_size"]
+    if name.startswith(("vit_", "maxvit")):
+        return least[0], least[1]
+    return max(height, least[0]), max(width, least[1])
+
+
+def _resize(size: tuple[int, int], model: "nn.Module", arguments: tuple[Any, ...]) -> Any:
+    from torch.nn import functional
+
+    return functional.interpolate(arguments[0], size, mode="bilinear")
 
 
 def _pretrained(name: str) -> Any:

@@ -16,23 +16,21 @@ def weights_file(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "side"),
-    [
-        ("resnet18", 28),
-        ("MobileNet_V3_Small", 28),
-        ("squeezenet1_1", 28),
-        ("googlenet", 28),
-        ("efficientnet_b0", 28),
-        ("convnext_tiny", 32),
-        ("swin_t", 28),
-        ("vit_b_32", 64),
-    ],
+    "architecture", ["resnet18", "MobileNet_V3_Small", "squeezenet1_1", "googlenet", "densenet121"]
 )
-def test_families_fit_one_channel_and_ten_classes(build, architecture, side):
-    # Shapes need no values, and drawing a transformer's weights takes seconds.
-    with torch.device("meta" if architecture.startswith(("conv", "swin", "vit")) else "cpu"):
-        model = build("torchvision", (1, side, side), architecture=architecture)
-        assert model(torch.rand(2, 1, side, side)).shape == (2, 10)
+def test_families_fit_one_channel_and_ten_classes(build, architecture):
+    model = build("torchvision", (1, 28, 28), architecture=architecture)
+    assert model(torch.rand(2, 1, 28, 28)).shape == (2, 10)
+
+
+@pytest.mark.parametrize(
+    "architecture", ["alexnet", "vgg11", "convnext_tiny", "swin_t", "vit_b_16"]
+)
+def test_large_families_fit_small_oblong_images(build, architecture):
+    # Shapes need no values, and drawing this many weights takes seconds.
+    with torch.device("meta"):
+        model = build("torchvision", (1, 20, 28), architecture=architecture)
+        assert model(torch.rand(2, 1, 20, 28)).shape == (2, 10)
 
 
 def test_squeezenet_can_give_a_negative_logit(build):
@@ -77,8 +75,6 @@ def test_training_changes_only_the_head_of_a_frozen_model(weights_file, tmp_path
         ((3, 8, 8), {"architecture": "resnet81"}, "Did you mean 'resnet18'"),
         ((784,), {}, "takes .* images"),
         ((3, 8, 8), {"pretrained": True}, r"GPURUN_OFFLINE.*checkpoints.resnet18"),
-        ((3, 28, 28), {"architecture": "vit_b_16"}, r"vit_b_16 .*16.*dataset\.size"),
-        ((3, 32, 64), {"architecture": "vit_b_16"}, "square"),
     ],
 )
 def test_errors(build, weights_file, shape, options, cause):
