@@ -51,7 +51,7 @@ def run(
     host = Host(registry=discover(), runs_dir=catalog.runs_dir(runs_dir), observer=Terminal(quiet))
     record = single.run(open_source(experiment).overridden(overrides or {}), host)
     known = {each.name: record[each.name] for each in fields(Result) if each.name in record}
-    return Result(**known | {"path": Path(record["path"]), "record": record})
+    return Result(path=Path(known.pop("path")), record=record, **known)
 
 
 def load(

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +34,11 @@ class Observer:
         pass
 
     def stepped(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
+        pass
+
+    def trials_ended(
+        self, rows: Sequence[Mapping[str, Any]], ended: int, total: int, metric: str
+    ) -> None:
         pass
 
     def ended(self) -> None:

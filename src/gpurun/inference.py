@@ -129,7 +129,7 @@ def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> li
             if not output.isfinite().all():
                 raise InputError("the model's output is not finite: is an input empty or huge?")
             results += _decode(trained, preprocessor.in_target_units(output.double()))
-    names = rows.names or [None] * len(results)
+    names: Sequence[str | None] = rows.names or [None] * len(results)
     return [{"input": name, **result} for name, result in zip(names, results, strict=True)]
 
 

@@ -1,8 +1,10 @@
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+
+from gpurun.contract.errors import Interrupted
 
 
 @dataclass
@@ -21,10 +23,27 @@ def deferred() -> Iterator[Stop]:
             raise KeyboardInterrupt
         stop.signal_number = stop.signal_number or number
 
+    with _handled_by(handle):
+        yield stop
+
+
+@contextmanager
+def raising() -> Iterator[None]:
+    """Makes SIGTERM unwind like Ctrl-C, for a process whose workers do the saving."""
+
+    def handle(number: int, frame: object) -> None:
+        raise Interrupted("", number)
+
+    with _handled_by(handle):
+        yield
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 if (earlier := signal.getsignal(number)) not in (signal.SIG_IGN, None):
                     undo.callback(signal.signal, number, earlier)
-                    signal.signal(number, handle)
-        yield stop
+                    signal.signal(number, handler)
+        yield

@@ -29,7 +29,8 @@ def describe(
         raise InputError(f"dataset: the task {data.task!r} is none of {', '.join(get_args(Task))}")
     classes = None if data.classes is None else tuple(map(str, data.classes))
     task: Task = "other"
-    shape, outputs = (), 1
+    shape: tuple[int, ...] = ()
+    outputs = 1
     if isinstance(target, Tensor):
         shape, outputs = tuple(target.shape[1:]), target[0].numel()
         task = data.task or _infer_task(train, target, classes, loss)

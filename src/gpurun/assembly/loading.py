@@ -113,7 +113,7 @@ def _tensor(array: Any) -> Tensor:
 
 def fingerprint(splits: Mapping[str, Split]) -> str:
     """Of every row of tensors; of a Dataset's length and a sample, as reading all may be slow."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, split in splits.items():
         if isinstance(split, TensorSplit):
             found = list(split.tensors)

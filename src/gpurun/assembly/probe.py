@@ -99,7 +99,7 @@ def check_labels(
         if output.shape[1] > info.outputs:
             warn(
                 f"The model has {output.shape[1]} outputs and the data {info.outputs} classes. "
-                f"It trains, but should be given {info.outputs}, as in num_classes = {info.outputs}."
+                f"It trains, but is better given a size, as in num_classes = {info.outputs}."
             )
     else:
         return dict(splits)

@@ -101,7 +101,7 @@ def _exit_status(debug: bool) -> Iterator[None]:
     except KeyboardInterrupt as stop:
         if _leads():
             say(f"\n{str(stop) or 'Stopped.'}")
-        sys.exit(stop.exit_status if isinstance(stop, Interrupted) else 130)
+        sys.exit(128 + stop.signal_number if isinstance(stop, Interrupted) else 130)
     except (BrokenPipeError, click.ClickException):
         raise
     except Exception as error:

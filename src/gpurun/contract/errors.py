@@ -26,7 +26,7 @@ class Interrupted(KeyboardInterrupt):
 
     def __init__(self, message: str, signal_number: int = signal.SIGINT) -> None:
         super().__init__(message)
-        self.exit_status = 128 + signal_number
+        self.signal_number = signal_number
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

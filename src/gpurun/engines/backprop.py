@@ -4,6 +4,7 @@ Activations are (features, rows): the products are quickest that way round. A le
 where there is one, counts separate models.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -12,6 +13,9 @@ from torch.nn import functional as F
 
 from gpurun.engines.layers import Layer
 from gpurun.training.objective import Loss
+
+_FEW_ROWS = 16
+_LARGE_WEIGHT = 256 * 256
 
 
 class Linear:
@@ -45,6 +49,35 @@ class Linear:
         add_product(gradient, inputs.mT, alpha=-lr)
         if self.bias is not None:
             self.bias.add_(gradient.sum(-1), alpha=-lr)
+
+
+class WideLinear(Linear):
+    """For a few rows through a large weight, where BLAS spends its time repacking the weight.
+
+    As a batch of products, each thread streams its own block of the weight.
+    """
+
+    def __init__(self, layer: Layer, parameters: Mapping[str, Tensor], blocks: int) -> None:
+        super().__init__(layer, parameters)
+        self._count = blocks
+        self._blocks = self.weight.unflatten(0, (blocks, -1))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.mT.contiguous().expand(self._count, -1, -1)
+        output = torch.bmm(self._blocks, rows.mT).flatten(0, 1)
+        return output if self._column is None else output.add_(self._column)
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        pieces = gradient.mT.contiguous().unflatten(1, (self._count, -1)).transpose(0, 1)
+        return torch.bmm(pieces, self._blocks).sum(0).mT
+
+
+def linear_for(layer: Layer, parameters: Mapping[str, Tensor], rows: int) -> Linear:
+    """Chosen by shape, never by a timing, so that a seed always gives the same bits."""
+    weight = parameters[layer.weight]
+    if weight.is_cpu and rows < _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT:
+        return WideLinear(layer, parameters, math.gcd(len(weight), torch.get_num_threads()))
+    return Linear(layer, parameters)
 
 
 def loss_and_gradient(loss: Loss, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

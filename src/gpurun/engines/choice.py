@@ -1,5 +1,7 @@
 """Picks the engine. `auto` takes only what is known to compute the same as eager."""
 
+from collections.abc import Callable
+
 from gpurun.contract.errors import InputError
 from gpurun.engines import Declined
 from gpurun.engines.dense import Dense
@@ -14,6 +16,13 @@ from gpurun.training.placement import Placement
 
 # Above this, one model's products already fill the cores, and a stack leaves the cache.
 MAX_STACKED_PARAMETERS = 100_000
+
+_ENGINES: dict[str, Callable[[Learner, Feed], Engine]] = {
+    "eager": Eager,
+    "compile": Compiled,
+    "dense": Dense,
+    "stacked": Stacked,
+}
 
 
 def choose(wanted: str, learner: Learner, feed: Feed, placement: Placement, many: bool) -> Engine:
@@ -53,6 +62,4 @@ def choose(wanted: str, learner: Learner, feed: Feed, placement: Placement, many
 def _build(name: str, learner: Learner, feed: Feed, placement: Placement) -> Engine:
     if name == "graph":
         return Graph(learner, feed, placement)
-    kinds = {"eager": Eager, "compile": Compiled, "dense": Dense, "stacked": Stacked}
-    engine: Engine = kinds[name](learner, feed)
-    return engine
+    return _ENGINES[name](learner, feed)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gpurun.engines import Declined
-from gpurun.engines.backprop import Linear, backpropagate
+from gpurun.engines.backprop import backpropagate, linear_for
 from gpurun.engines.layers import recognise
 from gpurun.training.batches import parts
 from gpurun.training.feed import Feed
@@ -30,7 +30,9 @@ class Dense:
             raise Declined("the optimizer is not a built-in one")
         assert learner.objective.built_in
         self.loss = learner.objective.built_in
-        self._linears = [Linear(layer, learner.parameters) for layer in self.layers]
+        self._linears = [
+            linear_for(layer, learner.parameters, feed.rows(0)) for layer in self.layers
+        ]
         self._gradients = None
         if not is_plain_sgd(learner):
             self._gradients = {n: torch.empty_like(p) for n, p in learner.parameters.items()}

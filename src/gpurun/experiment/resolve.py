@@ -21,6 +21,14 @@ def resolve(source: Source, registry: Registry) -> Experiment:
     return _Resolver(source, registry).experiment()
 
 
+def resolve_executor(table: Table, registry: Registry) -> Plugged:
+    resolver = _Resolver(Source("the sweep", str(Path.cwd()), {}), registry)
+    choice = resolver.named("executor", "executor", table)
+    resolver.finish()
+    assert isinstance(choice, Plugged)
+    return choice
+
+
 class _Resolver(Checker):
     def __init__(self, source: Source, registry: Registry) -> None:
         super().__init__(source)

@@ -70,7 +70,7 @@ def experiment_schema(registry: Registry) -> Schema:
         }
 
     backends = plugged("backend")
-    device = _table(settings.DeviceSettings) | {
+    device: Schema = _table(settings.DeviceSettings) | {
         "additionalProperties": any(o.model_fields for o in backends.values())
     }
     device["properties"]["name"]["examples"] = ["auto", *backends]

@@ -88,7 +88,7 @@ class Sweep(Options):
     seeds: Count = 1
     """How many seeds each setting runs with, counting up from `seed`."""
     metric: str | None = None
-    """What to rank by. Default: validation accuracy for classes, else validation loss."""
+    """What to rank by. Default: the validation rows' accuracy, rmse or else loss."""
     trials: Count | None = None
     """Search with Optuna, trying this many settings, in place of a grid."""
     prune: bool = True
@@ -189,7 +189,7 @@ LOSSES: dict[str, type[Options]] = {
     "mse": Options,
     "mae": Options,
 }
-BUILT_IN = {
+BUILT_IN: dict[str, dict[str, type[Options]]] = {
     "optimizer": OPTIMIZERS,
     "scheduler": SCHEDULERS,
     "loss": LOSSES,

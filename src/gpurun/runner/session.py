@@ -14,7 +14,7 @@ from gpurun.runner.trackers import Trackers
 from gpurun.store import tensors
 from gpurun.store.folder import Record, RunFolder
 from gpurun.training import snapshots
-from gpurun.training.loop import Event, conclude
+from gpurun.training.loop import Event, Metrics, conclude
 
 
 class Session:
@@ -26,7 +26,7 @@ class Session:
         self.writes = self.training.feed.ranks.leads
         self.observer = host.observer if self.writes else Observer()
         self.error: Error | None = None
-        self.is_hopeless: Callable[[Event], bool] | None = None
+        self.is_hopeless: Callable[[int, Metrics], bool] | None = None
         """A search's say in whether the run goes on."""
         self._trackers = Trackers(assembly.experiment.trackers if self.writes else (), self.warn)
         self._seconds = {**record["seconds"]}
@@ -63,7 +63,11 @@ class Session:
     def observe(self, event: Event) -> None:
         if event.metrics:
             self._log(event)
-            if self.is_hopeless and not self.training.is_done and self.is_hopeless(event):
+            if (
+                self.is_hopeless
+                and not self.training.is_done
+                and self.is_hopeless(event.epoch, event.metrics)
+            ):
                 self.training.progress.stopped_by = "pruning"
         self.observer.stepped(*event)
 

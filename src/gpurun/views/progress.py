@@ -2,7 +2,8 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpurun.host import Observer
@@ -85,6 +86,21 @@ class Terminal(Observer):
             f"{rate:,.0f} steps/s, {left} left"
             if rate >= 10
             else f"{rate:.2g} steps/s, {left} left"
+        )
+
+    def trials_ended(
+        self, rows: Sequence[Mapping[str, Any]], ended: int, total: int, metric: str
+    ) -> None:
+        first = rows[0]
+        if len(rows) > 1:
+            counts = Counter(row["status"] for row in rows)
+            result = ", ".join(f"{count} {status}" for status, count in counts.items())
+        elif first["status"] == "finished":
+            result = f"seed {first['seed']}: {text.number(first['metrics'].get(metric))}"
+        else:
+            result = f"seed {first['seed']}: {first['status']}"
+        self.note(
+            "  ".join(filter(None, (f"{ended}/{total}", text.settings(first["settings"]), result)))
         )
 
     def ended(self) -> None:

@@ -17,6 +17,7 @@ _HEADLINES = [
 def summary(record: Record) -> str:
     seconds, memory, device = record["seconds"], record["memory"], record["device"]
     parts = ", ".join(f"{k} {text.duration(seconds[k])}" for k in ("setup", "train", "evaluate"))
+    allocated, peak = text.size(memory["allocated_bytes"]), text.size(memory["peak_bytes"])
     status = f"{record['status']}: {record['epochs']:,} epochs, {record['steps']:,} steps"
     if record.get("stopped_by"):
         status += ", stopped early" if record["stopped_by"] == "early_stop" else ", pruned"
@@ -30,7 +31,7 @@ def summary(record: Record) -> str:
         ("time", f"{text.duration(seconds['total'])} ({parts})"),
         (
             "memory",
-            f"{text.size(memory['allocated_bytes'])} allocated, {text.size(memory['peak_bytes'])} at peak",
+            f"{allocated} allocated, {peak} at peak",
         ),
         ("folder", record["path"]),
     ]

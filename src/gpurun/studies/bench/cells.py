@@ -1,0 +1,129 @@
+"""What was measured for one contender at one size, and the file that holds it."""
+
+import hashlib
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from gpurun.contract.errors import InputError
+from gpurun.experiment.experiment import Code, Experiment, Plugged
+from gpurun.experiment.source import flatten
+from gpurun.experiment.usercode import snapshot
+from gpurun.store import files
+
+# These change how the work is done or shown, not what it is. The data has its fingerprint.
+_NOT_WORK = (
+    "name",
+    "deterministic",
+    "start_from",
+    "trackers",
+    "dataset",
+    "device",
+    "train.engine",
+    "train.precision",
+    "train.log_every_steps",
+    "train.checkpoint_every_seconds",
+)
+
+
+@dataclass(kw_only=True)
+class Cell:
+    contender: str
+    vary: dict[str, Any]
+    work: dict[str, Any] = field(default_factory=dict)
+    samples: list[pydantic.PositiveFloat] = field(default_factory=list)
+    """Seconds for the whole run, start-up left out; one for each turn."""
+    projected: bool = True
+    saved_in: str | None = None
+    """The file that it came from, when it was not measured in turns with the others."""
+    error: str | None = None
+    device: dict[str, str] | None = None
+    engine: str | None = None
+    threads: int | None = None
+    data_fingerprint: str | None = None
+    steps: pydantic.PositiveInt = 1
+    rows: int = 0
+    startup_seconds: dict[str, float] = field(default_factory=dict)
+    evaluate_seconds: float = 0.0
+    peak_bytes: int = 0
+    first_loss: float | None = None
+    loss: float | None = None
+    """After the warm-up steps."""
+    speedup: float | None = None
+    interval: tuple[float, float] | None = None
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.samples) and not self.error
+
+    @property
+    def median_seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """Half the samples lie within this share of the median."""
+        middle = self.median_seconds
+        return statistics.median(abs(sample - middle) for sample in self.samples) / middle
+
+    @property
+    def startup(self) -> float:
+        return sum(self.startup_seconds.values())
+
+    def as_json(self) -> dict[str, Any]:
+        derived: dict[str, Any] = dict.fromkeys(("median_seconds", "spread", "rows_per_second"))
+        if self.is_measured:
+            middle = self.median_seconds
+            derived = {
+                "median_seconds": middle,
+                "spread": self.spread,
+                "rows_per_second": self.rows / middle,
+            }
+        return {"contender": self.contender, "vary": self.vary} | derived | asdict(self)
+
+
+def work_of(experiment: Experiment) -> dict[str, Any]:
+    """What two machines must share for their times to be comparable."""
+    code = snapshot(experiment.code_files)
+    settings = flatten(experiment.document(code.folders))
+    work = {
+        key: value
+        for key, value in settings.items()
+        if not any(f"{key}.".startswith(f"{ignored}.") for ignored in _NOT_WORK)
+    }
+    dataset: Plugged | Code = experiment.dataset
+    # Line endings differ between two clones of one repository.
+    texts = [c.replace(b"\r\n", b"\n") for n, c in sorted(code.files.items()) if n.endswith(".py")]
+    digest = {"code": hashlib.sha256(b"\0".join(texts)).hexdigest()[:12]} if texts else {}
+    return work | {"dataset.name": dataset.name} | digest
+
+
+def read_saved(path: Path) -> list[Cell]:
+    """Another machine's own cells, renamed after the file."""
+    try:
+        cells = pydantic.TypeAdapter(list[Cell]).validate_python(files.read_json(path).get("cells"))
+    except pydantic.ValidationError:
+        raise InputError(
+            f"{path} is damaged, or was not written by `gpurun bench --save`"
+        ) from None
+    own = [cell for cell in cells if not cell.saved_in]
+    for cell in own:
+        cell.contender, cell.saved_in = f"{path.stem}: {cell.contender}", path.name
+    return own
+
+
+def refuse_other_work(saved: list[Cell], cell: Cell) -> None:
+    twins = [other for other in saved if other.vary == cell.vary]
+    for other in twins:
+        differences = [
+            f"{key} is {other.work.get(key)} there and {cell.work.get(key)} here"
+            for key in other.work | cell.work
+            if other.work.get(key) != cell.work.get(key)
+        ]
+        if len({other.data_fingerprint, cell.data_fingerprint} - {None}) > 1:
+            differences.append("the data differs")
+        if differences:
+            raise InputError(f"{other.saved_in} timed different work: {'; '.join(differences[:5])}")

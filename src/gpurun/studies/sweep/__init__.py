@@ -1,0 +1,1 @@
+"""Runs many trials through an executor, and ranks their settings."""

@@ -1,0 +1,144 @@
+"""What a sweep will try: the [sweep] table and the flags, checked."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from gpurun.contract.errors import InputError
+from gpurun.experiment import settings
+from gpurun.experiment.checking import Checker
+from gpurun.experiment.source import Override, Source, Table
+
+MAX_TRIALS = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    source: Source
+    space: dict[str, Any]
+    """For each key, a list of choices or a range {low, high, log}."""
+    folders: dict[str, str]
+    """For each key, what its relative paths are relative to."""
+    seeds: int
+    metric: str | None
+    budget: int | None
+    """Settings to try in a search. None for a grid."""
+    prune: bool
+    executor: Table
+    first_seed: int = 0
+    code_folders: dict[str, str] = field(default_factory=dict)
+    """The user's code folders, and their copies' names in the sweep's folder."""
+
+    def grid(self) -> list[Table]:
+        return [
+            dict(zip(self.space, each, strict=True))
+            for each in itertools.product(*self.space.values())
+        ]
+
+    def to_check(self) -> list[Table]:
+        """A grid's every setting; for a search, each choice and each end of a range once."""
+        if self.budget is None:
+            return self.grid()
+        ends = {
+            k: v if isinstance(v, list) else [v["low"], v["high"]] for k, v in self.space.items()
+        }
+        first = {key: values[0] for key, values in ends.items()}
+        return [first, *(first | {key: v} for key, values in ends.items() for v in values[1:])]
+
+    def source_for(self, chosen: Mapping[str, Any], sweep_folder: Path | None = None) -> Source:
+        source = self.source
+        for key, value in chosen.items():
+            source = source.overridden({key: value}, self.folders.get(key))
+        if sweep_folder is None:
+            return source
+        copies = {old: str(sweep_folder / name) for old, name in self.code_folders.items()}
+        return replace(source, code_copies=copies)
+
+    def stored(self) -> Table:
+        return asdict(self)
+
+    @classmethod
+    def from_stored(cls, stored: Table) -> "Plan":
+        overrides = tuple(Override(**each) for each in stored["source"]["overrides"])
+        source = replace(Source(**stored["source"]), overrides=overrides)
+        return replace(cls(**stored), source=source)
+
+
+def make_plan(source: Source, vary: Mapping[str, list[Any]], executor: Table) -> Plan:
+    checker = Checker(source)
+    table = checker.table("sweep", source.merged().get("sweep", {}))
+    own = {key: table.pop(key) for key in settings.Sweep.model_fields if key in table}
+    options = checker.options("sweep", settings.Sweep, own)
+    space = dict(_dimensions(table))
+    folders = {key: str(source.folder_of(f"sweep.{key}")) for key in space}
+    for key, values in vary.items():
+        space[key] = values[0] if len(values) == 1 and _is_range(values[0]) else values
+        folders[key] = str(Path.cwd())
+    for key, values in space.items():
+        with checker.at(f"sweep.{key}"):
+            _check_dimension(key, values, searches=bool(options and options.trials))
+    checker.finish()
+    assert options
+    if options.trials and not space:
+        raise InputError("a search needs something to vary: give --vary or keys in [sweep]")
+    count = options.seeds * (options.trials or math.prod(map(len, space.values())))
+    if count > MAX_TRIALS:
+        raise InputError(
+            f"that is {count:,} trials, and a sweep has at most {MAX_TRIALS:,}. "
+            "Vary less, or search with --trials N."
+        )
+    return Plan(
+        source=source,
+        space=space,
+        folders=folders,
+        seeds=options.seeds,
+        metric=options.metric,
+        budget=options.trials,
+        prune=options.prune,
+        executor=executor,
+    )
+
+
+def _is_range(value: Any) -> bool:
+    return isinstance(value, dict) and ("low" in value or "high" in value)
+
+
+def _dimensions(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML makes nested tables of `optimizer.lr = [...]`."""
+    for key, value in table.items():
+        if isinstance(value, dict) and not _is_range(value):
+            yield from _dimensions(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _check_dimension(key: str, values: Any, searches: bool) -> None:
+    if key == "seed":
+        raise InputError("seeds are not a setting. Give --seeds N, or seeds = N in [sweep].")
+    if not _is_range(values):
+        if not isinstance(values, list) or not values:
+            raise InputError(
+                "should be a list of values or {low = ..., high = ...}. "
+                f"The table's own keys are {', '.join(settings.Sweep.model_fields)}."
+            )
+        if len(set(map(repr, values))) < len(values):
+            raise InputError("lists a value twice")
+        return
+    low, high, log = values.get("low"), values.get("high"), values.get("log", False)
+    numbers = all(type(end) in (int, float) for end in (low, high))
+    if (
+        not numbers
+        or low >= high
+        or type(log) is not bool
+        or values.keys() - {"low", "high", "log"}
+    ):
+        raise InputError(
+            "a range has the numbers low and high, in that order, and perhaps log = true"
+        )
+    if log and low <= 0:
+        raise InputError("a log range must start above 0")
+    if not searches:
+        raise InputError("a range needs a search: give --trials N, or trials = N in [sweep]")

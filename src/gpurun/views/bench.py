@@ -1,0 +1,121 @@
+"""A bench result as a table with its verdicts, and as a plot."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gpurun.store import files
+from gpurun.views import text
+
+Result = Mapping[str, Any]
+
+PLOT_ENDINGS = (".png", ".svg")
+
+
+def _size(cell: Result) -> Any:
+    return next(iter(cell["vary"].values()), "")
+
+
+def _varied(result: Result) -> str:
+    return next((key for cell in result["cells"] for key in cell["vary"]), "")
+
+
+def _row(cell: Result, compares: bool) -> list[str]:
+    if cell["error"]:
+        mark = "no memory" if "memory" in cell["error"] else "failed"
+        return [cell["contender"], mark, *[""] * (3 + compares)]
+    rate = cell["rows_per_second"]
+    speedup = f"{cell['speedup']:.2f}"
+    if cell["interval"]:
+        speedup += " ({:.2f}-{:.2f})".format(*cell["interval"])
+    return [
+        cell["contender"],
+        f"{text.duration(cell['median_seconds'])}{'*' * cell['projected']} ±{cell['spread']:.0%}",
+        f"{rate / 1e6:.3g}M"
+        if rate >= 999_500
+        else f"{rate / 1e3:.3g}k"
+        if rate >= 999.5
+        else f"{rate:.3g}",
+        text.size(cell["peak_bytes"]),
+        f"{sum(cell['startup_seconds'].values()):.2f} s",
+        *[speedup] * compares,
+    ]
+
+
+def summary(result: Result) -> str:
+    cells, key = result["cells"], _varied(result)
+    if not cells:
+        return "Nothing was measured."
+    compares = len({cell["contender"] for cell in cells}) > 1
+    headers = ["who", "median", "rows/s", "peak", "start", *["speed-up"] * compares]
+    rows = [[text.value(_size(cell))] * bool(key) + _row(cell, compares) for cell in cells]
+    table = text.table(rows, [key.rpartition(".")[2]] * bool(key) + headers)
+    legend = "The median is the whole run without its start-up; ± holds half the samples."
+    if any(cell["projected"] for cell in cells):
+        legend += " * Projected from a part of the run; --full times all of it."
+    about = {
+        f"{c['contender']}: {c['device']['name']}, engine {c['engine']}, threads {c['threads']}"
+        for c in cells
+        if c["device"]
+    }
+    failures = [
+        f"{cell['contender']} failed{f' at {key} = {_size(cell)}' * bool(key)}: {cell['error']}"
+        for cell in cells
+        if cell["error"]
+    ]
+    words = [*(verdict["text"] for verdict in result["verdicts"]), *failures, *result["missing"]]
+    if not compares:
+        words.append("With one contender there is nothing to compare: see --contenders, --against.")
+    paragraphs = ([legend, *sorted(about)], words)
+    return "\n\n".join(
+        [table, *("\n".join(text.wrapped(line, "  ") for line in p) for p in paragraphs if p)]
+    )
+
+
+def plot(result: Result, path: Path) -> None:
+    import matplotlib as mpl
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    cells = [cell for cell in result["cells"] if cell["median_seconds"]]
+    sizes = list({text.value(_size(cell)): _size(cell) for cell in cells}.values())
+    numeric = all(type(size) in (int, float) and size > 0 for size in sizes)
+    places = sizes if numeric else list(range(len(sizes)))
+    names = list(dict.fromkeys(cell["contender"] for cell in cells))
+    with mpl.rc_context(
+        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    ):
+        figure = Figure(figsize=(7, 4), dpi=130, layout="constrained")
+        axes = figure.subplots()
+        lines = []
+        for name in names:
+            own = sorted(
+                ((places[sizes.index(_size(c))], c) for c in cells if c["contender"] == name),
+                key=lambda pair: pair[0],
+            )
+            at, medians = [place for place, _ in own], [c["median_seconds"] for _, c in own]
+            lines += axes.plot(at, medians, marker="o")
+            ranges = [[pick(c["samples"]) for _, c in own] for pick in (min, max)]
+            axes.vlines(at, ranges[0], ranges[1], color=lines[-1].get_color(), alpha=0.5)
+        for verdict in result["verdicts"]:
+            if verdict["kind"] == "crossover":
+                low, high = (places[sizes.index(size)] for size in verdict["between"])
+                middle = verdict["estimate"] if numeric else (low + high) / 2
+                axes.axvspan(low, high, color="0.5", alpha=0.1, linewidth=0)
+                axes.axvline(middle, color="0.4", linestyle="--", linewidth=1)
+                axes.annotate(
+                    " crossover", (middle, 0.03), xycoords=("data", "axes fraction"), color="0.3"
+                )
+        axes.set(xscale="log" if numeric else "linear", yscale="log", xlabel=_varied(result))
+        axes.set_xticks(places, [text.value(size) for size in sizes])
+        axes.set_xticks([], minor=True)
+        low, high = axes.get_ylim()
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low > 4 else "all"))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: text.duration(seconds)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+        projected = ", projected" * any(cell["projected"] for cell in cells)
+        axes.set(ylabel=f"whole run{projected} (lower is better)", title=result["name"])
+        axes.grid(alpha=0.25)
+        axes.legend(lines, names, frameon=False)
+        with files.replacing(path) as partial:
+            figure.savefig(partial, format=path.suffix[1:].lower())
