@@ -1,0 +1,49 @@
+import os
+
+# Before torch loads. Tests run side by side, and idle OpenMP threads would spin on the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path_factory, monkeypatch):
+    """No test reads the user's runs or cache, or downloads anything."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("GPURUN_RUNS_DIR", str(home / "runs"))
+    monkeypatch.setenv("GPURUN_DATA_DIR", str(home / "data"))
+    monkeypatch.setenv("GPURUN_OFFLINE", "1")
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.delenv("GPURUN_DISABLE_PLUGINS", raising=False)
+    if request.node.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def stand_in_backends(tmp_path_factory, monkeypatch):
+    """Installs tests/stand_ins.py as a plugin, for this process and its children."""
+    from support import TESTS
+
+    site = tmp_path_factory.mktemp("site")
+    (info := site / "stand_ins-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-ins\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[gpurun]\nstand-ins = stand_ins\n")
+    monkeypatch.syspath_prepend(site)
+    paths = [str(site), str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(paths))

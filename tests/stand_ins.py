@@ -1,0 +1,174 @@
+"""A plugin of backends that compute on the CPU, each with one trait of a GPU, and trackers."""
+
+import json
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import gpurun
+
+
+class Plain(gpurun.Backend):
+    name = "plain"
+    precisions = ("fp32", "fp16", "fp64")
+
+    def __init__(self, options):
+        self.options = options
+
+    def devices(self):
+        return [gpurun.Device(id=self.name, name="a stand-in", torch_device="cpu")]
+
+
+class QueuedOptions(gpurun.Options):
+    launch_seconds: float = 0.0
+    seconds_a_unit: float = 0.0
+    waits: bool = True
+
+
+class Queued(Plain):
+    """Asynchronous: a forward pass only queues its cost, which `synchronize` waits for."""
+
+    name = "queued"
+    owed = 0.0
+
+    @contextmanager
+    def activate(self, device, activation):
+        from torch import nn
+
+        def queue(module, inputs, output):
+            if isinstance(module, nn.Sequential) and module.training:
+                units = module[1].out_features
+                self.owed += self.options.launch_seconds + self.options.seconds_a_unit * units
+
+        handle = nn.modules.module.register_module_forward_hook(queue)
+        try:
+            yield
+        finally:
+            handle.remove()
+
+    def synchronize(self, device):
+        if self.options.waits:
+            time.sleep(self.owed)
+        self.owed = 0.0
+
+
+class RecorderOptions(gpurun.Options):
+    free_bytes: int | None = None
+
+
+class Recorder(Plain):
+    """Captures as a CUDA graph does: the same operations on the same tensors, and no Python."""
+
+    name = "recorder"
+    engines = ("graph",)
+    fused_optimizers = True
+    replays = 0
+
+    def memory(self, device):
+        return gpurun.Memory(free_bytes=self.options.free_bytes)
+
+    def rehearse(self, fn):
+        with watching(refuse_host_read):
+            fn()
+
+    def capture(self, fn):
+        import torch
+        from torch.utils._pytree import tree_leaves
+
+        calls, written = [], []
+
+        def record(operation, args, kwargs):
+            refuse_host_read(operation, args, kwargs)
+            given = dict(zip((a.name for a in operation._schema.arguments), args, strict=False))
+            for argument in operation._schema.arguments:
+                if argument.alias_info and argument.alias_info.is_write:
+                    found = tree_leaves((given | kwargs).get(argument.name))
+                    written.extend((t, t.clone()) for t in found if t is not None)
+            result = operation(*args, **kwargs)
+            calls.append((operation, args, kwargs, result))
+            return result
+
+        with watching(record):
+            fn()
+        for tensor, before in reversed(written):
+            tensor.data.copy_(before)
+
+        @torch.no_grad()
+        def replay():
+            Recorder.replays += 1
+            for operation, args, kwargs, kept in calls:
+                fresh = operation(*args, **kwargs)
+                for old, new in zip(tree_leaves(kept), tree_leaves(fresh), strict=True):
+                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                        old.data.copy_(new)
+
+        return replay
+
+
+class Meta(Plain):
+    """Its tensors have no values, so any read by the host raises, as does mixing devices."""
+
+    name = "meta"
+
+    def devices(self):
+        return [gpurun.Device(id="meta", name="a stand-in")]
+
+    def memory(self, device):
+        return gpurun.Memory(free_bytes=self.options.free_bytes)
+
+
+def refuse_host_read(operation, args, kwargs):
+    if any(name in str(operation) for name in ("_local_scalar_dense", "nonzero", "is_nonzero")):
+        raise RuntimeError("called a synchronizing operation")
+    return NotImplemented
+
+
+def watching(see):
+    """`see(operation, args, kwargs)` gets each aten call, and may answer it."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = see(operation, args, kwargs or {})
+            return operation(*args, **kwargs or {}) if result is NotImplemented else result
+
+    return Watching()
+
+
+class DiaryOptions(gpurun.Options):
+    path: Path
+    fails_in: str = ""
+
+
+class Diary(gpurun.Tracker):
+    def __init__(self, options):
+        self.options = options
+
+    def _write(self, method, *values):
+        if method == self.options.fails_in:
+            raise ConnectionError("the server is away")
+        with self.options.path.open("a") as file:
+            file.write(json.dumps([method, *values]) + "\n")
+
+    def start(self, record):
+        self._write("start", record["status"])
+
+    def log(self, step, metrics):
+        self._write("log", step, metrics)
+
+    def finish(self, result):
+        self._write("finish", result["status"])
+
+
+@gpurun.hookimpl
+def gpurun_backends():
+    kinds = {Plain: gpurun.Options, Queued: QueuedOptions, Recorder: RecorderOptions}
+    return [
+        gpurun.Component(name=kind.name, summary="", build=kind, options=options)
+        for kind, options in (kinds | {Meta: RecorderOptions}).items()
+    ]
+
+
+@gpurun.hookimpl
+def gpurun_trackers():
+    return [gpurun.Component(name="diary", summary="", build=Diary, options=DiaryOptions)]

@@ -1,0 +1,165 @@
+"""Ways to run gpurun in tests, and small experiments to run."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import tomli_w
+from click.testing import CliRunner
+
+import gpurun
+from gpurun.cli import cli as root_command
+from gpurun.experiment.resolve import resolve
+from gpurun.experiment.source import open_source
+from gpurun.host import Host, Observer
+from gpurun.registry import discover
+from gpurun.runner import single
+from gpurun.store.folder import RunFolder
+
+TESTS = Path(__file__).parent
+EXPERIMENTS = TESTS.parent / "experiments"
+XOR = EXPERIMENTS / "xor.toml"
+TOYS = TESTS / "toys.py"
+PROGRAM = [sys.executable, "-m", "gpurun"]
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+
+
+def toy(name, **options):
+    return {"name": f"{TOYS}:{name}", **options}
+
+
+def experiment(**changes):
+    """A quick classification on the CPU. `train` is merged; the other tables are replaced."""
+    train = {"epochs": 2, "batch_size": 16, **changes.pop("train", {})}
+    return {
+        "name": "toy",
+        "model": {"name": "mlp", "widths": [8]},
+        "dataset": toy("blobs"),
+        "device": {"name": "cpu"},
+        "optimizer": {"name": "adam", "lr": 0.01},
+        "train": train,
+        **changes,
+    }
+
+
+def write(folder, document, name="toy.toml"):
+    (path := folder / name).write_text(tomli_w.dumps(document), encoding="utf-8")
+    return path
+
+
+def run(document, **overrides):
+    return gpurun.run(document, overrides, quiet=True)
+
+
+def runs_dir():
+    return Path(os.environ["GPURUN_RUNS_DIR"])
+
+
+def host(observer=None):
+    return Host(registry=discover(), runs_dir=runs_dir(), observer=observer or Observer())
+
+
+def history(path):
+    return RunFolder(Path(path)).history()
+
+
+def weights(path):
+    from safetensors.torch import load_file
+
+    return load_file(Path(path) / "model.safetensors")
+
+
+@contextmanager
+def assembled(document, many=False):
+    from gpurun.assembly.assemble import assemble
+    from gpurun.assembly.stage import staged
+
+    own = host()
+    resolved = resolve(open_source(document), own.registry)
+    with staged(resolved, own) as stage:
+        yield assemble(resolved, stage, many=many)
+
+
+class _StopAt(Observer):
+    def __init__(self, step):
+        self.step = step
+
+    def stepped(self, step, epoch, metrics):
+        if step == self.step:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def stopped_at(document, step):
+    """The folder of a run that a real signal stopped at this step."""
+    before = set(runs_dir().glob("*"))
+    with pytest.raises(gpurun.Interrupted, match=f"at step {step}\\."):
+        single.run(open_source(document), host(_StopAt(step)))
+    (folder,) = set(runs_dir().glob("*")) - before
+    return folder
+
+
+def resume(folder, **overrides):
+    return single.resume(RunFolder(Path(folder)), overrides, host())
+
+
+def cli(*arguments, status=0):
+    """In this process."""
+    result = CliRunner().invoke(root_command, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def cli_json(*arguments, status=0):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(cli(*arguments, "--json", status=status).stdout, parse_constant=refuse)
+
+
+def spawn(*arguments, program=PROGRAM, **options):
+    """A real process, leading its own process group, as a shell would start it."""
+    return subprocess.Popen(
+        [*program, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        **options,
+    )
+
+
+def finish(process, status=0):
+    try:
+        output, errors = process.communicate(timeout=240)
+    finally:
+        process.kill()
+    assert process.returncode == status, errors
+    return output, errors
+
+
+def wait_until(condition, process=None):
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert not process or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
+
+
+def wait_until_gone(processes):
+    def is_gone(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_until(lambda: all(map(is_gone, processes)))
