@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from gpurun.contract.tracker import Tracker
     from gpurun.workers import Worker
 
+    __version__: str
+
 __all__ = [
     "Activation",
     "Backend",

@@ -43,7 +43,9 @@ def export(trained: Trained, path: Path) -> Record:
     if not path.parent.is_dir():
         raise InputError(f"{path}: there is no folder {path.parent}")
     if trained.stored["row"] is None and kind != ".safetensors":
-        raise InputError(f"{kind} needs a model whose input is one tensor. Use .safetensors.")
+        raise InputError(
+            f"{kind} needs a model whose input is one tensor of one shape. Use .safetensors."
+        )
     complete = _Complete(trained).eval()
     with explaining(RunError, f"cannot export {path}"), files.replacing(path) as partial:
         exported = writers[kind](trained, complete, partial)

@@ -156,7 +156,7 @@ def _read_values(trained: Trained, inputs: Inputs) -> Rows:
     if row is None or any(isinstance(item, str) for item in inputs):
         raise InputError(
             f"{trained.experiment.dataset.name} has no `read(state, inputs)` beside it to turn "
-            f"files into rows. Add one{', or give numbers with --values' if row else ''}."
+            f"this into rows. Add one{', or give numbers with --values' if row else ''}."
         )
     dtype, count = getattr(torch, row["dtype"]), math.prod(row["shape"])
     rows = []

@@ -65,18 +65,27 @@ def check_room(needed: int, room: int | None, what: str) -> None:
         )
 
 
-def _function(
-    code: Code, loader: Loader, info: DataInfo, device: torch.device
-) -> Callable[..., Any]:
+def _function(code: Code, loader: Loader, info: DataInfo, like: Tensor) -> Callable[..., Any]:
     """Something to call with two arguments: a class is made, and a function gets its options."""
     found = loader.get(code)
     if inspect.isclass(found):
-        found = found(**keywords(code, found, {"data": info}))
+        arguments = keywords(code, found, {"data": info})
+        for name, parameter in inspect.signature(found).parameters.items():
+            if isinstance(arguments.get(name), list) and "Tensor" in str(parameter.annotation):
+                arguments[name] = torch.tensor(arguments[name], dtype=like.dtype)
+        found = found(**arguments)
     elif not isinstance(found, nn.Module):
         return functools.partial(found, **keywords(code, found, {"data": info}, positional=2))
     elif code.arguments:
         raise InputError(f"{code.key}: {code.name} is already made, so it takes no options")
-    function: Callable[..., Any] = found.to(device) if isinstance(found, nn.Module) else found
+    if isinstance(found, nn.Module):
+        if any(parameter.requires_grad for parameter in found.parameters()):
+            raise InputError(
+                f"{code.key}: {code.name} has parameters, which would not be trained. Move them "
+                "into the model, or freeze them with requires_grad_(False)."
+            )
+        found.to(like.device)
+    function: Callable[..., Any] = found
     return function
 
 
@@ -86,10 +95,10 @@ def make_objective(
     """`like` has the run's device and type of float."""
     loss, model = experiment.loss, experiment.model
     if experiment.objective:
-        function = _function(experiment.objective, loader, info, like.device)
+        function = _function(experiment.objective, loader, info, like)
         return Objective(task=info.task, function=function)
     if isinstance(loss, Code):
-        return Objective(task=info.task, loss=_function(loss, loader, info, like.device))
+        return Objective(task=info.task, loss=_function(loss, loader, info, like))
     if loss is None:
         assert isinstance(model, Plugged) and model.entry.component.objective
         return Objective(task=info.task, function=load_callable(model.entry.component.objective))
@@ -126,7 +135,7 @@ def make_metrics(experiment: Experiment, loader: Loader, info: DataInfo) -> list
             name = re.sub(r"\W", "_", code.attribute.rpartition(".")[2])
             if name in (*made, "loss"):
                 raise InputError(f"train.metrics: there is already one called {name!r}. Rename it.")
-            function = _function(code, loader, info, torch.device("cpu"))
+            function = _function(code, loader, info, torch.zeros(()))
             metric = metrics.Metric(name, wanted.direction, function)
         made[metric.name] = metric
     return list(made.values())

@@ -72,7 +72,7 @@ def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
     about["seconds"] = record["seconds"]["total"]
     if "kind" in record:
         return about
-    return about | dict(record["metrics"]) | flatten(record["experiment"])
+    return about | dict(record["metrics"]) | flatten(record["experiment"]) | about
 
 
 def _sorted(records: list[dict[str, Any]], key: str | None, reverse: bool) -> list[dict[str, Any]]:

@@ -171,14 +171,12 @@ def _assign(document: Table, key: str, value: Any) -> None:
 
 
 def parse_value(text: str) -> Any:
-    """TOML, else a string."""
+    """TOML, else a string. A date or `nan` is a string too: no key takes one."""
     try:
-        parsed = tomli.loads(f"value = {text}")
-    except (ValueError, RecursionError):
+        (value,) = plain(tomli.loads(f"value = {text}")).values()
+    except (ValueError, RecursionError, InputError):
         return text
-    return (
-        parsed["value"] if len(parsed) == 1 and not hasattr(parsed["value"], "isoformat") else text
-    )
+    return value
 
 
 def split_assignment(text: str, flag: str) -> tuple[str, str]:

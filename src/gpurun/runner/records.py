@@ -77,7 +77,8 @@ def data_part(assembly: Assembly) -> Record:
     feed = assembly.training.feed
     inputs = parts(_first_row(feed.split))[0]
     row = None
-    if isinstance(inputs, Tensor):
+    # Rows that need a `collate` may differ in shape.
+    if isinstance(inputs, Tensor) and not assembly.loaded.data.collate:
         row = {"shape": list(inputs.shape[1:]), "dtype": str(inputs.dtype).removeprefix("torch.")}
     return {
         "info": asdict(assembly.info),

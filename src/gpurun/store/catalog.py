@@ -6,6 +6,7 @@ import secrets
 from pathlib import Path
 
 from gpurun.contract.errors import InputError, suggest
+from gpurun.store.files import check_shape
 from gpurun.store.folder import Record, RunFolder, read_record
 
 SWEEP_FILE = "sweep.json"
@@ -76,7 +77,10 @@ def find_trial(sweep: Path, number: int) -> Path:
 
 def read(folder: Path) -> Record:
     if is_sweep(folder):
-        return read_record(folder / SWEEP_FILE, _SWEEP_SHAPE) | {"kind": "sweep"}
+        record = read_record(folder / SWEEP_FILE, _SWEEP_SHAPE)
+        for group in record["groups"]:
+            check_shape(group["interval"] or [], [_NUMBER], folder / SWEEP_FILE, "interval")
+        return record | {"kind": "sweep", "metrics": {}}
     return RunFolder(folder).record()
 
 

@@ -11,6 +11,7 @@ from gpurun.contract.errors import InputError, RunError
 
 FORMAT = 1
 _MAX_JSON_BYTES = 256 << 20
+_ABSENT = object()
 
 
 @contextmanager
@@ -105,7 +106,7 @@ def check_shape(value: Any, shape: Any, path: Path, key: str = "") -> None:
                 for item in value.values():
                     check_shape(item, inner, path, key)
             elif (field := name.rstrip("?")) in value or field == name:
-                check_shape(value.get(field), inner, path, f"{key}.{field}".lstrip("."))
+                check_shape(value.get(field, _ABSENT), inner, path, f"{key}.{field}".lstrip("."))
     elif isinstance(shape, list) and isinstance(value, list):
         for item in value:
             check_shape(item, shape[0], path, key)
@@ -114,4 +115,4 @@ def check_shape(value: Any, shape: Any, path: Path, key: str = "") -> None:
 
 
 def _absurd(value: Any) -> bool:
-    return isinstance(value, int | float) and not -1.7e308 < value < 1.7e308
+    return value is _ABSENT or (isinstance(value, int | float) and not -1.7e308 < value < 1.7e308)

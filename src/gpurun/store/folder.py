@@ -73,6 +73,8 @@ class RunFolder:
 
     def record(self) -> Record:
         record = read_record(self.path / "run.json", _RUN_SHAPE)
+        # It marks a sweep, among the records of a listing.
+        record.pop("kind", None)
         if record["status"] in ("running", "interrupted") and (history := self.history()):
             last = history[-1]
             if last["step"] > record["steps"]:

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -47,7 +47,13 @@ class Contender:
         self._rows = (
             next(iter(training.splits.values())) if not self._trains else training.feed.split
         )
-        self._loop: Iterator[object] = iter(())
+        self._restart()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cleanup.close()
 
     def _restart(self, whole: bool = False) -> None:
         """Back to the first step. Unless `whole`, without evaluation, which is timed apart."""
@@ -56,7 +62,7 @@ class Contender:
         training.splits, training.plateau, training.early_stop = (
             self._whole if whole else ({}, None, None)
         )
-        self._loop = fit(training) if self._trains else self._infer()
+        self._loop: Iterator[object] = fit(training) if self._trains else self._infer()
 
     def _infer(self) -> Iterator[object]:
         training = self._training
