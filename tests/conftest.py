@@ -7,7 +7,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")

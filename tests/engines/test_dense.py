@@ -1,0 +1,191 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gpurun
+from gpurun.engines import stacked
+from gpurun.training.loop import fit
+from support import assembled, experiment, run, toy
+
+ACTIVATIONS = ["relu", "gelu", "silu", "tanh", "sigmoid", "leaky-relu", "elu"]
+PROBLEMS = st.sampled_from(
+    [
+        (toy("blobs"), "cross-entropy"),
+        (toy("pictures"), {"name": "cross-entropy", "label_smoothing": 0.2}),
+        (toy("numbers"), "mse"),
+        (toy("numbers", outputs=1), "mae"),
+        (toy("numbers", binary=True), "bce-with-logits"),
+    ]
+)
+DECAY = st.sampled_from([0.0, 0.05])
+OPTIMIZERS = st.one_of(
+    st.just({"name": "sgd", "lr": 0.05}),
+    st.sampled_from([{"dampening": 0.4}, {"nesterov": True}, {}]).flatmap(
+        lambda extra: DECAY.map(
+            lambda d: {"name": "sgd", "lr": 0.02, "momentum": 0.7, "weight_decay": d, **extra}
+        )
+    ),
+    st.fixed_dictionaries(
+        {
+            "name": st.sampled_from(["adam", "adamw"]),
+            "weight_decay": DECAY,
+            "amsgrad": st.booleans(),
+            "eps": st.just(1e-5),
+        }
+    ),
+)
+
+
+@st.composite
+def experiments(draw, schedulers, clips):
+    dataset, loss = draw(PROBLEMS)
+    widths = draw(st.lists(st.integers(1, 9), max_size=3) | st.just([257, 258]))
+    return experiment(
+        seed=draw(st.integers(0, 99)),
+        model={"name": "mlp", "widths": widths, "activation": draw(st.sampled_from(ACTIVATIONS))},
+        dataset=dataset,
+        device={"name": "cpu", "threads": draw(st.integers(1, 2)) if 257 in widths else 1},
+        optimizer=draw(OPTIMIZERS),
+        scheduler=draw(st.sampled_from([None, "step", "cosine", "one-cycle", *schedulers])),
+        train={
+            "loss": loss,
+            "precision": "fp64",
+            "batch_size": draw(st.sampled_from([7, 10, 20, 49, 64])),
+            "clip_norm": draw(st.sampled_from([None, *clips])),
+        },
+    )
+
+
+def trained(document, engine):
+    document = document | {"train": document["train"] | {"engine": engine}}
+    with assembled(document) as assembly:
+        training = assembly.training
+        events = list(fit(training))
+    return training.learner.state()[0], events[-1].metrics
+
+
+def assert_same(found, wanted):
+    torch.testing.assert_close(found[0], wanted[0], rtol=1e-8, atol=1e-10)
+    assert found[1] == pytest.approx(wanted[1], rel=1e-8)
+
+
+@settings(max_examples=120)
+@given(experiments(["plateau"], [0.1]))
+def test_the_dense_step_matches_autograd(document):
+    assert_same(trained(document, "dense"), trained(document, "eager"))
+
+
+def trained_together(document, seeds, spoil=None):
+    document = document | {"train": document["train"] | {"engine": "stacked"}}
+    trainings = []
+    for seed in seeds:
+        with assembled(document | {"seed": seed}) as assembly:
+            trainings.append(assembly.training)
+    if spoil is not None:
+        next(iter(trainings[spoil].learner.parameters.values())).data.fill_(torch.nan)
+    stacked.join([training.engine for training in trainings])
+    healthy = [training for index, training in enumerate(trainings) if index != spoil]
+    *_, last = zip(*map(fit, healthy), strict=True)
+    return [(t.learner.state()[0], e.metrics) for t, e in zip(healthy, last, strict=True)]
+
+
+@settings(max_examples=40)
+@given(experiments([], []))
+def test_each_stacked_seed_matches_its_solo_run_despite_a_nan_beside_it(document):
+    together = trained_together(document, (3, 4, 5), spoil=1)
+    for seed, found in zip((3, 5), together, strict=True):
+        assert_same(found, trained(document | {"seed": seed}, "eager"))
+
+
+MODEL = """
+import random
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+class Loud(nn.Linear):
+    pass
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(4, 4), nn.Linear(4, 4, bias=False), nn.Linear(4, 3)
+        self.calls = 0
+        {setup}
+
+    def forward(self, x):
+        {body}
+        return {result}
+"""
+USUAL = "self.c(torch.relu(self.b(self.a(x))))"
+
+
+def model(folder, setup="pass", body="pass", result=USUAL):
+    text = MODEL.format(setup=setup, body=body, result=result).replace("        pass\n", "")
+    (folder / "net.py").write_text(text)
+    return f"{folder / 'net.py'}:Net"
+
+
+@pytest.mark.parametrize(
+    ("code", "loss"),
+    [
+        ({}, "cross-entropy"),
+        (
+            {
+                "body": "x = self.a(x.view(x.size(0), -1)).tanh()",
+                "result": "self.c(F.elu(self.b(x), 0.5))",
+            },
+            "cross-entropy",
+        ),
+        (
+            {
+                "body": "x = F.leaky_relu(self.a(x.reshape(-1, 4)), 0.3, inplace=True)",
+                "result": "self.c(self.b(x)).sigmoid()",
+            },
+            "cross-entropy",
+        ),
+        ({"result": f"F.log_softmax({USUAL}, dim=1)"}, "nll"),
+    ],
+)
+def test_a_users_own_mlp_is_recognised_by_what_it_computes(tmp_path, code, loss):
+    document = experiment(model=model(tmp_path, **code), train={"precision": "fp64", "loss": loss})
+    assert run(document).engine == "dense"
+    assert_same(trained(document, "auto"), trained(document, "eager"))
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ({"setup": "self.a.register_forward_hook(lambda m, i, o: o * 2)"}, "has a hook"),
+        ({"setup": "self.a.weight.register_hook(lambda g: g * 2)"}, "has a hook"),
+        ({"setup": "self.b.weight = self.a.weight"}, "tied"),
+        ({"setup": "self.a.bias.requires_grad = False"}, "frozen"),
+        ({"setup": "self.a = Loud(4, 4)"}, "subclass of Linear"),
+        ({"setup": "self.a.forward = lambda x: x"}, "was replaced"),
+        ({"setup": "self.spare = nn.Linear(1, 1)"}, "not used"),
+        ({"setup": "self.b = nn.Dropout(0.5)"}, "uses dropout"),
+        ({"setup": "self.b = nn.BatchNorm1d(4)"}, "uses batch_norm"),
+        ({"body": "x = F.dropout(x, 0.1, self.training)"}, "uses dropout"),
+        ({"body": "x = x * 2 if self.training else x"}, "not straight-line"),
+        ({"body": "if x.sum() > 1e9: x = -x"}, "not straight-line"),
+        ({"body": "self.calls += 1"}, "not straight-line"),
+        ({"body": "x = x * random.random()"}, "not straight-line"),
+        ({"body": "x = self.a(x)"}, "tied"),
+        ({"result": "self.c(self.b(self.a(x)) + x)"}, "uses add"),
+        ({"body": "h = self.a(x); y = h.relu()", "result": "self.c(self.b(h))"}, "not one chain"),
+    ],
+)
+def test_anything_else_goes_eager_and_says_why(tmp_path, code, reason):
+    document = experiment(model=model(tmp_path, **code), train={"epochs": 1})
+    result = run(document)
+    assert result.engine == "eager"
+    assert reason in " ".join(result.record["notes"])
+    with pytest.raises(gpurun.InputError, match=reason):
+        run(document, **{"train.engine": "dense"})
+
+
+def test_another_loss_goes_eager():
+    result = run(experiment(train={"loss": "torch.nn:MultiMarginLoss"}))
+    assert result.engine == "eager"
+    assert "the loss is not a built-in one" in " ".join(result.record["notes"])

@@ -1,0 +1,95 @@
+"""The graph engine's logic, through a backend that captures on the CPU."""
+
+import pytest
+import torch
+
+import stand_ins
+from support import experiment, history, resume, run, stopped_at, toy, weights
+
+pytestmark = pytest.mark.usefixtures("stand_in_backends")
+
+MODELS = """
+import random
+from torch import nn
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.calls = nn.Linear(4, 3), 0
+
+class Counts(Base):
+    def forward(self, x):
+        self.calls += self.training
+        return self.layer(x) * random.uniform(0.2, 2)
+
+class Reads(Base):
+    def forward(self, x):
+        return self.layer(x) * (1 if x.sum() > 0 else 2)
+"""
+
+
+def on_recorder(**changes):
+    train = {"epochs": 5, "log_every_steps": 2, **changes.pop("train", {})}
+    return experiment(device="recorder", train=train, **changes)
+
+
+def assert_trains_as_eager(document, result):
+    eager = run(document, **{"train.engine": "eager"})
+    torch.testing.assert_close(weights(result.path), weights(eager.path), rtol=1e-3, atol=1e-4)
+    for found, wanted in zip(history(result.path), history(eager.path), strict=True):
+        assert found["metrics"] == pytest.approx(wanted["metrics"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "replays"),
+    [
+        ({}, 12),
+        ({"train": {"batch_size": 50, "epochs": 9}}, 6),
+        ({"train": {"batch_size": 8, "accumulate": 2, "clip_norm": 0.3}}, 12),
+        ({"scheduler": "cosine", "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9}}, 12),
+        ({"scheduler": {"name": "one-cycle", "cycle_momentum": False}}, 12),
+        (
+            {
+                "model": toy("Everything"),
+                "dataset": toy("pictures"),
+                "optimizer": {"name": "sgd", "lr": 0.1},
+            },
+            7,
+        ),
+    ],
+)
+def test_replays_train_as_eager_steps_do(changes, replays):
+    """Every full batch after the three warm-up steps is replayed; a short one runs eager."""
+    document, before = on_recorder(**changes), stand_ins.Recorder.replays
+    result = run(document)
+    assert result.engine == "graph", result.record["notes"]
+    assert stand_ins.Recorder.replays - before == replays
+    assert_trains_as_eager(document, result)
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "reason"),
+    [
+        ("Counts", "auto", "not straight-line"),
+        ("Counts", "graph", "a replay did not match"),
+        ("Reads", "graph", "synchronizing"),
+    ],
+)
+def test_a_model_that_is_not_static_ends_up_eager_with_no_step_lost(here, model, engine, reason):
+    (here / "net.py").write_text(MODELS)
+    document = on_recorder(model=f"net.py:{model}", train={"engine": engine})
+    result = run(document)
+    assert result.engine == "eager"
+    assert reason in " ".join(result.record["notes"])
+    assert_trains_as_eager(document, result)
+
+
+def test_a_cycled_momentum_is_never_frozen_into_a_graph():
+    result = run(on_recorder(scheduler="one-cycle"))
+    assert result.engine == "eager"
+    assert "cycle_momentum = false" in " ".join(result.record["notes"])
+
+
+def test_resume_is_exact():
+    document = on_recorder(model={"name": "mlp", "dropout": 0.2}, scheduler="cosine")
+    assert resume(stopped_at(document, 9))["weights_sha256"] == run(document).weights_sha256

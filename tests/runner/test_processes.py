@@ -1,0 +1,153 @@
+"""Real processes: killed, interrupted, doubled and starved of disk."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from gpurun.store import catalog
+from support import (
+    cli,
+    cli_json,
+    experiment,
+    finish,
+    history,
+    posix_only,
+    resume,
+    run,
+    runs_dir,
+    spawn,
+    stopped_at,
+    toy,
+    wait_until,
+    write,
+)
+
+pytestmark = posix_only
+KILLS = int(os.environ.get("GPURUN_TEST_KILLS", "3"))
+
+
+def always_saving(epochs):
+    return experiment(
+        model=toy("Everything"),
+        dataset=toy("pictures"),
+        scheduler="cosine",
+        preprocess={"flip": True},
+        train={"epochs": epochs, "log_every_steps": 1, "checkpoint_every_seconds": 0},
+    )
+
+
+def logged_steps(folder):
+    file = folder / "metrics.jsonl"
+    return file.read_bytes().count(b"\n") if file.exists() else 0
+
+
+def started(*arguments):
+    before = set(runs_dir().glob("*/run.json"))
+    process = spawn(*arguments)
+    (record,) = wait_until(lambda: set(runs_dir().glob("*/run.json")) - before, process)
+    return process, record.parent
+
+
+@pytest.mark.parametrize("seed", range(KILLS))
+def test_killed_at_a_random_point_a_run_resumes_to_the_same_weights(
+    tmp_path, seed, record_property
+):
+    chance, document = random.Random(seed), always_saving(20)
+    process, folder = started("exp", write(tmp_path, document), "--quiet")
+    step = chance.randrange(40)
+    wait_until(lambda: logged_steps(folder) >= step, process)
+    time.sleep(chance.uniform(0, 0.01))
+    partial = folder / "checkpoint.safetensors.partial"
+    # Every other kill is aimed at a checkpoint that is being written.
+    while seed % 2 and process.poll() is None:
+        if partial.exists():
+            process.send_signal(signal.SIGSTOP)
+            os.waitpid(process.pid, os.WUNTRACED)
+            if partial.exists():
+                break
+            process.send_signal(signal.SIGCONT)
+    process.kill()
+    finish(process, -signal.SIGKILL)
+    record_property("killed_while_writing", partial.exists())
+    assert cli_json("show", folder)["status"] == "interrupted"
+    record, whole = resume(folder), run(document)
+    assert record["weights_sha256"] == whole.weights_sha256
+    assert history(folder) == history(whole.path)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_and_says_how_to_go_on_and_a_run_has_one_owner(tmp_path, number, status):
+    process, folder = started(
+        "exp", write(tmp_path, experiment(train={"epochs": 10**6})), "--quiet"
+    )
+    wait_until(lambda: logged_steps(folder), process)
+    assert cli_json("show", folder)["status"] == "running"
+    assert "running in another process" in cli("resume", folder, status=2).stderr
+    process.send_signal(number)
+    output, errors = finish(process, status)
+    assert not output
+    assert f"gpurun resume {folder.name}" in errors
+    epochs = {"train.epochs": cli_json("show", folder)["epochs"] + 2}
+    assert resume(folder, **epochs)["weights_sha256"] == run(experiment(), **epochs).weights_sha256
+
+
+def test_a_disk_that_takes_no_more_keeps_the_last_good_state():
+    import resource
+
+    document = always_saving(3)
+    folder = stopped_at(document, 4)
+    limit = (folder / "checkpoint.safetensors").stat().st_size // 2
+    process = spawn(
+        "resume",
+        folder,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+    )
+    errors = finish(process, 1)[1]
+    assert "cannot write" in errors
+    assert "Traceback" not in errors
+    assert not list(folder.glob("*.partial"))
+    assert resume(folder)["weights_sha256"] == run(document).weights_sha256
+
+
+def test_runs_started_at_once_get_a_folder_each_even_if_their_names_collide(monkeypatch):
+    chance = random.Random(0)
+    monkeypatch.setattr("secrets.token_hex", lambda count: str(chance.randrange(25)))
+    with ThreadPoolExecutor(20) as pool:
+        folders = set(pool.map(lambda _: catalog.create(runs_dir(), "xor"), range(20)))
+    assert len(folders) == len(list(runs_dir().iterdir())) == 20
+
+
+def test_an_ordinary_run_never_imports_the_compiler_and_has_the_libraries_bits(tmp_path):
+    program = [sys.executable, "-X", "importtime", "-m", "gpurun"]
+    output, imports = finish(spawn("exp", write(tmp_path, experiment()), "--json", program=program))
+    assert " torch.nn\n" in imports
+    assert not any(f" {name}\n" in imports for name in ("torch._dynamo", "torchvision", "pandas"))
+    assert json.loads(output)["weights_sha256"] == run(experiment()).weights_sha256
+
+
+def test_the_record_has_the_commit_and_no_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("SECRET_TOKEN", "hunter2-hunter2")
+    path = write(tmp_path, experiment())
+
+    def git(*arguments):
+        command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *arguments]
+        return subprocess.run(
+            command, cwd=tmp_path, check=True, capture_output=True, text=True
+        ).stdout
+
+    git("init")
+    git("add", ".")
+    git("commit", "-m", "First")
+    assert run(path).record["git"] == {"commit": git("rev-parse", "HEAD").strip(), "dirty": False}
+    path.write_text(path.read_text() + "\n")
+    result = run(path)
+    assert result.record["git"]["dirty"]
+    assert {"python", "torch", "gpurun", "gpurun-torch"} <= result.record["versions"].keys()
+    assert not any(b"hunter2" in f.read_bytes() for f in result.path.rglob("*") if f.is_file())
