@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+WHEELS ?= wheels
+OUT ?= out
+
+.PHONY: setup demo test lint benchmarks wheels gpu-check
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[test,dev,onnx,optuna,ray,tensorboard]"
+	touch $@
+
+demo: setup
+	$(BIN)/gpurun exp experiments/xor.toml
+
+test: setup
+	$(BIN)/python -m pytest --numprocesses 2 -m "not gpu" $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: setup
+	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
+	for name in speed sweeps fairness overheads data_loading; do \
+		$(BIN)/python benchmarks/$$name.py || exit; done
+
+# On a machine with a network: what gpu-check needs besides torch, for the GPU machine's Python.
+wheels:
+	$(PYTHON) .ci/wheels.py $(WHEELS) $(FOR_PYTHON)
+
+gpu-check:
+	PYTHON=$(PYTHON) WHEELS=$(WHEELS) OUT=$(OUT) bash .ci/gpu-check

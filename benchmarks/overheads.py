@@ -1,0 +1,69 @@
+"""What gpurun costs besides training: --help, listing runs, recording, and ten times the size."""
+
+import json
+import shutil
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from timing import EXPERIMENTS, GPURUN, HERE, in_turns, median, timed
+
+
+def recording_share():
+    """Everything in a run of mnist.toml that is neither building it nor inside the loop."""
+    import gpurun
+    from gpurun.runner import driver, opening
+
+    working, fit, assemble = [], driver.fit, opening.assemble_from_start
+
+    def counted(function, *arguments):
+        began = time.perf_counter()
+        result = function(*arguments)
+        working.append(time.perf_counter() - began)
+        return result
+
+    driver.fit = lambda training: iter(lambda loop=fit(training): counted(next, loop, None), None)  # noqa: B008
+    opening.assemble_from_start = lambda *arguments: counted(assemble, *arguments)
+    run, began = gpurun.run, time.perf_counter()
+    run(EXPERIMENTS / "mnist.toml", quiet=True)
+    total = time.perf_counter() - began
+    print(json.dumps([total - sum(working), total]))
+
+
+def listing(count):
+    with tempfile.TemporaryDirectory() as root:
+        for number in range(count):
+            (folder := Path(root, f"{number:06x}-small")).mkdir()
+            shutil.copy(HERE.parent / "tests/fixtures/format-1/finished/run.json", folder)
+        runs = in_turns({"runs": [*GPURUN, "runs", "--runs-dir", root]}, 5)["runs"]
+    print(f"listing {count:,} runs: {median(runs):.2f} s, {runs[0].peak_bytes / 1e6:.0f} MB")
+
+
+def longer(epochs):
+    run = timed(
+        [
+            *GPURUN,
+            "exp",
+            EXPERIMENTS / "xor.toml",
+            "--set=model.hidden=64",
+            f"--set=train.epochs={epochs}",
+        ]
+    )
+    print(f"xor at width 64, {epochs:,} steps: {run.seconds:.1f} s, {run.peak_bytes / 1e6:.0f} MB")
+
+
+def main():
+    print(f"--help: {median(in_turns({'help': [*GPURUN, '--help']}, 11)['help']):.3f} s")
+    listing(5_000)
+    listing(50_000)
+    longer(10_000)
+    longer(100_000)
+    pairs = [timed([sys.executable, __file__, "recording"]).result for _ in range(3)]
+    spent, total = map(statistics.median, zip(*pairs, strict=True))
+    print(f"recording mnist.toml: {spent * 1e3:.0f} ms of {total:.1f} s, {spent / total:.1%}")
+
+
+if __name__ == "__main__":
+    recording_share() if sys.argv[1:] == ["recording"] else main()
