@@ -30,6 +30,11 @@ def explain(error: BaseException, kind: type[Error] = RunError) -> Error:
             f"out of memory: {(str(error) or 'an allocation failed').splitlines()[0]}",
             "Use a smaller model, or a smaller train.batch_size with train.accumulate.",
         ]
+    elif isinstance(error, RuntimeError) and "gloo/transport/tcp/pair" in str(error):
+        lines = [
+            "another rank has stopped, or cannot be reached. Its own error, or torchrun's report, "
+            "says why."
+        ]
     else:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_file(f.filename)]
         lines = [

@@ -28,7 +28,9 @@ class Stage:
 @contextmanager
 def staged(experiment: Experiment, host: Host, ranks: Ranks | None = None) -> Iterator[Stage]:
     ranks = ranks or Ranks()
-    activation = Activation(threads=host.slot.threads, owns_process=host.owns_process)
+    # Ranks share the cores, and torchrun gives each its part through OMP_NUM_THREADS.
+    threads = host.slot.threads or (torch.get_num_threads() if ranks.size > 1 else None)
+    activation = Activation(threads=threads, owns_process=host.owns_process)
     with ExitStack() as stack:
         with explaining(InputError, experiment.label):
             index = host.slot.index + ranks.local_rank

@@ -35,7 +35,7 @@ class Eager:
         self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
         """Wraps each part of a step; the profiler replaces it."""
         self._score: Any = _Scorer(learner)
-        if feed.ranks.size > 1:
+        if feed.ranks.size > 1 and learner.parameters:
             self._score = nn.parallel.DistributedDataParallel(
                 self._score, find_unused_parameters=True
             )

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gpurun.contract.errors import RunError
+from gpurun.contract.errors import Interrupted
 
 Value = TypeVar("Value")
 
@@ -40,42 +40,35 @@ class Ranks:
         # Flags and records travel over gloo, so agreeing never waits for the device.
         both = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{process_group}"
         dist.init_process_group(both)
-        yield
+        try:
+            yield
+        except Interrupted:
+            # torchrun ends every rank once one exits, so all wait until the leader has saved.
+            self.gather(None)
+            raise
         # Not after a failure, when the others may never arrive.
         dist.destroy_process_group()
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            with _noticing_loss():
-                dist.all_reduce(tensor)
+            dist.all_reduce(tensor)
         return tensor
 
     def largest(self, *values: int) -> list[int]:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values)
-        with _noticing_loss():
-            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 
     def gather(self, value: Value) -> list[Value]:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        with _noticing_loss():
-            dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value)
         return values
 
     def share_buffers(self, model: torch.nn.Module) -> None:
         """Each rank's BatchNorm saw other rows; the leader's statistics are the run's."""
         for buffer in model.buffers() if self.size > 1 else ():
-            with _noticing_loss():
-                dist.broadcast(buffer, 0)
-
-
-@contextmanager
-def _noticing_loss() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise RunError(f"another rank has stopped: {str(error).splitlines()[0]}") from error
+            dist.broadcast(buffer, 0)
