@@ -1,4 +1,6 @@
-from pydantic import Field
+import re
+
+from pydantic import Field, field_validator
 
 import gpurun
 
@@ -6,6 +8,22 @@ import gpurun
 class LocalOptions(gpurun.Options):
     jobs: int = Field(1, ge=1, le=256)
     """Worker processes. The cores are divided among them."""
+
+
+class RayOptions(gpurun.Options):
+    address: str
+    """HOST:PORT of a running cluster's head."""
+    jobs: int | None = Field(None, ge=1)
+    """Trials at once. Default: the cluster's GPUs, or else its CPUs."""
+
+    @field_validator("address")
+    @classmethod
+    def _is_host_and_port(cls, address: str) -> str:
+        # Given "local", Ray would start a cluster of its own.
+        found = re.fullmatch(r"(?:[\w.-]+|\[[\w:.]+\]):([0-9]{1,5})", address)
+        if not found or int(found[1]) >= 2**16:
+            raise ValueError("should be HOST:PORT, as `ray start --head` prints it")
+        return address
 
 
 @gpurun.hookimpl
@@ -16,5 +34,11 @@ def gpurun_executors() -> list[gpurun.Component]:
             summary="Worker processes on this machine",
             options=LocalOptions,
             build="gpurun_builtin.executors.local:LocalExecutor",
+        ),
+        gpurun.Component(
+            name="ray",
+            summary="The nodes of a running Ray cluster",
+            options=RayOptions,
+            build="gpurun_builtin.executors.ray:RayExecutor",
         ),
     ]

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gpurun.contract.errors import RunError
 from gpurun.contract.executor import Slot
 from gpurun.experiment.source import Table
+from gpurun.explain import explaining
 from gpurun.store.folder import RunFolder
 from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.worker_host import worker_host
@@ -55,6 +57,8 @@ def pack(root: Path, folders: Iterable[str]) -> dict[str, bytes]:
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in kept}
 
 
+# Here, where the user's frames are known, so that no executor has to word an error.
+@explaining(RunError)
 def work(job: Job, slot: Slot) -> Done:
     host = worker_host(job.runs_dir, slot)
     from gpurun.studies.sweep import trials
@@ -66,4 +70,7 @@ def work(job: Job, slot: Slot) -> Done:
         folder = Path(scratch).resolve()
         RunFolder(folder).write_files(job.parcel)
         value = perform(replace(job, folder=folder), host)
+        for run in (RunFolder(folder / trial.id) for trial in job.trials):
+            if job.folder and run.exists():
+                run.write_record(run.record() | {"path": str(job.folder / run.path.name)})
         return Done(value, pack(folder, (trial.id for trial in job.trials)))
