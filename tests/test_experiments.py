@@ -38,7 +38,7 @@ def test_the_image_experiments(name, folder, lowest, highest):
 @pytest.mark.real_data
 def test_penguins_need_only_a_path_and_a_target():
     dataset = {"name": "csv", "path": real_data.find("penguins.csv"), "target": "species"}
-    result = run({"model": "mlp", "dataset": dataset, "train": {"epochs": 50}})
+    result = run({"model": "mlp", "dataset": dataset, "train": {}})
     assert result.metrics["test_accuracy"] >= 0.95
 
 

@@ -93,13 +93,13 @@ def _options_text(described: dict[str, Any]) -> str:
     rows = [
         (
             o["name"],
-            o["type"],
+            "choice" if " | " in o["type"] else o["type"],
             "required"
             if o["required"]
             else "-"
             if o["default"] is None
             else text.value(o["default"]),
-            o["description"],
+            f"{o['description']} {o['type'] if ' | ' in o['type'] else ''}",
         )
         for o in described["options"]
     ]

@@ -56,9 +56,9 @@ class EarlyStop(Options):
 
 
 class Train(Options):
-    epochs: Count = 5
+    epochs: Count = 10
     """Passes over the training rows."""
-    batch_size: Count = 100
+    batch_size: Count = 32
     """Rows in a batch, over all ranks."""
     shuffle: bool = True
     """Draw a new order of rows each epoch."""
