@@ -1,0 +1,84 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+import tomli
+
+import gpurun
+import real_data
+from gpurun.experiment.resolve import resolve
+from gpurun.experiment.source import open_source
+from gpurun.registry import discover
+from gpurun.studies.sweep.plan import make_plan
+from support import TESTS, cli
+
+ROOT = TESTS.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize("name", ["experiments", "runs", "bench", "sweeps"])
+def test_a_pages_commands_files_and_python_work_in_an_empty_folder(here, name):
+    page = ROOT / "docs" / f"{name}.md"
+    commands = [
+        shlex.split(line, comments=True) for b in blocks(page, "sh") for line in b.splitlines()
+    ]
+    assert commands
+    for program, *arguments in commands:
+        assert program == "gpurun"
+        cli(*arguments)
+    for code in blocks(page, "python"):
+        exec(code, {})
+    for text in blocks(page, "toml"):
+        source = open_source(tomli.loads(text))
+        plan = make_plan(source, {}, {})
+        assert all(resolve(plan.source_for(each), discover()).trains for each in plan.to_check())
+
+
+def test_the_documented_defaults_are_the_defaults():
+    shown = tomli.loads(blocks(ROOT / "docs" / "experiments.md", "toml")[0])
+    least = {key: shown[key] for key in ("name", "model", "dataset")} | {"train": {}}
+    assert resolve(open_source(shown), discover()) == resolve(open_source(least), discover())
+
+
+@pytest.mark.real_data
+def test_the_readmes_example(here):
+    (here / "penguins.csv").write_bytes(real_data.find("penguins.csv").read_bytes())
+    (here / "penguins.toml").write_text(blocks(ROOT / "README.md", "toml")[0])
+    (transcript,) = blocks(ROOT / "README.md", "console")
+    outputs = [
+        cli(*shlex.split(line)).stdout for line in re.findall(r"^\$ gpurun (.*)", transcript, re.M)
+    ]
+    assert outputs[-1].split()[-2] == transcript.split()[-2] == "Gentoo"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_commands_and_flags_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    for command, rest in re.findall(
+        r"(?:^|`|\$ |!)gpurun ([a-z]+)\b([^`\n#|]*)",
+        "\n".join(re.findall(r"```.*?```|`[^`\n]+`", text, re.S)),
+        re.M,
+    ):
+        words = [command, *re.findall(r"^ (experiment|plugin)\b", rest)]
+        usage = cli(*words, "--help").stdout
+        assert all(flag in usage for flag in re.findall(r"(?<= )--[a-z-]+", rest))
+    assert not re.search(
+        r"pip install ['\"]?gpurun(-torch)?\b(?![-/])",
+        text.replace("Never `pip install gpurun`", ""),
+    )
+    assert all(
+        hasattr(gpurun, name) or name == "testing"
+        for name in re.findall(r"`gpurun\.([A-Za-z]+)[`(]", text)
+    )
