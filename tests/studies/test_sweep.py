@@ -151,10 +151,17 @@ def test_a_search_keeps_to_its_ranges_and_budget_and_prunes(here):
     assert result["best"]["settings"]["optimizer.lr"] > 1e-3
 
 
+def test_a_search_tries_no_setting_twice(here):
+    needs_optuna()
+    flags = ["--vary", "optimizer.lr=0.1,0.01,0.001", "--vary", "train.epochs={low=1,high=2}"]
+    trials = cli_json("sweep", write(here, experiment()), *flags, "--trials", 9)["trials"]
+    assert len(trials) == len({repr(trial["settings"]) for trial in trials}) == 6
+
+
 @posix_only
 @pytest.mark.parametrize(
     ("number", "flags"),
-    [(signal.SIGINT, ["--trials", 3]), (signal.SIGKILL, ["--seeds", 4])],
+    [(signal.SIGINT, ["--trials", 2]), (signal.SIGKILL, ["--seeds", 4])],
     ids=["search", "stack"],
 )
 def test_a_stopped_sweep_leaves_no_worker_and_resumes_exactly(here, number, flags):

@@ -266,8 +266,7 @@ class _Assembler:
                 seed=experiment.seed,
                 batch_size=max(settings.batch_size, _DENSE_EVALUATION_ROWS * is_dense),
                 target_shift=(recipe.target_mean or [0.0])[0],
-                draws_at_random=not (is_dense and isinstance(first, TensorSplit))
-                or bool(experiment.metrics),
+                is_plain=is_dense and isinstance(first, TensorSplit) and not experiment.metrics,
             ),
             plateau=(watches := make_watches(experiment, splits, metrics)).get("plateau"),
             early_stop=watches.get("early_stop"),

@@ -1,7 +1,6 @@
 """The forward and backward pass of a stack of layers, written out.
 
-Activations are (features, rows): the products are quickest that way round. A leading dimension,
-where there is one, counts separate models.
+Activations are (rows, features). A leading dimension, where there is one, counts separate models.
 """
 
 import math
@@ -25,69 +24,80 @@ class Linear:
         self.names, self.activations = (layer.weight, layer.bias), layer.activations
         self.weight = parameters[layer.weight].detach()
         self.bias = parameters[layer.bias].detach() if layer.bias else None
-        self._column = None if self.bias is None else self.bias.unsqueeze(-1)
         self._transposed = self.weight.mT
-        self._many = self.weight.ndim == 3
+        self._bias_row = None if self.bias is None else self.bias.unsqueeze(-2)
+        many = self.weight.ndim == 3
+        self._product, self._affine = (
+            (torch.bmm, torch.baddbmm) if many else (torch.mm, torch.addmm)
+        )
+        self._add_product = self.weight.baddbmm_ if many else self.weight.addmm_
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self._column is None:
-            return self.weight @ inputs
-        return (torch.baddbmm if self._many else torch.addmm)(self._column, self.weight, inputs)
+        if self._bias_row is None:
+            return self._product(inputs, self._transposed)
+        return self._affine(self._bias_row, inputs, self._transposed)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return self._transposed @ gradient
+        return self._product(gradient, self.weight)
 
     def store_gradients(self, gradient: Tensor, inputs: Tensor, into: Mapping[str, Tensor]) -> None:
         weight, bias = self.names
-        torch.matmul(gradient, inputs.mT, out=into[weight])
+        self._product(gradient.mT, inputs, out=into[weight])
         if bias:
-            torch.sum(gradient, -1, out=into[bias])
+            torch.sum(gradient, -2, out=into[bias])
 
     def descend(self, gradient: Tensor, inputs: Tensor, lr: float) -> None:
         """Plain SGD, folded into the product, so that no gradient is ever stored."""
-        add_product = self.weight.baddbmm_ if self._many else self.weight.addmm_
-        add_product(gradient, inputs.mT, alpha=-lr)
+        self._add_product(gradient.mT, inputs, alpha=-lr)
         if self.bias is not None:
-            self.bias.add_(gradient.sum(-1), alpha=-lr)
+            self.bias.add_(gradient.sum(-2), alpha=-lr)
+
+    def _biased(self, output: Tensor) -> Tensor:
+        return output if self.bias is None else output.add_(self.bias)
 
 
-class WideLinear(Linear):
-    """For a few rows through a large weight, where BLAS spends its time repacking the weight.
-
-    As a batch of products, each thread streams its own block of the weight.
-    """
-
-    def __init__(self, layer: Layer, parameters: Mapping[str, Tensor], blocks: int) -> None:
-        super().__init__(layer, parameters)
-        self._count = blocks
-        self._blocks = self.weight.unflatten(0, (blocks, -1))
+class LargeLinear(Linear):
+    """The same products with the weight on the left, where BLAS repacks it more cheaply."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.mT.contiguous().expand(self._count, -1, -1)
-        output = torch.bmm(self._blocks, rows.mT).flatten(0, 1)
-        return output if self._column is None else output.add_(self._column)
+        return self._biased(torch.mm(self.weight, inputs.mT).mT)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        pieces = gradient.mT.contiguous().unflatten(1, (self._count, -1)).transpose(0, 1)
-        return torch.bmm(pieces, self._blocks).sum(0).mT
+        return torch.mm(self._transposed, gradient.mT).mT
+
+
+class BlockedLinear(Linear):
+    """For a few rows through a large weight: each thread streams its own block of the weight."""
+
+    def __init__(self, layer: Layer, parameters: Mapping[str, Tensor]) -> None:
+        super().__init__(layer, parameters)
+        self._count = math.gcd(len(self.weight), torch.get_num_threads())
+        self._blocks = self.weight.unflatten(0, (self._count, -1))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        pieces = torch.bmm(inputs.expand(self._count, -1, -1), self._blocks.mT)
+        return self._biased(pieces.transpose(0, 1).flatten(1))
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        pieces = gradient.unflatten(1, (self._count, -1)).transpose(0, 1)
+        return torch.bmm(pieces, self._blocks).sum(0)
 
 
 def linear_for(layer: Layer, parameters: Mapping[str, Tensor], rows: int) -> Linear:
     """Chosen by shape, never by a timing, so that a seed always gives the same bits."""
-    weight = parameters[layer.weight]
-    if weight.is_cpu and rows < _FEW_ROWS and weight.numel() >= _LARGE_WEIGHT:
-        return WideLinear(layer, parameters, math.gcd(len(weight), torch.get_num_threads()))
-    return Linear(layer, parameters)
+    if parameters[layer.weight].numel() < _LARGE_WEIGHT:
+        return Linear(layer, parameters)
+    return (BlockedLinear if rows < _FEW_ROWS else LargeLinear)(layer, parameters)
 
 
 def loss_and_gradient(loss: Loss, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean loss of each model, and its gradient. `target` is (1 or outputs, rows)."""
-    features, rows = output.shape[-2:]
+    """The mean loss of each model, and its gradient. `target` is (rows, 1 or outputs)."""
+    rows, features = output.shape[-2:]
     if loss.name in ("cross-entropy", "nll"):
-        logs, smoothing = output.log_softmax(-2), loss.label_smoothing
+        logs, smoothing = output.log_softmax(-1), loss.label_smoothing
         wanted = torch.full_like(logs, smoothing / features)
-        wanted.scatter_(-2, target, 1 - smoothing + smoothing / features)
-        picked = (logs * wanted) if smoothing else logs.gather(-2, target)
+        wanted.scatter_(-1, target, 1 - smoothing + smoothing / features)
+        picked = (logs * wanted) if smoothing else logs.gather(-1, target)
         return picked.sum((-2, -1)).div_(-rows), logs.exp_().sub_(wanted).div_(rows)
     if loss.name == "bce-with-logits":
         each = F.binary_cross_entropy_with_logits(output, target, reduction="none")

@@ -36,18 +36,18 @@ class Dense:
         self._gradients = None
         if not is_plain_sgd(learner):
             self._gradients = {n: torch.empty_like(p) for n, p in learner.parameters.items()}
-        self._constant = self.columns(0) if feed.is_constant else None
+        self._constant = self.matrices(0) if feed.is_constant else None
 
-    def columns(self, step: int) -> tuple[Tensor, Tensor]:
-        """The step's inputs and target, each with a column for a row."""
+    def matrices(self, step: int) -> tuple[Tensor, Tensor]:
+        """The step's inputs and target, each with its rows flat."""
         (batch,) = self.feed.batches(step)
         inputs, target = parts(batch.data)
         labels = self.learner.objective.task == "classification"
         target = target.to(torch.int64 if labels else inputs.dtype)
-        return inputs.reshape(batch.rows, -1).mT, target.reshape(batch.rows, -1).mT
+        return inputs.reshape(batch.rows, -1), target.reshape(batch.rows, -1)
 
     def step(self, step: int) -> dict[str, Tensor]:
-        inputs, target = self._constant or self.columns(step)
+        inputs, target = self._constant or self.matrices(step)
         lr = self.learner.optimizer.lr
         loss = backpropagate(self._linears, self.loss, inputs, target, self._gradients, lr)
         if self._gradients:

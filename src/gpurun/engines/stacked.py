@@ -78,12 +78,12 @@ class _Stack:
         self._gradients = None
         if not is_plain_sgd(first.learner):
             self._gradients = {name: torch.empty_like(w) for name, w in weights.items()}
-        self._constant = self._columns(0) if first.feed.is_constant else None
+        self._constant = self._matrices(0) if first.feed.is_constant else None
         self._step: int | None = -1
         self._losses: Sequence[Tensor] = ()
 
-    def _columns(self, step: int) -> tuple[Tensor, Tensor]:
-        inputs, targets = zip(*(member.columns(step) for member in self._members), strict=True)
+    def _matrices(self, step: int) -> tuple[Tensor, Tensor]:
+        inputs, targets = zip(*(member.matrices(step) for member in self._members), strict=True)
         return torch.stack(inputs), torch.stack(targets)
 
     def losses(self, step: int, asking: Learner) -> Sequence[Tensor]:
@@ -92,7 +92,7 @@ class _Stack:
                 raise RunError("the shared step failed in another seed's turn")
             self._step, optimizer = None, self._optimizer
             optimizer.follow(asking.schedule, step)
-            inputs, target = self._constant or self._columns(step)
+            inputs, target = self._constant or self._matrices(step)
             loss = self._members[0].loss
             losses = backpropagate(
                 self._linears, loss, inputs, target, self._gradients, optimizer.lr

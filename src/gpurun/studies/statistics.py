@@ -1,6 +1,8 @@
 """95% intervals from Student's t. Each is None where there are too few samples for one."""
 
+import importlib
 import math
+import threading
 from collections.abc import Sequence
 from statistics import fmean, variance
 
@@ -9,6 +11,11 @@ Interval = tuple[float, float]
 # Two processes differ a little for their whole lives, by where their memory lies. Repeating a
 # timing cannot average that out, so a ratio's interval is widened by this share.
 PROCESS_NOISE = 0.03
+
+
+def preload() -> None:
+    """Imports SciPy in the background, for a caller that is about to wait anyway."""
+    threading.Thread(target=importlib.import_module, args=("scipy.special",)).start()
 
 
 def _around(centre: float, squared_error: float, freedom: float) -> Interval:

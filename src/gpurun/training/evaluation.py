@@ -49,16 +49,16 @@ class Evaluator:
     seed: int
     batch_size: int
     target_shift: float = 0.0
-    draws_at_random: bool = True
-    """False where neither the model nor the data can, which spares reseeding."""
+    is_plain: bool = False
+    """Nothing draws at random or has a training mode, which spares small models the switching."""
 
     def __call__(self, split: Split) -> Evaluation:
+        if self.is_plain:
+            return self._score(split)
         model = self.learner.model
         self.feed.ranks.share_buffers(model)
         model.eval()
         try:
-            if not self.draws_at_random:
-                return self._score(split)
             # Its own stream, so that how often a run is evaluated never changes its training.
             with self.generators.preserved():
                 self.generators.seed(randomness.derive(self.seed, "evaluation"))

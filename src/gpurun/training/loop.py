@@ -70,18 +70,20 @@ def fit(training: Training) -> Iterator[Event]:
     """Trains from wherever the progress stands. To stop early, stop iterating."""
     learner, progress, ledger = training.learner, training.progress, training.ledger
     per_epoch, log_every = training.feed.steps_per_epoch, training.settings.log_every_steps
-    total_steps = training.total_steps
+    total_steps, step = training.total_steps, training.engine.step
+    watched = training.plateau or training.early_stop
+    scored_every = per_epoch * (1 if watched else training.settings.evaluate_every_epochs)
     learner.model.train()
     while progress.step < total_steps and not progress.stopped_by:
         learner.begin(progress.step)
-        ledger.add(training.engine.step(progress.step), progress)
+        ledger.add(step(progress.step), progress)
         epoch = (progress.step - 1) // per_epoch + 1
         metrics: Metrics = {}
         if progress.step % log_every == 0:
             ledger.settle(progress)
             metrics = means("recent", progress.recent) | {"lr": learner.optimizer.lr}
             progress.recent = {}
-        if progress.step % per_epoch == 0:
+        if progress.step % scored_every == 0 or progress.step == total_steps:
             metrics |= _end_epoch(training, epoch)
         yield Event(progress.step, epoch, metrics)
 
@@ -89,8 +91,6 @@ def fit(training: Training) -> Iterator[Event]:
 def _end_epoch(training: Training, epoch: int) -> Metrics:
     progress, plateau, early_stop = training.progress, training.plateau, training.early_stop
     due = epoch % training.settings.evaluate_every_epochs == 0 or epoch == training.epochs
-    if not (due or plateau or early_stop):
-        return {}
     training.ledger.settle(progress)
     metrics = means("train", progress.epoch) | score(training, with_test=due)
     progress.metrics = metrics

@@ -57,10 +57,11 @@ class Ledger:
             return
         stacked = torch.stack([value for scalars in unread for value in scalars.values()])
         values = iter(self._feed.ranks.sum(stacked).tolist())
+        per_epoch, usual, last = self._feed.steps_per_epoch, self._feed.rows(0), self._feed.rows(-1)
         for step, scalars in enumerate(unread, progress.step - len(unread)):
-            if step % self._feed.steps_per_epoch == 0:
+            if step % per_epoch == 0:
                 progress.epoch = {}
-            rows = self._feed.rows(step)
+            rows = usual if (step + 1) % per_epoch else last
             for name in scalars:
                 value = next(values)
                 if name == "loss" and not math.isfinite(value):

@@ -19,6 +19,7 @@ from gpurun.host import Host
 from gpurun.runner.single import how_to_resume
 from gpurun.store import catalog, files, locks, provenance
 from gpurun.store.folder import Record, RunFolder
+from gpurun.studies import statistics
 from gpurun.studies.sweep import jobs
 from gpurun.studies.sweep.book import ENDED, Book
 from gpurun.studies.sweep.jobs import Job, Trial
@@ -33,6 +34,7 @@ def start(plan: Plan, host: Host, dry_run: bool = False) -> Record:
     if plan.budget:
         require("optuna", "a search")
     plan, name, code = _resolve_all(plan, host)
+    statistics.preload()
     with _executor(plan, host) as executor, ExitStack() as cleanup:
         checks = _check_all(plan, code, executor, host)
         record = _new_record(plan, name, checks)
@@ -161,7 +163,7 @@ class _Conductor:
         try:
             book.save()
             self.host.observer.note(
-                f"{record['id']}: {total:,} trials, ranked by {record['metric']}"
+                f"{record['id']}: {total:,} trial{'s' * (total > 1)}, ranked by {record['metric']}"
             )
             for outcome in self.executor.run(jobs.work, self.jobs()):
                 rows = self.take_in(outcome)

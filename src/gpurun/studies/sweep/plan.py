@@ -84,7 +84,9 @@ def make_plan(source: Source, vary: Mapping[str, list[Any]], executor: Table) ->
     assert options
     if options.trials and not space:
         raise InputError("a search needs something to vary: give --vary or keys in [sweep]")
-    count = options.seeds * (options.trials or math.prod(map(len, space.values())))
+    distinct = math.prod(map(_choices, space.values()))
+    budget = options.trials and int(min(options.trials, distinct))
+    count = options.seeds * (budget or distinct)
     if count > MAX_TRIALS:
         raise InputError(
             f"that is {count:,} trials, and a sweep has at most {MAX_TRIALS:,}. "
@@ -96,10 +98,17 @@ def make_plan(source: Source, vary: Mapping[str, list[Any]], executor: Table) ->
         folders=folders,
         seeds=options.seeds,
         metric=options.metric,
-        budget=options.trials,
+        budget=budget,
         prune=options.prune,
         executor=executor,
     )
+
+
+def _choices(values: Any) -> float:
+    if isinstance(values, list):
+        return len(values)
+    whole = isinstance(values["low"], int) and isinstance(values["high"], int)
+    return values["high"] - values["low"] + 1 if whole else math.inf
 
 
 def _is_range(value: Any) -> bool:

@@ -9,6 +9,8 @@ from gpurun.contract.errors import require
 from gpurun.experiment.source import Table
 from gpurun.studies.sweep.plan import Plan
 
+_DRAWS = 200
+
 
 class Search:
     def __init__(self, plan: Plan, metric: str, direction: str, tried: int) -> None:
@@ -22,6 +24,8 @@ class Search:
             sampler=optuna.samplers.TPESampler(seed=(plan.first_seed + tried) % 2**32),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=4),
         )
+        self._fallback = optuna.samplers.RandomSampler(seed=(plan.first_seed + tried) % 2**32)
+        self._tried: list[Table] = []
         self._open: dict[int, Any] = {}
 
     def _distribution(self, values: Any) -> Any:
@@ -41,7 +45,17 @@ class Search:
                     for k, v in fixed.items()
                 }
             )
-        trial = self._open[index] = self._study.ask(self._space)
+        trial, sampler = self._study.ask(self._space), self._study.sampler
+        # TPE returns to settings that did well, which with the same seeds would teach nothing.
+        self._study.sampler = self._fallback
+        for _ in range(_DRAWS if fixed is None else 0):
+            if trial.params not in self._tried:
+                break
+            self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)
+            trial = self._study.ask(self._space)
+        self._study.sampler = sampler
+        self._tried.append(trial.params)
+        self._open[index] = trial
         return {
             k: space[k][v] if isinstance(space[k], list) else v for k, v in trial.params.items()
         }
