@@ -313,3 +313,32 @@ def test_in_a_browser(runs, browser):
     fetched = {r["request"]["url"] for r in requests if r["documentURL"] == address}
     assert {url for url in fetched if not url.startswith("data:")} == {address}
     assert not [entry for entry in browser.get_log("browser") if entry["source"] == "security"]
+
+
+RANKING = """
+const table = document.querySelector(".sweep .scroll"), range = document.createRange();
+const texts = document.createTreeWalker(table, NodeFilter.SHOW_TEXT), split = [];
+while (texts.nextNode()) {
+  for (const number of texts.currentNode.data.matchAll(/\\d[\\d.,e-]*\\d/g)) {
+    range.setStart(texts.currentNode, number.index);
+    range.setEnd(texts.currentNode, number.index + number[0].length);
+    if (range.getClientRects().length > 1) split.push(number[0]);
+  }
+}
+return {split, hidden: table.scrollWidth - table.clientWidth};
+"""
+
+
+@pytest.mark.system
+def test_a_ranking_shows_whole_numbers_and_all_columns(runs, browser):
+    groups = [
+        group("", values, interval) | {"settings": {"optimizer.lr": lr, "model.widths": [32, 32]}}
+        for lr, values, interval in [(0.001, [270.1, 280.3], [249.2, 301.2]), (1e9, [], None)]
+    ]
+    edit(runs / "sweep/sweep.json", groups=groups)
+    report(runs, "sweep")
+    for width in (1280, 900, 700, 375):
+        screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        browser.get((runs.parent / "out.html").as_uri())
+        assert browser.execute_script(RANKING) == {"split": [], "hidden": 0}, width

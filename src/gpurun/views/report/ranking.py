@@ -1,5 +1,6 @@
 """A sweep's settings, best first, with their means, intervals and seeds."""
 
+import re
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,8 @@ def section(record: Record) -> dict[str, Any]:
         | {"rank": rank, "label": text.settings(group["settings"]) or "as in the file"}
         for rank, group in enumerate(groups, 1)
     ]
+    for row in rows:  # A line may end after a space or "=", and never inside a number.
+        row["words"] = re.split(r"(?<=[ =])", row["label"])
     plotted = [row for row in rows if _plottable(row)][:_MAX_PLOTTED]
     counts = Counter(trial["status"] for trial in record["trials"])
     return record | {
