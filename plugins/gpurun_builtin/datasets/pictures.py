@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ SUFFIXES = frozenset(
 )
 # Pillow goes by content, and would hand a misnamed PostScript file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+# MAX_PIXELS decides, and Pillow warns well below it. `catch_warnings` is not safe in threads.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def is_hidden(name: str) -> bool:

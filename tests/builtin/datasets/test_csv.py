@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import gpurun
 import real_data
-from gpurun_builtin.datasets.table import grid, text
+from gpurun_builtin.datasets.table import features, grid, text
 
 seeded = settings(
     derandomize=True,
@@ -83,6 +83,11 @@ DIALECTS = {
     "line break in a cell": CLEAN.replace("Köln", '"Köln\nWest"'),
     "colour codes": CLEAN.replace("dog,,", "\x1b[32mdog\x1b[0m,,"),
     "totals": f"{CLEAN}Total,,-0.25,17700\n",
+    "summaries": f"{CLEAN}Mittelwert,,0,4425\n,,,\nMin.,,-4,950\nMax.,,2,12000\nSumme:,,0,1\n",
+    **{
+        name: "\n".join(map("{},{}".format, [name, 1, 2, "", 4], CLEAN.splitlines()))
+        for name in ("Nr", "Lfd. Nr.", "No", "S.No.", "#")
+    },
     "joined files": "\n".join([HEADER, *LINES[:2], HEADER, *LINES[2:]]),
 }
 
@@ -105,6 +110,7 @@ def test_files_as_people_save_them(load, dialect):
         (CLEAN.replace("950", "9,50"), {}, "line 3 has 5 cells, but line 1 has 4"),
         (CLEAN.replace(",950", ""), {}, "line 3 has 3 cells"),
         (CLEAN.replace("950", '"950'), {}, "line 3: a quote is never closed"),
+        (CLEAN.replace("950", f'"{"x" * 131_073}"'), {}, "line 3.*limit of 131,072 characters"),
         ("kind;x\na;1.234\nb;950\n", {}, r"line 2.*1\.234 or 1234.*dataset\.decimal"),
         ('kind,x\na,"1,234"\nb,950\n', {}, r"line 2.*1234 or 1\.234.*dataset\.decimal"),
         (table(kind="ab" * 6, x=[f"{n} kg" for n in range(12)]), {}, "Remove any unit"),
@@ -146,6 +152,7 @@ def test_what_is_wrong_or_ambiguous_is_named(load, content, options, cause):
         ("kind,x\na,1\nA,2\n", {"case_sensitive": True}, [[1], [2]]),
         ("kind,x,x,y\na,1,?!,5\nb,2,2,6\n", {"ignore": ["x"]}, [[5], [6]]),
         ("kind,id,y\na,1,5\nb,2,6\n", {"features": ["y", "id"]}, [[5, 1], [6, 2]]),
+        ("1,5;2,5\n3,5;4,5\n", {"header": False, "target": "2"}, [[1.5], [3.5]]),
         ("a 1\nb 2\n", {"header": False, "target": "1", "delimiter": " "}, [[1], [2]]),
         ("kind,x\n猫,1\n犬,2\n".encode("shift_jis"), {"encoding": "shift_jis"}, [[1], [2]]),
     ],
@@ -160,6 +167,27 @@ def test_notes_say_what_was_dropped(load):
     assert data.train[0].tolist() == [[n] for n in range(1, 30)]
     notes = "\n".join(data.notes)
     assert "1 row with no 'kind'" in notes and "empty: blank" in notes and "them): name" in notes
+
+
+@pytest.mark.parametrize("form", ["{}00 €", "{}%", "${}", "EUR {}", "{}.5kg", "{}0 m2", "-{} °C"])
+def test_a_few_amounts_of_one_unit_are_refused(load, form):
+    content = table(kind="ab" * 3, x=[*map(form.format, "12312"), ""])
+    with pytest.raises(gpurun.InputError, match=r"line 2, column 'x'.*unit.*dataset\.categories"):
+        load(content)
+    assert load(content, categories=["x"]).train[0].shape == (6, 3)
+    assert len(load(content, target="x").classes) == 3
+
+
+@pytest.mark.parametrize(
+    "labels", ["1st 2nd", "18+ 65+", "Q1 Q2", "1-2 1-3", "4WD none2", "Bo Max"]
+)
+def test_labels_that_resemble_amounts_or_summaries(load, labels):
+    assert load(table(x=labels.split(), kind="ab")).train[0].tolist() == [[1, 0], [0, 1]]
+
+
+def test_dropped_rows_are_not_described(load):
+    data = load("kind,x,y,z\na,1,,\nb,2,3,\n,,,4\n")
+    assert {"Empty number cells: y (1).", "Dropped as empty: z."} <= set(data.notes)
 
 
 def test_numeric_targets(load):
@@ -215,6 +243,37 @@ def test_predict_keeps_a_row_of_empty_cells_in_its_place(load, read, write):
     assert "line 3" in rows.notes[0]
 
 
+def test_predict_prefers_the_training_dialect(load, read, write):
+    named = load("x;kind\n1,5;a\n2.000;b\n")
+    assert read("csv", named, write("x\n50,5\n1.250\n")).inputs.tolist() == [[50.5], [1250]]
+    unnamed = load("1,5;a\n2,5;b\n", header=False, target="2")
+    assert read("csv", unnamed, write("50,5\n")).inputs.tolist() == [[50.5]]
+
+
+@pytest.mark.parametrize(
+    "content", ["x,y\n1,2,3\n", "x:y\n1:2\n", "1,2\n3,4\n", "x,x,y\n1,2,3\n", b"x,y\n\x81,1\n"]
+)
+def test_predict_advises_no_option(load, read, write, content):
+    with pytest.raises(gpurun.InputError, match=r"table\.csv") as caught:
+        read("csv", load("kind,x,y\na,1,2\nb,3,4\n"), write(content))
+    assert "dataset." not in str(caught.value)
+
+
+def test_predict_notes_numbers_far_from_the_training_rows(load, read):
+    data = load("kind;mass;x\na;950;0,5\nb;6.300;1\n;99.000;1\n")
+    assert read("csv", data, ["4.950", "1"]).notes == [
+        "--values, column 'mass': 4.95 is far outside the training rows' range, 950 to 6300."
+    ]
+    for mass, is_far in {
+        "9000": True,
+        "-2000": True,
+        "7000": False,
+        "500": False,
+        "": False,
+    }.items():
+        assert bool(read("csv", data, [mass, "1"]).notes) == is_far
+
+
 def test_predict_without_a_header(load, read, write):
     data = load("a,1,2\nb,3,4\n", header=False, target="1")
     rows = read("csv", data, write("a,1,2\n", "all.csv"), write("5,6\n", "inputs.csv"))
@@ -223,12 +282,25 @@ def test_predict_without_a_header(load, read, write):
 
 @pytest.mark.parametrize(
     ("module", "limit"),
-    [(text, "MAX_BYTES"), (text, "MAX_LINES"), (grid, "MAX_COLUMNS"), (grid, "MAX_CELLS")],
+    [
+        (text, "MAX_BYTES"),
+        (text, "MAX_LINES"),
+        (grid, "MAX_COLUMNS"),
+        (grid, "MAX_CELLS"),
+        (text, "MAX_CELLS"),
+        (features, "MAX_CELLS"),
+    ],
 )
 def test_limits(load, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 3)
     with pytest.raises(gpurun.InputError, match="over the limit of 3 "):
         load(CLEAN)
+
+
+def test_the_limit_on_inputs_counts_all_splits(load, monkeypatch):
+    monkeypatch.setattr(features, "MAX_CELLS", 9)
+    with pytest.raises(gpurun.InputError, match="10 rows of 1 inputs"):
+        load(table(kind="ab" * 5, x=range(10)), test_fraction=0.2)
 
 
 def test_a_gzip_bomb_is_refused(load, monkeypatch):

@@ -21,7 +21,8 @@ MAX_CATEGORIES = 1000
 _FEW_CATEGORIES = 20
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 _IDENTIFIER = re.compile(
-    r"(?i:(.*[ _.-])?id|index|row([ _]?(id|names?|number))?|no\.?|#)|.*[a-z]I[dD]"
+    r"(?i:(.*[ _.-])?(id|no\.?|n[°º]|#)|.*(nr\.?|nummer)|index|num(ber)?"
+    r"|row[ _]?(id|names?|number)?)|.*[a-z]I[dD]"
 )
 
 
@@ -43,28 +44,29 @@ def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
         notes.append(f"Classes of one row: {wording.some([goal.classes[i] for i in lone], 5)}.")
     parts = hold_out(targets, 0 if options.test_path else options.test_fraction, context, notes)
 
+    train_rows = rows[parts["train"]]
     used, described = [], []
     for index in candidates:
         column = columns[index]
-        categorical = index in as_text or not column.is_numeric
-        why = _why_useless(column, categorical, index in as_text, options)
+        categorical = index in as_text or not (column.is_numeric or column.has_unit)
+        why = _why_useless(column, rows, categorical, index in as_text, options)
         labels = None
         if categorical and not why:
-            train_rows = rows[parts["train"]]
             labels = features.fit_labels(column, train_rows, options.case_sensitive, notes)
             why = None if labels else "empty"
         if why:
             dropped[why].append(column.name)
         else:
             used.append(column)
-            described.append({"name": column.name, "categories": labels})
+            span = None if categorical else features.fit_range(column.values[train_rows])
+            described.append({"name": column.name, "categories": labels, "range": span})
     dropped_notes = [f"Dropped as {why}: {wording.some(names)}." for why, names in dropped.items()]
     if not used:
         raise gpurun.InputError(
             " ".join([f"{grid.origin} has no input columns (dataset.features).", *dropped_notes])
         )
     numeric = [c for c, f in zip(used, described, strict=True) if f["categories"] is None]
-    notes += _summary(numeric, described) + dropped_notes
+    notes += _summary(numeric, rows, described) + dropped_notes
 
     state = {
         "features": described,
@@ -129,11 +131,12 @@ def _candidates(
 
 
 def _why_useless(
-    column: Column, categorical: bool, forced: bool, options: CsvOptions
+    column: Column, rows: Array, categorical: bool, forced: bool, options: CsvOptions
 ) -> str | None:
     if not categorical:
-        values = column.numbers()
-        if np.isnan(values).all():
+        values = column.numbers()[rows]
+        values = values[~np.isnan(values)]
+        if not len(values):
             return "empty"
         named_so = not options.features and _IDENTIFIER.fullmatch(column.name)
         distinct = named_so and len(np.unique(values)) == len(values) and not (values % 1).any()
@@ -150,8 +153,10 @@ def _why_useless(
     return "names, dates or free text (dataset.categories keeps them)"
 
 
-def _summary(numeric: Sequence[Column], described: Sequence[features.State]) -> list[str]:
-    gaps = {column.name: int(np.isnan(column.values).sum()) for column in numeric}
+def _summary(
+    numeric: Sequence[Column], rows: Array, described: Sequence[features.State]
+) -> list[str]:
+    gaps = {column.name: int(np.isnan(column.values[rows]).sum()) for column in numeric}
     lists = {
         "Numbers": list(gaps),
         "Categories": [

@@ -53,6 +53,12 @@ class Column:
     def name(self) -> str:
         return self.grid.names[self.index]
 
+    @property
+    def has_unit(self) -> bool:
+        """Whether it holds amounts of one unit, however few."""
+        words = [self.texts[code] for code in np.flatnonzero(self.is_word)]
+        return sum(map(bool, self.texts)) > 1 and numerals.share_a_unit(words)
+
     def numbers(self, advise: bool = True) -> Array:
         """`advise` names the options that would help, which `predict` does not have."""
         if self.is_word.any():

@@ -11,10 +11,12 @@ import gpurun
 from gpurun_builtin.datasets import wording
 from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
-from gpurun_builtin.datasets.table.grid import MAX_CELLS, Grid
+from gpurun_builtin.datasets.table.grid import Grid
+from gpurun_builtin.datasets.table.text import MAX_CELLS
 
 State = Mapping[str, Any]
-"""JSON. Its "features" are each a "name" with "categories", which are None for numbers."""
+"""JSON. Its "features" are each a "name" with "categories", which are None for numbers,
+and the "range" of the training rows' numbers."""
 
 
 def label_key(label: str, case_sensitive: bool) -> str:
@@ -36,6 +38,11 @@ def fit_labels(
     if merged and notes is not None:
         notes.append(f"In {column.name!r}, {wording.some(merged, 3)} (see dataset.case_sensitive).")
     return [max(group, key=group.__getitem__) for _, group in sorted(spellings.items())]
+
+
+def fit_range(values: Array) -> list[float] | None:
+    values = values[~np.isnan(values)]
+    return [float(values.min()), float(values.max())] if len(values) else None
 
 
 def label_codes(column: Column, labels: Sequence[str], case_sensitive: bool) -> Array:
@@ -65,9 +72,10 @@ def read_like_training(
 def encode(columns: Sequence[Column], rows: Array, state: State, notes: list[str]) -> Array:
     """Numbers as they are, with NaN for empty cells, and categories one-hot."""
     widths = [1 if f["categories"] is None else len(f["categories"]) for f in state["features"]]
-    if len(rows) * sum(widths) > MAX_CELLS:
+    grid = columns[0].grid
+    if len(grid.rows) * sum(widths) > MAX_CELLS:  # All splits are in memory together.
         raise gpurun.InputError(
-            f"{columns[0].grid.origin}: {len(rows):,} rows of {sum(widths):,} inputs are over the "
+            f"{grid.origin}: {len(grid.rows):,} rows of {sum(widths):,} inputs are over the "
             f"limit of {MAX_CELLS:,} values. Leave columns out with dataset.ignore."
         )
     # Filled a column at a time, which is several times faster along the first axis.

@@ -13,13 +13,15 @@ from pathlib import Path
 
 import gpurun
 from gpurun_builtin.datasets import wording
-from gpurun_builtin.datasets.table.text import SEPARATOR, read_lines
+from gpurun_builtin.datasets.table.text import DELIMITERS, MAX_CELLS, SEPARATOR, read_lines
 
 MAX_COLUMNS = 100_000
-MAX_CELLS = 1_000_000_000
-_DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 50
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
+_SUMMARY = re.compile(
+    r"(grand |sub)?totals?|sum|average|avg|mean|median|count|std|stdev|standard deviation|min|max"
+    r"|minimum|maximum|(gesamt|zwischen)?summe|(ins)?gesamt|(gesamt)?ergebnis|mittelwert"
+    r"|durchschnitt|anzahl|standardabweichung|somme|moyenne|suma|promedio|totale|totaal|gemiddelde"
+)
 _Record = tuple[int, str]
 """A row's first line number, and its cells joined by SEPARATOR."""
 
@@ -85,7 +87,7 @@ def read_grid(
     one unless the first row is all numbers."""
     lines = read_lines(path, encoding, notes)
     keys = {name_key(name) for name in expected} if header else set()
-    delimiter, first_line = _find_start(path, lines, keys, delimiter or _DELIMITERS)
+    delimiter, first_line = _find_start(path, lines, keys, delimiter or DELIMITERS)
     records = _records(path, lines, delimiter)
     above = []
     for first in filter(_is_filled, records):
@@ -112,8 +114,8 @@ def read_grid(
         body.pop()
     if not keep_empty_rows:
         body = list(filter(_is_filled, body))
-    if _ends_with_total(body):
-        notes.append(f"Skipped line {body.pop()[0]} of {path.name}, a row of totals.")
+    if summaries := _pop_summaries(body):
+        notes.append(f"Skipped as totals or averages: {path.name}, line {wording.some(summaries)}.")
     if not body:
         raise gpurun.InputError(f"{path} has no rows below its header, line {first[0]}.")
     if len(body) * len(names) > MAX_CELLS:
@@ -138,9 +140,14 @@ def _records(path: Path, lines: list[str], delimiter: str) -> Iterator[_Record]:
                 if not strict and reader.line_num > 1:
                     raise csv.Error("a quoted cell runs past the end of the line")
             except csv.Error as error:
+                cause = (
+                    f"a quoted cell is over the limit of {csv.field_size_limit():,} characters, "
+                    "or its quote is never closed"
+                    if "field limit" in str(error)
+                    else f"a quote is never closed ({error})"
+                )
                 raise gpurun.InputError(
-                    f"{path}, line {number}: a quote is never closed, or a cell is too long "
-                    f'({error}). Inside a quoted cell, write a quote as "".'
+                    f'{path}, line {number}: {cause}. Inside a quoted cell, write a quote as "".'
                 ) from error
         else:
             row = line.replace(delimiter, SEPARATOR)
@@ -154,7 +161,7 @@ def _is_filled(record: _Record) -> bool:
 
 def _find_start(path: Path, lines: list[str], keys: set[str], delimiters: str) -> tuple[str, int]:
     """The delimiter, and the header's line."""
-    best, best_score = (delimiters[0], 0), (0, False, 0.0, 0)
+    best, best_score = (delimiters[0], 0), (0, False, 0.0, False, 0)
     for delimiter in delimiters:
         head: list[_Record] = []
         with contextlib.suppress(gpurun.InputError):  # Quotes may pair up only for the right one.
@@ -168,7 +175,9 @@ def _find_start(path: Path, lines: list[str], keys: set[str], delimiters: str) -
             matches = len(keys.intersection(map(name_key, cells))) if keys else 0
             # With no name to go by, the right delimiter is the one that cuts all rows alike.
             agreement = 0.0 if matches else widths[len(cells)] / len(head)
-            score = (matches, filled > 0, agreement, filled)
+            # Decimal commas can cut all rows alike too.
+            beats_comma = not keys and filled > 0 and delimiter in ";\t"
+            score = (matches, filled > 0, agreement, beats_comma, filled)
             if score > best_score:
                 best, best_score = (delimiter, line), score
             if not keys:
@@ -176,13 +185,28 @@ def _find_start(path: Path, lines: list[str], keys: set[str], delimiters: str) -
     return best
 
 
-def _ends_with_total(body: list[_Record]) -> bool:
-    if not body:
-        return False
-    column, word = next((i, c) for i, c in enumerate(body[-1][1].split(SEPARATOR)) if c.strip())
-    return _TOTAL.fullmatch(word.strip()) is not None and not any(
-        row.split(SEPARATOR, column + 1)[column : column + 1] == [word] for _, row in body[:-1]
-    )
+def _pop_summaries(body: list[_Record]) -> list[int]:
+    """Removes the closing rows that sum up the others, and gives their lines."""
+    found: list[tuple[int, str]] = []
+    for place in reversed(range(len(body))):
+        if not _is_filled(body[place]):
+            continue
+        column, cell = next(
+            (i, c) for i, c in enumerate(body[place][1].split(SEPARATOR)) if c.strip()
+        )
+        word = cell.strip().rstrip(".:").casefold()
+        if not _SUMMARY.fullmatch(word) or any(
+            row.split(SEPARATOR, column + 1)[column : column + 1] == [cell]
+            for _, row in body[:place]
+        ):
+            break
+        found.append((place, word))
+    if found and found[-1][1] == "max" and all(word != "min" for _, word in found):
+        found.pop()  # Max is also a name.
+    lines = [body[place][0] for place, _ in reversed(found)]
+    while found and body and (len(body) > found[-1][0] or not _is_filled(body[-1])):
+        body.pop()
+    return lines
 
 
 def _fit_width(path: Path, record: _Record, width: int, header_line: int, delimiter: str) -> str:
@@ -198,5 +222,5 @@ def _fit_width(path: Path, record: _Record, width: int, header_line: int, delimi
     advice = f"Put quotes round a cell that holds {delimiter!r}" if count > width else "Complete it"
     raise gpurun.InputError(
         f"{path}, line {line} has {wording.counted(count, 'cell')}, but line {header_line} has "
-        f"{width}. {advice}, remove the line, or set dataset.delimiter."
+        f"{width}. {advice} or remove the line, or set dataset.delimiter."
     )

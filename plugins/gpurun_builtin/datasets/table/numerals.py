@@ -14,7 +14,10 @@ _PLAIN_CHARACTERS = {
     0x2212: ord("-"),
     0x2019: ord("'"),
 }
-_WITH_UNIT = re.compile(r"[-(]?[$€£¥₹] ?-?\d[\d.,' ]*\)?|[-+]?\d[\d.,' ]*[^\d\s.,' ][^\d\s]{0,7}")
+_WITH_UNIT = re.compile(
+    r"[-(]?([$€£¥₹]|EUR|USD|GBP|CHF) ?-?\d[\d.,' ]*\)?"
+    r"|[-+]?\d[\d.,' ]*([^\d\s.,' ][^\d\s]{0,11}|[ck]?m[23])"
+)
 
 
 def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
@@ -47,6 +50,14 @@ def parse(texts: Sequence[str], decimal: str) -> Array:
 def has_unit(text: str) -> bool:
     """Such as "$5", "12%" or "3.5 kg"."""
     return _WITH_UNIT.fullmatch(text) is not None
+
+
+def share_a_unit(texts: Sequence[str]) -> bool:
+    """Such as "5 kg" and "12kg", but not "1st" and "2nd", or "18+" and "65+"."""
+    if not all(map(has_unit, texts)):
+        return False
+    units = {re.sub(r"[-+()\d.,' ]", "", text).casefold() for text in texts}
+    return len(units) == 1 and "" not in units
 
 
 def could_be_thousands(values: Array) -> bool:

@@ -1,6 +1,8 @@
 """Tables and `--values` as inputs for `predict`."""
 
-from collections.abc import Sequence
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +12,25 @@ import gpurun
 from gpurun_builtin.datasets import wording
 from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table import features
-from gpurun_builtin.datasets.table.columns import Notation, read_columns
+from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
 from gpurun_builtin.datasets.table.grid import Grid, read_grid
-from gpurun_builtin.datasets.table.text import SEPARATOR
+from gpurun_builtin.datasets.table.text import DELIMITERS, SEPARATOR
+
+_OPTION_ADVICE = re.compile(
+    r"(, or|[:.?]) [A-Za-z ,]+ dataset\.(delimiter|encoding|header|ignore)\b.*"
+)
 
 
+@contextlib.contextmanager
+def _without_options() -> Iterator[None]:
+    """The reader's errors end by naming an option, and `predict` can set none."""
+    try:
+        yield
+    except gpurun.InputError as error:
+        raise gpurun.InputError(_OPTION_ADVICE.sub(".", str(error))) from error
+
+
+@_without_options()
 def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun.Rows:
     if not inputs:
         raise gpurun.InputError("There is nothing to predict: give a CSV file or --values.")
@@ -30,9 +46,13 @@ def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun
             names.append(",".join(item))
         columns = features.read_like_training(grid, state["features"], state, "The model's inputs")
         blocks.append(features.encode(columns, np.arange(len(grid.rows)), state, notes))
+        for column, feature in zip(columns, state["features"], strict=True):
+            if span := feature.get("range"):
+                notes += _far_outside(column, *span)
     return gpurun.Rows(inputs=torch.from_numpy(np.concatenate(blocks)), names=names, notes=notes)
 
 
+@_without_options()
 def read_matrix(path: Path, width: int, notes: list[str]) -> tuple[Array, list[str]]:
     """A table of `width` numbers a row, with or without a header, and its rows' names."""
     grid = read_grid(path, (), notes, header=None)
@@ -45,6 +65,20 @@ def read_matrix(path: Path, width: int, notes: list[str]) -> tuple[Array, list[s
     if len(empty := np.argwhere(np.isnan(matrix))):
         raise gpurun.InputError(f"{grid.place(*empty[0])} is empty.")
     return matrix, _row_names(grid)
+
+
+def _far_outside(column: Column, low: float, high: float) -> list[str]:
+    values, margin = column.values.astype(np.float64), high / 2 - low / 2
+    # Thousands that were read as decimals land near zero, which a wide range's margin covers.
+    tiny = (values != 0) & (np.abs(values) < max(low, -high) / 10)
+    far = np.flatnonzero((values < low - margin) | (values > high + margin) | tiny)
+    if not far.size:
+        return []
+    more = f", as in {wording.counted(far.size - 1, 'more row')}" if far.size > 1 else ""
+    return [
+        f"{column.grid.place(far[0], column.index)}: {values[far[0]]:.12g} is far outside the "
+        f"training rows' range, {low:.12g} to {high:.12g}{more}."
+    ]
 
 
 def _row_names(grid: Grid) -> list[str]:
@@ -61,13 +95,29 @@ def _values_grid(cells: Sequence[str], expected: list[str]) -> Grid:
 
 
 def _file_grid(path: Path, expected: list[str], state: features.State, notes: list[str]) -> Grid:
-    usual = state["delimiter"] in ",;\t|"
+    """In the training file's dialect if that gives the inputs, and otherwise in its own."""
+    own_notes: list[str] = []
+    try:
+        grid = _grid(path, expected, state, state["delimiter"], own_notes)
+        for name in expected:
+            grid.find(name, "The model's inputs")
+    except gpurun.InputError:
+        if state["delimiter"] not in DELIMITERS:
+            raise
+        return _grid(path, expected, state, None, notes)
+    notes += own_notes
+    return grid
+
+
+def _grid(
+    path: Path, expected: list[str], state: features.State, delimiter: str | None, notes: list[str]
+) -> Grid:
     grid = read_grid(
         path,
         expected,
         notes,
         header=state["columns"] is None,
-        delimiter=None if usual else state["delimiter"],
+        delimiter=delimiter,
         encoding=state["encoding"],
         keep_empty_rows=True,  # So that predictions line up with the table's rows.
     )

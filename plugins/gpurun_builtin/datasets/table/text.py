@@ -1,7 +1,6 @@
 """A table's file as lines of text, whatever its encoding and line ends."""
 
 import codecs
-import itertools
 import re
 from pathlib import Path
 
@@ -10,6 +9,8 @@ from gpurun_builtin.datasets import files
 
 MAX_BYTES = 2 * files.GIB
 MAX_LINES = 20_000_000
+MAX_CELLS = 1_000_000_000
+DELIMITERS = ",;\t|"
 SEPARATOR = "\x1f"
 """Never in the lines, so it can stand between cells without quoting."""
 
@@ -43,11 +44,21 @@ def read_lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
 
 
 def _read_bytes(path: Path) -> bytes:
-    files.require_file(path)
-    # Measured before it is kept, so that a gzip bomb takes no memory.
-    sizes = itertools.accumulate(map(len, files.chunks(path)))
-    if path.stat().st_size > MAX_BYTES or any(size > MAX_BYTES for size in sizes):
-        raise gpurun.InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes of text.")
+    # Measured before it is kept, so that what is over a limit takes no memory.
+    size = 0
+    for chunk in files.chunks(path):
+        size += len(chunk)
+        if max(size, path.stat().st_size) > MAX_BYTES:
+            raise gpurun.InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes of text.")
+    if size > MAX_CELLS:
+        lines = cells = 0
+        for chunk in files.chunks(path):
+            lines += chunk.count(b"\n")
+            cells += max(map(chunk.count, DELIMITERS.encode()))
+        if lines > MAX_LINES:
+            raise gpurun.InputError(f"{path} is over the limit of {MAX_LINES:,} lines.")
+        if lines + cells > MAX_CELLS:
+            raise gpurun.InputError(f"{path} is over the limit of {MAX_CELLS:,} cells.")
     return b"".join(files.chunks(path))
 
 
