@@ -246,6 +246,8 @@ def test_predict_keeps_a_row_of_empty_cells_in_its_place(load, read, write):
 def test_predict_prefers_the_training_dialect(load, read, write):
     named = load("x;kind\n1,5;a\n2.000;b\n")
     assert read("csv", named, write("x\n50,5\n1.250\n")).inputs.tolist() == [[50.5], [1250]]
+    with pytest.raises(gpurun.InputError, match="no column 'y'"):
+        read("csv", load("x;y;kind\n1,5;1;a\n2;2;b\n"), write("x\n50,5\n"))
     unnamed = load("1,5;a\n2,5;b\n", header=False, target="2")
     assert read("csv", unnamed, write("50,5\n")).inputs.tolist() == [[50.5]]
 

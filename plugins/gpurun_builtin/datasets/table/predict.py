@@ -13,7 +13,7 @@ from gpurun_builtin.datasets import wording
 from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table import features
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
-from gpurun_builtin.datasets.table.grid import Grid, read_grid
+from gpurun_builtin.datasets.table.grid import Grid, name_key, read_grid
 from gpurun_builtin.datasets.table.text import DELIMITERS, SEPARATOR
 
 _OPTION_ADVICE = re.compile(
@@ -95,18 +95,16 @@ def _values_grid(cells: Sequence[str], expected: list[str]) -> Grid:
 
 
 def _file_grid(path: Path, expected: list[str], state: features.State, notes: list[str]) -> Grid:
-    """In the training file's dialect if that gives the inputs, and otherwise in its own."""
+    """In the training file's dialect if that finds an input, and otherwise in its own."""
+    if state["delimiter"] not in DELIMITERS:
+        return _grid(path, expected, state, state["delimiter"], notes)
     own_notes: list[str] = []
-    try:
+    with contextlib.suppress(gpurun.InputError):
         grid = _grid(path, expected, state, state["delimiter"], own_notes)
-        for name in expected:
-            grid.find(name, "The model's inputs")
-    except gpurun.InputError:
-        if state["delimiter"] not in DELIMITERS:
-            raise
-        return _grid(path, expected, state, None, notes)
-    notes += own_notes
-    return grid
+        if set(map(name_key, expected)).intersection(map(name_key, grid.names)):
+            notes += own_notes
+            return grid
+    return _grid(path, expected, state, None, notes)
 
 
 def _grid(
