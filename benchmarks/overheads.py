@@ -14,9 +14,9 @@ from timing import EXPERIMENTS, GPURUN, HERE, in_turns, median, timed
 def recording_share():
     """Everything in a run of mnist.toml that is neither building it nor inside the loop."""
     import gpurun
-    from gpurun.runner import driver, opening
+    from gpurun.runner import driver, starting
 
-    working, fit, assemble = [], driver.fit, opening.assemble_from_start
+    working, fit, assemble = [], driver.fit, starting.assemble_from_start
 
     def counted(function, *arguments):
         began = time.perf_counter()
@@ -25,7 +25,7 @@ def recording_share():
         return result
 
     driver.fit = lambda training: iter(lambda loop=fit(training): counted(next, loop, None), None)  # noqa: B008
-    opening.assemble_from_start = lambda *arguments: counted(assemble, *arguments)
+    starting.assemble_from_start = lambda *arguments: counted(assemble, *arguments)
     run, began = gpurun.run, time.perf_counter()
     run(EXPERIMENTS / "mnist.toml", quiet=True)
     total = time.perf_counter() - began

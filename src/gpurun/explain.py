@@ -3,10 +3,12 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import metadata
 
 from gpurun.contract.errors import Error, RunError
 from gpurun.experiment.usercode import is_user_file
 
+OUT_OF_MEMORY, TOO_LARGE = "out of memory:", "too large for memory"
 _EXHAUSTION = ("out of memory", "DefaultCPUAllocator", "ALLOC_FAILED", "size calculation overflow")
 _HINTS = {
     "Expected all tensors to be on the same device": (
@@ -27,7 +29,7 @@ def explain(error: BaseException, kind: type[Error] = RunError) -> Error:
         return error
     if is_out_of_memory(error):
         lines = [
-            f"out of memory: {(str(error) or 'an allocation failed').splitlines()[0]}",
+            f"{OUT_OF_MEMORY} {(str(error) or 'an allocation failed').splitlines()[0]}",
             "Use a smaller model, or a smaller train.batch_size with train.accumulate.",
         ]
     elif isinstance(error, RuntimeError) and "gloo/transport/tcp/pair" in str(error):
@@ -37,16 +39,27 @@ def explain(error: BaseException, kind: type[Error] = RunError) -> Error:
         ]
     else:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_file(f.filename)]
+        frames = frames or _outside_frames(error)
         lines = [
             *getattr(error, "__notes__", ()),
             f"{type(error).__name__}: {error}",
             *(hint for sign, hint in _HINTS.items() if sign in str(error)),
-            "In your code:" if frames else "--debug shows where.",
+            "It happened in:" if frames else "--debug shows where.",
             *(text.rstrip() for text in traceback.format_list(frames[-10:])),
         ]
     explained = kind("\n".join(lines))
     explained.__cause__ = error
     return explained
+
+
+def _outside_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Those inside a third party's plugin, whose author may be the one reading."""
+    walked = list(traceback.walk_tb(error.__traceback__))
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in walked]
+    points = metadata.entry_points(group="gpurun")
+    plugins = {point.module.partition(".")[0] for point in points} - {"gpurun_builtin"}
+    own = [step for step, package in zip(walked, packages, strict=True) if package in plugins]
+    return list(traceback.StackSummary.extract(iter(own)))
 
 
 @contextmanager

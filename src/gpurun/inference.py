@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpurun.assembly.parts import make_model
+from gpurun.assembly.modelling import float_type, import_model, make_model
 from gpurun.contract.component import load_callable
 from gpurun.contract.data import DataInfo, Rows
 from gpurun.contract.errors import InputError
@@ -25,6 +25,7 @@ from gpurun.training.batches import forward, leaves, mapped
 from gpurun.training.learner import load_weights, section
 from gpurun.training.objective import Decoder
 from gpurun.training.preprocessing import Preprocessor, Recipe
+from gpurun.training.randomness import Generators
 
 Inputs = Sequence[str | Sequence[str]]
 
@@ -42,13 +43,12 @@ class Trained:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float64 if self.experiment.train.precision == "fp64" else torch.float32
+        return float_type(self.experiment)
 
     def preprocessor(self, from_raw: bool) -> Preprocessor:
         """Not `from_raw`, it takes pixels as floats from 0 to 1, as other tools give them."""
         recipe = self.recipe if from_raw else replace(self.recipe, divisor=None)
-        wide = (self.stored["row"] or {}).get("dtype") == "float64"
-        return Preprocessor(recipe, self.dtype, wide)
+        return Preprocessor(recipe, self.dtype)
 
 
 def open_trained(folder: RunFolder, host: Host) -> Trained:
@@ -57,15 +57,14 @@ def open_trained(folder: RunFolder, host: Host) -> Trained:
     # The machine that uses a model need not have the device or trackers that trained it.
     kept = {k: v for k, v in source.document.items() if k not in ("device", "trackers")}
     experiment = resolve(replace(source, document=kept), host.registry)
-    with explaining(InputError, record["id"]), torch.random.fork_rng(devices=[]):
+    generators = Generators()
+    with explaining(InputError, record["id"]), generators.preserved():
         weights = _weights(folder, record, host.observer.warn)
-        if not (stored := folder.part("data")):
-            raise InputError("its data.json is missing")
+        stored = folder.data()
         shapes = {k: tuple(v) for k, v in stored["info"].items() if isinstance(v, list)}
         info, loader = DataInfo(**stored["info"] | shapes), Loader()
-        model = make_model(experiment.model, info, loader).cpu()
-        if experiment.train.precision == "fp64":
-            model.double()
+        import_model(experiment, loader, generators)
+        model = make_model(experiment, info, loader, generators).cpu()
         load_weights(model, weights, "the run's weights")
         return Trained(
             experiment=experiment,
@@ -73,7 +72,7 @@ def open_trained(folder: RunFolder, host: Host) -> Trained:
             model=model.eval(),
             info=info,
             recipe=Recipe(**stored["preprocess"]),
-            decoder=Decoder(task=info.task, gives_probabilities=stored["gives_probabilities"]),
+            decoder=Decoder(**stored["decoder"]),
             stored=stored,
         )
 

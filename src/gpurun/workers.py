@@ -8,11 +8,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from gpurun.contract.errors import Error, RunError
 
 _GRACE_SECONDS = 20
+_POLL_SECONDS = 0.5
 
 
 class Worker:
@@ -22,9 +24,12 @@ class Worker:
         # A fork would inherit a CUDA context and thread pools that no longer work.
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,))
+        # Closing this asks the worker to stop, on any system and even if this process is killed.
+        lifeline, self._lifeline = context.Pipe(duplex=False)
+        self._process = context.Process(target=_serve, args=(theirs, lifeline))
         self._process.start()
         theirs.close()
+        lifeline.close()
 
     @property
     def is_alive(self) -> bool:
@@ -40,9 +45,12 @@ class Worker:
     def result(self) -> Any:
         """Waits for the call. Raises its error, or a RunError if the process died."""
         try:
+            Worker.wait([self])
+            if not self._connection.poll():
+                raise EOFError
             value, error = self._connection.recv()
         except (EOFError, OSError):
-            self._process.join(_GRACE_SECONDS)
+            self._await_end(time.monotonic() + _GRACE_SECONDS)
             raise RunError(_death(self._process.exitcode or 0)) from None
         if error:
             raise error
@@ -56,7 +64,15 @@ class Worker:
     def wait(workers: Iterable["Worker"]) -> list["Worker"]:
         """Those with a result or a death to report, as soon as there is one."""
         by_connection: dict[Any, Worker] = {worker._connection: worker for worker in workers}
-        return [by_connection[ready] for ready in multiprocessing.connection.wait(by_connection)]
+        while True:
+            ready = multiprocessing.connection.wait(by_connection, _POLL_SECONDS)
+            # A dead worker's own children can keep its end of the pipe open.
+            if found := [w for end, w in by_connection.items() if end in ready or not w.is_alive]:
+                return found
+
+    def _await_end(self, deadline: float) -> None:
+        while self.is_alive and time.monotonic() < deadline:
+            self._process.join(_POLL_SECONDS)
 
     @staticmethod
     def stop(workers: Iterable["Worker"]) -> None:
@@ -66,9 +82,9 @@ class Worker:
         try:
             for worker in everyone:
                 worker._connection.close()
-                worker._process.terminate()
+                worker._lifeline.close()
             for worker in everyone:
-                worker._process.join(max(0, deadline - time.monotonic()))
+                worker._await_end(deadline)
         finally:
             for worker in everyone:
                 worker._process.kill()
@@ -82,11 +98,11 @@ def _death(status: int) -> str:
     return f"its process was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
-def _serve(connection: multiprocessing.connection.Connection) -> None:
+def _serve(connection: Any, lifeline: Any) -> None:
     # Ctrl-C reaches the whole process group, and the parent decides what stops.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
     from gpurun.explain import explain
 
     try:
@@ -103,10 +119,9 @@ def _serve(connection: multiprocessing.connection.Connection) -> None:
         os._exit(0)
 
 
-def _follow_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os.kill(os.getpid(), signal.SIGTERM)
+def _follow_parent(lifeline: Any) -> None:
+    with suppress(EOFError, OSError):
+        lifeline.recv()
+    signal.raise_signal(signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)
     os._exit(1)

@@ -169,6 +169,7 @@ def test_a_users_own_mlp_is_recognised_by_what_it_computes(tmp_path, code, loss)
         ({"body": "x = F.dropout(x, 0.1, self.training)"}, "uses dropout"),
         ({"body": "x = x * 2 if self.training else x"}, "not straight-line"),
         ({"body": "if x.sum() > 1e9: x = -x"}, "not straight-line"),
+        ({"body": "x = F.dropout(x, 0.5 * self.training)"}, "not straight-line"),
         ({"body": "self.calls += 1"}, "not straight-line"),
         ({"body": "x = x * random.random()"}, "not straight-line"),
         ({"body": "x = self.a(x)"}, "tied"),

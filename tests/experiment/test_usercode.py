@@ -70,6 +70,7 @@ def test_a_flat_model_gets_flat_images(tmp_path):
     ("script", "line", "work"),
     [
         ("for step in range(9):\n    loss.backward()", 3, "start training"),
+        ("torch.save(model.state_dict(), 'trained.pth')", 2, "overwrite a saved file"),
         ("args = parser.parse_args()", 2, "parse gpurun's command line"),
         (
             "def train():\n    optimizer.step()\ndef main():\n    train()\nmain()",

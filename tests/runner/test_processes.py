@@ -98,6 +98,14 @@ def test_a_signal_saves_and_says_how_to_go_on_and_a_run_has_one_owner(tmp_path, 
     assert resume(folder, **epochs)["weights_sha256"] == run(experiment(), **epochs).weights_sha256
 
 
+def test_a_closed_pipe_does_not_cost_the_run(tmp_path):
+    process = spawn("exp", write(tmp_path, experiment()))
+    process.stderr.close()
+    assert "finished" in process.stdout.read()
+    process.wait()
+    assert cli_json("show", "last")["status"] == "finished"
+
+
 def test_a_disk_that_takes_no_more_keeps_the_last_good_state():
     import resource
 

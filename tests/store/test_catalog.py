@@ -44,6 +44,7 @@ def test_runs_filters_and_sorts():
 
     assert names() == "abc"
     assert names("--sort", "test_loss") == "acb"
+    assert names("--sort", "test_accuracy")[0] == "a"
     assert names("--sort", "optimizer.lr", "--reverse", "--limit", 2) == "ac"
     assert names("--where", "optimizer.lr=3e-3") == "c"
     assert names("--name", "[ab]", "--status", "finished") == "ab"

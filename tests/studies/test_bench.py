@@ -133,13 +133,14 @@ def test_one_device_inference_and_another_machines_result(here, monkeypatch):
     result = cli_json("bench", path, "--full", "--against", "colab.json")
     assert [(c["contender"], c["projected"]) for c in result["cells"]] == [
         ("cpu", False),
-        ("colab: cpu", True),
+        ("cpu (colab)", True),
     ]
     assert [v["kind"] for v in result["verdicts"] if v["kind"] == "losses"] == []
     other = ["--set", "model.threshold=0.4", "--against", "colab.json"]
     assert (
         "model.threshold is 0.5 there and 0.4 here" in cli("bench", path, *other, status=2).stderr
     )
+    assert "must end in .json" in cli("bench", path, "--save", "a.toml", status=2).stderr
     (here / "colab.json").write_text('{"format": 1, "cells": [{"samples": "x"}]}')
     assert "is damaged" in cli("bench", path, "--against", "colab.json", status=2).stderr
 

@@ -114,6 +114,22 @@ def test_nothing_starts_unless_every_trial_is_valid(here, flags, expected):
     assert not runs_dir().exists()
 
 
+@posix_only
+def test_a_dead_workers_child_does_not_hang_the_sweep(here):
+    (here / "net.py").write_text(
+        "import os, time\n"
+        "def net():\n"
+        "    parent = os.getppid()\n"
+        "    if os.fork():\n"
+        "        os._exit(3)\n"
+        "    while not os.kill(parent, 0):\n"
+        "        time.sleep(0.1)\n"
+    )
+    process = spawn("sweep", write(here, experiment(model="net.py:net")))
+    assert process.wait(timeout=120) == 2
+    assert "exited with status 3" in finish(process, 2)[1]
+
+
 def test_a_dry_run_lists_the_trials(here):
     flags = ["--vary", "optimizer.name=sgd,adam", "--seeds", 2, "--set", "seed=7", "--dry-run"]
     trials = cli_json("sweep", write(here, experiment()), *flags)["trials"]

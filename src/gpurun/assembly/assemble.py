@@ -1,14 +1,13 @@
 """The second phase of checking: the code, the data and the model, put together."""
 
-import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gpurun.assembly import description, loading, parts, probe
+from gpurun.assembly.modelling import Fitting, as_the_model_sees, float_type
 from gpurun.assembly.recipe import fit_recipe
 from gpurun.assembly.stage import Stage
 from gpurun.assembly.watches import make_watches
@@ -18,14 +17,13 @@ from gpurun.engines import choice, layout
 from gpurun.experiment.experiment import BuiltIn, Code, Experiment, Plugged
 from gpurun.experiment.settings import LOSSES
 from gpurun.experiment.usercode import Loader, Snapshot, snapshot
-from gpurun.explain import explaining, is_out_of_memory
+from gpurun.explain import explaining
 from gpurun.store.tensors import load_weights as read_weights
-from gpurun.training.batches import mapped
 from gpurun.training.evaluation import Evaluator
 from gpurun.training.feed import Feed
 from gpurun.training.learner import Learner, load_weights
 from gpurun.training.loop import Training
-from gpurun.training.objective import DEFAULT_LOSSES, Objective, Scored
+from gpurun.training.objective import DEFAULT_LOSSES, Decoder, Objective
 from gpurun.training.preprocessing import Preprocessor, Recipe
 from gpurun.training.randomness import Generators, derive
 from gpurun.training.schedules import Schedule
@@ -49,54 +47,66 @@ class Assembly:
 
 
 def assemble(
-    experiment: Experiment, stage: Stage, first_weights: Path | None = None, many: bool = False
+    experiment: Experiment,
+    stage: Stage,
+    first_weights: Path | None = None,
+    inherited: Recipe | None = None,
+    many: bool = False,
 ) -> Assembly:
-    """`many` says that other seeds will train beside this one."""
+    """`inherited` has the scaling that earlier weights expect.
+
+    `many` says that other seeds will train beside this one.
+    """
     with explaining(InputError, experiment.label):
-        return _Assembler(experiment, stage).assemble(first_weights, many)
+        return _Assembler(experiment, stage).assemble(first_weights, inherited, many)
 
 
 class _Assembler:
     def __init__(self, experiment: Experiment, stage: Stage) -> None:
         self.experiment, self.stage = experiment, stage
-        self.device = stage.placement.torch_device
-        self.dtype = torch.float64 if experiment.train.precision == "fp64" else torch.float32
+        self.device, self.dtype = stage.placement.torch_device, float_type(experiment)
         self.generators = Generators(stage.placement)
         self.loader = Loader()
         self.notes = list(stage.notes)
         self.warnings: list[str] = []
 
-    def assemble(self, first_weights: Path | None, many: bool) -> Assembly:
-        code = snapshot(self.experiment.code_files)
-        if isinstance(self.experiment.model, Code):
-            # A model that the file makes as it is imported gets its weights here.
-            self.generators.seed(self.experiment.seed)
-            self.loader.module(self.experiment.model)
+    def assemble(
+        self, first_weights: Path | None, inherited: Recipe | None, many: bool
+    ) -> Assembly:
+        code, warn = snapshot(self.experiment.code_files), self.warnings.append
         loaded = loading.load(self.experiment, self.loader, self.generators, self.stage.host)
         self.notes += loaded.data.notes
         info, splits = self.describe(loaded)
         experiment, train = self.experiment, splits["train"]
-        recipe = fit_recipe(experiment.preprocess, loaded.data, info, train)
+        recipe = fit_recipe(experiment.preprocess, loaded.data, info, train, inherited)
         like = torch.zeros((), dtype=self.dtype, device=self.device)
         objective = parts.make_objective(experiment, self.loader, info, train, like)
-        model, recipe, scored = self.working_model(info, recipe, objective, train)
-        decoder = probe.make_decoder(experiment, info, scored, self.warnings.append)
-        splits = probe.check_labels(splits, info, objective, scored.output, self.warnings.append)
+        fitting = Fitting(experiment, self.loader, self.stage.placement, info, objective, train)
+        model, recipe, scored = fitting.working_model(recipe)
+        if recipe.flatten and not experiment.preprocess.flatten:
+            self.notes.append(
+                f"The model takes flat rows, so each {info.input_shape} is flattened."
+            )
+        decoder = probe.make_decoder(experiment, info, scored, warn)
+        splits = probe.check_labels(splits, info, objective, scored.output, warn)
+        if isinstance(experiment.model, Code) and not objective.function:
+            probe.check_repeatable(model, objective, fitting.sample(recipe), self.generators, warn)
         del scored
         if first_weights:
             load_weights(model, read_weights(first_weights), f"start_from ({first_weights})")
+        elif not experiment.trains and any(p.requires_grad for p in model.parameters()):
+            warn("There is no [train] table and no start_from, so the weights are untrained.")
         if experiment.train.engine != "eager" and self.stage.placement.backend.engines:
-            sample = self.sample(train, recipe, self.device)
-            if why := layout.use_channels_last(
-                model, lambda m: objective(m, sample).scalars["loss"]
-            ):
-                self.notes.append(f"The convolutions are not channels-last: {why}.")
+            why = layout.use_channels_last(
+                model, lambda trial: objective(trial, fitting.sample(recipe)).scalars["loss"]
+            )
+            self.notes += [f"The convolutions miss a faster layout: {why}."] * bool(why)
         training = self.training(model, objective, recipe, splits, info, decoder, many)
         self.generators.seed(derive(experiment.seed, "training", self.stage.ranks.rank))
         return Assembly(
             experiment=experiment,
             training=training,
-            info=_as_the_model_sees(info, recipe),
+            info=as_the_model_sees(info, recipe),
             loaded=loaded,
             code=code,
             notes=self.notes,
@@ -111,10 +121,7 @@ class _Assembler:
         by_objective = experiment.objective or (own and own.objective and not loss)
         if not loss and not by_objective and own and own.loss:
             loss = BuiltIn(own.loss, LOSSES[own.loss]())
-        built_in = loss if isinstance(loss, BuiltIn) else None
-        options = loss.arguments if isinstance(loss, Code) else dict(loss.options) if loss else {}
-        name = built_in.name if built_in else None
-        info = description.describe(loaded.data, splits, name, options.get("ignore_index"))
+        info = description.describe(loaded.data, splits, loss)
         if not by_objective:
             description.require_target(info, splits["train"])
             usual = DEFAULT_LOSSES[info.task]
@@ -126,60 +133,6 @@ class _Assembler:
                 held = description.hold_out(splits["train"], share, info, experiment.seed)
                 splits["train"], splits["validation"] = held
         return info, splits
-
-    def preprocessor(self, split: Split, recipe: Recipe, device: torch.device) -> Preprocessor:
-        wide = isinstance(split, TensorSplit) and any(
-            t.dtype == torch.float64 for t in split.tensors
-        )
-        return Preprocessor(recipe, self.dtype, wide).to(device)
-
-    def sample(self, train: Split, recipe: Recipe, device: torch.device) -> Any:
-        data = self.preprocessor(train, recipe, CPU).batch(train.take(train.rows[:3]))
-        return mapped(lambda tensor: tensor.to(device), data)
-
-    def working_model(
-        self, info: DataInfo, recipe: Recipe, objective: Objective, train: Split
-    ) -> tuple[nn.Module, Recipe, Scored]:
-        """Tutorial models often expect the script around them to flatten the images."""
-        try:
-            return self.probed_model(info, recipe, objective, train)
-        except Exception as error:
-            undecided = self.experiment.preprocess.flatten is None and len(info.input_shape) > 1
-            if not undecided or is_out_of_memory(error):
-                raise
-            try:
-                found = self.probed_model(info, replace(recipe, flatten=True), objective, train)
-            except InputError as flat_error:
-                raise (error if isinstance(error, InputError) else flat_error) from None
-            except Exception:
-                raise error from None
-        self.notes.append(f"The model takes flat rows, so each {info.input_shape} is flattened.")
-        return found
-
-    def probed_model(
-        self, info: DataInfo, recipe: Recipe, objective: Objective, train: Split
-    ) -> tuple[nn.Module, Recipe, Scored]:
-        self.generators.seed(self.experiment.seed)
-        room = self.stage.placement.memory().free_bytes
-        model = parts.make_model(
-            self.experiment.model, _as_the_model_sees(info, recipe), self.loader, room
-        )
-        if self.dtype == torch.float64:
-            model.double()
-        if probe.has_lazy_layers(model):
-            # On the CPU, so that they get the same weights on every device.
-            plain = objective.built_in and replace(objective.built_in, class_weights=None)
-            on_cpu = replace(objective, loss=plain or objective.loss)
-            probe.try_batch(model.cpu(), on_cpu, self.sample(train, recipe, CPU))
-        probe.check_state(model)
-        if self.experiment.trains:
-            # Each trained weight has a gradient, and Adam keeps two more numbers for it.
-            copies = 4 if "adam" in self.experiment.optimizer.name.lower() else 2
-            needed = sum(p.nbytes * (copies if p.requires_grad else 1) for p in model.parameters())
-            parts.check_room(needed, room, "training it needs")
-        model.to(self.device)
-        sample = self.sample(train, recipe, self.device)
-        return model, recipe, probe.try_batch(model, objective, sample)
 
     def on_device(self, splits: dict[str, Split]) -> dict[str, Split]:
         held = [split for split in splits.values() if isinstance(split, TensorSplit)]
@@ -224,12 +177,12 @@ class _Assembler:
         recipe: Recipe,
         splits: dict[str, Split],
         info: DataInfo,
-        decoder: Any,
+        decoder: Decoder,
         many: bool,
     ) -> Training:
         experiment, settings, ranks = self.experiment, self.experiment.train, self.stage.ranks
         first = splits["train"]
-        preprocessor = self.preprocessor(first, recipe, self.device)
+        preprocessor = Preprocessor(recipe, self.dtype).to(self.device)
         splits = self.on_device(splits)
         normalizes = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
         feed = Feed(
@@ -271,7 +224,3 @@ class _Assembler:
             plateau=(watches := make_watches(experiment, splits, metrics)).get("plateau"),
             early_stop=watches.get("early_stop"),
         )
-
-
-def _as_the_model_sees(info: DataInfo, recipe: Recipe) -> DataInfo:
-    return replace(info, input_shape=(math.prod(info.input_shape),)) if recipe.flatten else info

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpurun.contract.data import Data, DataInfo, Task
 from gpurun.contract.errors import InputError
+from gpurun.experiment.experiment import BuiltIn, Code
 from gpurun.training.batches import TARGET_KEYS, leaves, parts
 from gpurun.training.randomness import generator
 from gpurun.training.splits import Split
@@ -15,12 +16,31 @@ from gpurun.training.splits import Split
 _FOR_LABELS = ("cross-entropy", "nll")
 _FOR_NUMBERS = ("mse", "mae")
 _MAX_INFERRED_CLASSES = 100_000
+_TORCH_LOSSES = {
+    "crossentropy": "cross-entropy",
+    "nll": "nll",
+    **dict.fromkeys(("bcewithlogits", "binarycrossentropywithlogits"), "bce-with-logits"),
+    **dict.fromkeys(("mse", "l1", "smoothl1", "huber", "bce", "binarycrossentropy"), "mse"),
+}
 
 
-def describe(
-    data: Data, splits: Mapping[str, Split], loss: str | None, ignored: int | None
-) -> DataInfo:
-    """`loss` is the built-in loss that was named, which settles what the data leaves open."""
+def loss_kind(loss: BuiltIn | Code | None) -> str | None:
+    """The built-in loss that reads outputs and targets as this one does, where that is known."""
+    if isinstance(loss, Code):
+        from_torch = isinstance(loss.place, str) and loss.place.startswith("torch")
+        name = loss.attribute.rpartition(".")[2].lower().replace("_", "").removesuffix("loss")
+        return _TORCH_LOSSES.get(name) if from_torch else None
+    return loss.name if loss else None
+
+
+def ignored_label(loss: BuiltIn | Code | None) -> int | None:
+    options = loss.arguments if isinstance(loss, Code) else dict(loss.options) if loss else {}
+    return options.get("ignore_index")
+
+
+def describe(data: Data, splits: Mapping[str, Split], named: BuiltIn | Code | None) -> DataInfo:
+    """The loss that was `named` settles what the data leaves open."""
+    loss, ignored = loss_kind(named), ignored_label(named)
     train = splits["train"]
     inputs, target = parts(train.take(train.rows[:2]))
     if not leaves(inputs):
@@ -40,7 +60,7 @@ def describe(
             outputs = len(classes) if classes else _count_classes(splits, ignored)
             if outputs == 2 and loss in (*_FOR_NUMBERS, "bce-with-logits"):
                 task, outputs = "binary", target[0].numel()
-        if loss and (task == "classification") != (loss in _FOR_LABELS):
+        if isinstance(named, BuiltIn) and (task == "classification") != (loss in _FOR_LABELS):
             kind = f"labels of {outputs} classes" if task == "classification" else "numbers"
             better = "cross-entropy" if task == "classification" else "mse"
             raise InputError(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset
 
+from gpurun.assembly.modelling import import_model
 from gpurun.contract.data import Context, Data
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Code, Experiment
@@ -39,9 +40,13 @@ class _WatchedContext(Context):
 
 
 def load(experiment: Experiment, loader: Loader, generators: Generators, host: Host) -> Loaded:
+    """Also imports the model's file, since that may make the data as well."""
+    import_model(experiment, loader, generators)
+    is_code = isinstance(experiment.dataset, Code)
+    seeded = is_code and isinstance(experiment.model, Code)
     key = json.dumps(experiment.dataset.table())
     seeded_key = f"{key} {experiment.seed}"
-    if found := host.loaded_data.get(key) or host.loaded_data.get(seeded_key):
+    if found := (not seeded and host.loaded_data.get(key)) or host.loaded_data.get(seeded_key):
         assert isinstance(found, Loaded)
         return found
     host.loaded_data.clear()
@@ -49,12 +54,14 @@ def load(experiment: Experiment, loader: Loader, generators: Generators, host: H
     untouched = sha256(generators.state())
     context = data_context(experiment.seed, _WatchedContext)
     data = _build(experiment, loader, context)
-    seeded = vars(context).get("seed_was_read") or sha256(generators.state()) != untouched
+    seeded = seeded or vars(context).get("seed_was_read") or sha256(generators.state()) != untouched
     splits = checked_splits(data)
     # A Dataset's random transforms must give the same sample whatever the run's seed.
     generators.seed(0)
     loaded = Loaded(data, splits, data.fingerprint or fingerprint(splits))
-    host.loaded_data[seeded_key if seeded else key] = loaded
+    # The user's Dataset may change as it is read, such as by drawing from its own generator.
+    if not is_code or all(isinstance(split, TensorSplit) for split in splits.values()):
+        host.loaded_data[seeded_key if seeded else key] = loaded
     return loaded
 
 

@@ -1,16 +1,15 @@
 """Makes the model, objective, metrics and optimizer that an experiment names."""
 
-import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gpurun.assembly.description import ignored_label
 from gpurun.contract.component import load_callable
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
@@ -20,49 +19,6 @@ from gpurun.training import metrics, optimizers
 from gpurun.training.objective import Loss, Objective
 from gpurun.training.schedules import Schedule
 from gpurun.training.splits import Split
-
-
-def make_model(
-    choice: Plugged | Code, info: DataInfo, loader: Loader, room: int | None = None
-) -> nn.Module:
-    """`room` is the free memory, in bytes."""
-    with _within(room):
-        if not isinstance(choice, Code):
-            model = choice.build(info)
-        elif isinstance(found := loader.get(choice), nn.Module):
-            if choice.arguments:
-                raise InputError(f"model: {choice.name} is already made, so it takes no options")
-            model = copy.deepcopy(found)
-        else:
-            model = found(**keywords(choice, found, {"data": info}))
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model: {choice.name} gave {model!r:.60}, not a torch.nn.Module")
-    return model
-
-
-@contextmanager
-def _within(room: int | None) -> Iterator[None]:
-    """Stops before the weights are first written, when the system would kill the process."""
-    sizes: dict[int, int] = {}
-
-    def count(module: nn.Module, name: str, parameter: Any) -> None:
-        if room and not nn.parameter.is_lazy(parameter):
-            sizes[id(parameter)] = parameter.nbytes
-            check_room(sum(sizes.values()), room, "its weights alone need")
-
-    handle = nn.modules.module.register_module_parameter_registration_hook(count)
-    try:
-        yield
-    finally:
-        handle.remove()
-
-
-def check_room(needed: int, room: int | None, what: str) -> None:
-    if room is not None and needed > room:
-        raise InputError(
-            f"model: it is too large for memory: {what} at least {needed / 2**30:.1f} GiB, and "
-            f"{room / 2**30:.1f} GiB are free. Make it smaller."
-        )
 
 
 def _function(code: Code, loader: Loader, info: DataInfo, like: Tensor) -> Callable[..., Any]:
@@ -98,14 +54,19 @@ def make_objective(
         function = _function(experiment.objective, loader, info, like)
         return Objective(task=info.task, function=function)
     if isinstance(loss, Code):
-        return Objective(task=info.task, loss=_function(loss, loader, info, like))
+        function = _function(loss, loader, info, like)
+        ignored = getattr(function, "ignore_index", ignored_label(loss))
+        return Objective(
+            task=info.task, loss=function, ignored=-100 if ignored is None else ignored
+        )
     if loss is None:
         assert isinstance(model, Plugged) and model.entry.component.objective
         return Objective(task=info.task, function=load_callable(model.entry.component.objective))
     options = dict(loss.options)
     if wanted := options.pop("class_weights", None):
         options["class_weights"] = _class_weights(wanted, info, train, options).to(like)
-    return Objective(task=info.task, loss=Loss(name=loss.name, **options))
+    built_in = Loss(name=loss.name, **options)
+    return Objective(task=info.task, loss=built_in, ignored=built_in.ignore_index)
 
 
 def _class_weights(wanted: Any, info: DataInfo, train: Split, options: dict[str, Any]) -> Tensor:

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpurun.assembly.description import loss_kind
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
-from gpurun.experiment.experiment import Code, Experiment
+from gpurun.experiment.experiment import Experiment
 from gpurun.training.batches import leaves, parts
 from gpurun.training.objective import Decoder, Objective, Scored
+from gpurun.training.randomness import Generators
 from gpurun.training.splits import DatasetSplit, Split
 
 _RESHAPING = re.compile("View|Squeeze|Unsqueeze|Reshape|Clone|ToCopy|Alias|Select")
@@ -22,7 +24,7 @@ _RESHAPING = re.compile("View|Squeeze|Unsqueeze|Reshape|Clone|ToCopy|Alias|Selec
 def try_batch(model: nn.Module, objective: Objective, data: Any) -> Scored:
     """In eval mode, so that nothing is learnt. It also gives lazy layers their shapes."""
     inputs, target = parts(data)
-    if objective.built_in and objective.task == "classification":
+    if not objective.function and objective.task == "classification":
         # Labels are checked afterwards, by name; on a GPU a bad one would end the process.
         target.zero_()
     model.eval()
@@ -53,26 +55,52 @@ def make_decoder(
     experiment: Experiment, info: DataInfo, scored: Scored, warn: Callable[[str], None]
 ) -> Decoder:
     """Checks that the outputs are what the loss takes them for."""
-    output, loss = scored.output, experiment.loss
-    name = loss.attribute.lower() if isinstance(loss, Code) else loss.name if loss else ""
+    output, name = scored.output, loss_kind(experiment.loss)
     last = _last_operation(output)
-    if re.fullmatch(r"nll(_?loss)?", name) and not _are_log_probabilities(output):
+    if name == "nll" and not _are_log_probabilities(output):
         raise InputError(
             "train.loss: nll needs log-probabilities, and the model's outputs are not. "
             'End the model with log_softmax(dim=1), or set train.loss = "cross-entropy".'
         )
-    if re.search("with.?logits", name) and last.startswith("Sigmoid"):
+    if name == "bce-with-logits" and last.startswith("Sigmoid"):
         raise InputError(
             "train.loss: bce-with-logits applies a sigmoid, and the model already ends with one. "
             'Remove that, or set train.loss = "torch.nn:BCELoss".'
         )
-    if re.match("cross.?entropy", name) and last.startswith("Softmax"):
+    if name == "cross-entropy" and last.startswith("Softmax"):
         warn("The model ends with softmax, which cross-entropy applies again: it learns slowly.")
-    if info.task == "classification":
-        return Decoder(task=info.task, gives_probabilities=last.startswith("Softmax"))
-    measures_distance = re.search("mse|mae|l1|huber|^bceloss$|^binary_cross_entropy$", name)
-    gives_probabilities = bool(measures_distance) or last.startswith("Sigmoid")
-    return Decoder(task=info.task, gives_probabilities=gives_probabilities)
+    task = info.task
+    if task == "classification" and isinstance(output, Tensor) and output.shape[1:2] in ((), (1,)):
+        # Under the user's own loss: one number a row has no largest, so it must mean yes or no.
+        if info.outputs > 2:
+            raise InputError(f"model: it has one output, and the data {info.outputs} classes")
+        task = "binary"
+    if task == "classification":
+        return Decoder(task=task, gives_probabilities=last.startswith("Softmax"))
+    return Decoder(
+        task=task, gives_probabilities=name in ("mse", "mae") or last.startswith("Sigmoid")
+    )
+
+
+def check_repeatable(
+    model: nn.Module,
+    objective: Objective,
+    data: Any,
+    generators: Generators,
+    warn: Callable[[str], None],
+) -> None:
+    before = generators.state()
+    with torch.no_grad():
+        try_batch(model, objective, data)
+    if not all(
+        torch.equal(generators.state()[k], v)
+        for k, v in before.items()
+        if k.startswith(("torch", "device"))
+    ):
+        warn(
+            "The model draws at random even when it is evaluated, so its answers will vary. "
+            "F.dropout needs training=self.training."
+        )
 
 
 def _are_log_probabilities(output: Tensor) -> bool:
@@ -89,13 +117,16 @@ def check_labels(
     """Tensors are checked now; a Dataset comes back set to check each batch as it is read."""
     if objective.function or not isinstance(output, Tensor):
         return dict(splits)
+    if objective.built_in and info.task == "classification" and output.shape[1] == 1:
+        raise InputError(
+            "model: it has one output, which gives no choice between classes. "
+            'For two classes, set train.loss = "bce-with-logits".'
+        )
     if info.task == "binary" and objective.built_in:
         limit, ignored = 1, None
-    elif info.task == "classification" and output.ndim > 1:
+    elif info.task == "classification" and output.ndim > 1 and output.shape[1] > 1:
         limit = min(output.shape[1], len(info.classes or ()) or output.shape[1]) - 1
-        ignored = getattr(objective.loss, "ignore_index", None)
-        if not objective.built_in and ignored is None:
-            ignored = getattr(objective.loss, "keywords", {}).get("ignore_index", -100)
+        ignored = objective.ignored
         if output.shape[1] > info.outputs:
             warn(
                 f"The model has {output.shape[1]} outputs and the data {info.outputs} classes. "

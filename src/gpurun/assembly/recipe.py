@@ -8,12 +8,14 @@ from torch import Tensor
 from gpurun.contract.data import Data, DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.experiment.settings import Preprocess
-from gpurun.training.batches import parts
-from gpurun.training.preprocessing import Recipe, statistics
+from gpurun.training.batches import leaves, parts
+from gpurun.training.preprocessing import STATISTICS, Recipe, statistics
 from gpurun.training.splits import Split
 
 
-def fit_recipe(wanted: Preprocess, data: Data, info: DataInfo, train: Split) -> Recipe:
+def fit_recipe(
+    wanted: Preprocess, data: Data, info: DataInfo, train: Split, inherited: Recipe | None
+) -> Recipe:
     _check(wanted, info, train)
     recipe = Recipe(divisor=data.divisor, flatten=bool(wanted.flatten))
     normalize = data.tabular if wanted.normalize is None else wanted.normalize
@@ -32,6 +34,12 @@ def fit_recipe(wanted: Preprocess, data: Data, info: DataInfo, train: Split) -> 
     if data.tabular and info.task == "regression":
         mean, std, _ = statistics(train, 1)
         recipe = replace(recipe, target_mean=mean.tolist(), target_std=std.tolist())
+    if (recipe.fill or recipe.mean) and torch.float64 in [
+        t.dtype for t in leaves(train.take(train.rows[:1]))
+    ]:
+        recipe = replace(recipe, wide=True)
+    if inherited and inherited.sizes == recipe.sizes:
+        return replace(recipe, **{name: getattr(inherited, name) for name in STATISTICS})
     return recipe
 
 

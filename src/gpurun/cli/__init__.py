@@ -70,4 +70,7 @@ def main() -> None:
         # A console that lacks a character should show its code, not end the run.
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    # A result that goes to a file is TOML or CSV, which other programs read as UTF-8.
+    if hasattr(sys.stdout, "reconfigure") and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     cli(prog_name="gpurun")

@@ -48,6 +48,8 @@ def command(
         raise InputError("bench takes one --contenders and one --vary")
     if plot and plot.suffix.lower() not in views.PLOT_ENDINGS:
         raise InputError(f"--plot {plot}: the name must end in {' or '.join(views.PLOT_ENDINGS)}")
+    if save and save.suffix.lower() != ".json":
+        raise InputError(f"--save {save}: the name must end in .json")
     for path in filter(None, (save, plot)):
         if path.is_dir() or not path.parent.is_dir():
             raise InputError(f"{path}: give a file's name, in a folder that exists")
@@ -61,6 +63,8 @@ def command(
         saved=read_saved(against) if against else [],
     )
     result = bench.run()
+    if bench.stopped_by:
+        common.say("")
     call.result(result, lambda: views.summary(result))
     measured = any(cell.is_measured for cell in bench.cells)
     if save and measured:

@@ -23,7 +23,7 @@ def command(
     profile: bool,
     quiet: bool,
 ) -> None:
-    """Run the experiment in FILE."""
+    """Run the experiment in FILE. To change a key for one run: --set train.epochs=3"""
     import tomli_w
 
     from gpurun.experiment.source import open_source

@@ -16,8 +16,8 @@ STATUSES = ("running", "finished", "interrupted", "failed")
 @click.option("--name", metavar="PATTERN", help="Only runs with this name; * matches anything.")
 @click.option("--status", type=click.Choice(STATUSES), help="Only runs in this state.")
 @click.option("--where", multiple=True, metavar="KEY=VALUE", help="Only runs with this setting.")
-@click.option("--sort", metavar="KEY", help="A metric, a setting or `seconds`. Default: by age.")
-@click.option("--reverse", is_flag=True, help="Highest or newest first.")
+@click.option("--sort", metavar="KEY", help="A metric (best first), a setting or `seconds`.")
+@click.option("--reverse", is_flag=True, help="The other way round.")
 @click.option("--limit", type=click.IntRange(1), help="Only the first so many.")
 @click.option("--trials", is_flag=True, help="List a sweep's trials in its place.")
 @common.csv_option
@@ -79,6 +79,7 @@ def _sorted(records: list[dict[str, Any]], key: str | None, reverse: bool) -> li
     """Runs that lack the key come last either way."""
     if not key:
         return records[::-1] if reverse else records
+    reverse ^= key.endswith(("_accuracy", "_macro_f1", "_r2"))
     valued = [(_fields(record).get(key), record) for record in records]
     present = sorted(
         (pair for pair in valued if pair[0] is not None),

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpurun.contract.backend import Backend, Device
+from gpurun.contract.backend import Backend
 from gpurun.contract.component import Component, load_callable
 from gpurun.contract.data import Data
 from gpurun.contract.errors import Error
@@ -16,7 +16,6 @@ from gpurun.contract.tracker import Tracker
 from gpurun.experiment.checking import Checker
 from gpurun.experiment.experiment import dump
 from gpurun.experiment.source import open_source
-from gpurun.training.placement import Placement
 from gpurun.training.randomness import Generators
 
 _MADE = {
@@ -32,12 +31,7 @@ class Unbuilt(Exception):
     """It needs what the check does not have: options, files, a library or other data."""
 
 
-class _Processor(Backend):
-    def devices(self) -> list[Device]:
-        return [Device(id="cpu", name="")]
-
-
-GENERATORS = Generators(Placement("cpu", _Processor(), _Processor().devices()[0]))
+GENERATORS = Generators()
 
 
 def checked_options(component: Component, given: Mapping[str, Any]) -> Any:

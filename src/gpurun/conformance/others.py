@@ -23,7 +23,7 @@ def dataset_faults(build: Any) -> Iterator[str]:
     splits = loading.checked_splits(data := build(context))
     if loading.fingerprint(splits) != first:
         yield "one seed gives two sets of rows: draw from context.seed"
-    info = description.describe(data, splits, None, None)
+    info = description.describe(data, splits, None)
     for name, split in splits.items():
         inputs, target = parts(split.take(split.rows[:256]))
         shape = tuple(leaves(inputs)[0].shape[1:])

@@ -4,7 +4,7 @@ Activations are (rows, features). A leading dimension, where there is one, count
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -27,9 +27,8 @@ class Linear:
         self._transposed = self.weight.mT
         self._bias_row = None if self.bias is None else self.bias.unsqueeze(-2)
         many = self.weight.ndim == 3
-        self._product, self._affine = (
-            (torch.bmm, torch.baddbmm) if many else (torch.mm, torch.addmm)
-        )
+        self._product = torch.bmm if many else torch.mm
+        self._affine: Callable[..., Tensor] = torch.baddbmm if many else torch.addmm
         self._add_product = self.weight.baddbmm_ if many else self.weight.addmm_
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -34,13 +34,18 @@ class Graph:
             raise Declined("SGD with dampening decides on the host")
         if feed.ranks.size > 1:
             raise Declined("the run has several ranks")
+        if learner.schedule.options and learner.precision == "fp64":
+            raise Declined("a graph reads a scheduled rate as fp32")
+        free = placement.memory().free_bytes
+        if free is not None and free < 4 * sum(t.nbytes for t in learner.state()[0].values()):
+            raise Declined("checking its replays would take more memory than is free")
         self.name = "graph"
         self.notes: list[str] = []
         self._learner, self._feed, self._placement = learner, feed, placement
         self._eager, self._optimizer = Eager(learner, feed), optimizer
         self._lr = optimizer.lr
         self._rate = torch.full((), self._lr, dtype=torch.float32, device=learner.device)
-        optimizer.lr_on_device = self._rate
+        optimizer.lr_on_device = self._rate if learner.schedule.options else None
         self._fixed = [Batch(mapped(torch.clone, b.data), b.rows) for b in feed.batches(0)]
         self._inputs = leaves(self._fixed)
         self._full_steps = 0
@@ -92,6 +97,7 @@ class Graph:
             torch._foreach_copy_(list(live.values()), list(before.values()))
             generators.restore(random)
 
+        failure = None
         try:
             if self._full_steps <= WARM_UP_STEPS:
                 backend.rehearse(self._run_fixed)
@@ -103,11 +109,14 @@ class Graph:
             self._replay()
             replayed, replayed_loss = _copies(live), self._outputs["loss"].clone()
         except Exception as error:
-            stage = "warm-up" if self._full_steps <= WARM_UP_STEPS else "capture"
-            self._give_up(f"its {stage} failed: {(str(error) or repr(error)).splitlines()[0]}")
-            rewind()
-            return self._eager.train_on(batches)
+            failure = (str(error) or repr(error)).splitlines()[0]
+        # Outside the handler, whose traceback holds on to the failed step's memory.
         rewind()
+        if failure:
+            stage = "warm-up" if self._full_steps <= WARM_UP_STEPS else "capture"
+            self._give_up(f"its {stage} failed: {failure}")
+            before.clear()
+            return self._eager.train_on(batches)
         scalars = self._eager.train_on(batches)
         groups = [
             [k for k in live if k.partition("/")[0] == part] for part in ("model", "optimizer")
@@ -118,10 +127,14 @@ class Graph:
             _strays(keys, before, replayed, live) for keys in (weights, *groups)
         ):
             self._give_up("a replay did not match the eager step")
+        elif self._learner.loss_scale and live["scaler/scale"] < before["scaler/scale"]:
+            # Both skipped the update for an overflow, which proves nothing.
+            self._full_steps -= 1
         return scalars
 
     def _give_up(self, reason: str) -> None:
         self.name, self._replay, self._optimizer.lr_on_device = "eager", None, None
+        self._outputs = {}
         self.notes.append(f"The engine is now eager, not graph: {reason}.")
 
 

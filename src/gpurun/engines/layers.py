@@ -29,7 +29,9 @@ class Activation:
 class Layer:
     weight: str
     bias: str | None
-    activations: list[Activation] = field(default_factory=list)
+    activations: list[Activation] = field(default_factory=list, repr=False)
+    calls: list[str] = field(default_factory=list)
+    """The activations' names and arguments, by which two models' layers compare."""
 
 
 def _activation(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Activation | None:
@@ -106,6 +108,7 @@ class _Recorder(TorchFunctionMode):
                 return
         elif self.layers and (activation := _activation(name, args[1:], kwargs)):
             self.layers[-1].activations.append(activation)
+            self.layers[-1].calls.append(f"{name}{args[1:]}{kwargs}")
             return
         raise Declined(f"the model uses {name.strip('_')}, not only Linear layers and activations")
 

@@ -11,7 +11,7 @@ from gpurun.engines.static import check_static
 
 
 def use_channels_last(model: nn.Module, loss_of: Callable[[nn.Module], Tensor]) -> str | None:
-    """Converts the model if that is safe. Otherwise returns why not, where it would have helped."""
+    """Converts the model if that is safe. Returns why not, if the layout is the cause."""
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return None
     try:
@@ -21,8 +21,9 @@ def use_channels_last(model: nn.Module, loss_of: Callable[[nn.Module], Tensor]) 
         loss = loss_of(trial)
         if loss.requires_grad:
             loss.backward()
-    except Declined as reason:
-        return str(reason)
+    except Declined:
+        # The engine's note gives the same reason.
+        return None
     except RuntimeError as error:
         if "view size" in str(error):
             return "a `.view` rejects it; `.reshape` or `.flatten` would not"

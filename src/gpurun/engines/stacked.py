@@ -52,7 +52,8 @@ def join(members: Sequence[Stacked]) -> None:
 
 def shapes(member: Stacked) -> object:
     dense = member.dense
-    return len(dense.feed.split), tuple(tuple(p.shape) for p in dense.learner.parameters.values())
+    sizes = [p.shape for p in dense.learner.parameters.values()]
+    return len(dense.feed.split), repr(sizes), repr(dense.layers)
 
 
 class _Stack:

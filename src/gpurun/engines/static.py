@@ -131,8 +131,17 @@ class _ForwardCheck:
                 pass
             case ast.Call(func=callee, args=positional, keywords=keywords):
                 self.callee(callee)
-                for argument in (*positional, *(keyword.value for keyword in keywords)):
-                    self.value(argument)
+                given = [*enumerate(positional), *((k.arg, k.value) for k in keywords)]
+                drops = self.lookup(callee) in (F.dropout, F.dropout2d)
+                for place, argument in given:
+                    if not (
+                        drops
+                        and place in (2, "training")
+                        and ast.unparse(argument) == f"{self.self_name}.training"
+                    ):
+                        self.value(argument)
+            case ast.Attribute(attr="training"):
+                raise self.declined(node)
             case ast.Attribute(value=tensor, attr="shape"):
                 self.value(tensor)
             case ast.Name() | ast.Attribute():

@@ -1,5 +1,6 @@
 """Checks tables against Options classes, and collects every problem in the user's words."""
 
+import difflib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -91,6 +92,8 @@ def _describe(detail: Any, kind: type[Options], siblings: Iterable[str]) -> str:
         known = [*_nested(kind, parents).model_fields, *(() if parents else siblings)]
         if wrong in _HOMES:
             return f"unknown key here. It belongs in {_HOMES[wrong]}."
+        if kind is settings.Top and not difflib.get_close_matches(wrong, known):
+            return f"unknown key. A model's option is written model.{wrong}, or under [model]."
         return f"unknown key. {suggest(wrong, known) if known else 'There are no options.'}"
     if detail["type"] == "missing":
         return "is required"
@@ -100,6 +103,8 @@ def _describe(detail: Any, kind: type[Options], siblings: Iterable[str]) -> str:
     hint = ""
     if detail["type"] == "string_type" and isinstance(given, int | float):
         hint = ". Put it in quotes."
+    elif detail["type"] in ("list_type", "tuple_type"):
+        hint = f". Write [{json.dumps(given, ensure_ascii=False):.60}]."
     return (
         f"{message[0].lower()}{message[1:]}, not {json.dumps(given, ensure_ascii=False):.60}{hint}"
     )

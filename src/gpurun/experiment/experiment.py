@@ -127,7 +127,7 @@ class Experiment:
         train = document["train"] = dump(self.train)
         for key, part in (("loss", self.loss), ("objective", self.objective)):
             if part:
-                train[key] = short(table(part))
+                train[key] = table(part)
         train["metrics"] = [
             short(table(m.function) | ({"direction": m.direction} if m.direction else {}))
             for m in self.metrics

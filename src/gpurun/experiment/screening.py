@@ -69,6 +69,8 @@ def _work(call: ast.Call, functions: dict[str, _Function], seen: set[str]) -> st
             given = [*call.args, *(keyword.value for keyword in call.keywords)]
             explicit = any(isinstance(value, ast.List) for value in given)
             return None if explicit else "parse gpurun's command line"
+        if callee.attr == "save" and receiver == "torch":
+            return "overwrite a saved file"
         trainer = callee.attr in ("fit", "train") and "trainer" in receiver
         if trainer or callee.attr == "backward" or (callee.attr == "step" and "opt" in receiver):
             return "start training"

@@ -69,6 +69,11 @@ def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
     if isinstance(experiment, Mapping):
         return Source("experiment", str(Path.cwd()), {"name": "experiment", **plain(experiment)})
     path = Path(experiment)
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".py", ".ipynb"):
+        raise InputError(
+            f"{path}: give an experiment file, which names this one. "
+            "`gpurun new experiment NAME` writes one to start from."
+        )
     document = read_toml(path)
     return Source(str(path), str(path.absolute().parent), {"name": path.stem, **document})
 
@@ -182,7 +187,9 @@ def parse_value(text: str) -> Any:
 def split_assignment(text: str, flag: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
-        raise InputError(f"{flag} takes KEY=VALUE, such as train.epochs=3, not {text!r}")
+        example = {"--set": "train.epochs=3", "--contenders": "device.name=cpu,cuda"}
+        such_as = example.get(flag, "model.hidden=64,256")
+        raise InputError(f"{flag} takes KEY=VALUE, such as {such_as}, not {text!r}")
     return key.strip(), value.strip()
 
 

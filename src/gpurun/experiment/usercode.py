@@ -54,6 +54,7 @@ class Loader:
 
     def __init__(self) -> None:
         self._modules: dict[Path | str, ModuleType] = {}
+        self._imported: set[int] = set()
 
     def module(self, code: Code) -> ModuleType:
         place = code.place
@@ -87,9 +88,34 @@ class Loader:
         module.__file__ = str(_origin(file.parent) / file.name)
         module.__dict__["__gpurun_file__"] = str(file)
         sys.modules[module.__name__] = module
-        with _importing_beside(str(file.parent)):
+        self._imported.add(id(module))
+        with _importing_beside(str(file.parent)), self._namesakes_set_aside(files):
             exec(compile(file.read_bytes(), str(file), "exec", dont_inherit=True), module.__dict__)
         return module
+
+    @contextmanager
+    def _namesakes_set_aside(self, files: list[Path]) -> Iterator[None]:
+        """A notebook may have imported a newer `blocks.py`. This file gets the one beside it."""
+        names = {
+            path.relative_to(files[0].parent).parts[0].removesuffix(".py") for path in files[1:]
+        }
+        names -= {files[0].stem, *sys.stdlib_module_names}
+        aside = {
+            name: module
+            for name, module in list(sys.modules.items())
+            if name.partition(".")[0] in names
+            and id(module) not in self._imported
+            and "site-packages" not in (_loaded_from(module) or "")
+        }
+        for name in aside:
+            del sys.modules[name]
+        try:
+            yield
+        finally:
+            self._imported |= {
+                id(m) for n, m in list(sys.modules.items()) if n.partition(".")[0] in names
+            }
+            sys.modules.update(aside)
 
 
 def _loaded_from(module: object) -> str | None:

@@ -12,11 +12,8 @@ from gpurun.training.loop import fit
 def drive(sessions: Sequence[Session], stop: Stop) -> None:
     """Until each session has finished, failed, or been saved as interrupted."""
     first = sessions[0].training
-    clock, ranks, period = (
-        first.placement.clock,
-        first.feed.ranks,
-        first.settings.checkpoint_every_seconds,
-    )
+    clock, ranks = first.placement.clock, first.feed.ranks
+    period = first.settings.checkpoint_every_seconds
     active = {session: fit(session.training) for session in sessions}
 
     def attempt(session: Session, action: Callable[..., None], *arguments: str) -> None:
@@ -39,7 +36,8 @@ def drive(sessions: Sequence[Session], stop: Stop) -> None:
             try:
                 if event := next(loop, None):
                     session.observe(event)
-                else:
+                # At once: in a stack, the next round would move its weights again.
+                if session.training.is_done:
                     done.append(session)
             except (Exception, SystemExit) as error:
                 session.add_time((time.perf_counter() - since) / len(active))
@@ -53,13 +51,13 @@ def drive(sessions: Sequence[Session], stop: Stop) -> None:
         stop.signal_number = stops or stop.signal_number
         share_time()
         for session in list(active):
-            if session in done or (stops and session.training.is_done):
+            if session in done:
                 attempt(session, session.finish)
                 active.pop(session, None)
             elif stops:
                 attempt(session, session.save, "interrupted")
                 active.pop(session, None)
-            elif saves and not session.training.is_done:
+            elif saves:
                 attempt(session, session.save)
         since = clock()
         if saves:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +15,11 @@ from gpurun.experiment.experiment import Experiment
 from gpurun.explain import explaining
 from gpurun.runner import records
 from gpurun.runner.session import Session
-from gpurun.store import catalog, locks, tensors
+from gpurun.runner.starting import assemble_from_start
+from gpurun.store import locks, tensors
 from gpurun.store.folder import Record, RunFolder
 from gpurun.training import snapshots
-
-
-def assemble_from_start(experiment: Experiment, stage: Stage, many: bool = False) -> Assembly:
-    weights = None
-    if reference := experiment.start_from:
-        weights = Path(reference)
-        if not weights.is_file():
-            with explaining(InputError, f"{experiment.label}: start_from"):
-                run = catalog.find_run(stage.host.runs_dir, reference)
-                if not (weights := run.weights_file).is_file():
-                    raise InputError(f"{run.path.name} has not finished. Resume it first.")
-            experiment = replace(experiment, start_from=str(run.path))
-    return assemble(experiment, stage, weights, many)
+from gpurun.training.preprocessing import Recipe
 
 
 def open_new(
@@ -67,13 +55,16 @@ def open_again(
     checkpoint = tensors.load_checkpoint(folder, warnings.append)
     if checkpoint is None and record["status"] == "finished":
         raise InputError(f"{folder.path} has lost its checkpoint. start_from can use its weights.")
+    refusal = f"cannot resume {folder.path.name}"
+    with explaining(InputError, refusal):
+        recipe = Recipe(**folder.data()["preprocess"])
     assembly = (
-        assemble(experiment, stage, many=many)
+        assemble(experiment, stage, inherited=recipe, many=many)
         if checkpoint
         else assemble_from_start(experiment, stage, many)
     )
-    with explaining(InputError, f"cannot resume {folder.path.name}"):
-        _check_same_data(assembly, record)
+    with explaining(InputError, refusal):
+        _check_same_data(assembly, record, recipe)
         if checkpoint:
             snapshots.restore(assembly.training, checkpoint.tensors, checkpoint.values)
             _check_length(assembly, record)
@@ -103,9 +94,9 @@ def open_again(
     return session
 
 
-def _check_same_data(assembly: Assembly, record: Record) -> None:
-    then, now = record["data"], records.new_record(assembly)["data"]
-    if then != now:
+def _check_same_data(assembly: Assembly, record: Record, recipe: Recipe) -> None:
+    then, now = record["data"], records.data_identity(assembly)
+    if then != now or recipe != assembly.training.feed.preprocessor.recipe:
         rows = f"its rows were {then['rows']} and are {now['rows']}"
         raise InputError(
             f"the data has changed since the run began: "

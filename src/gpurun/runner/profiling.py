@@ -1,5 +1,6 @@
 """`exp --profile`: the time in each part of a step, and a torch.profiler trace of a few steps."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -30,7 +31,12 @@ class Profiler:
     def _phase(self, name: str) -> Iterator[None]:
         step = self._session.training.progress.step
         if name == "data" and step == self._first and self._session.writes:
-            self._trace = torch.profiler.profile(record_shapes=True)
+            kinds = torch.profiler.supported_activities()
+            places = ("CPU", self._session.training.placement.torch_device.type.upper())
+            activities = [kind for kind in kinds if kind.name in places]
+            # Its library otherwise logs, as errors, the devices that it did not find.
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+            self._trace = torch.profiler.profile(activities=activities, record_shapes=True)
             self._trace.start()
         began = self._clock()
         with torch.profiler.record_function(name):

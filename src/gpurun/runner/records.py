@@ -27,7 +27,6 @@ _THUMBNAIL = (96, 96)
 
 def new_record(assembly: Assembly) -> Record:
     experiment, training = assembly.experiment, assembly.training
-    splits = {"train": training.feed.split, **training.splits}
     code = {n: c for n, c in sorted(assembly.code.files.items()) if n.endswith(".py")}
     return {
         "format": FORMAT,
@@ -45,10 +44,7 @@ def new_record(assembly: Assembly) -> Record:
         "memory": {"allocated_bytes": 0, "peak_bytes": 0},
         "weights_sha256": None,
         "parameters": sum(p.numel() for p in training.learner.model.parameters()),
-        "data": {
-            "fingerprint": assembly.loaded.fingerprint,
-            "rows": {name: len(split) for name, split in splits.items()},
-        },
+        "data": data_identity(assembly),
         **({"code_sha256": hashlib.sha256(repr(code).encode()).hexdigest()} if code else {}),
         "versions": {
             "python": platform.python_version(),
@@ -59,6 +55,12 @@ def new_record(assembly: Assembly) -> Record:
         "hardware": provenance.hardware(),
         "notes": [],
     }
+
+
+def data_identity(assembly: Assembly) -> Record:
+    splits = {"train": assembly.training.feed.split, **assembly.training.splits}
+    rows = {name: len(split) for name, split in splits.items()}
+    return {"fingerprint": assembly.loaded.fingerprint, "rows": rows}
 
 
 def conditions(assembly: Assembly) -> Record:
@@ -84,7 +86,7 @@ def data_part(assembly: Assembly) -> Record:
         "info": asdict(assembly.info),
         "state": dict(assembly.loaded.data.state),
         "preprocess": feed.preprocessor.recipe.stored(),
-        "gives_probabilities": assembly.training.evaluate.decoder.gives_probabilities,
+        "decoder": asdict(assembly.training.evaluate.decoder),
         "row": row,
     }
 

@@ -37,10 +37,10 @@ def check(source: Source, host: Host) -> Record:
     experiment = resolve(source, host.registry)
     host.import_torch(experiment)
     from gpurun.assembly.stage import staged
-    from gpurun.runner import opening, records
+    from gpurun.runner import records, starting
 
     with staged(experiment, host) as stage:
-        assembly = opening.assemble_from_start(experiment, stage)
+        assembly = starting.assemble_from_start(experiment, stage)
         return records.new_record(assembly) | {
             "experiment": assembly.experiment.document(),
             "epochs": assembly.training.epochs,
@@ -58,12 +58,12 @@ def run(source: Source, host: Host, profile: bool = False) -> Record:
     origin = provenance.origin(source.folder)
     host.import_torch(experiment)
     from gpurun.assembly.stage import staged
-    from gpurun.runner import opening, profiling
+    from gpurun.runner import opening, profiling, starting
     from gpurun.training.ranks import Ranks
 
     with explaining(RunError), ExitStack() as cleanup:
         stage = cleanup.enter_context(staged(experiment, host, Ranks.from_environment()))
-        assembly = opening.assemble_from_start(experiment, stage)
+        assembly = starting.assemble_from_start(experiment, stage)
         stop = cleanup.enter_context(signals.deferred())
         cleanup.callback(host.observer.ended)
         session = opening.open_new(

@@ -141,8 +141,7 @@ def find(root: Path, reference: str) -> Path:
 def find_run(root: Path, reference: str) -> RunFolder:
     folder = find(root, reference)
     if is_sweep(folder):
-        raise InputError(
-            f"{folder.name} is a sweep. Name one of its trials, such as {folder.name}.0; "
-            f"`gpurun show {folder.name}` names the best."
-        )
+        best = next((group.get("run") for group in read(folder)["groups"]), None)
+        way_out = f"the best is {best}" if best else "`gpurun runs --trials` lists them"
+        raise InputError(f"{folder.name} is a sweep. Name one of its trials: {way_out}.")
     return RunFolder(folder)

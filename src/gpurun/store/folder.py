@@ -105,6 +105,9 @@ class RunFolder:
         path = self.path / f"{name}.json"
         return files.read_json(path) if path.exists() else None
 
+    def data(self) -> Record:
+        return files.read_json(self.path / "data.json")
+
     def history(self) -> list[Record]:
         """Lines of {step, epoch, metrics}. A line cut by a crash is left out."""
         try:

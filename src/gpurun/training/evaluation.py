@@ -96,9 +96,10 @@ class Evaluator:
         keep = {"position": positions}
         if target is not None and task in ("classification", "binary"):
             predicted, labels = self.decoder.predictions(output), target.round().long()
-            loss = self.learner.objective.built_in
-            counted = (labels >= 0) & (labels != (loss.ignore_index if loss else None))
             classes = output.shape[1] if task == "classification" else 2
+            counted = (
+                (labels >= 0) & (labels < classes) & (labels != self.learner.objective.ignored)
+            )
             tally.add(metrics.label_sums(predicted[counted], labels[counted], classes))
             if labels.numel() == len(positions):
                 sure = self.decoder.probabilities(output)

@@ -83,6 +83,8 @@ class Learner:
         """The live tensors, not copies, and JSON for the rest."""
         slots, values = self.optimizer.state()
         tensors = prefixed("model", self.model.state_dict()) | prefixed("optimizer", slots)
+        buffers = self.model.named_buffers()
+        tensors |= prefixed("buffers", {n: b for n, b in buffers if f"model/{n}" not in tensors})
         if self.loss_scale:
             tensors |= prefixed("scaler", vars(self.loss_scale))
         return tensors, {"optimizer": values, "reductions": self.schedule.reductions}
@@ -91,6 +93,9 @@ class Learner:
         """In place, so that an engine's references stay good."""
         load_weights(self.model, section("model", tensors), "the checkpoint")
         self.optimizer.restore(section("optimizer", tensors), values["optimizer"])
+        for name, buffer in self.model.named_buffers():
+            if (saved := tensors.get(f"buffers/{name}")) is not None:
+                buffer.data = saved.to(buffer, copy=True)
         self.schedule.reductions = values["reductions"]
         if self.loss_scale:
             for name, tensor in section("scaler", tensors).items():

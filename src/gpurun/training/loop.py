@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -57,7 +58,7 @@ class Training:
     def __post_init__(self) -> None:
         self.ledger = Ledger(self.feed)
 
-    @property
+    @cached_property
     def total_steps(self) -> int:
         return self.epochs * self.feed.steps_per_epoch
 

@@ -65,6 +65,8 @@ class Objective:
     loss: Callable[[Any, Any], Any] | None = None
     function: Callable[[nn.Module, Any], Any] | None = None
     """The user's or the model's own `objective(model, batch)`, in place of a loss."""
+    ignored: int | None = None
+    """The label that the loss skips, and so the metrics too."""
 
     @property
     def built_in(self) -> Loss | None:

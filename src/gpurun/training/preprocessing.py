@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from gpurun.training.batches import mapped, parts, with_parts
 from gpurun.training.splits import Split
 
+STATISTICS = ("fill", "mean", "std", "target_mean", "target_std")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -21,6 +23,12 @@ class Recipe:
     flatten: bool = False
     target_mean: list[float] | None = None
     target_std: list[float] | None = None
+    wide: bool = False
+    """Scale in float64, for raw columns that need the digits."""
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(getattr(self, name) or ()) for name in STATISTICS]
 
     def stored(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
@@ -35,13 +43,12 @@ class Preprocessor(nn.Module):
     target_mean: Tensor | None
     target_std: Tensor | None
 
-    def __init__(self, recipe: Recipe, dtype: torch.dtype, wide: bool = False) -> None:
-        """`wide` keeps the statistics in float64, for raw columns that need the digits."""
+    def __init__(self, recipe: Recipe, dtype: torch.dtype) -> None:
         super().__init__()
         self.recipe, self.dtype = recipe, dtype
-        for name in ("fill", "mean", "std", "target_mean", "target_std"):
+        for name in STATISTICS:
             values = getattr(recipe, name)
-            kind = torch.float64 if wide else dtype
+            kind = torch.float64 if recipe.wide else dtype
             self.register_buffer(name, None if values is None else torch.tensor(values, dtype=kind))
         # Reading a module's buffer is slow enough to show in a small step.
         self._scales = recipe.fill is not None or recipe.mean is not None

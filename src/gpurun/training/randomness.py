@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpurun.contract.backend import Backend, Device
 from gpurun.training.placement import Placement
 
 
@@ -22,11 +23,18 @@ def generator(seed: int, purpose: str, index: int = 0) -> torch.Generator:
     return torch.Generator().manual_seed(derive(seed, purpose, index))
 
 
+class _Host(Backend):
+    def devices(self) -> list[Device]:
+        return [Device(id="cpu", name="")]
+
+
 class Generators:
     """The ones that models and data sets draw from: torch's, the device's, Python's, NumPy's."""
 
-    def __init__(self, placement: Placement) -> None:
-        self._backend, self._device = placement.backend, placement.device
+    def __init__(self, placement: Placement | None = None) -> None:
+        """Without a placement, the host's alone."""
+        self._backend = placement.backend if placement else _Host()
+        self._device = placement.device if placement else self._backend.devices()[0]
 
     def seed(self, seed: int) -> None:
         # Not torch.manual_seed, which also reseeds devices that this run does not use.

@@ -52,7 +52,7 @@ def summary(result: Result) -> str:
     table = text.table(rows, [key.rpartition(".")[2]] * bool(key) + headers)
     legend = "The median is the whole run without its start-up; ± holds half the samples."
     if any(cell["projected"] for cell in cells):
-        legend += " * Projected from a part of the run; --full times all of it."
+        legend += "\n* Projected from a part of the run; --full times all of it."
     about = {
         f"{c['contender']}: {c['device']['name']}, engine {c['engine']}, threads {c['threads']}"
         for c in cells

@@ -4,6 +4,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from gpurun.host import Observer
@@ -23,10 +24,12 @@ class Terminal(Observer):
         self._began = self._redraw_at = 0.0
 
     def _say(self, line: str) -> None:
-        if self._bar:
-            self._bar.console.out(line, highlight=False)
-        else:
-            print(line, file=sys.stderr, flush=True)
+        # A closed pipe or terminal must not cost the run.
+        with suppress(OSError):
+            if self._bar:
+                self._bar.console.out(line, highlight=False)
+            else:
+                print(line, file=sys.stderr, flush=True)
 
     def note(self, message: str) -> None:
         if not self._quiet:
@@ -66,18 +69,19 @@ class Terminal(Observer):
         if self._bar and time.perf_counter() >= self._redraw_at:
             self._redraw_at = time.perf_counter() + _REDRAW_SECONDS
             title, pace = f"epoch {epoch}/{self._total_epochs}", self._pace(step)
-            self._bar.update(self._task, completed=step, description=title, pace=pace, refresh=True)
+            with suppress(OSError):
+                self._bar.update(
+                    self._task, completed=step, description=title, pace=pace, refresh=True
+                )
 
     def _show(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
         recent = {k[7:]: v for k, v in metrics.items() if k.startswith("recent_")}
         rest = {k: v for k, v in metrics.items() if k != "lr" and not k.startswith("recent_")}
         if rest:
-            self._say(text.printable(f"epoch {epoch}/{self._total_epochs}  {text.metrics(rest)}"))
+            self._say(text.metrics(f"epoch {epoch}/{self._total_epochs}", rest))
         else:
             pace = "" if self._bar else f"  {self._pace(step)}"
-            self._say(
-                text.printable(f"  step {step}/{self._total_steps}  {text.metrics(recent)}{pace}")
-            )
+            self._say(text.metrics(f"  step {step}/{self._total_steps}", recent) + pace)
 
     def _pace(self, step: int) -> str:
         rate = (step - self._first_step) / max(1e-9, time.perf_counter() - self._began)
@@ -105,5 +109,6 @@ class Terminal(Observer):
 
     def ended(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
             self._bar = None

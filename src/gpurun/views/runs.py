@@ -18,7 +18,10 @@ def summary(record: Record) -> str:
     seconds, memory, device = record["seconds"], record["memory"], record["device"]
     parts = ", ".join(f"{k} {text.duration(seconds[k])}" for k in ("setup", "train", "evaluate"))
     allocated, peak = text.size(memory["allocated_bytes"]), text.size(memory["peak_bytes"])
-    status = f"{record['status']}: {record['epochs']:,} epochs, {record['steps']:,} steps"
+    counts = ", ".join(
+        f"{record[k]:,} {k[: -1 if record[k] == 1 else None]}" for k in ("epochs", "steps")
+    )
+    status = f"{record['status']}: {counts}"
     if record.get("stopped_by"):
         status += ", stopped early" if record["stopped_by"] == "early_stop" else ", pruned"
     if "best_epoch" in record:
@@ -54,7 +57,7 @@ def _truth_table(predictions: Sequence[Record]) -> str:
             return " ".join(map(cell, item))
         return text.number(item) if isinstance(item, float) or item is None else str(item)
 
-    headers = ("input", "target", "prediction")
+    headers = ("input", "target", "prediction")[predictions[0]["input"] is None :]
     return text.table([[cell(row[key]) for key in headers] for row in predictions], headers)
 
 

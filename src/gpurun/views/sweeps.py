@@ -21,13 +21,14 @@ def summary(record: Record) -> str:
     extras = [name for name in ("failed", "pruned") if name == "failed" or counts[name]]
     rows = [
         [
+            place,
             *(_shown(group["settings"].get(key)) for key in keys),
             text.number(group["mean"]),
             " to ".join(map(text.number, group["interval"] or ())) or "-",
             group["n"],
             *(group[name] for name in extras),
         ]
-        for group in groups[:_SHOWN_SETTINGS]
+        for place, group in enumerate(groups[:_SHOWN_SETTINGS], 1)
     ]
     tally = ", ".join(f"{count:,} {status}" for status, count in counts.items())
     took = text.duration(record["seconds"]["total"])
@@ -42,10 +43,27 @@ def summary(record: Record) -> str:
     failed = [trial for trial in record["trials"] if trial["status"] == "failed"]
     lines += [f"{trial['id']} failed: {trial.get('error')}" for trial in failed[:3]]
     if groups and groups[0].get("run"):
-        lines.append(f"The best setting's best run: gpurun show {groups[0]['run']}")
-    table = text.table(rows, [*keys, "mean", "95% interval", "n", *extras])
+        lines += _test_result(record, groups[0])
+        lines.append(f"Its best run: gpurun show {groups[0]['run']}")
+    table = text.table(rows, ["#", *keys, "mean", "95% interval", "n", *extras])
     return "\n\n".join(
         [text.wrapped(heading), table, "\n".join(text.wrapped(line, "  ") for line in lines)]
+    )
+
+
+def _test_result(record: Record, best: Record) -> list[str]:
+    """Of the best setting alone, so that the test rows are not there to choose by."""
+    name = f"test_{record['metric'].partition('_')[2]}"
+    own = (
+        t
+        for t in record["trials"]
+        if t["settings"] == best["settings"] and t["status"] == "finished"
+    )
+    values = [value for trial in own if (value := trial["metrics"].get(name)) is not None]
+    return (
+        [f"The best setting's mean {name} is {text.number(sum(values) / len(values))}."]
+        if values
+        else []
     )
 
 

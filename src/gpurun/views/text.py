@@ -3,10 +3,11 @@
 import csv
 import io
 import json
+import os
 import re
-import shutil
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -17,9 +18,23 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def _terminal_width() -> int | None:
+    """Of either stream, since the other may be a pipe."""
+    for descriptor in (1, 2):
+        with suppress(OSError, ValueError):
+            return (
+                int(os.environ.get("COLUMNS") or os.get_terminal_size(descriptor).columns) or None
+            )
+    return None
+
+
+def _width() -> int:
+    return max(40, _terminal_width() or 100)
+
+
 def wrapped(text: str, indent: str = "") -> str:
     """To the terminal's width, without breaking paths or indented lines."""
-    width = max(40, shutil.get_terminal_size((100, 24)).columns)
+    width = _width()
     return "\n".join(
         line
         if line.startswith("  ")
@@ -61,31 +76,52 @@ def settings(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{key}={item}" for key, item in shown.items())
 
 
-def metrics(values: Mapping[str, float | None]) -> str:
-    return "  ".join(f"{name} {number(item)}" for name, item in values.items())
+def metrics(lead: str, values: Mapping[str, float | None]) -> str:
+    """On a terminal, breaks between metrics where one line is too short."""
+    lines, width = [lead], _terminal_width()
+    for name, item in values.items():
+        piece = f"  {name} {number(item)}"
+        if width and len(lines[-1]) + len(piece) > width:
+            lines.append("  ")
+        lines[-1] += piece
+    return printable("\n".join(lines))
 
 
 def table(
     rows: Iterable[Sequence[Any]], headers: Sequence[str] = (), wrap_last: bool = False
 ) -> str:
-    """`wrap_last` folds the last column so that the table fits the terminal."""
+    """To fit a terminal, `wrap_last` folds the last column; or the columns come in blocks."""
     from tabulate import tabulate
 
     cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
     headers = [printable(header) for header in headers]
-    if wrap_last and cells:
-        columns = list(
-            zip(*cells, *([[f"{h}  " for h in headers]] if headers else []), strict=True)
-        )
-        taken = sum(max(map(len, column)) + 2 for column in columns[:-1])
-        width = max(24, shutil.get_terminal_size((100, 24)).columns - taken)
+    titles = [f"{header}  " for header in headers]
+    widths = [
+        max(map(len, column)) + 2 for column in zip(*cells, *[titles] * bool(titles), strict=True)
+    ]
+    if wrap_last:
+        width = max(24, _width() - sum(widths[:-1]))
         for row in cells:
             lines = (
                 textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
                 for line in row[-1].splitlines()
             )
             row[-1] = "\n".join(lines)
-    return tabulate(cells, headers, "simple" if headers else "plain", disable_numparse=True)
+    room = None if wrap_last or not os.isatty(1) else _terminal_width()
+    blocks = [[0]] if widths else []
+    for column, width in list(enumerate(widths))[1:]:
+        if room and len(blocks[-1]) > 1 and sum(widths[c] for c in blocks[-1]) + width - 2 > room:
+            blocks.append([0])
+        blocks[-1].append(column)
+    return "\n\n".join(
+        tabulate(
+            [[row[column] for column in block] for row in cells],
+            [headers[column] for column in block] if headers else (),
+            "simple" if headers else "plain",
+            disable_numparse=True,
+        )
+        for block in blocks
+    )
 
 
 def as_csv(rows: Iterable[Sequence[Any]], headers: Sequence[str]) -> str:

@@ -111,7 +111,7 @@ def read_saved(path: Path) -> list[Cell]:
         ) from None
     own = [cell for cell in cells if not cell.saved_in]
     for cell in own:
-        cell.contender, cell.saved_in = f"{path.stem}: {cell.contender}", path.name
+        cell.contender, cell.saved_in = f"{cell.contender} ({path.stem})", path.name
     return own
 
 

@@ -16,7 +16,7 @@ from gpurun.experiment.source import Source
 from gpurun.experiment.usercode import Loader
 from gpurun.explain import explaining
 from gpurun.host import Host
-from gpurun.runner.opening import assemble_from_start
+from gpurun.runner.starting import assemble_from_start
 from gpurun.training import snapshots
 from gpurun.training.batches import forward, parts
 from gpurun.training.loop import fit, score

@@ -76,10 +76,10 @@ class Bench:
         if self.contenders and self.vary and self.contenders[0] == self.vary[0]:
             raise InputError(f"--contenders and --vary both set {self.vary[0]}")
         if self.saved and not any(cell.vary in sizes for cell in self.saved):
-            there = ", ".join(dict.fromkeys(str(cell.vary or "none") for cell in self.saved))
-            raise InputError(
-                f"{self.saved[0].saved_in} timed different work: its sizes are {there}"
-            )
+            there = [cell.vary for cell in self.saved]
+            values = dict.fromkeys(str(value) for size in there for value in size.values())
+            flag = f"--vary {next(iter(there[0]))}={','.join(values)}" if there[0] else "no --vary"
+            raise InputError(f"{self.saved[0].saved_in} timed different work. It had {flag}.")
         for size in sizes:
             experiment = resolve(self.source.overridden(size), self.host.registry)
             refuse_other_work(

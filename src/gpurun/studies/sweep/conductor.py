@@ -14,7 +14,7 @@ from gpurun.contract.executor import Executor, Outcome
 from gpurun.experiment.resolve import resolve, resolve_executor
 from gpurun.experiment.source import Table
 from gpurun.experiment.usercode import Snapshot, snapshot
-from gpurun.explain import explaining
+from gpurun.explain import OUT_OF_MEMORY, TOO_LARGE, explaining
 from gpurun.host import Host
 from gpurun.runner.single import how_to_resume
 from gpurun.store import catalog, files, locks, provenance
@@ -79,6 +79,10 @@ def _resolve_all(plan: Plan, host: Host) -> tuple[Plan, str, Snapshot]:
         if not experiment.trains:
             raise InputError(f"{experiment.label}: a sweep ranks trained models, and needs [train]")
         code_files |= dict.fromkeys(experiment.code_files)
+    if experiment.start_from == "last" and "start_from" not in plan.space:
+        # In a moment, the last will be this sweep.
+        first = {"start_from": catalog.find_run(host.runs_dir, "last").path}
+        plan = replace(plan, source=plan.source.overridden(first))
     code = snapshot(code_files)
     folders = {str(folder): name for folder, name in code.folders.items()}
     return replace(plan, first_seed=experiment.seed, code_folders=folders), experiment.name, code
@@ -97,7 +101,7 @@ def _check_all(plan: Plan, code: Snapshot, executor: Executor, host: Host) -> li
         if outcome.error is None:
             checks[outcome.job.index] = outcome.value.value
         # Too large for this machine is a result, not a mistake.
-        elif not any(sign in outcome.error for sign in ("memory", "its process")):
+        elif not any(sign in outcome.error for sign in (OUT_OF_MEMORY, TOO_LARGE, "its process")):
             problems.append(_with_settings(outcome))
             break
         else:
@@ -119,7 +123,8 @@ def _with_settings(outcome: Outcome) -> str:
 
 
 def _new_record(plan: Plan, name: str, checks: Sequence[Table]) -> Record:
-    first, notes = checks[0], []
+    first = checks[0]
+    notes = list(dict.fromkeys(f"Warning: {text}" for c in checks for text in c["warnings"]))
     if first["holds_out"]:
         plan = replace(plan, source=plan.source.overridden({"train.validation": jobs.HELD_OUT}))
         notes.append("A tenth of the training rows is held out to rank on.")

@@ -20,7 +20,7 @@ from gpurun.experiment.resolve import resolve
 from gpurun.experiment.usercode import Loader
 from gpurun.explain import explain, explaining
 from gpurun.host import Host
-from gpurun.runner import opening, single
+from gpurun.runner import opening, single, starting
 from gpurun.runner.driver import drive
 from gpurun.runner.session import Session
 from gpurun.store import files, locks
@@ -54,13 +54,23 @@ def check(job: Job, host: Host) -> dict[str, Any]:
             train = experiment.train.model_copy(update={"validation": HELD_OUT})
             experiment = replace(experiment, train=train)
         many = job.plan.seeds >= _FEWEST_STACKED_SEEDS and job.plan.budget is None
-        training = opening.assemble_from_start(experiment, stage, many).training
+        if experiment.start_from:
+            # The last seed, to warn if the earlier run has trained on its test rows.
+            experiment = replace(experiment, seed=experiment.seed + job.plan.seeds - 1)
+        assembly = starting.assemble_from_start(experiment, stage, many)
+        training = assembly.training
         metrics = training.evaluate.metrics
         usual = next((m.name for m in metrics if m.name in ("accuracy", "rmse")), "loss")
         wanted = job.plan.metric or (usual if "validation" in training.splits else "train_loss")
         metric, direction = selectable("sweep.metric", wanted, training.splits, metrics)
         stacks = training.engine.name == "stacked" and job.plan.budget is None
-        return {"holds_out": holds_out, "metric": metric, "direction": direction, "stacks": stacks}
+        return {
+            "holds_out": holds_out,
+            "metric": metric,
+            "direction": direction,
+            "stacks": stacks,
+            "warnings": assembly.warnings,
+        }
 
 
 def train(job: Job, host: Host) -> dict[str, str]:
@@ -108,7 +118,7 @@ def _open(
         changes = {key: value for key, value in job.changes.items() if key.startswith("device")}
         stored = single.stored_experiment(folder, record, changes, stage.host)
         return [opening.open_again(stored, stage, folder, record, job.stacks)]
-    assembly = opening.assemble_from_start(replace(experiment, seed=trial.seed), stage, job.stacks)
+    assembly = starting.assemble_from_start(replace(experiment, seed=trial.seed), stage, job.stacks)
     make_folder = functools.partial(_made, folder.path)
     setup = time.perf_counter() - began
     return [opening.open_new(assembly, stage, make_folder, job.origin, setup, cleanup)]

@@ -1,0 +1,139 @@
+"""Builds the model under the run's seed, and shows that it works on the data."""
+
+import copy
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from gpurun.assembly import probe
+from gpurun.contract.data import DataInfo
+from gpurun.contract.errors import InputError
+from gpurun.experiment.experiment import Code, Experiment
+from gpurun.experiment.usercode import Loader, keywords
+from gpurun.explain import TOO_LARGE, is_out_of_memory
+from gpurun.training.batches import mapped
+from gpurun.training.objective import Objective, Scored
+from gpurun.training.placement import Placement
+from gpurun.training.preprocessing import Preprocessor, Recipe
+from gpurun.training.randomness import Generators
+from gpurun.training.splits import CPU, Split
+
+
+def float_type(experiment: Experiment) -> torch.dtype:
+    return torch.float64 if experiment.train.precision == "fp64" else torch.float32
+
+
+def import_model(experiment: Experiment, loader: Loader, generators: Generators) -> None:
+    """First of all the user's code: a model that the file makes at once gets its weights here."""
+    generators.seed(experiment.seed)
+    if isinstance(experiment.model, Code):
+        loader.module(experiment.model)
+
+
+def make_model(
+    experiment: Experiment,
+    info: DataInfo,
+    loader: Loader,
+    generators: Generators,
+    room: int | None = None,
+) -> nn.Module:
+    """The same model each time, random constants included. `room` is the free memory."""
+    choice = experiment.model
+    generators.seed(experiment.seed)
+    with _within(room):
+        if not isinstance(choice, Code):
+            model = choice.build(info)
+        elif isinstance(found := loader.get(choice), nn.Module):
+            if choice.arguments:
+                raise InputError(f"model: {choice.name} is already made, so it takes no options")
+            model = copy.deepcopy(found)
+        else:
+            model = found(**keywords(choice, found, {"data": info}))
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model: {choice.name} gave {model!r:.60}, not a torch.nn.Module")
+    for parameter in model.parameters():
+        # Fused optimizers silently misread a parameter that is a slice of something larger.
+        if not nn.parameter.is_lazy(parameter) and not parameter.is_contiguous():
+            parameter.data = parameter.data.clone()
+    return model.double() if float_type(experiment) == torch.float64 else model
+
+
+@contextmanager
+def _within(room: int | None) -> Iterator[None]:
+    """Stops before the weights are first written, when the system would kill the process."""
+    sizes: dict[int, int] = {}
+
+    def count(module: nn.Module, name: str, parameter: Any) -> None:
+        if room and not nn.parameter.is_lazy(parameter):
+            sizes[id(parameter)] = parameter.nbytes
+            _check_room(sum(sizes.values()), room, "its weights alone need")
+
+    handle = nn.modules.module.register_module_parameter_registration_hook(count)
+    try:
+        yield
+    finally:
+        handle.remove()
+
+
+def _check_room(needed: int, room: int | None, what: str) -> None:
+    if room is not None and needed > room:
+        raise InputError(
+            f"model: it is {TOO_LARGE}: {what} at least {needed / 2**30:.1f} GiB, and "
+            f"{room / 2**30:.1f} GiB are free. Make it smaller."
+        )
+
+
+def as_the_model_sees(info: DataInfo, recipe: Recipe) -> DataInfo:
+    return replace(info, input_shape=(math.prod(info.input_shape),)) if recipe.flatten else info
+
+
+@dataclass(frozen=True)
+class Fitting:
+    experiment: Experiment
+    loader: Loader
+    placement: Placement
+    info: DataInfo
+    objective: Objective
+    train: Split
+
+    def sample(self, recipe: Recipe, device: torch.device | None = None) -> Any:
+        rows = self.train.take(self.train.rows[:3])
+        data = Preprocessor(recipe, float_type(self.experiment)).batch(rows)
+        return mapped(lambda tensor: tensor.to(device or self.placement.torch_device), data)
+
+    def working_model(self, recipe: Recipe) -> tuple[nn.Module, Recipe, Scored]:
+        """Tutorial models often expect the script around them to flatten the images."""
+        try:
+            return self._probed(recipe)
+        except Exception as error:
+            undecided = self.experiment.preprocess.flatten is None
+            if not undecided or len(self.info.input_shape) < 2 or is_out_of_memory(error):
+                raise
+            try:
+                return self._probed(replace(recipe, flatten=True))
+            except InputError as flat_error:
+                raise (error if isinstance(error, InputError) else flat_error) from None
+            except Exception:
+                raise error from None
+
+    def _probed(self, recipe: Recipe) -> tuple[nn.Module, Recipe, Scored]:
+        experiment, room = self.experiment, self.placement.memory().free_bytes
+        info = as_the_model_sees(self.info, recipe)
+        model = make_model(experiment, info, self.loader, Generators(self.placement), room)
+        if probe.has_lazy_layers(model):
+            # On the CPU, so that they get the same weights on every device.
+            lossless = replace(self.objective, loss=lambda output, target: torch.zeros(()))
+            probe.try_batch(model.cpu(), lossless, self.sample(recipe, CPU))
+        probe.check_state(model)
+        if experiment.trains:
+            # Each trained weight has a gradient, and Adam keeps two more numbers for it.
+            copies = 4 if "adam" in experiment.optimizer.name.lower() else 2
+            needed = sum(p.nbytes * (copies if p.requires_grad else 1) for p in model.parameters())
+            _check_room(needed, room, "training it needs")
+        model.to(self.placement.torch_device)
+        return model, recipe, probe.try_batch(model, self.objective, self.sample(recipe))
