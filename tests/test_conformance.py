@@ -52,6 +52,10 @@ def test_built_ins_pass(plugin, data_options, tmp_path, monkeypatch):
     monkeypatch.setenv("GPURUN_DATA_DIR", str(tmp_path / "cache"))
     if plugin == "builtin-trackers":
         pytest.importorskip("tensorboard")
+    if plugin == "builtin-executors":
+        pytest.importorskip("ray")
+        check_plugin(plugin, options={"ray": {"address": "127.0.0.1:1"}})
+        return
     if plugin != "builtin-datasets":
         check_plugin(plugin)
         return

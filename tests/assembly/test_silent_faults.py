@@ -191,7 +191,8 @@ def test_start_from_refuses_a_run_that_is_not_finished(here):
 def test_load_uses_the_runs_copy_of_a_helper_that_a_notebook_has_since_imported(here, monkeypatch):
     (here / "blocks.py").write_text("from torch.nn import ReLU as Activation")
     (here / "net.py").write_text(
-        "from torch import nn\nimport blocks\nnet = nn.Sequential(nn.Linear(4, 3), blocks.Activation())"
+        "from torch import nn\nimport blocks\n"
+        "net = nn.Sequential(nn.Linear(4, 3), blocks.Activation())"
     )
     result = run(experiment(model="net.py:net"))
     (newer := here / "newer").mkdir()

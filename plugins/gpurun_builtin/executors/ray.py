@@ -78,15 +78,18 @@ class RayExecutor(gpurun.Executor):
     shares_disk = False
 
     def __init__(self, options: RayOptions) -> None:
-        self._address = options.address
+        self._address, self._jobs = options.address, options.jobs
+        self._undo: ExitStack | None = None
         self._running: dict[futures.Future[Any], tuple[Any, Any, int]] = {}
         """Ray's task, its job, and which attempt it is."""
         for name, value in _SETTINGS.items():
             os.environ.setdefault(name, value)
         self._ray = gpurun.require("ray", "the ray executor")
+
+    def _connect(self) -> None:
         with ExitStack() as undo:
             self._join(undo)
-            self.slots, self._share = divide(self._nodes(Share(1, 0)), options.jobs)
+            self.slots, self._share = divide(self._nodes(Share(1, 0)), self._jobs)
             # Ray's own retries have no bound when a task runs out of memory.
             self._task = self._ray.remote(
                 num_cpus=self._share.cpus, num_gpus=self._share.gpus, max_retries=0
@@ -146,6 +149,8 @@ class RayExecutor(gpurun.Executor):
     def run(
         self, work: Callable[[Any, gpurun.Slot], Any], jobs: Iterable[Any]
     ) -> Iterator[gpurun.Outcome]:
+        if self._undo is None:
+            self._connect()
         # Ray shows a task only its own GPU, so the index stays 0.
         slot, version = gpurun.Slot(threads=self._share.cpus), metadata.version("gpurun-torch")
         waiting, faults = iter(jobs), self._ray.exceptions
@@ -187,8 +192,9 @@ class RayExecutor(gpurun.Executor):
 
     def close(self) -> None:
         running, self._running = self._running, {}
+        undo, self._undo = self._undo, None
         # Leaving the cluster kills the workers. Asked first, they remove their scratch folders.
-        with self._undo:
+        with undo or ExitStack():
             for task, _, _ in running.values():
                 self._ray.cancel(task)
             futures.wait(running, _GRACE_SECONDS)

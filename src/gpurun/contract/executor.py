@@ -27,7 +27,7 @@ class Executor(ABC):
     """Runs a sweep's jobs in other processes."""
 
     slots: int = 1
-    """How many jobs run at once."""
+    """How many jobs run at once. Read only while `run` takes jobs."""
     shares_disk: bool = True
     """When False, jobs carry their code and values carry the run folders."""
 

@@ -14,6 +14,7 @@ from gpurun.engines.layers import Layer
 from gpurun.training.objective import Loss
 
 _FEW_ROWS = 16
+_MOST_JOINED_ROWS = 256
 _LARGE_WEIGHT = 256 * 256
 
 
@@ -51,22 +52,9 @@ class Linear:
         if self.bias is not None:
             self.bias.add_(gradient.sum(-2), alpha=-lr)
 
-    def _biased(self, output: Tensor) -> Tensor:
-        return output if self.bias is None else output.add_(self.bias)
-
-
-class LargeLinear(Linear):
-    """The same products with the weight on the left, where BLAS repacks it more cheaply."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self._biased(torch.mm(self.weight, inputs.mT).mT)
-
-    def backward(self, gradient: Tensor) -> Tensor:
-        return torch.mm(self._transposed, gradient.mT).mT
-
 
 class BlockedLinear(Linear):
-    """For a few rows through a large weight: each thread streams its own block of the weight."""
+    """For a small batch through a large weight: each thread takes its own block of the weight."""
 
     def __init__(self, layer: Layer, parameters: Mapping[str, Tensor]) -> None:
         super().__init__(layer, parameters)
@@ -75,7 +63,8 @@ class BlockedLinear(Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         pieces = torch.bmm(inputs.expand(self._count, -1, -1), self._blocks.mT)
-        return self._biased(pieces.transpose(0, 1).flatten(1))
+        output = pieces.transpose(0, 1).flatten(1)
+        return output if self.bias is None else output.add_(self.bias)
 
     def backward(self, gradient: Tensor) -> Tensor:
         pieces = gradient.unflatten(1, (self._count, -1)).transpose(0, 1)
@@ -84,9 +73,11 @@ class BlockedLinear(Linear):
 
 def linear_for(layer: Layer, parameters: Mapping[str, Tensor], rows: int) -> Linear:
     """Chosen by shape, never by a timing, so that a seed always gives the same bits."""
-    if parameters[layer.weight].numel() < _LARGE_WEIGHT:
-        return Linear(layer, parameters)
-    return (BlockedLinear if rows < _FEW_ROWS else LargeLinear)(layer, parameters)
+    weight, threads = parameters[layer.weight], torch.get_num_threads()
+    # The blocks' results must be joined, which costs more with each row and each thread.
+    pays = rows < _FEW_ROWS or (rows * threads <= _MOST_JOINED_ROWS and len(weight) % threads == 0)
+    blocked = pays and weight.numel() >= _LARGE_WEIGHT
+    return (BlockedLinear if blocked else Linear)(layer, parameters)
 
 
 def loss_and_gradient(loss: Loss, output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,7 +88,7 @@ def loss_and_gradient(loss: Loss, output: Tensor, target: Tensor) -> tuple[Tenso
         wanted = torch.full_like(logs, smoothing / features)
         wanted.scatter_(-1, target, 1 - smoothing + smoothing / features)
         picked = (logs * wanted) if smoothing else logs.gather(-1, target)
-        return picked.sum((-2, -1)).div_(-rows), logs.exp_().sub_(wanted).div_(rows)
+        return picked.sum((-2, -1)).div_(-rows), output.softmax(-1).sub_(wanted).div_(rows)
     if loss.name == "bce-with-logits":
         each = F.binary_cross_entropy_with_logits(output, target, reduction="none")
         return each.mean((-2, -1)), output.sigmoid().sub_(target).div_(features * rows)

@@ -13,6 +13,9 @@ from gpurun.training.preprocessing import Preprocessor, augment, draw_augmentati
 from gpurun.training.ranks import Ranks
 from gpurun.training.splits import Split, TensorSplit
 
+# Few enough to stay in the processor's cache.
+_VALUES_AT_ONCE = 2**19
+
 
 class Feed:
     def __init__(
@@ -36,6 +39,11 @@ class Feed:
         self._augments = augmentation.flip or augmentation.crop > 0
         self._epoch = -1
         self._order = self._draws = split.rows
+        self._window, self._prepared = range(0), tuple[Tensor, ...]()
+        self._batches_at_once = 1
+        if isinstance(split, TensorSplit) and ranks.size == 1:
+            values = train.batch_size * sum(tensor[0].numel() for tensor in split.tensors)
+            self._batches_at_once = max(1, _VALUES_AT_ONCE // max(1, values))
 
     @property
     def is_constant(self) -> bool:
@@ -53,7 +61,19 @@ class Feed:
             self._begin(epoch)
         first = within * self._train.accumulate
         last = min(first + self._train.accumulate, self._batches)
+        if self._batches_at_once > 1 and self._batches > 1:
+            return [self._from_window(batch) for batch in range(first, last)]
         return [self._batch(self._start(b), self._start(b + 1)) for b in range(first, last)]
+
+    def _from_window(self, batch: int) -> Batch:
+        """Small batches are prepared many at once, since each operation has a fixed cost."""
+        if batch not in self._window:
+            first = batch - batch % self._batches_at_once
+            self._window = range(first, first + self._batches_at_once)
+            self._prepared = self._batch(self._start(first), self._start(self._window.stop)).data
+        offset = self._start(self._window.start)
+        start, end = self._start(batch) - offset, self._start(batch + 1) - offset
+        return Batch(tuple([tensor[start:end] for tensor in self._prepared]), end - start)
 
     def _start(self, batch: int) -> int:
         return batch * self._train.batch_size if batch < self._batches else self.split.rows.shape[0]
@@ -72,7 +92,7 @@ class Feed:
             generator = randomness.generator(self._seed, "augmentation", epoch)
             flip, crop = self._augmentation.flip, self._augmentation.crop
             self._draws = draw_augmentation(count, flip, crop, generator).to(self.device)
-        self._epoch = epoch
+        self._epoch, self._window = epoch, range(0)
 
     def _batch(self, start: int, end: int) -> Batch:
         positions = slice(start + self.ranks.rank, end, self.ranks.size)
