@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
+# Version 1 writes "no limit" as a number just below 2**63.
+_UNLIMITED = 2**62
 
 
 def cpu_quota(root: Path = ROOT) -> float | None:
@@ -21,8 +23,9 @@ def free_memory(root: Path = ROOT) -> int | None:
     room = []
     for group in _groups("memory", root):
         limit = _numbers(group, "memory.max", "memory.limit_in_bytes")
-        usage = _numbers(group, "memory.current", "memory.usage_in_bytes")
-        if limit and usage:
+        if not limit or limit[0] >= _UNLIMITED:
+            continue
+        if usage := _numbers(group, "memory.current", "memory.usage_in_bytes"):
             room.append(max(0, limit[0] - usage[0] + _file_cache(group)))
     return min(room, default=None)
 

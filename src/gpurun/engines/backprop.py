@@ -27,6 +27,7 @@ class Linear:
         self.bias = parameters[layer.bias].detach() if layer.bias else None
         self._transposed = self.weight.mT
         self._bias_row = None if self.bias is None else self.bias.unsqueeze(-2)
+        self._has_one_output = self.weight.shape[-2] == 1
         many = self.weight.ndim == 3
         self._product = torch.bmm if many else torch.mm
         self._affine: Callable[..., Tensor] = torch.baddbmm if many else torch.addmm
@@ -38,6 +39,8 @@ class Linear:
         return self._affine(self._bias_row, inputs, self._transposed)
 
     def backward(self, gradient: Tensor) -> Tensor:
+        if self._has_one_output:
+            return gradient * self.weight
         return self._product(gradient, self.weight)
 
     def store_gradients(self, gradient: Tensor, inputs: Tensor, into: Mapping[str, Tensor]) -> None:
