@@ -20,6 +20,8 @@ pytest.register_assert_rewrite("support")
 @pytest.fixture(autouse=True)
 def isolated(request, tmp_path_factory, monkeypatch):
     """No test reads the user's runs or cache, or downloads anything."""
+    import support
+
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("GPURUN_RUNS_DIR", str(home / "runs"))
     monkeypatch.setenv("GPURUN_DATA_DIR", str(home / "data"))
@@ -31,6 +33,10 @@ def isolated(request, tmp_path_factory, monkeypatch):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    yield
+    # A test that fails midway must not leave its run training.
+    while support.spawned:
+        support.spawned.pop().kill()
 
 
 @pytest.fixture

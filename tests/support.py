@@ -29,6 +29,7 @@ XOR = EXPERIMENTS / "xor.toml"
 TOYS = TESTS / "toys.py"
 PROGRAM = [sys.executable, "-m", "gpurun"]
 
+spawned = []
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 
@@ -127,7 +128,7 @@ def cli_json(*arguments, status=0):
 
 def spawn(*arguments, program=PROGRAM, **options):
     """A real process, leading its own process group, as a shell would start it."""
-    return subprocess.Popen(
+    process = subprocess.Popen(
         [*program, *map(str, arguments)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -135,6 +136,8 @@ def spawn(*arguments, program=PROGRAM, **options):
         start_new_session=True,
         **options,
     )
+    spawned.append(process)
+    return process
 
 
 def finish(process, status=0):

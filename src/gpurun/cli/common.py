@@ -67,9 +67,8 @@ def _leads() -> bool:
 
 
 def say(message: str) -> None:
-    print(
-        text.wrapped(message) if sys.stderr.isatty() else text.printable(message), file=sys.stderr
-    )
+    shown = text.wrapped(message) if sys.stderr.isatty() else text.printable(message)
+    print(shown, file=sys.stderr, flush=True)
 
 
 def command(function: Callable[..., None]) -> click.Command:
