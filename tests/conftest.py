@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Before torch loads. Tests run side by side, and idle OpenMP threads would spin on the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -15,6 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
+
+# Started in the background, this process and its children would ignore the tests' Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -101,9 +101,20 @@ def test_under_other_conditions_it_goes_on_and_says_so(stand_in_backends, change
 def test_the_recorded_threads_are_used_again(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
     monkeypatch.setattr("gpurun_builtin.backends.settings.usable_cores", lambda: 2)
-    folder = stopped_at(experiment(), 3)
+    folder = stopped_at(experiment(train={"engine": "eager"}), 3)
     monkeypatch.setattr("gpurun_builtin.backends.settings.usable_cores", lambda: 1)
     assert resume(folder)["threads"] == 2
+
+
+def test_a_tiny_dense_run_keeps_to_one_thread_unless_told_otherwise(monkeypatch):
+    monkeypatch.setattr("gpurun_builtin.backends.settings.usable_cores", lambda: 2)
+    document = experiment(model={"name": "mlp", "widths": [256, 256]}, train={"batch_size": 4})
+    whole = run(document)
+    assert (whole.record["threads"], run(document, **{"device.threads": 2}).record["threads"]) == (
+        1,
+        2,
+    )
+    assert_same_run(resume(stopped_at(document, 5)), whole)
 
 
 def test_changed_data_and_a_changed_model_are_refused_and_nothing_is_lost():

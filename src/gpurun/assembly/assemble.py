@@ -31,6 +31,9 @@ from gpurun.training.splits import CPU, Split, TensorSplit
 
 # A stack of layers needs little memory a row, and its products are quicker on many.
 _DENSE_EVALUATION_ROWS = 512
+# Rows times parameters. Below this a second thread gains nothing, and on a busy machine waiting
+# for it can make a step a hundred times slower.
+_LEAST_WORK_TO_SHARE = {"dense": 750_000, "stacked": 100_000}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,6 +204,12 @@ class _Assembler:
         wanted = settings.engine if experiment.trains else "eager"
         engine = choice.choose(wanted, learner, feed, self.stage.placement, many)
         is_dense = engine.name in ("dense", "stacked")
+        work = feed.rows(0) * sum(p.numel() for p in learner.parameters.values())
+        tiny = is_dense and work < _LEAST_WORK_TO_SHARE[engine.name]
+        if tiny and not experiment.device.threads and torch.get_num_threads() > 1:
+            # The stage puts the count back. The engine is made anew, as it plans by the threads.
+            torch.set_num_threads(1)
+            engine = choice.choose(wanted, learner, feed, self.stage.placement, many)
         metrics = parts.make_metrics(experiment, self.loader, info)
         return Training(
             settings=settings,

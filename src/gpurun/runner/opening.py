@@ -60,7 +60,7 @@ def open_again(
         recipe = Recipe(**folder.data()["preprocess"])
     assembly = (
         assemble(experiment, stage, inherited=recipe, many=many)
-        if checkpoint
+        if checkpoint or not experiment.start_from
         else assemble_from_start(experiment, stage, many)
     )
     with explaining(InputError, refusal):

@@ -146,7 +146,7 @@ def _new_record(plan: Plan, name: str, checks: Sequence[Table]) -> Record:
         "seconds": {"total": 0.0},
         "trials": [],
         "plan": plan.stored(),
-        "stacked": {str(i): check["threads"] for i, check in enumerate(checks) if check["stacks"]},
+        "stacked": [index for index, check in enumerate(checks) if check["stacks"]],
         "origin": provenance.origin(plan.source.folder),
     }
 
@@ -197,7 +197,7 @@ class _Conductor:
             left = [row for row in book.rows_of(index) if row["status"] not in ENDED]
             if search and not left:
                 self.tell(index)
-            stacks = str(index) in book.record["stacked"]
+            stacks = index in book.record["stacked"]
             size = self.plan.seeds if search else self.stack_size(len(left)) if stacks else 1
             for at in range(0, len(left), size):
                 yield self.job(index, left[at : at + size], stacks)
@@ -220,7 +220,6 @@ class _Conductor:
             folder=self.book.folder,
             trials=tuple(Trial(row["id"], row["seed"]) for row in rows),
             stacks=stacks,
-            threads=self.book.record["stacked"].get(str(index)),
             changes=self.changes,
             origin=self.book.record["origin"],
             is_hopeless=self.search.pruner(index) if self.search else None,

@@ -35,8 +35,6 @@ class Job:
     """The sweep's. None until the checks have passed."""
     trials: tuple[Trial, ...] = ()
     stacks: bool = False
-    threads: int | None = None
-    """In place of the slot's."""
     changes: Table = field(default_factory=dict)
     """Overrides that unfinished trials get too."""
     origin: Table = field(default_factory=dict)
@@ -62,7 +60,7 @@ def pack(root: Path, folders: Iterable[str]) -> dict[str, bytes]:
 # Here, where the user's frames are known, so that no executor has to word an error.
 @explaining(RunError)
 def work(job: Job, slot: Slot) -> Done:
-    host = worker_host(job.runs_dir, replace(slot, threads=job.threads or slot.threads))
+    host = worker_host(job.runs_dir, slot)
     from gpurun.studies.sweep import trials
 
     perform = trials.train if job.trials else trials.check

@@ -30,8 +30,6 @@ from gpurun.training.randomness import Generators
 
 _FEWEST_ROWS_TO_SPARE = 50
 _FEWEST_STACKED_SEEDS = 4
-# Rows times parameters. Below this, passing a stack between cores costs more than it gains.
-_LEAST_WORK_TO_SHARE = 100_000
 # A worker of a killed sweep may still be saving this trial.
 _LOCK_WAIT_SECONDS = 30
 
@@ -66,13 +64,11 @@ def check(job: Job, host: Host) -> dict[str, Any]:
         wanted = job.plan.metric or (usual if "validation" in training.splits else "train_loss")
         metric, direction = selectable("sweep.metric", wanted, training.splits, metrics)
         stacks = training.engine.name == "stacked" and job.plan.budget is None
-        work = training.feed.rows(0) * sum(p.numel() for p in training.learner.parameters.values())
         return {
             "holds_out": holds_out,
             "metric": metric,
             "direction": direction,
             "stacks": stacks,
-            "threads": 1 if stacks and work < _LEAST_WORK_TO_SHARE else None,
             "warnings": assembly.warnings,
         }
 
