@@ -10,14 +10,14 @@ setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[test,dev,onnx,optuna,ray,tensorboard]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test,dev,onnx,optuna,ray,tensorboard]"
 	touch $@
 
 demo: setup
 	$(BIN)/gpurun exp experiments/xor.toml
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 -m "not gpu" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not gpu" $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -22,14 +22,14 @@ def plain_loop():
 
 def main():
     runs = in_turns(
-        {"plain": [sys.executable, __file__, "plain"], "sweep": [*SWEEP, "--seeds=100"]}, 3
+        {"plain": [sys.executable, __file__, "plain"], "sweep": [*SWEEP, "--seeds=100"]}, 2
     )
     plain, ours = median(runs["plain"]), median(runs["sweep"])
     print(f"100 seeds: plain loop {plain:.1f} s, gpurun {ours:.1f} s, ratio {plain / ours:.1f}")
     for engine in ("dense", "stacked"):
         # Trials of one step: all that is left is the cost of being a trial.
         brief = [*SWEEP, "--set=train.epochs=1", f"--set=train.engine={engine}"]
-        runs = in_turns({count: [*brief, f"--seeds={count}"] for count in (100, 1000)}, 3)
+        runs = in_turns({count: [*brief, f"--seeds={count}"] for count in (100, 1000)}, 2)
         each = (median(runs[1000]) - median(runs[100])) / 900
         few, many = (median(runs[n], lambda run: run.peak_bytes) / 1e6 for n in (100, 1000))
         print(f"{engine}: {each * 1e3:.1f} ms a trial; peak {few:.0f}, then {many:.0f} MB")
