@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 WHEELS ?= wheels
 OUT ?= out
 
+# Setup leaves the compiling to each module's first import, so the bytecode must be kept.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test lint benchmarks wheels gpu-check
 
 setup: $(VENV)/.installed
@@ -27,7 +30,7 @@ lint: setup
 
 benchmarks: setup
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
-	for name in speed sweeps fairness overheads data_loading; do \
+	for name in speed sweeps fairness overheads data_loading limits; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 
 # On a machine with a network: what gpu-check needs besides torch, for the GPU machine's Python.

@@ -22,7 +22,7 @@ def plain_loop():
 
 def main():
     runs = in_turns(
-        {"plain": [sys.executable, __file__, "plain"], "sweep": [*SWEEP, "--seeds=100"]}, 2
+        {"plain": [sys.executable, __file__, "plain"], "sweep": [*SWEEP, "--seeds=100"]}, 3
     )
     plain, ours = median(runs["plain"]), median(runs["sweep"])
     print(f"100 seeds: plain loop {plain:.1f} s, gpurun {ours:.1f} s, ratio {plain / ours:.1f}")
