@@ -79,14 +79,14 @@ def weights(path):
 
 
 @contextmanager
-def assembled(document, many=False):
+def assembled(document, seeds=1):
     from gpurun.assembly.assemble import assemble
     from gpurun.assembly.stage import staged
 
     own = host()
     resolved = resolve(open_source(document), own.registry)
     with staged(resolved, own) as stage:
-        yield assemble(resolved, stage, many=many)
+        yield assemble(resolved, stage, seeds=seeds)
 
 
 class _StopAt(Observer):

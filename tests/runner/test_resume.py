@@ -5,7 +5,19 @@ import pytest
 import torch
 
 import gpurun
-from support import TESTS, cli, cli_json, experiment, history, resume, run, stopped_at, toy, weights
+from support import (
+    TESTS,
+    assembled,
+    cli,
+    cli_json,
+    experiment,
+    history,
+    resume,
+    run,
+    stopped_at,
+    toy,
+    weights,
+)
 
 
 def demanding(**changes):
@@ -115,6 +127,14 @@ def test_a_tiny_dense_run_keeps_to_one_thread_unless_told_otherwise(monkeypatch)
         2,
     )
     assert_same_run(resume(stopped_at(document, 5)), whole)
+
+
+@pytest.mark.parametrize(("seeds", "threads"), [(4, 1), (100, 2)])
+def test_a_stack_takes_threads_by_the_work_of_all_its_seeds(monkeypatch, seeds, threads):
+    monkeypatch.setattr("gpurun_builtin.backends.settings.usable_cores", lambda: 2)
+    document = experiment(model={"name": "mlp", "widths": [100, 100]}, train={"batch_size": 4})
+    with assembled(document, seeds) as assembly:
+        assert (assembly.training.engine.name, torch.get_num_threads()) == ("stacked", threads)
 
 
 def test_changed_data_and_a_changed_model_are_refused_and_nothing_is_lost():

@@ -31,9 +31,9 @@ from gpurun.training.splits import CPU, Split, TensorSplit
 
 # A stack of layers needs little memory a row, and its products are quicker on many.
 _DENSE_EVALUATION_ROWS = 512
-# Rows times parameters. Below this a second thread gains nothing, and on a busy machine waiting
-# for it can make a step a hundred times slower.
-_LEAST_WORK_TO_SHARE = {"dense": 750_000, "stacked": 100_000}
+# Seeds times rows times parameters. Below this a second thread gains nothing, and on a busy machine
+# waiting for it can make a step a hundred times slower.
+_LEAST_WORK_TO_SHARE = 750_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,14 +54,14 @@ def assemble(
     stage: Stage,
     first_weights: Path | None = None,
     inherited: Recipe | None = None,
-    many: bool = False,
+    seeds: int = 1,
 ) -> Assembly:
     """`inherited` has the scaling that earlier weights expect.
 
-    `many` says that other seeds will train beside this one.
+    `seeds` counts those that may train together with this one, itself included.
     """
     with explaining(InputError, experiment.label):
-        return _Assembler(experiment, stage).assemble(first_weights, inherited, many)
+        return _Assembler(experiment, stage).assemble(first_weights, inherited, seeds)
 
 
 class _Assembler:
@@ -74,7 +74,7 @@ class _Assembler:
         self.warnings: list[str] = []
 
     def assemble(
-        self, first_weights: Path | None, inherited: Recipe | None, many: bool
+        self, first_weights: Path | None, inherited: Recipe | None, seeds: int
     ) -> Assembly:
         code, warn = snapshot(self.experiment.code_files), self.warnings.append
         loaded = loading.load(self.experiment, self.loader, self.generators, self.stage.host)
@@ -104,7 +104,7 @@ class _Assembler:
                 model, lambda trial: objective(trial, fitting.sample(recipe)).scalars["loss"]
             )
             self.notes += [f"The convolutions miss a faster layout: {why}."] * bool(why)
-        training = self.training(model, objective, recipe, splits, info, decoder, many)
+        training = self.training(model, objective, recipe, splits, info, decoder, seeds)
         self.generators.seed(derive(experiment.seed, "training", self.stage.ranks.rank))
         return Assembly(
             experiment=experiment,
@@ -181,7 +181,7 @@ class _Assembler:
         splits: dict[str, Split],
         info: DataInfo,
         decoder: Decoder,
-        many: bool,
+        seeds: int,
     ) -> Training:
         experiment, settings, ranks = self.experiment, self.experiment.train, self.stage.ranks
         first = splits["train"]
@@ -202,14 +202,14 @@ class _Assembler:
             splits = {"train": feed.split}
         learner = self.learner(model, objective, feed)
         wanted = settings.engine if experiment.trains else "eager"
-        engine = choice.choose(wanted, learner, feed, self.stage.placement, many)
+        engine = choice.choose(wanted, learner, feed, self.stage.placement, seeds)
         is_dense = engine.name in ("dense", "stacked")
-        work = feed.rows(0) * sum(p.numel() for p in learner.parameters.values())
-        tiny = is_dense and work < _LEAST_WORK_TO_SHARE[engine.name]
+        work = seeds * feed.rows(0) * sum(p.numel() for p in learner.parameters.values())
+        tiny = is_dense and work < _LEAST_WORK_TO_SHARE
         if tiny and not experiment.device.threads and torch.get_num_threads() > 1:
             # The stage puts the count back. The engine is made anew, as it plans by the threads.
             torch.set_num_threads(1)
-            engine = choice.choose(wanted, learner, feed, self.stage.placement, many)
+            engine = choice.choose(wanted, learner, feed, self.stage.placement, seeds)
         metrics = parts.make_metrics(experiment, self.loader, info)
         return Training(
             settings=settings,

@@ -25,8 +25,8 @@ _ENGINES: dict[str, Callable[[Learner, Feed], Engine]] = {
 }
 
 
-def choose(wanted: str, learner: Learner, feed: Feed, placement: Placement, many: bool) -> Engine:
-    """`many` says that other seeds of this experiment will train beside it."""
+def choose(wanted: str, learner: Learner, feed: Feed, placement: Placement, seeds: int) -> Engine:
+    """`seeds` counts those that may train together, this one included."""
     supported = ("eager", *placement.backend.engines)
     if wanted != "auto":
         if wanted not in supported:
@@ -42,7 +42,7 @@ def choose(wanted: str, learner: Learner, feed: Feed, placement: Placement, many
             ) from None
     candidates = [name for name in supported if name in ("dense", "graph")]
     small = sum(p.numel() for p in learner.parameters.values()) <= MAX_STACKED_PARAMETERS
-    if many and small and "stacked" in supported:
+    if seeds > 1 and small and "stacked" in supported:
         candidates.insert(0, "stacked")
     notes = []
     for name in candidates:

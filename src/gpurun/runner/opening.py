@@ -48,7 +48,7 @@ def open_new(
 
 
 def open_again(
-    experiment: Experiment, stage: Stage, folder: RunFolder, record: Record, many: bool = False
+    experiment: Experiment, stage: Stage, folder: RunFolder, record: Record, seeds: int = 1
 ) -> Session:
     """The caller holds the folder's lock."""
     began, warnings = time.perf_counter(), list[str]()
@@ -59,9 +59,9 @@ def open_again(
     with explaining(InputError, refusal):
         recipe = Recipe(**folder.data()["preprocess"])
     assembly = (
-        assemble(experiment, stage, inherited=recipe, many=many)
+        assemble(experiment, stage, inherited=recipe, seeds=seeds)
         if checkpoint or not experiment.start_from
-        else assemble_from_start(experiment, stage, many)
+        else assemble_from_start(experiment, stage, seeds)
     )
     with explaining(InputError, refusal):
         _check_same_data(assembly, record, recipe)

@@ -14,10 +14,10 @@ from gpurun.store.folder import Record
 from gpurun.training.preprocessing import Recipe
 
 
-def assemble_from_start(experiment: Experiment, stage: Stage, many: bool = False) -> Assembly:
+def assemble_from_start(experiment: Experiment, stage: Stage, seeds: int = 1) -> Assembly:
     reference = experiment.start_from
     if not reference or Path(reference).is_file():
-        return assemble(experiment, stage, Path(reference) if reference else None, many=many)
+        return assemble(experiment, stage, Path(reference) if reference else None, seeds=seeds)
     with explaining(InputError, f"{experiment.label}: start_from"):
         run = catalog.find_run(stage.host.runs_dir, reference)
         record, stored = run.record(), run.data()
@@ -28,7 +28,7 @@ def assemble_from_start(experiment: Experiment, stage: Stage, many: bool = False
         same = asked == dump(experiment.preprocess).get("normalize")
         recipe = Recipe(**stored["preprocess"]) if same else None
     experiment = replace(experiment, start_from=str(run.path))
-    assembly = assemble(experiment, stage, run.weights_file, recipe, many)
+    assembly = assemble(experiment, stage, run.weights_file, recipe, seeds)
     assembly.warnings.extend(_risks(assembly, record, stored))
     return assembly
 

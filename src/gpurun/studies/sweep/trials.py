@@ -57,7 +57,7 @@ def check(job: Job, host: Host) -> dict[str, Any]:
         if experiment.start_from:
             # The last seed, to warn if the earlier run has trained on its test rows.
             experiment = replace(experiment, seed=experiment.seed + job.plan.seeds - 1)
-        assembly = starting.assemble_from_start(experiment, stage, many)
+        assembly = starting.assemble_from_start(experiment, stage, job.plan.seeds if many else 1)
         training = assembly.training
         metrics = training.evaluate.metrics
         usual = next((m.name for m in metrics if m.name in ("accuracy", "rmse")), "loss")
@@ -111,14 +111,16 @@ def _open(
     """Empty if the trial turns out to be finished."""
     assert job.folder
     folder, began = RunFolder(job.folder / trial.id), time.perf_counter()
+    # The plan's count, not this job's, so that a resumed trial gets the same threads.
+    seeds = job.plan.seeds if job.stacks else 1
     if folder.exists():
         cleanup.callback(locks.acquire(folder.path, _LOCK_WAIT_SECONDS).release)
         if (record := folder.record())["status"] == "finished":
             return []
         changes = {key: value for key, value in job.changes.items() if key.startswith("device")}
         stored = single.stored_experiment(folder, record, changes, stage.host)
-        return [opening.open_again(stored, stage, folder, record, job.stacks)]
-    assembly = starting.assemble_from_start(replace(experiment, seed=trial.seed), stage, job.stacks)
+        return [opening.open_again(stored, stage, folder, record, seeds)]
+    assembly = starting.assemble_from_start(replace(experiment, seed=trial.seed), stage, seeds)
     make_folder = functools.partial(_made, folder.path)
     setup = time.perf_counter() - began
     return [opening.open_new(assembly, stage, make_folder, job.origin, setup, cleanup)]
