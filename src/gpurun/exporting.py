@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from gpurun.contract.errors import InputError, RunError, require
 from gpurun.explain import explaining
 from gpurun.inference import Trained
-from gpurun.store import files, tensors
+from gpurun.store import saving, tensors
 from gpurun.store.folder import Record
 from gpurun.training.batches import leaves
 
@@ -47,7 +47,7 @@ def export(trained: Trained, path: Path) -> Record:
             f"{kind} needs a model whose input is one tensor of one shape. Use .safetensors."
         )
     complete = _Complete(trained).eval()
-    with explaining(RunError, f"cannot export {path}"), files.replacing(path) as partial:
+    with explaining(RunError, f"cannot export {path}"), saving.replacing(path) as partial:
         exported = writers[kind](trained, complete, partial)
         # Other sizes than the one traced, which shows that the batch size is free.
         batches = [_example(trained, rows) for rows in (1, 7)] if trained.stored["row"] else []

@@ -39,7 +39,7 @@ def command(
 ) -> None:
     """Time the experiment in FILE on each device, and say which is faster."""
     from gpurun.experiment.source import open_source, parse_alternatives
-    from gpurun.store import files
+    from gpurun.store import saving
     from gpurun.studies.bench.cells import read_saved
     from gpurun.studies.bench.referee import Bench
     from gpurun.views import bench as views
@@ -68,7 +68,7 @@ def command(
     call.result(result, lambda: views.summary(result))
     measured = any(cell.is_measured for cell in bench.cells)
     if save and measured:
-        files.write_json(save, result)
+        saving.write_json(save, result)
     if plot and measured:
         views.plot(result, plot)
     if bench.stopped_by:

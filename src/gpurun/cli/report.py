@@ -12,11 +12,11 @@ from gpurun.views import text
 @click.option("-o", "--output", required=True, type=common.FILE, metavar="FILE.html")
 def command(call: common.Call, references: tuple[str, ...], output: Path) -> None:
     """Write one HTML page about runs and sweeps. It needs no network and has no script."""
-    from gpurun.store import catalog, files
+    from gpurun.store import catalog, saving
 
     if output.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"-o {output}: the name must end in .html or .htm")
-    with files.writing(output):
+    with saving.writing(output):
         if output.is_dir():
             raise InputError(f"-o {output}: that is a folder. Name a file.")
         if not output.parent.is_dir():
@@ -27,7 +27,7 @@ def command(call: common.Call, references: tuple[str, ...], output: Path) -> Non
     page, warnings = render(folders)
     for warning in warnings:
         common.say(f"Warning: {warning}")
-    files.write_bytes(output, content := page.encode())
+    saving.write_bytes(output, content := page.encode())
     call.result(
         {"path": str(output.absolute()), "runs": [folder.name for folder in folders]},
         lambda: text.printable(f"Wrote {output} ({text.size(len(content))})."),

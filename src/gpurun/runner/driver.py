@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from gpurun.explain import explain
-from gpurun.runner.session import Session
+from gpurun.runner.session import Session, saving_together
 from gpurun.signals import Stop
 from gpurun.training.loop import fit
 
@@ -50,15 +50,16 @@ def drive(sessions: Sequence[Session], stop: Stop) -> None:
             continue
         stop.signal_number = stops or stop.signal_number
         share_time()
-        for session in list(active):
-            if session in done:
-                attempt(session, session.finish)
-                active.pop(session, None)
-            elif stops:
-                attempt(session, session.save, "interrupted")
-                active.pop(session, None)
-            elif saves:
-                attempt(session, session.save)
+        with saving_together(sessions[0].assembly.experiment, len(active)):
+            for session in list(active):
+                if session in done:
+                    attempt(session, session.finish)
+                    active.pop(session, None)
+                elif stops:
+                    attempt(session, session.save, "interrupted")
+                    active.pop(session, None)
+                elif saves:
+                    attempt(session, session.save)
         since = clock()
         if saves:
             save_at = time.monotonic() + period

@@ -2,19 +2,25 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 
 import torch
 
 from gpurun.assembly.assemble import Assembly
 from gpurun.contract.errors import Error
+from gpurun.experiment.experiment import Experiment
 from gpurun.host import Host, Observer
 from gpurun.runner import records
 from gpurun.runner.trackers import Trackers
-from gpurun.store import tensors
+from gpurun.store import saving, tensors
 from gpurun.store.folder import Record, RunFolder
 from gpurun.training import snapshots
 from gpurun.training.loop import Event, Metrics, conclude
+
+
+def saving_together(experiment: Experiment, runs: int) -> AbstractContextManager[None]:
+    """Not with trackers, which may read a run's files as soon as they hear of them."""
+    return saving.batched(runs > 1 and not experiment.trackers)
 
 
 class Session:
@@ -114,7 +120,7 @@ class Session:
                 record["predictions"] = table
             if part := records.evaluation_part(self.assembly):
                 self.folder.write_part("evaluation", part)
-            (self.folder.path / tensors.PREVIOUS_CHECKPOINT).unlink(missing_ok=True)
+            saving.remove(self.folder.path / tensors.PREVIOUS_CHECKPOINT)
         self._close("finished", began)
 
     def fail(self, error: Error) -> None:

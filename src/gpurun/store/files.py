@@ -1,57 +1,14 @@
-"""Writing that survives a crash, and reading that survives a damaged file."""
+"""The stored format's number, and reading that survives a damaged file."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from gpurun.contract.errors import InputError, RunError
+from gpurun.contract.errors import InputError
 
 FORMAT = 1
 _MAX_JSON_BYTES = 256 << 20
 _ABSENT = object()
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"cannot write {path}: {error.strerror or error}. What was saved before is intact."
-        ) from error
-
-
-@contextmanager
-def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
-    """Yields a file beside `path` to write, then syncs and renames it."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with writing(path):
-            yield partial
-            sync(partial)
-            if keep_old_as and path.exists():
-                path.replace(keep_old_as)
-            partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink(missing_ok=True)
-
-
-def sync(path: Path) -> None:
-    with path.open("ab") as file:
-        os.fsync(file.fileno())
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(content)
-
-
-def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, (json.dumps(value, allow_nan=False) + "\n").encode())
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.contract.errors import InputError
-from gpurun.store import files, locks
+from gpurun.store import files, locks, saving
 
 Record = dict[str, Any]
 
@@ -82,24 +82,24 @@ class RunFolder:
         return record
 
     def write_record(self, record: Record) -> None:
-        files.write_json(self.path / "run.json", record)
+        saving.write_json(self.path / "run.json", record)
 
     def write_files(self, contents: Mapping[str, bytes]) -> None:
         for name, content in contents.items():
             path = self.path / name
-            with files.writing(path):
+            with saving.writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
-            files.write_bytes(path, content)
+            saving.write_bytes(path, content)
 
     def write_experiment(self, document: Mapping[str, Any]) -> None:
         import tomli_w
 
         text = f"# gpurun format {files.FORMAT}\n{tomli_w.dumps(document)}"
-        files.write_bytes(self.experiment_file, text.encode())
+        saving.write_bytes(self.experiment_file, text.encode())
 
     def write_part(self, name: str, content: Mapping[str, Any]) -> None:
         """data.json or evaluation.json, kept apart so that listing runs stays quick."""
-        files.write_json(self.path / f"{name}.json", {"format": files.FORMAT, **content})
+        saving.write_json(self.path / f"{name}.json", {"format": files.FORMAT, **content})
 
     def part(self, name: str) -> Record | None:
         path = self.path / f"{name}.json"
@@ -127,13 +127,13 @@ class RunFolder:
         return lines
 
     def append_history(self, lines: Iterable[Record]) -> None:
-        with files.writing(self.history_file), self.history_file.open("ab") as file:
+        with saving.writing(self.history_file), self.history_file.open("ab") as file:
             file.write(_encode(lines))
 
     def cut_history(self, last_step: int) -> None:
         """Forget what came after a checkpoint, since it will be logged again."""
         kept = (line for line in self.history() if line["step"] <= last_step)
-        files.write_bytes(self.history_file, _encode(kept))
+        saving.write_bytes(self.history_file, _encode(kept))
 
 
 def _encode(lines: Iterable[Record]) -> bytes:

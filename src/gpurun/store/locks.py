@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpurun.contract.errors import InputError
-from gpurun.store.files import writing
+from gpurun.store.saving import writing
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock

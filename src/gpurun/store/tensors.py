@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gpurun.contract.errors import InputError
-from gpurun.store import files
+from gpurun.store import files, saving
 from gpurun.store.folder import RunFolder
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -56,7 +56,7 @@ def save(
     text = json.dumps(values) if values else ""
     checksum = sha256(own, text)
     about = {"format": "pt", "gpurun_format": str(files.FORMAT), "sha256": checksum, "values": text}
-    with files.replacing(path, keep_old_as) as partial:
+    with saving.replacing(path, keep_old_as) as partial:
         partial.write_bytes(safetensors.torch.save(own, about))
     return checksum
 
@@ -94,8 +94,7 @@ def load_weights(path: Path) -> dict[str, Tensor]:
 
 
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> None:
-    with files.writing(folder.history_file):
-        files.sync(folder.history_file)
+    saving.sync(folder.history_file)
     previous = folder.path / PREVIOUS_CHECKPOINT
     save(folder.path / CHECKPOINT, checkpoint.tensors, checkpoint.values, keep_old_as=previous)
 

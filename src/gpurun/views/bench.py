@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gpurun.store import files
+from gpurun.store import saving
 from gpurun.views import text
 
 Result = Mapping[str, Any]
@@ -117,5 +117,5 @@ def plot(result: Result, path: Path) -> None:
         axes.set(ylabel=f"whole run{projected} (lower is better)", title=result["name"])
         axes.grid(alpha=0.25)
         axes.legend(lines, names, frameon=False)
-        with files.replacing(path) as partial:
+        with saving.replacing(path) as partial:
             figure.savefig(partial, format=path.suffix[1:].lower())

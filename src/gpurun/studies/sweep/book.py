@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpurun.contract.errors import Error
 from gpurun.experiment.source import Table
-from gpurun.store import catalog, files
+from gpurun.store import catalog, saving
 from gpurun.store.folder import Record, RunFolder
 from gpurun.studies.sweep import ranking
 from gpurun.studies.sweep.plan import Plan
@@ -87,5 +87,5 @@ class Book:
             "status": status,
             "seconds": {"total": round(time.perf_counter() - self._began, 3)},
         }
-        files.write_json(self.folder / catalog.SWEEP_FILE, record)
+        saving.write_json(self.folder / catalog.SWEEP_FILE, record)
         self._saved_at = time.perf_counter()

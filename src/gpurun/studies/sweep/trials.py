@@ -22,8 +22,8 @@ from gpurun.explain import explain, explaining
 from gpurun.host import Host
 from gpurun.runner import opening, single, starting
 from gpurun.runner.driver import drive
-from gpurun.runner.session import Session
-from gpurun.store import files, locks
+from gpurun.runner.session import Session, saving_together
+from gpurun.store import locks, saving
 from gpurun.store.folder import RunFolder
 from gpurun.studies.sweep.jobs import HELD_OUT, Job, Trial
 from gpurun.training.randomness import Generators
@@ -83,12 +83,13 @@ def train(job: Job, host: Host) -> dict[str, str]:
                     staged(experiment, _with_own_threads(job, group, host))
                 )
                 sessions = []
-                for trial in group:
-                    try:
-                        if not stop.signal_number:
-                            sessions += _open(job, trial, experiment, stage, cleanup)
-                    except (Exception, SystemExit) as error:
-                        errors[trial.id] = str(explain(error))
+                with saving_together(experiment, len(group)):
+                    for trial in group:
+                        try:
+                            if not stop.signal_number:
+                                sessions += _open(job, trial, experiment, stage, cleanup)
+                        except (Exception, SystemExit) as error:
+                            errors[trial.id] = str(explain(error))
                 if job.is_hopeless and sessions and group[0].seed == job.plan.first_seed:
                     sessions[0].is_hopeless = job.is_hopeless
                 for cohort in _cohorts(sessions):
@@ -127,7 +128,7 @@ def _open(
 
 
 def _made(folder: Path) -> Path:
-    with files.writing(folder):
+    with saving.writing(folder):
         folder.mkdir(exist_ok=True)
     return folder
 

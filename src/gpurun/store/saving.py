@@ -1,0 +1,119 @@
+"""Writing that survives a crash."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpurun.contract.errors import RunError
+
+_SYNCS_AT_ONCE = 16
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"cannot write {path}: {error.strerror or error}. What was saved before is intact."
+        ) from error
+
+
+class _Change(NamedTuple):
+    to_sync: Path | None = None
+    apply: Callable[[], object] = lambda: None
+
+
+_batch: ContextVar[dict[Path, _Change] | None] = ContextVar("batch", default=None)
+
+
+@contextmanager
+def batched(wanted: bool = True) -> Iterator[None]:
+    """Puts off this block's syncs, renames and removals to its end, and keeps their order.
+
+    A disk takes many syncs at once in little more time than one. Until then, files read as before.
+    """
+    changes: dict[Path, _Change] = {}
+    token = _batch.set(changes if wanted else None)
+    try:
+        yield
+    finally:
+        _batch.reset(token)
+        _commit(changes)
+
+
+def _commit(changes: Mapping[Path, _Change]) -> None:
+    def sync_one(path: Path) -> None:
+        if unsynced := changes[path].to_sync:
+            with writing(path), unsynced.open("ab") as file:
+                os.fsync(file.fileno())
+
+    try:
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+            list((pool.map if len(changes) > 1 else map)(sync_one, changes))
+        for path, change in changes.items():
+            with writing(path):
+                change.apply()
+    except BaseException:
+        for path in changes:
+            _drop_partial(path)
+        raise
+
+
+def _submit(path: Path, change: _Change) -> None:
+    if (changes := _batch.get()) is None:
+        _commit({path: change})
+    else:
+        changes.pop(path, None)
+        changes[path] = change
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f"{path.name}.partial")
+
+
+def _drop_partial(path: Path) -> None:
+    with suppress(OSError):
+        _partial(path).unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
+    """Yields a file beside `path` to write, then syncs and renames it."""
+
+    def rename() -> None:
+        if keep_old_as and path.exists():
+            path.replace(keep_old_as)
+        _partial(path).replace(path)
+
+    try:
+        with writing(path):
+            yield _partial(path)
+    except BaseException:
+        # An earlier write in this batch has lost its file too.
+        (_batch.get() or {}).pop(path, None)
+        _drop_partial(path)
+        raise
+    _submit(path, _Change(_partial(path), rename))
+
+
+def sync(path: Path) -> None:
+    _submit(path, _Change(path))
+
+
+def remove(path: Path) -> None:
+    _submit(path, _Change(apply=lambda: path.unlink(missing_ok=True)))
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, allow_nan=False) + "\n").encode())
