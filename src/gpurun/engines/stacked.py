@@ -36,7 +36,7 @@ class Stacked:
         self.stack: _Stack | None = None
         self.index = 0
 
-    def step(self, step: int) -> dict[str, Tensor]:
+    def step(self, step: int) -> dict[str, Tensor | float]:
         if self.stack is None:
             join([self])
         assert self.stack
@@ -81,13 +81,13 @@ class _Stack:
             self._gradients = {name: torch.empty_like(w) for name, w in weights.items()}
         self._constant = self._matrices(0) if first.feed.is_constant else None
         self._step: int | None = -1
-        self._losses: Sequence[Tensor] = ()
+        self._losses: Sequence[Tensor | float] = ()
 
     def _matrices(self, step: int) -> tuple[Tensor, Tensor]:
         inputs, targets = zip(*(member.matrices(step) for member in self._members), strict=True)
         return torch.stack(inputs), torch.stack(targets)
 
-    def losses(self, step: int, asking: Learner) -> Sequence[Tensor]:
+    def losses(self, step: int, asking: Learner) -> Sequence[Tensor | float]:
         if step != self._step:
             if self._step is None:
                 raise RunError("the shared step failed in another seed's turn")
@@ -100,7 +100,8 @@ class _Stack:
             )
             if self._gradients:
                 optimizer.step(self._gradients)
-            self._step, self._losses = step, losses.unbind()
+            # On the CPU a read waits for nothing, and costs less than a tensor for each seed.
+            self._step, self._losses = step, losses.tolist() if losses.is_cpu else losses.unbind()
         return self._losses
 
 

@@ -54,7 +54,8 @@ class Evaluator:
 
     def __call__(self, split: Split) -> Evaluation:
         if self.is_plain:
-            return self._score(split)
+            with torch.inference_mode():
+                return self._score(split)
         model = self.learner.model
         self.feed.ranks.share_buffers(model)
         model.eval()
@@ -138,6 +139,8 @@ class Evaluator:
 
 def _joined(pieces: list[Tensor]) -> Tensor:
     """Batches of sequences differ in length: labels are padded with -100, the rest with 0."""
+    if len(pieces) == 1:
+        return pieces[0]
     widest = [max(sizes) for sizes in zip(*(piece.shape[1:] for piece in pieces), strict=True)]
     padded = []
     for piece in pieces:

@@ -24,8 +24,8 @@ class Engine(Protocol):
     name: str
     notes: list[str]
 
-    def step(self, step: int) -> Mapping[str, Tensor]:
-        """Update the learner with this step's batches. Returns the loss, still on the device."""
+    def step(self, step: int) -> Mapping[str, Tensor | float]:
+        """Update the learner with this step's batches. Returns the loss, and waits for no GPU."""
 
 
 class Event(NamedTuple):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,9 +43,9 @@ class Ledger:
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._unread: list[Mapping[str, Tensor]] = []
+        self._unread: list[Mapping[str, Tensor | float]] = []
 
-    def add(self, scalars: Mapping[str, Tensor], progress: Progress) -> None:
+    def add(self, scalars: Mapping[str, Tensor | float], progress: Progress) -> None:
         self._unread.append(scalars)
         progress.step += 1
         if len(self._unread) >= _MAX_UNREAD_STEPS:
@@ -55,8 +56,10 @@ class Ledger:
         unread, self._unread = self._unread, []
         if not unread:
             return
-        stacked = torch.stack([value for scalars in unread for value in scalars.values()])
-        values = iter(self._feed.ranks.sum(stacked).tolist())
+        found: list[Any] = [value for scalars in unread for value in scalars.values()]
+        if isinstance(found[0], Tensor):
+            found = self._feed.ranks.sum(torch.stack(found)).tolist()
+        values = iter(found)
         per_epoch, usual, last = self._feed.steps_per_epoch, self._feed.rows(0), self._feed.rows(-1)
         for step, scalars in enumerate(unread, progress.step - len(unread)):
             if step % per_epoch == 0:
