@@ -21,11 +21,15 @@ def plain_loop():
 
 
 def main():
-    runs = in_turns(
-        {"plain": [sys.executable, __file__, "plain"], "sweep": [*SWEEP, "--seeds=100"]}, 3
-    )
-    plain, ours = median(runs["plain"]), median(runs["sweep"])
-    print(f"100 seeds: plain loop {plain:.1f} s, gpurun {ours:.1f} s, ratio {plain / ours:.1f}")
+    sweeps = {
+        "gpurun": [*SWEEP, "--seeds=100"],
+        "gpurun --jobs 2": [*SWEEP, "--seeds=100", "--jobs=2"],
+    }
+    runs = in_turns({"plain loop": [sys.executable, __file__, "plain"], **sweeps}, 5)
+    for name, own in runs.items():
+        ratio = median(runs["plain loop"]) / median(own)
+        spread = f"{min(r.seconds for r in own):.1f}-{max(r.seconds for r in own):.1f}"
+        print(f"100 seeds, {name}: {median(own):.1f} s ({spread}), ratio {ratio:.1f}", flush=True)
     for engine in ("dense", "stacked"):
         # Trials of one step: all that is left is the cost of being a trial.
         brief = [*SWEEP, "--set=train.epochs=1", f"--set=train.engine={engine}"]

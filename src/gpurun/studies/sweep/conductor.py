@@ -92,9 +92,16 @@ def _check_all(plan: Plan, code: Snapshot, executor: Executor, host: Host) -> li
     parcel = None if executor.shares_disk else code.files
     to_check = plan.to_check()
     host.observer.note(f"Checking {len(to_check):,} setting{'s' * (len(to_check) > 1)}")
+
+    def indices() -> Iterator[int]:
+        yield from range(len(to_check))
+        # Workers that would be idle repeat a check, so that all import torch at the same time.
+        trials = plan.seeds * (plan.budget or len(to_check))
+        yield from [0] * (min(executor.slots, trials) - len(to_check))
+
     checking = (
-        Job(plan=plan, index=index, settings=settings, runs_dir=host.runs_dir, parcel=parcel)
-        for index, settings in enumerate(to_check)
+        Job(plan=plan, index=index, settings=to_check[index], runs_dir=host.runs_dir, parcel=parcel)
+        for index in indices()
     )
     checks, problems = {}, []
     for outcome in executor.run(jobs.work, checking):
