@@ -98,6 +98,19 @@ def test_a_signal_saves_and_says_how_to_go_on_and_a_run_has_one_owner(tmp_path, 
     assert resume(folder, **epochs)["weights_sha256"] == run(experiment(), **epochs).weights_sha256
 
 
+def test_what_a_library_writes_to_the_descriptor_stays_out_of_the_json(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import os, torch\n"
+        "def net():\n"
+        "    os.write(1, b'from C\\n')\n"
+        "    return torch.nn.Linear(4, 3)\n"
+    )
+    file = write(tmp_path, experiment(model={"name": "net.py:net"}))
+    output, errors = finish(spawn("exp", file, "--json"))
+    assert json.loads(output)["status"] == "finished"
+    assert "from C" in errors
+
+
 def test_a_closed_pipe_does_not_cost_the_run(tmp_path):
     process = spawn("exp", write(tmp_path, experiment()))
     process.stderr.close()

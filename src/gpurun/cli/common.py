@@ -77,12 +77,14 @@ def command(function: Callable[..., None]) -> click.Command:
     @functools.wraps(function)
     def run(as_json: bool, debug: bool, runs_dir: str | None, **arguments: Any) -> None:
         root = click.get_current_context().find_root().params
-        call = Call(sys.stdout, as_json, runs_dir or root.get("runs_dir"))
-        # Whatever a plugin or the user's code prints must not mix with the result.
-        with _exit_status(debug or root.get("debug", False)), redirect_stdout(sys.stderr):
-            if as_json and arguments.get("as_csv"):
+        as_csv = arguments.get("as_csv", False)
+        with (
+            _exit_status(debug or root.get("debug", False)),
+            _reserved(as_json or as_csv) as stdout,
+        ):
+            if as_json and as_csv:
                 raise InputError("give --json or --csv, not both")
-            function(call, **arguments)
+            function(Call(stdout, as_json, runs_dir or root.get("runs_dir")), **arguments)
 
     made = click.command()(run)
     made.params += [
@@ -91,6 +93,25 @@ def command(function: Callable[..., None]) -> click.Command:
         click.Option(["--debug"], is_flag=True, help="Show an error's whole traceback."),
     ]
     return made
+
+
+@contextmanager
+def _reserved(for_a_program: bool) -> Iterator[TextIO]:
+    """Standard output, for the result alone. What plugins and the user's code print goes to stderr.
+
+    When a program will read the result, so does what child processes and C libraries print.
+    """
+    stdout = sys.stdout
+    with redirect_stdout(sys.stderr):
+        if not (for_a_program and sys.stderr and stdout is sys.__stdout__):
+            yield stdout
+            return
+        with os.fdopen(os.dup(1), "w", encoding=stdout.encoding, errors=stdout.errors) as own:
+            os.dup2(2, 1)
+            try:
+                yield own
+            finally:
+                os.dup2(own.fileno(), 1)
 
 
 @contextmanager
