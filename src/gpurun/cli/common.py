@@ -101,9 +101,9 @@ def _reserved(for_a_program: bool) -> Iterator[TextIO]:
 
     When a program will read the result, so does what child processes and C libraries print.
     """
-    stdout = sys.stdout
+    stdout, is_real = sys.stdout, sys.stdout is sys.__stdout__
     with redirect_stdout(sys.stderr):
-        if not (for_a_program and sys.stderr and stdout is sys.__stdout__):
+        if not (for_a_program and is_real and sys.stderr):
             yield stdout
             return
         with os.fdopen(os.dup(1), "w", encoding=stdout.encoding, errors=stdout.errors) as own:
