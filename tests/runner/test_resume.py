@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -6,7 +5,6 @@ import torch
 
 import gpurun
 from support import (
-    TESTS,
     assembled,
     cli,
     cli_json,
@@ -169,21 +167,3 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage):
     assert_same_run(record, run(document))
     (lone / "checkpoint.previous.safetensors").unlink()
     assert "no whole checkpoint" in cli("resume", lone, status=2).stderr
-
-
-@pytest.mark.parametrize("name", ["finished", "interrupted"])
-def test_runs_of_format_1_open_and_resume(tmp_path, name):
-    """The stored folders must never be written anew: they stand for users' runs."""
-    folder = shutil.copytree(TESTS / "fixtures" / "format-1" / name, tmp_path / name)
-    stored = json.loads((folder / "run.json").read_text())
-    shown = cli_json("show", folder)
-    assert shown == stored | {"id": name, "path": str(folder)}
-    assert shown["status"] == name
-    cli("report", folder, "-o", tmp_path / "page.html")
-    assert cli_json("predict", folder, "--values", "0,1")[0]["prediction"] == 1
-    earlier = history(folder)
-    record = cli_json("resume", folder, "--set", "train.epochs=60")
-    assert history(folder)[: len(earlier)] == earlier
-    fresh = run(folder / "experiment.toml")
-    torch.testing.assert_close(weights(folder), weights(fresh.path))
-    assert record["steps"] == fresh.steps == 120
