@@ -1,13 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-WHEELS ?= wheels
+KIT ?= gpu-kit
 OUT ?= out
 
 # Setup leaves the compiling to each module's first import, so the bytecode must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint benchmarks wheels gpu-check
+.PHONY: setup demo test lint benchmarks gpu-kit gpu-check
 
 setup: $(VENV)/.installed
 
@@ -33,9 +33,9 @@ benchmarks: setup
 	for name in speed sweeps fairness overheads data_loading limits; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 
-# On a machine with a network: what gpu-check needs besides torch, for the GPU machine's Python.
-wheels:
-	$(PYTHON) .ci/wheels.py $(WHEELS) $(FOR_PYTHON)
+# On a machine with a network: the wheels and data that gpu-check needs, for the GPU machine's Python.
+gpu-kit: setup
+	PYTHONPATH=benchmarks $(BIN)/python .ci/gpu_kit.py $(KIT) $(FOR_PYTHON)
 
 gpu-check:
-	PYTHON=$(PYTHON) WHEELS=$(WHEELS) OUT=$(OUT) bash .ci/gpu-check
+	PYTHON=$(PYTHON) KIT=$(KIT) OUT=$(OUT) bash .ci/gpu-check

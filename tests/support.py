@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -147,6 +148,20 @@ def finish(process, status=0):
         process.kill()
     assert process.returncode == status, errors
     return output, errors
+
+
+def torchrun(*arguments, ranks=2, status=0):
+    """Real ranks, which talk over Linux's loopback device."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
+        *("-m", "gpurun"),
+    ]
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return finish(spawn(*arguments, "--json", program=program, env=environment), status)
 
 
 def wait_until(condition, process=None):

@@ -1,13 +1,12 @@
 """One run on two real processes, which talk over loopback."""
 
 import json
-import socket
 import sys
 
 import pytest
 import torch
 
-from support import cli_json, experiment, finish, history, run, runs_dir, spawn, toy, weights, write
+from support import cli_json, experiment, history, run, runs_dir, torchrun, toy, weights, write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
 
@@ -26,23 +25,6 @@ class Net(nn.Sequential):
             os.kill(os.getpid(), signal.SIGTERM)
         return super().forward(x)
 """
-
-
-@pytest.fixture(autouse=True)
-def on_loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.delenv("OMP_NUM_THREADS")
-
-
-def torchrun(*arguments, status=0):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    program = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
-        *("-m", "gpurun"),
-    ]
-    return finish(spawn(*arguments, "--json", program=program), status)
 
 
 @pytest.mark.parametrize(
