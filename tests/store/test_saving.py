@@ -1,5 +1,6 @@
 import errno
 import os
+from contextlib import nullcontext
 
 import pytest
 
@@ -42,6 +43,27 @@ def test_a_batch_that_cannot_sync_changes_nothing(tmp_path, monkeypatch):
         saving.write_bytes(tmp_path / "a", b"new")
         saving.write_bytes(tmp_path / "b", b"new")
     assert contents(tmp_path) == {"a": b"old"}
+
+
+@pytest.mark.parametrize("refusals", [3, 99])
+def test_a_rename_waits_briefly_for_a_reader_as_windows_needs(tmp_path, monkeypatch, refusals):
+    real, pauses = os.replace, []
+
+    def while_it_is_read(source, target):
+        if len(pauses) < refusals and os.fspath(source).endswith(".partial"):
+            raise PermissionError(errno.EACCES, "Access is denied")
+        real(source, target)
+
+    (tmp_path / "a").write_bytes(b"old")
+    monkeypatch.setattr(os, "replace", while_it_is_read)
+    monkeypatch.setattr("time.sleep", pauses.append)
+    with (
+        pytest.raises(RunError, match="denied") if refusals == 99 else nullcontext(),
+        saving.replacing(tmp_path / "a", keep_old_as=tmp_path / "previous") as partial,
+    ):
+        partial.write_bytes(b"new")
+    assert contents(tmp_path) == {"previous": b"old"} | ({} if refusals == 99 else {"a": b"new"})
+    assert sum(pauses) < 2
 
 
 def test_a_failed_write_spares_the_rest_of_its_batch(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from gpurun.contract.errors import RunError
 
 _SYNCS_AT_ONCE = 16
+_PAUSE_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 
 @contextmanager
@@ -58,11 +60,21 @@ def _commit(changes: Mapping[Path, _Change]) -> None:
             list((pool.map if len(changes) > 1 else map)(sync_one, changes))
         for path, change in changes.items():
             with writing(path):
-                change.apply()
+                _patiently(change.apply)
     except BaseException:
         for path in changes:
             _drop_partial(path)
         raise
+
+
+def _patiently(apply: Callable[[], object]) -> None:
+    """Windows refuses to rename or remove a file while another program reads it."""
+    for pause in _PAUSE_SECONDS:
+        with suppress(PermissionError):
+            apply()
+            return
+        time.sleep(pause)
+    apply()
 
 
 def _submit(path: Path, change: _Change) -> None:
