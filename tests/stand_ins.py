@@ -1,11 +1,15 @@
 """A plugin of backends that compute on the CPU, each with one trait of a GPU, and trackers."""
 
 import json
+import os
 import time
-from contextlib import contextmanager
+import weakref
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import ClassVar
 
 import gpurun
+from gpurun_builtin.backends.cuda.backend import CudaBackend
 
 
 class Plain(gpurun.Backend):
@@ -54,6 +58,8 @@ class Queued(Plain):
 
 class RecorderOptions(gpurun.Options):
     free_bytes: int | None = None
+    steps_beside_graph: int | None = None
+    """After so many eager steps beside a live graph, the next runs out of memory."""
 
 
 class Recorder(Plain):
@@ -66,6 +72,24 @@ class Recorder(Plain):
 
     def memory(self, device):
         return gpurun.Memory(free_bytes=self.options.free_bytes)
+
+    @contextmanager
+    def activate(self, device, activation):
+        import torch
+
+        left = self.options.steps_beside_graph
+        self.graph, self.replaying = lambda: None, False
+
+        def run_out(operation, args, kwargs):
+            nonlocal left
+            # Late in the step, when the generator, BatchNorm and Adam's count have all moved.
+            updates = "fused_adam" in str(operation) and self.graph() and not self.replaying
+            if updates and (left := left - 1) < 0:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return NotImplemented
+
+        with nullcontext() if left is None else watching(run_out):
+            yield
 
     def rehearse(self, fn):
         with watching(refuse_host_read):
@@ -96,12 +120,15 @@ class Recorder(Plain):
         @torch.no_grad()
         def replay():
             Recorder.replays += 1
+            self.replaying = True
             for operation, args, kwargs, kept in calls:
                 fresh = operation(*args, **kwargs)
                 for old, new in zip(tree_leaves(kept), tree_leaves(fresh), strict=True):
                     if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                         old.data.copy_(new)
+            self.replaying = False
 
+        self.graph = weakref.ref(replay)
         return replay
 
 
@@ -115,6 +142,73 @@ class Meta(Plain):
 
     def memory(self, device):
         return gpurun.Memory(free_bytes=self.options.free_bytes)
+
+
+class Remote(Plain):
+    """A third party's, with the defaults, and memory of its own: see remote_memory.py."""
+
+    name = "remote"
+    precisions = ("fp32", "bf16")
+    reads: ClassVar[list] = []
+
+    def devices(self):
+        return [gpurun.Device(id=self.name, name="a stand-in", torch_device="cpu:1")]
+
+    def activate(self, device, activation):
+        from remote_memory import RemoteMemory
+
+        return RemoteMemory(self)
+
+
+class Card(Remote):
+    """The same, with what the cuda backend declares."""
+
+    name = "card"
+    precisions = CudaBackend.precisions
+    channels_last = CudaBackend.channels_last
+    non_blocking = CudaBackend.non_blocking
+    unsaved_state = CudaBackend.unsaved_state
+
+
+class Wrong(Plain):
+    """Gets BatchNorm's gradients wrong, in silence."""
+
+    name = "wrong"
+
+    def activate(self, device, activation):
+        import torch
+
+        def halve(operation, args, kwargs):
+            if "batch_norm_backward" in str(operation) and args[0].dtype == torch.float32:
+                return operation(args[0] / 2, *args[1:], **kwargs)
+            return NotImplemented
+
+        return watching(halve)
+
+
+class Cards(Plain):
+    """As many as $CARDS lists for this rank. With any, `auto` prefers them to the CPU."""
+
+    name = "cards"
+    priority = 30
+
+    def devices(self):
+        count = int(os.environ.get("CARDS", "0,0").split(",")[int(os.environ.get("RANK", 0))])
+        cards = [
+            gpurun.Device(id=f"cards:{n}", name="a stand-in", torch_device="cpu", uuid=f"card {n}")
+            for n in range(count)
+        ]
+        return cards or [gpurun.Device(id="cards", name="", available=False, reason="it is busy")]
+
+
+class Brittle(Plain):
+    """Once $ASSERTED is set in a process, it fails there as a card does after an assert."""
+
+    name = "brittle"
+
+    def synchronize(self, device):
+        if "ASSERTED" in os.environ:
+            raise RuntimeError("CUDA error: device-side assert triggered")
 
 
 def refuse_host_read(operation, args, kwargs):
@@ -162,10 +256,11 @@ class Diary(gpurun.Tracker):
 
 @gpurun.hookimpl
 def gpurun_backends():
-    kinds = {Plain: gpurun.Options, Queued: QueuedOptions, Recorder: RecorderOptions}
+    kinds = dict.fromkeys((Plain, Remote, Card, Wrong, Cards, Brittle), gpurun.Options)
+    kinds |= {Queued: QueuedOptions, Recorder: RecorderOptions, Meta: RecorderOptions}
     return [
         gpurun.Component(name=kind.name, summary="", build=kind, options=options)
-        for kind, options in (kinds | {Meta: RecorderOptions}).items()
+        for kind, options in kinds.items()
     ]
 
 

@@ -11,6 +11,7 @@ import gpurun
 from gpurun.doctor import examine
 from gpurun_builtin.backends.cpu import CpuBackend
 from gpurun_builtin.backends.cuda.backend import CudaBackend
+from support import cli_json, runs_dir
 
 BUILT_IN = {"cpu": CpuBackend, "cuda": CudaBackend}
 
@@ -51,6 +52,17 @@ def test_a_broken_backend_does_not_stop_the_rest(build, cause):
     found = by_check(examine({"tpu": build, "cpu": CpuBackend}, {}, {}))
     assert (found["tpu"].status, found["cpu"].status) == ("problem", "ok")
     assert cause in found["tpu"].detail
+
+
+def test_training_on_each_device_is_compared_with_the_cpu(stand_in_backends):
+    findings = cli_json("doctor", status=1)
+    found = {f["detail"].split()[0]: f for f in findings if f["check"] == "training"}
+    assert {found[device]["status"] for device in ("cpu", "recorder", "remote")} == {"ok"}
+    assert (found["wrong"]["status"], found["meta"]["status"]) == ("problem", "problem")
+    assert "computes wrongly: a small CNN" in found["wrong"]["detail"]
+    assert "cannot train a small model" in found["meta"]["detail"]
+    assert "cards" not in found
+    assert not runs_dir().exists()
 
 
 def test_a_failed_plugin_is_a_problem():

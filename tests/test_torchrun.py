@@ -105,6 +105,27 @@ def test_a_killed_rank_ends_the_run(tmp_path):
     assert (record["status"], record["steps"]) == ("failed", 3)
 
 
+@pytest.mark.parametrize(
+    ("cards", "expected"),
+    [
+        ("1,1", "ranks 0 and 1 would share cards:0"),
+        ("2,0", "rank 0 is on cards:0 and rank 1 on cpu"),
+    ],
+)
+def test_ranks_need_a_card_each(tmp_path, stand_in_backends, monkeypatch, cards, expected):
+    monkeypatch.setenv("CARDS", cards)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    _, errors = torchrun("exp", write(tmp_path, experiment(device="auto")), status=1)
+    assert expected in errors
+    assert not list(runs_dir().glob("*"))
+
+
+def test_each_rank_takes_its_own_card(tmp_path, stand_in_backends, monkeypatch):
+    monkeypatch.setenv("CARDS", "2,2")
+    record = json.loads(torchrun("exp", write(tmp_path, experiment(device="auto")))[0])
+    assert (record["status"], record["device"]["id"], record["ranks"]) == ("finished", "cards:0", 2)
+
+
 def test_wrong_input_is_explained_and_leaves_no_folder(tmp_path):
     document = experiment(train={"loss": {"name": "cross-entropy", "class_weights": [1, 2]}})
     output, errors = torchrun("exp", file := write(tmp_path, document), status=1)

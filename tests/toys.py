@@ -74,6 +74,36 @@ class Everything(nn.Module):
         return self.head(self.drop(self.second(x)))
 
 
+class Recurrent(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.rnn, self.head = nn.LSTM(1, 4, 2, batch_first=True, dropout=dropout), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.rnn(x[..., None])[0][:, -1])
+
+
+class Scaled(nn.Module):
+    """With buffers that a state_dict leaves out, one of them an expanded view."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 3)
+        self.register_buffer("scale", torch.full((4,), 0.5), persistent=False)
+        self.register_buffer("shift", torch.ones(1).expand(4), persistent=False)
+
+    def forward(self, x):
+        return self.layer(x * self.scale + self.shift)
+
+
+def yes_or_no():
+    return nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
+
+
+def binary_objective(model, batch):
+    return nn.functional.binary_cross_entropy(model(batch[0]), batch[1])
+
+
 class Fragile(nn.Module):
     """Goes wrong after some training steps, in the way that `fault` names."""
 

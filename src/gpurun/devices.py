@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gpurun.contract.backend import Activation, Backend, Device
 from gpurun.contract.component import Options, load_callable
@@ -71,25 +71,31 @@ def _candidates(experiment: Experiment, registry: Registry, index: int) -> list[
 def activated(
     experiment: Experiment, registry: Registry, activation: Activation, index: int = 0
 ) -> Iterator[tuple[Offer, list[str]]]:
-    """The active device, and why any that `auto` prefers was passed over."""
-    activation = replace(
-        activation,
-        precision=experiment.train.precision,
-        deterministic=experiment.deterministic,
-        threads=experiment.device.threads or activation.threads,
-    )
+    """The active device, and notes on those that `auto` passed over."""
     reasons: list[str] = []
     with ExitStack() as stack:
-        for offer in _candidates(experiment, registry, index):
+        for offer in (candidates := _candidates(experiment, registry, index)):
             try:
                 stack.enter_context(_activate(offer, activation))
             except InputError as error:
                 reasons.append(f"{offer.device.id} cannot be used: {str(error).rstrip('.')}.")
                 continue
-            yield offer, reasons
+            yield offer, reasons + _untaken(candidates, offer)
             return
     listed = " ".join(reasons) or "no backend is installed."
     raise InputError(f"device: {listed} `gpurun doctor` says more.")
+
+
+def _untaken(candidates: list[Offer], taken: Offer) -> list[str]:
+    """A line for each usable backend that `auto` ranks below the CPU."""
+    if taken.backend_name != "cpu":
+        return []
+    later = candidates[candidates.index(taken) + 1 :]
+    usable = {offer.backend_name: offer.device for offer in later if offer.device.available}
+    return [
+        f"--device {name} would use {device.name}; `gpurun bench` shows whether that is faster."
+        for name, device in usable.items()
+    ]
 
 
 def _activate(offer: Offer, activation: Activation) -> AbstractContextManager[object]:

@@ -16,6 +16,10 @@ _HINTS = {
     ),
     "must have the same dtype": "Integer inputs stay integers: give floats to a Linear layer.",
     "Expected more than 1 value per channel": "BatchNorm needs a train.batch_size of 2 or more.",
+    "device-side assert": (
+        "An index or a label is probably out of range, or a BCELoss got a value outside 0 to 1: "
+        "--device cpu shows where. This process cannot use the card again, so restart a notebook."
+    ),
     "stack expects each tensor to be equal size": "Rows of differing size need a `collate`.",
 }
 

@@ -12,6 +12,7 @@ from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.hooks import Hooks
 
 KINDS = ("model", "dataset", "backend", "tracker", "executor")
+_LATER_BUILT_INS = {("backend", "gpurun-torch/mps")}
 _HOOKS = {f"gpurun_{kind}s": kind for kind in KINDS}
 
 
@@ -40,12 +41,15 @@ class Failure:
 class Registry:
     entries: tuple[Entry, ...]
     failures: tuple[Failure, ...] = ()
+    displaced: tuple[Entry, ...] = ()
+    """Built-ins whose name a plugin has. Only their full name finds them."""
 
     def of_kind(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind == kind]
 
     def named(self, name: str) -> list[Entry]:
-        return [entry for entry in self.entries if name in (entry.component.name, entry.full_name)]
+        found = [entry for entry in self.entries if name in (entry.component.name, entry.full_name)]
+        return found + [entry for entry in self.displaced if name == entry.full_name]
 
     @property
     def excuses(self) -> str:
@@ -87,7 +91,15 @@ def discover() -> Registry:
         else:
             entries += offered
     entries.sort(key=lambda entry: (KINDS.index(entry.kind), entry.component.name))
-    return Registry(tuple(entries), tuple(failures))
+    displaced = tuple(entry for entry in entries if _gives_way(entry, entries))
+    return Registry(tuple(e for e in entries if e not in displaced), tuple(failures), displaced)
+
+
+def _gives_way(entry: Entry, entries: list[Entry]) -> bool:
+    """A plugin keeps its name against a built-in that came after 0.1.0: files already use it."""
+    key = entry.kind, entry.component.name
+    namesakes = [other for other in entries if (other.kind, other.component.name) == key]
+    return (entry.kind, entry.full_name) in _LATER_BUILT_INS and len(namesakes) > 1
 
 
 def components(plugin: object) -> list[tuple[str, Component]]:

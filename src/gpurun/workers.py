@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 from gpurun.contract.errors import Error, RunError
 
@@ -19,6 +19,14 @@ _POLL_SECONDS = 0.5
 
 class Worker:
     """Provisional: a long-lived process that runs one call at a time, for executors."""
+
+    is_retiring: ClassVar[bool] = False
+    """Whether the process that reads this has called `retire`."""
+
+    @classmethod
+    def retire(cls) -> None:
+        """Marks the calling process as unfit for more work. A worker ends after its reply."""
+        cls.is_retiring = True
 
     def __init__(self) -> None:
         # A fork would inherit a CUDA context and thread pools that no longer work.
@@ -48,10 +56,12 @@ class Worker:
             Worker.wait([self])
             if not self._connection.poll():
                 raise EOFError
-            value, error = self._connection.recv()
+            value, error, retires = self._connection.recv()
         except (EOFError, OSError):
             self._await_end(time.monotonic() + _GRACE_SECONDS)
             raise RunError(_death(self._process.exitcode or 0)) from None
+        if retires:
+            Worker.stop([self])
         if error:
             raise error
         return value
@@ -103,20 +113,23 @@ def _serve(connection: Any, lifeline: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)
     threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
+    try:
+        while True:
+            # In no variable, where an error's traceback would keep a model through the next call.
+            connection.send((*_answer(*connection.recv()), Worker.is_retiring))
+    except (EOFError, OSError):
+        os._exit(0)
+
+
+def _answer(function: Callable[..., Any], arguments: Iterable[Any]) -> tuple[Any, Error | None]:
     from gpurun.explain import explain
 
     try:
-        while True:
-            function, arguments = connection.recv()
-            reply: tuple[Any, Error | None]
-            try:
-                reply = function(*arguments), None
-            except (Exception, SystemExit) as error:
-                reply = None, explain(error)
-            sys.stdout.flush()
-            connection.send(reply)
-    except (EOFError, OSError):
-        os._exit(0)
+        return function(*arguments), None
+    except (Exception, SystemExit) as error:
+        return None, explain(error)
+    finally:
+        sys.stdout.flush()
 
 
 def _follow_parent(lifeline: Any) -> None:

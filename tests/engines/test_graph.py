@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import stand_ins
-from support import experiment, history, resume, run, stopped_at, toy, weights
+from gpurun.training import snapshots
+from gpurun.training.loop import fit
+from support import assembled, experiment, history, resume, run, stopped_at, toy, weights
 
 pytestmark = pytest.mark.usefixtures("stand_in_backends")
 
@@ -82,6 +84,30 @@ def test_a_model_that_is_not_static_ends_up_eager_with_no_step_lost(here, model,
     assert result.engine == "eager"
     assert reason in " ".join(result.record["notes"])
     assert_trains_as_eager(document, result)
+
+
+@pytest.mark.parametrize(
+    ("steps", "where"), [(0, "its check"), (1, "short batch"), (2, "its check")]
+)
+def test_a_step_that_does_not_fit_beside_the_graph_is_taken_again_without_it(steps, where):
+    document = on_recorder(model=toy("Everything"), dataset=toy("pictures"))
+    result = run(document, **{"device.steps_beside_graph": steps})
+    assert result.engine == "eager"
+    assert where in (note := result.record["notes"][-1]) and "out of memory" in note
+    assert result.weights_sha256 == run(document, **{"train.engine": "eager"}).weights_sha256
+
+
+def test_a_graph_still_reads_the_models_buffers_after_a_restore():
+    """As under bench, which goes back to the first step and keeps its graph."""
+    with assembled(on_recorder(model=toy("Scaled"))) as assembly:
+        training, model = assembly.training, assembly.training.learner.model
+        tensors, values = snapshots.take(training)
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+        first, places = list(fit(training)), [buffer.data_ptr() for buffer in model.buffers()]
+        model.scale.zero_()
+        snapshots.restore(training, tensors, values)
+        assert [buffer.data_ptr() for buffer in model.buffers()] == places
+        assert (list(fit(training)), training.engine.name) == (first, "graph")
 
 
 def test_a_cycled_momentum_is_never_frozen_into_a_graph():

@@ -4,7 +4,18 @@ import pytest
 import torch
 
 import gpurun
-from support import cli_json, experiment, history, resume, run, stopped_at, toy, weights, write
+from support import (
+    assembled,
+    cli_json,
+    experiment,
+    history,
+    resume,
+    run,
+    stopped_at,
+    toy,
+    weights,
+    write,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -53,6 +64,17 @@ def test_a_deterministic_run_repeats_and_resumes_bit_for_bit(engine):
     assert run(document).weights_sha256 == whole.weights_sha256
     assert resume(folder)["weights_sha256"] == whole.weights_sha256
     assert history(folder) == history(whole.path)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_convolutions_are_channels_last_where_the_backend_says_so(precision):
+    with assembled(on_cuda(train={"precision": precision}, **CNN)) as assembly:
+        assert assembly.training.learner.model[0].weight.is_contiguous() == (precision == "fp32")
+
+
+def test_doctor_finds_that_the_card_computes_right():
+    found = [f["detail"] for f in cli_json("doctor") if f["check"] == "training"]
+    assert found[0].startswith("cuda:0 trains an MLP and a CNN as the CPU does")
 
 
 def test_a_checkpoint_moves_to_the_cpu():

@@ -1,4 +1,4 @@
-"""The cpu and cuda backends."""
+"""The cpu, cuda and mps backends."""
 
 import gpurun
 
@@ -10,4 +10,5 @@ def gpurun_backends() -> list[gpurun.Component]:
         gpurun.Component(
             name="cuda", summary="NVIDIA cards", build=f"{__name__}.cuda.backend:build"
         ),
+        gpurun.Component(name="mps", summary="Apple's GPUs", build=f"{__name__}.mps:build"),
     ]

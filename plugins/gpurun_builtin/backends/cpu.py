@@ -9,6 +9,7 @@ class CpuBackend(gpurun.Backend):
     priority = 10
     precisions = ("fp32", "bf16", "fp64")
     fused_optimizers = True
+    channels_last = precisions
     engines = ("dense", "stacked", "compile")
 
     def devices(self) -> list[gpurun.Device]:
@@ -16,12 +17,10 @@ class CpuBackend(gpurun.Backend):
 
     @contextmanager
     def activate(self, device: gpurun.Device, activation: gpurun.Activation) -> Iterator[None]:
-        from gpurun_builtin.backends.settings import host_settings
-
-        with host_settings(activation):
-            if activation.owns_process:
-                host.reset_peak()
-            yield
+        host.use_cores(activation)
+        if activation.owns_process:
+            host.reset_peak()
+        yield
 
     def memory(self, device: gpurun.Device) -> gpurun.Memory:
         resident = host.resident_bytes()

@@ -1,4 +1,4 @@
-"""Facts about this machine's processor and memory. Imports no torch."""
+"""Facts about this machine's processor and memory. Importing this imports no torch."""
 
 import os
 import platform
@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+import gpurun
 from gpurun_builtin.backends import cgroup
 from gpurun_builtin.backends.cgroup import ROOT, read_text
 
@@ -24,6 +25,14 @@ def usable_cores(root: Path = ROOT) -> int:
     if asked.isdecimal() and int(asked) > 0:
         limits.append(int(asked))
     return min(limits)
+
+
+def use_cores(activation: gpurun.Activation) -> None:
+    """For a run that names no thread count: torch's own default ignores a container's quota."""
+    import torch
+
+    if not activation.threads:
+        torch.set_num_threads(usable_cores())
 
 
 def _physical_cores(root: Path) -> int:

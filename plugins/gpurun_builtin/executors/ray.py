@@ -18,6 +18,7 @@ _ATTEMPTS = 3
 _CONNECT_SECONDS = 5
 _POLL_SECONDS = 1
 _GRACE_SECONDS = 5
+_FIRST_CARDS = "GPURUN_FIRST_VISIBLE_DEVICES"
 _WAY_ON = "Once that is mended, `gpurun resume` goes on with a sweep that had begun."
 # Ray reads these as it is imported.
 _SETTINGS = {
@@ -52,23 +53,29 @@ def divide(nodes: Sequence[Share], jobs: int | None) -> tuple[int, Share]:
     return slots, max(s for s in shares if sum(node.holds(s) for node in usable) >= slots)
 
 
-def _make_task() -> Callable[[str, bytes], tuple[str, bytes]]:
+def _make_task(max_calls: int) -> Callable[[str, bytes], tuple[str, bytes]]:
     # A local function travels whole, so it runs on a node without gpurun and can say so.
     def trial(version: str, call: bytes) -> tuple[str, bytes]:
-        """(what the node lacks, the Outcome's fields)."""
+        """(what the node lacks, the Outcome's fields). Neither, if this process is unfit."""
         try:
-            from gpurun import Error
+            from gpurun import Error, Worker
 
             if (own := metadata.version("gpurun-torch")) != version:
                 raise ImportError(f"it has {own}")
             work, job, slot = pickle.loads(call)
         except ImportError as error:
             return f"the Ray node {socket.gethostname()} lacks gpurun {version}: {error}", b""
+        # A process stays on the card that CUDA first saw, whichever Ray has now reserved for it.
+        cards = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        if Worker.is_retiring or os.environ.setdefault(_FIRST_CARDS, cards) != cards:
+            return "", b""
         try:
             return "", pickle.dumps({"value": work(job, slot)})
         except Error as error:
             return "", pickle.dumps({"error": str(error)})
 
+    # Ray keeps one max_calls for each name.
+    trial.__name__ = trial.__qualname__ = f"trial_{max_calls}"
     return trial
 
 
@@ -91,9 +98,11 @@ class RayExecutor(gpurun.Executor):
             self._join(undo)
             self.slots, self._share = divide(self._nodes(Share(1, 0)), self._jobs)
             # Ray's own retries have no bound when a task runs out of memory.
-            self._task = self._ray.remote(
-                num_cpus=self._share.cpus, num_gpus=self._share.gpus, max_retries=0
-            )(_make_task())
+            needs = {"num_cpus": self._share.cpus, "num_gpus": self._share.gpus, "max_retries": 0}
+            # With a GPU, Ray's default of 1 would import torch anew for every trial.
+            self._task, self._last_task = (
+                self._ray.remote(**needs, max_calls=calls)(_make_task(calls)) for calls in (0, 1)
+            )
             self._undo = undo.pop_all()
 
     def _join(self, undo: ExitStack) -> None:
@@ -155,8 +164,8 @@ class RayExecutor(gpurun.Executor):
         slot, version = gpurun.Slot(threads=self._share.cpus), metadata.version("gpurun-torch")
         waiting, faults = iter(jobs), self._ray.exceptions
 
-        def submit(job: Any, attempt: int) -> None:
-            task = self._task.remote(version, pickle.dumps((work, job, slot)))
+        def submit(job: Any, attempt: int, kind: Any = self._task) -> None:
+            task = kind.remote(version, pickle.dumps((work, job, slot)))
             self._running[task.future()] = task, job, attempt
 
         while True:
@@ -188,7 +197,11 @@ class RayExecutor(gpurun.Executor):
             else:
                 if lack:
                     raise gpurun.RunError(f"{lack}. Install it where Ray runs there. {_WAY_ON}")
-                yield gpurun.Outcome(job=job, **pickle.loads(fields))
+                if fields:
+                    yield gpurun.Outcome(job=job, **pickle.loads(fields))
+                else:
+                    # Ray ends the process that takes this one, so the unfit one goes.
+                    submit(job, attempt, self._last_task)
 
     def close(self) -> None:
         running, self._running = self._running, {}

@@ -14,13 +14,14 @@ from gpurun.assembly.watches import make_watches
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.engines import choice, layout
+from gpurun.engines.static import is_static
 from gpurun.experiment.experiment import BuiltIn, Code, Experiment, Plugged
 from gpurun.experiment.settings import LOSSES
 from gpurun.experiment.usercode import Loader, Snapshot, snapshot
 from gpurun.explain import explaining
 from gpurun.store.tensors import load_weights as read_weights
 from gpurun.training.evaluation import Evaluator
-from gpurun.training.feed import Feed
+from gpurun.training.feed import Feed, scaling_device
 from gpurun.training.learner import Learner, load_weights
 from gpurun.training.loop import Training
 from gpurun.training.objective import DEFAULT_LOSSES, Decoder, Objective
@@ -99,7 +100,14 @@ class _Assembler:
             load_weights(model, read_weights(first_weights), f"start_from ({first_weights})")
         elif not experiment.trains and any(p.requires_grad for p in model.parameters()):
             warn("There is no [train] table and no start_from, so the weights are untrained.")
-        if experiment.train.engine != "eager" and self.stage.placement.backend.engines:
+        backend, settings = self.stage.placement.backend, experiment.train
+        if (
+            experiment.trains
+            and experiment.deterministic
+            and (lost := backend.unsaved_state(model))
+        ):
+            warn(f"If this run is stopped, it will not resume bit for bit: {lost}.")
+        if settings.engine != "eager" and settings.precision in backend.channels_last:
             why = layout.use_channels_last(
                 model, lambda trial: objective(trial, fitting.sample(recipe)).scalars["loss"]
             )
@@ -137,18 +145,17 @@ class _Assembler:
                 splits["train"], splits["validation"] = held
         return info, splits
 
-    def on_device(self, splits: dict[str, Split]) -> dict[str, Split]:
+    def on_device(self, splits: dict[str, Split], recipe: Recipe) -> dict[str, Split]:
         held = [split for split in splits.values() if isinstance(split, TensorSplit)]
-        if self.device == CPU or not held:
+        if scaling_device(recipe, self.stage.placement) == CPU or not held:
             return splits
         sizes = {id(t): t.nbytes for s in held if self.device not in s.moved for t in s.tensors}
         free = self.stage.placement.memory().free_bytes
         if free is not None and sum(sizes.values()) > free // 2:
             self.notes.append("The data would fill the device, so it is sent a batch at a time.")
             return splits
-        return {
-            n: s.to(self.device) if isinstance(s, TensorSplit) else s for n, s in splits.items()
-        }
+        placement = self.stage.placement
+        return {n: s.to(placement) if isinstance(s, TensorSplit) else s for n, s in splits.items()}
 
     def learner(self, model: nn.Module, objective: Objective, feed: Feed) -> Learner:
         experiment, settings = self.experiment, self.experiment.train
@@ -185,13 +192,12 @@ class _Assembler:
     ) -> Training:
         experiment, settings, ranks = self.experiment, self.experiment.train, self.stage.ranks
         first = splits["train"]
-        preprocessor = Preprocessor(recipe, self.dtype).to(self.device)
-        splits = self.on_device(splits)
+        splits = self.on_device(splits, recipe)
         normalizes = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
         feed = Feed(
             splits.pop("train"),
-            preprocessor,
-            self.device,
+            Preprocessor(recipe, self.dtype),
+            self.stage.placement,
             settings,
             experiment.preprocess,
             experiment.seed,
@@ -227,6 +233,7 @@ class _Assembler:
                 generators=self.generators,
                 seed=experiment.seed,
                 batch_size=max(settings.batch_size, _DENSE_EVALUATION_ROWS * is_dense),
+                may_enlarge=self.device != CPU and bool(objective.built_in) and is_static(model),
                 target_shift=(recipe.target_mean or [0.0])[0],
                 is_plain=is_dense and isinstance(first, TensorSplit) and not experiment.metrics,
             ),

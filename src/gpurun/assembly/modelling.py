@@ -21,7 +21,7 @@ from gpurun.training.objective import Objective, Scored
 from gpurun.training.placement import Placement
 from gpurun.training.preprocessing import Preprocessor, Recipe
 from gpurun.training.randomness import Generators
-from gpurun.training.splits import CPU, Split
+from gpurun.training.splits import Split
 
 
 def float_type(experiment: Experiment) -> torch.dtype:
@@ -101,10 +101,12 @@ class Fitting:
     objective: Objective
     train: Split
 
-    def sample(self, recipe: Recipe, device: torch.device | None = None) -> Any:
+    def sample(self, recipe: Recipe) -> Any:
+        return mapped(self.placement.send, self._sample_on_host(recipe))
+
+    def _sample_on_host(self, recipe: Recipe) -> Any:
         rows = self.train.take(self.train.rows[:3])
-        data = Preprocessor(recipe, float_type(self.experiment)).batch(rows)
-        return mapped(lambda tensor: tensor.to(device or self.placement.torch_device), data)
+        return Preprocessor(recipe, float_type(self.experiment)).batch(rows)
 
     def working_model(self, recipe: Recipe) -> tuple[nn.Module, Recipe, Scored]:
         """Tutorial models often expect the script around them to flatten the images."""
@@ -128,12 +130,15 @@ class Fitting:
         if probe.has_lazy_layers(model):
             # On the CPU, so that they get the same weights on every device.
             lossless = replace(self.objective, loss=lambda output, target: torch.zeros(()))
-            probe.try_batch(model.cpu(), lossless, self.sample(recipe, CPU))
+            probe.try_batch(model.cpu(), lossless, self._sample_on_host(recipe))
         probe.check_state(model)
         if experiment.trains:
             # Each trained weight has a gradient, and Adam keeps two more numbers for it.
             copies = 4 if "adam" in experiment.optimizer.name.lower() else 2
             needed = sum(p.nbytes * (copies if p.requires_grad else 1) for p in model.parameters())
             _check_room(needed, room, "training it needs")
+        if not self.placement.backend.channels_last:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.contiguous()
         model.to(self.placement.torch_device)
         return model, recipe, probe.try_batch(model, self.objective, self.sample(recipe))

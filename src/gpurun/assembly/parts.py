@@ -64,7 +64,8 @@ def make_objective(
         return Objective(task=info.task, function=load_callable(model.entry.component.objective))
     options = dict(loss.options)
     if wanted := options.pop("class_weights", None):
-        options["class_weights"] = _class_weights(wanted, info, train, options).to(like)
+        weights = _class_weights(wanted, info, train, options)
+        options["class_weights"] = weights.to(like.dtype).to(like.device)
     built_in = Loss(name=loss.name, **options)
     return Objective(task=info.task, loss=built_in, ignored=built_in.ignore_index)
 

@@ -1,12 +1,13 @@
 """Sets the process up for a run, and puts everything back afterwards."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 
-from gpurun.contract.backend import Activation
+from gpurun.contract.backend import Activation, Device
 from gpurun.contract.errors import InputError
 from gpurun.devices import activated
 from gpurun.experiment.experiment import Experiment
@@ -15,6 +16,7 @@ from gpurun.host import Host
 from gpurun.training.placement import Placement
 from gpurun.training.randomness import Generators
 from gpurun.training.ranks import Ranks
+from gpurun.workers import Worker
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,14 @@ def staged(experiment: Experiment, host: Host, ranks: Ranks | None = None) -> It
     ranks = ranks or Ranks()
     # Ranks share the cores, and torchrun gives each its part through OMP_NUM_THREADS.
     threads = host.slot.threads or (torch.get_num_threads() if ranks.size > 1 else None)
-    activation = Activation(threads=threads, owns_process=host.owns_process)
+    activation = Activation(
+        precision=experiment.train.precision,
+        deterministic=experiment.deterministic,
+        threads=experiment.device.threads or threads,
+        owns_process=host.owns_process,
+    )
     with ExitStack() as stack:
+        stack.enter_context(_torch_settings(activation))
         with explaining(InputError, experiment.label):
             index = host.slot.index + ranks.local_rank
             offer, notes = stack.enter_context(
@@ -40,9 +48,61 @@ def staged(experiment: Experiment, host: Host, ranks: Ranks | None = None) -> It
             assert offer.backend
             placement = Placement(offer.backend_name, offer.backend, offer.device)
             stack.enter_context(Generators(placement).preserved())
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
+        stack.callback(_retire_if_spoilt, placement)
         stack.enter_context(ranks.joined(placement.torch_device, offer.backend.process_group))
+        with explaining(InputError, experiment.label):
+            _check_devices(ranks.gather((offer.backend_name, offer.device, notes)))
         yield Stage(host, placement, ranks, notes)
+
+
+@contextmanager
+def _torch_settings(activation: Activation) -> Iterator[None]:
+    """What every run needs, whichever device it trains on."""
+    with ExitStack() as undo:
+        if activation.owns_process:
+            # Pool threads copy this flag when they start, and keep it: so it comes first, and
+            # never in a caller's process. It has no getter, but Python's floats obey it too.
+            undo.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
+            torch.set_flush_denormal(True)
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        if activation.threads:
+            torch.set_num_threads(activation.threads)
+        if activation.deterministic:
+            # Even with False, this call imports the compiler, which takes seconds.
+            undo.callback(
+                torch.use_deterministic_algorithms,
+                torch.are_deterministic_algorithms_enabled(),
+                warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+            )
+            torch.use_deterministic_algorithms(True)
+        undo.enter_context(torch.inference_mode(False))
+        undo.enter_context(torch.enable_grad())
+        undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        yield
+
+
+def _retire_if_spoilt(placement: Placement) -> None:
+    """After a device-side assert, every call on the device fails until the process ends."""
+    try:
+        placement.clock()
+    except Exception:
+        Worker.retire()
+
+
+def _check_devices(by_rank: Sequence[tuple[str, Device, list[str]]]) -> None:
+    """Each rank gives its backend, its device, and why it passed others over."""
+    first_user: dict[str, int] = {}
+    for rank, (backend, device, notes) in enumerate(by_rank):
+        if backend != by_rank[0][0]:
+            why = " ".join(dict.fromkeys([*by_rank[0][2], *notes]))
+            raise InputError(
+                f"device: rank 0 is on {by_rank[0][1].id} and rank {rank} on {device.id}, and "
+                f"they need one kind of device. {why} Start fewer ranks, or give --device cpu."
+            )
+        if device.uuid and (other := first_user.setdefault(device.uuid, rank)) != rank:
+            raise InputError(
+                f"device: ranks {other} and {rank} would share {device.id} ({device.name}), and "
+                f"each needs its own. Start at most one rank for each usable device in `gpurun "
+                f"devices`, with --device {backend} and no index; or give --device cpu."
+            )

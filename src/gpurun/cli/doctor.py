@@ -8,12 +8,13 @@ from gpurun.views import text
 
 @common.command
 def command(call: common.Call) -> None:
-    """Find out why the GPU is not used, and how to fix it. Exits with 1 if there is a problem."""
+    """Find out why a GPU is not used, or whether it computes right. Exits with 1 on a problem."""
     from gpurun.devices import build_backend
     from gpurun.doctor import examine
     from gpurun.host import data_dir
 
-    registry = call.host().registry
+    host = call.host()
+    registry = host.registry
     findings = examine(
         {
             e.component.name: functools.partial(build_backend, e)
@@ -22,6 +23,11 @@ def command(call: common.Call) -> None:
         {failure.plugin: failure.cause for failure in registry.failures},
         {"data folder": data_dir(), "runs folder": call.runs_dir},
     )
+    # The findings above say why torch does not import.
+    if "torch" in sys.modules:
+        from gpurun.studies.device_check import check_training
+
+        findings += check_training(host)
     rows = [(f.status, f.check, f.detail + (f"\nFix: {f.fix}" if f.fix else "")) for f in findings]
     call.result([asdict(finding) for finding in findings], lambda: text.table(rows, wrap_last=True))
     if any(finding.status == "problem" for finding in findings):

@@ -42,6 +42,10 @@ def command(call: common.Call, name: str | None, check: bool) -> None:
         rows = [(c["kind"], c["name"], c["distribution"], c["summary"]) for c in components]
         lines = [f"Failed: {f['plugin']} ({f['distribution']}): {f['cause']}" for f in failures]
         table = text.table(rows, ("kind", "name", "distribution", "summary"), wrap_last=True)
+        lines += [
+            f"A plugin has the name {e.component.name!r}; the built-in {e.kind} is {e.full_name!r}."
+            for e in registry.displaced
+        ]
         lines += ["All checks passed."] * (check and not failures)
         return "\n\n".join([table, *(text.wrapped(line, "  ") for line in lines)])
 

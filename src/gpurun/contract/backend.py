@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +20,13 @@ class Device:
     """Why it cannot be used, in one line."""
     torch_device: str | None = None
     """What `Tensor.to` takes, when that is not the id."""
+    uuid: str | None = None
+    """The same in every process and on no other device. Two ranks cannot share one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Activation:
-    """How a run wants its device set up."""
+    """How a run wants its device set up. gpurun has set torch's own threads and determinism."""
 
     precision: str = "fp32"
     deterministic: bool = False
@@ -56,7 +58,12 @@ class Backend(ABC):
     priority: int = 0
     """`auto` takes the usable device with the highest. cpu has 10 and cuda 20."""
     precisions: Sequence[str] = ("fp32",)
+    """Without "fp64", no float64 tensor is sent to the device."""
     fused_optimizers: bool = False
+    channels_last: Sequence[str] = ()
+    """The precisions in which that layout is faster. With none, all tensors are contiguous."""
+    non_blocking: bool = False
+    """Whether a copy to the device is safe to queue without waiting for it."""
     engines: Sequence[str] = ()
     """Provisional: the engines it supports besides eager. `auto` tries them in this order."""
     process_group: str = "gloo"
@@ -86,6 +93,10 @@ class Backend(ABC):
 
     def set_generator_state(self, device: Device, state: Tensor) -> None:
         return
+
+    def unsaved_state(self, model: nn.Module) -> str | None:
+        """What this model would keep on the device that a checkpoint cannot hold, in words."""
+        return None
 
     def diagnose(self) -> Sequence[Finding]:
         """Findings for `gpurun doctor`. Must work when torch does not import."""

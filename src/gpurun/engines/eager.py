@@ -20,10 +20,10 @@ class _Scorer(nn.Module):
 
     def __init__(self, learner: Learner) -> None:
         super().__init__()
-        self.model, self.objective = learner.model, learner.objective
+        self.model, self.score = learner.model, learner.score
 
     def forward(self, data: Any) -> Scalars:
-        return self.objective(self.model, data).scalars
+        return self.score(data).scalars
 
 
 class Eager:
@@ -52,7 +52,7 @@ class Eager:
         for batch, share in zip(batches, self._shares(batches), strict=True):
             waits = ranks > 1 and batch is not batches[-1]
             with self._score.no_sync() if waits else nullcontext():
-                with self.phase("forward"), learner.autocast():
+                with self.phase("forward"):
                     scalars = self._score(batch.data)
                 if share is not None:
                     # A batch with nothing to count has a mean of NaN, and must add nothing.

@@ -1,10 +1,11 @@
 """Replays the whole step as one captured graph, once that has agreed with eager steps."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpurun.engines import Declined
 from gpurun.engines.eager import Eager, Scalars
@@ -19,6 +20,22 @@ WARM_UP_STEPS = 3
 CHECKED_REPLAYS = 2
 # Of the step's own size: kernels that add in any order differ by more than one rounding.
 _TOLERANCE = 0.02
+
+
+class _Saved:
+    """The state before a step that may have to be taken again."""
+
+    def __init__(self, learner: Learner, generators: Generators) -> None:
+        # An expanded buffer cannot be written to, by a step or by a rewind.
+        tensors = learner.state()[0].items()
+        self.live = {key: t for key, t in tensors if t.is_contiguous() or 0 not in t.stride()}
+        self.copies = _copies(self.live)
+        self._generators, self._random = generators, generators.state()
+
+    @torch.no_grad()
+    def rewind(self) -> None:
+        torch._foreach_copy_(list(self.live.values()), list(self.copies.values()))
+        self._generators.restore(self._random)
 
 
 class Graph:
@@ -56,18 +73,19 @@ class Graph:
         if self._optimizer.lr != self._lr:
             self._lr = self._optimizer.lr
             self._rate.fill_(self._lr)
-        if self.name == "graph" and self._replay and self._feed.is_constant and self._is_trusted:
-            batches = self._fixed
-        else:
-            batches = self._feed.batches(step)
-        if self.name == "eager" or not self._load(batches):
+        replays = self._replay is not None and self._is_trusted
+        batches = self._fixed if replays and self._feed.is_constant else self._feed.batches(step)
+        if self.name == "eager":
             return self._eager.train_on(batches)
-        if not self._is_trusted:
-            self._full_steps += 1
-            return self._on_trial(batches)
-        assert self._replay
-        self._replay()
-        return {name: value.clone() for name, value in self._outputs.items()}
+        if not self._load(batches):
+            return self._or_else_eager("a short batch beside it", batches, self._short_step)
+        if self._replay and replays:
+            self._replay()
+            return _copies(self._outputs)
+        self._full_steps += 1
+        if self._full_steps <= WARM_UP_STEPS:
+            return self._or_else_eager("its warm-up", batches, self._warm_up)
+        return self._or_else_eager("its capture or its check", batches, self._checked_replay)
 
     @property
     def _is_trusted(self) -> bool:
@@ -82,47 +100,62 @@ class Graph:
             torch._foreach_copy_(self._inputs, tensors)
         return True
 
-    def _run_fixed(self) -> None:
-        # On copies: a model that writes to its input must not spoil a constant batch.
-        batches = [Batch(mapped(torch.clone, b.data), b.rows) for b in self._fixed]
-        self._outputs = self._eager.train_on(batches)
+    def _or_else_eager(
+        self,
+        what: str,
+        batches: list[Batch],
+        attempt: Callable[[list[Batch], _Saved], Scalars],
+    ) -> Scalars:
+        """Whatever happens, exactly one step is taken.
 
-    def _on_trial(self, batches: list[Batch]) -> Scalars:
-        """A warm-up step or a checked replay. Whatever happens, exactly one step is taken."""
-        backend, generators = self._placement.backend, Generators(self._placement)
-        live = self._learner.state()[0]
-        before, random = _copies(live), generators.state()
-
-        def rewind() -> None:
-            torch._foreach_copy_(list(live.values()), list(before.values()))
-            generators.restore(random)
-
-        failure = None
+        A graph keeps its activations' memory, so an eager step beside it needs as much again.
+        """
+        saved = None
         try:
-            if self._full_steps <= WARM_UP_STEPS:
-                backend.rehearse(self._run_fixed)
-                return _copies(self._outputs)
-            if self._replay is None:
-                self._learner.forget_gradients()
-                self._replay = backend.capture(self._run_fixed)
-                rewind()
-            self._replay()
-            replayed, replayed_loss = _copies(live), self._outputs["loss"].clone()
+            saved = _Saved(self._learner, Generators(self._placement))
+            return attempt(batches, saved)
         except Exception as error:
             failure = (str(error) or repr(error)).splitlines()[0]
         # Outside the handler, whose traceback holds on to the failed step's memory.
-        rewind()
-        if failure:
-            stage = "warm-up" if self._full_steps <= WARM_UP_STEPS else "capture"
-            self._give_up(f"its {stage} failed: {failure}")
-            before.clear()
-            return self._eager.train_on(batches)
-        scalars = self._eager.train_on(batches)
+        self._give_up(f"{what} failed: {failure}")
+        if saved:
+            saved.rewind()
+        del saved
+        return self._eager.train_on(batches)
+
+    def _run_fixed(self) -> None:
+        self._outputs = self._train_on_copies(self._fixed)
+        # Or the next eager step would free them, and the graph's pool would seem to have grown.
+        self._learner.forget_gradients()
+
+    def _train_on_copies(self, batches: list[Batch]) -> Scalars:
+        """A model that writes to its input must not spoil a batch that is needed again."""
+        return self._eager.train_on([Batch(mapped(torch.clone, b.data), b.rows) for b in batches])
+
+    def _short_step(self, batches: list[Batch], saved: _Saved) -> Scalars:
+        return self._train_on_copies(batches)
+
+    def _warm_up(self, batches: list[Batch], saved: _Saved) -> Scalars:
+        self._placement.backend.rehearse(self._run_fixed)
+        return _copies(self._outputs)
+
+    def _checked_replay(self, batches: list[Batch], saved: _Saved) -> Scalars:
+        if self._replay is None:
+            self._replay = self._placement.backend.capture(self._run_fixed)
+            saved.rewind()
+        self._replay()
+        live, before = saved.live, saved.copies
+        replayed, replayed_loss = _copies(live), self._outputs["loss"].clone()
+        saved.rewind()
+        scalars = self._train_on_copies(batches)
         groups = [
             [k for k in live if k.partition("/")[0] == part] for part in ("model", "optimizer")
         ]
         weights = [f"model/{name}" for name in self._learner.parameters]
-        same_loss = torch.allclose(replayed_loss, scalars["loss"], rtol=1e-2, equal_nan=True)
+        losses = float(replayed_loss), float(scalars["loss"])
+        same_loss = math.isclose(*losses, rel_tol=1e-2, abs_tol=1e-8) or all(
+            map(math.isnan, losses)
+        )
         if not same_loss or any(
             _strays(keys, before, replayed, live) for keys in (weights, *groups)
         ):
@@ -135,7 +168,7 @@ class Graph:
     def _give_up(self, reason: str) -> None:
         self.name, self._replay, self._optimizer.lr_on_device = "eager", None, None
         self._outputs = {}
-        self.notes.append(f"The engine is now eager, not graph: {reason}.")
+        self.notes.append(f"The engine is now eager, not graph: {reason.rstrip('.')}.")
 
 
 def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -143,9 +176,9 @@ def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _strays(keys: Iterable[str], before: Any, replayed: Any, eager: Any) -> bool:
-    gap = moved = 0.0
-    for key in keys:
-        if eager[key].ndim and eager[key].is_floating_point():
-            gap += float((replayed[key] - eager[key]).double().square().sum())
-            moved += float((before[key] - eager[key]).double().square().sum())
-    return not gap <= _TOLERANCE**2 * moved
+    keys = [key for key in keys if eager[key].ndim and eager[key].is_floating_point()]
+
+    def distance(other: Any) -> float:
+        return float(nn.utils.get_total_norm([other[key] - eager[key] for key in keys]))
+
+    return not distance(replayed) <= _TOLERANCE * distance(before)

@@ -39,6 +39,14 @@ _PLAIN_SYNTAX = (
 )
 
 
+def is_static(model: nn.Module) -> bool:
+    try:
+        check_static(model)
+    except Declined:
+        return False
+    return True
+
+
 def check_static(model: nn.Module) -> None:
     """Raises Declined unless it is stock modules, joined by straight-line calls."""
     if any(getattr(nn.modules.module, f"_global{hooks}") for hooks in _HOOKS):

@@ -24,7 +24,13 @@ def drive(sessions: Sequence[Session], stop: Stop) -> None:
             active.pop(session, None)
 
     def share_time() -> None:
-        seconds = (clock() - since) / max(1, len(active))
+        try:
+            seconds = (clock() - since) / len(active)
+        except Exception as error:
+            # A device reports a queued step's fault only when it is waited for.
+            for session in active:
+                session.fail(explain(error))
+            active.clear()
         for session in active:
             session.add_time(seconds)
 
@@ -60,6 +66,6 @@ def drive(sessions: Sequence[Session], stop: Stop) -> None:
                     active.pop(session, None)
                 elif saves:
                     attempt(session, session.save)
-        since = clock()
+        since = clock() if active else since
         if saves:
             save_at = time.monotonic() + period

@@ -73,6 +73,12 @@ def open_again(
             f"Resumed at step {assembly.training.progress.step} with {changes}: the run is no "
             "longer bit-identical to one that never stopped."
         )
+    if checkpoint and (
+        lost := stage.placement.backend.unsaved_state(assembly.training.learner.model)
+    ):
+        assembly.notes.append(
+            f"The run is no longer bit-identical to one that never stopped: {lost}."
+        )
     assembly.warnings.extend(warnings)
     record = {
         k: v for k, v in record.items() if k not in ("predictions", "stopped_by", "best_epoch")

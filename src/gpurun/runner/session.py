@@ -1,6 +1,8 @@
 """One process's stretch of one run: writes down what the loop does."""
 
+import functools
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
@@ -34,7 +36,9 @@ class Session:
         self.error: Error | None = None
         self.is_hopeless: Callable[[int, Metrics], bool] | None = None
         """A search's say in whether the run goes on."""
-        self._trackers = Trackers(assembly.experiment.trackers if self.writes else (), self.warn)
+        # Weakly, so that the run's tensors go with its last reference and wait for no collection.
+        warn = functools.partial(Session.warn, weakref.proxy(self))
+        self._trackers = Trackers(assembly.experiment.trackers if self.writes else (), warn)
         self._seconds = {**record["seconds"]}
         self._seconds["setup"] += setup
         self._seconds["total"] += setup

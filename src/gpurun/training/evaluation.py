@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,12 +13,13 @@ from torch.nn import functional as F
 
 from gpurun.contract.errors import InputError
 from gpurun.training import metrics, randomness
-from gpurun.training.batches import Batch, parts
+from gpurun.training.batches import Batch, mapped, parts
 from gpurun.training.feed import Feed
+from gpurun.training.large_batches import largest_batch
 from gpurun.training.learner import Learner
 from gpurun.training.objective import Decoder, Scored, align
 from gpurun.training.randomness import Generators
-from gpurun.training.splits import Split
+from gpurun.training.splits import Split, TensorSplit
 
 MAX_LISTED_ROWS = 16
 
@@ -48,6 +50,8 @@ class Evaluator:
     generators: Generators
     seed: int
     batch_size: int
+    may_enlarge: bool = False
+    """The model is static and the loss built in, so a device can score many batches as one."""
     target_shift: float = 0.0
     is_plain: bool = False
     """Nothing draws at random or has a training mode, which spares small models the switching."""
@@ -69,39 +73,72 @@ class Evaluator:
 
     @torch.no_grad()
     def _score(self, split: Split) -> Evaluation:
-        learner, own = self.learner, _Tally(kept=defaultdict(list))
-        for positions, data in self.feed.in_order(split, self.batch_size):
-            with learner.autocast():
-                scored = learner.objective(learner.model, data)
-            if count := float(learner.objective.count(Batch(data, len(positions)))):
-                values = {f"={n}": v.cpu().double() * count for n, v in scored.scalars.items()}
-                own.add({"weight": torch.tensor(count, dtype=torch.float64), **values})
-            if isinstance(scored.output, Tensor):
-                self._add_outputs(own, scored, data, positions, len(split) <= MAX_LISTED_ROWS)
+        own = None
+        if (rows := self._rows_at_once(split)) > self.batch_size:
+            try:
+                own = self._tally(split, rows)
+            except torch.OutOfMemoryError:
+                self.may_enlarge = False
+        own = own or self._tally(split, self.batch_size)
+        # The first wait for the device.
+        read = mapped(Tensor.cpu, (own.sums, {k: [_joined(v)] for k, v in own.kept.items()}))
         total = _Tally()
-        for sums, kept in self.feed.ranks.gather((own.sums, dict(own.kept))):
+        for sums, kept in self.feed.ranks.gather(read):
             total.add(sums)
             for key, pieces in kept.items():
                 total.kept[key] += pieces
         return self._conclude(total)
 
+    def _rows_at_once(self, split: Split) -> int:
+        # A Dataset's rows may be padded by the batch, and reading them takes the time anyway.
+        if not self.may_enlarge or not isinstance(split, TensorSplit):
+            return self.batch_size
+        return self._largest_batch if len(split) > self.batch_size else self.batch_size
+
+    @cached_property
+    def _largest_batch(self) -> int:
+        return largest_batch(self.learner.model, parts(self.feed.sample())[0])
+
+    def _tally(self, split: Split, rows: int) -> _Tally:
+        tally = _Tally()
+        for positions, data in self.feed.in_order(split, rows):
+            scored = self.learner.score(data)
+            count = self.learner.objective.count(Batch(data, len(positions)))
+            # A number stays on the host, as a tensor that any device's can be multiplied by.
+            weight = self._for_sums(torch.as_tensor(count)).double()
+            # A batch with nothing to count has a mean of NaN, and must add nothing.
+            if isinstance(count, Tensor):
+                means = {n: torch.where(count > 0, v, 0) for n, v in scored.scalars.items()}
+            else:
+                means = scored.scalars if count else {}
+            totals = {f"={n}": self._for_sums(v).double() * weight for n, v in means.items()}
+            tally.add({"weight": weight, **totals})
+            if isinstance(scored.output, Tensor):
+                self._add_outputs(tally, scored, data, positions, len(split) <= MAX_LISTED_ROWS)
+        return tally
+
+    def _for_sums(self, tensor: Tensor) -> Tensor:
+        """Sums need float64, so a device without it hands each batch to the host."""
+        return tensor if self.feed.placement.has_float64 else tensor.cpu()
+
     def _add_outputs(
         self, tally: _Tally, scored: Scored, data: Any, positions: Tensor, listed: bool
     ) -> None:
-        task, output = self.decoder.task, scored.output.cpu()
+        task, output = self.decoder.task, self._for_sums(scored.output)
         given = parts(data)[1] if scored.target is None else scored.target
         if not isinstance(given, Tensor):
             return
         output = (output if output.ndim else output[None]).to(self.feed.preprocessor.dtype)
-        target = align(task, output, given.cpu())
+        given = given.to(output.device)
+        target = align(task, output, given)
         keep = {"position": positions}
         if target is not None and task in ("classification", "binary"):
             predicted, labels = self.decoder.predictions(output), target.round().long()
             classes = output.shape[1] if task == "classification" else 2
-            counted = (
-                (labels >= 0) & (labels < classes) & (labels != self.learner.objective.ignored)
-            )
-            tally.add(metrics.label_sums(predicted[counted], labels[counted], classes))
+            counted = (labels >= 0) & (labels < classes)
+            if (ignored := self.learner.objective.ignored) is not None:
+                counted &= labels != ignored
+            tally.add(metrics.label_sums(predicted, labels, counted, classes))
             if labels.numel() == len(positions):
                 sure = self.decoder.probabilities(output)
                 sure = sure.amax(1) if task == "classification" else torch.maximum(sure, 1 - sure)
@@ -112,11 +149,15 @@ class Evaluator:
             in_units = self.feed.preprocessor.in_target_units
             output, target = in_units(output.double()), in_units(target.double())
             flat = output.reshape(-1, columns), target.reshape(-1, columns)
-            tally.add(metrics.number_sums(*flat, torch.tensor(self.target_shift)))
+            tally.add(metrics.number_sums(*flat, self.target_shift))
             if listed and output.ndim <= 2:
                 keep |= {"prediction": output, "target": target}
         if any(metric.function for metric in self.metrics):
-            keep |= {"outputs": output, "targets": given.cpu() if target is None else target}
+            # A whole split's outputs may not fit on the device.
+            keep |= {
+                "outputs": output.cpu(),
+                "targets": (given if target is None else target).cpu(),
+            }
         for key, value in keep.items():
             tally.kept[key].append(value)
 

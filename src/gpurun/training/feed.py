@@ -9,12 +9,18 @@ from torch import Tensor
 from gpurun.experiment.settings import Preprocess, Train
 from gpurun.training import randomness
 from gpurun.training.batches import Batch, mapped, parts, with_parts
-from gpurun.training.preprocessing import Preprocessor, augment, draw_augmentation
+from gpurun.training.placement import Placement
+from gpurun.training.preprocessing import Preprocessor, Recipe, augment, draw_augmentation
 from gpurun.training.ranks import Ranks
-from gpurun.training.splits import Split, TensorSplit
+from gpurun.training.splits import CPU, Split, TensorSplit
 
 # Few enough to stay in the processor's cache.
 _VALUES_AT_ONCE = 2**19
+
+
+def scaling_device(recipe: Recipe, placement: Placement) -> torch.device:
+    """The host, where raw columns need more digits than the device has."""
+    return CPU if recipe.wide and not placement.has_float64 else placement.torch_device
 
 
 class Feed:
@@ -22,7 +28,7 @@ class Feed:
         self,
         split: Split,
         preprocessor: Preprocessor,
-        device: torch.device,
+        placement: Placement,
         train: Train,
         augmentation: Preprocess,
         seed: int,
@@ -30,8 +36,10 @@ class Feed:
         smallest_batch: int = 1,
     ) -> None:
         """A last batch below `smallest_batch` joins the one before: BatchNorm needs two rows."""
-        self.split, self.preprocessor, self.device = split, preprocessor, device
-        self.ranks = ranks
+        self.split, self.placement, self.ranks = split, placement, ranks
+        self.device = placement.torch_device
+        self._scales_on = scaling_device(preprocessor.recipe, placement)
+        self.preprocessor = preprocessor.to(self._scales_on)
         self._train, self._augmentation, self._seed = train, augmentation, seed
         whole, rest = divmod(len(split), train.batch_size)
         self._batches = max(1, whole + (rest >= smallest_batch))
@@ -91,7 +99,7 @@ class Feed:
         if self._augments:
             generator = randomness.generator(self._seed, "augmentation", epoch)
             flip, crop = self._augmentation.flip, self._augmentation.crop
-            self._draws = draw_augmentation(count, flip, crop, generator).to(self.device)
+            self._draws = draw_augmentation(count, flip, crop, generator).to(self._scales_on)
         self._epoch, self._window = epoch, range(0)
 
     def _batch(self, start: int, end: int) -> Batch:
@@ -104,13 +112,19 @@ class Feed:
             images, target = parts(data)
             images = augment(images, self._draws[positions], self._augmentation.crop)
             data = with_parts(data, images, target)
-        return Batch(self.preprocessor.batch(data), rows)
+        return Batch(self._scaled(data), rows)
 
     def _fetch(self, split: Split, index: Tensor) -> Any:
         data = split.take(index)
-        if split.device == self.device:
-            return data
-        return mapped(lambda tensor: tensor.to(self.device, non_blocking=True), data)
+        return data if split.device == self._scales_on else mapped(self.placement.send, data)
+
+    def _scaled(self, data: Any) -> Any:
+        data = self.preprocessor.batch(data)
+        return data if self._scales_on == self.device else mapped(self.placement.send, data)
+
+    def sample(self) -> Any:
+        """One training row, as a batch."""
+        return self._scaled(self._fetch(self.split, self.split.rows[:1].to(self.split.device)))
 
     def in_order(self, split: Split, size: int) -> Iterator[tuple[Tensor, Any]]:
         """This rank's share of a split, for scoring: (positions in the split, batch)."""
@@ -118,4 +132,4 @@ class Feed:
         if len(positions):
             index = split.rows[positions].to(split.device)
             for where, rows in zip(positions.split(size), index.split(size), strict=True):
-                yield where, self.preprocessor.batch(self._fetch(split, rows))
+                yield where, self._scaled(self._fetch(split, rows))

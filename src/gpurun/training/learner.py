@@ -1,7 +1,6 @@
 """Everything that training changes: the model, the optimizer and the loss scale."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.contract.errors import InputError
-from gpurun.training.objective import Objective
+from gpurun.training.objective import Objective, Scored
 from gpurun.training.optimizers import Named, Optimizer
+from gpurun.training.precision import autocast
 from gpurun.training.schedules import Schedule
-
-_MIXED = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class LossScale:
@@ -51,11 +49,8 @@ class Learner:
     def __post_init__(self) -> None:
         self.loss_scale = LossScale(self.device) if self.precision == "fp16" else None
 
-    def autocast(self) -> AbstractContextManager[object]:
-        if self.precision not in _MIXED:
-            return nullcontext()
-        # A graph cannot replay the cache of cast weights.
-        return torch.autocast(self.device.type, _MIXED[self.precision], cache_enabled=False)
+    def score(self, data: Any) -> Scored:
+        return self.objective(self.model, data, autocast(self.device, self.precision))
 
     def begin(self, step: int) -> None:
         if self.schedule.options:
@@ -95,11 +90,19 @@ class Learner:
         self.optimizer.restore(section("optimizer", tensors), values["optimizer"])
         for name, buffer in self.model.named_buffers():
             if (saved := tensors.get(f"buffers/{name}")) is not None:
-                buffer.data = saved.to(buffer, copy=True)
+                _refill(buffer, saved.to(buffer, copy=True))
         self.schedule.reductions = values["reductions"]
         if self.loss_scale:
             for name, tensor in section("scaler", tensors).items():
                 getattr(self.loss_scale, name).copy_(tensor)
+
+
+def _refill(buffer: Tensor, saved: Tensor) -> None:
+    """In place where that can be done: a buffer may have grown, or be an expanded view."""
+    if buffer.shape == saved.shape and 0 not in buffer.stride():
+        buffer.data.copy_(saved)
+    elif not torch.equal(buffer, saved):
+        buffer.data = saved
 
 
 def prefixed(prefix: str, tensors: Named) -> dict[str, Tensor]:

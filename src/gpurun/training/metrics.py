@@ -27,15 +27,25 @@ def built_in(name: str) -> Metric:
     return Metric(name, "min" if name in _LOWER_IS_BETTER else "max")
 
 
-def label_sums(predicted: Tensor, target: Tensor, classes: int) -> Sums:
+def label_sums(predicted: Tensor, target: Tensor, counted: Tensor, classes: int) -> Sums:
+    predicted, target, counted = (
+        predicted.flatten(),
+        (target * counted).flatten(),
+        counted.flatten(),
+    )
+
+    def count(labels: Tensor, included: Tensor) -> Tensor:
+        # bincount and a boolean index would each wait for the device.
+        return labels.new_zeros(classes).scatter_add_(0, labels, included.long())
+
     return {
-        "support": torch.bincount(target, minlength=classes),
-        "predicted": torch.bincount(predicted, minlength=classes),
-        "hits": torch.bincount(target[predicted == target], minlength=classes),
+        "support": count(target, counted),
+        "predicted": count(predicted, counted),
+        "hits": count(target, counted & (predicted == target)),
     }
 
 
-def number_sums(output: Tensor, target: Tensor, shift: Tensor) -> Sums:
+def number_sums(output: Tensor, target: Tensor, shift: float) -> Sums:
     """For each column. `shift` is near the targets, so that their variance keeps its digits."""
     error, centred = output - target, target - shift
     return {

@@ -1,6 +1,7 @@
 """Model + batch -> loss, and model output -> prediction."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from gpurun.contract.data import Task
 from gpurun.contract.errors import InputError
 from gpurun.training.batches import Batch, forward, parts
+from gpurun.training.precision import Autocast, around_a_loss, can_widen, widened
 
 DEFAULT_LOSSES = {
     "classification": "cross-entropy",
@@ -72,15 +74,23 @@ class Objective:
     def built_in(self) -> Loss | None:
         return self.loss if isinstance(self.loss, Loss) else None
 
-    def __call__(self, model: nn.Module, data: Any) -> Scored:
+    def __call__(self, model: nn.Module, data: Any, mixed: Autocast | None = None) -> Scored:
         if self.function:
-            return _unpack(self.function(model, data))
-        assert self.loss
+            with around_a_loss(mixed) if mixed else nullcontext():
+                return _unpack(self.function(model, data))
         inputs, target = parts(data)
-        output = forward(model, inputs)
+        with mixed() if mixed else nullcontext():
+            output = forward(model, inputs)
+        if mixed and not can_widen(output):
+            with around_a_loss(mixed):
+                return self._compare(output, target)
+        return self._compare(
+            widened(output) if mixed or isinstance(output, Tensor) else output, target
+        )
+
+    def _compare(self, output: Any, target: Any) -> Scored:
+        assert self.loss
         if isinstance(output, Tensor) and isinstance(target, Tensor):
-            if output.dtype in (torch.float16, torch.bfloat16):
-                output = output.float()
             fitted = align(self.task, output, target)
             if fitted is None and self.built_in:
                 raise InputError(_misfit(self.task, output, target))

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from gpurun.contract.backend import Backend, Device, Memory
 
@@ -18,6 +19,18 @@ class Placement:
     @cached_property
     def torch_device(self) -> torch.device:
         return torch.device(self.device.torch_device or self.device.id)
+
+    @cached_property
+    def has_float64(self) -> bool:
+        return "fp64" in self.backend.precisions
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """The host's tensor on the device, in a form that the backend takes."""
+        if tensor.dtype == torch.float64 and not self.has_float64:
+            tensor = tensor.float()
+        if not self.backend.channels_last:
+            tensor = tensor.contiguous()
+        return tensor.to(self.torch_device, non_blocking=self.backend.non_blocking)
 
     def clock(self) -> float:
         """The time once queued work is done. Without the wait it would time only the queueing."""

@@ -80,7 +80,12 @@ class Preprocessor(nn.Module):
         mean, std = self.recipe.target_mean, self.recipe.target_std
         if mean is None or std is None:
             return values
-        return values * values.new_tensor(std) + values.new_tensor(mean)
+
+        def beside_values(numbers: list[float]) -> Tensor:
+            # Copying a list to the device would wait for it.
+            return torch.stack([values.new_full((), number) for number in numbers])
+
+        return values * beside_values(std) + beside_values(mean)
 
     def _cast(self, tensor: Tensor) -> Tensor:
         if tensor.dtype != self.dtype and tensor.is_floating_point():

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from gpurun.training.batches import parts
+from gpurun.training.placement import Placement
 
 CPU = torch.device("cpu")
 
@@ -57,9 +58,9 @@ class TensorSplit(Split):
     def take(self, index: Tensor) -> Any:
         return tuple([tensor.index_select(0, index) for tensor in self.tensors])
 
-    def to(self, device: torch.device) -> Self:
-        if device not in self.moved:
-            self.moved[device] = tuple(tensor.to(device) for tensor in self.tensors)
+    def to(self, placement: Placement) -> Self:
+        if (device := placement.torch_device) not in self.moved:
+            self.moved[device] = tuple(map(placement.send, self.tensors))
         return replace(self, tensors=self.moved[device])
 
     @cached_property

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import gpurun
+from gpurun_builtin.backends.cuda import memory
 from gpurun_builtin.backends.cuda.backend import CudaBackend
 from gpurun_builtin.backends.cuda.facts import Card, count_cards_on_bus, gather
-from gpurun_builtin.backends.settings import cuda_settings
+from gpurun_builtin.backends.cuda.settings import cuda_settings
 
 cudnn = torch.backends.cudnn
 without_cuda = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
@@ -72,6 +73,34 @@ def test_is_available_is_called_and_not_just_named(monkeypatch, available):
     monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: available)
     assert [device.available for device in CudaBackend().devices()] == [available]
+
+
+def test_the_peak_and_the_free_memory_count_a_graphs_pool_while_it_lives(monkeypatch):
+    card = SimpleNamespace(allocated=0, reserved=0, peak=0)
+
+    def hold(size):
+        card.allocated += size
+        card.peak, card.reserved = (max(n, card.allocated) for n in (card.peak, card.reserved))
+
+    for name, answer in {
+        "current_device": lambda: 0,
+        "memory_allocated": lambda index: card.allocated,
+        "memory_reserved": lambda index: card.reserved,
+        "max_memory_allocated": lambda index: card.peak,
+        "mem_get_info": lambda index: (1000 - card.reserved, 1000),
+        "reset_peak_memory_stats": lambda index: setattr(card, "peak", card.allocated),
+        "empty_cache": lambda: setattr(card, "reserved", card.allocated),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    memory.reset_peak(0)
+    hold(10)
+    with memory.counting_pool_of(graph := torch.nn.Identity()):
+        hold(300), hold(-300)
+    assert memory.measure(0) == gpurun.Memory(allocated_bytes=10, peak_bytes=310, free_bytes=690)
+    hold(200), hold(-200)
+    del graph
+    hold(400), hold(-400)
+    assert memory.measure(0) == gpurun.Memory(allocated_bytes=10, peak_bytes=510, free_bytes=990)
 
 
 def refuse(code):

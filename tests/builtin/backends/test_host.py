@@ -113,7 +113,7 @@ def test_affinity_limits_and_nothing_heavy_is_imported_early():
     code = """
 import sys
 import gpurun_builtin.backends as plugin
-assert [component.name for component in plugin.gpurun_backends()] == ["cpu", "cuda"]
+assert [component.name for component in plugin.gpurun_backends()] == ["cpu", "cuda", "mps"]
 assert not {"torch", "psutil", "pynvml"} & set(sys.modules)
 import psutil
 from gpurun_builtin.backends.host import usable_cores

@@ -57,6 +57,10 @@ class Net(torch.nn.Sequential):
             seen = [os.environ.get("NODE"), Path(__file__).exists(), torch.get_num_threads()]
             with (self.signs / self.mood).open("a") as file:
                 print(*seen, os.environ.get("CUDA_VISIBLE_DEVICES") or "-", file=file)
+            with (self.signs / "processes").open("a") as file:
+                print(os.getpid(), file=file)
+            if self.mood == "spoils":
+                os.environ["ASSERTED"] = "1"
             if self.mood == "fatal":
                 os._exit(1)
             if self.mood == "cross":
@@ -234,6 +238,16 @@ def test_a_sweep_goes_on_after_a_signal_and_after_losing_every_node(cluster, pro
     assert project.starts("slow") == ["worker False 2 -"] * 2 + ["spare False 2 0"]
     alone = run(project.file, **{"device.threads": 2}).weights_sha256
     assert [trial(sweep, index)["weights_sha256"] for index in (0, 1)] == [alone, alone]
+
+
+@pytest.mark.system
+def test_a_gpus_worker_is_kept_until_its_device_is_spoilt(cluster, project, stand_in_backends):
+    cluster.node("head", 1, gpus=1)
+    flags = ("--device", "brittle", "--vary", "model.mood=first,second,spoils,after")
+    rows = json.loads(finish(cluster.sweep(project.file, *flags))[0])["trials"]
+    assert [row["status"] for row in rows] == ["finished", "finished", "failed", "finished"]
+    first, second, spoils, after = (project.signs / "processes").read_text().split()
+    assert first == second == spoils != after
 
 
 @pytest.mark.system

@@ -1,16 +1,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import gpurun
+from gpurun_builtin.backends import host
 from gpurun_builtin.backends.cuda import causes
 from gpurun_builtin.backends.cuda.facts import Facts, gather, try_kernel
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 
 class CudaBackend(gpurun.Backend):
@@ -19,6 +20,8 @@ class CudaBackend(gpurun.Backend):
     priority = 20
     precisions = ("fp32", "tf32", "bf16", "fp16", "fp64")
     fused_optimizers = True
+    channels_last = ("tf32", "bf16", "fp16")
+    non_blocking = True
     engines = ("graph", "stacked", "compile")
     process_group = "nccl"
 
@@ -32,10 +35,12 @@ class CudaBackend(gpurun.Backend):
     def activate(self, device: gpurun.Device, activation: gpurun.Activation) -> Iterator[None]:
         import torch
 
-        from gpurun_builtin.backends.settings import cuda_settings, host_settings
+        from gpurun_builtin.backends.cuda import memory
+        from gpurun_builtin.backends.cuda.settings import cuda_settings
 
         index = _index(device)
-        with host_settings(activation), cuda_settings(activation):
+        host.use_cores(activation)
+        with cuda_settings(activation):
             # Before the device is made current, which on a busy card raises without a cause.
             if error := try_kernel(index):
                 raise gpurun.InputError(explain_failure(gather(), index, error))
@@ -47,8 +52,12 @@ class CudaBackend(gpurun.Backend):
                         f"{device.id} ({device.name}) has no native bf16, which needs compute "
                         'capability 8.0. Set train.precision to "fp16" or "fp32".'
                     )
-                torch.cuda.reset_peak_memory_stats(index)
+                memory.reset_peak(index)
                 yield
+                # Another worker on this card cannot have what torch keeps cached. After a
+                # device-side assert this raises, and the run has its own error to report.
+                with suppress(RuntimeError):
+                    torch.cuda.empty_cache()
 
     def synchronize(self, device: gpurun.Device) -> None:
         import torch
@@ -56,17 +65,9 @@ class CudaBackend(gpurun.Backend):
         torch.cuda.synchronize(_index(device))
 
     def memory(self, device: gpurun.Device) -> gpurun.Memory:
-        import torch
+        from gpurun_builtin.backends.cuda import memory
 
-        index = _index(device)
-        allocated = torch.cuda.memory_allocated(index)
-        # The driver counts torch's cache as used, but new tensors can have it.
-        cached = torch.cuda.memory_reserved(index) - allocated
-        return gpurun.Memory(
-            allocated_bytes=allocated,
-            peak_bytes=torch.cuda.max_memory_allocated(index),
-            free_bytes=torch.cuda.mem_get_info(index)[0] + cached,
-        )
+        return memory.measure(_index(device))
 
     def seed(self, device: gpurun.Device, seed: int) -> None:
         import torch
@@ -83,6 +84,17 @@ class CudaBackend(gpurun.Backend):
         import torch
 
         torch.cuda.set_rng_state(state.cpu(), _index(device))
+
+    def unsaved_state(self, model: nn.Module) -> str | None:
+        from torch import nn
+
+        for name, layer in model.named_modules():
+            if isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1:
+                return (
+                    f"cuDNN keeps its own generator for the dropout in {name or 'the model'} "
+                    f"({type(layer).__name__}). nn.Dropout between single layers has no such state"
+                )
+        return None
 
     def rehearse(self, fn: Callable[[], None]) -> None:
         from gpurun_builtin.backends.cuda import graphs
@@ -102,7 +114,11 @@ def list_devices(facts: Facts) -> list[gpurun.Device]:
         reason = finding.detail if finding.status == "problem" else None
         devices.append(
             gpurun.Device(
-                id=f"cuda:{gpu.index}", name=gpu.name, available=not reason, reason=reason
+                id=f"cuda:{gpu.index}",
+                name=gpu.name,
+                available=not reason,
+                reason=reason,
+                uuid=gpu.uuid or None,
             )
         )
     if devices:

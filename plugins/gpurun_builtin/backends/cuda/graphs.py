@@ -8,6 +8,8 @@ from functools import cache
 
 import torch
 
+from gpurun_builtin.backends.cuda.memory import counting_pool_of
+
 
 def rehearse(fn: Callable[[], None]) -> None:
     previous = torch.cuda.get_sync_debug_mode()
@@ -20,12 +22,10 @@ def rehearse(fn: Callable[[], None]) -> None:
 
 
 def capture(fn: Callable[[], None]) -> Callable[[], None]:
-    # Collecting an older graph in the middle of a capture would spoil it.
-    gc.collect()
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     first_error: BaseException | None = None
     # torch.cuda.graph does not switch the stream back when ending the capture raises.
-    with _on_side_stream() as stream:
+    with _no_collection(), counting_pool_of(graph), _on_side_stream() as stream:
         try:
             # Under the default mode, another thread that pins memory breaks the capture.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
@@ -53,6 +53,18 @@ def _leave_capture_mode(pool: tuple[int, int], stream: torch.cuda.Stream) -> Non
         torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"),
     ):
         pass
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting an older graph in the middle of a capture would spoil it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @contextmanager

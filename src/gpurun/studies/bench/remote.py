@@ -16,9 +16,9 @@ def wake() -> None:
 
 
 def list_devices() -> list[Device]:
-    """Those that `auto` likes least come first, so that the CPU is the baseline."""
+    """The CPU comes first, so that it is the baseline."""
     found = offers(worker_host(Path()).registry)
-    found.sort(key=lambda offer: offer.backend.priority if offer.backend else 0)
+    found.sort(key=lambda offer: offer.backend_name != "cpu")
     return [offer.device for offer in found]
 
 

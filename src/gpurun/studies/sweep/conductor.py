@@ -162,6 +162,7 @@ class _Conductor:
     def __init__(self, book: Book, executor: Executor, host: Host, changes: Table) -> None:
         self.book, self.executor, self.host, self.changes = book, executor, host, changes
         self.plan, record = book.plan, book.record
+        self.left_over: list[Job] = []
         self.search = None
         if self.plan.budget:
             self.search = Search(
@@ -177,7 +178,7 @@ class _Conductor:
             self.host.observer.note(
                 f"{record['id']}: {total:,} trial{'s' * (total > 1)}, ranked by {record['metric']}"
             )
-            for outcome in self.executor.run(jobs.work, self.jobs()):
+            for outcome in self.outcomes():
                 rows = self.take_in(outcome)
                 ended = sum(row["status"] in ENDED for row in book.rows)
                 self.host.observer.trials_ended(rows, ended, total, record["metric"])
@@ -192,6 +193,12 @@ class _Conductor:
         status = "finished" if all(row["status"] in ENDED for row in book.rows) else "interrupted"
         book.save("failed" if all(row["status"] == "failed" for row in book.rows) else status)
         return record
+
+    def outcomes(self) -> Iterator[Outcome]:
+        yield from self.executor.run(jobs.work, self.jobs())
+        while self.left_over:
+            again, self.left_over = self.left_over, []
+            yield from self.executor.run(jobs.work, again)
 
     def jobs(self) -> Iterator[Job]:
         book, search = self.book, self.search
@@ -240,7 +247,10 @@ class _Conductor:
         errors = outcome.value.value if outcome.error is None else dict.fromkeys(ids, outcome.error)
         rows = [row for row in self.book.rows_of(job.index) if row["id"] in ids]
         self.book.refresh(rows, errors)
-        if self.search:
+        left = [row for row in rows if row["status"] not in ENDED]
+        if 0 < len(left) < len(rows) and outcome.value and outcome.value.retired:
+            self.left_over.append(self.job(job.index, left, job.stacks))
+        elif self.search:
             self.tell(job.index)
         return rows
 

@@ -13,6 +13,7 @@ from gpurun.explain import explaining
 from gpurun.store.folder import RunFolder
 from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.worker_host import worker_host
+from gpurun.workers import Worker
 
 HELD_OUT = 0.1
 
@@ -47,6 +48,8 @@ class Job:
 class Done:
     value: Any
     parcel: dict[str, bytes] = field(default_factory=dict)
+    retired: bool = False
+    """A trial spoilt the worker's device, so the job's later trials were not begun."""
 
 
 def pack(root: Path, folders: Iterable[str]) -> dict[str, bytes]:
@@ -65,7 +68,7 @@ def work(job: Job, slot: Slot) -> Done:
 
     perform = trials.train if job.trials else trials.check
     if job.parcel is None:
-        return Done(perform(job, host))
+        return Done(perform(job, host), retired=Worker.is_retiring)
     with tempfile.TemporaryDirectory(prefix="gpurun-") as scratch:
         folder = Path(scratch).resolve()
         RunFolder(folder).write_files(job.parcel)
@@ -73,4 +76,4 @@ def work(job: Job, slot: Slot) -> Done:
         for run in (RunFolder(folder / trial.id) for trial in job.trials):
             if job.folder and run.exists():
                 run.write_record(run.record() | {"path": str(job.folder / run.path.name)})
-        return Done(value, pack(folder, (trial.id for trial in job.trials)))
+        return Done(value, pack(folder, (trial.id for trial in job.trials)), Worker.is_retiring)

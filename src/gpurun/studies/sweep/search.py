@@ -83,9 +83,13 @@ class _Pruner:
     metric: str
     trial: Any = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # On arrival, not in the first trial: importing Optuna keeps tracebacks, which would
+        # keep that trial's frames and tensors for good.
+        vars(self).update(state, trial=pickle.loads(state["pickled"]))
+
     def __call__(self, epoch: int, metrics: Mapping[str, Any]) -> bool:
         if metrics.get(self.metric) is None:
             return False
-        self.trial = self.trial or pickle.loads(self.pickled)
         self.trial.report(metrics[self.metric], epoch)
         return bool(self.trial.should_prune())

@@ -1,6 +1,7 @@
 """Inside a worker: checks a setting, or trains its seeds."""
 
 import functools
+import gc
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ from gpurun.store import locks, saving
 from gpurun.store.folder import RunFolder
 from gpurun.studies.sweep.jobs import HELD_OUT, Job, Trial
 from gpurun.training.randomness import Generators
+from gpurun.workers import Worker
 
 _FEWEST_ROWS_TO_SPARE = 50
 _FEWEST_STACKED_SEEDS = 4
@@ -78,26 +80,36 @@ def train(job: Job, host: Host) -> dict[str, str]:
     experiment, errors = _experiment(job, host), dict[str, str]()
     with signals.deferred() as stop:
         for group in [job.trials] if job.stacks else [(trial,) for trial in job.trials]:
-            with ExitStack() as cleanup:
-                stage = cleanup.enter_context(
-                    staged(experiment, _with_own_threads(job, group, host))
-                )
-                sessions = []
-                with saving_together(experiment, len(group)):
-                    for trial in group:
-                        try:
-                            if not stop.signal_number:
-                                sessions += _open(job, trial, experiment, stage, cleanup)
-                        except (Exception, SystemExit) as error:
-                            errors[trial.id] = str(explain(error))
-                if job.is_hopeless and sessions and group[0].seed == job.plan.first_seed:
-                    sessions[0].is_hopeless = job.is_hopeless
-                for cohort in _cohorts(sessions):
-                    drive(cohort, stop)
-            errors |= {s.folder.path.name: str(s.error) for s in sessions if s.error}
-            if any(session.record.get("stopped_by") == "pruning" for session in sessions):
+            with staged(experiment, _with_own_threads(job, group, host)) as stage:
+                failures, pruned = _train_together(job, group, experiment, stage, stop)
+                if failures:
+                    # An error's traceback and the run hold each other, and with them its tensors.
+                    gc.collect()
+            errors |= failures
+            if pruned or Worker.is_retiring:
                 break
     return errors
+
+
+def _train_together(
+    job: Job, group: Sequence[Trial], experiment: Experiment, stage: Stage, stop: signals.Stop
+) -> tuple[dict[str, str], bool]:
+    """The errors by id, and whether the setting was pruned."""
+    sessions, errors = [], {}
+    with ExitStack() as cleanup:
+        with saving_together(experiment, len(group)):
+            for trial in group:
+                try:
+                    if not stop.signal_number:
+                        sessions += _open(job, trial, experiment, stage, cleanup)
+                except (Exception, SystemExit) as error:
+                    errors[trial.id] = str(explain(error))
+        if job.is_hopeless and sessions and group[0].seed == job.plan.first_seed:
+            sessions[0].is_hopeless = job.is_hopeless
+        for cohort in _cohorts(sessions):
+            drive(cohort, stop)
+    errors |= {s.folder.path.name: str(s.error) for s in sessions if s.error}
+    return errors, any(session.record.get("stopped_by") == "pruning" for session in sessions)
 
 
 def _with_own_threads(job: Job, group: Sequence[Trial], host: Host) -> Host:

@@ -1,0 +1,52 @@
+"""Mixed precision: the model runs under autocast, and its loss in fp32."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+Autocast = Callable[[], AbstractContextManager[object]]
+
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(device: torch.device, precision: str) -> Autocast | None:
+    if precision not in _HALF:
+        return None
+    # A graph cannot replay the cache of cast weights.
+    return partial(torch.autocast, device.type, _HALF[precision], cache_enabled=False)
+
+
+def widened(value: Any) -> Any:
+    """The same tensor or container, with fp32 for any half precision."""
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _HALF.values() else value
+    return pytree.tree_map_only(Tensor, widened, value)
+
+
+def can_widen(value: Any) -> bool:
+    """False if it holds an object, such as a dataclass, whose tensors are out of reach."""
+    return all(isinstance(leaf, Tensor | int | float | None) for leaf in pytree.tree_leaves(value))
+
+
+@contextmanager
+def around_a_loss(mixed: Autocast) -> Iterator[None]:
+    """For a loss that cannot be parted from the model. Autocast widens torch's other losses."""
+    with mixed(), _WideBinaryCrossEntropy():
+        yield
+
+
+class _WideBinaryCrossEntropy(TorchFunctionMode):
+    """CUDA's autocast refuses this one loss."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.binary_cross_entropy:
+            return func(*args, **kwargs or {})
+        with torch.autocast(args[0].device.type, enabled=False):
+            return func(*widened(args), **widened(kwargs or {}))

@@ -1,0 +1,60 @@
+"""A trial that fails on a device costs the later ones nothing."""
+
+import pytest
+
+from support import cli_json, experiment, write
+
+WATCHED = """
+import builtins, gc, weakref
+import torch
+
+gc.disable()
+alive = vars(builtins).setdefault("models_so_far", weakref.WeakSet())
+
+class Net(torch.nn.Linear):
+    def __init__(self, fault):
+        super().__init__(4, 3)
+        self.fault = fault
+
+    def forward(self, x):
+        if self.training:
+            alive.add(self)
+            assert len(alive) == 1, "an earlier trial's model is still there"
+            if self.fault == "memory":
+                torch.empty(2**50)
+        return super().forward(x)
+"""
+
+ASSERTS = """
+import os
+import torch
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.spoils = torch.initial_seed() == 1
+
+    def forward(self, x):
+        if self.training and self.spoils:
+            os.environ["ASSERTED"] = "1"
+        return super().forward(x)
+"""
+
+
+@pytest.mark.parametrize("kind", [[], ["--trials", 2]], ids=["grid", "search"])
+def test_a_trials_tensors_are_gone_before_the_next_trains(here, kind):
+    (here / "net.py").write_text(WATCHED)
+    path = write(here, experiment(model="net.py:Net"))
+    trials = cli_json("sweep", path, "--vary", "model.fault=memory,none", "--seeds", 2, *kind)
+    errors = {(t["settings"]["model.fault"], t.get("error", "")[:13]) for t in trials["trials"]}
+    assert errors == {("memory", "out of memory"), ("none", "")}
+
+
+@pytest.mark.parametrize("kind", [[], ["--trials", 1]], ids=["grid", "search"])
+def test_a_worker_whose_device_is_spoilt_is_replaced(here, stand_in_backends, kind):
+    (here / "net.py").write_text(ASSERTS)
+    path = write(here, experiment(model="net.py:Net", device="brittle"))
+    sweep = cli_json("sweep", path, "--vary", "optimizer.lr=0.1", "--seeds", 3, *kind)
+    assert [trial["status"] for trial in sweep["trials"]] == ["finished", "failed", "finished"]
+    assert "device-side assert" in sweep["trials"][1]["error"]
+    assert sweep["status"] == "finished"
