@@ -26,7 +26,7 @@ FILE = click.Path(path_type=Path, readable=False)
 set_option = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Override a key. Repeatable."
 )
-device_option = click.option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, ...")
+device_option = click.option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, mps, ...")
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print the result as CSV.")
 

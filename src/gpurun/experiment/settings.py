@@ -43,7 +43,7 @@ class Normalize(Options):
 
 class DeviceSettings(Options):
     name: str = "auto"
-    """auto, cpu, cuda, cuda:1, or a plugin's backend."""
+    """auto, cpu, cuda, cuda:1, mps, or a plugin's backend."""
     threads: int | None = Field(None, ge=1, le=1024)
     """CPU threads. Default: the cores that this process may use."""
 

@@ -1,0 +1,48 @@
+"""A step of two CNNs with and without channels-last, in turns: python layouts.py [DEVICE]"""
+
+import statistics
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from tabulate import tabulate
+
+from gpurun.devices import offers
+from gpurun.experiment.source import open_source
+from gpurun.host import Host
+from gpurun.registry import discover
+from gpurun.studies.bench.contender import WARM_UP_STEPS, Contender
+from timing import EXPERIMENTS
+
+MODELS = {"fashion-cnn.toml": {}, "with 128 and 256 channels": {"model.channels": [128, 256]}}
+TURNS, TURN_SECONDS = 5, 0.1
+
+device = (sys.argv[1:] or ["cpu"])[0]
+host = Host(registry=discover(), runs_dir=Path(), owns_process=True)
+offer = next(offer for offer in offers(host.registry) if offer.device.id.startswith(device))
+backend = type(offer.backend)
+
+
+def step_seconds(settings):
+    """Without channels-last, and with it."""
+    source = open_source(EXPERIMENTS / "fashion-cnn.toml").overridden(settings)
+    with ExitStack() as stack:
+        times = {}
+        for backend.channels_last in ((), backend.precisions):
+            contender = stack.enter_context(Contender(source, host))
+            contender.time_steps(WARM_UP_STEPS)
+            times[contender] = []
+        steps = max(2, round(TURN_SECONDS * 2 / contender.time_steps(2)))
+        for _ in range(TURNS):
+            for contender, own in times.items():
+                own.append(contender.time_steps(steps) / steps)
+        return [statistics.median(own) for own in times.values()]
+
+
+rows = []
+for name, settings in MODELS.items():
+    for precision in (p for p in backend.precisions if p != "fp64"):
+        usual, last = step_seconds(settings | {"device.name": device, "train.precision": precision})
+        rows.append([name, precision, usual * 1e3, last * 1e3, usual / last])
+print(f"On {offer.device.name}, medians of {TURNS}")
+print(tabulate(rows, ["", "", "usual ms", "channels-last ms", "speed-up"], floatfmt=".3f"))
