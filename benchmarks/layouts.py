@@ -21,6 +21,8 @@ device = (sys.argv[1:] or ["cpu"])[0]
 host = Host(registry=discover(), runs_dir=Path(), owns_process=True)
 offer = next(offer for offer in offers(host.registry) if offer.device.id.startswith(device))
 backend = type(offer.backend)
+# Most processors only emulate bf16, at minutes for these steps.
+precisions = ["fp32"] if device == "cpu" else [p for p in backend.precisions if p != "fp64"]
 
 
 def step_seconds(settings):
@@ -28,7 +30,8 @@ def step_seconds(settings):
     source = open_source(EXPERIMENTS / "fashion-cnn.toml").overridden(settings)
     with ExitStack() as stack:
         times = {}
-        for backend.channels_last in ((), backend.precisions):
+        for converted in ((), backend.precisions):
+            backend.channels_last = converted
             contender = stack.enter_context(Contender(source, host))
             contender.time_steps(WARM_UP_STEPS)
             times[contender] = []
@@ -41,7 +44,7 @@ def step_seconds(settings):
 
 rows = []
 for name, settings in MODELS.items():
-    for precision in (p for p in backend.precisions if p != "fp64"):
+    for precision in precisions:
         usual, last = step_seconds(settings | {"device.name": device, "train.precision": precision})
         rows.append([name, precision, usual * 1e3, last * 1e3, usual / last])
 print(f"On {offer.device.name}, medians of {TURNS}")
