@@ -80,18 +80,22 @@ def activated(
             except InputError as error:
                 reasons.append(f"{offer.device.id} cannot be used: {str(error).rstrip('.')}.")
                 continue
-            yield offer, reasons + _untaken(candidates, offer)
+            yield offer, reasons + _untaken(candidates, offer, activation.precision)
             return
     listed = " ".join(reasons) or "no backend is installed."
     raise InputError(f"device: {listed} `gpurun doctor` says more.")
 
 
-def _untaken(candidates: list[Offer], taken: Offer) -> list[str]:
+def _untaken(candidates: list[Offer], taken: Offer, precision: str) -> list[str]:
     """A line for each usable backend that `auto` ranks below the CPU."""
     if taken.backend_name != "cpu":
         return []
     later = candidates[candidates.index(taken) + 1 :]
-    usable = {offer.backend_name: offer.device for offer in later if offer.device.available}
+    usable = {
+        offer.backend_name: offer.device
+        for offer in later
+        if offer.backend and offer.device.available and precision in offer.backend.precisions
+    }
     return [
         f"--device {name} would use {device.name}; `gpurun bench` shows whether that is faster."
         for name, device in usable.items()

@@ -30,13 +30,15 @@ import os
 import torch
 
 class Net(torch.nn.Linear):
-    def __init__(self):
+    def __init__(self, when):
         super().__init__(4, 3)
-        self.spoils = torch.initial_seed() == 1
+        self.when = when if torch.initial_seed() == 1 else "never"
 
     def forward(self, x):
-        if self.training and self.spoils:
+        if self.when == "set-up" or (self.training and self.when != "never"):
             os.environ["ASSERTED"] = "1"
+            if self.when == "misnamed":
+                raise RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
         return super().forward(x)
 """
 
@@ -50,10 +52,12 @@ def test_a_trials_tensors_are_gone_before_the_next_trains(here, kind):
     assert errors == {("memory", "out of memory"), ("none", "")}
 
 
-@pytest.mark.parametrize("kind", [[], ["--trials", 1]], ids=["grid", "search"])
-def test_a_worker_whose_device_is_spoilt_is_replaced(here, stand_in_backends, kind):
+@pytest.mark.parametrize(
+    ("when", "kind"), [("misnamed", []), ("step", ["--trials", 1]), ("set-up", ["--trials", 1])]
+)
+def test_a_worker_whose_device_is_spoilt_is_replaced(here, stand_in_backends, when, kind):
     (here / "net.py").write_text(ASSERTS)
-    path = write(here, experiment(model="net.py:Net", device="brittle"))
+    path = write(here, experiment(model={"name": "net.py:Net", "when": when}, device="brittle"))
     sweep = cli_json("sweep", path, "--vary", "optimizer.lr=0.1", "--seeds", 3, *kind)
     assert [trial["status"] for trial in sweep["trials"]] == ["finished", "failed", "finished"]
     assert "device-side assert" in sweep["trials"][1]["error"]

@@ -50,6 +50,21 @@ class Transposed(Base):
         assert self.layer.weight.is_contiguous()
         return self.layer(x)
 
+class Doubles(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.from_numpy(np.full(4, 0.5)), persistent=False)
+
+    def forward(self, x):
+        return self.layer(x * self.scale.float())
+
+def gaussian(model, batch):
+    output = model(batch[0])
+    loss = F.gaussian_nll_loss(output, batch[1].to(output), torch.ones_like(output))
+    assert output.dtype == torch.bfloat16 or not torch.is_autocast_enabled("cpu")
+    assert loss.dtype == torch.float32
+    return loss
+
 @dataclasses.dataclass
 class Answer:
     chance: torch.Tensor
@@ -94,6 +109,7 @@ WEIGHTED = {"name": "cross-entropy", "class_weights": "balanced", "ignore_index"
         {"dataset": "own.py:doubles"},
         {"dataset": "own.py:doubles", "preprocess": {"normalize": True}},
         {"dataset": "own.py:rows"},
+        {"model": "own.py:Doubles"},
         {"dataset": "own.py:rows", "preprocess": {"normalize": True}},
         {"train": {"loss": WEIGHTED, "accumulate": 2, "metrics": ["macro-f1"]}},
         {"dataset": toy("pictures"), "model": "cnn", "preprocess": {"flip": True, "crop": 1}},
@@ -172,7 +188,7 @@ def test_scoring_reads_only_at_its_end_and_joins_batches_where_that_is_safe(chan
 def test_scoring_goes_back_to_small_batches_when_a_large_one_does_not_fit():
     def run_out(module, inputs):
         if len(inputs[0]) > 16:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise RuntimeError("MPS backend out of memory")
 
     with assembled(experiment(device="card")) as assembly:
         wanted = score(assembly.training)
@@ -185,12 +201,13 @@ def test_scoring_goes_back_to_small_batches_when_a_large_one_does_not_fit():
     [
         (toy("yes_or_no"), {"loss": "torch.nn:BCELoss"}),
         (toy("yes_or_no"), {"loss": "own.py:in_fp32"}),
+        (toy("yes_or_no"), {"objective": "own.py:gaussian"}),
         (toy("yes_or_no"), {"objective": toy("binary_objective")}),
         ({"name": "own.py:Wraps", "kind": "dict"}, {"loss": "own.py:unwrap"}),
         ({"name": "own.py:Wraps", "kind": "object"}, {"loss": "own.py:unwrap"}),
     ],
 )
-def test_binary_cross_entropy_trains_in_mixed_precision(model, train):
+def test_a_loss_is_computed_in_fp32_under_mixed_precision(model, train):
     dataset = toy("numbers", outputs=1, binary=True)
     document = experiment(device="card", model=model, dataset=dataset, train=train)
     full, mixed = run(document), run(document, **{"train.precision": "bf16"})

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +27,8 @@ class MpsBackend(gpurun.Backend):
     def devices(self) -> list[gpurun.Device]:
         reason = _why_unusable()
         name = "none" if reason else host.processor_name()
-        return [gpurun.Device(id="mps", name=name, available=not reason, reason=reason)]
+        uuid = f"the GPU of {platform.node()}"
+        return [gpurun.Device(id="mps", name=name, available=not reason, reason=reason, uuid=uuid)]
 
     def diagnose(self) -> list[gpurun.Finding]:
         if sys.platform != "darwin":

@@ -137,8 +137,8 @@ class Fitting:
             copies = 4 if "adam" in experiment.optimizer.name.lower() else 2
             needed = sum(p.nbytes * (copies if p.requires_grad else 1) for p in model.parameters())
             _check_room(needed, room, "training it needs")
-        if not self.placement.backend.channels_last:
-            for parameter in model.parameters():
-                parameter.data = parameter.data.contiguous()
+        for tensor in (*model.parameters(), *model.buffers()):
+            if (conformed := self.placement.conform(tensor)) is not tensor:
+                tensor.data = conformed.detach()
         model.to(self.placement.torch_device)
         return model, recipe, probe.try_batch(model, self.objective, self.sample(recipe))

@@ -48,7 +48,8 @@ def staged(experiment: Experiment, host: Host, ranks: Ranks | None = None) -> It
             assert offer.backend
             placement = Placement(offer.backend_name, offer.backend, offer.device)
             stack.enter_context(Generators(placement).preserved())
-        stack.callback(_retire_if_spoilt, placement)
+        if ranks.size == 1:
+            stack.callback(_retire_if_spoilt, placement)
         stack.enter_context(ranks.joined(placement.torch_device, offer.backend.process_group))
         with explaining(InputError, experiment.label):
             _check_devices(ranks.gather((offer.backend_name, offer.device, notes)))
@@ -83,10 +84,7 @@ def _torch_settings(activation: Activation) -> Iterator[None]:
 
 
 def _retire_if_spoilt(placement: Placement) -> None:
-    """After a device-side assert, every call on the device fails until the process ends."""
-    try:
-        placement.clock()
-    except Exception:
+    if placement.fault():
         Worker.retire()
 
 

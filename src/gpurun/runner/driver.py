@@ -23,18 +23,22 @@ def drive(sessions: Sequence[Session], stop: Stop) -> None:
             session.fail(explain(error))
             active.pop(session, None)
 
-    def share_time() -> None:
+    def now() -> float:
         try:
-            seconds = (clock() - since) / len(active)
+            return clock()
         except Exception as error:
             # A device reports a queued step's fault only when it is waited for.
             for session in active:
                 session.fail(explain(error))
             active.clear()
+            return time.perf_counter()
+
+    def share_time() -> None:
+        seconds = (now() - since) / max(1, len(active))
         for session in active:
             session.add_time(seconds)
 
-    since = clock()
+    since = now()
     save_at = time.monotonic() + period
     while active:
         done = []
@@ -66,6 +70,6 @@ def drive(sessions: Sequence[Session], stop: Stop) -> None:
                     active.pop(session, None)
                 elif saves:
                     attempt(session, session.save)
-        since = clock() if active else since
+        since = now()
         if saves:
             save_at = time.monotonic() + period

@@ -11,6 +11,7 @@ import torch
 from gpurun.assembly.assemble import Assembly
 from gpurun.contract.errors import Error
 from gpurun.experiment.experiment import Experiment
+from gpurun.explain import explain
 from gpurun.host import Host, Observer
 from gpurun.runner import records
 from gpurun.runner.trackers import Trackers
@@ -129,6 +130,10 @@ class Session:
 
     def fail(self, error: Error) -> None:
         """Saves no checkpoint: the step may be half done. A full disk may refuse the record too."""
+        # A queued kernel's fault surfaces in some later call, often under another name. Among
+        # ranks the wait might never end.
+        if self.training.feed.ranks.size == 1 and (fault := self.training.placement.fault()):
+            error = explain(fault)
         self.error, self.record["error"] = error, str(error)
         with suppress(Error):
             self._close("failed", time.perf_counter())

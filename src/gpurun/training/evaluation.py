@@ -77,7 +77,8 @@ class Evaluator:
         if (rows := self._rows_at_once(split)) > self.batch_size:
             try:
                 own = self._tally(split, rows)
-            except torch.OutOfMemoryError:
+            except RuntimeError:
+                # Exhaustion has many forms, and any other fault will come again below.
                 self.may_enlarge = False
         own = own or self._tally(split, self.batch_size)
         # The first wait for the device.

@@ -8,6 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 # Of the widest layer's output: enough to fill a card, at 64 MiB in fp32.
 _VALUES_AT_ONCE = 2**24
+# Some kernels take no more than 65,535.
+_MOST_ROWS = 2**15
 
 
 class _Widest(TorchFunctionMode):
@@ -32,4 +34,4 @@ def largest_batch(model: nn.Module, row: Any) -> int:
         gap, size = (beside - pair).abs().max(), pair.abs().max()
     except RuntimeError:
         return 0
-    return 2 * _VALUES_AT_ONCE // widest.values if gap <= 0.01 * size else 0
+    return min(_MOST_ROWS, 2 * _VALUES_AT_ONCE // widest.values) if gap <= 0.01 * size else 0

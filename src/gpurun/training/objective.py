@@ -89,7 +89,7 @@ class Objective:
         )
 
     def _compare(self, output: Any, target: Any) -> Scored:
-        assert self.loss
+        assert self.loss is not None
         if isinstance(output, Tensor) and isinstance(target, Tensor):
             fitted = align(self.task, output, target)
             if fitted is None and self.built_in:

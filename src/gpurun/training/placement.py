@@ -24,18 +24,29 @@ class Placement:
     def has_float64(self) -> bool:
         return "fp64" in self.backend.precisions
 
-    def send(self, tensor: Tensor) -> Tensor:
-        """The host's tensor on the device, in a form that the backend takes."""
+    def conform(self, tensor: Tensor) -> Tensor:
+        """The host's tensor in a form that the backend takes."""
         if tensor.dtype == torch.float64 and not self.has_float64:
             tensor = tensor.float()
-        if not self.backend.channels_last:
+        if not self.backend.channels_last and tensor.layout == torch.strided:
             tensor = tensor.contiguous()
-        return tensor.to(self.torch_device, non_blocking=self.backend.non_blocking)
+        return tensor
+
+    def send(self, tensor: Tensor) -> Tensor:
+        return self.conform(tensor).to(self.torch_device, non_blocking=self.backend.non_blocking)
 
     def clock(self) -> float:
         """The time once queued work is done. Without the wait it would time only the queueing."""
         self.backend.synchronize(self.device)
         return time.perf_counter()
+
+    def fault(self) -> Exception | None:
+        """After a device-side assert, every call on the device fails until the process ends."""
+        try:
+            self.backend.synchronize(self.device)
+        except Exception as error:
+            return error
+        return None
 
     def memory(self) -> Memory:
         return self.backend.memory(self.device)

@@ -11,9 +11,13 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-Autocast = Callable[[], AbstractContextManager[object]]
+Autocast = Callable[..., AbstractContextManager[object]]
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_LOSSES = {
+    *(function for name, function in vars(F).items() if name.endswith("_loss")),
+    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.cross_entropy, F.kl_div),
+}
 
 
 def autocast(device: torch.device, precision: str) -> Autocast | None:
@@ -37,16 +41,20 @@ def can_widen(value: Any) -> bool:
 
 @contextmanager
 def around_a_loss(mixed: Autocast) -> Iterator[None]:
-    """For a loss that cannot be parted from the model. Autocast widens torch's other losses."""
-    with mixed(), _WideBinaryCrossEntropy():
+    """For code that cannot be parted from the model: torch's losses in it leave the autocast."""
+    with mixed(), _WideLosses(mixed):
         yield
 
 
-class _WideBinaryCrossEntropy(TorchFunctionMode):
-    """CUDA's autocast refuses this one loss."""
+class _WideLosses(TorchFunctionMode):
+    """CUDA's autocast refuses binary cross-entropy, and leaves some others in half precision."""
+
+    def __init__(self, mixed: Autocast) -> None:
+        super().__init__()
+        self._mixed = mixed
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.binary_cross_entropy:
+        if func not in _LOSSES:
             return func(*args, **kwargs or {})
-        with torch.autocast(args[0].device.type, enabled=False):
+        with self._mixed(enabled=False):
             return func(*widened(args), **widened(kwargs or {}))

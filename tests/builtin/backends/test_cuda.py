@@ -1,6 +1,9 @@
 """The parts of the cuda backend that need no card."""
 
+import gc
 import os
+import weakref
+from contextlib import nullcontext, suppress
 from types import SimpleNamespace
 
 import pynvml
@@ -8,7 +11,7 @@ import pytest
 import torch
 
 import gpurun
-from gpurun_builtin.backends.cuda import memory
+from gpurun_builtin.backends.cuda import graphs, memory
 from gpurun_builtin.backends.cuda.backend import CudaBackend
 from gpurun_builtin.backends.cuda.facts import Card, count_cards_on_bus, gather
 from gpurun_builtin.backends.cuda.settings import cuda_settings
@@ -101,6 +104,24 @@ def test_the_peak_and_the_free_memory_count_a_graphs_pool_while_it_lives(monkeyp
     del graph
     hold(400), hold(-400)
     assert memory.measure(0) == gpurun.Memory(allocated_bytes=10, peak_bytes=510, free_bytes=990)
+
+
+def test_a_failed_capture_lets_go_of_its_tensors_without_a_collection(monkeypatch, request):
+    for name in ("_on_side_stream", "counting_pool_of", "_leave_capture_mode"):
+        monkeypatch.setattr(graphs, name, lambda *arguments: nullcontext())
+    for name in ("CUDAGraph", "graph_pool_handle", "graph"):
+        monkeypatch.setattr(torch.cuda, name, lambda *arguments, **options: nullcontext())
+    alive = weakref.WeakValueDictionary()
+
+    def step():
+        alive["activation"] = activation = torch.ones(1)
+        raise torch.OutOfMemoryError(f"no room beside {activation.shape}")
+
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with suppress(torch.OutOfMemoryError):
+        graphs.capture(step)
+    assert not alive
 
 
 def refuse(code):

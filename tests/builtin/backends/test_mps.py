@@ -41,7 +41,8 @@ def test_auto_mentions_it_and_takes_the_cpu(mac):
     result = run(experiment(device="auto"))
     assert result.device["id"] == "cpu"
     assert "--device mps would use Apple M2" in " ".join(result.record["notes"])
-    assert "mps" not in " ".join(run(experiment(device="cpu")).record["notes"])
+    for other in ({"device": "cpu"}, {"device": "auto", "train": {"precision": "bf16"}}):
+        assert "--device mps" not in " ".join(run(experiment(**other)).record["notes"])
 
 
 def test_it_declares_nothing_that_mps_gets_wrong():

@@ -53,11 +53,13 @@ class CudaBackend(gpurun.Backend):
                         'capability 8.0. Set train.precision to "fp16" or "fp32".'
                     )
                 memory.reset_peak(index)
-                yield
-                # Another worker on this card cannot have what torch keeps cached. After a
-                # device-side assert this raises, and the run has its own error to report.
-                with suppress(RuntimeError):
-                    torch.cuda.empty_cache()
+                try:
+                    yield
+                finally:
+                    # Another worker on this card cannot have what torch keeps cached. After a
+                    # device-side assert this raises, and the run has its own error to report.
+                    with suppress(RuntimeError):
+                        torch.cuda.empty_cache()
 
     def synchronize(self, device: gpurun.Device) -> None:
         import torch

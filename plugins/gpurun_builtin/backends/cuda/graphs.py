@@ -38,6 +38,9 @@ def capture(fn: Callable[[], None]) -> Callable[[], None]:
             _leave_capture_mode(pool, stream)
             # Ending a spoilt capture raises too, and says only that something came before.
             raise first_error or error from None
+        finally:
+            # Its traceback holds this frame, and so the failed step's memory, in a cycle.
+            first_error = None
     return graph.replay
 
 
