@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from gpurun.devices import offers
+from gpurun.devices.selection import list_candidates
+from gpurun.experiment.registry import discover
 from gpurun.experiment.source import open_source
-from gpurun.host import Host
-from gpurun.registry import discover
+from gpurun.process.context import RunContext
 from gpurun.studies.bench.contender import WARM_UP_STEPS, Contender
 from timing import EXPERIMENTS
 
@@ -18,8 +18,10 @@ MODELS = {"fashion-cnn.toml": {}, "with 128 and 256 channels": {"model.channels"
 TURNS, TURN_SECONDS = 5, 0.1
 
 device = (sys.argv[1:] or ["cpu"])[0]
-host = Host(registry=discover(), runs_dir=Path(), owns_process=True)
-offer = next(offer for offer in offers(host.registry) if offer.device.id.startswith(device))
+host = RunContext(registry=discover(), runs_dir=Path(), owns_process=True)
+offer = next(
+    offer for offer in list_candidates(host.registry) if offer.device.id.startswith(device)
+)
 backend = type(offer.backend)
 # Most processors only emulate bf16, at minutes for these steps.
 precisions = ["fp32"] if device == "cpu" else [p for p in backend.precisions if p != "fp64"]

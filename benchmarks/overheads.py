@@ -1,5 +1,6 @@
 """What gpurun costs besides training: --help, listing runs, recording, and ten times the size."""
 
+import functools
 import json
 import shutil
 import statistics
@@ -14,18 +15,18 @@ from timing import EXPERIMENTS, GPURUN, HERE, in_turns, median, timed
 def recording_share():
     """Everything in a run of mnist.toml that is neither building it nor inside the loop."""
     import gpurun
-    from gpurun.runner import driver, starting
+    from gpurun.runner import run as runner
 
-    working, fit, assemble = [], driver.fit, starting.assemble_from_start
+    working, fit, build = [], runner.fit, runner.build
 
-    def counted(function, *arguments):
+    def counted(function, *arguments, **keywords):
         began = time.perf_counter()
-        result = function(*arguments)
+        result = function(*arguments, **keywords)
         working.append(time.perf_counter() - began)
         return result
 
-    driver.fit = lambda training: iter(lambda loop=fit(training): counted(next, loop, None), None)  # noqa: B008
-    starting.assemble_from_start = lambda *arguments: counted(assemble, *arguments)
+    runner.fit = lambda training: iter(lambda loop=fit(training): counted(next, loop, None), None)  # noqa: B008
+    runner.build = functools.partial(counted, build)
     run, began = gpurun.run, time.perf_counter()
     run(EXPERIMENTS / "mnist.toml", quiet=True)
     total = time.perf_counter() - began

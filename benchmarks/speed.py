@@ -21,8 +21,8 @@ PEERS = ("plain", "lightning", "tuned", "compiled")
 def unpack(names, root):
     """Everyone reads the same files, unpacked, in torchvision's layout."""
     from gpurun.contract.component import load_callable
-    from gpurun.host import data_context
-    from gpurun.registry import discover
+    from gpurun.experiment.registry import discover
+    from gpurun.process.context import data_context
 
     for name in names:
         component = (

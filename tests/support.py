@@ -17,11 +17,11 @@ from click.testing import CliRunner
 
 import gpurun
 from gpurun.cli import cli as root_command
+from gpurun.experiment.registry import discover
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import open_source
-from gpurun.host import Host, Observer
-from gpurun.registry import discover
-from gpurun.runner import single
+from gpurun.process.context import Observer, RunContext
+from gpurun.runner import launch
 from gpurun.store.folder import RunFolder
 
 TESTS = Path(__file__).parent
@@ -66,11 +66,11 @@ def runs_dir():
 
 
 def host(observer=None):
-    return Host(registry=discover(), runs_dir=runs_dir(), observer=observer or Observer())
+    return RunContext(registry=discover(), runs_dir=runs_dir(), observer=observer or Observer())
 
 
 def history(path):
-    return RunFolder(Path(path)).history()
+    return [line.as_json() for line in RunFolder(Path(path)).history()]
 
 
 def weights(path):
@@ -80,14 +80,14 @@ def weights(path):
 
 
 @contextmanager
-def assembled(document, seeds=1):
-    from gpurun.assembly.assemble import assemble
-    from gpurun.assembly.stage import staged
+def built(document, seeds=1):
+    from gpurun.assembly.build import build
+    from gpurun.training.runtime import open_runtime
 
     own = host()
     resolved = resolve(open_source(document), own.registry)
-    with staged(resolved, own) as stage:
-        yield assemble(resolved, stage, seeds=seeds)
+    with open_runtime(resolved, own) as runtime:
+        yield build(resolved, runtime, seeds=seeds)
 
 
 class _StopAt(Observer):
@@ -103,13 +103,13 @@ def stopped_at(document, step):
     """The folder of a run that a real signal stopped at this step."""
     before = set(runs_dir().glob("*"))
     with pytest.raises(gpurun.Interrupted, match=f"at step {step}\\."):
-        single.run(open_source(document), host(_StopAt(step)))
+        launch.start(open_source(document), host(_StopAt(step)))
     (folder,) = set(runs_dir().glob("*")) - before
     return folder
 
 
 def resume(folder, **overrides):
-    return single.resume(RunFolder(Path(folder)), overrides, host())
+    return launch.resume(RunFolder(Path(folder)), overrides, host()).as_json()
 
 
 def cli(*arguments, status=0):

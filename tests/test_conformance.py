@@ -11,10 +11,14 @@ from torch import nn
 import gpurun
 import real_data
 from gpurun.conformance import faults
-from gpurun.registry import discover
+from gpurun.experiment.registry import discover
 from gpurun.testing import check_plugin
 
-BUILT_IN = [entry for entry in discover().entries if entry.distribution == "gpurun-torch"]
+BUILT_IN = [
+    entry
+    for entry in discover().entries
+    if entry.distribution == "gpurun-torch" and not entry.is_core
+]
 REAL_FILES = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 ROWS = torch.arange(12.0).view(6, 2), torch.arange(6) % 2
 

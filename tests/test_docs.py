@@ -8,9 +8,9 @@ import tomli
 
 import gpurun
 import real_data
+from gpurun.experiment.registry import discover
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import open_source
-from gpurun.registry import discover
 from gpurun.studies.sweep.plan import make_plan
 from support import TESTS, cli
 

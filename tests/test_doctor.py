@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gpurun
-from gpurun.doctor import examine
+from gpurun.devices.doctor import examine
 from gpurun_builtin.backends.cpu import CpuBackend
 from gpurun_builtin.backends.cuda.backend import CudaBackend
 from support import cli_json, runs_dir
@@ -104,7 +104,7 @@ def test_a_package_that_does_not_import_is_one_problem(tmp_path, package, check)
 import dataclasses, json
 from functools import partial
 from gpurun.contract.component import load_callable
-from gpurun.doctor import examine
+from gpurun.devices.doctor import examine
 from gpurun_builtin.backends import gpurun_backends
 
 builders = {c.name: partial(load_callable(c.build), c.options()) for c in gpurun_backends()}

@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 
 import gpurun
-from gpurun import inference
-from gpurun.host import Host
-from gpurun.registry import discover
-from gpurun.runner.single import resume
+from gpurun.experiment.registry import discover
+from gpurun.inference.predict import predict
+from gpurun.inference.trained import open_trained
+from gpurun.process.context import RunContext
+from gpurun.runner.launch import resume
 from gpurun.store.catalog import find_run
 
 EXAMPLES = Path(__file__).parents[1] / "experiments/examples"
@@ -15,7 +16,7 @@ EXAMPLES = Path(__file__).parents[1] / "experiments/examples"
 
 @pytest.fixture
 def host(tmp_path):
-    return Host(registry=discover(), runs_dir=tmp_path / "runs")
+    return RunContext(registry=discover(), runs_dir=tmp_path / "runs")
 
 
 @pytest.fixture
@@ -49,8 +50,8 @@ def test_pixels_learn_without_a_test_split(run):
 def test_tokens_learn_and_predict(run, host):
     result = run("tokens")
     assert result.metrics["test_accuracy"] > 0.98
-    trained = inference.open_trained(find_run(host.runs_dir, result.id), host)
-    rows = inference.predict(trained, ["the plot was dull", "witty indeed"], pytest.fail)
+    trained = open_trained(find_run(host.runs_dir, result.id), host)
+    rows = predict(trained, ["the plot was dull", "witty indeed"], pytest.fail)
     assert [row["prediction"] for row in rows] == ["negative", "positive"]
 
 
@@ -68,5 +69,5 @@ def test_resuming_from_the_copied_code_equals_one_run(name, run, host, tmp_path)
     shutil.rmtree(folder)
     resumed = resume(find_run(host.runs_dir, first.id), {"train.epochs": 2}, host)
     straight = run(name, {"train.epochs": 2})
-    assert first.weights_sha256 != resumed["weights_sha256"] == straight.weights_sha256
-    assert resumed["metrics"] == straight.metrics
+    assert first.weights_sha256 != resumed.weights_sha256 == straight.weights_sha256
+    assert resumed.metrics == straight.metrics

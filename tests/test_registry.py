@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 import gpurun
 from gpurun.cli import cli
-from gpurun.registry import discover
+from gpurun.experiment.registry import discover
 from gpurun.testing import check_plugin
 
 SOUND = """

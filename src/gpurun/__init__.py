@@ -6,19 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gpurun.api import Result, load, run
     from gpurun.contract.backend import Activation, Backend, Device, Finding, Memory
+    from gpurun.contract.callback import Callback, Run
     from gpurun.contract.component import Component, Options
     from gpurun.contract.data import Context, Data, DataInfo, Rows
     from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require, suggest
     from gpurun.contract.executor import Executor, Outcome, Slot
     from gpurun.contract.hooks import hookimpl
     from gpurun.contract.tracker import Tracker
-    from gpurun.workers import Worker
+    from gpurun.process.workers import Worker
 
     __version__: str
 
 __all__ = [
     "Activation",
     "Backend",
+    "Callback",
     "Component",
     "Context",
     "Data",
@@ -34,6 +36,7 @@ __all__ = [
     "Outcome",
     "Result",
     "Rows",
+    "Run",
     "RunError",
     "Slot",
     "Tracker",
@@ -52,9 +55,10 @@ _HOMES = (
     "contract.hooks",
     "contract.data",
     "contract.backend",
+    "contract.callback",
     "contract.tracker",
     "contract.executor",
-    "workers",
+    "process.workers",
     "api",
 )
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gpurun.experiment.registry import discover
 from gpurun.experiment.source import open_source
-from gpurun.host import Host
-from gpurun.registry import discover
-from gpurun.runner import single
+from gpurun.process.context import RunContext
+from gpurun.runner import launch
 from gpurun.store import catalog
 from gpurun.views.progress import Terminal
 
@@ -48,8 +48,10 @@ def run(
     quiet: bool = False,
 ) -> Result:
     """Run an experiment file, or a dict of the same shape. `overrides` has dotted keys."""
-    host = Host(registry=discover(), runs_dir=catalog.runs_dir(runs_dir), observer=Terminal(quiet))
-    record = single.run(open_source(experiment).overridden(overrides or {}), host)
+    context = RunContext(
+        registry=discover(), runs_dir=catalog.runs_dir(runs_dir), observer=Terminal(quiet)
+    )
+    record = launch.start(open_source(experiment).overridden(overrides or {}), context).as_json()
     known = {each.name: record[each.name] for each in fields(Result) if each.name in record}
     return Result(path=Path(known.pop("path")), record=record, **known)
 
@@ -62,9 +64,11 @@ def load(
     With `preprocess`, the model flattens and normalizes its input as in training, and gives a
     regression's output in the target's units. Pixels go in as floats from 0 to 1.
     """
-    from gpurun import inference
+    from gpurun.inference.trained import open_trained, with_preprocessing
 
-    host = Host(registry=discover(), runs_dir=catalog.runs_dir(runs_dir), observer=Terminal(True))
+    context = RunContext(
+        registry=discover(), runs_dir=catalog.runs_dir(runs_dir), observer=Terminal(True)
+    )
     reference = os.fspath(run.path if isinstance(run, Result) else run)
-    trained = inference.open_trained(catalog.find_run(host.runs_dir, reference), host)
-    return inference.with_preprocessing(trained) if preprocess else trained.model
+    trained = open_trained(catalog.find_run(context.runs_dir, reference), context)
+    return with_preprocessing(trained) if preprocess else trained.model

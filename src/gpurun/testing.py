@@ -1,5 +1,6 @@
 """For a plugin's own tests."""
 
+import os
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -7,7 +8,8 @@ from typing import Any
 
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import suggest
-from gpurun.registry import discover
+from gpurun.experiment.registry import discover
+from gpurun.experiment.source import open_source
 
 __all__ = ["check_plugin"]
 
@@ -15,7 +17,7 @@ _IMPORTS_TORCH = """
 import sys
 from importlib.metadata import entry_points
 plugin, sys.path = sys.argv[1], sys.argv[2:]
-from gpurun.registry import components
+from gpurun.experiment.registry import components
 for point in entry_points(group="gpurun", name=plugin):
     components(point.load())
 sys.exit(42 if "torch" in sys.modules else 0)
@@ -28,12 +30,14 @@ def check_plugin(
     options: Mapping[str, Mapping[str, Any]] | None = None,
     data: DataInfo | None = None,
     batch: Any = None,
+    experiment: str | os.PathLike[str] | Mapping[str, Any] | None = None,
 ) -> None:
     """Build and try installed components, and raise an AssertionError that lists every fault.
 
     `name` is an entry point, a distribution or a component. `options` maps a component's name,
-    or "KIND:NAME" where two kinds share it, to its options. Models are tried on a few usual
-    kinds of data, or else on `data`, with `batch` if random floats do not suit it.
+    or "KIND:NAME" where two kinds share it, to its options. Models, losses and metrics are tried
+    on a few usual kinds of data, or else on `data`, with `batch` if random floats do not suit it.
+    Callbacks are tried in a small run of a classifier, or else in `experiment`.
     """
     __tracebackhide__ = True
     from gpurun import conformance
@@ -43,10 +47,11 @@ def check_plugin(
     sample = None
     if data:
         sample = conformance.models.sample_of(data) if batch is None else (data, batch)
+    source = open_source(experiment) if experiment else None
     registry, options = discover(), options or {}
     entries = [
         entry
-        for entry in registry.entries
+        for entry in registry.installed
         if name in (entry.plugin, entry.distribution, entry.component.name, entry.full_name)
     ]
     found = [
@@ -58,9 +63,9 @@ def check_plugin(
         names = {n for e in registry.entries for n in (e.plugin, e.distribution, e.component.name)}
         raise AssertionError(
             f"no entry point, distribution or component is called {name!r}. Is it installed, with "
-            f"an entry point in the group 'gpurun'? {suggest(name, names)}{registry.excuses}"
+            f"an entry point in the group 'gpurun'? {suggest(name, names)}{registry.load_failures}"
         )
-    for plugin in sorted({entry.plugin for entry in entries}):
+    for plugin in sorted({entry.plugin for entry in entries if not entry.is_core}):
         call = [sys.executable, "-c", _IMPORTS_TORCH, plugin, *sys.path]
         if subprocess.run(call, capture_output=True, check=False).returncode == 42:
             found.append(f"{plugin} imports torch when it is listed: import it inside `build`")
@@ -69,7 +74,7 @@ def check_plugin(
         kind, own = entry.kind, entry.component.name
         keys |= {own, f"{kind}:{own}"}
         given = options.get(f"{kind}:{own}", options.get(own, {}))
-        faults = conformance.faults(kind, entry.component, given, sample)
+        faults = conformance.faults(kind, entry.component, given, sample, source)
         found += [f"{kind} {own}: {fault}" for fault in faults]
     found += [
         f"options has {key!r}, which is not a component of it. {suggest(key, keys)}"

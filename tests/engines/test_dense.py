@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import gpurun
 from gpurun.engines import stacked
 from gpurun.training.loop import fit
-from support import assembled, experiment, run, toy
+from support import built, experiment, run, toy
 
 ACTIVATIONS = ["relu", "gelu", "silu", "tanh", "sigmoid", "leaky-relu", "elu"]
 PROBLEMS = st.sampled_from(
@@ -59,10 +59,9 @@ def experiments(draw, schedulers, clips):
 
 def trained(document, engine):
     document = document | {"train": document["train"] | {"engine": engine}}
-    with assembled(document) as assembly:
-        training = assembly.training
+    with built(document) as training:
         events = list(fit(training))
-    return training.learner.state()[0], events[-1].metrics
+    return training.learner.tensors(), events[-1].metrics
 
 
 def assert_same(found, wanted):
@@ -80,14 +79,14 @@ def trained_together(document, seeds, spoil=None):
     document = document | {"train": document["train"] | {"engine": "stacked"}}
     trainings = []
     for seed in seeds:
-        with assembled(document | {"seed": seed}) as assembly:
-            trainings.append(assembly.training)
+        with built(document | {"seed": seed}) as training:
+            trainings.append(training)
     if spoil is not None:
         next(iter(trainings[spoil].learner.parameters.values())).data.fill_(torch.nan)
     stacked.join([training.engine for training in trainings])
     healthy = [training for index, training in enumerate(trainings) if index != spoil]
     *_, last = zip(*map(fit, healthy), strict=True)
-    return [(t.learner.state()[0], e.metrics) for t, e in zip(healthy, last, strict=True)]
+    return [(t.learner.tensors(), e.metrics) for t, e in zip(healthy, last, strict=True)]
 
 
 @settings(max_examples=40)

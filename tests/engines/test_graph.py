@@ -1,12 +1,13 @@
 """The graph engine's logic, through a backend that captures on the CPU."""
 
+import copy
+
 import pytest
 import torch
 
 import stand_ins
-from gpurun.training import snapshots
 from gpurun.training.loop import fit
-from support import assembled, experiment, history, resume, run, stopped_at, toy, weights
+from support import built, experiment, history, resume, run, stopped_at, toy, weights
 
 pytestmark = pytest.mark.usefixtures("stand_in_backends")
 
@@ -99,13 +100,12 @@ def test_a_step_that_does_not_fit_beside_the_graph_is_taken_again_without_it(ste
 
 def test_a_graph_still_reads_the_models_buffers_after_a_restore():
     """As under bench, which goes back to the first step and keeps its graph."""
-    with assembled(on_recorder(model=toy("Scaled"))) as assembly:
-        training, model = assembly.training, assembly.training.learner.model
-        tensors, values = snapshots.take(training)
-        tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    with built(on_recorder(model=toy("Scaled"))) as training:
+        model = training.learner.model
+        state = copy.deepcopy(training.state_dict())
         first, places = list(fit(training)), [buffer.data_ptr() for buffer in model.buffers()]
         model.scale.zero_()
-        snapshots.restore(training, tensors, values)
+        training.load_state_dict(state)
         assert [buffer.data_ptr() for buffer in model.buffers()] == places
         assert (list(fit(training)), training.engine.name) == (first, "graph")
 

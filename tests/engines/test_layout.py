@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from real_data import skip_or_fail
-from support import assembled, experiment, run, toy, weights
+from support import built, experiment, run, toy, weights
 
 CNN = """
 from torch import nn
@@ -23,9 +23,9 @@ class Net(nn.Module):
 def test_channels_last_is_used_where_it_works_and_changes_no_answer(here, flatten, converted):
     (here / "net.py").write_text(CNN.format(flatten=flatten))
     document = experiment(model="net.py:Net", dataset=toy("pictures"), train={"precision": "fp64"})
-    with assembled(document) as assembly:
-        assert assembly.training.learner.model.conv.weight.is_contiguous() != converted
-        assert ("`.view` rejects it" in " ".join(assembly.notes)) != converted
+    with built(document) as training:
+        assert training.learner.model.conv.weight.is_contiguous() != converted
+        assert ("`.view` rejects it" in " ".join(training.notes)) != converted
     auto, eager = run(document), run(document, **{"train.engine": "eager"})
     torch.testing.assert_close(weights(auto.path), weights(eager.path), rtol=1e-8, atol=1e-10)
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpurun
+from gpurun.experiment.registry import discover
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import open_source, parse_alternatives, parse_settings
-from gpurun.registry import discover
 from real_data import skip_or_fail
 from support import EXPERIMENTS, XOR, cli, cli_json, experiment, runs_dir, write
 

@@ -1,5 +1,6 @@
 """On a real card: running out of memory, device-side asserts, waits, and too many ranks."""
 
+import copy
 import gc
 import os
 import socket
@@ -8,10 +9,9 @@ import warnings
 import pytest
 import torch
 
-from gpurun.training import snapshots
 from gpurun.training.loop import fit, score
 from support import (
-    assembled,
+    built,
     cli_json,
     experiment,
     finish,
@@ -101,12 +101,12 @@ def test_scoring_waits_no_more_often_for_more_batches(here, changes):
         sizes = {"outputs": 3} if "model" in changes else {}
         document = experiment(device="cuda", dataset=toy(name, **sizes), **changes)
         document["train"]["batch_size"] = rows
-        with assembled(document) as assembly, warnings.catch_warnings(record=True) as seen:
-            score(assembly.training)
+        with built(document) as training, warnings.catch_warnings(record=True) as seen:
+            score(training)
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")
             try:
-                metrics = score(assembly.training)
+                metrics = score(training)
             finally:
                 torch.cuda.set_sync_debug_mode(0)
         return metrics, sum("called a synchronizing" in str(each.message) for each in seen)
@@ -117,13 +117,11 @@ def test_scoring_waits_no_more_often_for_more_batches(here, changes):
 
 
 def test_a_graph_still_reads_the_models_buffers_after_a_restore():
-    with assembled(on_cuda(model=toy("Scaled"), train={"epochs": 5})) as assembly:
-        training = assembly.training
-        tensors, values = snapshots.take(training)
-        tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    with built(on_cuda(model=toy("Scaled"), train={"epochs": 5})) as training:
+        state = copy.deepcopy(training.state_dict())
         first = list(fit(training))
         training.learner.model.scale.zero_()
-        snapshots.restore(training, tensors, values)
+        training.load_state_dict(state)
         assert (list(fit(training)), training.engine.name) == (first, "graph")
 
 

@@ -5,7 +5,7 @@ import torch
 
 import gpurun
 from support import (
-    assembled,
+    built,
     cli_json,
     experiment,
     history,
@@ -68,8 +68,8 @@ def test_a_deterministic_run_repeats_and_resumes_bit_for_bit(engine):
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])
 def test_convolutions_are_channels_last_where_the_backend_says_so(precision):
-    with assembled(on_cuda(train={"precision": precision}, **CNN)) as assembly:
-        assert assembly.training.learner.model[0].weight.is_contiguous() == (precision == "fp32")
+    with built(on_cuda(train={"precision": precision}, **CNN)) as training:
+        assert training.learner.model[0].weight.is_contiguous() == (precision == "fp32")
 
 
 def test_doctor_finds_that_the_card_computes_right():

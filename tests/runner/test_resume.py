@@ -5,7 +5,7 @@ import torch
 
 import gpurun
 from support import (
-    assembled,
+    built,
     cli,
     cli_json,
     experiment,
@@ -131,8 +131,8 @@ def test_a_tiny_dense_run_keeps_to_one_thread_unless_told_otherwise(monkeypatch)
 def test_a_stack_takes_threads_by_the_work_of_all_its_seeds(monkeypatch, seeds, threads):
     monkeypatch.setattr("gpurun_builtin.backends.host.usable_cores", lambda: 2)
     document = experiment(model={"name": "mlp", "widths": [100, 100]}, train={"batch_size": 4})
-    with assembled(document, seeds) as assembly:
-        assert (assembly.training.engine.name, torch.get_num_threads()) == ("stacked", threads)
+    with built(document, seeds) as training:
+        assert (training.engine.name, torch.get_num_threads()) == ("stacked", threads)
 
 
 def test_changed_data_and_a_changed_model_are_refused_and_nothing_is_lost():

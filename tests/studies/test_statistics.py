@@ -4,6 +4,7 @@ import random
 import pytest
 from scipy import stats
 
+from gpurun.store.records import Trial
 from gpurun.studies import statistics
 from gpurun.studies.sweep.ranking import rank
 
@@ -31,12 +32,13 @@ def test_a_ratios_interval_holds_the_truth_despite_a_drifting_machine():
 
 def ranked(direction, *groups):
     trials = [
-        {
-            "id": f"{index}.{seed}",
-            "settings": {"lr": index},
-            "status": "failed" if value is None else "finished",
-            "metrics": {"m": value},
-        }
+        Trial(
+            id=f"{index}.{seed}",
+            settings={"lr": index},
+            seed=seed,
+            status="failed" if value is None else "finished",
+            metrics={"m": value},
+        )
         for index, values in enumerate(groups)
         for seed, value in enumerate(values)
     ]
@@ -45,10 +47,10 @@ def ranked(direction, *groups):
 
 def test_settings_are_ranked_by_their_mean_with_failures_counted():
     result = ranked("max", [None] * 3, [0.5, 0.99, 0.5], [0.9, None, 0.8])
-    summary = [(g["settings"]["lr"], g["n"], g["failed"]) for g in result["groups"]]
+    summary = [(g.settings["lr"], g.n, g.failed) for g in result.groups]
     assert summary == [(2, 2, 1), (1, 3, 0), (0, 0, 3)]
-    assert (result["best"]["mean"], result["best"]["run"]) == (pytest.approx(0.85), "2.0")
-    assert "1 of its seeds that failed" in result["verdict"]
+    assert (result.best.mean, result.best.run) == (pytest.approx(0.85), "2.0")
+    assert "1 of its seeds that failed" in result.verdict
 
 
 @pytest.mark.parametrize(
@@ -62,5 +64,5 @@ def test_settings_are_ranked_by_their_mean_with_failures_counted():
 )
 def test_the_verdict_claims_only_what_the_seeds_show(groups, ahead, words):
     result = ranked("min", *groups)
-    assert (result["best"]["settings"], result["ahead"]) == ({"lr": 0}, ahead)
-    assert words in result["verdict"]
+    assert (result.best.settings, result.ahead) == ({"lr": 0}, ahead)
+    assert words in result.verdict

@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 
 import toys
 from gpurun.training.loop import fit
-from support import assembled, experiment, history, run, toy, weights
+from support import built, experiment, history, run, toy, weights
 
 EPOCHS, BATCH, STEPS = 6, 16, 4
 OPTIMIZERS = [
@@ -129,9 +129,9 @@ def test_fp16_scales_and_skips_as_gradscaler_does(stand_in_backends, backend, mo
     assert any(after < before for before, after in itertools.pairwise(scales))
     train = {"epochs": 30, "batch_size": 50, "precision": "fp16"}
     optimizer = {"name": "sgd", "lr": 0.1, "momentum": 0.5}
-    with assembled(experiment(device=backend, train=train, optimizer=optimizer)) as assembly:
-        learner = assembly.training.learner
-        assert [float(learner.loss_scale.scale) for _ in fit(assembly.training)] == scales
+    with built(experiment(device=backend, train=train, optimizer=optimizer)) as training:
+        learner = training.learner
+        assert [float(learner.loss_scale.scale) for _ in fit(training)] == scales
         torch.testing.assert_close(
             learner.model.state_dict(), model.state_dict(), rtol=0, atol=2e-3
         )

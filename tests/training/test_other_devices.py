@@ -6,7 +6,7 @@ import torch
 
 import stand_ins
 from gpurun.training.loop import score
-from support import assembled, experiment, resume, run, stopped_at, toy, weights
+from support import built, experiment, resume, run, stopped_at, toy, weights
 
 pytestmark = pytest.mark.usefixtures("stand_in_backends")
 
@@ -124,11 +124,11 @@ def test_a_device_with_or_without_float64_gives_what_the_cpu_gives(device, chang
 
 
 def test_the_stand_in_does_refuse_float64():
-    with assembled(experiment(device="remote")) as assembly:
+    with built(experiment(device="remote")) as training:
         with pytest.raises(TypeError, match="no float64"):
-            assembly.training.learner.model[1].weight.double()
+            training.learner.model[1].weight.double()
         with pytest.raises(TypeError, match="no float64"):
-            torch.zeros(1).double().to(assembly.training.feed.device)
+            torch.zeros(1).double().to(training.batch_source.device)
 
 
 def test_a_plugins_backend_gets_the_threads_and_determinism_and_they_are_put_back():
@@ -136,7 +136,7 @@ def test_a_plugins_backend_gets_the_threads_and_determinism_and_they_are_put_bac
         return torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
 
     before = settings()
-    with assembled(experiment(device={"name": "plain", "threads": 3}, deterministic=True)):
+    with built(experiment(device={"name": "plain", "threads": 3}, deterministic=True)):
         assert settings() == (3, True)
     assert settings() == before
 
@@ -147,8 +147,8 @@ def test_a_plugins_backend_gets_the_threads_and_determinism_and_they_are_put_bac
 )
 def test_channels_last_is_used_only_where_the_backend_gains(device, precision, converted):
     changes = {"model": "cnn", "dataset": toy("pictures"), "train": {"precision": precision}}
-    with assembled(experiment(device=device, **changes)) as assembly:
-        assert assembly.training.learner.model[0].weight.is_contiguous() != converted
+    with built(experiment(device=device, **changes)) as training:
+        assert training.learner.model[0].weight.is_contiguous() != converted
 
 
 def test_a_backend_without_channels_last_gets_contiguous_weights():
@@ -157,8 +157,8 @@ def test_a_backend_without_channels_last_gets_contiguous_weights():
 
 def scoring(document):
     """The size of each batch that one scoring runs, and each read of the device, in order."""
-    with assembled(document) as assembly:
-        score(training := assembly.training)
+    with built(document) as training:
+        score(training)
         events = stand_ins.Remote.reads
         events.clear()
         training.learner.model.register_forward_hook(lambda _, x, y: events.append(len(y)))
@@ -190,10 +190,10 @@ def test_scoring_goes_back_to_small_batches_when_a_large_one_does_not_fit():
         if len(inputs[0]) > 16:
             raise RuntimeError("MPS backend out of memory")
 
-    with assembled(experiment(device="card")) as assembly:
-        wanted = score(assembly.training)
-        assembly.training.learner.model.register_forward_pre_hook(run_out)
-        assert score(assembly.training) == pytest.approx(wanted)
+    with built(experiment(device="card")) as training:
+        wanted = score(training)
+        training.learner.model.register_forward_pre_hook(run_out)
+        assert score(training) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize(

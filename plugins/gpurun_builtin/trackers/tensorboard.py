@@ -21,5 +21,12 @@ class TensorBoard(gpurun.Tracker):
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
 
+    def log_text(self, step: int, name: str, text: str) -> None:
+        # Indented, as TensorBoard would otherwise read it as Markdown.
+        self._writer.add_text(name, "    " + text.replace("\n", "\n    "), step)
+
+    def log_images(self, step: int, name: str, images: Any) -> None:
+        self._writer.add_images(name, images, step)
+
     def finish(self, result: Mapping[str, Any]) -> None:
         self._writer.close()

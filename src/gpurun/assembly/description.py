@@ -8,8 +8,8 @@ from torch import Tensor
 
 from gpurun.contract.data import Data, DataInfo, Task
 from gpurun.contract.errors import InputError
-from gpurun.experiment.experiment import BuiltIn, Code
-from gpurun.training.batches import TARGET_KEYS, leaves, parts
+from gpurun.experiment.parts import Part
+from gpurun.training.batches import TARGET_KEYS, leaves, split_batch
 from gpurun.training.randomness import generator
 from gpurun.training.splits import Split
 
@@ -24,25 +24,23 @@ _TORCH_LOSSES = {
 }
 
 
-def loss_kind(loss: BuiltIn | Code | None) -> str | None:
+def loss_kind(loss: Part | None) -> str | None:
     """The built-in loss that reads outputs and targets as this one does, where that is known."""
-    if isinstance(loss, Code):
-        from_torch = isinstance(loss.place, str) and loss.place.startswith("torch")
-        name = loss.attribute.rpartition(".")[2].lower().replace("_", "").removesuffix("loss")
-        return _TORCH_LOSSES.get(name) if from_torch else None
-    return loss.name if loss else None
+    if loss and (code := loss.code) and isinstance(code.place, str):
+        name = code.attribute.rpartition(".")[2].lower().replace("_", "").removesuffix("loss")
+        return _TORCH_LOSSES.get(name) if code.place.startswith("torch") else None
+    return loss.core_name if loss else None
 
 
-def ignored_label(loss: BuiltIn | Code | None) -> int | None:
-    options = loss.arguments if isinstance(loss, Code) else dict(loss.options) if loss else {}
-    return options.get("ignore_index")
+def ignored_label(loss: Part | None) -> int | None:
+    return loss.arguments.get("ignore_index") if loss else None
 
 
-def describe(data: Data, splits: Mapping[str, Split], named: BuiltIn | Code | None) -> DataInfo:
+def describe(data: Data, splits: Mapping[str, Split], named: Part | None) -> DataInfo:
     """The loss that was `named` settles what the data leaves open."""
     loss, ignored = loss_kind(named), ignored_label(named)
     train = splits["train"]
-    inputs, target = parts(train.take(train.rows[:2]))
+    inputs, target = split_batch(train.take(train.rows[:2]))
     if not leaves(inputs):
         raise InputError("dataset: its rows hold no input tensor")
     if data.task not in (None, *get_args(Task)):
@@ -60,7 +58,7 @@ def describe(data: Data, splits: Mapping[str, Split], named: BuiltIn | Code | No
             outputs = len(classes) if classes else _count_classes(splits, ignored)
             if outputs == 2 and loss in (*_FOR_NUMBERS, "bce-with-logits"):
                 task, outputs = "binary", target[0].numel()
-        if isinstance(named, BuiltIn) and (task == "classification") != (loss in _FOR_LABELS):
+        if named and named.core_name and (task == "classification") != (loss in _FOR_LABELS):
             kind = f"labels of {outputs} classes" if task == "classification" else "numbers"
             better = "cross-entropy" if task == "classification" else "mse"
             raise InputError(
@@ -105,7 +103,7 @@ def _count_classes(splits: Mapping[str, Split], ignored: int | None) -> int:
 
 
 def require_target(info: DataInfo, split: Split) -> None:
-    if info.task == "other" and parts(split.take(split.rows[:1]))[1] is None:
+    if info.task == "other" and split_batch(split.take(split.rows[:1]))[1] is None:
         raise InputError(
             "dataset: its rows have no target. Give (input, target) pairs, or dicts with one of "
             f"the keys {', '.join(TARGET_KEYS)}; or name a train.objective."
@@ -118,6 +116,7 @@ def has_one_label_a_row(info: DataInfo) -> bool:
 
 def hold_out(train: Split, share: float, info: DataInfo, seed: int) -> tuple[Split, Split]:
     """(the rest, the held-out rows), each in its own order. Classes keep their proportions."""
+    # The data sets' splitter would pick other rows, and stored runs must find theirs again.
     count = round(share * len(train))
     if not 0 < count < len(train):
         raise InputError(

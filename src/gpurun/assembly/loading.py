@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sized
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,22 +11,15 @@ from torch.utils.data import IterableDataset, TensorDataset
 from gpurun.assembly.modelling import import_model
 from gpurun.contract.data import Context, Data
 from gpurun.contract.errors import InputError
-from gpurun.experiment.experiment import Code, Experiment
-from gpurun.experiment.usercode import Loader, keywords
-from gpurun.host import Host, data_context
+from gpurun.experiment.experiment import Experiment
+from gpurun.process.context import data_context
 from gpurun.store.tensors import sha256
 from gpurun.training.batches import leaves
-from gpurun.training.randomness import Generators, derive
-from gpurun.training.splits import DatasetSplit, Split, TensorSplit
+from gpurun.training.randomness import derive
+from gpurun.training.runtime import Runtime
+from gpurun.training.splits import DatasetSplit, LoadedData, Split, TensorSplit
 
 _SAMPLED_ROWS = 64
-
-
-@dataclass(frozen=True)
-class Loaded:
-    data: Data
-    splits: Mapping[str, Split]
-    fingerprint: str
 
 
 class _WatchedContext(Context):
@@ -39,29 +31,31 @@ class _WatchedContext(Context):
         return super().__getattribute__(name)
 
 
-def load(experiment: Experiment, loader: Loader, generators: Generators, host: Host) -> Loaded:
+def load(experiment: Experiment, runtime: Runtime) -> LoadedData:
     """Also imports the model's file, since that may make the data as well."""
-    import_model(experiment, loader, generators)
-    is_code = isinstance(experiment.dataset, Code)
-    seeded = is_code and isinstance(experiment.model, Code)
+    generators, cache = runtime.generators, runtime.context.loaded_data
+    import_model(experiment, generators)
+    seeded = bool(experiment.dataset.code and experiment.model.code)
     key = json.dumps(experiment.dataset.table())
     seeded_key = f"{key} {experiment.seed}"
-    if found := (not seeded and host.loaded_data.get(key)) or host.loaded_data.get(seeded_key):
-        assert isinstance(found, Loaded)
+    if found := (not seeded and cache.get(key)) or cache.get(seeded_key):
+        assert isinstance(found, LoadedData)
+        # As below, so that what is built next draws the same either way.
+        generators.seed(0)
         return found
-    host.loaded_data.clear()
+    cache.clear()
     generators.seed(derive(experiment.seed, "data"))
     untouched = sha256(generators.state())
     context = data_context(experiment.seed, _WatchedContext)
-    data = _build(experiment, loader, context)
-    seeded = seeded or vars(context).get("seed_was_read") or sha256(generators.state()) != untouched
+    data = _as_data(experiment.dataset.build(context))
+    seeded |= "seed_was_read" in vars(context) or sha256(generators.state()) != untouched
     splits = checked_splits(data)
     # A Dataset's random transforms must give the same sample whatever the run's seed.
     generators.seed(0)
-    loaded = Loaded(data, splits, data.fingerprint or fingerprint(splits))
+    loaded = LoadedData(data, splits, data.fingerprint or fingerprint(splits))
     # The user's Dataset may change as it is read, such as by drawing from its own generator.
-    if not is_code or all(isinstance(split, TensorSplit) for split in splits.values()):
-        host.loaded_data[seeded_key if seeded else key] = loaded
+    if not experiment.dataset.code or all(isinstance(s, TensorSplit) for s in splits.values()):
+        cache[seeded_key if seeded else key] = loaded
     return loaded
 
 
@@ -77,14 +71,7 @@ def checked_splits(data: Data) -> dict[str, Split]:
     return {name: split for name, split in splits.items() if len(split)}
 
 
-def _build(experiment: Experiment, loader: Loader, context: Context) -> Data:
-    choice = experiment.dataset
-    if not isinstance(choice, Code):
-        built = choice.build(context)
-    elif callable(built := loader.get(choice)):
-        built = built(**keywords(choice, built, {"context": context}))
-    elif choice.arguments:
-        raise InputError(f"dataset: {choice.name} is already made, so it takes no options")
+def _as_data(built: Any) -> Data:
     if isinstance(built, Data):
         return built
     if isinstance(built, tuple | list) and len(built) == 2 and not _is_array(built[0]):

@@ -1,6 +1,5 @@
 """Builds the model under the run's seed, and shows that it works on the data."""
 
-import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,15 +11,14 @@ from torch import nn
 
 from gpurun.assembly import probe
 from gpurun.contract.data import DataInfo
-from gpurun.contract.errors import InputError
-from gpurun.experiment.experiment import Code, Experiment
-from gpurun.experiment.usercode import Loader, keywords
-from gpurun.explain import TOO_LARGE, is_out_of_memory
+from gpurun.contract.errors import InputError, TooLarge
+from gpurun.experiment.experiment import Experiment
+from gpurun.process.explain import is_out_of_memory
 from gpurun.training.batches import mapped
 from gpurun.training.objective import Objective, Scored
-from gpurun.training.placement import Placement
-from gpurun.training.preprocessing import Preprocessor, Recipe
+from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
 from gpurun.training.randomness import Generators
+from gpurun.training.runtime import Runtime
 from gpurun.training.splits import Split
 
 
@@ -28,34 +26,25 @@ def float_type(experiment: Experiment) -> torch.dtype:
     return torch.float64 if experiment.train.precision == "fp64" else torch.float32
 
 
-def import_model(experiment: Experiment, loader: Loader, generators: Generators) -> None:
+def import_model(experiment: Experiment, generators: Generators) -> None:
     """First of all the user's code: a model that the file makes at once gets its weights here."""
     generators.seed(experiment.seed)
-    if isinstance(experiment.model, Code):
-        loader.module(experiment.model)
+    experiment.loader.start_afresh()
+    if experiment.model.code:
+        experiment.model.code.module()
 
 
 def make_model(
-    experiment: Experiment,
-    info: DataInfo,
-    loader: Loader,
-    generators: Generators,
-    room: int | None = None,
+    experiment: Experiment, info: DataInfo, generators: Generators, room: int | None = None
 ) -> nn.Module:
     """The same model each time, random constants included. `room` is the free memory."""
-    choice = experiment.model
     generators.seed(experiment.seed)
     with _within(room):
-        if not isinstance(choice, Code):
-            model = choice.build(info)
-        elif isinstance(found := loader.get(choice), nn.Module):
-            if choice.arguments:
-                raise InputError(f"model: {choice.name} is already made, so it takes no options")
-            model = copy.deepcopy(found)
-        else:
-            model = found(**keywords(choice, found, {"data": info}))
+        model = experiment.model.build(info)
     if not isinstance(model, nn.Module):
-        raise InputError(f"model: {choice.name} gave {model!r:.60}, not a torch.nn.Module")
+        raise InputError(
+            f"model: {experiment.model.name} gave {model!r:.60}, not a torch.nn.Module"
+        )
     for parameter in model.parameters():
         # Fused optimizers silently misread a parameter that is a slice of something larger.
         if not nn.parameter.is_lazy(parameter) and not parameter.is_contiguous():
@@ -82,55 +71,56 @@ def _within(room: int | None) -> Iterator[None]:
 
 def _check_room(needed: int, room: int | None, what: str) -> None:
     if room is not None and needed > room:
-        raise InputError(
-            f"model: it is {TOO_LARGE}: {what} at least {needed / 2**30:.1f} GiB, and "
+        raise TooLarge(
+            f"model: it is too large for memory: {what} at least {needed / 2**30:.1f} GiB, and "
             f"{room / 2**30:.1f} GiB are free. Make it smaller."
         )
 
 
-def as_the_model_sees(info: DataInfo, recipe: Recipe) -> DataInfo:
-    return replace(info, input_shape=(math.prod(info.input_shape),)) if recipe.flatten else info
+def as_the_model_sees(info: DataInfo, spec: PreprocessSpec) -> DataInfo:
+    return replace(info, input_shape=(math.prod(info.input_shape),)) if spec.flatten else info
 
 
 @dataclass(frozen=True)
-class Fitting:
+class ModelBuilder:
+    """Builds the model on the device, and finds the form of input that it works on."""
+
     experiment: Experiment
-    loader: Loader
-    placement: Placement
+    runtime: Runtime
     info: DataInfo
     objective: Objective
     train: Split
 
-    def sample(self, recipe: Recipe) -> Any:
-        return mapped(self.placement.send, self._sample_on_host(recipe))
+    def sample(self, spec: PreprocessSpec) -> Any:
+        return mapped(self.runtime.device.send, self._sample_on_host(spec))
 
-    def _sample_on_host(self, recipe: Recipe) -> Any:
+    def _sample_on_host(self, spec: PreprocessSpec) -> Any:
         rows = self.train.take(self.train.rows[:3])
-        return Preprocessor(recipe, float_type(self.experiment)).batch(rows)
+        return Preprocessor(spec, float_type(self.experiment)).batch(rows)
 
-    def working_model(self, recipe: Recipe) -> tuple[nn.Module, Recipe, Scored]:
+    def working_model(self, spec: PreprocessSpec) -> tuple[nn.Module, PreprocessSpec, Scored]:
         """Tutorial models often expect the script around them to flatten the images."""
         try:
-            return self._probed(recipe)
+            return self._probed(spec)
         except Exception as error:
             undecided = self.experiment.preprocess.flatten is None
             if not undecided or len(self.info.input_shape) < 2 or is_out_of_memory(error):
                 raise
             try:
-                return self._probed(replace(recipe, flatten=True))
+                return self._probed(replace(spec, flatten=True))
             except InputError as flat_error:
                 raise (error if isinstance(error, InputError) else flat_error) from None
             except Exception:
                 raise error from None
 
-    def _probed(self, recipe: Recipe) -> tuple[nn.Module, Recipe, Scored]:
-        experiment, room = self.experiment, self.placement.memory().free_bytes
-        info = as_the_model_sees(self.info, recipe)
-        model = make_model(experiment, info, self.loader, Generators(self.placement), room)
+    def _probed(self, spec: PreprocessSpec) -> tuple[nn.Module, PreprocessSpec, Scored]:
+        experiment, room = self.experiment, self.runtime.device.memory().free_bytes
+        info = as_the_model_sees(self.info, spec)
+        model = make_model(experiment, info, self.runtime.generators, room)
         if probe.has_lazy_layers(model):
             # On the CPU, so that they get the same weights on every device.
             lossless = replace(self.objective, loss=lambda output, target: torch.zeros(()))
-            probe.try_batch(model.cpu(), lossless, self._sample_on_host(recipe))
+            probe.try_batch(model.cpu(), lossless, self._sample_on_host(spec))
         probe.check_state(model)
         if experiment.trains:
             # Each trained weight has a gradient, and Adam keeps two more numbers for it.
@@ -138,7 +128,7 @@ class Fitting:
             needed = sum(p.nbytes * (copies if p.requires_grad else 1) for p in model.parameters())
             _check_room(needed, room, "training it needs")
         for tensor in (*model.parameters(), *model.buffers()):
-            if (conformed := self.placement.conform(tensor)) is not tensor:
+            if (conformed := self.runtime.device.conform(tensor)) is not tensor:
                 tensor.data = conformed.detach()
-        model.to(self.placement.torch_device)
-        return model, recipe, probe.try_batch(model, self.objective, self.sample(recipe))
+        model.to(self.runtime.device.torch_device)
+        return model, spec, probe.try_batch(model, self.objective, self.sample(spec))

@@ -1,7 +1,6 @@
-"""Makes the model, objective, metrics and optimizer that an experiment names."""
+"""Builds the objective, metrics, schedule, optimizer and callbacks, and checks what comes back."""
 
-import functools
-import inspect
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,125 +9,126 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.assembly.description import ignored_label
+from gpurun.contract.callback import Callback
 from gpurun.contract.component import load_callable
 from gpurun.contract.data import DataInfo
-from gpurun.contract.errors import InputError
-from gpurun.experiment.experiment import BuiltIn, Code, Experiment, Plugged
-from gpurun.experiment.usercode import Loader, keywords
-from gpurun.training import metrics, optimizers
-from gpurun.training.objective import Loss, Objective
-from gpurun.training.schedules import Schedule
+from gpurun.contract.errors import InputError, suggest
+from gpurun.experiment.experiment import Experiment
+from gpurun.experiment.parts import Part
+from gpurun.experiment.registry import Registry
+from gpurun.training import losses, optimizers, schedules
+from gpurun.training.callbacks import HOOKS, Named, overrides
+from gpurun.training.metrics import DEFAULT_METRICS, Metric
+from gpurun.training.objective import Objective
+from gpurun.training.randomness import Generators, derive
+from gpurun.training.schedules import Plan, Schedule
 from gpurun.training.splits import Split
 
 
-def _function(code: Code, loader: Loader, info: DataInfo, like: Tensor) -> Callable[..., Any]:
-    """Something to call with two arguments: a class is made, and a function gets its options."""
-    found = loader.get(code)
-    if inspect.isclass(found):
-        arguments = keywords(code, found, {"data": info})
-        for name, parameter in inspect.signature(found).parameters.items():
-            if isinstance(arguments.get(name), list) and "Tensor" in str(parameter.annotation):
-                arguments[name] = torch.tensor(arguments[name], dtype=like.dtype)
-        found = found(**arguments)
-    elif not isinstance(found, nn.Module):
-        return functools.partial(found, **keywords(code, found, {"data": info}, positional=2))
-    elif code.arguments:
-        raise InputError(f"{code.key}: {code.name} is already made, so it takes no options")
-    if isinstance(found, nn.Module):
-        if any(parameter.requires_grad for parameter in found.parameters()):
+def _function(key: str, part: Part, argument: Any, like: Tensor) -> Callable[..., Any]:
+    """`like` has the device and the type of float that the function will get."""
+    function: Callable[..., Any] = part.build(argument, dtype=like.dtype)
+    if not callable(function):
+        raise InputError(f"{key}: {part.name} gave {function!r:.60}, not a function")
+    if isinstance(function, nn.Module):
+        if any(parameter.requires_grad for parameter in function.parameters()):
             raise InputError(
-                f"{code.key}: {code.name} has parameters, which would not be trained. Move them "
+                f"{key}: {part.name} has parameters, which would not be trained. Move them "
                 "into the model, or freeze them with requires_grad_(False)."
             )
-        found.to(like.device)
-    function: Callable[..., Any] = found
+        function.to(like.device)
     return function
 
 
-def make_objective(
-    experiment: Experiment, loader: Loader, info: DataInfo, train: Split, like: Tensor
-) -> Objective:
-    """`like` has the run's device and type of float."""
-    loss, model = experiment.loss, experiment.model
+def make_objective(experiment: Experiment, info: DataInfo, train: Split, like: Tensor) -> Objective:
+    part, task = experiment.loss, info.task
     if experiment.objective:
-        function = _function(experiment.objective, loader, info, like)
-        return Objective(task=info.task, function=function)
-    if isinstance(loss, Code):
-        function = _function(loss, loader, info, like)
-        ignored = getattr(function, "ignore_index", ignored_label(loss))
-        return Objective(
-            task=info.task, loss=function, ignored=-100 if ignored is None else ignored
-        )
-    if loss is None:
-        assert isinstance(model, Plugged) and model.entry.component.objective
-        return Objective(task=info.task, function=load_callable(model.entry.component.objective))
-    options = dict(loss.options)
-    if wanted := options.pop("class_weights", None):
-        weights = _class_weights(wanted, info, train, options)
-        options["class_weights"] = weights.to(like.dtype).to(like.device)
-    built_in = Loss(name=loss.name, **options)
-    return Objective(task=info.task, loss=built_in, ignored=built_in.ignore_index)
+        function = _function("train.objective", experiment.objective, info, like)
+        return Objective(task=task, function=function)
+    if part is None:
+        assert experiment.model.component.objective
+        return Objective(task=task, function=load_callable(experiment.model.component.objective))
+    loss = _function("train.loss", part, info, like)
+    if not isinstance(loss, losses.Loss):
+        ignored = getattr(loss, "ignore_index", ignored_label(part))
+        return Objective(task=task, loss=loss, ignored=-100 if ignored is None else ignored)
+    if weights := part.arguments.get("class_weights"):
+        loss = losses.weighted(loss, weights, info, train, like)
+    return Objective(task=task, loss=loss, ignored=loss.ignore_index)
 
 
-def _class_weights(wanted: Any, info: DataInfo, train: Split, options: dict[str, Any]) -> Tensor:
-    classes = info.outputs if info.task == "classification" else 2
-    if wanted != "balanced":
-        if len(wanted) != classes:
-            raise InputError(f"train.loss.class_weights: {len(wanted)} numbers, {classes} classes")
-        return torch.tensor(wanted, dtype=torch.float64)
-    labels = train.targets.flatten().long()
-    labels = labels[(labels >= 0) & (labels < classes) & (labels != options.get("ignore_index"))]
-    counts = torch.bincount(labels, minlength=classes).double()
-    return torch.where(counts > 0, counts.sum() / (counts.count_nonzero() * counts), 1.0)
-
-
-def make_metrics(experiment: Experiment, loader: Loader, info: DataInfo) -> list[metrics.Metric]:
-    labels = info.task in ("classification", "binary")
-    suitable = metrics.FOR_LABELS if labels else metrics.FOR_NUMBERS
-    usual = () if info.task == "other" else suitable[:1] if labels else suitable
-    made = {name: metrics.built_in(name) for name in usual}
-    for wanted in experiment.metrics:
-        code = wanted.function
-        if isinstance(code, BuiltIn):
-            metric = metrics.built_in(code.name)
-            if metric.name not in suitable:
-                raise InputError(f"train.metrics: {code.name} does not suit a {info.task} task")
-        else:
-            name = re.sub(r"\W", "_", code.attribute.rpartition(".")[2])
-            if name in (*made, "loss"):
-                raise InputError(f"train.metrics: there is already one called {name!r}. Rename it.")
-            function = _function(code, loader, info, torch.zeros(()))
-            metric = metrics.Metric(name, wanted.direction, function)
-        made[metric.name] = metric
+def make_metrics(experiment: Experiment, registry: Registry, info: DataInfo) -> list[Metric]:
+    usual = [Part.with_defaults(registry, "metric", name) for name in DEFAULT_METRICS[info.task]]
+    made: dict[str, Metric] = {}
+    for part in (*usual, *experiment.metrics):
+        # A plugin's namesake of a built-in is recorded under its full name.
+        name = part.name if part.entry in registry.displaced else part.component.name
+        name = re.sub(r"\W", "_", part.code.attribute.rpartition(".")[2] if part.code else name)
+        is_repeated_core_metric = part.core_name and name in made and not made[name].function
+        if name in (*made, "loss") and not is_repeated_core_metric:
+            raise InputError(f"train.metrics: there is already one called {name!r}. Rename it.")
+        function = _function("train.metrics", part, info, torch.zeros(()))
+        made[name] = Metric(name, part.component.direction, None if part.core_name else function)
     return list(made.values())
 
 
+def make_schedule(experiment: Experiment, steps_per_epoch: int, epochs: int) -> Schedule | None:
+    if not (part := experiment.scheduler):
+        return None
+    plan = Plan(total_steps=steps_per_epoch * epochs, steps_per_epoch=steps_per_epoch)
+    with (generators := Generators()).preserved():
+        generators.seed(derive(experiment.seed, "scheduler"))
+        rate = _function("scheduler", part, plan, torch.zeros(()))
+    if isinstance(rate, schedules.OneCycle) and rate.options.cycle_momentum:
+        return Schedule(rate, rate.momentum, is_same_for_all_seeds=True)
+    if part.core_name:
+        return Schedule(rate, is_same_for_all_seeds=not isinstance(rate, schedules.Plateau))
+
+    def checked(step: int, base: float) -> float:
+        value = rate(step, base)
+        if not (hasattr(value, "__float__") and 0 <= float(value) < math.inf):
+            raise InputError(f"scheduler: {part.name} gave the rate {value!r:.60} for step {step}")
+        return float(value)
+
+    checked(0, 1.0)
+    return Schedule(checked)
+
+
 def make_optimizer(
-    choice: BuiltIn | Code,
-    loader: Loader,
+    part: Part,
     model: nn.Module,
     parameters: dict[str, Tensor],
-    schedule: Schedule,
+    schedule: Schedule | None,
     fused: bool,
 ) -> optimizers.Optimizer:
-    if isinstance(choice, BuiltIn):
+    if part.core_name:
         if any(getattr(module, "sparse", False) is True for module in model.modules()):
             raise InputError(
-                f"optimizer: {choice.name} takes no sparse gradients. Drop sparse=True from the "
+                f"optimizer: {part.name} takes no sparse gradients. Drop sparse=True from the "
                 'model, or name "torch.optim:SGD" or "torch.optim:SparseAdam".'
             )
-        return optimizers.built_in(parameters, choice.options, fused, schedule)
-    found = loader.get(choice)
-    arguments = keywords(choice, found, {"model": model}, positional=1)
-    optimizer = found(list(parameters.values()), **arguments)
+        return optimizers.functional(parameters, part.options, fused, schedule)
+    optimizer = part.build(list(parameters.values()), model=model)
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(f"optimizer: {choice.name} gave {optimizer!r:.60}, not an Optimizer")
+        raise InputError(f"optimizer: {part.name} gave {optimizer!r:.60}, not an Optimizer")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise InputError("optimizer: LBFGS evaluates the loss several times a step; gpurun cannot")
     own = {id(parameter) for parameter in parameters.values()} | set(map(id, model.parameters()))
     if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
         raise InputError(
-            f"optimizer: {choice.name} holds parameters of another copy of the model. "
+            f"optimizer: {part.name} holds parameters of another copy of the model. "
             "Build it from the parameters that it is given."
         )
     return optimizers.Adapted(parameters, optimizer)
+
+
+def make_callback(part: Part, warn: Callable[[str], None]) -> Named:
+    callback = part.build()
+    if not isinstance(callback, Callback):
+        raise InputError(f"callbacks: {part.name} gave {callback!r:.60}, not a gpurun.Callback")
+    if overrides(callback, "state_dict") != overrides(callback, "load_state_dict"):
+        raise InputError(f"callbacks: {part.name} needs both state_dict and load_state_dict")
+    for name in dir(type(callback)):
+        if name.startswith("on_") and name not in HOOKS:
+            warn(f"gpurun never calls {name} of the callback {part.name}. {suggest(name, HOOKS)}")
+    return Named(part.name, callback)

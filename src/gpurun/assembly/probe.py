@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from gpurun.assembly.description import loss_kind
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
-from gpurun.training.batches import leaves, parts
+from gpurun.training.batches import leaves, split_batch
 from gpurun.training.objective import Decoder, Objective, Scored
 from gpurun.training.randomness import Generators
 from gpurun.training.splits import DatasetSplit, Split
@@ -23,7 +24,7 @@ _RESHAPING = re.compile("View|Squeeze|Unsqueeze|Reshape|Clone|ToCopy|Alias|Selec
 
 def try_batch(model: nn.Module, objective: Objective, data: Any) -> Scored:
     """In eval mode, so that nothing is learnt. It also gives lazy layers their shapes."""
-    inputs, target = parts(data)
+    inputs, target = split_batch(data)
     if not objective.function and objective.task == "classification":
         # Labels are checked afterwards, by name; on a GPU a bad one would end the process.
         target.zero_()
@@ -148,13 +149,15 @@ def check_labels(
                 f"the model's outputs and the data's classes allow. {way_out}".rstrip()
             )
 
-    checked = {}
+    def check_batch(name: str, batch: Any) -> None:
+        check(name, split_batch(batch)[1])
+
+    checked = dict(splits)
     for name, split in splits.items():
         if isinstance(split, DatasetSplit):
-            split = replace(split, check=lambda batch, name=name: check(name, parts(batch)[1]))  # type: ignore[misc]
+            checked[name] = replace(split, check=partial(check_batch, name))
         else:
             check(name, split.targets)
-        checked[name] = split
     if info.task == "classification" and output.shape[1] < info.outputs:
         raise InputError(
             f"model: it has {output.shape[1]} outputs, and the data has {info.outputs} classes: "

@@ -41,7 +41,7 @@ def command(
     from gpurun.experiment.source import open_source, parse_alternatives
     from gpurun.store import saving
     from gpurun.studies.bench.cells import read_saved
-    from gpurun.studies.bench.referee import Bench
+    from gpurun.studies.bench.runner import BenchRunner
     from gpurun.views import bench as views
 
     if len(contenders) > 1 or len(vary) > 1:
@@ -53,9 +53,9 @@ def command(
     for path in filter(None, (save, plot)):
         if path.is_dir() or not path.parent.is_dir():
             raise InputError(f"{path}: give a file's name, in a folder that exists")
-    bench = Bench(
+    bench = BenchRunner(
         source=open_source(file).overridden(common.overrides(assignments)),
-        host=call.host(quiet),
+        context=call.context(quiet),
         contenders=parse_alternatives(contenders[0], "--contenders") if contenders else None,
         vary=parse_alternatives(vary[0], "--vary") if vary else None,
         repeats=repeats or (3 if full else 9),

@@ -15,10 +15,11 @@ import click
 from click.shell_completion import CompletionItem
 
 from gpurun.contract.errors import InputError, Interrupted
+from gpurun.process.ranks import Ranks
 from gpurun.views import text
 
 if TYPE_CHECKING:
-    from gpurun.host import Host
+    from gpurun.process.context import RunContext
 
 Decorator = Callable[[Callable[..., Any]], Any]
 
@@ -45,25 +46,20 @@ class Call:
 
         return catalog.runs_dir(self.given_runs_dir)
 
-    def host(self, quiet: bool = False) -> "Host":
-        from gpurun.host import Host
-        from gpurun.registry import discover
+    def context(self, quiet: bool = False) -> "RunContext":
+        from gpurun.experiment.registry import discover
+        from gpurun.process.context import RunContext
         from gpurun.views.progress import Terminal
 
-        observer = Terminal(quiet) if _leads() else Terminal(True)
-        return Host(
+        observer = Terminal(quiet or not Ranks.from_environment().leads)
+        return RunContext(
             registry=discover(), runs_dir=self.runs_dir, observer=observer, owns_process=True
         )
 
     def result(self, value: Any, as_text: Callable[[], str]) -> None:
-        if _leads():
+        if Ranks.from_environment().leads:
             shown = json.dumps(value, indent=2, allow_nan=False) if self.as_json else as_text()
             print(shown, file=self.stdout, flush=True)
-
-
-def _leads() -> bool:
-    """False in all but one of the processes that torchrun starts."""
-    return os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
 
 
 def say(message: str) -> None:
@@ -119,13 +115,13 @@ def _exit_status(debug: bool) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as stop:
-        if _leads():
+        if Ranks.from_environment().leads:
             say(f"\n{str(stop) or 'Stopped.'}")
         sys.exit(128 + stop.signal_number if isinstance(stop, Interrupted) else 130)
     except (BrokenPipeError, click.ClickException):
         raise
     except Exception as error:
-        from gpurun.explain import explain
+        from gpurun.process.explain import explain
 
         if debug:
             traceback.print_exception(error)

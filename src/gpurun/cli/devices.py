@@ -5,17 +5,17 @@ from gpurun.views import text
 @common.command
 def command(call: common.Call) -> None:
     """List every backend and its devices; for one that cannot be used, the reason."""
-    from gpurun.devices import offers
+    from gpurun.devices.selection import list_candidates
 
     found = [
         {
-            "backend": offer.backend_name,
-            "id": offer.device.id,
-            "name": offer.device.name,
-            "available": offer.device.available,
-            "reason": offer.device.reason,
+            "backend": candidate.backend_name,
+            "id": candidate.device.id,
+            "name": candidate.device.name,
+            "available": candidate.device.available,
+            "reason": candidate.device.reason,
         }
-        for offer in offers(call.host().registry)
+        for candidate in list_candidates(call.context().registry)
     ]
     rows = [
         (d["id"], "yes" if d["available"] else "no", d["name"] if d["available"] else d["reason"])

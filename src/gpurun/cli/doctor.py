@@ -9,12 +9,12 @@ from gpurun.views import text
 @common.command
 def command(call: common.Call) -> None:
     """Find out why a GPU is not used, or whether it computes right. Exits with 1 on a problem."""
-    from gpurun.devices import build_backend
-    from gpurun.doctor import examine
-    from gpurun.host import data_dir
+    from gpurun.devices.doctor import examine
+    from gpurun.devices.selection import build_backend
+    from gpurun.process.context import data_dir
 
-    host = call.host()
-    registry = host.registry
+    context = call.context()
+    registry = context.registry
     findings = examine(
         {
             e.component.name: functools.partial(build_backend, e)
@@ -27,7 +27,7 @@ def command(call: common.Call) -> None:
     if "torch" in sys.modules:
         from gpurun.studies.device_check import check_training
 
-        findings += check_training(host)
+        findings += check_training(context)
     rows = [(f.status, f.check, f.detail + (f"\nFix: {f.fix}" if f.fix else "")) for f in findings]
     call.result([asdict(finding) for finding in findings], lambda: text.table(rows, wrap_last=True))
     if any(finding.status == "problem" for finding in findings):

@@ -27,22 +27,24 @@ def command(
     import tomli_w
 
     from gpurun.experiment.source import open_source
-    from gpurun.runner import single
+    from gpurun.runner import launch
     from gpurun.views import runs
 
-    host = call.host(quiet)
+    context = call.context(quiet)
     overrides = common.overrides(assignments, device) | ({} if seed is None else {"seed": seed})
     source = open_source(file).overridden(overrides)
     if not dry_run:
-        record = single.run(source, host, profile)
-        call.result(record, lambda: runs.summary(record))
+        record = launch.start(source, context, profile)
+        call.result(record.as_json(), lambda: runs.summary(record))
         return
-    checked = single.check(source, host)
-    for note in checked["notes"]:
-        host.observer.note(note)
-    host.observer.note(
-        f"It would take {checked['steps']:,} steps on {checked['device']['id']} with the "
-        f"{checked['engine']} engine, and has {checked['parameters']:,} parameters."
+    checked = launch.check(source, context)
+    for note in checked.notes:
+        context.observer.note(note)
+    context.observer.note(
+        f"It would take {checked.steps:,} steps on {checked.device.id} with the "
+        f"{checked.engine} engine, and has {checked.parameters:,} parameters."
     )
     keys = ("name", "experiment", "device", "engine", "epochs", "steps", "parameters", "notes")
-    call.result({key: checked[key] for key in keys}, lambda: tomli_w.dumps(checked["experiment"]))
+    call.result(
+        {key: checked.as_json()[key] for key in keys}, lambda: tomli_w.dumps(checked.experiment)
+    )

@@ -13,11 +13,12 @@ def command(call: common.Call, run: str, output: Path) -> None:
     """Write RUN's model to a file, and check it. This runs the code that RUN names."""
     from gpurun.store import catalog
 
-    folder, host = catalog.find_run(call.runs_dir, run), call.host()
-    host.import_torch()
-    from gpurun import exporting, inference
+    folder, context = catalog.find_run(call.runs_dir, run), call.context()
+    context.import_torch()
+    from gpurun.inference.export import export
+    from gpurun.inference.trained import open_trained
 
-    written = exporting.export(inference.open_trained(folder, host), output)
+    written = export(open_trained(folder, context), output)
     call.result(
         written,
         lambda: text.wrapped(

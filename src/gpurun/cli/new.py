@@ -4,7 +4,7 @@ import click
 
 from gpurun import scaffold
 from gpurun.cli import common
-from gpurun.registry import discover
+from gpurun.experiment.registry import discover
 
 
 @common.command

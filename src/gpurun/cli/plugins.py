@@ -9,7 +9,7 @@ from gpurun.contract.errors import InputError, suggest
 from gpurun.views import text
 
 if TYPE_CHECKING:
-    from gpurun.registry import Entry, Registry
+    from gpurun.experiment.registry import Entry, Registry
 
 
 @common.command
@@ -19,14 +19,14 @@ if TYPE_CHECKING:
 )
 def command(call: common.Call, name: str | None, check: bool) -> None:
     """List every component and failed plugin; with NAME, that component's options."""
-    from gpurun.registry import discover
+    from gpurun.experiment.registry import discover
 
     registry = discover()
     if name and not check:
         described = _described(registry, name)
         call.result(described, lambda: "\n\n".join(map(_options_text, described)))
         return
-    entries = _named(registry, name) if name else list(registry.entries)
+    entries = _named(registry, name) if name else registry.installed
     failures = [asdict(failure) for failure in registry.failures]
     if check:
         from gpurun.conformance import faults
@@ -42,11 +42,9 @@ def command(call: common.Call, name: str | None, check: bool) -> None:
         rows = [(c["kind"], c["name"], c["distribution"], c["summary"]) for c in components]
         lines = [f"Failed: {f['plugin']} ({f['distribution']}): {f['cause']}" for f in failures]
         table = text.table(rows, ("kind", "name", "distribution", "summary"), wrap_last=True)
-        lines += [
-            f"A plugin has the name {e.component.name!r}; the built-in {e.kind} is {e.full_name!r}."
-            for e in registry.displaced
-        ]
-        lines += ["All checks passed."] * (check and not failures)
+        lines += registry.clash_notes(registry.entries)
+        if check and not failures:
+            lines.append("All checks passed.")
         return "\n\n".join([table, *(text.wrapped(line, "  ") for line in lines)])
 
     call.result({"components": components, "failures": failures}, as_text)
@@ -64,32 +62,26 @@ def _about(entry: "Entry") -> dict[str, Any]:
 
 
 def _named(registry: "Registry", name: str) -> list["Entry"]:
-    entries = registry.named(name) or [e for e in registry.entries if e.distribution == name]
+    entries = registry.named(name) or [e for e in registry.installed if e.distribution == name]
     if not entries:
         names = {entry.component.name for entry in registry.entries}
         raise InputError(
-            f"there is no component {name!r}. {suggest(name, names)}{registry.excuses}"
+            f"there is no component {name!r}. {suggest(name, names)}{registry.load_failures}"
         )
     return entries
 
 
 def _described(registry: "Registry", name: str) -> list[dict[str, Any]]:
     from gpurun.experiment.schema import describe_options
-    from gpurun.experiment.settings import BUILT_IN
 
-    core = [
-        {
-            "kind": kind,
-            "name": name,
-            "distribution": "gpurun-torch",
-            "summary": "",
-            "options": describe_options(choices[name]),
-        }
-        for kind, choices in BUILT_IN.items()
-        if name in choices
-    ]
-    entries = registry.named(name) if core else _named(registry, name)
-    return core + [_about(e) | {"options": describe_options(e.component.options)} for e in entries]
+    entries = _named(registry, name)
+    return [_about(e) | {"options": describe_options(e.component.options)} for e in entries]
+
+
+def _default(option: dict[str, Any]) -> str:
+    if option["required"]:
+        return "required"
+    return "-" if option["default"] is None else text.value(option["default"])
 
 
 def _options_text(described: dict[str, Any]) -> str:
@@ -98,11 +90,7 @@ def _options_text(described: dict[str, Any]) -> str:
         (
             o["name"],
             "choice" if " | " in o["type"] else o["type"],
-            "required"
-            if o["required"]
-            else "-"
-            if o["default"] is None
-            else text.value(o["default"]),
+            _default(o),
             f"{o['description']} {o['type'] if ' | ' in o['type'] else ''}",
         )
         for o in described["options"]

@@ -23,13 +23,14 @@ def command(
 
     if bool(inputs) == bool(values):
         raise InputError("give either INPUT files or --values, such as --values 1,0")
-    folder, host = catalog.find_run(call.runs_dir, run), call.host()
-    host.import_torch()
-    from gpurun import inference
+    folder, context = catalog.find_run(call.runs_dir, run), call.context()
+    context.import_torch()
+    from gpurun.inference.predict import predict
+    from gpurun.inference.trained import open_trained
 
     cells = [[cell.strip() for cell in next(csv.reader([row]), [])] for row in values]
-    trained = inference.open_trained(folder, host)
-    results = inference.predict(trained, inputs or cells, host.observer.warn)
+    trained = open_trained(folder, context)
+    results = predict(trained, inputs or cells, context.observer.warn)
 
     def as_text() -> str:
         headers = (

@@ -23,21 +23,21 @@ def command(
     run trains on.
     """
     from gpurun.contract.errors import InputError
-    from gpurun.runner import single
+    from gpurun.runner import launch
     from gpurun.store import catalog
     from gpurun.store.folder import RunFolder
     from gpurun.views import runs
 
-    folder, host = catalog.find(call.runs_dir, run), call.host(quiet)
+    folder, context = catalog.find(call.runs_dir, run), call.context(quiet)
     if catalog.is_sweep(folder):
         from gpurun.cli.sweep import show_outcome
-        from gpurun.studies.sweep import conductor
+        from gpurun.studies.sweep import runner
 
         if assignments:
             raise InputError("a sweep's settings cannot change midway. Start a new sweep.")
-        show_outcome(call, conductor.resume(folder, device, jobs, host), as_csv=False)
+        show_outcome(call, runner.resume(folder, device, jobs, context), as_csv=False)
         return
     if jobs:
         raise InputError(f"--jobs is for sweeps, and {folder.name} is one run")
-    record = single.resume(RunFolder(folder), common.overrides(assignments, device), host)
-    call.result(record, lambda: runs.summary(record))
+    record = launch.resume(RunFolder(folder), common.overrides(assignments, device), context)
+    call.result(record.as_json(), lambda: runs.summary(record))

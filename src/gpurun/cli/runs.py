@@ -1,5 +1,4 @@
 import fnmatch
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +6,10 @@ import click
 
 from gpurun.cli import common
 from gpurun.contract.errors import InputError, suggest
+from gpurun.store.records import RunRecord, SweepRecord
 from gpurun.views import text
+
+Listed = RunRecord | SweepRecord
 
 STATUSES = ("running", "finished", "interrupted", "failed")
 
@@ -41,7 +43,8 @@ def command(
     if trials:
         unfolded = []
         for record in records:
-            found = catalog.listing(Path(record["path"])) if "kind" in record else ([record], [])
+            is_sweep = isinstance(record, SweepRecord)
+            found = catalog.listing(Path(record.path)) if is_sweep else ([record], [])
             unfolded += found[0]
             problems += found[1]
         records = unfolded
@@ -55,27 +58,31 @@ def command(
     records = [
         record
         for record in records
-        if (not name or fnmatch.fnmatchcase(record["name"], name))
-        and status in (None, record["status"])
+        if (not name or fnmatch.fnmatchcase(record.name, name))
+        and status in (None, record.status)
         and all(_fields(record).get(key) == value for key, value in wanted.items())
     ]
     records = _sorted(records, sort, reverse)[:limit]
     if not records:
         common.say(f"No runs to list in {call.runs_dir}.")
-    call.result(records, lambda: _csv(records) if as_csv else runs.listing(records, sort))
+    as_json = [record.as_json() for record in records] if call.as_json else None
+    call.result(as_json, lambda: _csv(records) if as_csv else runs.listing(records, sort))
 
 
-def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
+def _fields(record: Listed) -> dict[str, Any]:
     from gpurun.experiment.source import flatten
 
-    about = {key: record.get(key) for key in ("id", "name", "created", "status", "engine", "steps")}
-    about["seconds"] = record["seconds"]["total"]
-    if "kind" in record:
+    about = {
+        key: getattr(record, key, None)
+        for key in ("id", "name", "created", "status", "engine", "steps")
+    }
+    about["seconds"] = record.seconds.total
+    if isinstance(record, SweepRecord):
         return about
-    return about | dict(record["metrics"]) | flatten(record["experiment"]) | about
+    return about | dict(record.metrics) | flatten(record.experiment) | about
 
 
-def _sorted(records: list[dict[str, Any]], key: str | None, reverse: bool) -> list[dict[str, Any]]:
+def _sorted(records: list[Listed], key: str | None, reverse: bool) -> list[Listed]:
     """Runs that lack the key come last either way."""
     if not key:
         return records[::-1] if reverse else records
@@ -89,7 +96,7 @@ def _sorted(records: list[dict[str, Any]], key: str | None, reverse: bool) -> li
     return [record for _, record in present] + [r for value, r in valued if value is None]
 
 
-def _csv(records: list[dict[str, Any]]) -> str:
+def _csv(records: list[Listed]) -> str:
     rows = [_fields(record) for record in records]
     headers = list(dict.fromkeys(key for row in rows for key in row))
     return text.as_csv([[row.get(key) for key in headers] for row in rows], headers)

@@ -13,17 +13,21 @@ def command(call: common.Call, run: str, as_csv: bool) -> None:
     """
     from gpurun.store import catalog
     from gpurun.store.folder import RunFolder
+    from gpurun.store.records import SweepRecord
     from gpurun.views import runs, sweeps
 
     folder = catalog.find(call.runs_dir, run)
     record = catalog.read(folder)
-    if "kind" in record:
-        call.result(record, lambda: sweeps.trials_csv(record) if as_csv else sweeps.summary(record))
+    if isinstance(record, SweepRecord):
+        call.result(
+            record.as_json(),
+            lambda: sweeps.trials_csv(record) if as_csv else sweeps.summary(record),
+        )
     elif as_csv:
         if not (history := RunFolder(folder).history()):
-            raise InputError(f"{record['id']} has logged nothing yet")
-        names = list(dict.fromkeys(name for line in history for name in line["metrics"]))
-        rows = [[e["step"], e["epoch"], *map(e["metrics"].get, names)] for e in history]
-        call.result(history, lambda: text.as_csv(rows, ["step", "epoch", *names]))
+            raise InputError(f"{record.id} has logged nothing yet")
+        names = list(dict.fromkeys(name for line in history for name in line.metrics))
+        rows = [[e.step, e.epoch, *map(e.metrics.get, names)] for e in history]
+        call.result(None, lambda: text.as_csv(rows, ["step", "epoch", *names]))
     else:
-        call.result(record, lambda: runs.details(record))
+        call.result(record.as_json(), lambda: runs.details(record))

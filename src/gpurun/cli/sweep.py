@@ -1,10 +1,15 @@
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from gpurun.cli import common
 from gpurun.contract.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from gpurun.store.records import SweepRecord
+
+_DRY_RUN_FIELDS = ("name", "metric", "direction", "notes", "trials")
 
 
 @common.command
@@ -37,7 +42,7 @@ def command(
 ) -> None:
     """Run the experiment in FILE with many settings and seeds, and rank the settings."""
     from gpurun.experiment.source import open_source, parse_alternatives, plain
-    from gpurun.studies.sweep import conductor
+    from gpurun.studies.sweep import runner
     from gpurun.studies.sweep.plan import make_plan
     from gpurun.views import sweeps
 
@@ -47,19 +52,21 @@ def command(
     if len(varied) < len(vary):
         raise InputError("--vary names a key twice. List all its values in one: KEY=A,B,C")
     plan = make_plan(source, varied, plain({"name": executor, "jobs": jobs, "address": address}))
-    record = conductor.start(plan, call.host(quiet), dry_run)
+    record = runner.start(plan, call.context(quiet), dry_run)
     if dry_run:
-        shown = {key: record[key] for key in ("name", "metric", "direction", "notes", "trials")}
+        shown = {key: record.as_json()[key] for key in _DRY_RUN_FIELDS}
         call.result(shown, lambda: sweeps.trials_csv(record) if as_csv else sweeps.listed(record))
     else:
         show_outcome(call, record, as_csv)
 
 
-def show_outcome(call: common.Call, record: dict[str, Any], as_csv: bool) -> None:
+def show_outcome(call: common.Call, record: "SweepRecord", as_csv: bool) -> None:
     from gpurun.views import sweeps
 
-    call.result(record, lambda: sweeps.trials_csv(record) if as_csv else sweeps.summary(record))
-    if record["status"] == "failed":
+    call.result(
+        record.as_json(), lambda: sweeps.trials_csv(record) if as_csv else sweeps.summary(record)
+    )
+    if record.status == "failed":
         raise RunError("every trial failed")
-    if record["status"] == "interrupted":
-        raise RunError(f"some trials were stopped. To go on: gpurun resume {record['id']}")
+    if record.status == "interrupted":
+        raise RunError(f"some trials were stopped. To go on: gpurun resume {record.id}")

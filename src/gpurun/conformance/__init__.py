@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 
-from gpurun.conformance import models, others
+from gpurun.conformance import models, others, training_parts
 from gpurun.conformance.building import GENERATORS, Unbuilt, built, checked_options
 from gpurun.contract.component import Component, load_callable
-from gpurun.experiment.settings import LOSSES
+from gpurun.experiment.registry import discover
+from gpurun.experiment.source import Source
+
+# Those whose build gets more than its options.
+_TAKES_AN_ARGUMENT = ("model", "dataset", "loss", "metric", "optimizer", "scheduler")
 
 
 def faults(
@@ -18,26 +22,42 @@ def faults(
     component: Component,
     options: Mapping[str, Any] | None,
     sample: models.Sample | None = None,
+    experiment: Source | None = None,
 ) -> list[str]:
-    """With `options` None, what cannot be built from its defaults is not a fault."""
+    """With `options` None, what cannot be built from its defaults is not a fault.
+
+    Nor is a tracker or a callback started then, since it may post to a service.
+    """
     found: list[str] = []
     with GENERATORS.preserved(), torch.enable_grad():
         try:
             found.extend(_declaration(kind, component))
-            build = partial(built, kind, component, checked_options(component, options or {}))
-            if kind == "model":
-                found.extend(models.faults(build, component, sample))
-            elif kind == "dataset":
-                found.extend(others.dataset_faults(build))
-            elif kind == "backend":
-                found.extend(others.backend_faults(build(), component.name))
-            elif kind == "tracker":
-                tracker = build()
-                # It may post to a service, so only its author's test starts it.
-                if options is not None:
-                    others.track_a_run(tracker)
-            else:
-                found.extend(others.executor_faults(build()))
+            checked = checked_options(component, options or {})
+            build = partial(built, kind, component, checked)
+            match kind:
+                case "model":
+                    found.extend(models.faults(build, component, sample))
+                case "dataset":
+                    found.extend(others.dataset_faults(build))
+                case "loss":
+                    found.extend(training_parts.loss_faults(build, sample))
+                case "metric":
+                    found.extend(training_parts.metric_faults(build, component, sample))
+                case "optimizer":
+                    found.extend(training_parts.optimizer_faults(build))
+                case "scheduler":
+                    found.extend(training_parts.scheduler_faults(build))
+                case "backend":
+                    found.extend(others.backend_faults(build(), component.name))
+                case "executor":
+                    found.extend(others.executor_faults(build()))
+                case _ if options is None:
+                    build()
+                case "tracker":
+                    others.track_a_run(build())
+                case "callback":
+                    build()
+                    found.extend(training_parts.callback_faults(component, checked, experiment))
         except Unbuilt as reason:
             if options is not None:
                 found.append(f"it could not be built: {reason}")
@@ -49,14 +69,15 @@ def faults(
 def _declaration(kind: str, component: Component) -> Iterator[str]:
     for field in ("build", "objective", "read", "prefetch"):
         if target := getattr(component, field):
-            count = 1 if field == "build" and kind not in ("model", "dataset") else 2
+            count = 1 if field == "build" and kind not in _TAKES_AN_ARGUMENT else 2
             signature = inspect.signature(load_callable(target))
             try:
                 signature.bind(*range(count))
             except TypeError:
                 yield f"its {field} cannot be called with {count} positional arguments"
-    if component.loss not in (None, *LOSSES):
-        yield f"its loss {component.loss!r} is none of {', '.join(LOSSES)}"
+    if component.loss and not discover().named(component.loss, "loss"):
+        known = (entry.component.name for entry in discover().of_kind("loss"))
+        yield f"its loss {component.loss!r} is none of {', '.join(known)}"
     if component.options.model_config.get("extra") != "forbid":
         yield "its options accept unknown keys, so a misspelt one would go unnoticed"
     component.options.model_json_schema()

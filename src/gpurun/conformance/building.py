@@ -1,26 +1,29 @@
 """A component's options and its build, under a known seed."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from gpurun.contract.backend import Backend
+from gpurun.contract.callback import Callback
 from gpurun.contract.component import Component, load_callable
 from gpurun.contract.data import Data
 from gpurun.contract.errors import Error
 from gpurun.contract.executor import Executor
 from gpurun.contract.tracker import Tracker
 from gpurun.experiment.checking import Checker
-from gpurun.experiment.experiment import dump
+from gpurun.experiment.parts import dump
 from gpurun.experiment.source import open_source
 from gpurun.training.randomness import Generators
 
-_MADE = {
+_MADE: dict[str, Any] = {
     "model": nn.Module,
     "dataset": Data,
+    "optimizer": torch.optim.Optimizer,
+    "callback": Callback,
     "backend": Backend,
     "tracker": Tracker,
     "executor": Executor,
@@ -51,8 +54,8 @@ def built(kind: str, component: Component, *arguments: Any, seed: int = 1) -> An
         made = load_callable(component.build)(*arguments)
     except (Error, FileNotFoundError) as error:
         raise Unbuilt(error) from error
-    if not isinstance(made, _MADE[kind]):
-        raise TypeError(f"its build returned {made!r:.60}, not a {_MADE[kind].__name__}")
+    if not isinstance(made, wanted := _MADE.get(kind, Callable)):
+        raise TypeError(f"its build returned {made!r:.60}, not a {wanted.__name__}")
     if torch.initial_seed() != seed:
         raise ValueError("its build reseeds torch, which overrides the run's seed")
     return made

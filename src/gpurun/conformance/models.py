@@ -12,9 +12,12 @@ from gpurun.assembly import probe
 from gpurun.conformance.building import GENERATORS, Unbuilt
 from gpurun.contract.component import Component, load_callable
 from gpurun.contract.data import DataInfo
+from gpurun.experiment.parts import Part
+from gpurun.experiment.registry import discover
 from gpurun.store.tensors import sha256
 from gpurun.training.batches import leaves, mapped
-from gpurun.training.objective import DEFAULT_LOSSES, Loss, Objective
+from gpurun.training.losses import DEFAULT_LOSSES
+from gpurun.training.objective import Objective
 
 Sample = tuple[DataInfo, Any]
 
@@ -37,11 +40,12 @@ def faults(build: Any, component: Component, given: Sample | None) -> Iterator[s
     ]
     own = load_callable(component.objective) if component.objective else None
     errors: list[Exception] = []
-    tried = 0
+    tried, registry = 0, discover()
     for info, batch in [given] if given else usual:
-        loss = None if own else Loss(name=component.loss or DEFAULT_LOSSES[info.task])
-        objective = Objective(task=info.task, loss=loss, function=own)
         try:
+            name = component.loss or DEFAULT_LOSSES[info.task]
+            loss = None if own else Part.with_defaults(registry, "loss", name).build(info)
+            objective = Objective(task=info.task, loss=loss, function=own)
             model = build(info)
             output = probe.try_batch(model, objective, mapped(torch.clone, batch)).output
         except Exception as error:

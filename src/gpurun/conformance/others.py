@@ -11,9 +11,9 @@ from gpurun.assembly import description, loading
 from gpurun.contract.backend import Activation, Backend, Finding, Memory
 from gpurun.contract.executor import Executor
 from gpurun.contract.tracker import Tracker
-from gpurun.host import data_context
-from gpurun.training.batches import leaves, parts
-from gpurun.training.placement import Placement
+from gpurun.devices.active import ActiveDevice
+from gpurun.process.context import data_context
+from gpurun.training.batches import leaves, split_batch
 from gpurun.training.randomness import Generators
 
 
@@ -25,7 +25,7 @@ def dataset_faults(build: Any) -> Iterator[str]:
         yield "one seed gives two sets of rows: draw from context.seed"
     info = description.describe(data, splits, None)
     for name, split in splits.items():
-        inputs, target = parts(split.take(split.rows[:256]))
+        inputs, target = split_batch(split.take(split.rows[:256]))
         shape = tuple(leaves(inputs)[0].shape[1:])
         if shape != info.input_shape and not data.collate:
             yield f"its {name} rows have shape {shape}, and its train rows {info.input_shape}"
@@ -50,15 +50,15 @@ def backend_faults(backend: Backend, name: str) -> Iterator[str]:
         if not device.available and not device.reason:
             yield f"{device.id} is unavailable, and gives no reason"
     for device in [device for device in devices if device.available][:1]:
-        placement = Placement(name, backend, device)
-        generators = Generators(placement)
+        active = ActiveDevice(name, backend, device)
+        generators = Generators(active)
         with backend.activate(device, Activation()), generators.preserved():
             draws = []
             for _ in range(2):
                 generators.seed(1)
                 with generators.preserved():
-                    draws.append(torch.rand(8, device=placement.torch_device).tolist())
-                draws.append(torch.rand(8, device=placement.torch_device).tolist())
+                    draws.append(torch.rand(8, device=active.torch_device).tolist())
+                draws.append(torch.rand(8, device=active.torch_device).tolist())
             if draws != draws[:1] * 4:
                 yield f"seed and the generator's state do not repeat the draws on {device.id}"
             backend.synchronize(device)
@@ -74,6 +74,8 @@ def track_a_run(tracker: Tracker) -> None:
         record["experiment"] = {"seed": 0, "model": {"name": "mlp"}, "dataset": {"name": "xor"}}
         tracker.start(record)
         tracker.log(1, metrics := {"train_loss": 0.5})
+        tracker.log_text(1, "sample", "some words")
+        tracker.log_images(1, "samples", torch.zeros((2, 3, 4, 4), dtype=torch.uint8))
         tracker.finish(record | {"status": "finished", "epochs": 1, "steps": 1, "metrics": metrics})
 
 

@@ -1,7 +1,7 @@
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
@@ -27,7 +27,7 @@ class Options(pydantic.BaseModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Component:
-    """A named model, data set, backend, tracker or executor.
+    """A named part that a plugin offers, such as a model, a loss or a callback.
 
     Each function is a callable, or a "module:attribute" string that is imported only when used.
     """
@@ -39,11 +39,13 @@ class Component:
     objective: Lazy | None = None
     """A model's own `objective(model, batch)`."""
     loss: str | None = None
-    """The built-in loss that suits a model's outputs, where the task's default does not."""
+    """The loss that suits a model's outputs, where the task's default does not."""
     read: Lazy | None = None
     """A data set's `read(state, inputs)`, which turns raw inputs into rows for `predict`."""
     prefetch: Lazy | None = None
     """A data set's `prefetch(options, context)`, which may start reading while torch imports."""
+    direction: Literal["max", "min"] | None = None
+    """Which way a metric is better. Choosing by the metric needs it."""
 
 
 def load_callable(target: Lazy) -> Callable[..., Any]:

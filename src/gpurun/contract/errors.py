@@ -21,6 +21,18 @@ class RunError(Error):
     """The input looked right, and the work failed."""
 
 
+class OutOfMemory(Error):
+    """The work does not fit this machine, which bench and sweep count as a result."""
+
+
+class TooLarge(OutOfMemory, InputError):
+    """Memory ran out, or would, while the run was being built."""
+
+
+class RanOutOfMemory(OutOfMemory, RunError):
+    """Memory ran out during the work."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped the work, which was saved. Not an Error, so `except` loops still stop."""
 

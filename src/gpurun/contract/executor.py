@@ -20,7 +20,7 @@ class Outcome:
     job: Any
     value: Any = None
     error: str | None = None
-    """Why there is no value, such as the worker's death."""
+    """Why there is no value: the worker died, or `work` raised."""
 
 
 class Executor(ABC):

@@ -20,6 +20,26 @@ class Hooks:
         """Components whose `build(options, context: Context)` returns Data."""
 
     @hookspec
+    def gpurun_losses(self) -> Iterable[Component] | None:
+        """Components whose `build(options, data: DataInfo)` returns `loss(output, target)`."""
+
+    @hookspec
+    def gpurun_metrics(self) -> Iterable[Component] | None:
+        """Components whose `build(options, data: DataInfo)` returns `metric(outputs, targets)`."""
+
+    @hookspec
+    def gpurun_optimizers(self) -> Iterable[Component] | None:
+        """Components whose `build(options, parameters)` returns a torch.optim.Optimizer."""
+
+    @hookspec
+    def gpurun_schedulers(self) -> Iterable[Component] | None:
+        """Components whose `build(options, plan)` returns `rate(step, base)`."""
+
+    @hookspec
+    def gpurun_callbacks(self) -> Iterable[Component] | None:
+        """Components whose `build(options)` returns a Callback."""
+
+    @hookspec
     def gpurun_backends(self) -> Iterable[Component] | None:
         """Components whose `build(options)` returns a Backend."""
 

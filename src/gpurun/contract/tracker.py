@@ -1,5 +1,10 @@
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Tracker:
@@ -10,6 +15,12 @@ class Tracker:
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Called for each line of metrics.jsonl."""
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        """Called for each text that a callback logs."""
+
+    def log_images(self, step: int, name: str, images: Tensor) -> None:
+        """Called for each batch that a callback logs, as uint8 (rows, channels, height, width)."""
 
     def finish(self, result: Mapping[str, Any]) -> None:
         """Called with run.json's content when the run finishes, fails or is interrupted."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gpurun.engines.layers import Layer
-from gpurun.training.objective import Loss
+from gpurun.training.losses import Loss
 
 _FEW_ROWS = 16
 _MOST_JOINED_ROWS = 256

@@ -1,13 +1,15 @@
 """The step for stacks of Linear and activation layers, without autograd."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 from gpurun.engines import Declined
-from gpurun.engines.backprop import backpropagate, linear_for
+from gpurun.engines.backprop import Linear, backpropagate, linear_for
 from gpurun.engines.layers import recognise
-from gpurun.training.batches import parts
-from gpurun.training.feed import Feed
+from gpurun.training.batch_source import BatchSource
+from gpurun.training.batches import split_batch
 from gpurun.training.learner import Learner
 from gpurun.training.optimizers import Functional, Sgd
 
@@ -22,26 +24,29 @@ def is_plain_sgd(learner: Learner) -> bool:
 class Dense:
     name = "dense"
 
-    def __init__(self, learner: Learner, feed: Feed) -> None:
-        self.learner, self.feed = learner, feed
+    def __init__(self, learner: Learner, batch_source: BatchSource) -> None:
+        self.learner, self.batch_source = learner, batch_source
         self.notes: list[str] = []
-        self.layers = recognise(learner, feed)
+        self.layers = recognise(learner, batch_source)
         if not isinstance(learner.optimizer, Functional):
             raise Declined("the optimizer is not a built-in one")
         assert learner.objective.built_in
         self.loss = learner.objective.built_in
-        self._linears = [
-            linear_for(layer, learner.parameters, feed.rows(0)) for layer in self.layers
-        ]
         self._gradients = None
         if not is_plain_sgd(learner):
             self._gradients = {n: torch.empty_like(p) for n, p in learner.parameters.items()}
-        self._constant = self.matrices(0) if feed.is_constant else None
+        self._constant = self.matrices(0) if batch_source.is_constant else None
+
+    @cached_property
+    def _linears(self) -> list[Linear]:
+        """At the first step, since they are planned for the threads that the run ends up with."""
+        rows = self.batch_source.rows(0)
+        return [linear_for(layer, self.learner.parameters, rows) for layer in self.layers]
 
     def matrices(self, step: int) -> tuple[Tensor, Tensor]:
         """The step's inputs and target, each with its rows flat."""
-        (batch,) = self.feed.batches(step)
-        inputs, target = parts(batch.data)
+        (batch,) = self.batch_source.batches(step)
+        inputs, target = split_batch(batch.data)
         labels = self.learner.objective.task == "classification"
         target = target.to(torch.int64 if labels else inputs.dtype)
         return inputs.reshape(batch.rows, -1), target.reshape(batch.rows, -1)

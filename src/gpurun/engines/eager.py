@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.contract.errors import InputError
+from gpurun.training.batch_source import BatchSource
 from gpurun.training.batches import Batch
-from gpurun.training.feed import Feed
 from gpurun.training.learner import Learner
 
 Scalars = dict[str, Tensor]
+Phase = Callable[[str], AbstractContextManager[object]]
+"""Entered round each part of a step, by its name."""
 
 
 class _Scorer(nn.Module):
@@ -29,24 +31,24 @@ class _Scorer(nn.Module):
 class Eager:
     name = "eager"
 
-    def __init__(self, learner: Learner, feed: Feed) -> None:
-        self.learner, self.feed = learner, feed
+    def __init__(
+        self, learner: Learner, batch_source: BatchSource, phase: Phase = nullcontext
+    ) -> None:
+        self.learner, self.batch_source, self.phase = learner, batch_source, phase
         self.notes: list[str] = []
-        self.phase: Callable[[str], AbstractContextManager[object]] = nullcontext
-        """Wraps each part of a step; the profiler replaces it."""
         self._score: Any = _Scorer(learner)
-        if feed.ranks.size > 1 and learner.parameters:
+        if batch_source.ranks.size > 1 and learner.parameters:
             self._score = nn.parallel.DistributedDataParallel(
                 self._score, find_unused_parameters=True
             )
 
     def step(self, step: int) -> Scalars:
         with self.phase("data"):
-            batches = self.feed.batches(step)
+            batches = self.batch_source.batches(step)
         return self.train_on(batches)
 
     def train_on(self, batches: list[Batch]) -> Scalars:
-        learner, ranks = self.learner, self.feed.ranks.size
+        learner, ranks = self.learner, self.batch_source.ranks.size
         learner.forget_gradients()
         totals: Scalars = {}
         for batch, share in zip(batches, self._shares(batches), strict=True):
@@ -76,11 +78,13 @@ class Eager:
 
     def _shares(self, batches: list[Batch]) -> list[Tensor] | list[None]:
         """Each batch's part in the step's mean, over all batches and ranks."""
-        if len(batches) == 1 and self.feed.ranks.size == 1:
+        if len(batches) == 1 and self.batch_source.ranks.size == 1:
             return [None]
-        zero = torch.zeros((), dtype=self.feed.preprocessor.dtype, device=self.feed.device)
+        zero = torch.zeros(
+            (), dtype=self.batch_source.preprocessor.dtype, device=self.batch_source.device
+        )
         counts = torch.stack([zero + self.learner.objective.count(batch) for batch in batches])
-        return list(counts / self.feed.ranks.sum(counts.sum()))
+        return list(counts / self.batch_source.ranks.sum(counts.sum()))
 
 
 class Compiled(Eager):
@@ -88,6 +92,6 @@ class Compiled(Eager):
 
     name = "compile"
 
-    def __init__(self, learner: Learner, feed: Feed) -> None:
-        super().__init__(learner, feed)
+    def __init__(self, learner: Learner, batch_source: BatchSource) -> None:
+        super().__init__(learner, batch_source)
         self._score = torch.compile(self._score)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpurun.devices.active import ActiveDevice
 from gpurun.engines import Declined
 from gpurun.engines.eager import Eager, Scalars
+from gpurun.training.batch_source import BatchSource
 from gpurun.training.batches import Batch, leaves, mapped
-from gpurun.training.feed import Feed
 from gpurun.training.learner import Learner
 from gpurun.training.optimizers import Functional
-from gpurun.training.placement import Placement
 from gpurun.training.randomness import Generators
 
 WARM_UP_STEPS = 3
@@ -27,7 +27,7 @@ class _Saved:
 
     def __init__(self, learner: Learner, generators: Generators) -> None:
         # An expanded buffer cannot be written to, by a step or by a rewind.
-        tensors = learner.state()[0].items()
+        tensors = learner.tensors().items()
         self.live = {key: t for key, t in tensors if t.is_contiguous() or 0 not in t.stride()}
         self.copies = _copies(self.live)
         self._generators, self._random = generators, generators.state()
@@ -39,31 +39,31 @@ class _Saved:
 
 
 class Graph:
-    def __init__(self, learner: Learner, feed: Feed, placement: Placement) -> None:
+    def __init__(self, learner: Learner, batch_source: BatchSource, device: ActiveDevice) -> None:
         optimizer = learner.optimizer
         if not isinstance(optimizer, Functional) or not optimizer.fused:
             raise Declined("the optimizer is not a fused built-in one")
-        if learner.schedule.cycles_momentum:
+        if learner.schedule and learner.schedule.momentum:
             raise Declined(
                 "a graph would freeze the momentum: set scheduler.cycle_momentum = false"
             )
         if "begun" in optimizer.slots:
             raise Declined("SGD with dampening decides on the host")
-        if feed.ranks.size > 1:
+        if batch_source.ranks.size > 1:
             raise Declined("the run has several ranks")
-        if learner.schedule.options and learner.precision == "fp64":
+        if learner.schedule and learner.precision == "fp64":
             raise Declined("a graph reads a scheduled rate as fp32")
-        free = placement.memory().free_bytes
-        if free is not None and free < 4 * sum(t.nbytes for t in learner.state()[0].values()):
+        free = device.memory().free_bytes
+        if free is not None and free < 4 * sum(t.nbytes for t in learner.tensors().values()):
             raise Declined("checking its replays would take more memory than is free")
         self.name = "graph"
         self.notes: list[str] = []
-        self._learner, self._feed, self._placement = learner, feed, placement
-        self._eager, self._optimizer = Eager(learner, feed), optimizer
+        self._learner, self._batch_source, self._device = learner, batch_source, device
+        self._eager, self._optimizer = Eager(learner, batch_source), optimizer
         self._lr = optimizer.lr
         self._rate = torch.full((), self._lr, dtype=torch.float32, device=learner.device)
-        optimizer.lr_on_device = self._rate if learner.schedule.options else None
-        self._fixed = [Batch(mapped(torch.clone, b.data), b.rows) for b in feed.batches(0)]
+        optimizer.lr_on_device = self._rate if learner.schedule else None
+        self._fixed = [Batch(mapped(torch.clone, b.data), b.rows) for b in batch_source.batches(0)]
         self._inputs = leaves(self._fixed)
         self._full_steps = 0
         self._outputs: Scalars = {}
@@ -74,7 +74,11 @@ class Graph:
             self._lr = self._optimizer.lr
             self._rate.fill_(self._lr)
         replays = self._replay is not None and self._is_trusted
-        batches = self._fixed if replays and self._feed.is_constant else self._feed.batches(step)
+        batches = (
+            self._fixed
+            if replays and self._batch_source.is_constant
+            else self._batch_source.batches(step)
+        )
         if self.name == "eager":
             return self._eager.train_on(batches)
         if not self._load(batches):
@@ -112,7 +116,7 @@ class Graph:
         """
         saved = None
         try:
-            saved = _Saved(self._learner, Generators(self._placement))
+            saved = _Saved(self._learner, Generators(self._device))
             return attempt(batches, saved)
         except Exception as error:
             failure = (str(error) or repr(error)).splitlines()[0]
@@ -136,12 +140,12 @@ class Graph:
         return self._train_on_copies(batches)
 
     def _warm_up(self, batches: list[Batch], saved: _Saved) -> Scalars:
-        self._placement.backend.rehearse(self._run_fixed)
+        self._device.backend.rehearse(self._run_fixed)
         return _copies(self._outputs)
 
     def _checked_replay(self, batches: list[Batch], saved: _Saved) -> Scalars:
         if self._replay is None:
-            self._replay = self._placement.backend.capture(self._run_fixed)
+            self._replay = self._device.backend.capture(self._run_fixed)
             saved.rewind()
         self._replay()
         live, before = saved.live, saved.copies

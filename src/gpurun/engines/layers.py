@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from gpurun.engines import Declined
 from gpurun.engines.static import check_static
-from gpurun.training.batches import parts
-from gpurun.training.feed import Feed
+from gpurun.training.batch_source import BatchSource
+from gpurun.training.batches import split_batch
 from gpurun.training.learner import Learner
 
 aten = torch.ops.aten
@@ -113,7 +113,7 @@ class _Recorder(TorchFunctionMode):
         raise Declined(f"the model uses {name.strip('_')}, not only Linear layers and activations")
 
 
-def recognise(learner: Learner, feed: Feed) -> list[Layer]:
+def recognise(learner: Learner, batch_source: BatchSource) -> list[Layer]:
     """The model's layers, if the whole step can be written without autograd."""
     loss = learner.objective.built_in
     if loss is None:
@@ -122,11 +122,11 @@ def recognise(learner: Learner, feed: Feed) -> list[Layer]:
         raise Declined("the loss has class weights or an ignored label")
     if learner.precision in ("bf16", "fp16"):
         raise Declined(f"the precision is {learner.precision}")
-    if feed.ranks.size > 1:
+    if batch_source.ranks.size > 1:
         raise Declined("the run has several ranks")
     check_static(learner.model)
-    batches = feed.batches(0)
-    inputs = parts(batches[0].data)[0]
+    batches = batch_source.batches(0)
+    inputs = split_batch(batches[0].data)[0]
     if len(batches) > 1:
         raise Declined("train.accumulate is above 1")
     if not isinstance(inputs, Tensor) or not inputs.is_floating_point():

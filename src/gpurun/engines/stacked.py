@@ -14,8 +14,7 @@ from gpurun.contract.errors import RunError
 from gpurun.engines import Declined
 from gpurun.engines.backprop import Linear, backpropagate
 from gpurun.engines.dense import Dense, is_plain_sgd
-from gpurun.experiment.settings import Plateau
-from gpurun.training.feed import Feed
+from gpurun.training.batch_source import BatchSource
 from gpurun.training.learner import Learner
 from gpurun.training.optimizers import Functional
 from gpurun.training.splits import TensorSplit
@@ -26,12 +25,14 @@ class Stacked:
 
     name = "stacked"
 
-    def __init__(self, learner: Learner, feed: Feed) -> None:
-        self.dense = Dense(learner, feed)
+    def __init__(self, learner: Learner, batch_source: BatchSource) -> None:
+        self.dense = Dense(learner, batch_source)
         self.notes: list[str] = []
-        if learner.clip_norm or isinstance(learner.schedule.options, Plateau):
-            raise Declined("train.clip_norm and the plateau scheduler act on each seed apart")
-        if not isinstance(feed.split, TensorSplit):
+        if learner.clip_norm:
+            raise Declined("train.clip_norm acts on each seed apart")
+        if learner.schedule and not learner.schedule.is_same_for_all_seeds:
+            raise Declined("the scheduler may act on each seed apart")
+        if not isinstance(batch_source.split, TensorSplit):
             raise Declined("the data is streamed")
         self.stack: _Stack | None = None
         self.index = 0
@@ -53,7 +54,7 @@ def join(members: Sequence[Stacked]) -> None:
 def shapes(member: Stacked) -> object:
     dense = member.dense
     sizes = [p.shape for p in dense.learner.parameters.values()]
-    return len(dense.feed.split), repr(sizes), repr(dense.layers)
+    return len(dense.batch_source.split), repr(sizes), repr(dense.layers)
 
 
 class _Stack:
@@ -79,7 +80,7 @@ class _Stack:
         self._gradients = None
         if not is_plain_sgd(first.learner):
             self._gradients = {name: torch.empty_like(w) for name, w in weights.items()}
-        self._constant = self._matrices(0) if first.feed.is_constant else None
+        self._constant = self._matrices(0) if first.batch_source.is_constant else None
         self._step: int | None = -1
         self._losses: Sequence[Tensor | float] = ()
 
@@ -92,7 +93,8 @@ class _Stack:
             if self._step is None:
                 raise RunError("the shared step failed in another seed's turn")
             self._step, optimizer = None, self._optimizer
-            optimizer.follow(asking.schedule, step)
+            if asking.schedule:
+                optimizer.follow(asking.schedule, step)
             inputs, target = self._constant or self._matrices(step)
             loss = self._members[0].loss
             losses = backpropagate(

@@ -11,17 +11,19 @@ import pydantic
 
 from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError, suggest
-from gpurun.experiment import settings
+from gpurun.experiment import core_parts, settings
 from gpurun.experiment.source import Source, Table, check_path
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 
 _HOMES = {
-    **dict.fromkeys(settings.CrossEntropy.model_fields, 'train.loss = {name = "...", ...}'),
+    **dict.fromkeys(core_parts.CrossEntropy.model_fields, 'train.loss = {name = "...", ...}'),
     **dict.fromkeys(("lr", "learning_rate", "momentum"), "[optimizer]"),
     **dict.fromkeys(settings.Train.model_fields, "[train]"),
     **dict.fromkeys(settings.Preprocess.model_fields, "[preprocess]"),
-    **dict.fromkeys(("seed", "deterministic", "start_from", "trackers"), "the file's first lines"),
+    **dict.fromkeys(
+        ("seed", "deterministic", "start_from", "trackers", "callbacks"), "the file's first lines"
+    ),
 }
 
 

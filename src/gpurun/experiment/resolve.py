@@ -8,12 +8,15 @@ from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment import settings
 from gpurun.experiment.checking import Checker
-from gpurun.experiment.experiment import BuiltIn, Code, Experiment, Metric, Plugged, dump
+from gpurun.experiment.experiment import Experiment
+from gpurun.experiment.parts import Code, Part, dump
+from gpurun.experiment.registry import Registry
 from gpurun.experiment.source import Source, Table
-from gpurun.registry import Registry
+from gpurun.experiment.usercode import Loader
 
 _TABLES = ("model", "dataset", "preprocess", "device", "train", "optimizer", "scheduler", "sweep")
-_MAY_BE_CODE = ("model", "dataset", "loss", "metric", "optimizer", "objective")
+_LISTS = ("trackers", "callbacks")
+MAY_BE_CODE = ("model", "dataset", "loss", "metric", "optimizer", "objective", "callback")
 _PATH_ARGUMENT = re.compile(r"(.*_)?(path|root|file|folder|dir)")
 
 
@@ -21,31 +24,29 @@ def resolve(source: Source, registry: Registry) -> Experiment:
     return _Resolver(source, registry).experiment()
 
 
-def resolve_executor(table: Table, registry: Registry) -> Plugged:
+def resolve_executor(table: Table, registry: Registry) -> Part:
     resolver = _Resolver(Source("the sweep", str(Path.cwd()), {}), registry)
     choice = resolver.named("executor", "executor", table)
     resolver.finish()
-    assert isinstance(choice, Plugged)
+    assert choice
     return choice
 
 
 class _Resolver(Checker):
     def __init__(self, source: Source, registry: Registry) -> None:
         super().__init__(source)
-        self.registry = registry
+        self.registry, self.loader = registry, Loader()
 
     def experiment(self) -> Experiment:
         document = self.source.merged()
-        tables = {key: document.pop(key) for key in (*_TABLES, "trackers") if key in document}
-        top = self.options("", settings.Top, document, (*_TABLES, "trackers"))
+        tables = {key: document.pop(key) for key in (*_TABLES, *_LISTS) if key in document}
+        top = self.options("", settings.Top, document, (*_TABLES, *_LISTS))
         parts: dict[str, Any] = {
             "model": self.required("model", tables),
             "dataset": self.required("dataset", tables),
             "preprocess": self.preprocess(self.table("preprocess", tables.get("preprocess", {}))),
-            "trackers": tuple(
-                self.named("trackers", "tracker", item)
-                for item in self.items("trackers", tables.get("trackers", []))
-            ),
+            "trackers": self.listed("trackers", "tracker", tables.get("trackers")),
+            "callbacks": self.listed("callbacks", "callback", tables.get("callbacks")),
             **self.device(tables.get("device", {})),
             **self.training(tables),
         }
@@ -58,20 +59,22 @@ class _Resolver(Checker):
             seed=top.seed,
             deterministic=top.deterministic,
             start_from=start_from,
+            loader=self.loader,
             **parts,
         )
 
-    def required(self, key: str, tables: Table) -> BuiltIn | Code | None:
+    def required(self, key: str, tables: Table) -> Part | None:
         if key in tables:
             return self.named(key, key, tables[key])
         self.add(key, f'is required: add [{key}] with name = "...". `gpurun plugins` lists them.')
         return None
 
-    def items(self, key: str, value: Any) -> list[Any]:
-        if isinstance(value, list | str):
-            return value if isinstance(value, list) else [value]
-        self.add(key, f"should be a list of names, not {value!r:.60}")
-        return []
+    def listed(self, key: str, kind: str, value: Any) -> tuple[Part | None, ...]:
+        if not isinstance(value, list | str | None):
+            self.add(key, f"should be a list of names, not {value!r:.60}")
+            return ()
+        items = [value] if isinstance(value, str) else value or ()
+        return tuple(self.named(key, kind, item) for item in items)
 
     def start_from(self, text: str) -> str:
         """A path where it is one; otherwise a run's id, which the runner looks up."""
@@ -109,29 +112,17 @@ class _Resolver(Checker):
         named = {key: table.pop(key, None) for key in ("loss", "objective", "metrics")}
         if named["loss"] is not None and named["objective"] is not None:
             self.add("train.loss", "train.objective replaces the loss: give only one of them")
-        metrics = self.items("train.metrics", [] if named["metrics"] is None else named["metrics"])
         return {
             "trains": "train" in tables,
             "train": self.options("train", settings.Train, table, named),
             "loss": self.named("train.loss", "loss", named["loss"]),
             "objective": self.named("train.objective", "objective", named["objective"]),
-            "metrics": tuple(self.metric(item) for item in metrics),
+            "metrics": self.listed("train.metrics", "metric", named["metrics"]),
             "optimizer": self.named("optimizer", "optimizer", tables.get("optimizer", {}), "adam"),
             "scheduler": self.named("scheduler", "scheduler", tables.get("scheduler")),
         }
 
-    def metric(self, item: Any) -> Metric | None:
-        direction = None
-        if isinstance(item, dict) and ":" in str(item.get("name")):
-            direction = item.pop("direction", None)
-            if direction not in (None, "max", "min"):
-                self.add("train.metrics.direction", f'should be "max" or "min", not {direction!r}')
-        function = self.named("train.metrics", "metric", item)
-        return Metric(function, direction) if function else None
-
-    def named(
-        self, key: str, kind: str, value: Any, default: str | None = None
-    ) -> BuiltIn | Code | None:
+    def named(self, key: str, kind: str, value: Any, default: str | None = None) -> Part | None:
         """A table whose `name` picks something, and whose other keys are its options."""
         if value is None:
             return None
@@ -145,24 +136,17 @@ class _Resolver(Checker):
                 raise InputError("is required" if name is None else f"{name!r:.60} is not a name")
             for stale in self.left_behind(key, kind, name):
                 table.pop(stale, None)
-            if kind in _MAY_BE_CODE and (":" in name or name.endswith(".py")):
-                return self.code(key, name, table)
-            options = self.options(key, self.options_of(kind, name), table, ("name",))
-            if options is None:
-                return None
-            if kind in settings.BUILT_IN:
-                return BuiltIn(name, options)
-            return Plugged(name, options, self.registry.find(kind, name))
+            if kind in MAY_BE_CODE and (":" in name or name.endswith(".py")):
+                return self.code(key, kind, name, table)
+            if kind == "objective":
+                raise InputError(f'there is no {kind} {name!r}. Name a function: "vae.py:loss".')
+            entry = self.registry.find(kind, name)
+            options = self.options(key, entry.component.options, table, ("name",))
+            return None if options is None else Part(name, entry, options)
         return None
 
     def options_of(self, kind: str, name: str) -> type[Options]:
-        if kind not in settings.BUILT_IN:
-            return self.registry.find(kind, name).component.options
-        choices = settings.BUILT_IN[kind]
-        if name not in choices:
-            way_out = suggest(name, choices) if choices else 'Name a function: "vae.py:loss".'
-            raise InputError(f"there is no {kind} {name!r}. {way_out}")
-        return choices[name]
+        return self.registry.find(kind, name).component.options
 
     def left_behind(self, key: str, kind: str, name: str) -> set[str]:
         """The file's options that belong to a component which an override has replaced."""
@@ -179,18 +163,21 @@ class _Resolver(Checker):
         asked = {override.key.removeprefix(f"{key}.") for override in self.source.overrides}
         return set() if key in asked else old - set(kept) - asked
 
-    def code(self, key: str, name: str, arguments: Table) -> Code:
+    def code(self, key: str, kind: str, name: str, arguments: Table) -> Part:
         place, _, attribute = name.rpartition(":")
         if not place or not all(part.isidentifier() for part in attribute.split(".")):
             raise InputError(f"{name!r} should look like net.py:Net or torch.optim:Adadelta")
         for argument, value in arguments.items():
             if isinstance(value, str) and _PATH_ARGUMENT.fullmatch(argument) and "://" not in value:
                 arguments[argument] = str(self.path(f"{key}.{argument}", value))
-        if place.lower().endswith(".py"):
-            return Code(key, self.code_file(f"{key}.name", place), attribute, arguments)
-        if not all(part.isidentifier() for part in place.split(".")):
+        direction = arguments.pop("direction", None) if kind == "metric" else None
+        if direction not in (None, "max", "min"):
+            self.add(f"{key}.direction", f'should be "max" or "min", not {direction!r}')
+        file = self.code_file(f"{key}.name", place) if place.lower().endswith(".py") else None
+        if not file and not all(part.isidentifier() for part in place.split(".")):
             raise InputError(f"{place!r} is neither a .py file nor the name of a module")
-        return Code(key, place, attribute, arguments)
+        code = Code(key, file or place, attribute, arguments, self.loader)
+        return Part.of_code(kind, code, direction)
 
     def code_file(self, key: str, text: str) -> Path:
         file = self.path(key, text)

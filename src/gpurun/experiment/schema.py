@@ -1,11 +1,13 @@
 """Experiment files as JSON Schema, and options as rows of a table."""
 
-from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from gpurun.contract.component import Options
 from gpurun.experiment import settings
-from gpurun.registry import Registry
+from gpurun.experiment.registry import Registry
+from gpurun.experiment.resolve import MAY_BE_CODE
 
 Schema = dict[str, Any]
 
@@ -45,50 +47,55 @@ def _table(options: type[Options], **more: Schema) -> Schema:
     return schema | {"properties": more | schema.get("properties", {})}
 
 
-def _named(
-    choices: Mapping[str, type[Options]], code: bool = True, needs_name: bool = True
-) -> Schema:
-    name = {"anyOf": [{"enum": list(choices)}, *[_CODE] * code]}
-    cases = [
-        {
-            "if": {"properties": {"name": {"const": choice}}, "required": ["name"]},
-            "then": _table(options, name={}),
-        }
-        for choice, options in choices.items()
-    ]
-    table = {"type": "object", "properties": {"name": name}, "required": ["name"] * needs_name}
+def _named(kind: str, registry: Registry) -> Schema:
+    """A name, or a table with a name and that component's options."""
+    choices = _choices(kind, registry)
+    name: Schema = {"enum": list(choices)}
+    if kind in MAY_BE_CODE:
+        name = {"anyOf": [name, _CODE]}
+    cases = []
+    for choice, options in choices.items():
+        # One plugin's broken options must not cost the others theirs. `plugins --check` says why.
+        with suppress(Exception):
+            is_chosen = {"properties": {"name": {"const": choice}}, "required": ["name"]}
+            cases.append({"if": is_chosen, "then": _table(options, name={})})
+    required = [] if kind == "optimizer" else ["name"]
+    table = {"type": "object", "properties": {"name": name}, "required": required}
     return {"anyOf": [name, table | ({"allOf": cases} if cases else {})]}
 
 
-def experiment_schema(registry: Registry) -> Schema:
-    def plugged(kind: str) -> dict[str, type[Options]]:
-        entries = registry.of_kind(kind)
-        names = [entry.component.name for entry in entries]
-        return {
-            entry.full_name if names.count(name) > 1 else name: entry.component.options
-            for name, entry in zip(names, entries, strict=True)
-        }
+def _choices(kind: str, registry: Registry) -> dict[str, type[Options]]:
+    entries = registry.of_kind(kind)
+    names = [entry.component.name for entry in entries]
+    return {
+        entry.full_name if names.count(name) > 1 else name: entry.component.options
+        for name, entry in zip(names, entries, strict=True)
+    } | {e.full_name: e.component.options for e in registry.displaced if e.kind == kind}
 
-    backends = plugged("backend")
+
+def experiment_schema(registry: Registry) -> Schema:
+    named = partial(_named, registry=registry)
+    backends = _choices("backend", registry)
     device: Schema = _table(settings.DeviceSettings) | {
         "additionalProperties": any(o.model_fields for o in backends.values())
     }
     device["properties"]["name"]["examples"] = ["auto", *backends]
     top = _table(
         settings.Top,
-        trackers={"type": "array", "items": _named(plugged("tracker"), code=False)},
-        model=_named(plugged("model")),
-        dataset=_named(plugged("dataset")),
+        trackers={"type": "array", "items": named("tracker")},
+        callbacks={"type": "array", "items": named("callback")},
+        model=named("model"),
+        dataset=named("dataset"),
         preprocess=_table(settings.Preprocess),
         device={"anyOf": [{"type": "string"}, device]},
         train=_table(
             settings.Train,
-            loss=_named(settings.LOSSES),
-            objective=_named({}),
-            metrics={"type": "array", "items": _named(settings.BUILT_IN["metric"])},
+            loss=named("loss"),
+            objective=named("objective"),
+            metrics={"type": "array", "items": named("metric")},
         ),
-        optimizer=_named(settings.OPTIMIZERS, needs_name=False),
-        scheduler=_named(settings.SCHEDULERS, code=False),
+        optimizer=named("optimizer"),
+        scheduler=named("scheduler"),
         sweep=_table(settings.Sweep) | {"additionalProperties": True},
     )
     return top | {

@@ -1,17 +1,13 @@
-"""Imports and calls the code that an experiment names."""
+"""Imports the user's files, and copies them for a run."""
 
 import importlib
-import inspect
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
-from gpurun.contract.errors import InputError, suggest
-from gpurun.experiment.experiment import Code
 from gpurun.experiment.screening import local_files, refuse_work_on_import
 
 ORIGIN_FILE = ".origin"
@@ -26,15 +22,15 @@ def is_user_file(filename: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class CodeSnapshot:
     """The user's files as they were when read, laid out for a run folder."""
 
     folders: dict[Path, str] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-def snapshot(named_files: Iterable[Path]) -> Snapshot:
-    taken = Snapshot()
+def snapshot(named_files: Iterable[Path]) -> CodeSnapshot:
+    taken = CodeSnapshot()
     for file in named_files:
         count = len(taken.folders)
         name = taken.folders.setdefault(file.parent, f"code-{count + 1}" if count else "code")
@@ -56,22 +52,16 @@ class Loader:
         self._modules: dict[Path | str, ModuleType] = {}
         self._imported: set[int] = set()
 
-    def module(self, code: Code) -> ModuleType:
-        place = code.place
-        if place not in self._modules:
-            self._modules[place] = self._run(place) if isinstance(place, Path) else _import(code)
-        return self._modules[place]
+    def start_afresh(self) -> None:
+        self._modules.clear()
+        self._imported.clear()
 
-    def get(self, code: Code) -> Any:
-        found: Any = self.module(code)
-        for part in code.attribute.split("."):
-            if not hasattr(found, part):
-                names = [name for name in dir(found) if not name.startswith("_")]
-                raise InputError(
-                    f"{code.key}: {code.place} has no {part!r}. {suggest(part, names)}"
-                )
-            found = getattr(found, part)
-        return found
+    def module(self, place: Path | str) -> ModuleType:
+        if place not in self._modules:
+            self._modules[place] = (
+                self._run(place) if isinstance(place, Path) else importlib.import_module(place)
+            )
+        return self._modules[place]
 
     def _run(self, file: Path) -> ModuleType:
         if not any(isinstance(place, Path) for place in self._modules):
@@ -152,42 +142,3 @@ def _importing_beside(folder: str) -> Iterator[None]:
         if folder not in sys.path:
             sys.path.append(folder)
             _folders_on_path.add(folder)
-
-
-def _import(code: Code) -> ModuleType:
-    try:
-        return importlib.import_module(str(code.place))
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"{code.key}: there is no module {error.name!r}. Install it, or to name a file "
-            f"write {code.place}.py:{code.attribute}"
-        ) from error
-
-
-def keywords(
-    code: Code, target: Callable[..., Any], offered: Mapping[str, Any], positional: int = 0
-) -> dict[str, Any]:
-    """The table's keys, checked against the signature, plus what of `offered` it asks for."""
-    if not callable(target):
-        raise InputError(f"{code.key}: {code.name} is {target!r:.60}, not a class or a function")
-    try:
-        parameters = list(inspect.signature(target).parameters.values())
-    except (TypeError, ValueError):
-        return dict(code.arguments)
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)][positional:]
-    names = [parameter.name for parameter in named]
-    arguments = {name: value for name, value in offered.items() if name in names} | code.arguments
-    problems = [
-        f"{code.key}.{parameter.name}: is required by {code.name}"
-        for parameter in named
-        if parameter.default is parameter.empty and parameter.name not in arguments
-    ]
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        problems += [
-            f"{code.key}.{name}: {code.name} takes no such argument. {suggest(name, names)}"
-            for name in arguments
-            if name not in names
-        ]
-    if problems:
-        raise InputError("\n".join(problems))
-    return arguments

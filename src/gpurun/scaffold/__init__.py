@@ -5,7 +5,7 @@ from pathlib import Path
 from string import Template
 
 from gpurun.contract.errors import InputError, suggest
-from gpurun.registry import Registry
+from gpurun.experiment.registry import Registry
 
 _HERE = Path(__file__).parent
 _PLUGIN_FILES = {

@@ -3,39 +3,15 @@
 import os
 import re
 import secrets
+import shlex
+import subprocess
 from pathlib import Path
 
 from gpurun.contract.errors import InputError, suggest
-from gpurun.store.files import check_shape
-from gpurun.store.folder import Record, RunFolder, read_record
+from gpurun.store.folder import RunFolder, read_record
+from gpurun.store.records import RunRecord, SweepRecord
 
 SWEEP_FILE = "sweep.json"
-
-_NUMBER = int | float
-_SWEEP_SHAPE = {
-    "name": str,
-    "status": str,
-    "created": str,
-    "metric": str,
-    "direction": str,
-    "notes": [str],
-    "verdict": str,
-    "seconds": {"total": _NUMBER},
-    "trials": [
-        {"id": str, "settings": dict, "seed": int, "status": str, "metrics": {...: _NUMBER | None}}
-    ],
-    "groups": [
-        {
-            "settings": dict,
-            "n": int,
-            "failed": int,
-            "pruned": int,
-            "mean": _NUMBER | None,
-            "interval": list | None,
-            "values": [_NUMBER],
-        }
-    ],
-}
 
 
 def runs_dir(given: str | os.PathLike[str] | None = None) -> Path:
@@ -75,13 +51,12 @@ def find_trial(sweep: Path, number: int) -> Path:
     return usual if usual.exists() else next(sweep.glob(f"*.{number}"), usual)
 
 
-def read(folder: Path) -> Record:
-    if is_sweep(folder):
-        record = read_record(folder / SWEEP_FILE, _SWEEP_SHAPE)
-        for group in record["groups"]:
-            check_shape(group["interval"] or [], [_NUMBER], folder / SWEEP_FILE, "interval")
-        return record | {"kind": "sweep", "metrics": {}}
-    return RunFolder(folder).record()
+def read_sweep(folder: Path) -> SweepRecord:
+    return read_record(folder / SWEEP_FILE, SweepRecord)
+
+
+def read(folder: Path) -> RunRecord | SweepRecord:
+    return read_sweep(folder) if is_sweep(folder) else RunFolder(folder).record()
 
 
 def _holds_record(folder: Path) -> bool:
@@ -100,7 +75,7 @@ def _folders(root: Path) -> list[Path]:
         raise InputError(f"cannot list the runs in {root}: {error.strerror}") from error
 
 
-def listing(root: Path) -> tuple[list[Record], list[str]]:
+def listing(root: Path) -> tuple[list[RunRecord | SweepRecord], list[str]]:
     """The records, oldest first, and why any folder was left out."""
     records, problems = [], []
     for folder in _folders(root):
@@ -108,7 +83,7 @@ def listing(root: Path) -> tuple[list[Record], list[str]]:
             records.append(read(folder))
         except InputError as error:
             problems.append(str(error))
-    return sorted(records, key=lambda record: record["created"]), problems
+    return sorted(records, key=lambda record: record.created), problems
 
 
 def find(root: Path, reference: str) -> Path:
@@ -118,7 +93,7 @@ def find(root: Path, reference: str) -> Path:
     if reference == "last":
         if not (records := listing(root)[0]):
             raise InputError(f"there are no runs in {root}. `gpurun exp FILE` makes one.")
-        return Path(records[-1]["path"])
+        return Path(records[-1].path)
     for folder in (root / reference, Path(reference)):
         if _holds_record(folder):
             return folder.resolve()
@@ -138,10 +113,18 @@ def find(root: Path, reference: str) -> Path:
     return root / matches[0]
 
 
+def how_to_resume(record: RunRecord | SweepRecord) -> str:
+    run = record.id if str(runs_dir() / record.id) == record.path else record.path
+    quoted = subprocess.list2cmdline([run]) if os.name == "nt" else shlex.quote(run)
+    ranks = record.ranks if isinstance(record, RunRecord) else 1
+    program = f"torchrun --nproc-per-node {ranks} -m gpurun" if ranks > 1 else "gpurun"
+    return f"To go on:\n  {program} resume {quoted}"
+
+
 def find_run(root: Path, reference: str) -> RunFolder:
     folder = find(root, reference)
     if is_sweep(folder):
-        best = next((group.get("run") for group in read(folder)["groups"]), None)
+        best = next((group.run for group in read_sweep(folder).groups), None)
         way_out = f"the best is {best}" if best else "`gpurun runs --trials` lists them"
         raise InputError(f"{folder.name} is a sweep. Name one of its trials: {way_out}.")
     return RunFolder(folder)

@@ -1,4 +1,4 @@
-"""The stored format's number, and reading that survives a damaged file."""
+"""The stored formats' numbers, and reading that survives a damaged file."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 from gpurun.contract.errors import InputError
 
 FORMAT = 1
+CHECKPOINT_FORMAT = 2
 _MAX_JSON_BYTES = 256 << 20
-_ABSENT = object()
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -42,34 +42,11 @@ class NewerFormat(InputError):
     pass
 
 
-def check_format(number: object, path: Path) -> None:
+def check_format(number: object, path: Path, newest: int = FORMAT) -> None:
     if type(number) is not int or number < 1:
         raise InputError(f"{path} is damaged, or is not gpurun's: it has no format number")
-    if number > FORMAT:
+    if number > newest:
         raise NewerFormat(
-            f"{path} has format {number}, and this gpurun reads up to format {FORMAT}. "
+            f"{path} has format {number}, and this gpurun reads up to format {newest}. "
             "Upgrade gpurun."
         )
-
-
-def check_shape(value: Any, shape: Any, path: Path, key: str = "") -> None:
-    """`shape` is a type or a union, [shape of each item], or {key or ...: shape}.
-
-    A key that ends in "?" may be absent, and ... stands for every key.
-    """
-    if isinstance(shape, dict) and isinstance(value, dict):
-        for name, inner in shape.items():
-            if name is ...:
-                for item in value.values():
-                    check_shape(item, inner, path, key)
-            elif (field := name.rstrip("?")) in value or field == name:
-                check_shape(value.get(field, _ABSENT), inner, path, f"{key}.{field}".lstrip("."))
-    elif isinstance(shape, list) and isinstance(value, list):
-        for item in value:
-            check_shape(item, shape[0], path, key)
-    elif isinstance(shape, dict | list) or not isinstance(value, shape) or _absurd(value):
-        raise InputError(f"{path} is damaged: {key} is missing or of the wrong kind")
-
-
-def _absurd(value: Any) -> bool:
-    return value is _ABSENT or (isinstance(value, int | float) and not -1.7e308 < value < 1.7e308)

@@ -127,5 +127,9 @@ def write_bytes(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
+def json_line(value: Any) -> bytes:
+    return (json.dumps(value, allow_nan=False) + "\n").encode()
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_bytes(path, (json.dumps(value, allow_nan=False) + "\n").encode())
+    write_bytes(path, json_line(value))

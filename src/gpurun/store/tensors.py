@@ -1,11 +1,10 @@
-"""Weights and checkpoints on disk: safetensors with a checksum, never a pickle."""
+"""Tensors on disk: safetensors with a checksum, never a pickle."""
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import safetensors.torch
@@ -14,16 +13,12 @@ from torch import Tensor
 
 from gpurun.contract.errors import InputError
 from gpurun.store import files, saving
-from gpurun.store.folder import RunFolder
-
-CHECKPOINT = "checkpoint.safetensors"
-PREVIOUS_CHECKPOINT = "checkpoint.previous.safetensors"
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class TensorFile(NamedTuple):
     tensors: dict[str, Tensor]
     values: dict[str, Any]
+    format: int
 
 
 def sha256(tensors: Mapping[str, Tensor], text: str = "") -> str:
@@ -43,7 +38,7 @@ def save(
     values: Mapping[str, Any] | None = None,
     keep_old_as: Path | None = None,
 ) -> str:
-    """Returns the checksum."""
+    """Returns the checksum. Only a checkpoint has `values`."""
     # safetensors refuses tensors that share memory or are not contiguous.
     own: dict[str, Tensor] = {}
     seen = set()
@@ -55,24 +50,25 @@ def save(
         own[name] = tensor.clone() if shared else tensor
     text = json.dumps(values) if values else ""
     checksum = sha256(own, text)
-    about = {"format": "pt", "gpurun_format": str(files.FORMAT), "sha256": checksum, "values": text}
+    number = files.CHECKPOINT_FORMAT if values else files.FORMAT
+    about = {"format": "pt", "gpurun_format": str(number), "sha256": checksum, "values": text}
     with saving.replacing(path, keep_old_as) as partial:
         partial.write_bytes(safetensors.torch.save(own, about))
     return checksum
 
 
-def load(path: Path) -> Checkpoint:
+def load(path: Path) -> TensorFile:
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = file.metadata() or {}
             if number := about.get("gpurun_format"):
-                files.check_format(int(number), path)
+                files.check_format(int(number), path, files.CHECKPOINT_FORMAT)
             # Cloned, so that nothing keeps the file mapped when it is replaced.
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
         text = about.get("values", "") if number else ""
         if number and about.get("sha256") != sha256(tensors, text):
             raise ValueError("its checksum does not hold")
-        return Checkpoint(tensors, json.loads(text or "{}"))
+        return TensorFile(tensors, json.loads(text or "{}"), int(number or 0))
     except (safetensors.SafetensorError, OSError, ValueError, RuntimeError) as error:
         raise InputError(f"{path} is damaged or unreadable: {error}") from error
 
@@ -91,43 +87,3 @@ def load_weights(path: Path) -> dict[str, Tensor]:
             "torch.save(model.state_dict(), FILE)."
         )
     return weights
-
-
-def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint) -> None:
-    saving.sync(folder.history_file)
-    previous = folder.path / PREVIOUS_CHECKPOINT
-    save(folder.path / CHECKPOINT, checkpoint.tensors, checkpoint.values, keep_old_as=previous)
-
-
-def load_checkpoint(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
-    """The newest whole checkpoint, or None if the run never saved one."""
-    damage = None
-    for path in (folder.path / CHECKPOINT, folder.path / PREVIOUS_CHECKPOINT):
-        if not path.exists():
-            continue
-        try:
-            checkpoint = load(path)
-            if "progress" not in checkpoint.values:
-                raise InputError(f"{path} is damaged: it holds no position in the data")
-        except files.NewerFormat:
-            raise
-        except InputError as error:
-            damage = damage or error
-            continue
-        if damage:
-            warn(f"{damage}. Using the checkpoint before it.")
-        return checkpoint
-    if damage:
-        raise InputError(
-            f"{damage}. There is no whole checkpoint before it. "
-            f"To start again: gpurun exp {folder.experiment_file}"
-        )
-    return None
-
-
-def drop_damaged_checkpoint(folder: RunFolder) -> None:
-    """Otherwise the next save would keep it, in place of the good one before it."""
-    try:
-        load(folder.path / CHECKPOINT)
-    except InputError:
-        (folder.path / CHECKPOINT).unlink(missing_ok=True)

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpurun.assembly.assemble import assemble
-from gpurun.assembly.stage import staged
+from gpurun.assembly.build import build
 from gpurun.contract.backend import Finding
 from gpurun.contract.errors import Error, RunError
-from gpurun.devices import Offer, offers
+from gpurun.devices.selection import DeviceCandidate, list_candidates
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import open_source
-from gpurun.explain import explaining
-from gpurun.host import Host
+from gpurun.process.context import RunContext
+from gpurun.process.explain import explaining
 from gpurun.training.loop import fit
+from gpurun.training.runtime import open_runtime
 
 # Enough to get past the graph engine's warm-up and checks.
 _STEPS, _BATCH, _CLASSES = 8, 16, 4
@@ -47,16 +47,20 @@ _OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def check_training(host: Host) -> list[Finding]:
-    return [_finding(offer, host) for offer in offers(host.registry) if offer.device.available]
+def check_training(context: RunContext) -> list[Finding]:
+    return [
+        _finding(candidate, context)
+        for candidate in list_candidates(context.registry)
+        if candidate.device.available
+    ]
 
 
-def _finding(offer: Offer, host: Host) -> Finding:
-    device = offer.device.id
+def _finding(candidate: DeviceCandidate, context: RunContext) -> Finding:
+    device = candidate.device.id
     fix = f"Do not trust results from {device} until this passes. Update torch and the driver."
     try:
         with explaining(RunError):
-            gaps = {model: _gap(model, device, host) for model in _OPTIMIZERS}
+            gaps = {model: _gap(model, device, context) for model in _OPTIMIZERS}
     except Error as error:
         detail = f"{device} cannot train a small model: {error}"
         return Finding(check="training", status="problem", detail=detail, fix=fix)
@@ -70,7 +74,7 @@ def _finding(offer: Offer, host: Host) -> Finding:
     return Finding(check="training", status="ok", detail=detail)
 
 
-def _gap(name: str, device: str, host: Host) -> float:
+def _gap(name: str, device: str, context: RunContext) -> float:
     """How far the device's weights end from the plain loop's, as a share of how far those moved."""
     optimizer, options = _OPTIMIZERS[name]
     document = {
@@ -80,9 +84,9 @@ def _gap(name: str, device: str, host: Host) -> float:
         "optimizer": {"name": optimizer.lower(), **options},
         "train": {"epochs": 1, "batch_size": _BATCH, "shuffle": False, "loss": "cross-entropy"},
     }
-    experiment = resolve(open_source(document), host.registry)
-    with staged(experiment, host) as stage:
-        training = assemble(experiment, stage).training
+    experiment = resolve(open_source(document), context.registry)
+    with open_runtime(experiment, context) as runtime:
+        training = build(experiment, runtime)
         model = training.learner.model
         reference = copy.deepcopy(model).cpu().double()
         start = _flat(reference)

@@ -14,7 +14,7 @@ class Batch(NamedTuple):
     """0 for the stand-in that a rank gets when a short batch leaves it no row."""
 
 
-def parts(data: Any) -> tuple[Any, Any]:
+def split_batch(data: Any) -> tuple[Any, Any]:
     """(inputs, target). The inputs are one tensor where there is only one."""
     if isinstance(data, tuple | list):
         if len(data) == 1:
@@ -27,7 +27,7 @@ def parts(data: Any) -> tuple[Any, Any]:
     return data, None
 
 
-def with_parts(data: Any, inputs: Any, target: Any) -> Any:
+def join_batch(data: Any, inputs: Any, target: Any) -> Any:
     """`data` in its own form, with other inputs and target."""
     if isinstance(data, tuple | list):
         items = (inputs, target)[: len(data)] if len(data) <= 2 else (*inputs, target)
@@ -49,6 +49,7 @@ def _like(original: Any, items: Any) -> Any:
 
 
 def mapped(function: Callable[[Tensor], Any], data: Any) -> Any:
+    # Not torch's pytree, which takes a UserDict, such as a tokenizer's output, for one leaf.
     if isinstance(data, Tensor):
         return function(data)
     if isinstance(data, Mapping):

@@ -13,12 +13,13 @@ from torch.nn import functional as F
 
 from gpurun.contract.errors import InputError
 from gpurun.training import metrics, randomness
-from gpurun.training.batches import Batch, mapped, parts
-from gpurun.training.feed import Feed
+from gpurun.training.batch_source import BatchSource
+from gpurun.training.batches import Batch, mapped, split_batch
 from gpurun.training.large_batches import largest_batch
 from gpurun.training.learner import Learner
+from gpurun.training.model_state import evaluating
 from gpurun.training.objective import Decoder, Scored, align
-from gpurun.training.randomness import Generators
+from gpurun.training.runtime import Runtime
 from gpurun.training.splits import Split, TensorSplit
 
 MAX_LISTED_ROWS = 16
@@ -44,10 +45,10 @@ class _Tally:
 @dataclass(kw_only=True)
 class Evaluator:
     learner: Learner
-    feed: Feed
+    batch_source: BatchSource
     decoder: Decoder
     metrics: Sequence[metrics.Metric]
-    generators: Generators
+    runtime: Runtime
     seed: int
     batch_size: int
     may_enlarge: bool = False
@@ -61,15 +62,12 @@ class Evaluator:
             with torch.inference_mode():
                 return self._score(split)
         model = self.learner.model
-        self.feed.ranks.share_buffers(model)
-        model.eval()
-        try:
-            # Its own stream, so that how often a run is evaluated never changes its training.
-            with self.generators.preserved():
-                self.generators.seed(randomness.derive(self.seed, "evaluation"))
-                return self._score(split)
-        finally:
-            model.train()
+        generators = self.runtime.generators
+        self.runtime.ranks.share_buffers(model)
+        # Its own stream, so that how often a run is evaluated never changes its training.
+        with evaluating(model), generators.preserved():
+            generators.seed(randomness.derive(self.seed, "evaluation"))
+            return self._score(split)
 
     @torch.no_grad()
     def _score(self, split: Split) -> Evaluation:
@@ -84,7 +82,7 @@ class Evaluator:
         # The first wait for the device.
         read = mapped(Tensor.cpu, (own.sums, {k: [_joined(v)] for k, v in own.kept.items()}))
         total = _Tally()
-        for sums, kept in self.feed.ranks.gather(read):
+        for sums, kept in self.runtime.ranks.gather(read):
             total.add(sums)
             for key, pieces in kept.items():
                 total.kept[key] += pieces
@@ -98,11 +96,11 @@ class Evaluator:
 
     @cached_property
     def _largest_batch(self) -> int:
-        return largest_batch(self.learner.model, parts(self.feed.sample())[0])
+        return largest_batch(self.learner.model, split_batch(self.batch_source.sample())[0])
 
     def _tally(self, split: Split, rows: int) -> _Tally:
         tally = _Tally()
-        for positions, data in self.feed.in_order(split, rows):
+        for positions, data in self.batch_source.in_order(split, rows, self.runtime.ranks):
             scored = self.learner.score(data)
             count = self.learner.objective.count(Batch(data, len(positions)))
             # A number stays on the host, as a tensor that any device's can be multiplied by.
@@ -120,16 +118,16 @@ class Evaluator:
 
     def _for_sums(self, tensor: Tensor) -> Tensor:
         """Sums need float64, so a device without it hands each batch to the host."""
-        return tensor if self.feed.placement.has_float64 else tensor.cpu()
+        return tensor if self.runtime.device.has_float64 else tensor.cpu()
 
     def _add_outputs(
         self, tally: _Tally, scored: Scored, data: Any, positions: Tensor, listed: bool
     ) -> None:
         task, output = self.decoder.task, self._for_sums(scored.output)
-        given = parts(data)[1] if scored.target is None else scored.target
+        given = split_batch(data)[1] if scored.target is None else scored.target
         if not isinstance(given, Tensor):
             return
-        output = (output if output.ndim else output[None]).to(self.feed.preprocessor.dtype)
+        output = (output if output.ndim else output[None]).to(self.batch_source.preprocessor.dtype)
         given = given.to(output.device)
         target = align(task, output, given)
         keep = {"position": positions}
@@ -147,7 +145,7 @@ class Evaluator:
                 keep |= {key: value.flatten() for key, value in found.items()}
         elif target is not None:
             columns = output.shape[1] if output.ndim == 2 else 1
-            in_units = self.feed.preprocessor.in_target_units
+            in_units = self.batch_source.preprocessor.in_target_units
             output, target = in_units(output.double()), in_units(target.double())
             flat = output.reshape(-1, columns), target.reshape(-1, columns)
             tally.add(metrics.number_sums(*flat, self.target_shift))

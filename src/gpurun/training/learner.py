@@ -2,16 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from gpurun.contract.errors import InputError
+from gpurun.store.checkpoints import pack
+from gpurun.training.model_state import ModuleExtras, Weights
 from gpurun.training.objective import Objective, Scored
 from gpurun.training.optimizers import Named, Optimizer
 from gpurun.training.precision import autocast
 from gpurun.training.schedules import Schedule
+
+
+class Stateful(Protocol):
+    """Anything that a checkpoint holds."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 class LossScale:
@@ -33,6 +42,13 @@ class LossScale:
         self.scale.mul_(torch.where(finite, 1.0 + grows, 0.5)).clamp_(max=2.0**127)
         return (~finite).float()
 
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"scale": self.scale, "good_steps": self.good_steps}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for name, tensor in self.state_dict().items():
+            tensor.copy_(state[name])
+
 
 @dataclass(kw_only=True)
 class Learner:
@@ -41,7 +57,7 @@ class Learner:
     parameters: dict[str, Tensor]
     """The trainable ones; a tied one under its first name."""
     optimizer: Optimizer
-    schedule: Schedule
+    schedule: Schedule | None
     device: torch.device
     precision: str = "fp32"
     clip_norm: float | None = None
@@ -53,7 +69,7 @@ class Learner:
         return self.objective(self.model, data, autocast(self.device, self.precision))
 
     def begin(self, step: int) -> None:
-        if self.schedule.options:
+        if self.schedule:
             self.optimizer.follow(self.schedule, step)
 
     def forget_gradients(self) -> None:
@@ -74,56 +90,16 @@ class Learner:
             torch._foreach_mul_(each, factor.clamp(max=1.0))
         self.optimizer.step(gradients, skip)
 
-    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The live tensors, not copies, and JSON for the rest."""
-        slots, values = self.optimizer.state()
-        tensors = prefixed("model", self.model.state_dict()) | prefixed("optimizer", slots)
-        buffers = self.model.named_buffers()
-        tensors |= prefixed("buffers", {n: b for n, b in buffers if f"model/{n}" not in tensors})
-        if self.loss_scale:
-            tensors |= prefixed("scaler", vars(self.loss_scale))
-        return tensors, {"optimizer": values, "reductions": self.schedule.reductions}
+    @property
+    def checkpointed(self) -> dict[str, Stateful]:
+        """Each gives its live tensors and restores in place, so an engine's references hold."""
+        return {
+            "model": Weights(self.model),
+            "modules": ModuleExtras(self.model, self.parameters),
+            "optimizer": self.optimizer,
+            **({"scaler": self.loss_scale} if self.loss_scale else {}),
+        }
 
-    def restore(self, tensors: Named, values: Mapping[str, Any]) -> None:
-        """In place, so that an engine's references stay good."""
-        load_weights(self.model, section("model", tensors), "the checkpoint")
-        self.optimizer.restore(section("optimizer", tensors), values["optimizer"])
-        for name, buffer in self.model.named_buffers():
-            if (saved := tensors.get(f"buffers/{name}")) is not None:
-                _refill(buffer, saved.to(buffer, copy=True))
-        self.schedule.reductions = values["reductions"]
-        if self.loss_scale:
-            for name, tensor in section("scaler", tensors).items():
-                getattr(self.loss_scale, name).copy_(tensor)
-
-
-def _refill(buffer: Tensor, saved: Tensor) -> None:
-    """In place where that can be done: a buffer may have grown, or be an expanded view."""
-    if buffer.shape == saved.shape and 0 not in buffer.stride():
-        buffer.data.copy_(saved)
-    elif not torch.equal(buffer, saved):
-        buffer.data = saved
-
-
-def prefixed(prefix: str, tensors: Named) -> dict[str, Tensor]:
-    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
-
-
-def section(prefix: str, tensors: Named) -> dict[str, Tensor]:
-    start = f"{prefix}/"
-    return {key.removeprefix(start): t for key, t in tensors.items() if key.startswith(start)}
-
-
-def load_weights(model: nn.Module, weights: Named, origin: str) -> None:
-    own = model.state_dict(keep_vars=True)
-    problems = [f"it has no {name}" for name in own if name not in weights]
-    for name, tensor in weights.items():
-        if name not in own:
-            problems.append(f"the model has no {name}")
-        elif not nn.parameter.is_lazy(own[name]) and own[name].shape != tensor.shape:
-            there, here = tuple(tensor.shape), tuple(own[name].shape)
-            problems.append(f"{name} has shape {there} there and {here} in the model")
-    if problems:
-        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise InputError(f"the model does not fit {origin}: {'; '.join(problems[:3])}{more}")
-    model.load_state_dict(weights)
+    def tensors(self) -> dict[str, Tensor]:
+        """Every tensor that a step may change, by its path in a checkpoint."""
+        return pack({name: each.state_dict() for name, each in self.checkpointed.items()})[0]

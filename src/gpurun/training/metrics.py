@@ -7,32 +7,51 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gpurun.contract.component import Options
+from gpurun.contract.data import DataInfo
+from gpurun.contract.errors import InputError
+from gpurun.training.objective import Decoder
+
 Sums = dict[str, Tensor]
 
-FOR_LABELS = ("accuracy", "balanced_accuracy", "macro_f1")
-FOR_NUMBERS = ("mae", "rmse", "r2")
-_LOWER_IS_BETTER = ("mae", "rmse")
+_FOR_LABELS = ("accuracy", "balanced-accuracy", "macro-f1")
+_FOR_NUMBERS = ("mae", "rmse", "r2")
+DEFAULT_METRICS = {
+    "classification": _FOR_LABELS[:1],
+    "binary": _FOR_LABELS[:1],
+    "regression": _FOR_NUMBERS,
+    "other": (),
+}
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
     direction: str | None
-    function: Callable[[Tensor, Tensor], object] | None = None
-    """The user's `function(outputs, targets)`, called once with the whole split."""
+    function: Callable[[Tensor, Tensor], object] | None
+    """Called once with the whole split. None for the core's, which add up batch by batch."""
 
 
-def built_in(name: str) -> Metric:
-    name = name.replace("-", "_")
-    return Metric(name, "min" if name in _LOWER_IS_BETTER else "max")
+def build(name: str, options: Options, data: DataInfo) -> Callable[[Tensor, Tensor], float]:
+    """The metric as a function of a whole split's logits or numbers, as a plugin's is."""
+    has_labels = data.task in ("classification", "binary")
+    if name not in (_FOR_LABELS if has_labels else _FOR_NUMBERS):
+        raise InputError(f"train.metrics: {name} does not suit a {data.task} task")
+
+    def metric(outputs: Tensor, targets: Tensor) -> float:
+        if has_labels:
+            predicted = Decoder(task=data.task, gives_probabilities=False).predictions(outputs)
+            sums = label_sums(predicted, targets.long(), targets >= 0, max(2, data.outputs))
+        else:
+            sums = number_sums(outputs.double(), targets.double(), float(targets.mean()))
+        return from_sums(sums)[name.replace("-", "_")]
+
+    return metric
 
 
 def label_sums(predicted: Tensor, target: Tensor, counted: Tensor, classes: int) -> Sums:
-    predicted, target, counted = (
-        predicted.flatten(),
-        (target * counted).flatten(),
-        counted.flatten(),
-    )
+    target = (target * counted).flatten()
+    predicted, counted = predicted.flatten(), counted.flatten()
 
     def count(labels: Tensor, included: Tensor) -> Tensor:
         # bincount and a boolean index would each wait for the device.

@@ -1,25 +1,17 @@
-"""Model + batch -> loss, and model output -> prediction."""
+"""Turns a model and a batch into a loss, and the model's output into a prediction."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from gpurun.contract.data import Task
 from gpurun.contract.errors import InputError
-from gpurun.training.batches import Batch, forward, parts
+from gpurun.training.batches import Batch, forward, split_batch
+from gpurun.training.losses import Loss
 from gpurun.training.precision import Autocast, around_a_loss, can_widen, widened
-
-DEFAULT_LOSSES = {
-    "classification": "cross-entropy",
-    "binary": "bce-with-logits",
-    "regression": "mse",
-    "other": "mse",
-}
 
 
 class Scored(NamedTuple):
@@ -27,38 +19,6 @@ class Scored(NamedTuple):
     """The loss, and whatever else an objective logs."""
     output: Any
     target: Any
-
-
-@dataclass(frozen=True, kw_only=True)
-class Loss:
-    """A built-in loss, with torch's mean reduction."""
-
-    name: str
-    class_weights: Tensor | None = None
-    label_smoothing: float = 0.0
-    ignore_index: int | None = None
-
-    def __call__(self, output: Tensor, target: Tensor) -> Tensor:
-        weights = self.class_weights
-        ignored = -100 if self.ignore_index is None else self.ignore_index
-        if self.name == "cross-entropy":
-            return F.cross_entropy(
-                output, target, weights, ignore_index=ignored, label_smoothing=self.label_smoothing
-            )
-        if self.name == "nll":
-            return F.nll_loss(output, target, weights, ignore_index=ignored)
-        if self.name == "bce-with-logits":
-            each = None if weights is None else torch.lerp(weights[0], weights[1], target)
-            return F.binary_cross_entropy_with_logits(output, target, each)
-        return (F.mse_loss if self.name == "mse" else F.l1_loss)(output, target)
-
-    def count(self, target: Tensor) -> Tensor | int:
-        """What the mean divides by, so that means over several batches add up right."""
-        weights = self.class_weights if self.name != "bce-with-logits" else None
-        if self.ignore_index is None:
-            return target.numel() if weights is None else weights[target.long()].sum()
-        kept = target != self.ignore_index
-        return kept.sum() if weights is None else (weights[(target * kept).long()] * kept).sum()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +38,7 @@ class Objective:
         if self.function:
             with around_a_loss(mixed) if mixed else nullcontext():
                 return _unpack(self.function(model, data))
-        inputs, target = parts(data)
+        inputs, target = split_batch(data)
         with mixed() if mixed else nullcontext():
             output = forward(model, inputs)
         if mixed and not can_widen(output):
@@ -104,7 +64,7 @@ class Objective:
 
     def count(self, batch: Batch) -> Tensor | int:
         loss = self.built_in
-        return loss.count(parts(batch.data)[1]) if loss and batch.rows else batch.rows
+        return loss.count(split_batch(batch.data)[1]) if loss and batch.rows else batch.rows
 
 
 def align(task: Task, output: Tensor, target: Tensor) -> Tensor | None:

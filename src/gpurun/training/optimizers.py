@@ -1,7 +1,7 @@
-"""Optimizers whose state is keyed by parameter name.
+"""Optimizers whose state is keyed by "slot/parameter", and by "key/#number" for a group.
 
-The built-in ones call torch's functional forms: making a torch.optim object imports
-torch._dynamo, which costs more than a small run's training.
+The core's call torch's functional forms: making a torch.optim object imports torch._dynamo,
+which costs more than a small run's training.
 """
 
 import json
@@ -15,61 +15,110 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from gpurun.contract.errors import InputError, RunError
-from gpurun.experiment import settings
+from gpurun.experiment import core_parts
 from gpurun.training.schedules import Schedule
 
 Named = Mapping[str, Tensor]
 
+_TORCH_NAMES = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+
+
+def build(name: str, options: core_parts.Optimizer, parameters: list[Tensor]) -> Any:
+    """torch's own, as the hook promises. A run takes the functional form in its place."""
+    return getattr(torch.optim, _TORCH_NAMES[name])(parameters, **dict(options))
+
 
 class Optimizer(ABC):
-    lr: float
+    def __init__(self, parameters: Named, public: Any) -> None:
+        """`public` is what a callback sees: it has torch's `param_groups` and `state`."""
+        self.parameters, self.public = parameters, public
+        self._bases = [float(group.get("lr") or 0) for group in self.groups]
 
-    @abstractmethod
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        groups: list[dict[str, Any]] = self.public.param_groups
+        return groups
+
+    @property
+    def lr(self) -> float:
+        return float(self.public.param_groups[0].get("lr") or 0)
+
     def follow(self, schedule: Schedule, step: int) -> None:
         """Take on the rate and momentum of this step."""
+        for group, base in zip(self.groups, self._bases, strict=True):
+            group["lr"] = schedule.rate(step, base)
+            if schedule.momentum and "betas" in group:
+                group["betas"] = (schedule.momentum(step), *group["betas"][1:])
+            elif schedule.momentum and "momentum" in group:
+                group["momentum"] = schedule.momentum(step)
 
     @abstractmethod
     def step(self, gradients: Named, skip: Tensor | None = None) -> None:
         """`skip` is 1 when the gradients overflowed, and 0 otherwise."""
 
     @abstractmethod
-    def state(self) -> tuple[dict[str, Tensor], Any]:
-        """Tensors by "slot/parameter", and JSON for the rest."""
+    def state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def restore(self, tensors: Named, values: Any) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class _TorchView:
+    """The part of a torch.optim.Optimizer that callbacks use."""
+
+    def __init__(
+        self, parameters: Named, group: dict[str, Any], slots: Mapping[str, Named]
+    ) -> None:
+        self.param_groups = [group]
+        self._parameters, self._slots = parameters, slots
+
+    @property
+    def state(self) -> dict[Tensor, dict[str, Tensor]]:
+        return {
+            parameter: {slot: each[name] for slot, each in self._slots.items()}
+            for name, parameter in self._parameters.items()
+        }
 
 
 class Functional(Optimizer):
-    def __init__(self, parameters: Named, options: settings.Optimizer, fused: bool) -> None:
-        self.parameters, self.options = parameters, options
+    def __init__(self, parameters: Named, options: core_parts.Optimizer, fused: bool) -> None:
+        self.options = options
+        self.group: dict[str, Any] = {"params": list(parameters.values()), **dict(options)}
+        self.slots: dict[str, dict[str, Tensor]] = {}
+        super().__init__(parameters, _TorchView(parameters, self.group, self.slots))
         self.fused = fused and all(p.is_floating_point() for p in parameters.values())
-        self.lr = options.lr
         self.lr_on_device: Tensor | None = None
         """Read in place of `lr` when set: a graph would freeze a float."""
-        self.momentum = 0.0
-        self.slots: dict[str, dict[str, Tensor]] = {}
 
-    def follow(self, schedule: Schedule, step: int) -> None:
-        self.lr = schedule.rate(step, self.options.lr)
-        self.momentum = schedule.momentum(step) or self.momentum
-
-    def state(self) -> tuple[dict[str, Tensor], Any]:
-        slots = self.slots.items()
-        return {f"{slot}/{name}": t for slot, each in slots for name, t in each.items()}, None
+    def state_dict(self) -> dict[str, Any]:
+        changed = {f"{k}/#0": self.group[k] for k, given in self.options if self.group[k] != given}
+        return self._tensors() | changed
 
     @torch.no_grad()
-    def restore(self, tensors: Named, values: Any) -> None:
-        own = self.state()[0]
-        if own.keys() != tensors.keys():
-            odd = sorted(own.keys() ^ tensors.keys())[0]
-            raise InputError(f"the optimizer no longer fits the checkpoint: they differ in {odd}")
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.group |= {key: state.get(f"{key}/#0", given) for key, given in self.options}
+        self._add_slots()
+        own = self._tensors()
+        saved = {key for key in state if key != "on_cpu" and not key.endswith("/#0")}
+        if odd := sorted(own.keys() ^ saved):
+            raise InputError(
+                f"the optimizer no longer fits the checkpoint: they differ in {odd[0]}"
+            )
         for key, tensor in own.items():
-            tensor.copy_(tensors[key])
+            tensor.copy_(state[key])
 
-    def _add_slot(self, slot: str) -> None:
-        # zeros_like keeps the parameter's layout, which fused kernels silently rely on.
-        self.slots[slot] = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
+    @abstractmethod
+    def _add_slots(self) -> None:
+        """Adds those that the group's settings need. A callback may change the settings."""
+
+    def _add_zeros(self, slot: str) -> None:
+        if slot not in self.slots:
+            # zeros_like keeps the parameter's layout, which fused kernels silently rely on.
+            self.slots[slot] = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
+
+    def _tensors(self) -> dict[str, Tensor]:
+        slots = self.slots.items()
+        return {f"{slot}/{name}": t for slot, each in slots for name, t in each.items()}
 
     def _slot(self, slot: str, names: Named) -> list[Any]:
         each = self.slots.get(slot)
@@ -77,146 +126,139 @@ class Functional(Optimizer):
 
     @property
     def _rate(self) -> Any:
-        return self.lr if self.lr_on_device is None else self.lr_on_device
+        return self.group["lr"] if self.lr_on_device is None else self.lr_on_device
 
 
 class Sgd(Functional):
-    options: settings.Sgd
-
-    def __init__(self, parameters: Named, options: settings.Sgd, fused: bool, cycles: bool) -> None:
+    def __init__(
+        self, parameters: Named, options: core_parts.Sgd, fused: bool, cycles_momentum: bool
+    ) -> None:
         super().__init__(parameters, options, fused)
-        self.momentum = options.momentum
-        if options.momentum or cycles:
-            self._add_slot("momentum_buffer")
+        if options.momentum or cycles_momentum:
+            self._add_zeros("momentum_buffer")
             if options.dampening:
                 self.slots["begun"] = {name: torch.tensor(False) for name in parameters}
 
+    def _add_slots(self) -> None:
+        if self.group["momentum"]:
+            self._add_zeros("momentum_buffer")
+
     @torch.no_grad()
     def step(self, gradients: Named, skip: Tensor | None = None) -> None:
-        begun = self.slots.get("begun")
+        self._add_slots()
+        begun, dampening = self.slots.get("begun"), self.group["dampening"]
         if not begun:
-            self._update(gradients, 0.0, skip)
+            self._update(gradients, dampening, skip)
         elif skip is None or not skip:
             # torch does not dampen a parameter's first step.
             first = {name: g for name, g in gradients.items() if not begun[name]}
             later = {name: g for name, g in gradients.items() if name not in first}
             self._update(first, 0.0, None)
-            self._update(later, self.options.dampening, None)
+            self._update(later, dampening, None)
             for name in first:
                 begun[name].fill_(True)
 
     def _update(self, gradients: Named, dampening: float, skip: Tensor | None) -> None:
         if not self.fused and skip is not None and skip:
             return
+        buffers = self._slot("momentum_buffer", gradients) if self.group["momentum"] else None
         sgd(
             [self.parameters[name] for name in gradients],
             list(gradients.values()),
-            self._slot("momentum_buffer", gradients) or [None] * len(gradients),
+            buffers or [None] * len(gradients),
             fused=self.fused,
             found_inf=skip if self.fused else None,
-            weight_decay=self.options.weight_decay,
-            momentum=self.momentum,
+            weight_decay=self.group["weight_decay"],
+            momentum=self.group["momentum"],
             lr=self._rate,
             dampening=dampening,
-            nesterov=self.options.nesterov,
+            nesterov=self.group["nesterov"],
             maximize=False,
         )
 
 
 class Adam(Functional):
-    options: settings.Adam
-
-    def __init__(self, parameters: Named, options: settings.Adam, fused: bool) -> None:
+    def __init__(self, parameters: Named, options: core_parts.Adam, fused: bool) -> None:
         super().__init__(parameters, options, fused)
-        self.momentum = options.betas[0]
-        for slot in ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * options.amsgrad):
-            self._add_slot(slot)
+        self._add_zeros("exp_avg")
+        self._add_zeros("exp_avg_sq")
+        self._add_slots()
         self.slots["step"] = {
             name: torch.zeros((), dtype=torch.float32, device=p.device if self.fused else "cpu")
             for name, p in parameters.items()
         }
 
+    def _add_slots(self) -> None:
+        if self.group["amsgrad"]:
+            self._add_zeros("max_exp_avg_sq")
+
     @torch.no_grad()
     def step(self, gradients: Named, skip: Tensor | None = None) -> None:
         if not self.fused and skip is not None and skip:
             return
+        self._add_slots()
+        group = self.group
         adam(
             [self.parameters[name] for name in gradients],
             list(gradients.values()),
             self._slot("exp_avg", gradients),
             self._slot("exp_avg_sq", gradients),
-            self._slot("max_exp_avg_sq", gradients),
+            self._slot("max_exp_avg_sq", gradients) if group["amsgrad"] else [],
             self._slot("step", gradients),
             fused=self.fused,
             found_inf=skip if self.fused else None,
             has_complex=not self.fused and any(g.is_complex() for g in gradients.values()),
-            decoupled_weight_decay=isinstance(self.options, settings.AdamW),
-            amsgrad=self.options.amsgrad,
-            beta1=self.momentum,
-            beta2=self.options.betas[1],
+            decoupled_weight_decay=isinstance(self.options, core_parts.AdamW),
+            amsgrad=group["amsgrad"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
             lr=self._rate,
-            weight_decay=self.options.weight_decay,
-            eps=self.options.eps,
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
             maximize=False,
         )
 
 
-def built_in(parameters: Named, options: Any, fused: bool, schedule: Schedule) -> Functional:
-    if isinstance(options, settings.Sgd):
-        return Sgd(parameters, options, fused, schedule.cycles_momentum)
+def functional(
+    parameters: Named, options: Any, fused: bool, schedule: Schedule | None
+) -> Functional:
+    if isinstance(options, core_parts.Sgd):
+        return Sgd(parameters, options, fused, bool(schedule and schedule.momentum))
     return Adam(parameters, options, fused)
 
 
 class Adapted(Optimizer):
-    """The user's torch.optim.Optimizer. It reads the gradients from the parameters."""
-
-    def __init__(self, parameters: Named, optimizer: torch.optim.Optimizer) -> None:
-        self.parameters, self.optimizer = parameters, optimizer
-        self._bases = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-        self.lr = self._bases[0]
-
-    def follow(self, schedule: Schedule, step: int) -> None:
-        momentum = schedule.momentum(step)
-        for group, base in zip(self.optimizer.param_groups, self._bases, strict=True):
-            group["lr"] = schedule.rate(step, base)
-            if momentum and "betas" in group:
-                group["betas"] = (momentum, *group["betas"][1:])
-            elif momentum and "momentum" in group:
-                group["momentum"] = momentum
-        self.lr = self.optimizer.param_groups[0]["lr"]
+    """A torch.optim.Optimizer of the user's or a plugin's. It reads the gradients itself."""
 
     def step(self, gradients: Named, skip: Tensor | None = None) -> None:
         if skip is None or not skip:
-            self.optimizer.step()
+            self.public.step()
 
     def _holders(self) -> dict[str, dict[str, Any]]:
-        groups = {f"#{i}": group for i, group in enumerate(self.optimizer.param_groups)}
-        return {name: self.optimizer.state[p] for name, p in self.parameters.items()} | groups
+        groups = {f"#{i}": group for i, group in enumerate(self.groups)}
+        return {name: self.public.state[p] for name, p in self.parameters.items()} | groups
 
-    def state(self) -> tuple[dict[str, Tensor], Any]:
-        tensors, values, on_cpu = {}, {}, []
+    def state_dict(self) -> dict[str, Any]:
+        state = {}
         for name, holder in self._holders().items():
             for slot, value in holder.items():
-                key = f"{slot}/{name}"
-                if isinstance(value, Tensor):
-                    tensors[key] = value
-                    on_cpu += [key] * (value.is_cpu and not value.ndim)
-                elif _is_json(value):
-                    values[key] = value
+                if isinstance(value, Tensor) or _is_json(value):
+                    state[f"{slot}/{name}"] = value
                 elif not name.startswith("#"):
                     raise RunError(
                         f"cannot save the optimizer's {slot!r}, a {type(value).__name__}"
                     )
-        return tensors, {"values": values, "on_cpu": on_cpu}
+        counters = [k for k, v in state.items() if isinstance(v, Tensor) and not v.ndim]
+        return state | {"on_cpu": [key for key in counters if state[key].is_cpu]}
 
-    def restore(self, tensors: Named, values: Any) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         holders = self._holders()
         device = next(iter(self.parameters.values())).device
-        for key, value in {**values["values"], **tensors}.items():
-            slot, _, name = key.partition("/")
+        for key in [key for key in state if key != "on_cpu"]:
+            value, (slot, _, name) = state[key], key.partition("/")
             if name not in holders:
                 raise InputError(f"the optimizer no longer fits the checkpoint: it has no {name}")
-            if isinstance(value, Tensor) and key not in values["on_cpu"]:
+            if isinstance(value, Tensor) and key not in state["on_cpu"]:
                 like = self.parameters.get(name)
                 if like is not None and like.shape == value.shape:
                     value = torch.empty_like(like, dtype=value.dtype).copy_(value)

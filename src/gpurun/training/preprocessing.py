@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gpurun.training.batches import mapped, parts, with_parts
+from gpurun.training.batches import join_batch, mapped, split_batch
 from gpurun.training.splits import Split
 
 STATISTICS = ("fill", "mean", "std", "target_mean", "target_std")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class PreprocessSpec:
     divisor: float | None = None
     fill: list[float] | None = None
     """For each of a table's columns, what stands in for NaN."""
@@ -43,15 +43,15 @@ class Preprocessor(nn.Module):
     target_mean: Tensor | None
     target_std: Tensor | None
 
-    def __init__(self, recipe: Recipe, dtype: torch.dtype) -> None:
+    def __init__(self, spec: PreprocessSpec, dtype: torch.dtype) -> None:
         super().__init__()
-        self.recipe, self.dtype = recipe, dtype
+        self.spec, self.dtype = spec, dtype
         for name in STATISTICS:
-            values = getattr(recipe, name)
-            kind = torch.float64 if recipe.wide else dtype
+            values = getattr(spec, name)
+            kind = torch.float64 if spec.wide else dtype
             self.register_buffer(name, None if values is None else torch.tensor(values, dtype=kind))
         # Reading a module's buffer is slow enough to show in a small step.
-        self._scales = recipe.fill is not None or recipe.mean is not None
+        self._scales = spec.fill is not None or spec.mean is not None
 
     def forward(self, inputs: Any) -> Any:
         return self.inputs(inputs)
@@ -59,8 +59,8 @@ class Preprocessor(nn.Module):
     def inputs(self, inputs: Any) -> Any:
         if not isinstance(inputs, Tensor):
             return mapped(self._cast, inputs)
-        if self.recipe.divisor:
-            inputs = inputs.to(self.dtype, copy=True).div_(self.recipe.divisor)
+        if self.spec.divisor:
+            inputs = inputs.to(self.dtype, copy=True).div_(self.spec.divisor)
         if self._scales:
             if self.fill is not None:
                 inputs = torch.where(inputs.isnan(), self.fill, inputs)
@@ -68,16 +68,16 @@ class Preprocessor(nn.Module):
                 along = (-1,) + (1,) * (inputs.ndim - 2)
                 inputs = (inputs - self.mean.view(along)) / self.std.view(along)
         inputs = self._cast(inputs)
-        return inputs.flatten(1) if self.recipe.flatten else inputs
+        return inputs.flatten(1) if self.spec.flatten else inputs
 
     def batch(self, data: Any) -> Any:
-        inputs, target = parts(data)
-        if self.recipe.target_mean is not None:
+        inputs, target = split_batch(data)
+        if self.spec.target_mean is not None:
             target = (target - self.target_mean) / self.target_std
-        return with_parts(data, self.inputs(inputs), mapped(self._cast, target))
+        return join_batch(data, self.inputs(inputs), mapped(self._cast, target))
 
     def in_target_units(self, values: Tensor) -> Tensor:
-        mean, std = self.recipe.target_mean, self.recipe.target_std
+        mean, std = self.spec.target_mean, self.spec.target_std
         if mean is None or std is None:
             return values
 
@@ -102,7 +102,7 @@ def statistics(
     """
     sums, shift = torch.zeros(()), None
     for chunk in split.chunks(512):
-        values = parts(chunk)[part].cpu().double() / (divisor or 1)
+        values = split_batch(chunk)[part].cpu().double() / (divisor or 1)
         by_column = values.ndim == 2 or values.ndim >= 4
         values = values.transpose(0, 1).flatten(1) if by_column else values.reshape(1, -1)
         if shift is None:

@@ -1,15 +1,16 @@
-"""How far a run has come: its position, its running sums, and its best so far."""
+"""How far a run has come: its position and its running sums."""
 
+import copy
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpurun.contract.errors import RunError
-from gpurun.training.feed import Feed
+from gpurun.training.batch_source import BatchSource
 
 _MAX_UNREAD_STEPS = 1000
 
@@ -25,11 +26,13 @@ class Progress:
     """The same, over this epoch."""
     metrics: dict[str, float | None] = field(default_factory=dict)
     """At the latest evaluation."""
-    best: dict[str, list[float]] = field(default_factory=dict)
-    """[value, epochs since] for each watch."""
-    best_epoch: int = 0
-    best_metrics: dict[str, float | None] = field(default_factory=dict)
     stopped_by: str | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(copy.deepcopy(state))
 
 
 def diverged(what: str) -> RunError:
@@ -38,29 +41,29 @@ def diverged(what: str) -> RunError:
     )
 
 
-class Ledger:
+class LossBuffer:
     """Keeps the steps' losses on the device, and reads them in bulk."""
 
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+    def __init__(self, batch_source: BatchSource, progress: Progress) -> None:
+        self._batch_source, self._progress = batch_source, progress
         self._unread: list[Mapping[str, Tensor | float]] = []
 
-    def add(self, scalars: Mapping[str, Tensor | float], progress: Progress) -> None:
+    def add(self, scalars: Mapping[str, Tensor | float]) -> None:
         self._unread.append(scalars)
-        progress.step += 1
+        self._progress.step += 1
         if len(self._unread) >= _MAX_UNREAD_STEPS:
-            self.settle(progress)
+            self.settle()
 
-    def settle(self, progress: Progress) -> None:
+    def settle(self) -> None:
         """Sums go step by step, so that when they are read never changes a bit."""
         unread, self._unread = self._unread, []
         if not unread:
             return
         found: list[Any] = [value for scalars in unread for value in scalars.values()]
         if isinstance(found[0], Tensor):
-            found = self._feed.ranks.sum(torch.stack(found)).tolist()
-        values = iter(found)
-        per_epoch, usual, last = self._feed.steps_per_epoch, self._feed.rows(0), self._feed.rows(-1)
+            found = self._batch_source.ranks.sum(torch.stack(found)).tolist()
+        values, progress, source = iter(found), self._progress, self._batch_source
+        per_epoch, usual, last = source.steps_per_epoch, source.rows(0), source.rows(-1)
         for step, scalars in enumerate(unread, progress.step - len(unread)):
             if step % per_epoch == 0:
                 progress.epoch = {}
@@ -77,26 +80,3 @@ class Ledger:
 def means(prefix: str, sums: Mapping[str, list[float]]) -> dict[str, float | None]:
     found = {f"{prefix}_{name}": total / count for name, (total, count) in sums.items()}
     return {name: value if math.isfinite(value) else None for name, value in found.items()}
-
-
-@dataclass(frozen=True)
-class Watch:
-    """Follows one metric from epoch to epoch."""
-
-    name: str
-    metric: str
-    direction: str
-    patience: int
-    margin: float = 0.0
-    """The share by which a value must beat the best."""
-
-    def stale_epochs(self, metrics: Mapping[str, float | None], progress: Progress) -> int:
-        """Takes in an epoch's metrics. 0 means a new best."""
-        value, sign = metrics.get(self.metric), 1 if self.direction == "max" else -1
-        best = progress.best.setdefault(self.name, [-sign * math.inf, 0])
-        needed = sign * best[0] + (self.margin * abs(best[0]) if math.isfinite(best[0]) else 0)
-        if value is not None and sign * value > needed:
-            best[:] = value, 0
-        else:
-            best[1] += 1
-        return int(best[1])

@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 
 from gpurun.contract.backend import Backend, Device
-from gpurun.training.placement import Placement
+from gpurun.devices.active import ActiveDevice
+from gpurun.process.ranks import Ranks
 
 
 def derive(seed: int, purpose: str, index: int = 0) -> int:
@@ -23,7 +25,7 @@ def generator(seed: int, purpose: str, index: int = 0) -> torch.Generator:
     return torch.Generator().manual_seed(derive(seed, purpose, index))
 
 
-class _Host(Backend):
+class _NoDevice(Backend):
     def devices(self) -> list[Device]:
         return [Device(id="cpu", name="")]
 
@@ -31,10 +33,10 @@ class _Host(Backend):
 class Generators:
     """The ones that models and data sets draw from: torch's, the device's, Python's, NumPy's."""
 
-    def __init__(self, placement: Placement | None = None) -> None:
-        """Without a placement, the host's alone."""
-        self._backend = placement.backend if placement else _Host()
-        self._device = placement.device if placement else self._backend.devices()[0]
+    def __init__(self, device: ActiveDevice | None = None) -> None:
+        """Without a device, the host's alone."""
+        self._backend = device.backend if device else _NoDevice()
+        self._device = device.device if device else self._backend.devices()[0]
 
     def seed(self, seed: int) -> None:
         # Not torch.manual_seed, which also reseeds devices that this run does not use.
@@ -86,3 +88,20 @@ class Generators:
             self._backend.set_generator_state(self._device, device)
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@dataclass(frozen=True)
+class RandomState:
+    """Every rank's generators, for a checkpoint."""
+
+    generators: Generators
+    ranks: Ranks
+
+    def state_dict(self) -> dict[str, Any]:
+        by_rank = self.ranks.gather(self.generators.state())
+        return {str(rank): state for rank, state in enumerate(by_rank)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # A rank that the saved run did not have keeps its fresh seed.
+        if own := state.get(str(self.ranks.rank)):
+            self.generators.restore(own)

@@ -1,45 +1,70 @@
 """The learning rate as a function of the step."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpurun.contract.component import Options
-from gpurun.experiment import settings
+from gpurun.experiment import core_parts
+
+Rate = Callable[[int, float], float]
+"""Takes the step, counted from 0, and the optimizer's own rate."""
 
 
-@dataclass
-class Schedule:
-    options: Options | None
-    steps_per_epoch: int
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How long the run is, for a scheduler's `build`."""
+
     total_steps: int
-    reductions: int = 0
-    """How often a plateau has lowered the rate."""
+    steps_per_epoch: int
 
-    @property
-    def cycles_momentum(self) -> bool:
-        return isinstance(self.options, settings.OneCycle) and self.options.cycle_momentum
 
-    def rate(self, step: int, base: float) -> float:
-        match self.options:
-            case settings.StepDecay(every_epochs=every, gamma=gamma):
-                return base * gamma ** (step // self.steps_per_epoch // every)
-            case settings.Cosine(min_lr=lowest):
-                return _anneal(base, lowest, step / self.total_steps)
-            case settings.OneCycle(div_factor=first, final_div_factor=last):
-                return self._cycle(step, base / first, base, base / first / last)
-            case settings.Plateau(factor=factor, min_lr=lowest):
-                return max(base * factor**self.reductions, min(lowest, base))
-        return base
+@dataclass(frozen=True)
+class Schedule:
+    rate: Rate
+    momentum: Callable[[int], float] | None = None
+    is_same_for_all_seeds: bool = False
 
-    def momentum(self, step: int) -> float | None:
-        return self._cycle(step, 0.95, 0.85, 0.95) if self.cycles_momentum else None
+
+@dataclass(frozen=True)
+class OneCycle:
+    options: core_parts.OneCycle
+    total_steps: int
+
+    def __call__(self, step: int, base: float) -> float:
+        first = base / self.options.div_factor
+        return self._cycle(step, first, base, first / self.options.final_div_factor)
+
+    def momentum(self, step: int) -> float:
+        return self._cycle(step, 0.95, 0.85, 0.95)
 
     def _cycle(self, step: int, first: float, turn: float, last: float) -> float:
-        assert isinstance(self.options, settings.OneCycle)
         peak = self.options.warmup_fraction * self.total_steps - 1
         if step <= peak:
             return _anneal(first, turn, step / peak) if peak else turn
         return _anneal(turn, last, (step - peak) / (self.total_steps - 1 - peak))
+
+
+@dataclass
+class Plateau:
+    options: core_parts.Plateau
+    reductions: int = 0
+    """Counted by the ReduceOnPlateau callback."""
+
+    def __call__(self, step: int, base: float) -> float:
+        return max(base * self.options.factor**self.reductions, min(self.options.min_lr, base))
+
+
+def build(name: str, options: Options, plan: Plan) -> Rate:
+    match options:
+        case core_parts.StepDecay(every_epochs=every, gamma=gamma):
+            return lambda step, base: base * gamma ** (step // plan.steps_per_epoch // every)
+        case core_parts.Cosine(min_lr=lowest):
+            return lambda step, base: _anneal(base, lowest, step / plan.total_steps)
+        case core_parts.OneCycle():
+            return OneCycle(options, plan.total_steps)
+    assert isinstance(options, core_parts.Plateau)
+    return Plateau(options)
 
 
 def _anneal(start: float, end: float, fraction: float) -> float:

@@ -1,6 +1,6 @@
 """Rows by index: from tensors, a batch in one call; from a Dataset, row by row."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from gpurun.training.batches import parts
-from gpurun.training.placement import Placement
+from gpurun.contract.data import Data
+from gpurun.devices.active import ActiveDevice
+from gpurun.training.batches import split_batch
 
 CPU = torch.device("cpu")
 
@@ -42,7 +43,7 @@ class Split:
     @cached_property
     def targets(self) -> Tensor:
         """Every target's values, on the CPU; flat where the rows may differ in shape."""
-        return torch.cat([parts(chunk)[1].flatten().cpu() for chunk in self.chunks(256)])
+        return torch.cat([split_batch(chunk)[1].flatten().cpu() for chunk in self.chunks(256)])
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,10 +59,10 @@ class TensorSplit(Split):
     def take(self, index: Tensor) -> Any:
         return tuple([tensor.index_select(0, index) for tensor in self.tensors])
 
-    def to(self, placement: Placement) -> Self:
-        if (device := placement.torch_device) not in self.moved:
-            self.moved[device] = tuple(map(placement.send, self.tensors))
-        return replace(self, tensors=self.moved[device])
+    def to(self, device: ActiveDevice) -> Self:
+        if device.torch_device not in self.moved:
+            self.moved[device.torch_device] = tuple(map(device.send, self.tensors))
+        return replace(self, tensors=self.moved[device.torch_device])
 
     @cached_property
     def targets(self) -> Tensor:
@@ -93,9 +94,18 @@ class DatasetSplit(Split):
             # __getitem__ may transform them, so they count only if a sample agrees.
             sample = self.rows[:: max(1, len(self) // 16)]
             try:
-                targets, seen = torch.as_tensor(listed), parts(self.take(sample))[1]
+                targets, seen = torch.as_tensor(listed), split_batch(self.take(sample))[1]
                 if targets.shape[1:] == seen.shape[1:] and bool((targets[sample] == seen).all()):
                     return targets[self.rows].to(seen.dtype)
             except (TypeError, ValueError):
                 pass
         return super().targets
+
+
+@dataclass(frozen=True)
+class LoadedData:
+    """What a data set built, with its rows checked and fingerprinted."""
+
+    data: Data
+    splits: Mapping[str, Split]
+    fingerprint: str

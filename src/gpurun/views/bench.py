@@ -20,26 +20,27 @@ def _varied(result: Result) -> str:
     return next((key for cell in result["cells"] for key in cell["vary"]), "")
 
 
-def _row(cell: Result, compares: bool) -> list[str]:
+def _row(cell: Result) -> dict[str, str]:
+    row = {"size": text.value(_size(cell)), "who": cell["contender"]}
     if cell["error"]:
-        mark = "no memory" if "memory" in cell["error"] else "failed"
-        return [cell["contender"], mark, *[""] * (3 + compares)]
-    rate = cell["rows_per_second"]
+        return row | {"median": "no memory" if cell["out_of_memory"] else "failed"}
     speedup = f"{cell['speedup']:.2f}"
     if cell["interval"]:
         speedup += " ({:.2f}-{:.2f})".format(*cell["interval"])
-    return [
-        cell["contender"],
-        f"{text.duration(cell['median_seconds'])}{'*' * cell['projected']} ±{cell['spread']:.0%}",
-        f"{rate / 1e6:.3g}M"
-        if rate >= 999_500
-        else f"{rate / 1e3:.3g}k"
-        if rate >= 999.5
-        else f"{rate:.3g}",
-        text.size(cell["peak_bytes"]),
-        f"{sum(cell['startup_seconds'].values()):.2f} s",
-        *[speedup] * compares,
-    ]
+    mark = "*" if cell["projected"] else ""
+    return row | {
+        "median": f"{text.duration(cell['median_seconds'])}{mark} ±{cell['spread']:.0%}",
+        "rows/s": _abbreviated(cell["rows_per_second"]),
+        "peak": text.size(cell["peak_bytes"]),
+        "start": f"{sum(cell['startup_seconds'].values()):.2f} s",
+        "speed-up": speedup,
+    }
+
+
+def _abbreviated(rate: float) -> str:
+    if rate >= 999_500:
+        return f"{rate / 1e6:.3g}M"
+    return f"{rate / 1e3:.3g}k" if rate >= 999.5 else f"{rate:.3g}"
 
 
 def summary(result: Result) -> str:
@@ -47,9 +48,12 @@ def summary(result: Result) -> str:
     if not cells:
         return "Nothing was measured."
     compares = len({cell["contender"] for cell in cells}) > 1
-    headers = ["who", "median", "rows/s", "peak", "start", *["speed-up"] * compares]
-    rows = [[text.value(_size(cell))] * bool(key) + _row(cell, compares) for cell in cells]
-    table = text.table(rows, [key.rpartition(".")[2]] * bool(key) + headers)
+    headers = {"size": key.rpartition(".")[2]} if key else {}
+    headers |= {name: name for name in ("who", "median", "rows/s", "peak", "start")}
+    if compares:
+        headers["speed-up"] = "speed-up"
+    rows = [[row.get(name) for name in headers] for row in map(_row, cells)]
+    table = text.table(rows, list(headers.values()))
     legend = "The median is the whole run without its start-up; ± holds half the samples."
     if any(cell["projected"] for cell in cells):
         legend += "\n* Projected from a part of the run; --full times all of it."
@@ -59,9 +63,9 @@ def summary(result: Result) -> str:
         if c["device"]
     }
     failures = [
-        f"{cell['contender']} failed{f' at {key} = {_size(cell)}' * bool(key)}: {cell['error']}"
-        for cell in cells
-        if cell["error"]
+        f"{c['contender']} failed{f' at {key} = {_size(c)}' if key else ''}: {c['error']}"
+        for c in cells
+        if c["error"]
     ]
     words = [*(verdict["text"] for verdict in result["verdicts"]), *failures, *result["missing"]]
     if not compares:
@@ -113,7 +117,7 @@ def plot(result: Result, path: Path) -> None:
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low > 4 else "all"))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: text.duration(seconds)))
         axes.yaxis.set_minor_formatter(NullFormatter())
-        projected = ", projected" * any(cell["projected"] for cell in cells)
+        projected = ", projected" if any(cell["projected"] for cell in cells) else ""
         axes.set(ylabel=f"whole run{projected} (lower is better)", title=result["name"])
         axes.grid(alpha=0.25)
         axes.legend(lines, names, frameon=False)

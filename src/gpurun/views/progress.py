@@ -5,9 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from gpurun.host import Observer
+from gpurun.process.context import Observer
+from gpurun.store.records import RunRecord, Trial
 from gpurun.views import text
 
 if TYPE_CHECKING:
@@ -38,14 +39,14 @@ class Terminal(Observer):
     def warn(self, message: str) -> None:
         self._say(text.wrapped(f"Warning: {message}", "  "))
 
-    def started(self, record: Mapping[str, Any], total_steps: int, total_epochs: int) -> None:
-        self._first_step, self._total_steps = record["steps"], total_steps
+    def started(self, record: RunRecord, total_steps: int, total_epochs: int) -> None:
+        self._first_step, self._total_steps = record.steps, total_steps
         self._total_epochs, self._began = total_epochs, time.perf_counter()
-        device = record["device"]
-        rows = ", ".join(f"{count:,} {name}" for name, count in record["data"]["rows"].items())
-        resumed = f", from step {record['steps']:,}" if record["steps"] else ""
-        self.note(f"{record['id']} on {device['id']} ({device['name']}){resumed}")
-        self.note(f"{record['parameters']:,} parameters; rows: {rows}; engine: {record['engine']}")
+        device = record.device
+        rows = ", ".join(f"{count:,} {name}" for name, count in record.data.rows.items())
+        resumed = f", from step {record.steps:,}" if record.steps else ""
+        self.note(f"{record.id} on {device.id} ({device.name}){resumed}")
+        self.note(f"{record.parameters:,} parameters; rows: {rows}; engine: {record.engine}")
         if total_steps and not self._quiet and sys.stderr.isatty():
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TaskProgressColumn
@@ -77,11 +78,11 @@ class Terminal(Observer):
     def _show(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
         recent = {k[7:]: v for k, v in metrics.items() if k.startswith("recent_")}
         rest = {k: v for k, v in metrics.items() if k != "lr" and not k.startswith("recent_")}
-        if rest:
+        if "train_loss" in rest or not recent:
             self._say(text.metrics(f"epoch {epoch}/{self._total_epochs}", rest))
         else:
             pace = "" if self._bar else f"  {self._pace(step)}"
-            self._say(text.metrics(f"  step {step}/{self._total_steps}", recent) + pace)
+            self._say(text.metrics(f"  step {step}/{self._total_steps}", recent | rest) + pace)
 
     def _pace(self, step: int) -> str:
         rate = (step - self._first_step) / max(1e-9, time.perf_counter() - self._began)
@@ -92,19 +93,17 @@ class Terminal(Observer):
             else f"{rate:.2g} steps/s, {left} left"
         )
 
-    def trials_ended(
-        self, rows: Sequence[Mapping[str, Any]], ended: int, total: int, metric: str
-    ) -> None:
-        first = rows[0]
-        if len(rows) > 1:
-            counts = Counter(row["status"] for row in rows)
+    def trials_ended(self, trials: Sequence[Trial], ended: int, total: int, metric: str) -> None:
+        first = trials[0]
+        if len(trials) > 1:
+            counts = Counter(trial.status for trial in trials)
             result = ", ".join(f"{count} {status}" for status, count in counts.items())
-        elif first["status"] == "finished":
-            result = f"seed {first['seed']}: {text.number(first['metrics'].get(metric))}"
+        elif first.status == "finished":
+            result = f"seed {first.seed}: {text.number(first.metrics.get(metric))}"
         else:
-            result = f"seed {first['seed']}: {first['status']}"
+            result = f"seed {first.seed}: {first.status}"
         self.note(
-            "  ".join(filter(None, (f"{ended}/{total}", text.settings(first["settings"]), result)))
+            "  ".join(filter(None, (f"{ended}/{total}", text.settings(first.settings), result)))
         )
 
     def ended(self) -> None:

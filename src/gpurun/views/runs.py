@@ -5,45 +5,48 @@ from datetime import datetime
 from typing import Any
 
 from gpurun.experiment.source import flatten
+from gpurun.store.records import Json, Prediction, RunRecord, SweepRecord
 from gpurun.views import text
 
-Record = Mapping[str, Any]
-
+PHASES = ("setup", "train", "evaluate")
 _HEADLINES = [
     f"{s}_{m}" for s in ("test", "validation", "train") for m in ("accuracy", "r2", "loss")
 ]
+_STOPS = {"early_stop": "stopped early", "pruning": "pruned"}
 
 
-def summary(record: Record) -> str:
-    seconds, memory, device = record["seconds"], record["memory"], record["device"]
-    parts = ", ".join(f"{k} {text.duration(seconds[k])}" for k in ("setup", "train", "evaluate"))
-    allocated, peak = text.size(memory["allocated_bytes"]), text.size(memory["peak_bytes"])
+def why_stopped(reason: str) -> str:
+    return _STOPS.get(reason, f"stopped by a callback: {reason}")
+
+
+def summary(record: RunRecord) -> str:
+    seconds, memory, device = record.seconds, record.memory, record.device
+    phases = ", ".join(f"{k} {text.duration(s)}" for k, s in seconds if k in PHASES)
+    allocated, peak = text.size(memory.allocated_bytes), text.size(memory.peak_bytes)
     counts = ", ".join(
-        f"{record[k]:,} {k[: -1 if record[k] == 1 else None]}" for k in ("epochs", "steps")
+        f"{count:,} {unit}{'' if count == 1 else 's'}"
+        for count, unit in ((record.epochs, "epoch"), (record.steps, "step"))
     )
-    status = f"{record['status']}: {counts}"
-    if record.get("stopped_by"):
-        status += ", stopped early" if record["stopped_by"] == "early_stop" else ", pruned"
-    if "best_epoch" in record:
-        status += f"; kept epoch {record['best_epoch']}"
+    status = f"{record.status}: {counts}" if record.steps else record.status
+    if record.stopped_by:
+        status += f", {why_stopped(record.stopped_by)}"
+    if record.best_epoch is not None:
+        status += f"; kept epoch {record.best_epoch}"
     rows = [
-        ("run", record["id"]),
-        ("status", status if record["steps"] else record["status"]),
-        ("device", f"{device['id']} ({device['name']}), engine {record['engine']}"),
-        *((name, text.number(value)) for name, value in record["metrics"].items()),
-        ("time", f"{text.duration(seconds['total'])} ({parts})"),
-        (
-            "memory",
-            f"{allocated} allocated, {peak} at peak",
-        ),
-        ("folder", record["path"]),
+        ("run", record.id),
+        ("status", status),
+        ("device", f"{device.id} ({device.name}), engine {record.engine}"),
+        *((name, text.number(value)) for name, value in record.metrics.items()),
+        ("time", f"{text.duration(seconds.total)} ({phases})"),
+        ("memory", f"{allocated} allocated, {peak} at peak"),
+        ("folder", record.path),
     ]
-    if "error" in record:
-        rows.append(("error", record["error"]))
+    if record.error:
+        rows.append(("error", record.error))
     blocks = [text.table(rows, wrap_last=True)]
-    if table := record.get("predictions"):
-        blocks.append(_truth_table(table))
-    if profile := record.get("profile"):
+    if record.predictions:
+        blocks.append(_truth_table(record.predictions))
+    if profile := record.profile:
         total = sum(profile.values()) or 1
         shares = [(name, text.duration(s), f"{s / total:.0%}") for name, s in profile.items()]
         blocks.append(text.table(shares, ("part of a step", "time", "share")))
@@ -51,81 +54,83 @@ def summary(record: Record) -> str:
     return "\n\n".join(blocks)
 
 
-def _truth_table(predictions: Sequence[Record]) -> str:
-    def cell(item: Any) -> str:
-        if isinstance(item, list):
-            return " ".join(map(cell, item))
-        return text.number(item) if isinstance(item, float) or item is None else str(item)
-
-    headers = ("input", "target", "prediction")[predictions[0]["input"] is None :]
-    return text.table([[cell(row[key]) for key in headers] for row in predictions], headers)
+def cell(item: Any) -> str:
+    """A value in a truth table."""
+    if isinstance(item, list):
+        return " ".join(map(cell, item))
+    return text.number(item) if isinstance(item, float) or item is None else text.value(item)
 
 
-def details(record: Record) -> str:
+def _truth_table(predictions: Sequence[Prediction]) -> str:
+    headers = ["target", "prediction"]
+    if predictions[0].input is not None:
+        headers.insert(0, "input")
+    return text.table(
+        [[cell(getattr(row, key)) for key in headers] for row in predictions], headers
+    )
+
+
+def details(record: RunRecord) -> str:
     rows = [
         ("started", _when(record, "%Y-%m-%d %H:%M:%S")),
-        ("command", " ".join(record.get("command", ()))),
-        ("versions", ", ".join(f"{name} {v}" for name, v in record["versions"].items())),
-        ("threads", record["threads"]),
-        ("parameters", f"{record['parameters']:,}"),
-        ("rows", ", ".join(f"{count:,} {name}" for name, count in record["data"]["rows"].items())),
-        ("data", record["data"]["fingerprint"][:16]),
-        ("weights", (record["weights_sha256"] or "-")[:16]),
+        ("command", " ".join(record.command or ())),
+        ("versions", ", ".join(f"{name} {v}" for name, v in record.versions.items())),
+        ("threads", record.threads),
+        ("parameters", f"{record.parameters:,}"),
+        ("rows", ", ".join(f"{count:,} {name}" for name, count in record.data.rows.items())),
+        ("data", record.data.fingerprint[:16]),
+        ("weights", (record.weights_sha256 or "-")[:16]),
     ]
-    if git := record.get("git"):
-        rows.append(("git", f"{git['commit'][:12]}{', with changes' if git['dirty'] else ''}"))
-    rows += [("note", note) for note in record["notes"]]
-    chosen = [(key, text.value(v)) for key, v in flatten(record["experiment"]).items()]
+    if git := record.git:
+        rows.append(("git", f"{git.commit[:12]}{', with changes' if git.dirty else ''}"))
+    rows += [("note", note) for note in record.notes]
+    chosen = [(key, text.value(v)) for key, v in flatten(record.experiment).items()]
     tables = text.table(rows, wrap_last=True), text.table(chosen, ("setting", "value"))
     return "\n\n".join((summary(record), *tables))
 
 
-def _when(record: Record, form: str) -> str:
+def _when(record: RunRecord | SweepRecord, form: str) -> str:
     try:
-        return datetime.fromisoformat(record["created"]).astimezone().strftime(form)
+        return datetime.fromisoformat(record.created).astimezone().strftime(form)
     except (ValueError, OverflowError, OSError):
         return "?"
 
 
-def headline(record: Record) -> str:
-    if record.get("kind") == "sweep":
-        done = sum(trial["status"] in ("finished", "pruned") for trial in record["trials"])
-        return f"sweep: {done}/{len(record['trials'])} trials"
-    name = next((name for name in _HEADLINES if name in record["metrics"]), None)
-    return f"{name} {text.number(record['metrics'][name])}" if name else ""
+def _result(record: RunRecord | SweepRecord, metric: str | None) -> str:
+    if isinstance(record, SweepRecord):
+        done = sum(trial.status in ("finished", "pruned") for trial in record.trials)
+        return f"sweep: {done}/{len(record.trials)} trials"
+    name = next((name for name in (metric, *_HEADLINES) if name in record.metrics), None)
+    return f"{name} {text.number(record.metrics[name])}" if name else ""
 
 
-def listing(records: Sequence[Record], metric: str | None = None) -> str:
-    def result(record: Record) -> str:
-        values = record.get("metrics", {})
-        return f"{metric} {text.number(values[metric])}" if metric in values else headline(record)
-
+def listing(records: Sequence[RunRecord | SweepRecord], metric: str | None = None) -> str:
     rows = [
         (
-            r["id"],
+            r.id,
             _when(r, "%m-%d %H:%M"),
-            r["status"],
-            text.duration(r["seconds"]["total"]),
-            result(r),
+            r.status,
+            text.duration(r.seconds.total),
+            _result(r, metric),
         )
         for r in records
     ]
     return text.table(rows, ("run", "started", "status", "time", "result"))
 
 
-def facts(record: Record) -> dict[str, Any]:
+def facts(record: RunRecord) -> dict[str, Any]:
     """The settings, and whatever else could explain a difference between two runs."""
-    return flatten(record["experiment"]) | {
-        "device used": f"{record['device']['id']} ({record['device']['name']})",
-        "engine used": record["engine"],
-        "threads used": record["threads"],
-        "data fingerprint": record["data"]["fingerprint"][:12],
-        "code fingerprint": str(record.get("code_sha256", "-"))[:12],
-        "torch": record["versions"].get("torch"),
+    return flatten(record.experiment) | {
+        "device used": f"{record.device.id} ({record.device.name})",
+        "engine used": record.engine,
+        "threads used": record.threads,
+        "data fingerprint": record.data.fingerprint[:12],
+        "code fingerprint": (record.code_sha256 or "-")[:12],
+        "torch": record.versions.get("torch"),
     }
 
 
-def comparison(records: Sequence[Record]) -> dict[str, Any]:
+def comparison(records: Sequence[RunRecord]) -> dict[str, Any]:
     """For each differing setting, each metric and each time: one value a run."""
 
     def side_by_side(tables: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -134,15 +139,17 @@ def comparison(records: Sequence[Record]) -> dict[str, Any]:
 
     every = side_by_side([facts(record) for record in records])
     return {
-        "runs": [record["id"] for record in records],
-        "status": [record["status"] for record in records],
+        "runs": [record.id for record in records],
+        "status": [record.status for record in records],
         "settings": {k: vs for k, vs in every.items() if any(v != vs[0] for v in vs)},
-        "metrics": side_by_side([record["metrics"] for record in records]),
-        "seconds": side_by_side([record["seconds"] for record in records]),
+        "metrics": side_by_side([record.metrics for record in records]),
+        "seconds": side_by_side(
+            [record.seconds.model_dump(include={"total", *PHASES}) for record in records]
+        ),
     }
 
 
-def comparison_rows(compared: Record, formatted: bool = True) -> list[list[Any]]:
+def comparison_rows(compared: Json, formatted: bool = True) -> list[list[Any]]:
     def cells(values: Sequence[Any], form: Any) -> list[Any]:
         return [("-" if v is None else form(v)) if formatted else v for v in values]
 

@@ -1,12 +1,10 @@
 """A sweep as text: its ranking, its plan, and its trials as CSV."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
+from gpurun.store.records import Group, SweepRecord
 from gpurun.views import text
-
-Record = Mapping[str, Any]
 
 _SHOWN_SETTINGS = 20
 
@@ -15,51 +13,47 @@ def _shown(value: Any) -> str:
     return text.number(value) if isinstance(value, float) else text.value(value)
 
 
-def summary(record: Record) -> str:
-    groups, counts = record["groups"], Counter(trial["status"] for trial in record["trials"])
-    keys = list(groups[0]["settings"]) if groups else []
+def summary(record: SweepRecord) -> str:
+    groups, counts = record.groups, Counter(trial.status for trial in record.trials)
+    keys = list(groups[0].settings) if groups else []
     extras = [name for name in ("failed", "pruned") if name == "failed" or counts[name]]
     rows = [
         [
             place,
-            *(_shown(group["settings"].get(key)) for key in keys),
-            text.number(group["mean"]),
-            " to ".join(map(text.number, group["interval"] or ())) or "-",
-            group["n"],
-            *(group[name] for name in extras),
+            *(_shown(group.settings.get(key)) for key in keys),
+            text.number(group.mean),
+            " to ".join(map(text.number, group.interval or ())) or "-",
+            group.n,
+            *(getattr(group, name) for name in extras),
         ]
         for place, group in enumerate(groups[:_SHOWN_SETTINGS], 1)
     ]
     tally = ", ".join(f"{count:,} {status}" for status, count in counts.items())
-    took = text.duration(record["seconds"]["total"])
-    better = "higher" if record["direction"] == "max" else "lower"
+    took = text.duration(record.seconds.total)
+    better = "higher" if record.direction == "max" else "lower"
     heading = (
-        f"{record['id']} ({record['status']}): {tally}; {took}\n"
-        f"Ranked by {record['metric']}, {better} is better."
+        f"{record.id} ({record.status}): {tally}; {took}\n"
+        f"Ranked by {record.metric}, {better} is better."
     )
-    lines = [*record["notes"], record["verdict"]]
+    lines = [*record.notes, record.verdict]
     if len(groups) > _SHOWN_SETTINGS:
         lines.insert(0, f"{len(groups) - _SHOWN_SETTINGS:,} more settings are in --csv and --json.")
-    failed = [trial for trial in record["trials"] if trial["status"] == "failed"]
-    lines += [f"{trial['id']} failed: {trial.get('error')}" for trial in failed[:3]]
-    if groups and groups[0].get("run"):
+    failed = [trial for trial in record.trials if trial.status == "failed"]
+    lines += [f"{trial.id} failed: {trial.error}" for trial in failed[:3]]
+    if groups and groups[0].run:
         lines += _test_result(record, groups[0])
-        lines.append(f"Its best run: gpurun show {groups[0]['run']}")
+        lines.append(f"Its best run: gpurun show {groups[0].run}")
     table = text.table(rows, ["#", *keys, "mean", "95% interval", "n", *extras])
     return "\n\n".join(
         [text.wrapped(heading), table, "\n".join(text.wrapped(line, "  ") for line in lines)]
     )
 
 
-def _test_result(record: Record, best: Record) -> list[str]:
+def _test_result(record: SweepRecord, best: Group) -> list[str]:
     """Of the best setting alone, so that the test rows are not there to choose by."""
-    name = f"test_{record['metric'].partition('_')[2]}"
-    own = (
-        t
-        for t in record["trials"]
-        if t["settings"] == best["settings"] and t["status"] == "finished"
-    )
-    values = [value for trial in own if (value := trial["metrics"].get(name)) is not None]
+    name = f"test_{record.metric.partition('_')[2]}"
+    own = (t for t in record.trials if t.settings == best.settings and t.status == "finished")
+    values = [value for trial in own if (value := trial.metrics.get(name)) is not None]
     return (
         [f"The best setting's mean {name} is {text.number(sum(values) / len(values))}."]
         if values
@@ -67,34 +61,31 @@ def _test_result(record: Record, best: Record) -> list[str]:
     )
 
 
-def listed(record: Record) -> str:
+def listed(record: SweepRecord) -> str:
     """For --dry-run."""
-    plan = record["plan"]
+    plan = record.plan
     if plan["budget"]:
         table = text.table([(k, text.value(v)) for k, v in plan["space"].items()], ("key", "from"))
     else:
-        rows = [
-            [i, *map(_shown, t["settings"].values()), t["seed"]]
-            for i, t in enumerate(record["trials"])
-        ]
+        rows = [[i, *map(_shown, t.settings.values()), t.seed] for i, t in enumerate(record.trials)]
         table = text.table(rows, ["trial", *plan["space"], "seed"])
-    count = plan["budget"] * plan["seeds"] if plan["budget"] else len(record["trials"])
-    lines = [f"{count:,} trials would be ranked by {record['metric']}.", *record["notes"]]
+    count = plan["budget"] * plan["seeds"] if plan["budget"] else len(record.trials)
+    lines = [f"{count:,} trials would be ranked by {record.metric}.", *record.notes]
     return f"{table}\n\n{text.wrapped(' '.join(lines))}"
 
 
-def trials_csv(record: Record) -> str:
-    trials = record["trials"]
-    keys = list(dict.fromkeys(key for trial in trials for key in trial["settings"]))
-    names = list(dict.fromkeys(name for trial in trials for name in trial["metrics"]))
+def trials_csv(record: SweepRecord) -> str:
+    trials = record.trials
+    keys = list(dict.fromkeys(key for trial in trials for key in trial.settings))
+    names = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
     rows = [
         [
-            t["id"],
-            *map(t["settings"].get, keys),
-            t["seed"],
-            t["status"],
-            *map(t["metrics"].get, names),
-            t.get("error"),
+            t.id,
+            *map(t.settings.get, keys),
+            t.seed,
+            t.status,
+            *map(t.metrics.get, names),
+            t.error,
         ]
         for t in trials
     ]

@@ -9,7 +9,7 @@ from typing import Any
 import pydantic
 
 from gpurun.contract.errors import InputError
-from gpurun.experiment.experiment import Code, Experiment, Plugged
+from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.source import flatten
 from gpurun.experiment.usercode import snapshot
 from gpurun.store import files
@@ -40,6 +40,7 @@ class Cell:
     saved_in: str | None = None
     """The file that it came from, when it was not measured in turns with the others."""
     error: str | None = None
+    out_of_memory: bool = False
     device: dict[str, str] | None = None
     engine: str | None = None
     threads: int | None = None
@@ -94,11 +95,10 @@ def work_of(experiment: Experiment) -> dict[str, Any]:
         for key, value in settings.items()
         if not any(f"{key}.".startswith(f"{ignored}.") for ignored in _NOT_WORK)
     }
-    dataset: Plugged | Code = experiment.dataset
     # Line endings differ between two clones of one repository.
     texts = [c.replace(b"\r\n", b"\n") for n, c in sorted(code.files.items()) if n.endswith(".py")]
     digest = {"code": hashlib.sha256(b"\0".join(texts)).hexdigest()[:12]} if texts else {}
-    return work | {"dataset.name": dataset.name} | digest
+    return work | {"dataset.name": experiment.dataset.name} | digest
 
 
 def read_saved(path: Path) -> list[Cell]:

@@ -1,52 +1,52 @@
-"""Inside a contender's process: the product's own loop, a stretch at a time."""
+"""Inside a contender's process: the product's own loop, some steps at a time."""
 
 import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
 from gpurun.assembly import loading
-from gpurun.assembly.stage import staged
+from gpurun.assembly.build import build
 from gpurun.contract.errors import InputError
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import Source
-from gpurun.experiment.usercode import Loader
-from gpurun.explain import explaining
-from gpurun.host import Host
-from gpurun.runner.starting import assemble_from_start
-from gpurun.training import snapshots
-from gpurun.training.batches import forward, parts
-from gpurun.training.loop import fit, score
-from gpurun.training.randomness import Generators
+from gpurun.process.context import RunContext
+from gpurun.process.explain import explaining
+from gpurun.store.checkpoints import pack, unpack
+from gpurun.training.batches import forward, mapped, split_batch
+from gpurun.training.loop import evaluate, fit
+from gpurun.training.runtime import open_runtime
 
 # Enough for the graph engine's warm-up, capture and checked replays.
 WARM_UP_STEPS = 12
 
 
 class Contender:
-    def __init__(self, source: Source, host: Host) -> None:
-        experiment = resolve(source, host.registry)
+    def __init__(self, source: Source, context: RunContext) -> None:
+        experiment = resolve(source, context.registry)
         self._cleanup = ExitStack()
         began = time.perf_counter()
-        stage = self._cleanup.enter_context(staged(experiment, host))
-        self._clock = stage.placement.clock
+        runtime = self._cleanup.enter_context(open_runtime(experiment, context))
+        self._clock = runtime.device.clock
         self._startup = {"context": self._clock() - began}
         # Reading the files is the same work for every contender, so it is left out.
         with explaining(InputError, experiment.label):
-            loaded = loading.load(experiment, Loader(), Generators(stage.placement), host)
+            loading.load(experiment, runtime)
         began = self._clock()
-        self._training = training = assemble_from_start(experiment, stage).training
+        self._training = training = build(experiment, runtime)
+        training.callbacks.start()
         self._startup["build_and_transfer"] = self._clock() - began
-        self._fingerprint, self._trains = loaded.fingerprint, experiment.trains
-        tensors, self._values = snapshots.take(training)
-        self._tensors = {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
-        self._whole = training.splits, training.plateau, training.early_stop
-        self._rows = (
-            next(iter(training.splits.values())) if not self._trains else training.feed.split
-        )
+        self._trains = experiment.trains
+        if self._trains and training.is_done:
+            raise InputError("a callback stops the run before its first step")
+        tensors, self._values = pack(training.state_dict())
+        self._tensors = {name: t.detach().to("cpu", copy=True) for name, t in tensors.items()}
+        scored = training.splits.values()
+        self._rows = training.batch_source.split if self._trains else next(iter(scored))
         self._restart()
 
     def __enter__(self) -> Self:
@@ -55,33 +55,29 @@ class Contender:
     def __exit__(self, *error: object) -> None:
         self._cleanup.close()
 
-    def _restart(self, whole: bool = False) -> None:
-        """Back to the first step. Unless `whole`, without evaluation, which is timed apart."""
+    def _restart(self, evaluates: bool = False) -> None:
+        """Back to the first step. Evaluation is usually timed apart."""
         training = self._training
-        snapshots.restore(training, self._tensors, self._values)
-        training.splits, training.plateau, training.early_stop = (
-            self._whole if whole else ({}, None, None)
-        )
-        self._loop: Iterator[object] = fit(training) if self._trains else self._infer()
+        # Copies, since an optimizer or a callback may keep what it is given.
+        training.load_state_dict(unpack(mapped(torch.clone, self._tensors), self._values))
+        training.callbacks.start()
+        self._loop: Iterator[object] = fit(training, evaluates) if self._trains else self._infer()
 
     def _infer(self) -> Iterator[object]:
         training = self._training
         training.learner.model.eval()
-        for _, data in training.feed.in_order(self._rows, training.settings.batch_size):
+        size, ranks = training.experiment.train.batch_size, training.runtime.ranks
+        for _, data in training.batch_source.in_order(self._rows, size, ranks):
             with torch.no_grad():
-                output = forward(training.learner.model, parts(data)[0])
+                output = forward(training.learner.model, split_batch(data)[0])
             yield [output]
 
     def _loss(self) -> float | None:
         """On the first rows, in full precision and without dropout: it shows only the weights."""
-        learner, evaluate = self._training.learner, self._training.evaluate
-        precision, learner.precision = learner.precision, "fp32"
-        try:
-            return evaluate(self._rows.subset(torch.arange(min(len(self._rows), 256)))).metrics.get(
-                "loss"
-            )
-        finally:
-            learner.precision = precision
+        learner = replace(self._training.learner, precision="fp32")
+        evaluator = replace(self._training.evaluator, learner=learner)
+        first_rows = self._rows.subset(torch.arange(min(len(self._rows), 256)))
+        return evaluator(first_rows).metrics.get("loss")
 
     def warm_up(self) -> dict[str, Any]:
         """Returns what is known of this contender before the timed turns."""
@@ -96,12 +92,12 @@ class Contender:
         self._startup["warm_up"] = max(0.0, warming - WARM_UP_STEPS * seconds / steps)
         evaluating = self._time_evaluations() if self._trains else 0.0
         self._restart()
-        batches = math.ceil(len(self._rows) / training.settings.batch_size)
+        batches = math.ceil(len(self._rows) / training.experiment.train.batch_size)
         return {
-            "device": training.placement.describe(),
+            "device": training.runtime.device.describe().as_json(),
             "engine": training.engine.name if self._trains else "inference",
             "threads": torch.get_num_threads(),
-            "data_fingerprint": self._fingerprint,
+            "data_fingerprint": training.loaded.fingerprint,
             "steps": training.total_steps or batches,
             "rows": len(self._rows) * max(1, training.epochs),
             "startup_seconds": self._startup,
@@ -113,18 +109,13 @@ class Contender:
 
     def _time_evaluations(self) -> float:
         training = self._training
-        self._restart(whole=True)
+        self._restart()
         times: list[float] = []
         while len(times) < 3 and sum(times) < 1:
-            training.evaluate_seconds = 0.0
-            score(training)
-            times.append(training.evaluate_seconds)
-        every = (
-            1
-            if training.plateau or training.early_stop
-            else training.settings.evaluate_every_epochs
-        )
-        return min(times) * math.ceil(training.epochs / every)
+            began = self._clock()
+            evaluate(training)
+            times.append(self._clock() - began)
+        return min(times) * math.ceil(training.epochs / training.epochs_between_scores)
 
     def time_steps(self, count: int) -> float:
         """A run that is shorter than `count` starts again, off the clock."""
@@ -141,11 +132,11 @@ class Contender:
         return seconds + self._clock() - began
 
     def time_run(self) -> float:
-        self._restart(whole=True)
+        self._restart(evaluates=True)
         began = self._clock()
         for _ in self._loop:
             pass
         return self._clock() - began
 
     def peak_bytes(self) -> int:
-        return self._training.placement.memory().peak_bytes
+        return self._training.runtime.device.memory().peak_bytes

@@ -4,28 +4,28 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.contract.backend import Device
-from gpurun.devices import offers
+from gpurun.devices.selection import list_candidates
 from gpurun.experiment.source import Source
-from gpurun.studies.worker_host import worker_host
+from gpurun.studies.worker_context import worker_context
 
 _contenders: list[Any] = []
 
 
 def wake() -> None:
-    worker_host(Path())
+    worker_context(Path())
 
 
 def list_devices() -> list[Device]:
     """The CPU comes first, so that it is the baseline."""
-    found = offers(worker_host(Path()).registry)
-    found.sort(key=lambda offer: offer.backend_name != "cpu")
-    return [offer.device for offer in found]
+    found = list_candidates(worker_context(Path()).registry)
+    found.sort(key=lambda candidate: candidate.backend_name != "cpu")
+    return [candidate.device for candidate in found]
 
 
 def prepare(source: Source, runs_dir: Path) -> dict[str, Any]:
     from gpurun.studies.bench.contender import Contender
 
-    _contenders.append(contender := Contender(source, worker_host(runs_dir)))
+    _contenders.append(contender := Contender(source, worker_context(runs_dir)))
     return contender.warm_up()
 
 

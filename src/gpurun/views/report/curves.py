@@ -8,7 +8,7 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from gpurun.store.folder import Record
+from gpurun.store.records import HistoryLine
 from gpurun.views.report import drawing
 
 _METRICS = {"loss": "loss", "accuracy": "accuracy", "r2": "R²"}
@@ -31,7 +31,7 @@ class Panel(NamedTuple):
     svg: Markup
 
 
-def panels(histories: Sequence[list[Record]]) -> list[Panel]:
+def panels(histories: Sequence[list[HistoryLine]]) -> list[Panel]:
     lengths = [_epoch_length(history) for history in histories]
     # Epochs compare fairly across batch sizes, but only a run that ended one knows their length.
     in_epochs = all(length or not h for length, h in zip(lengths, histories, strict=True))
@@ -60,16 +60,16 @@ def panels(histories: Sequence[list[Record]]) -> list[Panel]:
     return made
 
 
-def _epoch_length(history: list[Record]) -> float:
-    ends = (e for e in history if "train_loss" in e["metrics"] and 0 < e["epoch"] <= e["step"])
-    return next((float(end["step"] / end["epoch"]) for end in ends), 0.0)
+def _epoch_length(history: list[HistoryLine]) -> float:
+    ends = (e for e in history if "train_loss" in e.metrics and 0 < e.epoch <= e.step)
+    return next((float(end.step / end.epoch) for end in ends), 0.0)
 
 
 def _points(
-    history: list[Record], split: str, metric: str, unit: float
+    history: list[HistoryLine], split: str, metric: str, unit: float
 ) -> list[tuple[float, float]]:
     def logged(name: str) -> list[tuple[float, float]]:
-        pairs = ((entry["step"], entry["metrics"].get(name)) for entry in history)
+        pairs = ((entry.step, entry.metrics.get(name)) for entry in history)
         return [
             (step / unit, float(value))
             for step, value in pairs

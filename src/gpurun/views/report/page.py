@@ -11,11 +11,11 @@ from markupsafe import Markup
 
 from gpurun.contract.errors import InputError
 from gpurun.store import catalog
-from gpurun.store.folder import Record, RunFolder
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import Json
 from gpurun.views import runs, text
-from gpurun.views.report import classifier, curves, drawing, ranking
+from gpurun.views.report import classifier, curves, drawing, logged, ranking
 
-_PHASES = ("setup", "train", "evaluate")
 _MAX_LEGEND_SETTINGS = 3
 
 
@@ -30,14 +30,14 @@ def render(folders: Sequence[Path]) -> tuple[str, list[str]]:
 
 def _render(folders: Sequence[Path]) -> tuple[str, list[str]]:
     warnings: list[str] = []
-    sweeps = [ranking.section(catalog.read(f)) for f in folders if catalog.is_sweep(f)]
+    sweeps = [ranking.section(catalog.read_sweep(f)) for f in folders if catalog.is_sweep(f)]
     shown = [_run(RunFolder(f), warnings) for f in folders if not catalog.is_sweep(f)]
     records = [run["record"] for run in shown]
     compared = runs.comparison(records)
     _name(shown, compared["settings"])
     facts = runs.facts(records[0]) if records else {}
     page = _template().render(
-        names=list(dict.fromkeys(record["name"] for record in (*sweeps, *records))),
+        names=list(dict.fromkeys([*(s["name"] for s in sweeps), *(r.name for r in records)])),
         sweeps=sweeps,
         runs=shown,
         panels=curves.panels([run["history"] for run in shown]),
@@ -45,7 +45,7 @@ def _render(folders: Sequence[Path]) -> tuple[str, list[str]]:
         differing=dict(sorted(compared["settings"].items(), key=_by_table)),
         notes=_notes(shown),
         shared={key: value for key, value in facts.items() if key not in compared["settings"]},
-        phases=_PHASES,
+        phases=runs.PHASES,
         longest=max((sum(run["phases"]) for run in shown), default=0) or 1,
         warnings=warnings,
     )
@@ -63,14 +63,16 @@ def _run(folder: RunFolder, warnings: list[str]) -> dict[str, Any]:
             warnings.append(f"left out {what}: {cause}")
 
     record, path, part = folder.record(), folder.path / "evaluation.json", None
-    phases = [min(max(record["seconds"][phase], 0), drawing.LARGEST) for phase in _PHASES]
+    phases = [min(max(getattr(record.seconds, phase), 0), drawing.LARGEST) for phase in runs.PHASES]
     run: dict[str, Any] = {"record": record, "phases": phases}
-    run |= {"history": [], "confusion": None, "mistakes": []}
+    run |= {"history": [], "confusion": None, "mistakes": [], "logged": []}
     with optional("the curves"):
         # A run that was only evaluated has one line, at step 0, and so no curve.
-        run["history"] = [line for line in folder.history() if line["step"] > 0]
-        if record["steps"] and record["status"] == "finished" and not run["history"]:
+        run["history"] = [line for line in folder.history() if line.step > 0]
+        if record.steps and record.status == "finished" and not run["history"]:
             raise InputError(f"{folder.history_file} is missing or damaged")
+    with optional("the logged texts and pictures"):
+        run["logged"], run["logged_not_shown"] = logged.series(folder)
     with optional("the confusion matrix and the mistakes"):
         part = folder.part("evaluation")
     if part:
@@ -81,13 +83,13 @@ def _run(folder: RunFolder, warnings: list[str]) -> dict[str, Any]:
     return run
 
 
-def _name(shown: list[Record], differing: dict[str, list[Any]]) -> None:
+def _name(shown: list[Json], differing: dict[str, list[Any]]) -> None:
     """Runs go by their names, or where those repeat, by their ids and what sets them apart."""
-    by_name = len({run["record"]["name"] for run in shown}) == len(shown)
+    by_name = len({run["record"].name for run in shown}) == len(shown)
     keys = [key for key in differing if " " not in key and key != "name"]
     telling = keys if len(keys) <= _MAX_LEGEND_SETTINGS else []
     for number, run in enumerate(shown):
-        run["label"] = (by_name and run["record"]["name"]) or run["record"]["id"]
+        run["label"] = (by_name and run["record"].name) or run["record"].id
         run["detail"] = text.settings({key: differing[key][number] for key in telling})
         run["hue"] = f"var(--c{number % drawing.HUES:02})"
 
@@ -96,24 +98,18 @@ def _by_table(setting: tuple[str, Any]) -> tuple[bool, str]:
     return " " in setting[0], setting[0].partition(".")[0] if "." in setting[0] else ""
 
 
-def _notes(shown: list[Record]) -> dict[str, list[Record]]:
+def _notes(shown: list[Json]) -> dict[str, list[Json]]:
     """Each note once, with the runs that it is about."""
-    notes: dict[str, list[Record]] = {}
+    notes: dict[str, list[Json]] = {}
     for run in shown:
-        record, said = run["record"], list(run["record"]["notes"])
-        if cause := record.get("stopped_by"):
-            said.append("stopped early." if cause == "early_stop" else "pruned.")
-        if "best_epoch" in record:
-            said.append(f"kept epoch {record['best_epoch']}.")
+        record, said = run["record"], list(run["record"].notes)
+        if record.stopped_by:
+            said.append(f"{runs.why_stopped(record.stopped_by)}.")
+        if record.best_epoch is not None:
+            said.append(f"kept epoch {record.best_epoch}.")
         for note in dict.fromkeys(said):
             notes.setdefault(note, []).append(run)
     return notes
-
-
-def _cell(item: Any) -> str:
-    if isinstance(item, list):
-        return " ".join(map(_cell, item))
-    return text.number(item) if isinstance(item, float) or item is None else text.value(item)
 
 
 def _printable(item: Any) -> Any:
@@ -135,7 +131,7 @@ def _template() -> jinja2.Template:
         "duration": text.duration,
         "size": text.size,
         "value": lambda item: "-" if item is None else text.value(item),
-        "cell": _cell,
+        "cell": runs.cell,
         "count": "{:,}".format,
     }
     return environment.get_template("page.html")

@@ -3,15 +3,11 @@
 import re
 from collections import Counter
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from gpurun.contract.errors import InputError
-from gpurun.store import catalog, files
-from gpurun.store.folder import Record
+from gpurun.store.records import Json, SweepRecord
 from gpurun.views import text
 from gpurun.views.report import drawing
 
@@ -19,24 +15,16 @@ _MAX_PLOTTED = 20
 _MAX_LABEL = 56
 
 
-def section(record: Record) -> dict[str, Any]:
-    path, groups = Path(record["path"]) / catalog.SWEEP_FILE, record["groups"]
-    for group in groups:
-        if (interval := group.get("interval")) is not None:
-            files.check_shape(interval, [int | float], path, "groups.interval")
-            if len(interval) != 2:
-                raise InputError(f"{path} is damaged: an interval is not [low, high]")
-    rows = [
-        {"mean": None, "interval": None}
-        | group
-        | {"rank": rank, "label": text.settings(group["settings"]) or "as in the file"}
-        for rank, group in enumerate(groups, 1)
+def section(record: SweepRecord) -> Json:
+    rows: list[Json] = [
+        group.as_json() | {"rank": rank, "label": text.settings(group.settings) or "as in the file"}
+        for rank, group in enumerate(record.groups, 1)
     ]
     for row in rows:  # A line may end after a space or "=", and never inside a number.
         row["words"] = re.split(r"(?<=[ =])", row["label"])
     plotted = [row for row in rows if _plottable(row)][:_MAX_PLOTTED]
-    counts = Counter(trial["status"] for trial in record["trials"])
-    return record | {
+    counts = Counter(trial.status for trial in record.trials)
+    return record.as_json() | {
         "rows": rows,
         "plotted": len(plotted),
         "svg": plotted and drawing.svg(partial(_draw, plotted), 0.5 + 0.52 * len(plotted)),
@@ -44,12 +32,12 @@ def section(record: Record) -> dict[str, Any]:
     }
 
 
-def _plottable(row: Record) -> bool:
+def _plottable(row: Json) -> bool:
     numbers = [row["mean"], *row["values"], *(row["interval"] or ())]
     return all(number is not None and abs(number) < drawing.LARGEST for number in numbers)
 
 
-def _draw(rows: list[Record], axes: Axes) -> None:
+def _draw(rows: list[Json], axes: Axes) -> None:
     for y, row in enumerate(rows):
         color = drawing.hue(0) if row["rank"] == 1 else drawing.MUTED
         label = text.printable(f"{row['rank']}. {row['label']}").replace("\n", " ")

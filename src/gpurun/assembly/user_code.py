@@ -1,0 +1,59 @@
+"""The `build` of each kind of part, where a name with a colon stands for it."""
+
+import copy
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpurun.contract.callback import Callback
+from gpurun.contract.data import Context, DataInfo
+from gpurun.experiment.parts import Code
+
+
+def _made(code: Code, kind: type, **offered: Any) -> Any:
+    """A copy of an instance, so that each run starts from the same one; or the result of a call."""
+    if isinstance(found := code.load(), kind):
+        code.refuse_arguments()
+        return copy.deepcopy(found)
+    return found(**code.keywords(**offered))
+
+
+def model(code: Code, data: DataInfo) -> Any:
+    return _made(code, nn.Module, data=data)
+
+
+def callback(code: Code) -> Any:
+    return _made(code, Callback)
+
+
+def dataset(code: Code, context: Context) -> Any:
+    if callable(found := code.load()):
+        return found(**code.keywords(context=context))
+    code.refuse_arguments()
+    return found
+
+
+def optimizer(code: Code, parameters: list[Tensor], model: nn.Module) -> Any:
+    return code.load()(parameters, **code.keywords(positional=1, model=model))
+
+
+def loss(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
+    """Something to call with two arguments: a class is made, and a function gets its options."""
+    found = code.load()
+    if isinstance(found, nn.Module):
+        code.refuse_arguments()
+        return found
+    if not inspect.isclass(found):
+        arguments = code.keywords(positional=2, data=data)
+        return functools.partial(found, **arguments)
+    arguments = code.keywords(data=data)
+    for name, parameter in inspect.signature(found).parameters.items():
+        if isinstance(arguments.get(name), list) and "Tensor" in str(parameter.annotation):
+            arguments[name] = torch.tensor(arguments[name], dtype=dtype)
+    return found(**arguments)
+
+
+metric = objective = loss

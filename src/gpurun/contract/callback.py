@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Run(ABC):
+    """The run in progress, as a callback sees it."""
+
+    model: torch.nn.Module
+    device: torch.device
+    optimizers: Mapping[str, Any]
+    """By name: [optimizer] is "default". Each has torch's `param_groups` and `state`."""
+
+    @property
+    @abstractmethod
+    def step(self) -> int:
+        """How many steps have been taken."""
+
+    @property
+    @abstractmethod
+    def epoch(self) -> int:
+        """The epoch of the latest step, from 1; 0 before the first step."""
+
+    @property
+    @abstractmethod
+    def metrics(self) -> Mapping[str, float | None]:
+        """Those of the latest evaluation, without the test split's."""
+
+    @abstractmethod
+    def batches(self, split: str) -> Iterator[Any]:
+        """The rows of "train", "validation" or "test" in order, prepared and on the device."""
+
+    @abstractmethod
+    def log(self, /, **scalars: SupportsFloat) -> None:
+        """Add numbers to this step's line of the history."""
+
+    @abstractmethod
+    def log_text(self, name: str, text: str) -> None:
+        """Store a text in the run."""
+
+    @abstractmethod
+    def log_images(self, name: str, batch: Any) -> None:
+        """Store (rows, channels, height, width) images in the run."""
+
+    @abstractmethod
+    def stop(self, reason: str) -> None:
+        """Take no further step. The run is scored, and ends as finished."""
+
+
+class Callback:
+    """Code that runs beside training. Every method is optional."""
+
+    reads_only: bool = False
+    """True promises to change nothing in the model or the optimizer, so any engine may run."""
+
+    def on_start(self, run: Run) -> None:
+        """Called before the first step, and after `load_state_dict` on each resume."""
+
+    def on_step(self, run: Run) -> None:
+        """Called after each step."""
+
+    def on_evaluation(self, run: Run) -> None:
+        """Called after each scoring of the splits."""
+
+    def scoring(self, run: Run) -> AbstractContextManager[object]:
+        """Entered round each scoring, the copy of the best weights and the final save."""
+        return nullcontext()
+
+    def on_finish(self, run: Run) -> None:
+        """Called once the final weights are saved."""
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """What the checkpoint must keep: tensors and JSON values, nested in any way."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` gave."""

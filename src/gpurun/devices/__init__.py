@@ -1,0 +1,1 @@
+"""Listing, choosing, using and diagnosing devices."""

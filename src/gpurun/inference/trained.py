@@ -1,0 +1,110 @@
+"""A finished run's model, rebuilt without its training data. This runs the code the run names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpurun.assembly.modelling import float_type, import_model, make_model
+from gpurun.contract.data import DataInfo
+from gpurun.contract.errors import InputError
+from gpurun.experiment.experiment import Experiment
+from gpurun.experiment.resolve import resolve
+from gpurun.experiment.source import open_source
+from gpurun.process.context import RunContext
+from gpurun.process.explain import explaining
+from gpurun.store import checkpoints, tensors
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import Json, RunRecord
+from gpurun.training.model_state import load_weights
+from gpurun.training.objective import Decoder
+from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
+from gpurun.training.randomness import Generators
+
+_FOR_TRAINING = (
+    *("device", "trackers", "callbacks", "optimizer", "scheduler"),
+    *("loss", "objective", "metrics"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    experiment: Experiment
+    model: nn.Module
+    info: DataInfo
+    spec: PreprocessSpec
+    decoder: Decoder
+    stored: Json
+    """data.json."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return float_type(self.experiment)
+
+    def preprocessor(self, from_raw: bool) -> Preprocessor:
+        """Not `from_raw`, it takes pixels as floats from 0 to 1, as other tools give them."""
+        spec = self.spec if from_raw else replace(self.spec, divisor=None)
+        return Preprocessor(spec, self.dtype)
+
+
+def open_trained(folder: RunFolder, context: RunContext) -> Trained:
+    record = folder.record()
+    source = open_source(folder.experiment_file)
+    # The machine that uses a model need not have the device or the plugins that trained it.
+    kept = {key: value for key, value in source.document.items() if key not in _FOR_TRAINING}
+    if "train" in kept:
+        kept["train"] = {k: v for k, v in kept["train"].items() if k not in _FOR_TRAINING}
+    experiment = resolve(replace(source, document=kept), context.registry)
+    generators = Generators()
+    with explaining(InputError, record.id), generators.preserved():
+        weights = _weights(folder, record, context.observer.warn)
+        stored = folder.data()
+        shapes = {k: tuple(v) for k, v in stored["info"].items() if isinstance(v, list)}
+        info = DataInfo(**stored["info"] | shapes)
+        import_model(experiment, generators)
+        model = make_model(experiment, info, generators).cpu()
+        load_weights(model, weights, "the run's weights")
+        return Trained(
+            experiment=experiment,
+            model=model.eval(),
+            info=info,
+            spec=PreprocessSpec(**stored["preprocess"]),
+            decoder=Decoder(**stored["decoder"]),
+            stored=stored,
+        )
+
+
+def _weights(
+    folder: RunFolder, record: RunRecord, warn: Callable[[str], None]
+) -> dict[str, Tensor]:
+    if record.status == "finished":
+        return tensors.load(folder.weights_file).tensors
+    if not (state := checkpoints.load(folder, warn)):
+        raise InputError(f"it is {record.status}, and has saved no weights")
+    step = state["progress"]["step"]
+    warn(f"{record.id} is {record.status}: using its checkpoint at step {step}.")
+    return dict(state.get("early_stop", {}).get("weights") or state["model"])
+
+
+class _Around:
+    """Hooks rather than a wrapper, so that the model keeps its class and its state_dict's keys."""
+
+    def __init__(self, preprocessor: Preprocessor) -> None:
+        self.preprocessor = preprocessor
+
+    def before(self, model: nn.Module, arguments: tuple[Any, ...]) -> Any:
+        return self.preprocessor.to(arguments[0].device)(arguments[0]), *arguments[1:]
+
+    def after(self, model: nn.Module, arguments: Any, output: Any) -> Any:
+        return self.preprocessor.in_target_units(output)
+
+
+def with_preprocessing(trained: Trained) -> nn.Module:
+    preprocessor = trained.preprocessor(from_raw=False)
+    if preprocessor.spec != PreprocessSpec():
+        around = _Around(preprocessor)
+        trained.model.register_forward_pre_hook(around.before)
+        trained.model.register_forward_hook(around.after)
+    return trained.model

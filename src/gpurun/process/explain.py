@@ -1,0 +1,89 @@
+"""Turns any exception into an Error that a user can act on."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+
+from gpurun.contract.errors import (
+    Error,
+    InputError,
+    OutOfMemory,
+    RanOutOfMemory,
+    RunError,
+    TooLarge,
+)
+from gpurun.experiment.usercode import is_user_file
+
+# torch has no one type for these.
+_EXHAUSTION = ("out of memory", "DefaultCPUAllocator", "ALLOC_FAILED", "size calculation overflow")
+_HINTS = {
+    "Expected all tensors to be on the same device": (
+        "A tensor that forward makes must follow its input: torch.zeros(..., device=x.device)."
+    ),
+    "must have the same dtype": "Integer inputs stay integers: give floats to a Linear layer.",
+    "Expected more than 1 value per channel": "BatchNorm needs a train.batch_size of 2 or more.",
+    "device-side assert": (
+        "An index or a label is probably out of range, or a BCELoss got a value outside 0 to 1: "
+        "--device cpu shows where. This process cannot use the card again, so restart a notebook."
+    ),
+    "stack expects each tensor to be equal size": "Rows of differing size need a `collate`.",
+}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | OutOfMemory):
+        return True
+    return any(sign in str(error) for sign in _EXHAUSTION)
+
+
+def explain(error: BaseException, kind: type[Error] = RunError, module: str = "") -> Error:
+    """The message shows the frames of the user's files, or of plugins and of `module`."""
+    if isinstance(error, Error):
+        return error
+    if is_out_of_memory(error):
+        kind = TooLarge if kind is InputError else RanOutOfMemory
+        lines = [
+            f"out of memory: {(str(error) or 'an allocation failed').splitlines()[0]}",
+            "Use a smaller model, or a smaller train.batch_size with train.accumulate.",
+        ]
+    elif isinstance(error, RuntimeError) and "gloo/transport/tcp/pair" in str(error):
+        lines = [
+            "another rank has stopped, or cannot be reached. Its own error, or torchrun's report, "
+            "says why."
+        ]
+    else:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_file(f.filename)]
+        frames = frames or _plugin_frames(error, module)
+        lines = [
+            *getattr(error, "__notes__", ()),
+            f"{type(error).__name__}: {error}",
+            *(hint for sign, hint in _HINTS.items() if sign in str(error)),
+            "It happened in:" if frames else "--debug shows where.",
+            *(text.rstrip() for text in traceback.format_list(frames[-10:])),
+        ]
+    explained = kind("\n".join(lines))
+    explained.__cause__ = error
+    return explained
+
+
+def _plugin_frames(error: BaseException, module: str) -> list[traceback.FrameSummary]:
+    """Those inside a third party's plugin, whose author may be the one reading."""
+    walked = list(traceback.walk_tb(error.__traceback__))
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in walked]
+    modules = [module, *(point.module for point in metadata.entry_points(group="gpurun"))]
+    plugins = {name.partition(".")[0] for name in modules} - {"gpurun_builtin"}
+    own = [step for step, package in zip(walked, packages, strict=True) if package in plugins]
+    return list(traceback.StackSummary.extract(iter(own)))
+
+
+@contextmanager
+def explaining(kind: type[Error], label: str | None = None) -> Iterator[None]:
+    """`label` is the file that an error's message should start with."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        explained = explain(error, kind)
+        if label and not str(explained).startswith(label):
+            explained.args = (f"{label}: {explained}",)
+        raise explained from explained.__cause__

@@ -1,0 +1,142 @@
+"""Spawned processes that end when their parent does."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, ClassVar
+
+from gpurun.contract.errors import Error, RanOutOfMemory, RunError
+
+_GRACE_SECONDS = 20
+_POLL_SECONDS = 0.5
+
+
+class Worker:
+    """Provisional: a long-lived process that runs one call at a time, for executors."""
+
+    is_retiring: ClassVar[bool] = False
+    """Whether the process that reads this has called `retire`."""
+
+    @classmethod
+    def retire(cls) -> None:
+        """Marks the calling process as unfit for more work. A worker ends after its reply."""
+        cls.is_retiring = True
+
+    def __init__(self) -> None:
+        # A fork would inherit a CUDA context and thread pools that no longer work.
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        # Closing this asks the worker to stop, on any system and even if this process is killed.
+        lifeline, self._lifeline = context.Pipe(duplex=False)
+        self._process = context.Process(target=_serve, args=(theirs, lifeline))
+        self._process.start()
+        theirs.close()
+        lifeline.close()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            self._connection.send((function, arguments))
+        except OSError:
+            # It has died, which `result` reports.
+            return
+
+    def result(self) -> Any:
+        """Waits for the call. Raises its error, or a RunError if the process died."""
+        try:
+            Worker.wait([self])
+            if not self._connection.poll():
+                raise EOFError
+            value, error, retires = self._connection.recv()
+        except (EOFError, OSError):
+            self._await_end(time.monotonic() + _GRACE_SECONDS)
+            raise _death(self._process.exitcode or 0) from None
+        if retires:
+            Worker.stop([self])
+        if error:
+            raise error
+        return value
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        self.submit(function, *arguments)
+        return self.result()
+
+    @staticmethod
+    def wait(workers: Iterable["Worker"]) -> list["Worker"]:
+        """Those with a result or a death to report, as soon as there is one."""
+        by_connection: dict[Any, Worker] = {worker._connection: worker for worker in workers}
+        while True:
+            ready = multiprocessing.connection.wait(by_connection, _POLL_SECONDS)
+            # A dead worker's own children can keep its end of the pipe open.
+            if found := [w for end, w in by_connection.items() if end in ready or not w.is_alive]:
+                return found
+
+    def _await_end(self, deadline: float) -> None:
+        while self.is_alive and time.monotonic() < deadline:
+            self._process.join(_POLL_SECONDS)
+
+    @staticmethod
+    def stop(workers: Iterable["Worker"]) -> None:
+        """A run in progress gets time to save. A second Ctrl-C takes that away."""
+        everyone = list(workers)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        try:
+            for worker in everyone:
+                worker._connection.close()
+                worker._lifeline.close()
+            for worker in everyone:
+                worker._await_end(deadline)
+        finally:
+            for worker in everyone:
+                worker._process.kill()
+                worker._process.join()
+
+
+def _death(status: int) -> RunError:
+    if status >= 0:
+        return RunError(f"its process exited with status {status}")
+    killed = f"its process was killed by signal {-status} ({signal.strsignal(-status)})"
+    if status == -9:
+        return RanOutOfMemory(f"{killed}, as when memory runs out")
+    return RunError(killed)
+
+
+def _serve(connection: Any, lifeline: Any) -> None:
+    # Ctrl-C reaches the whole process group, and the parent decides what stops.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.dup2(2, 1)
+    threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
+    try:
+        while True:
+            # In no variable, where an error's traceback would keep a model through the next call.
+            connection.send((*_answer(*connection.recv()), Worker.is_retiring))
+    except (EOFError, OSError):
+        os._exit(0)
+
+
+def _answer(function: Callable[..., Any], arguments: Iterable[Any]) -> tuple[Any, Error | None]:
+    from gpurun.process.explain import explain
+
+    try:
+        return function(*arguments), None
+    except (Exception, SystemExit) as error:
+        return None, explain(error)
+    finally:
+        sys.stdout.flush()
+
+
+def _follow_parent(lifeline: Any) -> None:
+    with suppress(EOFError, OSError):
+        lifeline.recv()
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    os._exit(1)

@@ -1,0 +1,100 @@
+"""Starts or resumes a run, after the checks that need no torch and so answer at once."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from gpurun.contract.errors import InputError, RunError
+from gpurun.experiment.experiment import Experiment
+from gpurun.experiment.resolve import resolve
+from gpurun.experiment.source import Source, open_source
+from gpurun.process.context import RunContext
+from gpurun.process.explain import explaining
+from gpurun.process.ranks import Ranks
+from gpurun.store import locks, provenance
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import RunRecord
+
+# The data's options too, since its fingerprint guards the rows: the files may have moved.
+_CHANGEABLE = (
+    "train.epochs",
+    "train.engine",
+    "train.checkpoint_every_seconds",
+    "trackers",
+    "device",
+    "dataset",
+)
+
+
+def check(source: Source, context: RunContext) -> RunRecord:
+    experiment = resolve(source, context.registry)
+    context.import_torch(experiment)
+    from gpurun.runner.run import dry_run
+
+    return dry_run(experiment, context)
+
+
+def start(source: Source, context: RunContext, profile: bool = False) -> RunRecord:
+    experiment = resolve(source, context.registry)
+    if profile:
+        if not experiment.trains:
+            raise InputError(f"{source.label}: --profile times training steps, and needs [train]")
+        experiment = resolve(source.overridden({"train.engine": "eager"}), context.registry)
+    origin = provenance.origin(source.folder)
+    context.import_torch(experiment)
+    from gpurun.runner.run import run
+
+    with explaining(RunError):
+        return run(experiment, context, origin, profile)
+
+
+def resume(folder: RunFolder, overrides: Mapping[str, Any], context: RunContext) -> RunRecord:
+    with explaining(RunError), ExitStack() as cleanup:
+        # An unreadable or newer record is refused before the folder is touched.
+        record = folder.record()
+        if Ranks.from_environment().leads:
+            cleanup.callback(locks.acquire(folder.path).release)
+            record = folder.record()
+        experiment = stored_experiment(folder, overrides, context)
+        if record.status == "finished":
+            extends = "train.epochs" in overrides
+            if extends and record.stopped_by not in (None, "pruning"):
+                raise InputError(
+                    f"{record.id} stopped early, so more epochs would not run. "
+                    f'To train on, begin a new run with start_from = "{record.id}".'
+                )
+            if not (extends and experiment.train.epochs > record.epochs):
+                context.observer.note(
+                    "It has finished. --set train.epochs=N, if higher, extends it."
+                )
+                return record
+        context.import_torch(experiment)
+        from gpurun.runner import run
+
+        return run.resume(experiment, with_threads_of(record, context), folder)
+
+
+def with_threads_of(record: RunRecord, context: RunContext) -> RunContext:
+    """The last bits depend on the thread count, so a run keeps its own where the cores allow."""
+    if record.threads > (os.cpu_count() or 1):
+        return context
+    return replace(context, slot=replace(context.slot, threads=record.threads))
+
+
+def stored_experiment(
+    folder: RunFolder, overrides: Mapping[str, Any], context: RunContext
+) -> Experiment:
+    way_out = f'begin a new run from its weights, with start_from = "{folder.path.name}"'
+    for key in overrides:
+        if not any(f"{key}.".startswith(f"{allowed}.") for allowed in _CHANGEABLE):
+            raise InputError(
+                f"a run cannot change {key} midway; only {', '.join(_CHANGEABLE)}. "
+                f"For that, {way_out}."
+            )
+    source = open_source(folder.experiment_file)
+    experiment = resolve(source.overridden(overrides), context.registry)
+    if experiment.trains != ("train" in source.document):
+        raise InputError(f"{folder.path.name} only evaluated its model. To train it, {way_out}.")
+    return experiment

@@ -1,0 +1,114 @@
+"""Rebuilds a stopped run from its folder, and checks that it is still the same run."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from gpurun.assembly import parts
+from gpurun.assembly.build import build
+from gpurun.contract.callback import Callback
+from gpurun.contract.errors import InputError
+from gpurun.experiment.experiment import Experiment
+from gpurun.process.explain import explaining
+from gpurun.runner import summaries
+from gpurun.runner.recorder import Recorder
+from gpurun.store import checkpoints, media
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import Json, RunRecord
+from gpurun.training.preprocessing import PreprocessSpec
+from gpurun.training.runtime import Runtime
+from gpurun.training.training import Training
+
+_COMPARED_RATES = 1000
+
+
+def reopen(
+    experiment: Experiment,
+    runtime: Runtime,
+    folder: RunFolder,
+    seeds: int = 1,
+    callbacks: Sequence[Callback] = (),
+) -> Recorder:
+    """The caller holds the folder's lock."""
+    began, record, damage = time.perf_counter(), folder.record(), list[str]()
+    state = checkpoints.load(folder, damage.append)
+    if state is None and record.status == "finished":
+        raise InputError(f"{folder.path} has lost its checkpoint. start_from can use its weights.")
+    refusal = f"cannot resume {record.id}"
+    with explaining(InputError, refusal):
+        spec = PreprocessSpec(**folder.data()["preprocess"])
+    resumed = spec if state or not experiment.start_from else None
+    training = build(experiment, runtime, resumed=resumed, seeds=seeds, callbacks=callbacks)
+    training.warnings += damage
+    with explaining(InputError, refusal):
+        _check_same_data(training, record, spec)
+        if state:
+            _check_length(training, record, state["progress"]["step"])
+            training.load_state_dict(state)
+            _say_what_differs(training, state["conditions"])
+    if record.status == "finished":
+        training.progress.stopped_by = None
+    record.status = "running"
+    record.experiment = training.experiment.document(training.code.folders)
+    record.weights_sha256 = record.predictions = record.best_epoch = record.error = None
+    # Every rank has read the folder before the leader changes it.
+    runtime.ranks.gather(None)
+    if runtime.ranks.leads:
+        last_step = training.progress.step if state else -1
+        folder.cut_history(last_step)
+        media.cut(folder, last_step)
+        folder.write_record(record)
+        folder.write_experiment(record.experiment)
+        if damage:
+            checkpoints.drop_if_damaged(folder)
+    return Recorder(training, folder, record, began)
+
+
+def _check_same_data(training: Training, record: RunRecord, spec: PreprocessSpec) -> None:
+    then, now = record.data, summaries.data_identity(training)
+    if then != now or spec != training.batch_source.preprocessor.spec:
+        rows = f"its rows were {then.rows} and are {now.rows}"
+        raise InputError(
+            f"the data has changed since the run began: "
+            f"{'the values differ' if then.rows == now.rows else rows}. "
+            "Put the old data back, or begin a new run from these weights with start_from."
+        )
+
+
+def _check_length(training: Training, record: RunRecord, step: int) -> None:
+    """Another length is allowed where the steps so far would have had the same rates."""
+    experiment, per_epoch = training.experiment, training.batch_source.steps_per_epoch
+    if step > training.total_steps:
+        raise InputError(f"it is already past train.epochs = {training.epochs}")
+    lengths = record.experiment["train"]["epochs"], training.epochs
+    if not experiment.scheduler or lengths[0] == lengths[1]:
+        return
+    then, now = (parts.make_schedule(experiment, per_epoch, epochs) for epochs in lengths)
+    assert then and now
+    taken = range(step - 1, -1, -1 - step // _COMPARED_RATES)
+    base = experiment.optimizer.arguments.get("lr") or 1.0
+    if any(then.rate(earlier, base) != now.rate(earlier, base) for earlier in taken):
+        raise InputError(
+            f"the {experiment.scheduler.name} schedule's shape depends on the run's length, so "
+            "train.epochs cannot change. Instead, begin a new run from its weights, with "
+            f'start_from = "{record.id}".'
+        )
+
+
+def _say_what_differs(training: Training, then: Json) -> None:
+    def shown(value: Any) -> str:
+        return f"{value['id']} ({value['name']})" if isinstance(value, dict) else str(value)
+
+    if changes := [
+        f"{key} {shown(value)} in place of {shown(then[key])}"
+        for key, value in summaries.conditions(training).items()
+        if then[key] != value
+    ]:
+        training.warnings.append(
+            f"Resumed at step {training.progress.step} with {', '.join(changes)}: the run is no "
+            "longer bit-identical to one that never stopped."
+        )
+    if lost := training.runtime.device.backend.unsaved_state(training.learner.model):
+        training.notes.append(
+            f"The run is no longer bit-identical to one that never stopped: {lost}."
+        )

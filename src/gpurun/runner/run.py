@@ -1,0 +1,54 @@
+"""One run, from its checked experiment to its record."""
+
+from gpurun.assembly.build import build
+from gpurun.contract.errors import Interrupted
+from gpurun.experiment.experiment import Experiment
+from gpurun.process import signals
+from gpurun.process.context import RunContext
+from gpurun.process.ranks import Ranks
+from gpurun.runner.recorder import Recorder
+from gpurun.runner.resuming import reopen
+from gpurun.runner.summaries import new_record
+from gpurun.store.catalog import how_to_resume
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import Json, RunRecord
+from gpurun.training.loop import fit
+from gpurun.training.runtime import open_runtime
+
+
+def run(experiment: Experiment, context: RunContext, origin: Json, profile: bool) -> RunRecord:
+    with open_runtime(experiment, context, Ranks.from_environment()) as runtime:
+        training = build(experiment, runtime, profile=profile)
+        with signals.deferred() as stop:
+            return run_to_end(Recorder.create(training, origin, context.began), stop)
+
+
+def run_to_end(recorder: Recorder, stop: signals.Stop) -> RunRecord:
+    with recorder:
+        for event in fit(recorder.training):
+            recorder.observe(event, stop)
+            if recorder.stop_signal:
+                break
+        record = recorder.close()
+    if record.status == "interrupted":
+        message = f"Stopped and saved at step {record.steps}. {how_to_resume(record)}"
+        raise Interrupted(message, recorder.stop_signal)
+    return record
+
+
+def resume(experiment: Experiment, context: RunContext, folder: RunFolder) -> RunRecord:
+    with open_runtime(experiment, context, Ranks.from_environment()) as runtime:
+        recorder = reopen(experiment, runtime, folder)
+        with signals.deferred() as stop:
+            return run_to_end(recorder, stop)
+
+
+def dry_run(experiment: Experiment, context: RunContext) -> RunRecord:
+    """The record that the run would have, with the length that it would reach."""
+    with open_runtime(experiment, context) as runtime:
+        training = build(experiment, runtime)
+        record = new_record(training)
+    record.experiment = training.experiment.document()
+    record.epochs, record.steps = training.epochs, training.total_steps
+    record.notes = [*training.notes, *training.warnings, *training.engine.notes]
+    return record

@@ -1,0 +1,132 @@
+"""A checkpoint is one nested dict. Its tensors are stored by their paths, and the rest as JSON."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from gpurun.contract.errors import InputError
+from gpurun.store import files, saving, tensors
+from gpurun.store.folder import RunFolder
+
+State = dict[str, Any]
+
+LATEST = "checkpoint.safetensors"
+PREVIOUS = "checkpoint.previous.safetensors"
+
+
+def pack(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], Any]:
+    """The very tensors by their paths, and JSON that marks what JSON itself would lose."""
+    found: dict[str, Tensor] = {}
+
+    def packed(value: Any, path: str) -> Any:
+        if isinstance(value, Tensor):
+            while path in found:
+                path += "'"
+            found[path] = value
+            return {"$tensor": path}
+        if isinstance(value, Mapping):
+            items = {key: packed(v, f"{path}/{key}".lstrip("/")) for key, v in value.items()}
+            if all(isinstance(key, str) and not key.startswith("$") for key in items):
+                return items
+            return {"$dict": [[packed(key, path), item] for key, item in items.items()]}
+        if isinstance(value, list | tuple):
+            listed = [packed(item, f"{path}/{index}") for index, item in enumerate(value)]
+            return listed if isinstance(value, list) else {"$tuple": listed}
+        value = value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, str | int | float | None):
+            raise InputError(
+                f"a checkpoint cannot hold {path}, a {type(value).__name__}: "
+                "use tensors, numbers, text, lists and dicts"
+            )
+        return value
+
+    return found, packed(state, "")
+
+
+def unpack(found: Mapping[str, Tensor], value: Any) -> Any:
+    match value:
+        case {"$tensor": path}:
+            return found[path]
+        case {"$tuple": items}:
+            return tuple(unpack(found, items))
+        case {"$dict": pairs}:
+            return dict(unpack(found, pairs))
+        case dict():
+            return {key: unpack(found, item) for key, item in value.items()}
+        case list():
+            return [unpack(found, item) for item in value]
+    return value
+
+
+def save(folder: RunFolder, state: State) -> None:
+    saving.sync(folder.history_file)
+    tensors.save(folder.path / LATEST, *pack(state), keep_old_as=folder.path / PREVIOUS)
+
+
+def load(folder: RunFolder, warn: Callable[[str], None]) -> State | None:
+    """The newest whole checkpoint, or None if the run never saved one."""
+    damage = None
+    for path in filter(Path.exists, (folder.path / LATEST, folder.path / PREVIOUS)):
+        try:
+            state = _read(path)
+        except files.NewerFormat:
+            raise
+        except InputError as error:
+            damage = damage or error
+            continue
+        if damage:
+            warn(f"{damage}. Using the checkpoint before it.")
+        return state
+    if damage:
+        raise InputError(
+            f"{damage}. There is no whole checkpoint before it. "
+            f"To start again: gpurun exp {folder.experiment_file}"
+        )
+    return None
+
+
+def drop_if_damaged(folder: RunFolder) -> None:
+    """Otherwise the next save would keep it, in place of the good one before it."""
+    with suppress(InputError):
+        _read(folder.path / LATEST)
+        return
+    (folder.path / LATEST).unlink(missing_ok=True)
+
+
+def _read(path: Path) -> State:
+    found, values, number = tensors.load(path)
+    if "progress" not in values:
+        raise InputError(f"{path} is damaged: it holds no position in the data")
+    state: State = _from_format_1(found, values) if number == 1 else unpack(found, values)
+    return state
+
+
+def _from_format_1(found: Mapping[str, Tensor], values: State) -> State:
+    def section(name: str) -> State:
+        start = f"{name}/"
+        return {key.removeprefix(start): t for key, t in found.items() if key.startswith(start)}
+
+    progress, optimizer = values["progress"], values["optimizer"] or {"values": {}, "on_cpu": []}
+    bests = progress.pop("best")
+    ranks = {key.partition("/")[0] for key in section("random")}
+    return {
+        "model": section("model"),
+        "modules": {"buffers": section("buffers"), "in_eval_mode": [], "frozen": []},
+        "optimizer": section("optimizer") | optimizer["values"] | {"on_cpu": optimizer["on_cpu"]},
+        "scaler": section("scaler"),
+        "early_stop": {
+            "best": bests.get("early_stop"),
+            "weights": section("best"),
+            "epoch": progress.pop("best_epoch"),
+            "metrics": progress.pop("best_metrics"),
+        },
+        "plateau": {"best": bests.get("plateau"), "reductions": values["reductions"]},
+        "progress": progress,
+        "random": {rank: section(f"random/{rank}") for rank in ranks},
+        "callbacks": {"states": []},
+        "conditions": values["conditions"],
+    }

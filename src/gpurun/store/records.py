@@ -1,0 +1,163 @@
+"""What a run or a sweep stores as JSON. A field with a default is left out while it has it."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pydantic
+
+from gpurun.contract.errors import InputError
+
+Json = dict[str, Any]
+Metrics = dict[str, float | None]
+Whole = Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)]
+
+
+class Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        strict=True, extra="allow", allow_inf_nan=False, defer_build=True
+    )
+
+    @classmethod
+    def checked(cls, value: Json, path: Path) -> Self:
+        try:
+            return cls.model_validate(value)
+        except pydantic.ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise InputError(f"{path} is damaged: {key} is missing or of the wrong kind") from None
+
+    def as_json(self) -> Json:
+        return self.model_dump(exclude_defaults=True)
+
+
+class UsedDevice(Record):
+    backend: str
+    id: str
+    name: str
+
+
+class Total(Record):
+    total: float
+
+
+class Seconds(Total):
+    setup: float
+    train: float
+    evaluate: float
+
+
+class MemoryUse(Record):
+    allocated_bytes: Whole
+    peak_bytes: Whole
+
+
+class DataIdentity(Record):
+    fingerprint: str
+    rows: dict[str, Whole]
+
+
+class Prediction(Record):
+    input: Any
+    target: Any
+    prediction: Any
+
+
+class Git(Record):
+    commit: str
+    dirty: bool
+
+
+class FolderRecord(Record):
+    """What runs and sweeps have in common."""
+
+    format: int
+    id: str
+    name: str
+    path: str
+    status: str
+    created: str
+    metrics: Metrics
+    notes: list[str]
+
+
+class RunRecord(FolderRecord):
+    """run.json. docs/runs.md explains the fields."""
+
+    experiment: Json
+    device: UsedDevice
+    engine: str
+    threads: Whole
+    ranks: Whole
+    epochs: Whole
+    steps: Whole
+    seconds: Seconds
+    memory: MemoryUse
+    weights_sha256: str | None
+    parameters: Whole
+    data: DataIdentity
+    versions: dict[str, str]
+    hardware: Json
+    code_sha256: str | None = None
+    command: list[str] | None = None
+    git: Git | None = None
+    predictions: list[Prediction] | None = None
+    profile: dict[str, float] | None = None
+    error: str | None = None
+    stopped_by: str | None = None
+    best_epoch: Whole | None = None
+
+
+class HistoryLine(Record):
+    """A line of metrics.jsonl."""
+
+    format: int
+    step: Whole
+    epoch: Whole
+    metrics: Metrics
+
+
+class Trial(Record):
+    id: str
+    settings: Json
+    seed: int
+    status: str
+    metrics: Metrics
+    engine: str | None = None
+    error: str | None = None
+
+
+class Group(Record):
+    """One setting's trials."""
+
+    settings: Json
+    n: Whole
+    failed: Whole
+    pruned: Whole
+    mean: float | None
+    interval: Annotated[list[float], pydantic.Field(min_length=2, max_length=2)] | None
+    values: list[float]
+    run: str | None
+    """The best of them."""
+
+
+class SweepRecord(FolderRecord):
+    """sweep.json. docs/sweeps.md explains the fields."""
+
+    kind: str
+    metric: str
+    direction: str
+    seconds: Total
+    trials: list[Trial]
+    groups: list[Group]
+    best: Group | None
+    ahead: bool | None
+    verdict: str
+    plan: Json
+    stacked: list[int]
+    origin: Json
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _completed(cls, stored: Json) -> Json:
+        """A sweep can be shown without these. Nor has every one of format 1 its `metrics`."""
+        unneeded: Json = {"best": None, "ahead": None, "plan": {}, "stacked": [], "origin": {}}
+        return unneeded | stored | {"kind": "sweep", "metrics": {}}

@@ -1,0 +1,84 @@
+"""sweep.json: the plan, and a row for each trial. The trials' own folders are the truth."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpurun.contract.errors import Error
+from gpurun.experiment.source import Table
+from gpurun.store import catalog, saving
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import SweepRecord, Trial
+from gpurun.studies.sweep import ranking
+from gpurun.studies.sweep.plan import Plan
+
+ENDED = ("finished", "pruned", "failed")
+_SAVE_EVERY_SECONDS = 2.0
+
+
+class SweepState:
+    def __init__(self, folder: Path, record: SweepRecord) -> None:
+        self.folder, self.record, self.trials = folder, record, record.trials
+        self.plan = Plan.from_stored(record.plan)
+        self._began = time.perf_counter() - record.seconds.total
+        self._saved_at = 0.0
+
+    @property
+    def settings_count(self) -> int:
+        return len(self.trials) // self.plan.seeds
+
+    def trials_of(self, index: int) -> list[Trial]:
+        return self.trials[index * self.plan.seeds : (index + 1) * self.plan.seeds]
+
+    def add(self, settings: Table) -> None:
+        for seed in range(self.plan.first_seed, self.plan.first_seed + self.plan.seeds):
+            name = catalog.trial_folder(self.folder, len(self.trials)).name
+            self.trials.append(
+                Trial(id=name, settings=settings, seed=seed, status="waiting", metrics={})
+            )
+
+    def refresh_all(self) -> None:
+        for index in range(self.settings_count):
+            self.refresh(self.trials_of(index), {})
+
+    def refresh(self, trials: Sequence[Trial], errors: Mapping[str, str]) -> None:
+        """Reads these trials' folders. `errors`, by id, apply to those that have not ended."""
+        for trial in trials:
+            folder, error = RunFolder(self.folder / trial.id), errors.get(trial.id)
+            if folder.exists():
+                try:
+                    self._read(trial, folder, error)
+                except Error as damage:
+                    error = str(damage)
+            if error and trial.status not in ENDED:
+                trial.status, trial.error = "failed", error
+        # A search judges a setting by its first seed, and spares the others.
+        if self.plan.budget and trials and trials[0].status == "pruned":
+            for trial in trials[1:]:
+                trial.status = "pruned"
+
+    def _read(self, trial: Trial, folder: RunFolder, error: str | None) -> None:
+        run = folder.record()
+        if error and run.status == "interrupted":
+            run.status, run.error = "failed", error
+            with suppress(Error):
+                folder.write_record(run)
+        trial.status = "pruned" if run.stopped_by == "pruning" else run.status
+        trial.metrics, trial.engine, trial.error = run.metrics, run.engine, run.error
+
+    def curve(self, index: int) -> dict[int, float]:
+        """The ranking metric by epoch, for the setting's first seed."""
+        history = RunFolder(self.folder / self.trials_of(index)[0].id).history()
+        points = ((line.epoch, line.metrics.get(self.record.metric)) for line in history)
+        return {epoch: value for epoch, value in points if value is not None}
+
+    def save(self, status: str = "running", now: bool = True) -> None:
+        if not now and time.perf_counter() - self._saved_at < _SAVE_EVERY_SECONDS:
+            return
+        record = self.record
+        ranked = ranking.rank(self.trials, self.plan.seeds, record.metric, record.direction)
+        record.groups, record.best, record.ahead, record.verdict = ranked
+        record.status, record.seconds.total = status, round(time.perf_counter() - self._began, 3)
+        saving.write_json(self.folder / catalog.SWEEP_FILE, record.as_json())
+        self._saved_at = time.perf_counter()

@@ -1,0 +1,22 @@
+import functools
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from gpurun.contract.executor import Slot
+from gpurun.experiment.registry import discover
+from gpurun.process.context import RunContext
+
+
+@functools.cache
+def _first_context() -> RunContext:
+    context = RunContext(registry=discover(), runs_dir=Path(), owns_process=True)
+    context.import_torch()
+    return context
+
+
+def worker_context(runs_dir: Path, slot: Slot | None = None) -> RunContext:
+    """A worker's context, with torch imported. The plugins and the data last from job to job."""
+    return replace(
+        _first_context(), runs_dir=runs_dir, slot=slot or Slot(), began=time.perf_counter()
+    )

@@ -1,0 +1,216 @@
+"""Calls a run's callbacks, and keeps the user's from disturbing the training by accident."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpurun.contract.callback import Callback
+from gpurun.contract.errors import RunError
+from gpurun.process.explain import explain
+from gpurun.store.checkpoints import pack, unpack
+from gpurun.store.tensors import sha256
+from gpurun.training.model_state import evaluating, train_except
+from gpurun.training.randomness import derive
+from gpurun.training.run_view import RunView
+from gpurun.training.runtime import Runtime
+
+HOOKS = ("on_start", "on_step", "on_evaluation", "scoring", "on_finish")
+
+
+class CallbackFailed(RunError):
+    """Raised between steps, where the run's state is whole and can be saved."""
+
+
+def overrides(callback: Callback, method: str) -> bool:
+    return getattr(getattr(callback, method), "__func__", None) is not getattr(Callback, method)
+
+
+@dataclass
+class Named:
+    """A callback that the experiment names."""
+
+    name: str
+    callback: Callback
+    attributes_at_start: dict[str, Any] = field(default_factory=dict)
+
+
+class Callbacks:
+    def __init__(
+        self,
+        run: RunView,
+        runtime: Runtime,
+        seed: int,
+        core: Sequence[Callback],
+        named: Sequence[Named],
+    ) -> None:
+        self.run, self._runtime, self._seed, self._named = run, runtime, seed, named
+        self._core_by_hook = {h: [c for c in core if overrides(c, h)] for h in HOOKS}
+        self._named_by_hook = {
+            hook: [place for place, each in enumerate(named) if overrides(each.callback, hook)]
+            for hook in HOOKS
+        }
+        self.may_change_the_model = not all(each.callback.reads_only for each in named)
+        self.warnings: list[str] = []
+        self._failures: list[CallbackFailed] = []
+        self._has_started = self._was_restored = False
+        self._untrained = {n: p for n, p in run.model.named_parameters() if not p.requires_grad}
+
+    def start(self) -> None:
+        """Only the first call counts, until a state is loaded."""
+        if self._has_started:
+            return
+        self._has_started = True
+        restored = [self._digest(each) for each in self._named] if self._was_restored else []
+        self.call("on_start")
+        self.raise_failure()
+        for place, each in enumerate(self._named):
+            # Also shows a state that cannot be saved, before any work is done.
+            digest = self._digest(each)
+            if restored and digest != restored[place]:
+                self.warnings.append(
+                    f"on_start of the callback {each.name} changed the state that was just "
+                    "restored, so the run may differ from one that never stopped."
+                )
+            each.attributes_at_start = dict(getattr(each.callback, "__dict__", {}))
+
+    def call(self, hook: str) -> None:
+        self.call_core(hook)
+        self.call_named(hook)
+
+    def call_core(self, hook: str) -> None:
+        for callback in self._core_by_hook[hook]:
+            getattr(callback, hook)(self.run)
+
+    def call_named(self, hook: str) -> None:
+        """A failure waits for `raise_failure`, so that the step's other work gets done."""
+        if places := self._named_by_hook[hook]:
+            earlier = len(self._failures)
+            for place in places:
+                method = getattr(self._named[place].callback, hook)
+                self._attempt(place, hook, partial(method, self.run))
+            self._agree(earlier)
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        if not (places := self._named_by_hook["scoring"]):
+            yield
+            return
+        earlier = len(self._failures)
+        with ExitStack() as entered:
+            for place in places:
+                # Its own stack, so that it always ends as usual and cannot swallow an error.
+                own = ExitStack()
+                entered.callback(self._attempt, place, "scoring", own.close)
+                self._attempt(place, "scoring", partial(self._enter_scoring, place, own))
+            if self._agree(earlier):
+                # Scores without it would be those of other weights.
+                self.raise_failure()
+            yield
+        self._agree(earlier)
+
+    def raise_failure(self) -> None:
+        if self._failures:
+            raise self._failures[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"states": [self._saved(each) for each in self._named]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if len(state["states"]) != len(self._named):
+            raise RunError("its callbacks are not those that the checkpoint was saved with")
+        for each, saved in zip(self._named, state["states"], strict=True):
+            found, packed = pack(saved["state"])
+            found |= {path: found[path].to(self.run.device) for path in saved["on_device"]}
+            with self._blaming(each, "load_state_dict"):
+                each.callback.load_state_dict(unpack(found, packed))
+            if lost := ", ".join(saved["unsaved"]):
+                self.warnings.append(
+                    f"The callback {each.name} has no state_dict, so it has forgotten {lost}, and "
+                    "the run may differ from one that never stopped."
+                )
+        self._has_started, self._was_restored = False, True
+        self.run.take_logged()
+
+    def _saved(self, each: Named) -> dict[str, Any]:
+        with self._blaming(each, "state_dict"):
+            state = dict(each.callback.state_dict())
+            found = pack(state)[0]
+        now, then = getattr(each.callback, "__dict__", {}), each.attributes_at_start
+        changed = [name for name in now if name not in then or now[name] is not then[name]]
+        is_exempt = each.callback.reads_only or overrides(each.callback, "state_dict")
+        return {
+            "state": state,
+            "on_device": [path for path, t in found.items() if self._follows_the_model(t)],
+            "unsaved": [] if is_exempt else changed,
+        }
+
+    def _follows_the_model(self, tensor: Tensor) -> bool:
+        # A generator's state is bytes, and stays on the host if the run moves to a GPU.
+        is_generator_state = tensor.is_cpu and tensor.dtype == torch.uint8
+        return tensor.device.type == self.run.device.type and not is_generator_state
+
+    def _digest(self, each: Named) -> str:
+        found, packed = pack(self._saved(each)["state"])
+        return sha256(found, repr(packed))
+
+    def _enter_scoring(self, place: int, stack: ExitStack) -> None:
+        made: Any = self._named[place].callback.scoring(self.run)
+        # A method that yields is meant as a context manager, with or without the decorator.
+        stack.enter_context(contextmanager(lambda: made)() if inspect.isgenerator(made) else made)
+
+    def _attempt(self, place: int, hook: str, action: Callable[[], object]) -> None:
+        """Under the callback's own random stream, which is the same on every rank."""
+        each, model, generators = self._named[place], self.run.model, self._runtime.generators
+        in_eval_mode = [module for module in model.modules() if not module.training]
+        try:
+            with (
+                self._blaming(each, hook),
+                generators.preserved(),
+                evaluating(model) if each.callback.reads_only else nullcontext(),
+            ):
+                generators.seed(derive(self._seed, f"callback {place} {hook}", self.run.step))
+                action()
+                self._refuse_unfreezing()
+        except CallbackFailed as failure:
+            self._failures.append(failure)
+        if not model.training:
+            # It has called model.eval() to sample, and the training must not go on so.
+            train_except(model, in_eval_mode)
+
+    def _refuse_unfreezing(self) -> None:
+        for name, parameter in self._untrained.items():
+            if parameter.requires_grad:
+                parameter.requires_grad_(False)
+                raise RunError(
+                    f"{name} was frozen when the optimizer was made, so it would not train. "
+                    "Leave it trainable in the model, and freeze it in on_start."
+                )
+
+    @contextmanager
+    def _blaming(self, each: Named, method: str) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            cause = explain(error, module=type(each.callback).__module__)
+            raise CallbackFailed(
+                f"the callback {each.name} failed in {method} at step {self.run.step}: {cause}"
+            ) from error
+
+    def _agree(self, earlier_failures: int) -> bool:
+        """Makes all ranks stop or fail if one does. Returns whether one has newly failed."""
+        failed, ranks = len(self._failures) > earlier_failures, self._runtime.ranks
+        if ranks.size == 1 or not any(ranks.largest(failed, bool(self.run.stopped_by))):
+            return failed
+        own = self.run.stopped_by, str(self._failures[-1]) if failed else None
+        reasons, errors = zip(*ranks.gather(own), strict=True)
+        for reason in filter(None, reasons):
+            self.run.stop(reason)
+        if any(errors) and not failed:
+            self._failures.append(CallbackFailed(f"on another rank, {next(filter(None, errors))}"))
+        return any(errors)

@@ -1,0 +1,125 @@
+"""The core's callbacks that steer a run by a metric. None may come from the test rows."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gpurun.contract.callback import Callback, Run
+from gpurun.contract.errors import InputError, suggest
+from gpurun.store.records import Metrics
+from gpurun.training.metrics import Metric
+from gpurun.training.schedules import Plateau
+
+
+def selectable(
+    key: str, wanted: str, splits: Collection[str], metrics: Sequence[Metric]
+) -> tuple[str, str]:
+    """The full name and the direction of a metric to choose by."""
+    name = wanted.replace("-", "_")
+    if name == "train_loss":
+        return name, "min"
+    if name.startswith("test_"):
+        raise InputError(
+            f"{key}: choosing by {name} would spoil the test rows. "
+            f"Use {name.replace('test_', 'validation_', 1)}."
+        )
+    name = name if name.startswith("validation_") else f"validation_{name}"
+    directions = {"validation_loss": "min"} | {f"validation_{m.name}": m.direction for m in metrics}
+    if name not in directions:
+        raise InputError(f"{key}: there is no metric {name!r}. {suggest(name, directions)}")
+    if "validation" not in splits:
+        raise InputError(f"{key}: {name} needs validation rows. Set train.validation = 0.1.")
+    if not (direction := directions[name]):
+        raise InputError(f'{key}: give {name} a direction, "max" or "min", in train.metrics')
+    return name, direction
+
+
+class MetricMonitor:
+    """Follows one metric from epoch to epoch."""
+
+    best: float
+    stale_epochs: int
+
+    def __init__(self, metric: str, direction: str, margin: float = 0.0) -> None:
+        """`margin` is the share by which a value must beat the best."""
+        self._metric, self._margin = metric, margin
+        self._sign = 1 if direction == "max" else -1
+        self.restore(None)
+
+    def restore(self, saved: Sequence[Any] | None) -> None:
+        self.best, self.stale_epochs = saved or (-self._sign * math.inf, 0)
+
+    def update(self, metrics: Mapping[str, float | None]) -> None:
+        value = metrics.get(self._metric)
+        margin = self._margin * abs(self.best) if math.isfinite(self.best) else 0
+        if value is not None and self._sign * value > self._sign * self.best + margin:
+            self.best, self.stale_epochs = value, 0
+        else:
+            self.stale_epochs += 1
+
+
+@dataclass
+class EarlyStop(Callback):
+    """Keeps the best epoch's weights, and stops the run when none better comes."""
+
+    monitor: MetricMonitor
+    patience: int
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    epoch: int = 0
+    metrics: Metrics = field(default_factory=dict)
+
+    def on_evaluation(self, run: Run) -> None:
+        self.monitor.update(run.metrics)
+        if self.monitor.stale_epochs == 0:
+            self.weights = {name: tensor.clone() for name, tensor in run.model.state_dict().items()}
+            self.epoch, self.metrics = run.epoch, dict(run.metrics)
+        elif self.monitor.stale_epochs >= self.patience:
+            run.stop("early_stop")
+
+    def state_dict(self) -> dict[str, Any]:
+        best = [self.monitor.best, self.monitor.stale_epochs]
+        return {"best": best, "weights": self.weights, "epoch": self.epoch, "metrics": self.metrics}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.monitor.restore(state["best"])
+        self.weights, self.epoch, self.metrics = state["weights"], state["epoch"], state["metrics"]
+
+
+@dataclass
+class ReduceOnPlateau(Callback):
+    """Tells the plateau scheduler when to lower the rate."""
+
+    # As in torch's ReduceLROnPlateau.
+    MARGIN = 1e-4
+
+    monitor: MetricMonitor
+    rate: Plateau
+
+    def on_evaluation(self, run: Run) -> None:
+        self.monitor.update(run.metrics)
+        if self.monitor.stale_epochs > self.rate.options.patience_epochs:
+            self.rate.reductions += 1
+            self.monitor.stale_epochs = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        best = [self.monitor.best, self.monitor.stale_epochs]
+        return {"best": best, "reductions": self.rate.reductions}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.monitor.restore(state["best"])
+        self.rate.reductions = state["reductions"]
+
+
+@dataclass
+class Pruning(Callback):
+    """Stops a trial that a search has no hope for."""
+
+    is_hopeless: Callable[[int, Mapping[str, Any]], bool]
+    epochs: int
+
+    def on_evaluation(self, run: Run) -> None:
+        if run.epoch < self.epochs and self.is_hopeless(run.epoch, run.metrics):
+            run.stop("pruning")

@@ -1,0 +1,104 @@
+"""A run that is built and ready to step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from gpurun.contract.data import DataInfo
+from gpurun.experiment.experiment import Experiment
+from gpurun.experiment.usercode import CodeSnapshot
+from gpurun.training.batch_source import BatchSource
+from gpurun.training.callbacks import Callbacks
+from gpurun.training.evaluation import Evaluation, Evaluator
+from gpurun.training.learner import Learner, Stateful
+from gpurun.training.monitors import EarlyStop, ReduceOnPlateau
+from gpurun.training.profiling import Profiler
+from gpurun.training.progress import LossBuffer, Progress, diverged
+from gpurun.training.randomness import RandomState
+from gpurun.training.runtime import Runtime
+from gpurun.training.splits import LoadedData, Split
+
+
+class Engine(Protocol):
+    """A way to compute a step. It owns no state that a checkpoint would need."""
+
+    name: str
+    notes: list[str]
+
+    def step(self, step: int) -> Mapping[str, Tensor | float]:
+        """Update the learner with this step's batches. Returns the loss, and waits for no GPU."""
+
+
+@dataclass(kw_only=True)
+class Training:
+    experiment: Experiment
+    """With the loss filled in."""
+    runtime: Runtime
+    code: CodeSnapshot
+    loaded: LoadedData
+    info: DataInfo
+    """As the model got it."""
+    batch_source: BatchSource
+    splits: Mapping[str, Split]
+    """The ones to score: validation and test, where the data has them."""
+    learner: Learner
+    engine: Engine
+    evaluator: Evaluator
+    callbacks: Callbacks
+    early_stop: EarlyStop | None
+    plateau: ReduceOnPlateau | None
+    profiler: Profiler | None
+    progress: Progress
+    notes: list[str]
+    warnings: list[str]
+    evaluations: dict[str, Evaluation] = field(default_factory=dict)
+    evaluate_seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.losses = LossBuffer(self.batch_source, self.progress)
+
+    @property
+    def epochs(self) -> int:
+        return self.experiment.train.epochs if self.experiment.trains else 0
+
+    @property
+    def epochs_between_scores(self) -> int:
+        is_monitored = self.early_stop or self.plateau
+        return 1 if is_monitored else self.experiment.train.evaluate_every_epochs
+
+    @cached_property
+    def total_steps(self) -> int:
+        return self.epochs * self.batch_source.steps_per_epoch
+
+    @property
+    def is_done(self) -> bool:
+        return self.progress.step >= self.total_steps or self.progress.stopped_by is not None
+
+    @property
+    def checkpointed(self) -> dict[str, Stateful]:
+        """All that a resumed run needs. New state gets a name here, and nothing else."""
+        named = self.learner.checkpointed | {
+            "progress": self.progress,
+            "early_stop": self.early_stop,
+            "plateau": self.plateau,
+            "callbacks": self.callbacks,
+            # Last, since restoring the others may draw.
+            "random": RandomState(self.runtime.generators, self.runtime.ranks),
+        }
+        return {name: each for name, each in named.items() if each}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The tensors are the live ones. Every rank must call this at the same step."""
+        self.losses.settle()
+        parameters = list(self.learner.parameters.values())
+        if parameters and not nn.utils.get_total_norm(parameters, float("inf")).isfinite():
+            raise diverged(f"the weights are no longer finite after step {self.progress.step}")
+        return {name: each.state_dict() for name, each in self.checkpointed.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.losses.settle()
+        for name, each in self.checkpointed.items():
+            each.load_state_dict(state[name])
