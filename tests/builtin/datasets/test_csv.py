@@ -253,12 +253,21 @@ def test_predict_prefers_the_training_dialect(load, read, write):
 
 
 @pytest.mark.parametrize(
-    "content", ["x,y\n1,2,3\n", "x:y\n1:2\n", "1,2\n3,4\n", "x,x,y\n1,2,3\n", b"x,y\n\x81,1\n"]
+    "content",
+    [
+        *("x,y\n1,2,3\n", "x:y\n1:2\n", "1,2\n3,4\n", "x,x,y\n1,2,3\n", b"x,y\n\x81,1\n"),
+        *("x,y\n1,2\n3,long\n", "x;y\n1.234;2\n"),
+    ],
 )
 def test_predict_advises_no_option(load, read, write, content):
     with pytest.raises(gpurun.InputError, match=r"table\.csv") as caught:
         read("csv", load("kind,x,y\na,1,2\nb,3,4\n"), write(content))
     assert "dataset." not in str(caught.value)
+
+
+def test_predict_keeps_a_cell_that_reads_like_advice(load, read):
+    with pytest.raises(gpurun.InputError, match=r"'so: see dataset\.ignore' is not a finite"):
+        read("csv", load("kind,x\na,1\nb,3\n"), ["so: see dataset.ignore"])
 
 
 def test_predict_notes_numbers_far_from_the_training_rows(load, read):

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-import gpurun
 from gpurun_builtin.datasets import wording
 from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table import numerals
+from gpurun_builtin.datasets.table.errors import TableError
 from gpurun_builtin.datasets.table.grid import Grid
 from gpurun_builtin.datasets.table.text import SEPARATOR
 
@@ -59,24 +59,24 @@ class Column:
         words = [self.texts[code] for code in np.flatnonzero(self.is_word)]
         return sum(map(bool, self.texts)) > 1 and numerals.share_a_unit(words)
 
-    def numbers(self, advise: bool = True) -> Array:
-        """`advise` names the options that would help, which `predict` does not have."""
+    def numbers(self) -> Array:
+        """`values`, or an error that names the first cell that is not clearly a number."""
         if self.is_word.any():
             place, cell = self._first(self.is_word)
-            advice = (
-                " Correct the cell; or list it in dataset.missing if it means no value; or list "
-                "the column in dataset.categories or dataset.ignore."
-            )
             unit = " Remove any unit from the column." if numerals.has_unit(cell) else ""
-            raise gpurun.InputError(
+            raise TableError(
                 f"{place}: {wording.quoted(cell)} is not a finite number, in a column of numbers."
-                f"{unit}{advice if advise else ''}"
+                f"{unit}",
+                "Correct the cell; or list it in dataset.missing if it means no value; or list "
+                "the column in dataset.categories or dataset.ignore.",
             )
         if self.is_ambiguous.any():
             place, cell = self._first(self.is_ambiguous)
             point, comma = (wording.number(numerals.parse([cell], mark)[0]) for mark in ".,")
-            advice = 'Set dataset.decimal to "." or ","' if advise else "Write it as one of those"
-            raise gpurun.InputError(f"{place}: {cell!r} could be {point} or {comma}. {advice}.")
+            raise TableError(
+                f"{place}: {cell!r} could be {point} or {comma}. Write it as one of those.",
+                'Or set dataset.decimal to "." or ",".',
+            )
         return self.values
 
     def _first(self, flags: Array) -> tuple[str, str]:

@@ -11,6 +11,7 @@ import gpurun
 from gpurun_builtin.datasets import wording
 from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
+from gpurun_builtin.datasets.table.errors import TableError
 from gpurun_builtin.datasets.table.grid import Grid
 from gpurun_builtin.datasets.table.text import MAX_CELLS
 
@@ -74,9 +75,10 @@ def encode(columns: Sequence[Column], rows: Array, state: State, notes: list[str
     widths = [1 if f["categories"] is None else len(f["categories"]) for f in state["features"]]
     grid = columns[0].grid
     if len(grid.rows) * sum(widths) > MAX_CELLS:  # All splits are in memory together.
-        raise gpurun.InputError(
+        raise TableError(
             f"{grid.origin}: {len(grid.rows):,} rows of {sum(widths):,} inputs are over the "
-            f"limit of {MAX_CELLS:,} values. Leave columns out with dataset.ignore."
+            f"limit of {MAX_CELLS:,} values.",
+            "Leave columns out with dataset.ignore.",
         )
     # Filled a column at a time, which is several times faster along the first axis.
     inputs = np.zeros((sum(widths), len(rows)), state["dtype"])
@@ -84,7 +86,7 @@ def encode(columns: Sequence[Column], rows: Array, state: State, notes: list[str
     for column, feature, width in zip(columns, state["features"], widths, strict=True):
         if feature["categories"] is None:
             with np.errstate(over="ignore"):
-                inputs[start] = column.numbers(advise=False)[rows]
+                inputs[start] = column.numbers()[rows]
             if (too_large := np.isinf(inputs[start])).any():
                 place = column.grid.place(rows[too_large.argmax()], column.index)
                 raise gpurun.InputError(f"{place}: the number is too large for {state['dtype']}.")

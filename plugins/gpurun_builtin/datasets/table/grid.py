@@ -13,6 +13,7 @@ from pathlib import Path
 
 import gpurun
 from gpurun_builtin.datasets import wording
+from gpurun_builtin.datasets.table.errors import TableError
 from gpurun_builtin.datasets.table.text import DELIMITERS, MAX_CELLS, SEPARATOR, read_lines
 
 MAX_COLUMNS = 100_000
@@ -52,16 +53,18 @@ class Grid:
         if len(found) == 1:
             return found[0]
         if found:
-            raise gpurun.InputError(
+            raise TableError(
                 f"{self.origin}: columns {wording.some([column + 1 for column in found])} are all "
-                f"called {name!r}. Rename them, or leave them out with dataset.ignore."
+                f"called {name!r}. Rename them.",
+                "Or leave them out with dataset.ignore.",
             )
-        hint = gpurun.suggest(name, filter(None, self.names))
+        hint, advice = gpurun.suggest(name, filter(None, self.names)), ""
         if len(self.names) == 1:
-            hint = f"Its only column is {wording.quoted(self.names[0])}: set dataset.delimiter."
+            hint = f"Its only column is {wording.quoted(self.names[0])}."
+            advice = "Set dataset.delimiter."
         elif sum(map(is_numeral, self.names)) * 2 >= len(self.names):
-            hint += ' If no row names the columns, set dataset.header = false: they are "1", "2"...'
-        raise gpurun.InputError(f"{wanted_by}: {self.origin} has no column {name!r}. {hint}")
+            advice = 'If no row names the columns, set dataset.header = false: they are "1", "2"...'
+        raise TableError(f"{wanted_by}: {self.origin} has no column {name!r}. {hint}", advice)
 
 
 def name_key(name: str) -> str:
@@ -219,8 +222,9 @@ def _fit_width(path: Path, record: _Record, width: int, header_line: int, delimi
     *cells, rest = row.split(SEPARATOR, width)
     if count > width and not rest.strip():
         return SEPARATOR.join(cells)
-    advice = f"Put quotes round a cell that holds {delimiter!r}" if count > width else "Complete it"
-    raise gpurun.InputError(
+    repair = f"Put quotes round a cell that holds {delimiter!r}" if count > width else "Complete it"
+    raise TableError(
         f"{path}, line {line} has {wording.counted(count, 'cell')}, but line {header_line} has "
-        f"{width}. {advice} or remove the line, or set dataset.delimiter."
+        f"{width}. {repair} or remove the line.",
+        "Or set dataset.delimiter.",
     )

@@ -1,7 +1,6 @@
 """Tables and `--values` as inputs for `predict`."""
 
 import contextlib
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,24 +12,21 @@ from gpurun_builtin.datasets import wording
 from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table import features
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
+from gpurun_builtin.datasets.table.errors import TableError
 from gpurun_builtin.datasets.table.grid import Grid, name_key, read_grid
 from gpurun_builtin.datasets.table.text import DELIMITERS, SEPARATOR
 
-_OPTION_ADVICE = re.compile(
-    r"(, or|[:.?]) [A-Za-z ,]+ dataset\.(delimiter|encoding|header|ignore)\b.*"
-)
-
 
 @contextlib.contextmanager
-def _without_options() -> Iterator[None]:
-    """The reader's errors end by naming an option, and `predict` can set none."""
+def _without_advice() -> Iterator[None]:
+    """Drops the advice to set an option, since `predict` can set none."""
     try:
         yield
-    except gpurun.InputError as error:
-        raise gpurun.InputError(_OPTION_ADVICE.sub(".", str(error))) from error
+    except TableError as error:
+        raise gpurun.InputError(error.problem) from error
 
 
-@_without_options()
+@_without_advice()
 def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun.Rows:
     if not inputs:
         raise gpurun.InputError("There is nothing to predict: give a CSV file or --values.")
@@ -52,7 +48,7 @@ def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun
     return gpurun.Rows(inputs=torch.from_numpy(np.concatenate(blocks)), names=names, notes=notes)
 
 
-@_without_options()
+@_without_advice()
 def read_matrix(path: Path, width: int, notes: list[str]) -> tuple[Array, list[str]]:
     """A table of `width` numbers a row, with or without a header, and its rows' names."""
     grid = read_grid(path, (), notes, header=None)
@@ -61,7 +57,7 @@ def read_matrix(path: Path, width: int, notes: list[str]) -> tuple[Array, list[s
             f"{path} has {wording.counted(len(grid.names), 'column')}, but the model takes {width}."
         )
     columns, _ = read_columns(grid, range(width), (), Notation())
-    matrix = np.stack([columns[index].numbers(advise=False) for index in range(width)], axis=1)
+    matrix = np.stack([columns[index].numbers() for index in range(width)], axis=1)
     if len(empty := np.argwhere(np.isnan(matrix))):
         raise gpurun.InputError(f"{grid.place(*empty[0])} is empty.")
     return matrix, _row_names(grid)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gpurun
 from gpurun_builtin.datasets import files
+from gpurun_builtin.datasets.table.errors import TableError
 
 MAX_BYTES = 2 * files.GIB
 MAX_LINES = 20_000_000
@@ -77,9 +78,9 @@ def _decode(path: Path, content: bytes, encoding: str | None, notes: list[str]) 
                 notes.append(f"{path.name} is not UTF-8: read as Windows-1252 (dataset.encoding).")
                 return text
         line = content.count(b"\n", 0, error.start) + 1
-        raise gpurun.InputError(
-            f"{path}, line {line}: the text is not valid {known or 'UTF-8'}. "
-            "Save it as UTF-8, or set dataset.encoding."
+        raise TableError(
+            f"{path}, line {line}: the text is not valid {known or 'UTF-8'}. Save it as UTF-8.",
+            "Or set dataset.encoding.",
         ) from error
     except (LookupError, ValueError) as error:
         raise gpurun.InputError(f"dataset.encoding: {error}.") from error
