@@ -38,6 +38,23 @@ def test_encodings_and_line_endings_read_alike(tmp_path, save):
 
 
 @pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("é€", "cp1252"), ("é€", "utf_16"), ("é", "utf_8"), ("★★★ 🎉🎉", "utf_8"), ("%", "utf_8")],
+)
+def test_text_is_read_as_written_and_any_encoding_but_utf_8_is_named(tmp_path, name, encoding):
+    (path := tmp_path / "a.toml").write_bytes(f'name = "{name}" # coding=cp1252'.encode(encoding))
+    source = open_source(path)
+    assert source.document == {"name": name}
+    expected = [] if encoding == "utf_8" else [f"a.toml is not UTF-8: read as {encoding}."]
+    assert list(source.notes) == expected
+
+
+def test_bytes_in_no_known_encoding_are_refused(tmp_path):
+    (path := tmp_path / "a.toml").write_bytes(b'name = "\x81"')
+    assert "Save it as UTF-8" in cli("exp", path, status=2).stderr
+
+
+@pytest.mark.parametrize(
     ("line", "expected"),
     [
         ('start_from = "C:\\Users\\me"', "single quotes"),

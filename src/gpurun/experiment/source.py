@@ -1,15 +1,15 @@
 """An experiment as the user wrote it: the TOML text, and the overrides on top."""
 
-import codecs
 import copy
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import tomli
 
 from gpurun.contract.errors import InputError, suggest
@@ -18,12 +18,7 @@ Table = dict[str, Any]
 
 MAX_FILE_BYTES = 1 << 20
 _MAX_DEPTH = 32
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_BYTE_ORDERS = ["utf_16_le", "utf_16_be"]
 _PATH_HINT = "A backslash in double quotes starts an escape: put a Windows path in 'single quotes'."
 # `model = "mlp"` is short for a table with that name.
 _NAMED_TABLES = ("model", "dataset", "device", "optimizer", "scheduler", "loss", "objective")
@@ -46,6 +41,8 @@ class Source:
     overrides: tuple[Override, ...] = ()
     code_copies: Mapping[str, str] = field(default_factory=dict)
     """Folders of the user's code, and the copies to read in their place."""
+    notes: Sequence[str] = ()
+    """What the run should say about how the file was read."""
 
     def overridden(self, values: Mapping[str, Any], folder: str | None = None) -> "Source":
         folder = folder or str(Path.cwd())
@@ -74,11 +71,14 @@ def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
             f"{path}: give an experiment file, which names this one. "
             "`gpurun new experiment NAME` writes one to start from."
         )
-    document = read_toml(path)
-    return Source(str(path), str(path.absolute().parent), {"name": path.stem, **document})
+    text, encoding = _read_text(path)
+    document = {"name": path.stem, **_parse_toml(text, path)}
+    notes = () if encoding == "utf_8" else (f"{path.name} is not UTF-8: read as {encoding}.",)
+    return Source(str(path), str(path.absolute().parent), document, notes=notes)
 
 
-def read_toml(path: Path) -> Table:
+def _read_text(path: Path) -> tuple[str, str]:
+    """The file's text, and the encoding that it was in."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
@@ -90,7 +90,23 @@ def read_toml(path: Path) -> Table:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{path}: an experiment file has at most 1 MiB. Is this the right file?")
-    text = re.sub("\r\n?", "\n", _decode(raw, path))
+    # Judged by how its text looks, UTF-8 full of symbols can pass for another encoding. So no
+    # text is sampled, except where zero bytes leave a byte order to be found.
+    wide = b"\0" in raw[:100]
+    match = charset_normalizer.from_bytes(
+        raw,
+        cp_isolation=["utf_8", "utf_16", "utf_32", *(_BYTE_ORDERS if wide else ["cp1252"])],
+        steps=1,
+        chunk_size=2048 if wide else 0,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None:
+        raise InputError(f"{path}: this is not text in a known encoding. Save it as UTF-8.")
+    return re.sub("\r\n?", "\n", str(match)), match.encoding
+
+
+def _parse_toml(text: str, path: Path) -> Table:
     try:
         document: Table = plain(tomli.loads(text))
     except tomli.TOMLDecodeError as error:
@@ -102,17 +118,6 @@ def read_toml(path: Path) -> Table:
     except (InputError, RecursionError, ValueError) as error:
         raise InputError(f"{path}: {error}") from error
     return document
-
-
-def _decode(raw: bytes, path: Path) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from error
 
 
 def _hint(line: str) -> str:

@@ -121,7 +121,9 @@ def test_files_as_people_save_them(load, dialect):
         (CLEAN, {"features": ["kind"]}, "includes the target"),
         (CLEAN, {"task": "regression"}, "line 2, column 'kind'"),
         (CLEAN, {"encoding": "klingon"}, r"dataset\.encoding"),
-        (CLEAN.encode() + "cat,Köln,1,1".encode("cp1252"), {}, r"line 6.*dataset\.encoding"),
+        (CLEAN.encode() + b"cat,\x81,1,1", {}, r"not text in UTF-8.*dataset\.encoding"),
+        (CLEAN.encode() + b"cat,\xf6,1,1", {"encoding": "utf-8"}, r"line 6.*dataset\.encoding"),
+        (CLEAN.encode("utf-16")[:-1], {}, r"dataset\.encoding"),
         (CLEAN.replace("length", "mass"), {}, "columns 3, 4 are all called 'mass'"),
         (CLEAN.replace("dog", "cat"), {}, "1 different value"),
         ("1,2,3\n4,5,6\n", {}, r"dataset\.header"),
@@ -129,7 +131,7 @@ def test_files_as_people_save_them(load, dialect):
         ("kind,x\n,1\n,2\n", {}, "the target 'kind' is empty"),
         (HEADER, {}, "no rows"),
         ("\n\n", {}, "is empty"),
-        (b"PK\x03\x04", {}, "Save the table as CSV"),
+        (b"PK\x03\x04" + np.random.default_rng(0).bytes(2000), {}, "Save the table as CSV"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
@@ -159,6 +161,28 @@ def test_what_is_wrong_or_ambiguous_is_named(load, content, options, cause):
 )
 def test_options_settle_it(load, content, options, inputs):
     np.testing.assert_array_equal(load(content, **options).train[0], inputs)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+@pytest.mark.parametrize(
+    "labels", ["% +++", "★★★ ♠", "🎉🎉 😀", "±1 €€", "上海 東京", "coding=cp1252 é"]
+)
+def test_symbols_are_read_as_written(load, labels, encoding):
+    data = load(table(kind=labels.split(), x=[1, 2]).encode(encoding))
+    assert data.classes == labels.split()
+    assert any("is not UTF-8" in note for note in data.notes) == ("utf-8" not in encoding)
+
+
+@pytest.mark.parametrize("label", ["é", "”groß”", "ÉÈÀ"])
+def test_windows_1252_is_noticed_late_in_a_file_and_named(load, label):
+    data = load(table(kind=["a"] * 5000 + [label], x=range(5001)).encode("cp1252"))
+    assert data.classes == ["a", label] and "read as cp1252" in data.notes[0]
+
+
+def test_only_a_byte_order_mark_outranks_the_named_encoding(load):
+    content = "kind,x\na,1\né,2\n"
+    assert load(content, encoding="cp1252").classes == ["a", "Ã©"]
+    assert load(content.encode("utf-8-sig"), encoding="cp1252").classes == ["a", "é"]
 
 
 def test_notes_say_what_was_dropped(load):

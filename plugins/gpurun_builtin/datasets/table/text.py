@@ -1,8 +1,10 @@
 """A table's file as lines of text, whatever its encoding and line ends."""
 
-import codecs
+import math
 import re
 from pathlib import Path
+
+import charset_normalizer
 
 import gpurun
 from gpurun_builtin.datasets import files
@@ -14,22 +16,7 @@ MAX_CELLS = 1_000_000_000
 DELIMITERS = ",;\t|"
 SEPARATOR = "\x1f"
 """Never in the lines, so it can stand between cells without quoting."""
-
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
-    b"PAR1\x15": "a Parquet file",
-    b"\x89PNG": "an image",
-    b"\xff\xd8\xff": "an image",
-}
+_BYTE_ORDERS = ["utf_16_le", "utf_16_be"]
 
 
 def read_lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
@@ -64,35 +51,37 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _decode(path: Path, content: bytes, encoding: str | None, notes: list[str]) -> str:
-    for magic, kind in _OTHER_FORMATS.items():
-        if content.startswith(magic):
-            raise gpurun.InputError(f"{path} is {kind}, not text. Save the table as CSV.")
-    known = _marked_encoding(content) or encoding
+    # Judged by how its text looks, UTF-8 full of symbols can pass for another encoding. So no
+    # text is sampled, except where zero bytes leave a byte order to be found.
+    wide = b"\0" in content[:100]
+    match = charset_normalizer.from_bytes(
+        content,
+        cp_isolation=["utf_8", "utf_16", "utf_32", *(_BYTE_ORDERS if wide else ["cp1252"])],
+        steps=1,
+        chunk_size=2048 if wide else 0,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if encoding and not (match and match.bom):  # A table for `predict` may differ from training's.
+        return _decode_as(path, content, encoding)
+    if match is None:
+        raise TableError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save the table as CSV in UTF-8.",
+            "Or set dataset.encoding.",
+        )
+    if match.encoding != "utf_8":
+        notes.append(f"{path.name} is not UTF-8: read as {match.encoding} (dataset.encoding).")
+    return str(match)
+
+
+def _decode_as(path: Path, content: bytes, encoding: str) -> str:
     try:
-        return content.decode(known or "utf-8")
+        return content.decode(encoding)
     except UnicodeDecodeError as error:
-        # Some valid UTF-8 beside the invalid bytes means a mixture, or a multi-byte encoding.
-        if not known and content.decode("utf-8", "ignore").isascii():
-            text = content.decode("cp1252", "replace")
-            if "\ufffd" not in text:
-                notes.append(f"{path.name} is not UTF-8: read as Windows-1252 (dataset.encoding).")
-                return text
         line = content.count(b"\n", 0, error.start) + 1
         raise TableError(
-            f"{path}, line {line}: the text is not valid {known or 'UTF-8'}. Save it as UTF-8.",
-            "Or set dataset.encoding.",
+            f"{path}, line {line}: the text is not valid {encoding}. Save it in that encoding.",
+            "Or change dataset.encoding.",
         ) from error
     except (LookupError, ValueError) as error:
         raise gpurun.InputError(f"dataset.encoding: {error}.") from error
-
-
-def _marked_encoding(content: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if content.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of each ASCII character.
-    even, odd = content[0:2000:2], content[1:2000:2]
-    for encoding, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        if high.count(0) > len(high) / 2 and low.count(0) < len(low) / 10:
-            return encoding
-    return None
