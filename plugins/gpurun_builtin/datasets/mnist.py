@@ -204,7 +204,6 @@ def _download(
                 [f"{mirror.rstrip('/')}/{name}.gz" for mirror in mirrors],
                 folder / f"{name}.gz",
                 load=partial(_load_verified, source, name),
-                max_bytes=_MAX_FILE_BYTES,
             )
             for name in missing
         }

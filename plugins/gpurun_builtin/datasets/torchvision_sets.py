@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import socket
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -143,10 +142,7 @@ def _open(
                 "Set dataset.root to the folder that torchvision downloaded it to."
             ) from error
 
-    # torchvision passes no time-out to its requests.
-    timeout = socket.getdefaulttimeout()
-    with download.locked(root / name):
-        socket.setdefaulttimeout(download.SILENCE_SECONDS)
+    with download.downloading_to(root):
         try:
             return create(download=True)
         except Exception as error:
@@ -154,5 +150,3 @@ def _open(
                 f"{name} can't be downloaded to {root}: {error}\n"
                 "Set dataset.root to a folder that torchvision has downloaded it to."
             ) from error
-        finally:
-            socket.setdefaulttimeout(timeout)
