@@ -10,6 +10,8 @@ _UNLIMITED = 2**62
 
 def cpu_quota(root: Path = ROOT) -> float | None:
     """How many processors' worth of time the process may use."""
+    # loky.cpu_count reads only the topmost group, so it misses a Slurm job's or a systemd unit's
+    # quota. It also rounds up, and another thread count changes a run's last bits.
     quotas = []
     for group in _groups("cpu", root):
         quota = _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")

@@ -31,6 +31,8 @@ def chunks(path: Path) -> Iterator[bytes]:
 
 
 def _unpack(file: BinaryIO) -> Iterator[bytes]:
+    # Not gzip.open, whose small reads take the GIL so often that importing torch beside them
+    # lasts a tenth longer.
     packed = file.read(_CHUNK_BYTES)
     while packed:  # A gzip file may hold several members.
         member = zlib.decompressobj(wbits=31)
@@ -60,7 +62,10 @@ def require_file(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which becomes `path` only if the block succeeds."""
+    """A path to write to, which becomes `path` only if the block succeeds.
+
+    The core's own writer is private, and a built-in uses only what any plugin can.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
     try:

@@ -215,8 +215,8 @@ def _check_all(decoder: _Decoder, marker: Path, workers: int | None) -> None:
         pass
     with contextlib.suppress(OSError):
         _drop_older_entries(marker)
-        with files.replacing(marker) as partial:
-            partial.touch()
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
 
 
 def _drop_older_entries(entry: Path) -> None:

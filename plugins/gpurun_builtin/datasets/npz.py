@@ -1,7 +1,6 @@
 """Arrays saved with numpy.savez."""
 
 import re
-import zipfile
 
 import numpy as np
 
@@ -18,18 +17,17 @@ def build(options: NpzOptions, context: gpurun.Context) -> gpurun.Data:
     path = options.path
     files.require_file(path)
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-            chosen = _choose(list(members), options)
-            size = sum(members[key].file_size for keys in chosen.values() for key in keys)
+        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+            chosen = _choose(archive.files, options)
+            sizes = {i.filename.removesuffix(".npy"): i.file_size for i in archive.zip.infolist()}
+            size = sum(sizes[key] for keys in chosen.values() for key in keys)
             if size > MAX_BYTES:
                 raise gpurun.InputError(
                     f"{path} unpacks to {size:,} bytes. The limit is {MAX_BYTES:,}."
                 )
 
             def load(key: str) -> arrays.Named:
-                with archive.open(members[key]) as file:
-                    return f"{key!r} in {path}", np.lib.format.read_array(file, allow_pickle=False)
+                return f"{key!r} in {path}", np.asarray(archive[key])
 
             splits = {split: (load(x), load(y)) for split, (x, y) in chosen.items()}
     except gpurun.Error:

@@ -1,4 +1,7 @@
-"""Setting test rows aside."""
+"""Sets test rows aside.
+
+The core draws its validation rows in another way. Sharing one would move stored runs' rows.
+"""
 
 from typing import Any
 

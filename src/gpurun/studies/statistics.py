@@ -19,7 +19,7 @@ def preload() -> None:
 
 
 def _around(centre: float, squared_error: float, freedom: float) -> Interval:
-    from scipy.special import stdtrit
+    from scipy.special import stdtrit  # scipy.stats takes ten times as long to import.
 
     margin = float(stdtrit(freedom, 0.975)) * math.sqrt(squared_error)
     return centre - margin, centre + margin
