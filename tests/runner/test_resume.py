@@ -110,14 +110,14 @@ def test_under_other_conditions_it_goes_on_and_says_so(stand_in_backends, change
 
 def test_the_recorded_threads_are_used_again(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 2)
-    monkeypatch.setattr("gpurun_builtin.backends.host.usable_cores", lambda: 2)
+    monkeypatch.setattr("gpurun_builtin.backends.machine.usable_cores", lambda: 2)
     folder = stopped_at(experiment(train={"engine": "eager"}), 3)
-    monkeypatch.setattr("gpurun_builtin.backends.host.usable_cores", lambda: 1)
+    monkeypatch.setattr("gpurun_builtin.backends.machine.usable_cores", lambda: 1)
     assert resume(folder)["threads"] == 2
 
 
 def test_a_tiny_dense_run_keeps_to_one_thread_unless_told_otherwise(monkeypatch):
-    monkeypatch.setattr("gpurun_builtin.backends.host.usable_cores", lambda: 2)
+    monkeypatch.setattr("gpurun_builtin.backends.machine.usable_cores", lambda: 2)
     document = experiment(model={"name": "mlp", "widths": [256, 256]}, train={"batch_size": 4})
     whole = run(document)
     assert (whole.record["threads"], run(document, **{"device.threads": 2}).record["threads"]) == (
@@ -129,7 +129,7 @@ def test_a_tiny_dense_run_keeps_to_one_thread_unless_told_otherwise(monkeypatch)
 
 @pytest.mark.parametrize(("seeds", "threads"), [(4, 1), (100, 2)])
 def test_a_stack_takes_threads_by_the_work_of_all_its_seeds(monkeypatch, seeds, threads):
-    monkeypatch.setattr("gpurun_builtin.backends.host.usable_cores", lambda: 2)
+    monkeypatch.setattr("gpurun_builtin.backends.machine.usable_cores", lambda: 2)
     document = experiment(model={"name": "mlp", "widths": [100, 100]}, train={"batch_size": 4})
     with built(document, seeds) as training:
         assert (training.engine.name, torch.get_num_threads()) == ("stacked", threads)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from gpurun_builtin.backends.host import usable_cores
+from gpurun_builtin.backends.machine import usable_cores
 from support import built, experiment
 
 OWNED_PROCESS = """

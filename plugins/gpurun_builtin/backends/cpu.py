@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import gpurun
-from gpurun_builtin.backends import host
+from gpurun_builtin.backends import machine
 
 
 class CpuBackend(gpurun.Backend):
@@ -13,28 +13,28 @@ class CpuBackend(gpurun.Backend):
     engines = ("dense", "stacked", "compile")
 
     def devices(self) -> list[gpurun.Device]:
-        return [gpurun.Device(id="cpu", name=host.processor_name())]
+        return [gpurun.Device(id="cpu", name=machine.processor_name())]
 
     @contextmanager
     def activate(self, device: gpurun.Device, activation: gpurun.Activation) -> Iterator[None]:
-        host.use_cores(activation)
+        machine.use_cores(activation)
         if activation.owns_process:
-            host.reset_peak()
+            machine.reset_peak()
         yield
 
     def memory(self, device: gpurun.Device) -> gpurun.Memory:
-        resident = host.resident_bytes()
+        resident = machine.resident_bytes()
         return gpurun.Memory(
             allocated_bytes=resident,
             # The kernel updates the two counters lazily, so the peak can trail.
-            peak_bytes=max(resident, host.peak_bytes()),
-            free_bytes=host.free_bytes(),
+            peak_bytes=max(resident, machine.peak_bytes()),
+            free_bytes=machine.free_bytes(),
         )
 
     def diagnose(self) -> list[gpurun.Finding]:
         detail = (
-            f"{host.processor_name()}, usable cores: {host.usable_cores()}, "
-            f"{host.free_bytes() / 2**30:.1f} GiB free"
+            f"{machine.processor_name()}, usable cores: {machine.usable_cores()}, "
+            f"{machine.free_bytes() / 2**30:.1f} GiB free"
         )
         return [gpurun.Finding(check="cpu", status="ok", detail=detail)]
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import gpurun
-from gpurun_builtin.backends import host
+from gpurun_builtin.backends import machine
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,7 +26,7 @@ class MpsBackend(gpurun.Backend):
 
     def devices(self) -> list[gpurun.Device]:
         reason = _why_unusable()
-        name = "none" if reason else host.processor_name()
+        name = "none" if reason else machine.processor_name()
         uuid = f"the GPU of {platform.node()}"
         return [gpurun.Device(id="mps", name=name, available=not reason, reason=reason, uuid=uuid)]
 
@@ -37,12 +37,12 @@ class MpsBackend(gpurun.Backend):
             reason = _why_unusable()
         except Exception:
             reason = "not checked until torch is put right"
-        detail = reason or f"{host.processor_name()}; `--device mps` uses it"
+        detail = reason or f"{machine.processor_name()}; `--device mps` uses it"
         return [gpurun.Finding(check="mps", status="note" if reason else "ok", detail=detail)]
 
     @contextmanager
     def activate(self, device: gpurun.Device, activation: gpurun.Activation) -> Iterator[None]:
-        host.use_cores(activation)
+        machine.use_cores(activation)
         self._peak = 0
         yield
 

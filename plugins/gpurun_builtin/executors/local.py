@@ -2,7 +2,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import gpurun
-from gpurun_builtin.backends.host import usable_cores
+from gpurun_builtin.backends.machine import usable_cores
 from gpurun_builtin.executors import LocalOptions
 
 

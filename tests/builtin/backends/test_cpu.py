@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gpurun
-from gpurun_builtin.backends import host
+from gpurun_builtin.backends import machine
 from gpurun_builtin.backends.cpu import CpuBackend
 
 BACKEND = CpuBackend()
@@ -58,11 +58,11 @@ def test_an_ordinary_run_makes_no_slow_import(seen):
 
 def test_the_device_is_named_after_the_processor():
     assert (CPU.id, CPU.available) == ("cpu", True)
-    assert CPU.name == host.processor_name() != ""
+    assert CPU.name == machine.processor_name() != ""
 
 
 def test_a_run_without_a_thread_count_takes_the_usable_cores(request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(7)
     with BACKEND.activate(CPU, gpurun.Activation()):
-        assert torch.get_num_threads() == host.usable_cores()
+        assert torch.get_num_threads() == machine.usable_cores()

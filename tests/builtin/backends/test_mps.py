@@ -5,14 +5,14 @@ import sys
 import pytest
 import torch
 
-from gpurun_builtin.backends import host, mps
+from gpurun_builtin.backends import machine, mps
 from support import cli, cli_json, experiment, run, write
 
 
 @pytest.fixture
 def mac(monkeypatch):
     monkeypatch.setattr(mps, "sys", type("sys", (), {"platform": "darwin"}))
-    monkeypatch.setattr(host, "processor_name", lambda: "Apple M2")
+    monkeypatch.setattr(machine, "processor_name", lambda: "Apple M2")
     monkeypatch.setattr(torch.backends.mps, "is_built", lambda: True)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import gpurun
-from gpurun_builtin.backends import host
+from gpurun_builtin.backends import machine
 from gpurun_builtin.backends.cuda import causes
 from gpurun_builtin.backends.cuda.facts import Facts, gather, try_kernel
 
@@ -39,7 +39,7 @@ class CudaBackend(gpurun.Backend):
         from gpurun_builtin.backends.cuda.settings import cuda_settings
 
         index = _index(device)
-        host.use_cores(activation)
+        machine.use_cores(activation)
         with cuda_settings(activation):
             # Before the device is made current, which on a busy card raises without a cause.
             if error := try_kernel(index):

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpurun_builtin.backends import cgroup, host
+from gpurun_builtin.backends import cgroup, machine
 
 needs_affinity = pytest.mark.skipif(not hasattr(psutil.Process, "cpu_affinity"), reason="macOS")
 
@@ -16,7 +16,7 @@ def no_thread_limit(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
 
-def machine(root: Path, membership: str, files: dict[str, str]) -> Path:
+def with_cgroups(root: Path, membership: str, files: dict[str, str]) -> Path:
     tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     return write(root, {"proc/self/cgroup": membership, **tree})
 
@@ -45,7 +45,7 @@ def write(root: Path, files: dict[str, str]) -> Path:
     ],
 )
 def test_cpu_quota(tmp_path, membership, files, quota):
-    assert cgroup.cpu_quota(machine(tmp_path, membership, files)) == quota
+    assert cgroup.cpu_quota(with_cgroups(tmp_path, membership, files)) == quota
 
 
 @pytest.mark.parametrize(
@@ -72,40 +72,40 @@ def test_cpu_quota(tmp_path, membership, files, quota):
     ],
 )
 def test_free_memory_is_within_the_limit_and_counts_cached_files(tmp_path, membership, files):
-    assert host.free_bytes(machine(tmp_path, membership, files)) == 400
+    assert machine.free_bytes(with_cgroups(tmp_path, membership, files)) == 400
 
 
 def test_no_memory_limit(tmp_path):
-    root = machine(tmp_path, "0::/", {"memory.max": "max", "memory.current": "900"})
+    root = with_cgroups(tmp_path, "0::/", {"memory.max": "max", "memory.current": "900"})
     assert cgroup.free_memory(root) is None
-    assert 0 < host.free_bytes(root) <= psutil.virtual_memory().total
+    assert 0 < machine.free_bytes(root) <= psutil.virtual_memory().total
 
 
 @pytest.mark.parametrize("quota", ["20000", "190000"])
 def test_a_quota_rounds_down_but_not_to_nothing(tmp_path, quota):
-    assert host.usable_cores(machine(tmp_path, "0::/", {"cpu.max": f"{quota} 100000"})) == 1
+    assert machine.usable_cores(with_cgroups(tmp_path, "0::/", {"cpu.max": f"{quota} 100000"})) == 1
 
 
 @needs_affinity
 def test_threads_of_one_core_count_once(tmp_path):
     allowed = psutil.Process().cpu_affinity()
     name = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    assert host.usable_cores(write(tmp_path, {name.format(n): "0-63" for n in allowed})) == 1
+    assert machine.usable_cores(write(tmp_path, {name.format(n): "0-63" for n in allowed})) == 1
     apart = write(tmp_path, {name.format(n): str(n) for n in allowed})
-    assert host.usable_cores(apart) == len(allowed)
+    assert machine.usable_cores(apart) == len(allowed)
 
 
 @pytest.mark.parametrize("value", ["1", " 1,4"])
 def test_omp_num_threads_limits(monkeypatch, value):
     monkeypatch.setenv("OMP_NUM_THREADS", value)
-    assert host.usable_cores() == 1
+    assert machine.usable_cores() == 1
 
 
 @pytest.mark.parametrize("value", ["", "0", "-2", "many", "100000"])
 def test_a_useless_omp_num_threads_is_ignored(monkeypatch, value):
-    cores = host.usable_cores()
+    cores = machine.usable_cores()
     monkeypatch.setenv("OMP_NUM_THREADS", value)
-    assert host.usable_cores() == cores <= os.cpu_count()
+    assert machine.usable_cores() == cores <= os.cpu_count()
 
 
 @needs_affinity
@@ -116,7 +116,7 @@ import gpurun_builtin.backends as plugin
 assert [component.name for component in plugin.gpurun_backends()] == ["cpu", "cuda", "mps"]
 assert not {"torch", "psutil", "pynvml"} & set(sys.modules)
 import psutil
-from gpurun_builtin.backends.host import usable_cores
+from gpurun_builtin.backends.machine import usable_cores
 psutil.Process().cpu_affinity(psutil.Process().cpu_affinity()[:1])
 assert usable_cores() == 1
 assert "torch" not in sys.modules
