@@ -1,6 +1,7 @@
 """The command line. A command's module is loaded when it runs, so that --help stays quick."""
 
 import importlib
+import io
 import sys
 
 import click
@@ -66,11 +67,9 @@ def cli(debug: bool, runs_dir: str | None) -> None:
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        # A console that lacks a character should show its code, not end the run.
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    # A result that goes to a file is TOML or CSV, which other programs read as UTF-8.
-    if hasattr(sys.stdout, "reconfigure") and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file is TOML or CSV, which other programs read as UTF-8. A console that lacks a
+        # character shows its code, as standard error does, where click.echo would raise.
+        encoding = None if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     cli(prog_name="gpurun")

@@ -3,11 +3,12 @@
 import csv
 import io
 import json
+import math
 import os
 import re
+import shutil
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,30 +19,22 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _terminal_width() -> int | None:
-    """Of either stream, since the other may be a pipe."""
-    for descriptor in (1, 2):
-        with suppress(OSError, ValueError):
-            return (
-                int(os.environ.get("COLUMNS") or os.get_terminal_size(descriptor).columns) or None
-            )
-    return None
-
-
 def _width() -> int:
-    return max(40, _terminal_width() or 100)
+    return max(40, shutil.get_terminal_size((100, 0)).columns)
+
+
+def _fold(line: str, width: int, indent: str = "") -> str:
+    """Breaks at spaces only, so that a path stays whole. tabulate 0.9 would cut it."""
+    return textwrap.fill(
+        line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def wrapped(text: str, indent: str = "") -> str:
-    """To the terminal's width, without breaking paths or indented lines."""
-    width = _width()
+    """Folds the text to the terminal's width, except for its indented lines."""
+    lines = printable(text).splitlines()
     return "\n".join(
-        line
-        if line.startswith("  ")
-        else textwrap.fill(
-            line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-        )
-        for line in printable(text).splitlines()
+        line if line.startswith("  ") else _fold(line, _width(), indent) for line in lines
     )
 
 
@@ -78,7 +71,7 @@ def settings(values: Mapping[str, Any]) -> str:
 
 def metrics(lead: str, values: Mapping[str, float | None]) -> str:
     """On a terminal, breaks between metrics where one line is too short."""
-    lines, width = [lead], _terminal_width()
+    lines, width = [lead], shutil.get_terminal_size((0, 0)).columns
     for name, item in values.items():
         piece = f"  {name} {number(item)}"
         if width and len(lines[-1]) + len(piece) > width:
@@ -95,24 +88,13 @@ def table(
 
     cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
     headers = [printable(header) for header in headers]
-    titles = [f"{header}  " for header in headers]
-    widths = [
-        max(map(len, column)) + 2 for column in zip(*cells, *[titles] * bool(titles), strict=True)
-    ]
+    titles = [[f"{header}  " for header in headers]] if headers else []
+    widths = [max(map(len, column)) + 2 for column in zip(*titles, *cells, strict=True)]
     if wrap_last:
         width = max(24, _width() - sum(widths[:-1]))
         for row in cells:
-            lines = (
-                textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
-                for line in row[-1].splitlines()
-            )
-            row[-1] = "\n".join(lines)
-    room = None if wrap_last or not os.isatty(1) else _terminal_width()
-    blocks = [[0]] if widths else []
-    for column, width in list(enumerate(widths))[1:]:
-        if room and len(blocks[-1]) > 1 and sum(widths[c] for c in blocks[-1]) + width - 2 > room:
-            blocks.append([0])
-        blocks[-1].append(column)
+            row[-1] = "\n".join(_fold(line, width) for line in row[-1].splitlines())
+    room = _width() if os.isatty(1) and not wrap_last else math.inf
     return "\n\n".join(
         tabulate(
             [[row[column] for column in block] for row in cells],
@@ -120,8 +102,19 @@ def table(
             "simple" if headers else "plain",
             disable_numparse=True,
         )
-        for block in blocks
+        for block in _column_blocks(widths, room)
     )
+
+
+def _column_blocks(widths: Sequence[int], room: float) -> list[list[int]]:
+    """Groups of columns that each fit, all led by the first. tabulate would cut numbers apart."""
+    blocks = [[0]] if widths else []
+    for column in range(1, len(widths)):
+        needed = sum(widths[other] for other in blocks[-1]) + widths[column] - 2
+        if len(blocks[-1]) > 1 and needed > room:
+            blocks.append([0])
+        blocks[-1].append(column)
+    return blocks
 
 
 def as_csv(rows: Iterable[Sequence[Any]], headers: Sequence[str]) -> str:
