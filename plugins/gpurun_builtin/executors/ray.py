@@ -19,7 +19,7 @@ _CONNECT_SECONDS = 5
 _POLL_SECONDS = 1
 _GRACE_SECONDS = 5
 _FIRST_CARDS = "GPURUN_FIRST_VISIBLE_DEVICES"
-_WAY_ON = "Once that is mended, `gpurun resume` goes on with a sweep that had begun."
+_HOW_TO_RESUME = "Once that is mended, `gpurun resume` goes on with a sweep that had begun."
 # Ray reads these as it is imported.
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -140,7 +140,7 @@ class RayExecutor(gpurun.Executor):
         except OSError as error:
             raise gpurun.RunError(
                 f"cannot reach a Ray cluster at {self._address}: {error.strerror or error}. "
-                f"Check the address, and that `ray start --head` has run there. {_WAY_ON}"
+                f"Check the address, and that `ray start --head` has run there. {_HOW_TO_RESUME}"
             ) from error
 
     def _nodes(self, trial: Share) -> list[Share]:
@@ -150,9 +150,10 @@ class RayExecutor(gpurun.Executor):
         nodes = [Share(int(offer.get("CPU", 0)), int(offer.get("GPU", 0))) for offer in offers]
         if usable := [node for node in nodes if node.holds(trial)]:
             return usable
+        cpus = "1 CPU" if trial.cpus == 1 else f"{trial.cpus} CPUs"
         raise gpurun.RunError(
-            f"the Ray cluster at {self._address} has no live node with {trial.cpus} "
-            f"CPU{'s' * (trial.cpus > 1)}{' and a GPU' * trial.gpus} for a trial. {_WAY_ON}"
+            f"the Ray cluster at {self._address} has no live node with {cpus}"
+            f"{' and a GPU' if trial.gpus else ''} for a trial. {_HOW_TO_RESUME}"
         )
 
     def run(
@@ -185,7 +186,9 @@ class RayExecutor(gpurun.Executor):
             except faults.RayTaskError as error:
                 yield gpurun.Outcome(job=job, error=repr(error.cause))
             except faults.LocalRayletDiedError as error:
-                raise gpurun.RunError(f"this machine's Ray node has died. {_WAY_ON}") from error
+                raise gpurun.RunError(
+                    f"this machine's Ray node has died. {_HOW_TO_RESUME}"
+                ) from error
             except faults.RayError as error:
                 if attempt < _ATTEMPTS:
                     submit(job, attempt + 1)
@@ -196,7 +199,9 @@ class RayExecutor(gpurun.Executor):
                 )
             else:
                 if lack:
-                    raise gpurun.RunError(f"{lack}. Install it where Ray runs there. {_WAY_ON}")
+                    raise gpurun.RunError(
+                        f"{lack}. Install it where Ray runs there. {_HOW_TO_RESUME}"
+                    )
                 if fields:
                     yield gpurun.Outcome(job=job, **pickle.loads(fields))
                 else:
