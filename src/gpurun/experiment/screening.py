@@ -1,15 +1,25 @@
 """Reads the user's files without running them: what they import, and whether importing is safe."""
 
 import ast
-from collections.abc import Iterable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from gpurun.contract.errors import InputError
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
+_TRAINS = "start training"
+_SAVES = "overwrite a saved file"
+_PARSES = "parse gpurun's command line"
+_OPTIMIZER = re.compile(r"(.*_)?opt(im(i[sz]er)?)?(_?[a-z]|_?\d+|_gen|_disc|_ft)?")
+_MODEL = re.compile(r"(.*_)?(model|net|checkpoint|ckpt)")
+_RUNS_LATER = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.GeneratorExp
+_YIELDS = (ast.Yield, ast.YieldFrom)
+_Found = Iterator[tuple[ast.Call, str]]
+"""Calls, each with the work that it does."""
 
 
-def parse(file: Path) -> ast.Module:
+def _parse(file: Path) -> ast.Module:
     try:
         return ast.parse(file.read_bytes(), str(file))
     except SyntaxError as error:
@@ -24,7 +34,7 @@ def local_files(file: Path) -> list[Path]:
     """The file, and every file beside it that it imports, directly or not."""
     found = [file]
     for current in found:
-        for node in ast.walk(parse(current)):
+        for node in ast.walk(_parse(current)):
             for path in _imported(node, current, file.parent):
                 if path not in found and path.is_file() and path.is_relative_to(file.parent):
                     found.append(path)
@@ -49,52 +59,173 @@ def _imported(node: ast.AST, importer: Path, root: Path) -> Iterator[Path]:
 
 
 def refuse_work_on_import(file: Path) -> None:
-    """Tutorial scripts train or parse arguments at the top level, which importing would run."""
-    tree = parse(file)
-    functions = {node.name: node for node in tree.body if isinstance(node, _Function)}
-    for call in _calls(tree.body):
-        if work := _work(call, functions, set()):
-            raise InputError(
-                f"{file}, line {call.lineno}: importing this file would {work}:\n"
-                f"  {ast.unparse(call):.100}\n"
-                'Move that part under `if __name__ == "__main__":`, or delete it.'
-            )
+    """Refuses a file whose import is sure to train, save its model or parse the command line."""
+    tree = _parse(file)
+    for call, work in _Script(tree).find_work(tree.body, in_loop=False):
+        raise InputError(
+            f"{file}, line {call.lineno}: importing this file would {work}:\n"
+            f"  {ast.unparse(call):.100}\n"
+            'Move that part under `if __name__ == "__main__":`, or delete it.'
+        )
 
 
-def _work(call: ast.Call, functions: dict[str, _Function], seen: set[str]) -> str | None:
-    callee = call.func
-    if isinstance(callee, ast.Attribute):
-        receiver = ast.unparse(callee.value).lower()
-        if callee.attr in ("parse_args", "parse_known_args"):
-            given = [*call.args, *(keyword.value for keyword in call.keywords)]
-            explicit = any(isinstance(value, ast.List) for value in given)
-            return None if explicit else "parse gpurun's command line"
-        if callee.attr == "save" and receiver == "torch":
-            return "overwrite a saved file"
-        trainer = callee.attr in ("fit", "train") and "trainer" in receiver
-        if trainer or callee.attr == "backward" or (callee.attr == "step" and "opt" in receiver):
-            return "start training"
-    elif isinstance(callee, ast.Name) and callee.id in functions and callee.id not in seen:
-        seen.add(callee.id)
-        for inner in _calls(functions[callee.id].body):
-            if work := _work(inner, functions, seen):
-                return work
-    return None
+class _Script:
+    """Follows the code that an import is sure to run, into the file's own functions."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        self._definitions = {
+            node.name: node
+            for node in tree.body
+            if isinstance(node, ast.FunctionDef | ast.ClassDef)
+        }
+        self._values = _assigned_values(tree)
+        self._followed: dict[tuple[str, bool], str | None] = {}
+
+    def find_work(self, nodes: Sequence[ast.AST], in_loop: bool) -> _Found:
+        exits = (ast.Return, ast.Continue) if in_loop else (ast.Return,)
+        for place, node in enumerate(nodes):
+            yield from self._in_node(node, in_loop)
+            if _contains([node], exits):
+                yield from _despite_guard(self.find_work(nodes[place + 1 :], in_loop), in_loop)
+                return
+
+    def _in_node(self, node: ast.AST, in_loop: bool) -> _Found:
+        match node:
+            case ast.If(test, body, orelse):
+                yield from self._in_branches(test, body, orelse, in_loop)
+            case ast.IfExp(test, then, otherwise):
+                yield from self._in_branches(test, [then], [otherwise], in_loop)
+            case ast.BoolOp(values=[first, *_]) | ast.Match(subject=first):
+                yield from self._in_node(first, in_loop)
+            case ast.While(test) if self._truth(test) is False:
+                return
+            case ast.For(iter=head, body=body) | ast.While(test=head, body=body):
+                yield from self._in_node(head, in_loop)
+                yield from self.find_work(body, in_loop=True)
+            case ast.Try(body, handlers, _, finalbody):
+                caught = {_last_name(h.type) if h.type else "BaseException" for h in handlers}
+                for call, work in self.find_work([*body, *finalbody], in_loop):
+                    if work != _PARSES or not caught & {"SystemExit", "BaseException"}:
+                        yield call, work
+            case _ if not isinstance(node, _RUNS_LATER):
+                if isinstance(node, ast.Call) and (done := self._work_of(node, in_loop)):
+                    yield node, done
+                yield from self.find_work(list(ast.iter_child_nodes(node)), in_loop)
+
+    def _in_branches(
+        self, test: ast.expr, body: Sequence[ast.AST], orelse: Sequence[ast.AST], in_loop: bool
+    ) -> _Found:
+        if (truth := self._truth(test)) is not None:
+            yield from self.find_work(body if truth else orelse, in_loop)
+            return
+        first, second = (list(self.find_work(branch, in_loop)) for branch in (body, orelse))
+        yield from first if first and second else _despite_guard([*first, *second], in_loop)
+
+    def _truth(self, test: ast.expr) -> bool | None:
+        """What a condition comes to on import, where the file itself settles that."""
+        match test:
+            case ast.Constant(value):
+                return bool(value)
+            case ast.Name(name) if len(values := self._values.get(name, [])) == 1:
+                return bool(values[0].value) if isinstance(values[0], ast.Constant) else None
+        text = ast.unparse(test)
+        return False if text in ("__name__ == '__main__'", "'__main__' == __name__") else None
+
+    def _work_of(self, call: ast.Call, in_loop: bool) -> str | None:
+        match call.func:
+            case ast.Name(name):
+                return self._work_of_function(name, in_loop)
+            case ast.Attribute(attr="backward") if in_loop:  # Once, it only tries the model out.
+                return _TRAINS
+            case ast.Attribute(owner, "step") if _OPTIMIZER.fullmatch(_last_name(owner).lower()):
+                return _TRAINS
+            case ast.Attribute(owner, "fit" | "train"):
+                return _TRAINS if _last_name(owner).lower().endswith("trainer") else None
+            case ast.Attribute(ast.Name("torch"), "save"):
+                saved, file = _argument(call, 0, "obj"), _argument(call, 1, "f")
+                if self._is_model(saved) and not self._is_scratch(file):
+                    return _SAVES
+            case ast.Attribute(attr="parse_args"):
+                given = _argument(call, 0, "args")
+                replaced = any(name.startswith("sys.argv") for name in self._values)
+                if ast.unparse(given) in ("None", "sys.argv", "sys.argv[1:]") and not replaced:
+                    return _PARSES
+        return None
+
+    def _work_of_function(self, name: str, in_loop: bool) -> str | None:
+        if (name, in_loop) not in self._followed:
+            self._followed[name, in_loop] = None  # The answer for a call to itself.
+            function = self._definitions.get(name)
+            if isinstance(function, ast.FunctionDef) and not _contains(function.body, _YIELDS):
+                found = self.find_work(function.body, in_loop)
+                self._followed[name, in_loop] = next((work for _, work in found), None)
+        return self._followed[name, in_loop]
+
+    def _is_model(self, saved: ast.expr) -> bool:
+        """Whether it is a model or its weights, rather than data to cache."""
+        if isinstance(saved, ast.Name) and _MODEL.fullmatch(saved.id.lower()):
+            return True
+        for value in self._with_values(saved):
+            match value:
+                case ast.Call(ast.Attribute(moved, "to" | "cuda")):
+                    value = moved
+            made_by = self._definitions.get(_last_name(value))
+            bases = made_by.bases if isinstance(made_by, ast.ClassDef) else [value]
+            if {"Module", "Sequential"} & set(map(_last_name, bases)):
+                return True
+            if ".state_dict()" in ast.unparse(value):
+                return True
+        return False
+
+    def _is_scratch(self, file: ast.expr) -> bool:
+        parts = [part for part in ast.walk(file) if isinstance(part, ast.expr)]
+        texts = (ast.unparse(value) for part in parts for value in self._with_values(part))
+        return any(re.search("BytesIO|tempfile|Temporary|devnull", text) for text in texts)
+
+    def _with_values(self, node: ast.expr) -> list[ast.expr]:
+        return [node, *self._values.get(ast.unparse(node), ())]
 
 
-def _calls(nodes: Iterable[ast.AST]) -> Iterator[ast.Call]:
-    """The calls that run when these statements do."""
-    for node in nodes:
-        if isinstance(node, _Function | ast.Lambda):
-            continue
-        if isinstance(node, ast.If) and _is_main_guard(node.test):
-            yield from _calls(node.orelse)
-            continue
-        if isinstance(node, ast.Call):
-            yield node
-        yield from _calls(ast.iter_child_nodes(node))
+def _despite_guard(found: Iterable[tuple[ast.Call, str]], in_loop: bool) -> _Found:
+    """Work that may be skipped counts only as a training loop's step, which some pass takes."""
+    for call, work in found:
+        if in_loop and work == _TRAINS and isinstance(call.func, ast.Attribute):
+            yield call, work
 
 
-def _is_main_guard(test: ast.expr) -> bool:
-    text = ast.unparse(test)
-    return "__name__ == '__main__'" in text or "'__main__' == __name__" in text
+def _assigned_values(tree: ast.Module) -> dict[str, list[ast.expr]]:
+    """Everything that each variable is set to. Where that is unknown, its own name stands in."""
+    known: dict[ast.AST, ast.expr] = {}
+    values: dict[str, list[ast.expr]] = defaultdict(list)
+    for node in ast.walk(tree):  # A statement comes before its targets.
+        match node:
+            case ast.Assign(targets, value):
+                known |= dict.fromkeys(targets, value)
+            case ast.withitem(value, ast.expr() as target):
+                known[target] = value
+            case ast.arg(name):
+                values[name].append(ast.Name(name))
+            case ast.expr() if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
+                values[ast.unparse(node)].append(known.get(node, node))
+    return dict(values)
+
+
+def _argument(call: ast.Call, place: int, name: str) -> ast.expr:
+    by_name = (keyword.value for keyword in call.keywords if keyword.arg in (name, None))
+    return call.args[place] if place < len(call.args) else next(by_name, ast.Constant(None))
+
+
+def _last_name(node: ast.expr) -> str:
+    """Gives Trainer for `Trainer`, `lightning.Trainer` and `lightning.Trainer(...)`."""
+    if isinstance(node, ast.Call):
+        node = node.func
+    return ast.unparse(node).rpartition(".")[2]
+
+
+def _contains(nodes: Iterable[ast.AST], kinds: tuple[type[ast.AST], ...]) -> bool:
+    """Leaves out the functions that the nodes define."""
+    return any(
+        isinstance(node, kinds) or _contains(ast.iter_child_nodes(node), kinds)
+        for node in nodes
+        if not isinstance(node, _RUNS_LATER)
+    )
