@@ -17,7 +17,9 @@ def build(options: NpzOptions, context: gpurun.Context) -> gpurun.Data:
     path = options.path
     files.require_file(path)
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        # np.load would take any other file for a pickle, and advise allowing those.
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            assert archive.zip
             chosen = _choose(archive.files, options)
             sizes = {i.filename.removesuffix(".npy"): i.file_size for i in archive.zip.infolist()}
             size = sum(sizes[key] for keys in chosen.values() for key in keys)
