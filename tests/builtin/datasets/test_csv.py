@@ -209,6 +209,13 @@ def test_labels_that_resemble_amounts_or_summaries(load, labels):
     assert load(table(x=labels.split(), kind="ab")).train[0].tolist() == [[1, 0], [0, 1]]
 
 
+def test_labels_keep_their_spelling_where_pandas_would_convert_them(load):
+    assert load("kind,x\nTRUE,1\nfalse,2\nNA,3\n").classes == ["false", "TRUE"]
+    # pandas types a long column piece by piece.
+    codes = ["01"] * 300_000 + ["a", "b"] * 200_000
+    assert load(table(kind=codes, x=[1] * len(codes))).classes == ["01", "a", "b"]
+
+
 def test_dropped_rows_are_not_described(load):
     data = load("kind,x,y,z\na,1,,\nb,2,3,\n,,,4\n")
     assert {"Empty number cells: y (1).", "Dropped as empty: z."} <= set(data.notes)

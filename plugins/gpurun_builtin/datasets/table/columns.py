@@ -92,7 +92,7 @@ def read_columns(
     missing = _MISSING if notation.missing is None else notation.missing
     commas_about = grid.delimiter != "," or notation.likely_decimal == "," or b"," in body
     points_in_doubt = commas_about and notation.decimal != "."
-    columns, marks = {}, set()
+    columns, cells, marks = {}, {}, set()
     plain = set(wanted).difference(as_text)
     for index, values in _parse(body, grid, plain, na_values=["", *missing]).items():
         if values.dtype.kind == "f":
@@ -104,9 +104,14 @@ def read_columns(
                 marks.add(".")
         if values.dtype.kind in "iuf":
             columns[index] = Column(grid, index, values)
+        elif notation.missing is None and pd.api.types.infer_dtype(values) == "string":
+            cells[index] = np.where(pd.isna(values), "", values)
 
-    cells = _parse(body, grid, set(wanted).difference(columns), dtype=object, na_filter=False)
-    readings = {index: _Readings(values, notation.missing) for index, values in cells.items()}
+    # Where the spelling matters, as in 1.250 or TRUE, the column is read again as text. Reading
+    # every column that way takes thirty times as long.
+    unread = set(wanted).difference(columns, cells)
+    cells |= _parse(body, grid, unread, dtype=object, na_filter=False)
+    readings = {index: _DistinctCells(values, notation.missing) for index, values in cells.items()}
     marks |= {r.own_mark for i, r in readings.items() if r.own_mark and i not in as_text}
     decimal = notation.decimal or (marks.pop() if len(marks) == 1 else None)
     for index, reading in readings.items():
@@ -139,7 +144,7 @@ def _parse(body: bytes, grid: Grid, columns: set[int], **settings: Any) -> dict[
     return {index: frame[index].to_numpy() for index in sorted(columns)}
 
 
-class _Readings:
+class _DistinctCells:
     """A column's distinct cells, as numbers under each decimal mark."""
 
     def __init__(self, cells: Array, missing: Sequence[str] | None) -> None:

@@ -1,4 +1,7 @@
-"""Finding the rectangle of cells in a table's lines: delimiter, header and rows."""
+"""Finds the rectangle of cells in a table's lines: delimiter, header and rows.
+
+pandas can't do this part. It fills a short row up in silence, and keeps no line numbers.
+"""
 
 import contextlib
 import csv
