@@ -61,6 +61,7 @@ def test_bytes_in_no_known_encoding_are_refused(tmp_path):
         ("deterministic = True", "lower case"),
         ("seed = 0,5", "with a point"),
         ("name = xor", "quotes"),
+        ("seed =\xa01", "no-break"),
         ("name = \u201cxor\u201d", "typographic"),
     ],
 )

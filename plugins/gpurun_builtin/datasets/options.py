@@ -76,7 +76,7 @@ class CsvOptions(TaskOptions):
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Default: detected."""
     encoding: Name | None = None
-    """Such as "shift_jis". Default: detected among UTF-8, UTF-16 and Windows-1252."""
+    """Such as "shift_jis". Default: detected among UTF-8, UTF-16, UTF-32 and Windows-1252."""
     missing: list[str] | None = None
     """The words that mean an empty cell. Default: NA, N/A, NaN, null, ? and the like."""
     case_sensitive: bool = False

@@ -125,6 +125,8 @@ def _hint(line: str) -> str:
         return _PATH_HINT
     if re.search("[\u201c\u201d\u2018\u2019]", line):
         return 'Those are typographic quotes: use plain " ones.'
+    if re.search("[\xa0\u202f\u200b]", line):
+        return "The line holds a no-break or zero-width space: type it again with plain spaces."
     if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
         return "TOML writes true and false in lower case."
     if re.search(r"=\s*-?(\d+,\d|\.\d)", line):
