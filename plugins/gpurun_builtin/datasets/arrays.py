@@ -10,11 +10,10 @@ import torch
 
 import gpurun
 from gpurun_builtin.datasets import files, pictures, wording
+from gpurun_builtin.datasets.labels import MAX_CLASSES, looks_like_classes
 from gpurun_builtin.datasets.options import TaskOptions
 from gpurun_builtin.datasets.splits import Array, hold_out
 
-MAX_CLASSES = 100_000
-_FEW_CLASSES = 20
 Named = tuple[str, Array]
 """An array, after the words that name it in a message."""
 
@@ -45,13 +44,6 @@ def to_data(
         state=pictures.describe(inputs["train"]) if image else {"shape": list(shape)},
         notes=notes,
     )
-
-
-def looks_like_classes(values: Array) -> bool:
-    """Whether numbers are a few whole values that repeat."""
-    distinct = np.unique(values)
-    few = len(distinct) <= min(_FEW_CLASSES, max(2, len(values) // 2))
-    return few and bool((distinct % 1 == 0).all())
 
 
 def _check_agreement(splits: Mapping[str, tuple[Named, Named]]) -> None:

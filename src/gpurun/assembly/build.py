@@ -151,8 +151,7 @@ class _Builder:
     ) -> None:
         self.experiment, self.runtime, self.loaded, self.info = experiment, runtime, loaded, info
         self.settings, self.device = experiment.train, runtime.device
-        clashes = runtime.context.registry.clash_notes(experiment.plugins)
-        self.notes = [*runtime.notes, *clashes, *loaded.data.notes]
+        self.notes = [*experiment.notes, *runtime.notes, *loaded.data.notes]
         self.warnings: list[str] = []
         self.splits = splits = dict(loaded.splits)
         if self.settings.validation and "validation" in splits:

@@ -34,6 +34,8 @@ class Experiment:
     metrics: tuple[Part, ...]
     optimizer: Part
     scheduler: Part | None
+    notes: tuple[str, ...]
+    """What the run should say about how the file and its names were read."""
     loader: Loader = field(compare=False)
     """Imports the code that the parts name."""
 

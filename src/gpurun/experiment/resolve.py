@@ -35,7 +35,7 @@ def resolve_executor(table: Table, registry: Registry) -> Part:
 class _Resolver(Checker):
     def __init__(self, source: Source, registry: Registry) -> None:
         super().__init__(source)
-        self.registry, self.loader = registry, Loader()
+        self.registry, self.loader, self.notes = registry, Loader(), list(source.notes)
 
     def experiment(self) -> Experiment:
         document = self.source.merged()
@@ -59,6 +59,7 @@ class _Resolver(Checker):
             seed=top.seed,
             deterministic=top.deterministic,
             start_from=start_from,
+            notes=tuple(dict.fromkeys(self.notes)),
             loader=self.loader,
             **parts,
         )
@@ -141,6 +142,8 @@ class _Resolver(Checker):
             if kind == "objective":
                 raise InputError(f'there is no {kind} {name!r}. Name a function: "vae.py:loss".')
             entry = self.registry.find(kind, name)
+            if name != entry.full_name:
+                self.notes += self.registry.clash_notes([entry])
             options = self.options(key, entry.component.options, table, ("name",))
             return None if options is None else Part(name, entry, options)
         return None

@@ -18,7 +18,7 @@ Table = dict[str, Any]
 
 MAX_FILE_BYTES = 1 << 20
 _MAX_DEPTH = 32
-_BYTE_ORDERS = ["utf_16_le", "utf_16_be"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _PATH_HINT = "A backslash in double quotes starts an escape: put a Windows path in 'single quotes'."
 # `model = "mlp"` is short for a table with that name.
 _NAMED_TABLES = ("model", "dataset", "device", "optimizer", "scheduler", "loss", "objective")
@@ -90,17 +90,12 @@ def _read_text(path: Path) -> tuple[str, str]:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
     if len(raw) > MAX_FILE_BYTES:
         raise InputError(f"{path}: an experiment file has at most 1 MiB. Is this the right file?")
-    # Judged by how its text looks, UTF-8 full of symbols can pass for another encoding. So no
-    # text is sampled, except where zero bytes leave a byte order to be found.
-    wide = b"\0" in raw[:100]
-    match = charset_normalizer.from_bytes(
-        raw,
-        cp_isolation=["utf_8", "utf_16", "utf_32", *(_BYTE_ORDERS if wide else ["cp1252"])],
-        steps=1,
-        chunk_size=2048 if wide else 0,
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    ).best()
+    # All the readings that are not mostly control characters. The library's own favourite would
+    # now and then take UTF-8 that is full of symbols for something else.
+    readings = charset_normalizer.from_bytes(
+        raw, cp_isolation=_ENCODINGS, threshold=2, preemptive_behaviour=False
+    )
+    match = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
     if match is None:
         raise InputError(f"{path}: this is not text in a known encoding. Save it as UTF-8.")
     return re.sub("\r\n?", "\n", str(match)), match.encoding

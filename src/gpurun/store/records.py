@@ -138,6 +138,11 @@ class Group(Record):
     run: str | None
     """The best of them."""
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _completed(cls, stored: Any) -> Any:
+        return {"run": None} | stored if isinstance(stored, dict) else stored
+
 
 class SweepRecord(FolderRecord):
     """sweep.json. docs/sweeps.md explains the fields."""

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import gpurun
-from gpurun_builtin.datasets import arrays, wording
+from gpurun_builtin.datasets import wording
+from gpurun_builtin.datasets.labels import MAX_CLASSES, looks_like_classes
 from gpurun_builtin.datasets.options import CsvOptions
 from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table import features
@@ -56,7 +57,7 @@ def infer(column: Column, as_text: bool, options: CsvOptions, notes: list[str]) 
     if options.task == "regression" or (column.is_numeric and not as_text):
         values = column.numbers().astype(np.float64)
         values = values[~np.isnan(values)]
-        classify = len(values) and (options.task or arrays.looks_like_classes(values))
+        classify = len(values) and (options.task or looks_like_classes(values))
         if options.task == "regression" or not classify:
             notes.append(f"Task: regression on {column.name!r} (dataset.task).")
             return Target()
@@ -67,11 +68,11 @@ def infer(column: Column, as_text: bool, options: CsvOptions, notes: list[str]) 
         labels = features.fit_labels(column, rows, options.case_sensitive, notes)
         target = Target(labels, case_sensitive=options.case_sensitive)
     classes = target.classes or []
-    if not 2 <= len(classes) <= arrays.MAX_CLASSES:
+    if not 2 <= len(classes) <= MAX_CLASSES:
         raise gpurun.InputError(
             f"dataset.target: {column.name!r} in {column.grid.origin} has "
             f"{wording.counted(len(classes), 'different value')}, and classification needs 2 to "
-            f"{arrays.MAX_CLASSES:,}."
+            f"{MAX_CLASSES:,}."
         )
     notes.append(
         f"Task: {len(classes):,} classes of {column.name!r}: {wording.some(classes, 10)} "

@@ -1,6 +1,5 @@
 """A table's file as lines of text, whatever its encoding and line ends."""
 
-import math
 import re
 from pathlib import Path
 
@@ -16,7 +15,7 @@ MAX_CELLS = 1_000_000_000
 DELIMITERS = ",;\t|"
 SEPARATOR = "\x1f"
 """Never in the lines, so it can stand between cells without quoting."""
-_BYTE_ORDERS = ["utf_16_le", "utf_16_be"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def read_lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
@@ -51,17 +50,12 @@ def _read_bytes(path: Path) -> bytes:
 
 
 def _decode(path: Path, content: bytes, encoding: str | None, notes: list[str]) -> str:
-    # Judged by how its text looks, UTF-8 full of symbols can pass for another encoding. So no
-    # text is sampled, except where zero bytes leave a byte order to be found.
-    wide = b"\0" in content[:100]
-    match = charset_normalizer.from_bytes(
-        content,
-        cp_isolation=["utf_8", "utf_16", "utf_32", *(_BYTE_ORDERS if wide else ["cp1252"])],
-        steps=1,
-        chunk_size=2048 if wide else 0,
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    ).best()
+    # All the readings that are not mostly control characters. The library's own favourite would
+    # now and then take UTF-8 that is full of symbols for something else.
+    readings = charset_normalizer.from_bytes(
+        content, cp_isolation=_ENCODINGS, threshold=2, preemptive_behaviour=False
+    )
+    match = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
     if encoding and not (match and match.bom):  # A table for `predict` may differ from training's.
         return _decode_as(path, content, encoding)
     if match is None:
