@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 # Before torch loads. Tests run side by side, and idle OpenMP threads would spin on the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -47,6 +48,25 @@ def isolated(request, tmp_path_factory, monkeypatch):
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Writes the distribution NAME-dist, whose entry point NAME is a module with this source."""
+    names = []
+
+    def install(name, source):
+        info = tmp_path / f"{name}_dist-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}-dist\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[gpurun]\n{name} = {name}_plugin\n")
+        (tmp_path / f"{name}_plugin.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+        names.append(f"{name}_plugin")
+
+    yield install
+    for name in names:
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture

@@ -38,6 +38,10 @@ def toy(name, **options):
     return {"name": f"{TOYS}:{name}", **options}
 
 
+def callback(name, **options):
+    return {"name": f"{TESTS / 'toy_callbacks.py'}:{name}", **options}
+
+
 def experiment(**changes):
     """A quick classification on the CPU. `train` is merged; the other tables are replaced."""
     train = {"epochs": 2, "batch_size": 16, **changes.pop("train", {})}

@@ -40,6 +40,15 @@ def test_a_pages_commands_files_and_python_work_in_an_empty_folder(here, name):
         assert all(resolve(plan.source_for(each), discover()).trains for each in plan.to_check())
 
 
+def test_the_callback_example_stops_its_run_and_is_in_the_report(here):
+    page = ROOT / "docs" / "callbacks.md"
+    (here / "watch.py").write_text(blocks(page, "python")[0])
+    (here / "watched.toml").write_text(blocks(page, "toml")[0])
+    outputs = [cli(*line.split()[1:]).stdout for line in blocks(page, "sh")[0].splitlines()]
+    assert "stopped by a callback: good enough" in outputs[0]
+    assert "<h3>answers</h3>" in (here / "watched.html").read_text()
+
+
 def test_the_documented_defaults_are_the_defaults():
     shown = tomli.loads(blocks(ROOT / "docs" / "experiments.md", "toml")[0])
     least = {key: shown[key] for key in ("name", "model", "dataset")} | {"train": {}}

@@ -26,26 +26,6 @@ def gpurun_models():
 """
 
 
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Writes the distribution NAME-dist, whose entry point NAME is a module with this source."""
-    names = []
-
-    def install(name, source=SOUND):
-        info = tmp_path / f"{name}_dist-1.0.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}-dist\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[gpurun]\n{name} = {name}_plugin\n")
-        (tmp_path / f"{name}_plugin.py").write_text(source)
-        monkeypatch.syspath_prepend(tmp_path)
-        names.append(f"{name}_plugin")
-
-    monkeypatch.delenv("GPURUN_DISABLE_PLUGINS", raising=False)
-    yield install
-    for name in names:
-        sys.modules.pop(name, None)
-
-
 def run_xor(model, folder):
     experiment = {"model": {"name": model}, "dataset": {"name": "xor"}}
     return gpurun.run(experiment, {"device.name": "cpu"}, runs_dir=folder / "runs", quiet=True)
@@ -73,7 +53,7 @@ def run_xor(model, folder):
     ids=lambda value: value[-24:],
 )
 def test_a_broken_plugin_is_listed_and_spoils_nothing(install, source, cause):
-    install("sound")
+    install("sound", SOUND)
     before = discover().entries
     install("broken", source)
     registry = discover()
@@ -100,8 +80,8 @@ def test_a_failure_reaches_the_listing_an_unknown_name_and_the_author(install, t
 
 
 def test_a_clash_offers_the_full_names(install, tmp_path):
-    install("one")
-    install("two")
+    install("one", SOUND)
+    install("two", SOUND)
     with pytest.raises(gpurun.InputError, match="'one-dist/linear' or 'two-dist/linear'"):
         run_xor("linear", tmp_path)
     assert run_xor("two-dist/linear", tmp_path).experiment["model"]["name"] == "two-dist/linear"
@@ -116,14 +96,14 @@ def test_a_plugin_keeps_its_name_against_a_later_built_in(install):
 
 def test_a_disabled_plugin_is_not_imported(install, monkeypatch):
     for name in ("one", "two", "three"):
-        install(name)
+        install(name, SOUND)
     monkeypatch.setenv("GPURUN_DISABLE_PLUGINS", "one, two-dist")
     assert discover().find("model", "linear").distribution == "three-dist"
     assert not {"one_plugin", "two_plugin"} & set(sys.modules)
 
 
 def test_check_plugin_finds_a_plugin_and_a_heavy_import(install):
-    install("light")
+    install("light", SOUND)
     install("heavy", "import torch\n" + SOUND.replace('"linear"', '"weighty"'))
     check_plugin("light")
     with pytest.raises(AssertionError, match="heavy imports torch when it is listed"):

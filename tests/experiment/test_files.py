@@ -216,3 +216,11 @@ def test_any_bytes_give_a_result_or_a_clear_error(tmp_path, at, cut, junk):
     raw = TEXT.encode()
     (path := tmp_path / "a.toml").write_bytes(raw[:at] + junk + raw[at + cut :])
     resolves_or_explains(lambda: open_source(path))
+
+
+def test_a_run_names_an_encoding_that_is_not_utf_8(tmp_path):
+    text = 'name = "Größe"\nmodel = "threshold-net"\ndataset = "preferences"\n'
+    (path := tmp_path / "old.toml").write_bytes(text.encode("cp1252"))
+    result = gpurun.run(path, quiet=True)
+    assert result.name == "Größe"
+    assert "old.toml is not UTF-8: read as cp1252." in result.record["notes"]

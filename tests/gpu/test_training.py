@@ -6,6 +6,7 @@ import torch
 import gpurun
 from support import (
     built,
+    callback,
     cli_json,
     experiment,
     history,
@@ -64,6 +65,17 @@ def test_a_deterministic_run_repeats_and_resumes_bit_for_bit(engine):
     assert run(document).weights_sha256 == whole.weights_sha256
     assert resume(folder)["weights_sha256"] == whole.weights_sha256
     assert history(folder) == history(whole.path)
+
+
+@pytest.mark.parametrize(
+    ("names", "engine"), [(["Sampler"], "graph"), (["Averaged", "Meddler"], "eager")]
+)
+def test_a_run_with_callbacks_resumes_bit_for_bit(names, engine):
+    callbacks = [callback(name) for name in names]
+    document = on_cuda(model=toy("Everything"), dataset=toy("pictures"), callbacks=callbacks)
+    whole = run(document)
+    assert whole.engine == engine, whole.record["notes"]
+    assert resume(stopped_at(document, 10))["weights_sha256"] == whole.weights_sha256
 
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32"])

@@ -73,3 +73,14 @@ def test_a_saved_bench_is_still_the_same_work(project):
     now, then = cli_json("bench", "bench.toml", *flags)["cells"]
     assert (then["contender"], then["samples"]) == ("cpu (bench)", saved["samples"])
     assert now["loss"] == pytest.approx(saved["loss"], rel=1e-4)
+
+
+def test_early_stopping_and_a_plateau_go_on_from_their_stored_state(tmp_path):
+    """It was stopped at step 50, after its best epoch and after the rate had been lowered."""
+    folder = shutil.copytree(STORED / "monitored", tmp_path / "monitored")
+    unfinished = cli_json("predict", folder, "--values", "0,1,1")
+    record, fresh = cli_json("resume", folder), run(STORED / "monitored" / "experiment.toml")
+    assert (record["steps"], record["best_epoch"], record["stopped_by"]) == (69, 11, "early_stop")
+    assert record["metrics"]["validation_loss"] == pytest.approx(0.06911526658621761)
+    assert history(folder)[-1]["metrics"] == pytest.approx(history(fresh.path)[-1]["metrics"])
+    assert cli_json("predict", folder, "--values", "0,1,1") == unfinished

@@ -166,3 +166,16 @@ def test_ctrl_c_prints_what_was_measured_and_leaves_no_process(tmp_path):
     assert "Traceback" not in errors
     assert children
     wait_until_gone(children)
+
+
+def test_only_exhaustion_is_marked_as_no_memory(here):
+    (here / "net.py").write_text(
+        "import torch\n"
+        "def net(fault):\n"
+        "    if fault == 'access': raise RuntimeError('an illegal memory access was encountered')\n"
+        "    return torch.nn.Linear(4, 3 if fault == 'none' else 2**50)\n"
+    )
+    path = write(here, experiment(model={"name": "net.py:net", "fault": "none"}))
+    result = cli_json("bench", path, "--contenders", "model.fault=none,access,size", "--repeats", 1)
+    rows = [line.split(maxsplit=1) for line in views.summary(result).splitlines()[3:5]]
+    assert rows == [["access", "failed"], ["size", "no memory"]]

@@ -1,0 +1,315 @@
+import base64
+import io
+import re
+import sys
+
+import pytest
+import torch
+from PIL import Image
+from torch.nn import functional as F
+
+import gpurun
+import toys
+from support import (
+    TESTS,
+    built,
+    callback,
+    cli,
+    cli_json,
+    experiment,
+    finish,
+    history,
+    posix_only,
+    resume,
+    run,
+    runs_dir,
+    spawn,
+    stopped_at,
+    torchrun,
+    toy,
+    wait_until,
+    weights,
+    write,
+)
+
+EVERYTHING = {"model": toy("Everything"), "dataset": toy("pictures")}
+ALL = [callback("Averaged"), callback("Sampler"), callback("Meddler")]
+
+
+def logged(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("logged/*")}
+
+
+def inline(here, body, **changes):
+    header = "import gpurun, torch\nclass Own(gpurun.Callback):\n"
+    (here / "own.py").write_text(header + "".join(f"    {line}\n" for line in body.splitlines()))
+    return experiment(callbacks=["own.py:Own"], **changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "options"), [("adam", "Adam", {}), ("sgd", "SGD", {"momentum": 0.0})]
+)
+def test_averaging_and_a_changed_rate_match_a_plain_loop(name, kind, options):
+    document = experiment(
+        callbacks=[callback("Averaged"), callback("HalvesTheRate")],
+        optimizer={"name": name, "lr": 0.1},
+        train={"epochs": 3, "shuffle": False, "precision": "fp64"},
+    )
+    with built(document) as training:
+        model = training.learner.model
+    optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.1, **options)
+    average = {name: p.detach().clone() for name, p in model.named_parameters()}
+    data = toys.blobs()
+    (inputs, labels), test = data.train, data.test
+    for _ in range(3):
+        for x, y in zip(inputs.double().split(16), labels.split(16), strict=True):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            for key, parameter in model.named_parameters():
+                average[key].lerp_(parameter.detach(), 0.25)
+        optimizer.param_groups[0]["lr"] /= 2
+        if options:
+            optimizer.param_groups[0]["momentum"] = 0.5
+    result = run(document)
+    torch.testing.assert_close(weights(result.path), average)
+    model.load_state_dict(average)
+    wanted = F.cross_entropy(model(test[0].double()), test[1]).item()
+    assert result.metrics["test_loss"] == pytest.approx(wanted)
+    assert resume(stopped_at(document, 7))["weights_sha256"] == result.weights_sha256
+
+
+@pytest.mark.parametrize(
+    ("changes", "engine"),
+    [({}, "dense"), (EVERYTHING, "eager"), (EVERYTHING | {"device": "recorder"}, "graph")],
+)
+def test_one_that_only_reads_changes_no_bit_on_any_engine(stand_in_backends, changes, engine):
+    document = experiment(train={"epochs": 4}, **changes)
+    watched, plain = run(document, callbacks=[callback("Sampler")]), run(document)
+    assert (watched.engine, watched.weights_sha256) == (engine, plain.weights_sha256)
+    draws = [line["metrics"]["draw"] for line in history(watched.path) if "draw" in line["metrics"]]
+    assert len(set(draws)) == watched.steps
+    assert watched.metrics.keys() - plain.metrics.keys() == {"spread", "last_step"}
+
+
+def test_one_that_may_write_gets_the_eager_engine():
+    document = experiment(callbacks=[callback("Averaged")])
+    result = run(document)
+    assert result.engine == "eager" and "reads_only" in " ".join(result.record["notes"])
+    with pytest.raises(gpurun.InputError, match=r"dense cannot run this.*Averaged"):
+        run(document, **{"train.engine": "dense"})
+
+
+def test_stopped_at_any_step_a_run_with_callbacks_ends_the_same():
+    train = {"epochs": 3, "validation": 0.2, "early_stop": {"patience": 5}}
+    document = experiment(callbacks=ALL, train=train, **EVERYTHING)
+    whole = run(document)
+    for step in range(1, whole.steps):
+        record = resume(folder := stopped_at(document, step))
+        assert (record["weights_sha256"], record["metrics"]) == (
+            whole.weights_sha256,
+            whole.metrics,
+        )
+        assert (history(folder), logged(folder)) == (history(whole.path), logged(whole.path))
+        assert record["notes"] == whole.record["notes"]
+
+
+@posix_only
+def test_after_a_real_kill_nothing_is_logged_twice_or_lost(tmp_path):
+    train = {"epochs": 40, "checkpoint_every_seconds": 0.05}
+    document = experiment(callbacks=ALL, train=train, **EVERYTHING)
+    process = spawn("exp", write(tmp_path, document), "--quiet")
+    (saved,) = wait_until(lambda: list(runs_dir().glob("*/checkpoint.previous.*s")), process)
+    wait_until(lambda: len(list(saved.parent.glob("logged/*"))) > 12, process)
+    process.kill()
+    finish(process, -9)
+    record, whole = resume(saved.parent), run(document)
+    assert record["weights_sha256"] == whole.weights_sha256
+    assert (history(saved.parent), logged(saved.parent)) == (
+        history(whole.path),
+        logged(whole.path),
+    )
+
+
+def test_a_state_comes_back_on_the_runs_device(stand_in_backends):
+    document = experiment(callbacks=[callback("Averaged")], device="remote")
+    assert resume(stopped_at(document, 3))["weights_sha256"] == run(document).weights_sha256
+
+
+def test_the_best_weights_are_the_scored_ones():
+    train = {"epochs": 30, "validation": 0.3, "early_stop": {"patience": 2}}
+    result = run(experiment(callbacks=[callback("Averaged")], train=train), **{"optimizer.lr": 1.0})
+    losses = [line["metrics"]["validation_loss"] for line in history(result.path)]
+    assert result.record["best_epoch"] < result.epochs
+    assert result.metrics["validation_loss"] == min(losses)
+
+
+def test_a_stop_in_mid_epoch_scores_the_weights_that_it_keeps():
+    result = run(experiment(callbacks=[callback("Stops", step=6)]))
+    assert (result.status, result.steps, result.record["stopped_by"]) == (
+        "finished",
+        6,
+        "seen enough",
+    )
+    inputs, labels = toys.blobs().test
+    loss = F.cross_entropy(gpurun.load(result)(inputs), labels).item()
+    assert result.metrics["test_loss"] == pytest.approx(loss, rel=1e-5)
+    assert "stopped by a callback: seen enough" in cli("show", "last").stdout
+    assert "start_from" in cli("resume", "last", "--set", "train.epochs=5", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("method", "step"),
+    [("on_start", 0), ("on_step", 3), ("on_evaluation", 4), ("scoring", 4), ("on_finish", 12)],
+)
+def test_one_that_raises_fails_the_run_with_its_frames_after_saving(
+    tmp_path, monkeypatch, method, step
+):
+    callbacks = [callback("Raises", method=method, step=step), callback("Averaged")]
+    document = experiment(callbacks=callbacks, train={"epochs": 3})
+    whole = run(document)
+    monkeypatch.setenv("RAISE", "0")
+    errors = cli("exp", write(tmp_path, document), status=1).stderr
+    assert f"Raises failed in {method} at step {step}" in errors
+    assert 'raise KeyError("a typo")' in errors and "gpurun/training" not in errors
+    assert cli_json("show", "last")["status"] == "failed"
+    monkeypatch.delenv("RAISE")
+    resumed = cli("resume", "last")
+    assert (f"from step {step}" in resumed.stderr) == bool(step)
+    assert cli_json("show", "last")["weights_sha256"] == whole.weights_sha256
+
+
+@pytest.mark.parametrize(
+    ("body", "error", "words"),
+    [
+        ("def state_dict(self): return {}", gpurun.InputError, "both state_dict and load_"),
+        (
+            "def state_dict(self): return {'seen': {1}}\ndef load_state_dict(self, state): pass",
+            gpurun.RunError,
+            "at step 0: a checkpoint cannot hold seen, a set",
+        ),
+        ("def on_step(self, run): run.log(test_loss=0)", gpurun.RunError, "run's own metrics"),
+        ("def on_step(self, run): run.log(x=torch.ones(2))", gpurun.RunError, "one number"),
+        ("def on_step(self, run): run.log_text('', 'a')", gpurun.RunError, "no name"),
+        (
+            "def on_step(self, run): run.log_images('x', torch.ones(3, 8, 8))",
+            gpurun.RunError,
+            r"image\[None\]",
+        ),
+        ("def on_step(self, run): run.batches('validation')", gpurun.RunError, "no 'validation'"),
+    ],
+)
+def test_misuse_is_named(here, body, error, words):
+    with pytest.raises(error, match=words):
+        run(inline(here, body))
+
+
+def test_unfreezing_what_the_optimizer_lacks_is_an_error(here):
+    (here / "net.py").write_text(
+        "import torch\nnet = torch.nn.Linear(4, 3)\nnet.bias.requires_grad_(False)"
+    )
+    document = inline(
+        here, "def on_step(self, run): run.model.requires_grad_()", model="net.py:net"
+    )
+    with pytest.raises(gpurun.RunError, match="bias was frozen"):
+        run(document)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("def on_epoch_end(self, run): pass", "never calls on_epoch_end"),
+        ("count = 0\ndef on_step(self, run): self.count += 1", "has forgotten count"),
+        (
+            "def on_start(self, run): self.count = 0\n"
+            "def on_step(self, run): self.count += 1\n"
+            "def state_dict(self): return {'count': self.count}\n"
+            "def load_state_dict(self, state): self.count = state['count']",
+            "changed the state that was just restored",
+        ),
+    ],
+)
+def test_what_would_go_wrong_in_silence_gets_a_warning(here, body, words):
+    assert words in " ".join(resume(stopped_at(inline(here, body), 3))["notes"])
+
+
+def test_the_report_shows_text_as_text_and_pictures(here):
+    result = run(experiment(callbacks=[callback("Sampler")], train={"epochs": 9}))
+    (result.path / "logged" / "00000001-secret.txt").symlink_to(TESTS / "toys.py")
+    cli("report", "last", "-o", "page.html")
+    page = (here / "page.html").read_text()
+    assert "&lt;b&gt;keys" in page and "<script>" not in page and "secret" not in page
+    assert "&lt;script&gt;[&#39;train_loss&#39;]" in page
+    shown = re.findall(r'base64,([^"]+)" alt="samples/noise at step (\d+)"', page)
+    assert (len(shown), shown[0][1], shown[-1][1]) == (6, "4", "36")
+    stored = Image.open(result.path / "logged" / "00000036-samples%2Fnoise.png")
+    assert Image.open(io.BytesIO(base64.b64decode(shown[-1][0]))).tobytes() == stored.tobytes()
+    assert "has 6 more" in page
+
+
+def test_logged_pictures_keep_their_pixels_and_repeats_are_all_kept(here):
+    body = (
+        "def on_finish(self, run):\n"
+        "    run.log_images('a', torch.tensor([0, 0.5, 1]).view(1, 1, 1, 3))\n"
+        "    run.log_images('a', [torch.tensor([-1.0, 0, 1]).view(1, 1, 3)])"
+    )
+    files = sorted(run(inline(here, body)).path.glob("logged/*"))
+    assert [Image.open(file).tobytes() for file in files] == [bytes([0, 128, 255])] * 2
+
+
+def test_tensorboard_gets_the_texts_and_pictures():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    result = run(experiment(callbacks=[callback("Sampler")], trackers=["tensorboard"]))
+    events = EventAccumulator(str(result.path / "tensorboard")).Reload()
+    assert [image.step for image in events.Images("samples/noise")] == [4, 8]
+    assert [text.step for text in events.Tensors("<b>keys</b>/text_summary")] == [4, 8]
+    assert len(events.Scalars("draw")) == 8
+
+
+def test_stacked_seeds_stop_and_fail_each_on_their_own(here):
+    body = (
+        "reads_only = True\n"
+        "def on_step(self, run):\n"
+        "    draw = torch.rand(())\n"
+        "    if run.step == 5 and draw < 0.3: run.stop('luck')\n"
+        "    if run.step == 5 and draw > 0.7: raise ValueError('bad luck')"
+    )
+    path = write(here, inline(here, body, train={"precision": "fp64"}))
+    sweep = cli_json("sweep", path, "--seeds", 12)
+    assert {trial["engine"] for trial in sweep["trials"]} == {"stacked"}
+    ends = set()
+    for trial in sweep["trials"]:
+        folder = runs_dir() / sweep["id"] / trial["id"]
+        record = resume(folder)
+        ends.add((trial["status"], record["steps"]))
+        stop = [callback("Stops", step=record["steps"])]
+        alone = run(folder / "experiment.toml", callbacks=stop, **{"train.engine": "eager"})
+        torch.testing.assert_close(weights(folder), weights(alone.path))
+    assert ends == {("finished", 5), ("finished", 6), ("failed", 6)}
+
+
+def test_bench_runs_them(tmp_path):
+    path = write(tmp_path, experiment(callbacks=[callback("Averaged"), callback("Sampler")]))
+    (cell,) = cli_json("bench", path, "--contenders", "device.name=cpu", "--repeats", 2)["cells"]
+    assert (cell["engine"], len(cell["samples"])) == ("eager", 2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
+def test_under_two_ranks_one_logs_and_either_can_fail_or_stop_both(tmp_path, monkeypatch):
+    callbacks = [
+        callback("Sampler"),
+        callback("Raises", method="on_step", step=3),
+        callback("Stops", step=6, rank="1"),
+    ]
+    document = experiment(callbacks=callbacks, train={"precision": "fp64"})
+    monkeypatch.setenv("RAISE", "1")
+    _, errors = torchrun("exp", write(tmp_path, document), status=1)
+    assert "a typo" in errors and "a typo" in cli_json("show", "last")["error"]
+    monkeypatch.delenv("RAISE")
+    assert "from step 3" in torchrun("resume", "last")[1]
+    (folder,) = runs_dir().glob("*")
+    alone = run(document, callbacks=[callback("Sampler"), callback("Stops", step=6)])
+    torch.testing.assert_close(weights(folder), weights(alone.path))
+    assert logged(folder) == logged(alone.path)
+    assert [line["step"] for line in history(folder)] == [1, 2, 3, 4, 5, 6, 6]
