@@ -9,12 +9,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import gpurun
 from timing import EXPERIMENTS, GPURUN, HERE, in_turns, median, timed
 
 
 def recording_share():
     """Everything in a run of mnist.toml that is neither building it nor inside the loop."""
-    import gpurun
     from gpurun.runner import run as runner
 
     working, fit, build = [], runner.fit, runner.build
@@ -31,6 +31,24 @@ def recording_share():
     run(EXPERIMENTS / "mnist.toml", quiet=True)
     total = time.perf_counter() - began
     print(json.dumps([total - sum(working), total]))
+
+
+class Idle(gpurun.Callback):
+    reads_only = True
+
+    def on_step(self, run):
+        pass
+
+
+def callback_cost(steps=5000):
+    def seconds(callbacks):
+        overrides = {"model.hidden": 64, "train.epochs": steps, "callbacks": callbacks}
+        with tempfile.TemporaryDirectory() as root:
+            result = gpurun.run(EXPERIMENTS / "xor.toml", overrides, runs_dir=root, quiet=True)
+        return result.seconds["train"] / result.steps
+
+    gap = statistics.median(seconds(["__main__:Idle"]) - seconds([]) for _ in range(3))
+    print(f"a callback's call: {gap * 1e3:.2f} ms")
 
 
 def listing(count):
@@ -59,6 +77,7 @@ def main():
     print(f"--help: {median(in_turns({'help': [*GPURUN, '--help']}, 11)['help']):.3f} s")
     listing(5_000)
     listing(50_000)
+    callback_cost()
     longer(10_000)
     longer(100_000)
     pairs = [timed([sys.executable, __file__, "recording"]).result for _ in range(3)]

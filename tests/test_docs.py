@@ -42,11 +42,13 @@ def test_a_pages_commands_files_and_python_work_in_an_empty_folder(here, name):
 
 def test_the_callback_example_stops_its_run_and_is_in_the_report(here):
     page = ROOT / "docs" / "callbacks.md"
-    (here / "watch.py").write_text(blocks(page, "python")[0])
+    (here / "watch.py").write_text("\n".join(blocks(page, "python")))
     (here / "watched.toml").write_text(blocks(page, "toml")[0])
     outputs = [cli(*line.split()[1:]).stdout for line in blocks(page, "sh")[0].splitlines()]
     assert "stopped by a callback: good enough" in outputs[0]
     assert "<h3>answers</h3>" in (here / "watched.html").read_text()
+    averaged = gpurun.run("watched.toml", {"callbacks": ["watch.py:Average"]}, quiet=True)
+    assert averaged.metrics["test_accuracy"] == 1
 
 
 def test_the_documented_defaults_are_the_defaults():

@@ -100,6 +100,16 @@ def test_it_resumes_and_extends_exactly_and_predicts_without_the_plugin(install,
     assert cli_json("predict", whole.id, "--values", "1,2,3,4")[0]["prediction"] == "class 2"
 
 
+def test_an_optimizer_may_ask_for_the_model(install):
+    build = "build = lambda o, ps, model: sys.modules['torch'].optim.SGD([model.weight], lr=0.1)"
+    install("grouped", offering("optimizer", build))
+    check_plugin("grouped")
+    document = experiment(model={"name": "torch.nn:Linear", "in_features": 4, "out_features": 3})
+    short, long = (run(document | {"optimizer": "own"}, **{"train.epochs": n}) for n in (1, 2))
+    same = {k: torch.equal(t, weights(long.path)[k]) for k, t in weights(short.path).items()}
+    assert same == {"weight": False, "bias": True}
+
+
 def test_the_cores_own_keep_the_contract_and_list_without_torch():
     for name in ("cross-entropy", "nll", "mae", "macro-f1", "r2", "sgd", "adamw", "one-cycle"):
         check_plugin(name)

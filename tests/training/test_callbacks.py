@@ -144,6 +144,62 @@ def test_the_best_weights_are_the_scored_ones():
     assert result.metrics["validation_loss"] == min(losses)
 
 
+def test_what_on_start_does_to_the_model_is_not_done_twice(here):
+    body = (
+        "def on_start(self, run):\n"
+        "    run.model[1].requires_grad_(False)\n"
+        "    torch.nn.init.zeros_(run.model[3].bias)\n"
+        "    run.optimizers['default'].param_groups[0]['lr'] /= 2\n"
+        "def on_step(self, run):\n"
+        "    if run.step == 3: run.model[1].requires_grad_(True)"
+    )
+    for optimizer in ("adam", "torch.optim:Adam"):
+        document = inline(here, body, optimizer=optimizer)
+        assert resume(stopped_at(document, 5))["weights_sha256"] == run(document).weights_sha256
+
+
+def test_a_state_may_wait_for_on_start_to_take_it_in(here):
+    body = (
+        "waiting = None\n"
+        "def on_start(self, run):\n"
+        "    self.swa = torch.optim.swa_utils.AveragedModel(run.model)\n"
+        "    if self.waiting: self.swa.load_state_dict(self.waiting)\n"
+        "def on_step(self, run): self.swa.update_parameters(run.model)\n"
+        "def on_finish(self, run): run.log(norm=self.swa.module[1].weight.norm())\n"
+        "def state_dict(self): return self.swa.state_dict()\n"
+        "def load_state_dict(self, state): self.waiting = state"
+    )
+    record, whole = resume(stopped_at(inline(here, body), 5)), run(inline(here, body))
+    assert (record["metrics"], record["notes"]) == (whole.metrics, whole.record["notes"])
+
+
+def test_the_end_has_the_saved_weights_and_the_best_epochs_logged_numbers(here):
+    body = (
+        "def on_evaluation(self, run): run.log(seen_in=run.epoch)\n"
+        "def on_finish(self, run): run.log(norm=run.model[1].weight.norm())"
+    )
+    train = {"epochs": 30, "validation": 0.3, "early_stop": {"patience": 2}}
+    document = inline(here, body, train=train, optimizer={"lr": 1.0})
+    result = run(document, callbacks=[callback("Averaged"), "own.py:Own"])
+    assert result.metrics["seen_in"] == result.record["best_epoch"] < result.epochs
+    assert result.metrics["norm"] == weights(result.path)["1.weight"].norm().item()
+
+
+def test_weights_that_a_failed_scoring_left_in_the_model_are_not_saved(here):
+    body = (
+        "def scoring(self, run):\n"
+        "    weight = run.model[1].weight.data.neg_()\n"
+        "    yield\n"
+        "    if run.step == 4: raise KeyError\n"
+        "    weight.neg_()"
+    )
+    with pytest.raises(gpurun.RunError, match="The run is saved"):
+        run(inline(here, body))
+    resume(folder := next(runs_dir().glob("*")))
+    plain = run(experiment(train={"engine": "eager"}))
+    assert torch.equal(weights(folder)["1.weight"], -weights(plain.path)["1.weight"])
+
+
 def test_a_stop_in_mid_epoch_scores_the_weights_that_it_keeps():
     result = run(experiment(callbacks=[callback("Stops", step=6)]))
     assert (result.status, result.steps, result.record["stopped_by"]) == (
@@ -189,6 +245,22 @@ def test_one_that_raises_fails_the_run_with_its_frames_after_saving(
             "at step 0: a checkpoint cannot hold seen, a set",
         ),
         ("def on_step(self, run): run.log(test_loss=0)", gpurun.RunError, "run's own metrics"),
+        ("def on_step(self, run): run.log(epoch=0)", gpurun.RunError, "run's own metrics"),
+        (
+            "def on_start(self, run): run.model[3] = torch.nn.Linear(8, 3)",
+            gpurun.RunError,
+            "replaced or removed 3.weight",
+        ),
+        (
+            "def on_step(self, run): run.optimizers['default'].state.clear()",
+            gpurun.RunError,
+            "clear",
+        ),
+        (
+            "def on_step(self, run): run.optimizers['default'].step()",
+            gpurun.RunError,
+            "torch.optim:",
+        ),
         ("def on_step(self, run): run.log(x=torch.ones(2))", gpurun.RunError, "one number"),
         ("def on_step(self, run): run.log_text('', 'a')", gpurun.RunError, "no name"),
         (
@@ -211,7 +283,7 @@ def test_unfreezing_what_the_optimizer_lacks_is_an_error(here):
     document = inline(
         here, "def on_step(self, run): run.model.requires_grad_()", model="net.py:net"
     )
-    with pytest.raises(gpurun.RunError, match="bias was frozen"):
+    with pytest.raises(gpurun.RunError, match="has unfrozen bias"):
         run(document)
 
 
@@ -219,6 +291,11 @@ def test_unfreezing_what_the_optimizer_lacks_is_an_error(here):
     ("body", "words"),
     [
         ("def on_epoch_end(self, run): pass", "never calls on_epoch_end"),
+        (
+            "def on_start(self, run): self.sums = [torch.zeros(())]\n"
+            "def on_step(self, run): self.sums[0].add_(1)",
+            "has forgotten sums",
+        ),
         ("count = 0\ndef on_step(self, run): self.count += 1", "has forgotten count"),
         (
             "def on_start(self, run): self.count = 0\n"
@@ -249,12 +326,14 @@ def test_the_report_shows_text_as_text_and_pictures(here):
 
 def test_logged_pictures_keep_their_pixels_and_repeats_are_all_kept(here):
     body = (
+        "def on_step(self, run):\n"
+        "    if run.step == 8: run.log_images('a', torch.tensor([[[[0, 128, 255]]]]).byte())\n"
         "def on_finish(self, run):\n"
         "    run.log_images('a', torch.tensor([0, 0.5, 1]).view(1, 1, 1, 3))\n"
         "    run.log_images('a', [torch.tensor([-1.0, 0, 1]).view(1, 1, 3)])"
     )
     files = sorted(run(inline(here, body)).path.glob("logged/*"))
-    assert [Image.open(file).tobytes() for file in files] == [bytes([0, 128, 255])] * 2
+    assert [Image.open(file).tobytes() for file in files] == [bytes([0, 128, 255])] * 3
 
 
 def test_tensorboard_gets_the_texts_and_pictures():

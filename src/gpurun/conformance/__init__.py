@@ -10,7 +10,8 @@ import torch
 from gpurun.conformance import models, others, training_parts
 from gpurun.conformance.building import GENERATORS, Unbuilt, built, checked_options
 from gpurun.contract.component import Component, load_callable
-from gpurun.experiment.registry import discover
+from gpurun.experiment.parts import Part
+from gpurun.experiment.registry import Entry, discover
 from gpurun.experiment.source import Source
 
 # Those whose build gets more than its options.
@@ -33,7 +34,8 @@ def faults(
         try:
             found.extend(_declaration(kind, component))
             checked = checked_options(component, options or {})
-            build = partial(built, kind, component, checked)
+            part = Part(component.name, Entry(kind, component, "", ""), checked)
+            build = partial(built, part)
             match kind:
                 case "model":
                     found.extend(models.faults(build, component, sample))
@@ -57,7 +59,7 @@ def faults(
                     others.track_a_run(build())
                 case "callback":
                     build()
-                    found.extend(training_parts.callback_faults(component, checked, experiment))
+                    found.extend(training_parts.callback_faults(part, experiment))
         except Unbuilt as reason:
             if options is not None:
                 found.append(f"it could not be built: {reason}")
@@ -71,8 +73,9 @@ def _declaration(kind: str, component: Component) -> Iterator[str]:
         if target := getattr(component, field):
             count = 1 if field == "build" and kind not in _TAKES_AN_ARGUMENT else 2
             signature = inspect.signature(load_callable(target))
+            takes_model = kind == "optimizer" and "model" in signature.parameters
             try:
-                signature.bind(*range(count))
+                signature.bind(*range(count), **({"model": None} if takes_model else {}))
             except TypeError:
                 yield f"its {field} cannot be called with {count} positional arguments"
     if component.loss and not discover().named(component.loss, "loss"):

@@ -9,13 +9,13 @@ from torch import nn
 
 from gpurun.contract.backend import Backend
 from gpurun.contract.callback import Callback
-from gpurun.contract.component import Component, load_callable
+from gpurun.contract.component import Component
 from gpurun.contract.data import Data
 from gpurun.contract.errors import Error
 from gpurun.contract.executor import Executor
 from gpurun.contract.tracker import Tracker
 from gpurun.experiment.checking import Checker
-from gpurun.experiment.parts import dump
+from gpurun.experiment.parts import Part, dump
 from gpurun.experiment.source import open_source
 from gpurun.training.randomness import Generators
 
@@ -48,13 +48,13 @@ def checked_options(component: Component, given: Mapping[str, Any]) -> Any:
     return options
 
 
-def built(kind: str, component: Component, *arguments: Any, seed: int = 1) -> Any:
+def built(part: Part, *arguments: Any, seed: int = 1, **offered: Any) -> Any:
     GENERATORS.seed(seed)
     try:
-        made = load_callable(component.build)(*arguments)
+        made = part.build(*arguments, **offered)
     except (Error, FileNotFoundError) as error:
         raise Unbuilt(error) from error
-    if not isinstance(made, wanted := _MADE.get(kind, Callable)):
+    if not isinstance(made, wanted := _MADE.get(part.entry.kind, Callable)):
         raise TypeError(f"its build returned {made!r:.60}, not a {wanted.__name__}")
     if torch.initial_seed() != seed:
         raise ValueError("its build reseeds torch, which overrides the run's seed")

@@ -18,7 +18,7 @@ from gpurun.contract.component import Component
 from gpurun.contract.data import DataInfo
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Part
-from gpurun.experiment.registry import Entry, Registry, discover
+from gpurun.experiment.registry import Registry, discover
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import Source, open_source
 from gpurun.process.context import RunContext
@@ -88,9 +88,10 @@ def metric_faults(build: Any, component: Component, given: Sample | None) -> Ite
 def optimizer_faults(build: Any) -> Iterator[str]:
     def weight_after(*stretches: int) -> Tensor:
         """Of a small descent, with a new optimizer restored for each stretch of steps."""
-        weight, state = nn.Parameter(torch.linspace(1, 2, 12).view(3, 4)), None
+        model, state = nn.Linear(4, 3, bias=False), None
+        model.weight = weight = nn.Parameter(torch.linspace(1, 2, 12).view(3, 4))
         for steps in stretches:
-            optimizer = Adapted({"weight": weight}, build([weight]))
+            optimizer = Adapted({"weight": weight}, build([weight], model=model))
             if state:
                 optimizer.load_state_dict(state)
             for step in range(steps):
@@ -117,11 +118,10 @@ def scheduler_faults(build: Any) -> Iterator[str]:
         yield "it does not resume exactly: the rate must depend on `step` and `base` alone"
 
 
-def callback_faults(component: Component, options: Any, source: Source | None) -> Iterator[str]:
+def callback_faults(part: Part, source: Source | None) -> Iterator[str]:
     source, registry = source or open_source(_SMALL_RUN), discover()
     source = source.overridden({"device": "cpu", "train.engine": "eager"})
     without = replace(resolve(source, registry), callbacks=())
-    part = Part(component.name, Entry("callback", component, "", ""), options)
     experiment = replace(without, callbacks=(part,))
     with _built(experiment, registry) as training:
         reads_only = not training.callbacks.may_change_the_model

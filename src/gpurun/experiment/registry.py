@@ -61,7 +61,7 @@ class Registry:
 
     @property
     def installed(self) -> list[Entry]:
-        return [*self.entries, *self.displaced]
+        return sorted([*self.entries, *self.displaced], key=_place)
 
     def of_kind(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind == kind]
@@ -125,10 +125,13 @@ def discover() -> Registry:
             failures.append(Failure(point.name, distribution, f"{type(error).__name__}: {error}"))
         else:
             entries += offered
-    kinds = list(_HOOKS.values())
-    entries.sort(key=lambda entry: (kinds.index(entry.kind), entry.component.name))
+    entries.sort(key=_place)
     displaced = tuple(entry for entry in entries if _gives_way(entry, entries))
     return Registry(tuple(e for e in entries if e not in displaced), tuple(failures), displaced)
+
+
+def _place(entry: Entry) -> tuple[int, str]:
+    return list(_HOOKS.values()).index(entry.kind), entry.component.name
 
 
 def _are_namesakes(one: Entry, other: Entry) -> bool:

@@ -72,8 +72,8 @@ def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
             "`gpurun new experiment NAME` writes one to start from."
         )
     text, encoding = _read_text(path)
-    document = {"name": path.stem, **_parse_toml(text, path)}
     notes = () if encoding == "utf_8" else (f"{path.name} is not UTF-8: read as {encoding}.",)
+    document = {"name": path.stem, **_parse_toml(text, path, notes)}
     return Source(str(path), str(path.absolute().parent), document, notes=notes)
 
 
@@ -101,14 +101,15 @@ def _read_text(path: Path) -> tuple[str, str]:
     return re.sub("\r\n?", "\n", str(match)), match.encoding
 
 
-def _parse_toml(text: str, path: Path) -> Table:
+def _parse_toml(text: str, path: Path, notes: Sequence[str]) -> Table:
     try:
         document: Table = plain(tomli.loads(text))
     except tomli.TOMLDecodeError as error:
         line = text.split("\n")[error.lineno - 1].strip()
+        hint = _hint(line) or "".join(f"{note} Save it as UTF-8." for note in notes)
         raise InputError(
             f"{path}, line {error.lineno}: not valid TOML: {error.msg}\n"
-            f"  {line:.200}\n{_hint(line)}".rstrip()
+            f"  {line:.200}\n{hint}".rstrip()
         ) from error
     except (InputError, RecursionError, ValueError) as error:
         raise InputError(f"{path}: {error}") from error

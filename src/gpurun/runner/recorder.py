@@ -92,7 +92,7 @@ class Recorder:
         self._observer.started(self.record, training.total_steps, training.epochs)
         self._write_record()
         self._trackers.call("start", self.record.as_json())
-        training.callbacks.start()
+        training.start()
         self._write_logged(training.progress.step, training.callbacks.run.epoch, {})
         if training.experiment.start_from and training.epochs and not training.progress.step:
             # From here on, resuming no longer needs the file that it started from.

@@ -1,9 +1,9 @@
 """The texts and pictures that callbacks log: a file each, named by its step and its name."""
 
 import io
+import itertools
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -38,16 +38,19 @@ def check_name(name: object) -> None:
 
 
 def write(folder: RunFolder, step: int, items: Iterable[tuple[str, "str | Tensor"]]) -> None:
-    # Some file systems take names that differ in case for one.
-    counts, contents = Counter[str](), {}
+    contents: dict[str, bytes] = {}
     for name, item in items:
-        counts[name.casefold()] += 1
-        repeat = f"+{count}" if (count := counts[name.casefold()]) > 1 else ""
-        stem = f"{_FOLDER}/{step:08}-{quote(name, safe='')}{repeat}"
-        if isinstance(item, str):
-            contents[f"{stem}.txt"] = item.encode(errors="backslashreplace")
-        else:
-            contents[f"{stem}.png"] = png(item)
+        stem = f"{_FOLDER}/{step:08}-{quote(name, safe='')}"
+        ending = "txt" if isinstance(item, str) else "png"
+        repeats = (f"{stem}+{number}.{ending}" for number in itertools.count(2))
+        # Some file systems take names that differ in case for one.
+        taken = set(map(str.casefold, contents))
+        free = next(
+            file
+            for file in itertools.chain([f"{stem}.{ending}"], repeats)
+            if file.casefold() not in taken and not (folder.path / file).exists()
+        )
+        contents[free] = item.encode(errors="replace") if isinstance(item, str) else png(item)
     folder.write_files(contents)
 
 

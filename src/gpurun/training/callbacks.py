@@ -15,7 +15,8 @@ from gpurun.contract.errors import RunError
 from gpurun.process.explain import explain
 from gpurun.store.checkpoints import pack, unpack
 from gpurun.store.tensors import sha256
-from gpurun.training.model_state import evaluating, train_except
+from gpurun.training.batches import leaves
+from gpurun.training.model_state import copy_of_weights, evaluating, train_except
 from gpurun.training.randomness import derive
 from gpurun.training.run_view import RunView
 from gpurun.training.runtime import Runtime
@@ -27,8 +28,17 @@ class CallbackFailed(RunError):
     """Raised between steps, where the run's state is whole and can be saved."""
 
 
+class ModelRebuilt(RunError):
+    """A callback has changed which parameters there are, so no checkpoint would fit the model."""
+
+
 def overrides(callback: Callback, method: str) -> bool:
     return getattr(getattr(callback, method), "__func__", None) is not getattr(Callback, method)
+
+
+def _digest(state: Mapping[str, Any]) -> str:
+    found, packed = pack(state)
+    return sha256(found, repr(packed))
 
 
 @dataclass
@@ -38,6 +48,7 @@ class Named:
     name: str
     callback: Callback
     attributes_at_start: dict[str, Any] = field(default_factory=dict)
+    restored_digest: str | None = None
 
 
 class Callbacks:
@@ -57,27 +68,22 @@ class Callbacks:
         }
         self.may_change_the_model = not all(each.callback.reads_only for each in named)
         self.warnings: list[str] = []
-        self._failures: list[CallbackFailed] = []
-        self._has_started = self._was_restored = False
-        self._untrained = {n: p for n, p in run.model.named_parameters() if not p.requires_grad}
+        self._failures: list[RunError] = []
+        self._parameters = dict(run.model.named_parameters())
+        self._untrained = [name for name, p in self._parameters.items() if not p.requires_grad]
 
     def start(self) -> None:
-        """Only the first call counts, until a state is loaded."""
-        if self._has_started:
-            return
-        self._has_started = True
-        restored = [self._digest(each) for each in self._named] if self._was_restored else []
         self.call("on_start")
         self.raise_failure()
-        for place, each in enumerate(self._named):
+        for each in self._named:
             # Also shows a state that cannot be saved, before any work is done.
-            digest = self._digest(each)
-            if restored and digest != restored[place]:
+            digest = _digest(self._saved(each)["state"])
+            if each.restored_digest not in (None, digest):
                 self.warnings.append(
                     f"on_start of the callback {each.name} changed the state that was just "
                     "restored, so the run may differ from one that never stopped."
                 )
-            each.attributes_at_start = dict(getattr(each.callback, "__dict__", {}))
+            each.attributes_at_start = dict(vars(each.callback))
 
     def call(self, hook: str) -> None:
         self.call_core(hook)
@@ -101,18 +107,22 @@ class Callbacks:
         if not (places := self._named_by_hook["scoring"]):
             yield
             return
-        earlier = len(self._failures)
+        earlier, model = len(self._failures), self.run.model
+        live = copy_of_weights(model) if self.may_change_the_model else None
         with ExitStack() as entered:
             for place in places:
                 # Its own stack, so that it always ends as usual and cannot swallow an error.
                 own = ExitStack()
                 entered.callback(self._attempt, place, "scoring", own.close)
                 self._attempt(place, "scoring", partial(self._enter_scoring, place, own))
-            if self._agree(earlier):
-                # Scores without it would be those of other weights.
-                self.raise_failure()
-            yield
-        self._agree(earlier)
+            # Scores without one of them would be those of other weights.
+            if is_entered := not self._agree(earlier):
+                yield
+        if self._agree(earlier) and live and isinstance(self._failures[0], CallbackFailed):
+            # The one that failed may have left its own weights in the model.
+            model.load_state_dict(live)
+        if not is_entered:
+            self.raise_failure()
 
     def raise_failure(self) -> None:
         if self._failures:
@@ -125,6 +135,7 @@ class Callbacks:
         if len(state["states"]) != len(self._named):
             raise RunError("its callbacks are not those that the checkpoint was saved with")
         for each, saved in zip(self._named, state["states"], strict=True):
+            each.restored_digest = _digest(saved["state"])
             found, packed = pack(saved["state"])
             found |= {path: found[path].to(self.run.device) for path in saved["on_device"]}
             with self._blaming(each, "load_state_dict"):
@@ -134,15 +145,18 @@ class Callbacks:
                     f"The callback {each.name} has no state_dict, so it has forgotten {lost}, and "
                     "the run may differ from one that never stopped."
                 )
-        self._has_started, self._was_restored = False, True
         self.run.take_logged()
 
     def _saved(self, each: Named) -> dict[str, Any]:
         with self._blaming(each, "state_dict"):
             state = dict(each.callback.state_dict())
             found = pack(state)[0]
-        now, then = getattr(each.callback, "__dict__", {}), each.attributes_at_start
-        changed = [name for name in now if name not in then or now[name] is not then[name]]
+        # Tensors may have changed in place.
+        changed = [
+            name
+            for name, value in vars(each.callback).items()
+            if value is not each.attributes_at_start.get(name) or leaves(value)
+        ]
         is_exempt = each.callback.reads_only or overrides(each.callback, "state_dict")
         return {
             "state": state,
@@ -154,10 +168,6 @@ class Callbacks:
         # A generator's state is bytes, and stays on the host if the run moves to a GPU.
         is_generator_state = tensor.is_cpu and tensor.dtype == torch.uint8
         return tensor.device.type == self.run.device.type and not is_generator_state
-
-    def _digest(self, each: Named) -> str:
-        found, packed = pack(self._saved(each)["state"])
-        return sha256(found, repr(packed))
 
     def _enter_scoring(self, place: int, stack: ExitStack) -> None:
         made: Any = self._named[place].callback.scoring(self.run)
@@ -176,21 +186,31 @@ class Callbacks:
             ):
                 generators.seed(derive(self._seed, f"callback {place} {hook}", self.run.step))
                 action()
-                self._refuse_unfreezing()
+            if not each.callback.reads_only and hook != "on_finish":
+                self._check_parameters(each)
+        except ModelRebuilt as failure:
+            self._failures.insert(0, failure)
         except CallbackFailed as failure:
             self._failures.append(failure)
         if not model.training:
             # It has called model.eval() to sample, and the training must not go on so.
             train_except(model, in_eval_mode)
 
-    def _refuse_unfreezing(self) -> None:
-        for name, parameter in self._untrained.items():
-            if parameter.requires_grad:
-                parameter.requires_grad_(False)
-                raise RunError(
-                    f"{name} was frozen when the optimizer was made, so it would not train. "
-                    "Leave it trainable in the model, and freeze it in on_start."
-                )
+    def _check_parameters(self, each: Named) -> None:
+        """The optimizer holds those that were trainable when the model was built, and no others."""
+        now, then = dict(self.run.model.named_parameters()), self._parameters
+        if odd := [name for name in now | then if now.get(name) is not then.get(name)]:
+            raise ModelRebuilt(
+                f"the callback {each.name} has added, replaced or removed {odd[0]}, which could "
+                "then be neither trained nor resumed. Do that where the model is built."
+            )
+        if unfrozen := [name for name in self._untrained if now[name].requires_grad]:
+            for name in unfrozen:
+                now[name].requires_grad_(False)
+            raise CallbackFailed(
+                f"the callback {each.name} has unfrozen {unfrozen[0]}, which the optimizer does "
+                "not hold. Leave it trainable in the model, and freeze it in on_start."
+            )
 
     @contextmanager
     def _blaming(self, each: Named, method: str) -> Iterator[None]:
@@ -207,10 +227,10 @@ class Callbacks:
         failed, ranks = len(self._failures) > earlier_failures, self._runtime.ranks
         if ranks.size == 1 or not any(ranks.largest(failed, bool(self.run.stopped_by))):
             return failed
-        own = self.run.stopped_by, str(self._failures[-1]) if failed else None
+        own = self.run.stopped_by, self._failures[0] if failed else None
         reasons, errors = zip(*ranks.gather(own), strict=True)
         for reason in filter(None, reasons):
             self.run.stop(reason)
-        if any(errors) and not failed:
-            self._failures.append(CallbackFailed(f"on another rank, {next(filter(None, errors))}"))
+        if not failed:
+            self._failures += [type(e)(f"on another rank, {e}") for e in errors if e]
         return any(errors)

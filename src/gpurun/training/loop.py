@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpurun.store.records import Metrics
-from gpurun.training.model_state import load_weights
+from gpurun.training.model_state import copy_of_weights, load_weights
 from gpurun.training.progress import diverged, means
 from gpurun.training.training import Training
 
@@ -25,7 +25,7 @@ def fit(training: Training, evaluates: bool = True) -> Iterator[Event]:
     per_epoch, total_steps = training.batch_source.steps_per_epoch, training.total_steps
     log_every = training.experiment.train.log_every_steps
     score_every = per_epoch * training.epochs_between_scores
-    callbacks.start()
+    training.start()
     while progress.step < total_steps and not progress.stopped_by:
         learner.begin(progress.step)
         training.losses.add(training.engine.step(progress.step))
@@ -46,12 +46,16 @@ def evaluate(training: Training) -> Metrics:
     """Scores the splits that are due, and lets the callbacks act on the result."""
     progress, callbacks = training.progress, training.callbacks
     epoch, every = callbacks.run.epoch, training.experiment.train.evaluate_every_epochs
+    trained = means("train", progress.epoch)
+    progress.metrics = progress.metrics | trained
     with _timed(training):
         with callbacks.scoring():
-            scores = score(training, with_test=epoch % every == 0 or training.is_done)
-            progress.metrics = metrics = means("train", progress.epoch) | scores
+            metrics = trained | score(training, with_test=epoch % every == 0 or training.is_done)
+            progress.metrics = metrics
             callbacks.call_core("on_evaluation")
-        _call_and_keep_logged(training, "on_evaluation")
+        logged = _call_and_keep_logged(training, "on_evaluation")
+    if training.early_stop and training.early_stop.monitor.stale_epochs == 0:
+        training.early_stop.metrics |= logged
     return metrics
 
 
@@ -71,27 +75,32 @@ def score(training: Training, with_test: bool = True) -> Metrics:
 @contextmanager
 def final_weights(training: Training) -> Iterator[None]:
     """Inside, the model has the weights that the run ends with, and the progress their metrics."""
-    progress, best = training.progress, training.early_stop
+    progress, best, model = training.progress, training.early_stop, training.learner.model
     is_scored = training.evaluations.keys() == training.splits.keys()
     with training.callbacks.scoring():
         if best and best.weights:
-            load_weights(training.learner.model, best.weights, "its best weights")
+            load_weights(model, best.weights, "its best weights")
             progress.metrics, is_scored = best.metrics, False
         if not is_scored or training.callbacks.may_change_the_model:
             with _timed(training):
                 progress.metrics = progress.metrics | score(training)
         yield
+        saved = copy_of_weights(model) if training.callbacks.may_change_the_model else None
     training.callbacks.raise_failure()
+    if saved:
+        # on_finish sees the run's result, whatever `scoring` has swapped back.
+        model.load_state_dict(saved)
     _call_and_keep_logged(training, "on_finish")
 
 
-def _call_and_keep_logged(training: Training, hook: str) -> None:
-    """What is logged here describes the scored weights, so it joins their metrics."""
+def _call_and_keep_logged(training: Training, hook: str) -> Metrics:
+    """Returns the numbers that the callbacks log, which also join the run's metrics."""
     run = training.callbacks.run
     earlier, run.logged_scalars = run.logged_scalars, {}
     training.callbacks.call_named(hook)
-    training.progress.metrics = training.progress.metrics | run.logged_scalars
-    run.logged_scalars = earlier | run.logged_scalars
+    logged, run.logged_scalars = run.logged_scalars, earlier | run.logged_scalars
+    training.progress.metrics = training.progress.metrics | logged
+    return logged
 
 
 @contextmanager

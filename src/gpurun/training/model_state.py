@@ -47,6 +47,10 @@ class ModuleExtras:
             parameter.requires_grad_(name not in state["frozen"])
 
 
+def copy_of_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
 def train_except(model: nn.Module, in_eval_mode: list[nn.Module]) -> None:
     model.train()
     for module in in_eval_mode:

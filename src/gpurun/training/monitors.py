@@ -1,6 +1,7 @@
 """The core's callbacks that steer a run by a metric. None may come from the test rows."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from gpurun.contract.callback import Callback, Run
 from gpurun.contract.errors import InputError, suggest
 from gpurun.store.records import Metrics
 from gpurun.training.metrics import Metric
+from gpurun.training.model_state import copy_of_weights
 from gpurun.training.schedules import Plateau
 
 
@@ -18,7 +20,7 @@ def selectable(
     key: str, wanted: str, splits: Collection[str], metrics: Sequence[Metric]
 ) -> tuple[str, str]:
     """The full name and the direction of a metric to choose by."""
-    name = wanted.replace("-", "_")
+    name = re.sub(r"\W", "_", wanted)
     if name == "train_loss":
         return name, "min"
     if name.startswith("test_"):
@@ -74,7 +76,7 @@ class EarlyStop(Callback):
     def on_evaluation(self, run: Run) -> None:
         self.monitor.update(run.metrics)
         if self.monitor.stale_epochs == 0:
-            self.weights = {name: tensor.clone() for name, tensor in run.model.state_dict().items()}
+            self.weights = copy_of_weights(run.model)
             self.epoch, self.metrics = run.epoch, dict(run.metrics)
         elif self.monitor.stale_epochs >= self.patience:
             run.stop("early_stop")

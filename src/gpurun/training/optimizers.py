@@ -6,8 +6,9 @@ which costs more than a small run's training.
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -35,8 +36,8 @@ class Optimizer(ABC):
         self._bases = [float(group.get("lr") or 0) for group in self.groups]
 
     @property
-    def groups(self) -> list[dict[str, Any]]:
-        groups: list[dict[str, Any]] = self.public.param_groups
+    def groups(self) -> Sequence[dict[str, Any]]:
+        groups: Sequence[dict[str, Any]] = self.public.param_groups
         return groups
 
     @property
@@ -63,29 +64,35 @@ class Optimizer(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
-class _TorchView:
-    """The part of a torch.optim.Optimizer that callbacks use."""
+class BuiltInOptimizer:
+    """The part of a torch.optim.Optimizer that callbacks get. What would be ignored is refused."""
 
     def __init__(
         self, parameters: Named, group: dict[str, Any], slots: Mapping[str, Named]
     ) -> None:
-        self.param_groups = [group]
+        self.param_groups = (group,)
         self._parameters, self._slots = parameters, slots
 
     @property
-    def state(self) -> dict[Tensor, dict[str, Tensor]]:
-        return {
-            parameter: {slot: each[name] for slot, each in self._slots.items()}
-            for name, parameter in self._parameters.items()
-        }
+    def state(self) -> Mapping[Tensor, Named]:
+        def slots_of(name: str) -> Named:
+            return MappingProxyType({slot: each[name] for slot, each in self._slots.items()})
+
+        return MappingProxyType({p: slots_of(name) for name, p in self._parameters.items()})
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a built-in optimizer has only param_groups and state, not {name}. "
+            'For torch\'s own, name one such as "torch.optim:Adam".'
+        )
 
 
 class Functional(Optimizer):
     def __init__(self, parameters: Named, options: core_parts.Optimizer, fused: bool) -> None:
         self.options = options
-        self.group: dict[str, Any] = {"params": list(parameters.values()), **dict(options)}
+        self.group: dict[str, Any] = {"params": tuple(parameters.values()), **dict(options)}
         self.slots: dict[str, dict[str, Tensor]] = {}
-        super().__init__(parameters, _TorchView(parameters, self.group, self.slots))
+        super().__init__(parameters, BuiltInOptimizer(parameters, self.group, self.slots))
         self.fused = fused and all(p.is_floating_point() for p in parameters.values())
         self.lr_on_device: Tensor | None = None
         """Read in place of `lr` when set: a graph would freeze a float."""

@@ -60,7 +60,8 @@ class RunView(Run):
         for name, value in scalars.items():
             media.check_name(name)
             split, _, metric = name.partition("_")
-            if split in ("train", "validation", "test", "recent") and metric in own:
+            is_own = split in ("train", "validation", "test", "recent") and metric in own
+            if is_own or name in ("step", "epoch"):
                 raise InputError(f"{name} is one of the run's own metrics. Log under another name.")
             try:
                 number = float(value.detach() if isinstance(value, Tensor) else value)

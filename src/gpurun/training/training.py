@@ -59,6 +59,8 @@ class Training:
 
     def __post_init__(self) -> None:
         self.losses = LossBuffer(self.batch_source, self.progress)
+        self._has_started = False
+        self._restored: Mapping[str, Any] | None = None
 
     @property
     def epochs(self) -> int:
@@ -90,6 +92,17 @@ class Training:
         }
         return {name: each for name, each in named.items() if each}
 
+    def start(self) -> None:
+        """Calls on_start, once for the run and once after each `load_state_dict`."""
+        if self._has_started:
+            return
+        restored, self._restored, self._has_started = self._restored, None, True
+        self.callbacks.start()
+        # What on_start does to the model, it has done before the checkpoint too.
+        if restored and self.callbacks.may_change_the_model:
+            for name, each in self.learner.checkpointed.items():
+                each.load_state_dict(restored[name])
+
     def state_dict(self) -> dict[str, Any]:
         """The tensors are the live ones. Every rank must call this at the same step."""
         self.losses.settle()
@@ -102,3 +115,4 @@ class Training:
         self.losses.settle()
         for name, each in self.checkpointed.items():
             each.load_state_dict(state[name])
+        self._restored, self._has_started = state, False

@@ -91,6 +91,7 @@ def read_grid(
 ) -> Grid:
     """The header is the early row with the most `expected` names. With `header=None`, there is
     one unless the first row is all numbers."""
+    earlier_notes = len(notes)
     lines = read_lines(path, encoding, notes)
     keys = {name_key(name) for name in expected} if header else set()
     delimiter, first_line = _find_start(path, lines, keys, delimiter or DELIMITERS)
@@ -123,7 +124,9 @@ def read_grid(
     if summaries := _pop_summaries(body):
         notes.append(f"Skipped as totals or averages: {path.name}, line {wording.some(summaries)}.")
     if not body:
-        raise gpurun.InputError(f"{path} has no rows below its header, line {first[0]}.")
+        # Text in an unknown encoding may pass for one long line of UTF-16, as the notes then say.
+        problem = f"{path} has no rows below its header, line {first[0]}."
+        raise gpurun.InputError(" ".join([problem, *notes[earlier_notes:]]))
     if len(body) * len(names) > MAX_CELLS:
         raise gpurun.InputError(f"{path} is over the limit of {MAX_CELLS:,} cells.")
     rows = [_fit_width(path, record, len(names), first[0], delimiter) for record in body]

@@ -38,7 +38,7 @@ class Contender:
             loading.load(experiment, runtime)
         began = self._clock()
         self._training = training = build(experiment, runtime)
-        training.callbacks.start()
+        training.start()
         self._startup["build_and_transfer"] = self._clock() - began
         self._trains = experiment.trains
         if self._trains and training.is_done:
@@ -60,7 +60,7 @@ class Contender:
         training = self._training
         # Copies, since an optimizer or a callback may keep what it is given.
         training.load_state_dict(unpack(mapped(torch.clone, self._tensors), self._values))
-        training.callbacks.start()
+        training.start()
         self._loop: Iterator[object] = fit(training, evaluates) if self._trains else self._infer()
 
     def _infer(self) -> Iterator[object]:
