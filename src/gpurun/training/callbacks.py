@@ -66,6 +66,7 @@ class Callbacks:
             hook: [place for place, each in enumerate(named) if overrides(each.callback, hook)]
             for hook in HOOKS
         }
+        self.follow_steps = bool(self._core_by_hook["on_step"] or self._named_by_hook["on_step"])
         self.may_change_the_model = not all(each.callback.reads_only for each in named)
         self.warnings: list[str] = []
         self._failures: list[RunError] = []

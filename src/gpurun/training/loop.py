@@ -34,7 +34,8 @@ def fit(training: Training, evaluates: bool = True) -> Iterator[Event]:
             training.losses.settle()
             metrics = means("recent", progress.recent) | {"lr": learner.optimizer.lr}
             progress.recent = {}
-        callbacks.call("on_step")
+        if callbacks.follow_steps:
+            callbacks.call("on_step")
         if progress.step % score_every == 0 or progress.step == total_steps or progress.stopped_by:
             training.losses.settle()
             metrics |= evaluate(training) if evaluates else {}
