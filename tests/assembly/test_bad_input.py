@@ -1,9 +1,12 @@
 """Mistakes that would otherwise crash late, or give a wrong result without a word."""
 
+import math
+
 import pytest
 
 import gpurun
 import toys
+from stand_ins import watching
 from support import cli, cli_json, experiment, run, runs_dir, toy, write
 
 CODE = """
@@ -136,3 +139,18 @@ def test_running_out_of_memory_midway_says_what_to_do(here):
 def test_spare_outputs_get_a_warning(here):
     message = cli("exp", write(here, experiment(model=linear(1000))), "--quiet").stderr
     assert "1000 outputs and the data 3 classes" in message
+
+
+def test_deterministic_weights_that_cannot_fit_are_never_made(stand_in_backends):
+    """Deterministic torch fills each new tensor, so merely making one would take the memory."""
+    sizes = []
+
+    def see(operation, args, kwargs):
+        if operation.overloadpacket.__name__ == "empty" and kwargs["device"].type == "cpu":
+            sizes.append(math.prod(args[0]))
+        return NotImplemented
+
+    model, device = {"name": "mlp", "widths": [900, 900]}, {"name": "recorder", "free_bytes": 10**6}
+    with watching(see), pytest.raises(gpurun.InputError, match="its weights alone need"):
+        run(experiment(model=model, device=device, deterministic=True))
+    assert 900 * 4 in sizes and 900 * 900 not in sizes

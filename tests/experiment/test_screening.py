@@ -48,6 +48,8 @@ def screen(folder, script):
         "DEBUG = False\nfor size in sizes:\n if DEBUG:\n  loss.backward()",
         "def steps():\n while True:\n  yield optimizer.step()\nstream = steps()",
         "class Learner:\n def fit(self):\n  self.optimizer.step()",
+        "spm.SentencePieceTrainer.train(input='corpus.txt')",
+        "def epoch(train):\n for x in rows:\n  if train:\n   loss.backward()\nepoch(False)",
         "def again():\n again()\nagain()",
     ],
 )
@@ -60,6 +62,7 @@ def test_harmless_look_alikes_pass(tmp_path, script):
     [
         ("parser.parse_args(None, namespace=options)", 1, "parse"),
         ("parser.parse_args(sys.argv[1:])", 1, "parse"),
+        ("if parser.parse_args().quick:\n size = 1", 1, "parse"),
         ("def options():\n return parser.parse_args()\nsize = options().size", 3, "parse"),
         ("class Config:\n args = parser.parse_args()", 2, "parse"),
         ("try:\n parser.parse_args()\nexcept ValueError:\n pass", 2, "parse"),

@@ -200,6 +200,24 @@ def test_weights_that_a_failed_scoring_left_in_the_model_are_not_saved(here):
     assert torch.equal(weights(folder)["1.weight"], -weights(plain.path)["1.weight"])
 
 
+def test_a_failed_scoring_leaves_the_callbacks_own_tensors_alone(here):
+    body = (
+        "def __init__(self): self.own = torch.ones(8, 4)\n"
+        "def scoring(self, run):\n"
+        "    weight = run.model[1].weight\n"
+        "    live, weight.data = weight.data, self.own\n"
+        "    yield\n"
+        "    if run.step == 4: raise KeyError\n"
+        "    weight.data = live\n"
+        "def state_dict(self): return {'own': self.own}\n"
+        "def load_state_dict(self, state): self.own = state['own']"
+    )
+    with pytest.raises(gpurun.RunError, match="The run is saved"):
+        run(inline(here, body))
+    resume(folder := next(runs_dir().glob("*")))
+    assert torch.equal(weights(folder)["1.weight"], torch.ones(8, 4))
+
+
 def test_a_stop_in_mid_epoch_scores_the_weights_that_it_keeps():
     result = run(experiment(callbacks=[callback("Stops", step=6)]))
     assert (result.status, result.steps, result.record["stopped_by"]) == (
@@ -251,6 +269,12 @@ def test_one_that_raises_fails_the_run_with_its_frames_after_saving(
             gpurun.RunError,
             "replaced or removed 3.weight",
         ),
+        ("def on_start(self, run): run.model[2] = torch.nn.Tanh()", gpurun.RunError, "removed 2,"),
+        (
+            "def on_start(self, run): run.model.register_buffer('mask', torch.ones(3))",
+            gpurun.RunError,
+            "removed mask,",
+        ),
         (
             "def on_step(self, run): run.optimizers['default'].state.clear()",
             gpurun.RunError,
@@ -296,6 +320,7 @@ def test_unfreezing_what_the_optimizer_lacks_is_an_error(here):
             "def on_step(self, run): self.sums[0].add_(1)",
             "has forgotten sums",
         ),
+        ("def on_start(self, run): self.teacher = torch.nn.Linear(1, 1)", "has forgotten teacher"),
         ("count = 0\ndef on_step(self, run): self.count += 1", "has forgotten count"),
         (
             "def on_start(self, run): self.count = 0\n"

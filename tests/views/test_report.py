@@ -243,7 +243,7 @@ def test_any_value_in_any_field_gives_a_page_or_an_input_error(runs, file):
         ("faster", "runs/faster/run.json", "must end in .html"),
         ("faster", "absent/out.html", "there is no folder"),
         ("absent", "out.html", "there is no run"),
-        ("sweep", "out.html", "an interval is not"),
+        ("sweep", "out.html", "groups.0.interval is missing or of the wrong kind"),
     ],
 )
 def test_a_refusal_keeps_the_old_page(runs, name, output, cause):

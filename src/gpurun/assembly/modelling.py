@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from gpurun.assembly import probe
 from gpurun.contract.data import DataInfo
@@ -63,10 +64,27 @@ def _within(room: int | None) -> Iterator[None]:
             _check_room(sum(sizes.values()), room, "its weights alone need")
 
     handle = nn.modules.module.register_module_parameter_registration_hook(count)
+    fills = room and torch.are_deterministic_algorithms_enabled()
     try:
-        yield
+        with _CheckedEmpty(room) if fills else nullcontext():
+            yield
     finally:
         handle.remove()
+
+
+class _CheckedEmpty(TorchFunctionMode):
+    """Deterministic torch fills an empty tensor, so its size must be checked before it is made."""
+
+    def __init__(self, room: int | None) -> None:
+        super().__init__()
+        self._room = room
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty and args:
+            needed = func(*args, dtype=kwargs.get("dtype"), device="meta").nbytes
+            _check_room(needed, self._room, "its weights alone need")
+        return func(*args, **kwargs)
 
 
 def _check_room(needed: int, room: int | None, what: str) -> None:

@@ -79,6 +79,7 @@ class _Script:
             if isinstance(node, ast.FunctionDef | ast.ClassDef)
         }
         self._values = _assigned_values(tree)
+        self._parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
         self._followed: dict[tuple[str, bool], str | None] = {}
 
     def find_work(self, nodes: Sequence[ast.AST], in_loop: bool) -> _Found:
@@ -115,11 +116,17 @@ class _Script:
     def _in_branches(
         self, test: ast.expr, body: Sequence[ast.AST], orelse: Sequence[ast.AST], in_loop: bool
     ) -> _Found:
+        yield from self._in_node(test, in_loop)
         if (truth := self._truth(test)) is not None:
             yield from self.find_work(body if truth else orelse, in_loop)
             return
         first, second = (list(self.find_work(branch, in_loop)) for branch in (body, orelse))
-        yield from first if first and second else _despite_guard([*first, *second], in_loop)
+        names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
+        if first and second:
+            yield from first
+        # A test of parameters alone, as in `if train:`, is the caller's to settle.
+        elif not names <= self._parameters:
+            yield from _despite_guard([*first, *second], in_loop)
 
     def _truth(self, test: ast.expr) -> bool | None:
         """What a condition comes to on import, where the file itself settles that."""
@@ -140,7 +147,10 @@ class _Script:
             case ast.Attribute(owner, "step") if _OPTIMIZER.fullmatch(_last_name(owner).lower()):
                 return _TRAINS
             case ast.Attribute(owner, "fit" | "train"):
-                return _TRAINS if _last_name(owner).lower().endswith("trainer") else None
+                # On a class itself, as in SentencePieceTrainer.train, it trains no torch model.
+                name = _last_name(owner)
+                is_instance = isinstance(owner, ast.Call) or not name[:1].isupper()
+                return _TRAINS if is_instance and name.lower().endswith("trainer") else None
             case ast.Attribute(ast.Name("torch"), "save"):
                 saved, file = _argument(call, 0, "obj"), _argument(call, 1, "f")
                 if self._is_model(saved) and not self._is_scratch(file):

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import RunError
@@ -29,11 +29,17 @@ class CallbackFailed(RunError):
 
 
 class ModelRebuilt(RunError):
-    """A callback has changed which parameters there are, so no checkpoint would fit the model."""
+    """A callback has changed what the model is made of, so no checkpoint would fit it."""
 
 
 def overrides(callback: Callback, method: str) -> bool:
     return getattr(getattr(callback, method), "__func__", None) is not getattr(Callback, method)
+
+
+def _structure(model: nn.Module) -> dict[str, Any]:
+    """The layers and parameters by name. Of a buffer only the name, as a layer may rebind it."""
+    names = dict.fromkeys(model.state_dict(keep_vars=True), True)
+    return names | dict(model.named_parameters()) | dict(model.named_modules())
 
 
 def _digest(state: Mapping[str, Any]) -> str:
@@ -70,8 +76,8 @@ class Callbacks:
         self.may_change_the_model = not all(each.callback.reads_only for each in named)
         self.warnings: list[str] = []
         self._failures: list[RunError] = []
-        self._parameters = dict(run.model.named_parameters())
-        self._untrained = [name for name, p in self._parameters.items() if not p.requires_grad]
+        self._structure = _structure(run.model) if self.may_change_the_model else {}
+        self._untrained = [name for name, p in run.model.named_parameters() if not p.requires_grad]
 
     def start(self) -> None:
         self.call("on_start")
@@ -120,8 +126,9 @@ class Callbacks:
             if is_entered := not self._agree(earlier):
                 yield
         if self._agree(earlier) and live and isinstance(self._failures[0], CallbackFailed):
-            # The one that failed may have left its own weights in the model.
-            model.load_state_dict(live)
+            # The one that failed may have left its own tensors in the model, so no copy in place.
+            for name, tensor in model.state_dict(keep_vars=True).items():
+                tensor.data = live[name]
         if not is_entered:
             self.raise_failure()
 
@@ -152,11 +159,13 @@ class Callbacks:
         with self._blaming(each, "state_dict"):
             state = dict(each.callback.state_dict())
             found = pack(state)[0]
-        # Tensors may have changed in place.
+        # Tensors and modules may have changed in place.
         changed = [
             name
             for name, value in vars(each.callback).items()
-            if value is not each.attributes_at_start.get(name) or leaves(value)
+            if value is not each.attributes_at_start.get(name)
+            or leaves(value)
+            or isinstance(value, nn.Module)
         ]
         is_exempt = each.callback.reads_only or overrides(each.callback, "state_dict")
         return {
@@ -188,7 +197,7 @@ class Callbacks:
                 generators.seed(derive(self._seed, f"callback {place} {hook}", self.run.step))
                 action()
             if not each.callback.reads_only and hook != "on_finish":
-                self._check_parameters(each)
+                self._check_structure(each)
         except ModelRebuilt as failure:
             self._failures.insert(0, failure)
         except CallbackFailed as failure:
@@ -197,13 +206,12 @@ class Callbacks:
             # It has called model.eval() to sample, and the training must not go on so.
             train_except(model, in_eval_mode)
 
-    def _check_parameters(self, each: Named) -> None:
-        """The optimizer holds those that were trainable when the model was built, and no others."""
-        now, then = dict(self.run.model.named_parameters()), self._parameters
+    def _check_structure(self, each: Named) -> None:
+        now, then = _structure(self.run.model), self._structure
         if odd := [name for name in now | then if now.get(name) is not then.get(name)]:
             raise ModelRebuilt(
-                f"the callback {each.name} has added, replaced or removed {odd[0]}, which could "
-                "then be neither trained nor resumed. Do that where the model is built."
+                f"the callback {each.name} has added, replaced or removed {odd[0]}, which resume "
+                "and predict would not know of. Do that where the model is built."
             )
         if unfrozen := [name for name in self._untrained if now[name].requires_grad]:
             for name in unfrozen:

@@ -126,7 +126,7 @@ def read_grid(
     if not body:
         # Text in an unknown encoding may pass for one long line of UTF-16, as the notes then say.
         problem = f"{path} has no rows below its header, line {first[0]}."
-        raise gpurun.InputError(" ".join([problem, *notes[earlier_notes:]]))
+        raise TableError(problem, " ".join(notes[earlier_notes:]))
     if len(body) * len(names) > MAX_CELLS:
         raise gpurun.InputError(f"{path} is over the limit of {MAX_CELLS:,} cells.")
     rows = [_fit_width(path, record, len(names), first[0], delimiter) for record in body]
