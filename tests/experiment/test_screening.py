@@ -74,6 +74,7 @@ def test_harmless_look_alikes_pass(tmp_path, script):
         ("while step < 9:\n optimizerD.step()", 2, "start training"),
         ("def step():\n loss.backward()\nstep()\nfor _ in range(9):\n step()", 5, "start training"),
         ("for phase in phases:\n if phase == 'train':\n  loss.backward()", 3, "start training"),
+        ("def rate(i):\n pass\nfor i in steps:\n if i % 2:\n  opt.step()", 5, "start training"),
         ("for x in rows:\n if x is None:\n  continue\n loss.backward()", 4, "start training"),
         (f"{TRAIN}losses = [train() for _ in range(9)]", 4, "start training"),
         (f"{TRAIN}for loss in train():\n print(loss)", 4, "start training"),

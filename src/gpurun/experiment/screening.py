@@ -79,7 +79,7 @@ class _Script:
             if isinstance(node, ast.FunctionDef | ast.ClassDef)
         }
         self._values = _assigned_values(tree)
-        self._parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+        self._tests_of_parameters = set(_tests_of_parameters(self._definitions.values()))
         self._followed: dict[tuple[str, bool], str | None] = {}
 
     def find_work(self, nodes: Sequence[ast.AST], in_loop: bool) -> _Found:
@@ -121,11 +121,9 @@ class _Script:
             yield from self.find_work(body if truth else orelse, in_loop)
             return
         first, second = (list(self.find_work(branch, in_loop)) for branch in (body, orelse))
-        names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
         if first and second:
             yield from first
-        # A test of parameters alone, as in `if train:`, is the caller's to settle.
-        elif not names <= self._parameters:
+        elif test not in self._tests_of_parameters:
             yield from _despite_guard([*first, *second], in_loop)
 
     def _truth(self, test: ast.expr) -> bool | None:
@@ -201,6 +199,16 @@ def _despite_guard(found: Iterable[tuple[ast.Call, str]], in_loop: bool) -> _Fou
     for call, work in found:
         if in_loop and work == _TRAINS and isinstance(call.func, ast.Attribute):
             yield call, work
+
+
+def _tests_of_parameters(definitions: Iterable[ast.AST]) -> Iterator[ast.expr]:
+    """Those of a function's own parameters alone, as in `if train:`, which its caller settles."""
+    for function in definitions:
+        if isinstance(function, ast.FunctionDef):
+            own = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+            for test in (n.test for n in ast.walk(function) if isinstance(n, ast.If | ast.IfExp)):
+                if {node.id for node in ast.walk(test) if isinstance(node, ast.Name)} <= own:
+                    yield test
 
 
 def _assigned_values(tree: ast.Module) -> dict[str, list[ast.expr]]:
