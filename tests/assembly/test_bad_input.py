@@ -154,3 +154,14 @@ def test_deterministic_weights_that_cannot_fit_are_never_made(stand_in_backends)
     with watching(see), pytest.raises(gpurun.InputError, match="its weights alone need"):
         run(experiment(model=model, device=device, deterministic=True))
     assert 900 * 4 in sizes and 900 * 900 not in sizes
+
+
+def test_a_meta_tensor_takes_no_room(here):
+    (here / "net.py").write_text(
+        "import torch\n"
+        "def net():\n"
+        "    torch.empty(10**6, 10**6, device='meta')\n"
+        "    with torch.device('meta'): torch.empty(10**6, 10**6)\n"
+        "    return torch.nn.Linear(4, 3)"
+    )
+    assert run(experiment(model="net.py:net", deterministic=True)).status == "finished"

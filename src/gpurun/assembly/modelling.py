@@ -81,7 +81,7 @@ class _CheckedEmpty(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.empty and args:
+        if func is torch.empty and args and str(kwargs.get("device")) != "meta":
             needed = func(*args, dtype=kwargs.get("dtype"), device="meta").nbytes
             _check_room(needed, self._room, "its weights alone need")
         return func(*args, **kwargs)
