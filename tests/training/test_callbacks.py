@@ -158,6 +158,67 @@ def test_what_on_start_does_to_the_model_is_not_done_twice(here):
         assert resume(stopped_at(document, 5))["weights_sha256"] == run(document).weights_sha256
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "run.model(next(run.batches('train'))[0]).sum().backward(); optimizer.step()",
+        "[t.zero_() for state in optimizer.state.values() for t in state.values()]",
+    ],
+)
+def test_what_on_start_does_to_torchs_optimizer_is_not_done_twice(here, change):
+    body = f"def on_start(self, run): optimizer = run.optimizers['default']; {change}"
+    document = inline(here, body, optimizer="torch.optim:Adam")
+    assert resume(stopped_at(document, 5))["weights_sha256"] == run(document).weights_sha256
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("run.model.head = torch.nn.Linear(2, 2); 1 / 0", r"removed head,[\s\S]*ZeroDivision"),
+        ("run.model[3].bias.data = torch.zeros(1)", "removed 3.bias,"),
+        (
+            "run.optimizers['default'].add_param_group({'params': [torch.ones(1)]})",
+            "the optimizer's group 1,",
+        ),
+    ],
+)
+def test_a_rebuilt_model_or_optimizer_never_replaces_the_checkpoint(
+    here, monkeypatch, change, words
+):
+    body = (
+        "def on_step(self, run):\n"
+        "    import os\n"
+        f"    if run.step == 6 and 'CHANGE' in os.environ: {change}"
+    )
+    document = inline(here, body, optimizer="torch.optim:Adam")
+    folder = stopped_at(document, 3)
+    monkeypatch.setenv("CHANGE", "1")
+    assert re.search(words, cli("resume", folder, status=1).stderr)
+    monkeypatch.delenv("CHANGE")
+    assert resume(folder)["weights_sha256"] == run(document).weights_sha256
+
+
+def test_a_callback_is_not_blamed_for_a_buffer_that_the_model_makes(here):
+    (here / "net.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def __init__(self): super().__init__(4, 3); self.register_buffer('mean', None)\n"
+        "    def forward(self, x):\n"
+        "        if self.training and len(x) == 16: self.mean = x.mean(0)\n"
+        "        return super().forward(x)"
+    )
+    document = inline(here, "def on_step(self, run): pass", model="net.py:Net")
+    assert run(document).weights_sha256 == run(document, callbacks=[]).weights_sha256
+
+
+def test_attributes_that_come_back_the_same_get_no_warning(here):
+    body = (
+        "def __init__(self): self.mask, self.steps, self.tree = torch.ones(3), [2, 4], {}\n"
+        "def on_start(self, run): self.tree['root'], self.model = self.tree, run.model"
+    )
+    assert "forgotten" not in " ".join(resume(stopped_at(inline(here, body), 3))["notes"])
+
+
 def test_a_state_may_wait_for_on_start_to_take_it_in(here):
     body = (
         "waiting = None\n"
@@ -267,7 +328,7 @@ def test_one_that_raises_fails_the_run_with_its_frames_after_saving(
         (
             "def on_start(self, run): run.model[3] = torch.nn.Linear(8, 3)",
             gpurun.RunError,
-            "replaced or removed 3.weight",
+            "replaced or removed 3,",
         ),
         ("def on_start(self, run): run.model[2] = torch.nn.Tanh()", gpurun.RunError, "removed 2,"),
         (
@@ -321,6 +382,18 @@ def test_unfreezing_what_the_optimizer_lacks_is_an_error(here):
             "has forgotten sums",
         ),
         ("def on_start(self, run): self.teacher = torch.nn.Linear(1, 1)", "has forgotten teacher"),
+        (
+            "def __init__(self):\n"
+            "    import collections, numpy\n"
+            "    self.a, self.b, self.c = [], set(), numpy.ones(1)\n"
+            "    self.d = collections.deque([0], 1)\n"
+            "def on_step(self, run): self.a += [1]; self.b.add(1); self.c += 1; self.d += [1]",
+            "has forgotten a, b, c, d,",
+        ),
+        (
+            "def on_start(self, run): self.first = run.model[1].weight.norm().item()",
+            "has forgotten first",
+        ),
         ("count = 0\ndef on_step(self, run): self.count += 1", "has forgotten count"),
         (
             "def on_start(self, run): self.count = 0\n"

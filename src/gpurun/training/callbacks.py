@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import RunError
 from gpurun.process.explain import explain
 from gpurun.store.checkpoints import pack, unpack
-from gpurun.store.tensors import sha256
-from gpurun.training.batches import leaves
+from gpurun.training.fingerprints import Structure, digest, fingerprint, structure
 from gpurun.training.model_state import copy_of_weights, evaluating, train_except
 from gpurun.training.randomness import derive
 from gpurun.training.run_view import RunView
@@ -28,23 +27,12 @@ class CallbackFailed(RunError):
     """Raised between steps, where the run's state is whole and can be saved."""
 
 
-class ModelRebuilt(RunError):
-    """A callback has changed what the model is made of, so no checkpoint would fit it."""
+class Rebuilt(RunError):
+    """A callback has changed what the model or optimizer is made of, so no checkpoint would fit."""
 
 
 def overrides(callback: Callback, method: str) -> bool:
     return getattr(getattr(callback, method), "__func__", None) is not getattr(Callback, method)
-
-
-def _structure(model: nn.Module) -> dict[str, Any]:
-    """The layers and parameters by name. Of a buffer only the name, as a layer may rebind it."""
-    names = dict.fromkeys(model.state_dict(keep_vars=True), True)
-    return names | dict(model.named_parameters()) | dict(model.named_modules())
-
-
-def _digest(state: Mapping[str, Any]) -> str:
-    found, packed = pack(state)
-    return sha256(found, repr(packed))
 
 
 @dataclass
@@ -53,8 +41,9 @@ class Named:
 
     name: str
     callback: Callback
-    attributes_at_start: dict[str, Any] = field(default_factory=dict)
     restored_digest: str | None = None
+    unsaved: Mapping[str, str] = field(default_factory=dict)
+    """The fingerprints that its attributes had at the checkpoint, if it has no state_dict."""
 
 
 class Callbacks:
@@ -76,21 +65,24 @@ class Callbacks:
         self.may_change_the_model = not all(each.callback.reads_only for each in named)
         self.warnings: list[str] = []
         self._failures: list[RunError] = []
-        self._structure = _structure(run.model) if self.may_change_the_model else {}
-        self._untrained = [name for name, p in run.model.named_parameters() if not p.requires_grad]
+        self._untrained = {n: p for n, p in run.model.named_parameters() if not p.requires_grad}
 
     def start(self) -> None:
         self.call("on_start")
         self.raise_failure()
         for each in self._named:
             # Also shows a state that cannot be saved, before any work is done.
-            digest = _digest(self._saved(each)["state"])
-            if each.restored_digest not in (None, digest):
+            now = self._saved(each)
+            if each.restored_digest not in (None, digest(now["state"])):
                 self.warnings.append(
                     f"on_start of the callback {each.name} changed the state that was just "
                     "restored, so the run may differ from one that never stopped."
                 )
-            each.attributes_at_start = dict(vars(each.callback))
+            if lost := [n for n, then in each.unsaved.items() if now["unsaved"].get(n) != then]:
+                self.warnings.append(
+                    f"The callback {each.name} has no state_dict, so it has forgotten "
+                    f"{', '.join(lost)}, and the run may differ from one that never stopped."
+                )
 
     def call(self, hook: str) -> None:
         self.call_core(hook)
@@ -143,35 +135,23 @@ class Callbacks:
         if len(state["states"]) != len(self._named):
             raise RunError("its callbacks are not those that the checkpoint was saved with")
         for each, saved in zip(self._named, state["states"], strict=True):
-            each.restored_digest = _digest(saved["state"])
+            each.restored_digest, each.unsaved = digest(saved["state"]), saved["unsaved"]
             found, packed = pack(saved["state"])
             found |= {path: found[path].to(self.run.device) for path in saved["on_device"]}
             with self._blaming(each, "load_state_dict"):
                 each.callback.load_state_dict(unpack(found, packed))
-            if lost := ", ".join(saved["unsaved"]):
-                self.warnings.append(
-                    f"The callback {each.name} has no state_dict, so it has forgotten {lost}, and "
-                    "the run may differ from one that never stopped."
-                )
         self.run.take_logged()
 
     def _saved(self, each: Named) -> dict[str, Any]:
         with self._blaming(each, "state_dict"):
             state = dict(each.callback.state_dict())
             found = pack(state)[0]
-        # Tensors and modules may have changed in place.
-        changed = [
-            name
-            for name, value in vars(each.callback).items()
-            if value is not each.attributes_at_start.get(name)
-            or leaves(value)
-            or isinstance(value, nn.Module)
-        ]
         is_exempt = each.callback.reads_only or overrides(each.callback, "state_dict")
+        unsaved = {} if is_exempt else vars(each.callback)
         return {
             "state": state,
             "on_device": [path for path, t in found.items() if self._follows_the_model(t)],
-            "unsaved": [] if is_exempt else changed,
+            "unsaved": {name: fingerprint(value) for name, value in unsaved.items()},
         }
 
     def _follows_the_model(self, tensor: Tensor) -> bool:
@@ -188,6 +168,9 @@ class Callbacks:
         """Under the callback's own random stream, which is the same on every rank."""
         each, model, generators = self._named[place], self.run.model, self._runtime.generators
         in_eval_mode = [module for module in model.modules() if not module.training]
+        # Taken for each call, since the model may change itself in a step.
+        before = None if each.callback.reads_only or hook == "on_finish" else structure(self.run)
+        raised = ""
         try:
             with (
                 self._blaming(each, hook),
@@ -196,30 +179,30 @@ class Callbacks:
             ):
                 generators.seed(derive(self._seed, f"callback {place} {hook}", self.run.step))
                 action()
-            if not each.callback.reads_only and hook != "on_finish":
-                self._check_structure(each)
-        except ModelRebuilt as failure:
-            self._failures.insert(0, failure)
         except CallbackFailed as failure:
             self._failures.append(failure)
+            raised = f"\nIn the same call, {failure}"
+        if before:
+            self._check_structure(each, before, raised)
         if not model.training:
             # It has called model.eval() to sample, and the training must not go on so.
             train_except(model, in_eval_mode)
 
-    def _check_structure(self, each: Named) -> None:
-        now, then = _structure(self.run.model), self._structure
-        if odd := [name for name in now | then if now.get(name) is not then.get(name)]:
-            raise ModelRebuilt(
-                f"the callback {each.name} has added, replaced or removed {odd[0]}, which resume "
-                "and predict would not know of. Do that where the model is built."
+    def _check_structure(self, each: Named, before: Structure, raised: str) -> None:
+        if odd := [name for name, _ in before ^ structure(self.run)]:
+            message = (
+                f"the callback {each.name} has added, resized, replaced or removed {min(odd)}, "
+                f"which a resumed run would not know of. Do that where it is built.{raised}"
             )
-        if unfrozen := [name for name in self._untrained if now[name].requires_grad]:
+            self._failures.insert(0, Rebuilt(message))
+        elif unfrozen := [name for name, p in self._untrained.items() if p.requires_grad]:
             for name in unfrozen:
-                now[name].requires_grad_(False)
-            raise CallbackFailed(
+                self._untrained[name].requires_grad_(False)
+            message = (
                 f"the callback {each.name} has unfrozen {unfrozen[0]}, which the optimizer does "
                 "not hold. Leave it trainable in the model, and freeze it in on_start."
             )
+            self._failures.append(CallbackFailed(message))
 
     @contextmanager
     def _blaming(self, each: Named, method: str) -> Iterator[None]:

@@ -7,6 +7,7 @@ which costs more than a small run's training.
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from types import MappingProxyType
 from typing import Any, NoReturn
 
@@ -270,9 +271,11 @@ class Adapted(Optimizer):
                 if like is not None and like.shape == value.shape:
                     value = torch.empty_like(like, dtype=value.dtype).copy_(value)
                 else:
-                    value = value.to(device)
+                    value = value.to(device, copy=True)
             elif isinstance(holders[name].get(slot), tuple):
                 value = tuple(value)
+            else:
+                value = deepcopy(value)  # A step changes it in place, and `state` may load again.
             holders[name][slot] = value
 
 
