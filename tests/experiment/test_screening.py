@@ -50,6 +50,7 @@ def screen(folder, script):
         "class Learner:\n def fit(self):\n  self.optimizer.step()",
         "spm.SentencePieceTrainer.train(input='corpus.txt')",
         "def epoch(train):\n for x in rows:\n  if train:\n   loss.backward()\nepoch(False)",
+        "def epoch(train):\n for i in rows:\n  if train and i % 2:\n   opt.step()\nepoch(False)",
         "def again():\n again()\nagain()",
     ],
 )

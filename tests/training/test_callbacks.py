@@ -214,7 +214,10 @@ def test_a_callback_is_not_blamed_for_a_buffer_that_the_model_makes(here):
 def test_attributes_that_come_back_the_same_get_no_warning(here):
     body = (
         "def __init__(self): self.mask, self.steps, self.tree = torch.ones(3), [2, 4], {}\n"
-        "def on_start(self, run): self.tree['root'], self.model = self.tree, run.model"
+        "def on_start(self, run):\n"
+        "    self.tree['root'], self.model = self.tree, run.model\n"
+        "    torch.nn.init.zeros_(run.model[3].bias)\n"
+        "    self.loader = torch.utils.data.DataLoader(torch.utils.data.ChainDataset([0]))"
     )
     assert "forgotten" not in " ".join(resume(stopped_at(inline(here, body), 3))["notes"])
 
@@ -393,6 +396,16 @@ def test_unfreezing_what_the_optimizer_lacks_is_an_error(here):
         (
             "def on_start(self, run): self.first = run.model[1].weight.norm().item()",
             "has forgotten first",
+        ),
+        (
+            "def on_start(self, run): self.shadow = {run.model[1]: run.model[1].weight.clone()}",
+            "has forgotten shadow",
+        ),
+        (
+            "import enum; Phase = enum.Enum('Phase', 'warm cool')\n"
+            "def __init__(self): self.phase = self.Phase.warm\n"
+            "def on_step(self, run): self.phase = self.Phase.cool",
+            "has forgotten phase",
         ),
         ("count = 0\ndef on_step(self, run): self.count += 1", "has forgotten count"),
         (

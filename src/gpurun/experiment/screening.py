@@ -202,13 +202,14 @@ def _despite_guard(found: Iterable[tuple[ast.Call, str]], in_loop: bool) -> _Fou
 
 
 def _tests_of_parameters(definitions: Iterable[ast.AST]) -> Iterator[ast.expr]:
-    """Those of a function's own parameters alone, as in `if train:`, which its caller settles."""
+    """The conditions that a function's caller may settle, as in `if train and step % 2:`."""
     for function in definitions:
         if isinstance(function, ast.FunctionDef):
             own = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
             for test in (n.test for n in ast.walk(function) if isinstance(n, ast.If | ast.IfExp)):
-                if {node.id for node in ast.walk(test) if isinstance(node, ast.Name)} <= own:
-                    yield test
+                for part in test.values if isinstance(test, ast.BoolOp) else [test]:
+                    if {node.id for node in ast.walk(part) if isinstance(node, ast.Name)} <= own:
+                        yield test
 
 
 def _assigned_values(tree: ast.Module) -> dict[str, list[ast.expr]]:

@@ -148,10 +148,11 @@ class Callbacks:
             found = pack(state)[0]
         is_exempt = each.callback.reads_only or overrides(each.callback, "state_dict")
         unsaved = {} if is_exempt else vars(each.callback)
+        restored = {*map(id, self.run.model.modules()), *map(id, self.run.model.parameters())}
         return {
             "state": state,
             "on_device": [path for path, t in found.items() if self._follows_the_model(t)],
-            "unsaved": {name: fingerprint(value) for name, value in unsaved.items()},
+            "unsaved": {name: fingerprint(value, restored) for name, value in unsaved.items()},
         }
 
     def _follows_the_model(self, tensor: Tensor) -> bool:

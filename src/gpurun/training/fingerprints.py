@@ -1,8 +1,13 @@
 """Tells whether a callback has changed something that a resume would get wrong."""
 
 from collections import deque
-from collections.abc import Hashable, Mapping
-from operator import length_hint
+from collections.abc import Hashable, Iterable, Mapping, Set
+from contextlib import suppress
+from dataclasses import is_dataclass
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,15 +38,27 @@ def digest(state: Mapping[str, Any]) -> str:
     return sha256(found, repr(packed))
 
 
-def fingerprint(value: Any) -> str:
-    """The same for equal values, in any process."""
-    try:
-        match value:
-            case nn.Module():
-                return digest(value.state_dict())
-            case np.ndarray():
-                return digest({"": torch.tensor(value)})
-        return digest({"": list(value) if isinstance(value, deque) else value})
-    except Exception:
-        # No checkpoint could hold it, and a mere check must not fail the run.
-        return f"{type(value).__name__} of {length_hint(value)}"
+def fingerprint(value: Any, skipped: Set[int]) -> str:
+    """The same for equal values, in any process. `skipped` has the ids of objects to leave out."""
+    if id(value) in skipped:
+        return ""
+    # What cannot be read counts by its type alone: a mere check must not fail the run.
+    with suppress(Exception):
+        if isinstance(value, str | bytes | Number | Enum | PurePath | np.generic):
+            return repr(value)
+        if isinstance(value, Tensor | np.ndarray):
+            return sha256({"": value if isinstance(value, Tensor) else torch.tensor(value.copy())})
+        within = skipped | {id(value)}
+        parts = [fingerprint(part, within) for part in _parts(value)]
+        return sha256({}, repr(sorted(parts) if isinstance(value, Set) else parts))
+    return type(value).__name__
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, nn.Module):
+        value = value.state_dict(keep_vars=True)
+    elif is_dataclass(value) or isinstance(value, SimpleNamespace):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    return value if isinstance(value, list | tuple | deque | Set) else [type(value).__name__]
