@@ -22,7 +22,7 @@ from gpurun.experiment.registry import Registry, discover
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import Source, open_source
 from gpurun.process.context import RunContext
-from gpurun.store.checkpoints import pack, unpack
+from gpurun.store.checkpoints import digest, pack, unpack
 from gpurun.store.tensors import sha256
 from gpurun.studies import device_check
 from gpurun.training.batches import mapped, split_batch
@@ -159,6 +159,6 @@ def _ending(training: Training) -> tuple[str, str]:
     weights, model = sha256(training.learner.model.state_dict()), training.learner.model
     kept = [saved["state"] for saved in training.callbacks.state_dict()["states"]]
     with final_weights(training):
-        tensors, values = pack({"kept": kept, "final": sha256(model.state_dict())})
+        given = digest({"kept": kept, "final": sha256(model.state_dict())})
     training.callbacks.raise_failure()
-    return weights, sha256(tensors, repr(values))
+    return weights, given

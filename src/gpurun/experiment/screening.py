@@ -79,7 +79,12 @@ class _Script:
             if isinstance(node, ast.FunctionDef | ast.ClassDef)
         }
         self._values = _assigned_values(tree)
-        self._tests_of_parameters = set(_tests_of_parameters(self._definitions.values()))
+        self._tests_of_parameters = {
+            test
+            for function in self._definitions.values()
+            if isinstance(function, ast.FunctionDef)
+            for test in _tests_of_parameters(function)
+        }
         self._followed: dict[tuple[str, bool], str | None] = {}
 
     def find_work(self, nodes: Sequence[ast.AST], in_loop: bool) -> _Found:
@@ -201,15 +206,13 @@ def _despite_guard(found: Iterable[tuple[ast.Call, str]], in_loop: bool) -> _Fou
             yield call, work
 
 
-def _tests_of_parameters(definitions: Iterable[ast.AST]) -> Iterator[ast.expr]:
-    """The conditions that a function's caller may settle, as in `if train and step % 2:`."""
-    for function in definitions:
-        if isinstance(function, ast.FunctionDef):
-            own = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-            for test in (n.test for n in ast.walk(function) if isinstance(n, ast.If | ast.IfExp)):
-                for part in test.values if isinstance(test, ast.BoolOp) else [test]:
-                    if {node.id for node in ast.walk(part) if isinstance(node, ast.Name)} <= own:
-                        yield test
+def _tests_of_parameters(function: ast.FunctionDef) -> Iterator[ast.expr]:
+    """The conditions that the function's caller may settle, as in `if train and step % 2:`."""
+    own = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    for test in (node.test for node in ast.walk(function) if isinstance(node, ast.If | ast.IfExp)):
+        parts = test.values if isinstance(test, ast.BoolOp) else [test]
+        if any({n.id for n in ast.walk(part) if isinstance(n, ast.Name)} <= own for part in parts):
+            yield test
 
 
 def _assigned_values(tree: ast.Module) -> dict[str, list[ast.expr]]:

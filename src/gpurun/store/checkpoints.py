@@ -62,6 +62,11 @@ def unpack(found: Mapping[str, Tensor], value: Any) -> Any:
     return value
 
 
+def digest(state: Mapping[str, Any]) -> str:
+    found, packed = pack(state)
+    return tensors.sha256(found, repr(packed))
+
+
 def save(folder: RunFolder, state: State) -> None:
     saving.sync(folder.history_file)
     tensors.save(folder.path / LATEST, *pack(state), keep_old_as=folder.path / PREVIOUS)

@@ -13,8 +13,8 @@ from torch import Tensor
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import RunError
 from gpurun.process.explain import explain
-from gpurun.store.checkpoints import pack, unpack
-from gpurun.training.fingerprints import Structure, digest, fingerprint, structure
+from gpurun.store.checkpoints import digest, pack, unpack
+from gpurun.training.fingerprints import Structure, fingerprint, structure
 from gpurun.training.model_state import copy_of_weights, evaluating, train_except
 from gpurun.training.randomness import derive
 from gpurun.training.run_view import RunView
@@ -146,14 +146,17 @@ class Callbacks:
         with self._blaming(each, "state_dict"):
             state = dict(each.callback.state_dict())
             found = pack(state)[0]
-        is_exempt = each.callback.reads_only or overrides(each.callback, "state_dict")
-        unsaved = {} if is_exempt else vars(each.callback)
-        restored = {*map(id, self.run.model.modules()), *map(id, self.run.model.parameters())}
         return {
             "state": state,
             "on_device": [path for path, t in found.items() if self._follows_the_model(t)],
-            "unsaved": {name: fingerprint(value, restored) for name, value in unsaved.items()},
+            "unsaved": self._unsaved(each.callback),
         }
+
+    def _unsaved(self, callback: Callback) -> dict[str, str]:
+        if callback.reads_only or overrides(callback, "state_dict"):
+            return {}
+        restored = {*map(id, self.run.model.modules()), *map(id, self.run.model.parameters())}
+        return {name: fingerprint(value, restored) for name, value in vars(callback).items()}
 
     def _follows_the_model(self, tensor: Tensor) -> bool:
         # A generator's state is bytes, and stays on the host if the run moves to a GPU.

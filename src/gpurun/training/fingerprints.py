@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.contract.callback import Run
-from gpurun.store.checkpoints import pack
 from gpurun.store.tensors import sha256
 
 Structure = set[tuple[str, Hashable]]
@@ -31,11 +30,6 @@ def structure(run: Run) -> Structure:
         for number, group in enumerate(optimizer.param_groups):
             found.add((f"the optimizer's group {number}", frozenset(group["params"])))
     return found
-
-
-def digest(state: Mapping[str, Any]) -> str:
-    found, packed = pack(state)
-    return sha256(found, repr(packed))
 
 
 def fingerprint(value: Any, skipped: Set[int]) -> str:
