@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from gpurun.contract.errors import InputError
-from gpurun.store import files, saving
+from gpurun.store import files, saving, tensor_format
+
+_UNKNOWN = "?" * 64
+"""Holds the checksum's place in the header, which is written last."""
 
 
 class TensorFile(NamedTuple):
@@ -23,12 +24,19 @@ class TensorFile(NamedTuple):
 
 def sha256(tensors: Mapping[str, Tensor], text: str = "") -> str:
     """Of the names, types, shapes and values, whatever the device and the memory layout."""
+    return _digest(tensors, text, lambda name, piece: None)
+
+
+def _digest(
+    tensors: Mapping[str, Tensor], text: str, use: Callable[[str, memoryview], object]
+) -> str:
+    """Hands `use` each piece too, so that saving fetches it from its device only once."""
     digest = hashlib.sha256(text.encode())
-    for name in sorted(tensors):
-        tensor = tensors[name].detach().cpu().contiguous()
+    for name, tensor in sorted(tensors.items()):
         digest.update(f"{name}:{tensor.dtype}:{tuple(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data)
+        for piece in tensor_format.pieces(tensor):
+            digest.update(piece)
+            use(name, piece)
     return digest.hexdigest()
 
 
@@ -39,37 +47,34 @@ def save(
     keep_old_as: Path | None = None,
 ) -> str:
     """Returns the checksum. Only a checkpoint has `values`."""
-    # safetensors refuses tensors that share memory or are not contiguous.
-    own: dict[str, Tensor] = {}
-    seen = set()
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage()
-        shared = storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes
-        seen.add(storage.data_ptr())
-        own[name] = tensor.clone() if shared else tensor
     text = json.dumps(values) if values else ""
-    checksum = sha256(own, text)
     number = files.CHECKPOINT_FORMAT if values else files.FORMAT
-    about = {"format": "pt", "gpurun_format": str(number), "sha256": checksum, "values": text}
-    with saving.replacing(path, keep_old_as) as partial:
-        partial.write_bytes(safetensors.torch.save(own, about))
+    about = {"format": "pt", "gpurun_format": str(number), "sha256": _UNKNOWN, "values": text}
+    header, places = tensor_format.layout(tensors, about)
+    with saving.replacing(path, keep_old_as) as partial, partial.open("wb") as file:
+
+        def write(name: str, piece: memoryview) -> None:
+            file.seek(places[name])
+            places[name] += file.write(piece)
+
+        checksum = _digest(tensors, text, write)
+        file.seek(0)
+        file.write(header.replace(_UNKNOWN.encode(), checksum.encode(), 1))
     return checksum
 
 
 def load(path: Path) -> TensorFile:
+    """A failed allocation is not reported as damage, for which a checkpoint would be dropped."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            about = file.metadata() or {}
-            if number := about.get("gpurun_format"):
-                files.check_format(int(number), path, files.CHECKPOINT_FORMAT)
-            # Cloned, so that nothing keeps the file mapped when it is replaced.
-            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        tensors, about = tensor_format.read(path)
+        if number := about.get("gpurun_format"):
+            files.check_format(int(number), path, files.CHECKPOINT_FORMAT)
         text = about.get("values", "") if number else ""
         if number and about.get("sha256") != sha256(tensors, text):
+            tensors.clear()  # The traceback would hold them while the checkpoint before is read.
             raise ValueError("its checksum does not hold")
         return TensorFile(tensors, json.loads(text or "{}"), int(number or 0))
-    except (safetensors.SafetensorError, OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged or unreadable: {error}") from error
 
 
