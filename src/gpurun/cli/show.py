@@ -1,6 +1,5 @@
 from gpurun.cli import common
 from gpurun.contract.errors import InputError
-from gpurun.views import text
 
 
 @common.command
@@ -11,10 +10,11 @@ def command(call: common.Call, run: str, as_csv: bool) -> None:
 
     With --csv: a run's metrics at each step, or a sweep's trials.
     """
-    from gpurun.store import catalog
+    from gpurun.store import catalog, history
     from gpurun.store.folder import RunFolder
     from gpurun.store.records import SweepRecord
     from gpurun.views import runs, sweeps
+    from gpurun.views.history import csv_pieces
 
     folder = catalog.find(call.runs_dir, run)
     record = catalog.read(folder)
@@ -24,10 +24,11 @@ def command(call: common.Call, run: str, as_csv: bool) -> None:
             lambda: sweeps.trials_csv(record) if as_csv else sweeps.summary(record),
         )
     elif as_csv:
-        if not (history := RunFolder(folder).history()):
+        pieces = csv_pieces(history.lines(RunFolder(folder).history_file))
+        if not (header := next(pieces, None)):
             raise InputError(f"{record.id} has logged nothing yet")
-        names = list(dict.fromkeys(name for line in history for name in line.metrics))
-        rows = [[e.step, e.epoch, *map(e.metrics.get, names)] for e in history]
-        call.result(None, lambda: text.as_csv(rows, ["step", "epoch", *names]))
+        call.stdout.write(header)
+        call.stdout.writelines(pieces)
+        call.stdout.flush()
     else:
         call.result(record.as_json(), lambda: runs.details(record))

@@ -1,13 +1,11 @@
 """One run's folder."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpurun.contract.errors import InputError
-from gpurun.store import files, locks, saving
+from gpurun.store import files, history, locks, saving
 from gpurun.store.records import FolderRecord, HistoryLine, Json, Metrics, RunRecord
 
 SomeRecord = TypeVar("SomeRecord", bound=FolderRecord)
@@ -45,8 +43,8 @@ class RunFolder:
 
     def record(self) -> RunRecord:
         record = read_record(self.path / "run.json", RunRecord)
-        if record.status in ("running", "interrupted") and (history := self.history()):
-            record.steps = max(record.steps, history[-1].step)
+        if record.status in ("running", "interrupted"):
+            record.steps = max(record.steps, history.last_step(self.history_file))
         return record
 
     def write_record(self, record: RunRecord) -> None:
@@ -77,24 +75,12 @@ class RunFolder:
         return files.read_json(self.path / "data.json")
 
     def history(self) -> list[HistoryLine]:
-        """A line cut by a crash is left out."""
-        try:
-            raw = self.history_file.read_bytes() if self.history_file.is_file() else b""
-        except OSError as error:
-            raise InputError(f"{self.history_file} cannot be read: {error.strerror}") from error
-        lines = []
-        for text in raw.splitlines():
-            with suppress(ValueError):
-                lines.append(HistoryLine.model_validate(files.parse_json(text)))
-                files.check_format(lines[-1].format, self.history_file)
-        return lines
+        """All of it at once. `history.lines` takes no memory for a long one."""
+        return list(history.lines(self.history_file))
 
     def append_history(self, step: int, epoch: int, metrics: Metrics) -> None:
-        line = {"format": files.FORMAT, "step": step, "epoch": epoch, "metrics": metrics}
-        with saving.writing(self.history_file), self.history_file.open("ab") as file:
-            file.write(saving.json_line(line))
+        history.append(self.history_file, step, epoch, metrics)
 
     def cut_history(self, last_step: int) -> None:
         """Forget what came after a checkpoint, since it will be logged again."""
-        kept = (line.as_json() for line in self.history() if line.step <= last_step)
-        saving.write_bytes(self.history_file, b"".join(map(saving.json_line, kept)))
+        history.cut(self.history_file, last_step)
