@@ -4,7 +4,7 @@ import click
 
 from gpurun.cli import common
 from gpurun.contract.errors import InputError
-from gpurun.views import text
+from gpurun.views import text, vectors
 
 
 @common.command
@@ -38,16 +38,15 @@ def command(
             if results
             else []
         )
-        rows = [[result[key] for key in headers] for result in results]
         if as_csv:
-            return text.as_csv(rows, headers)
-        shown = [
+            return text.as_csv([[result[key] for key in headers] for result in results], headers)
+        rows = [
             [
-                text.number(c) if isinstance(c, float) else f"{'' if c is None else c!s:.200}"
-                for c in row
+                vectors.Cuttable(result["input"] or ""),
+                *(vectors.cell(result[k]) for k in headers[1:]),
             ]
-            for row in rows
+            for result in results
         ]
-        return text.table(shown, headers)
+        return vectors.table(rows, headers, "--json or --csv")
 
     call.result(results, as_text)

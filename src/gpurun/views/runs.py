@@ -6,7 +6,7 @@ from typing import Any
 
 from gpurun.experiment.source import flatten
 from gpurun.store.records import Json, Prediction, RunRecord, SweepRecord
-from gpurun.views import text
+from gpurun.views import text, vectors
 
 PHASES = ("setup", "train", "evaluate")
 _HEADLINES = [
@@ -54,26 +54,18 @@ def summary(record: RunRecord) -> str:
     return "\n\n".join(blocks)
 
 
-def cell(item: Any) -> str:
-    """A value in a truth table."""
-    if isinstance(item, list):
-        return " ".join(map(cell, item))
-    return text.number(item) if isinstance(item, float) or item is None else text.value(item)
-
-
 def _truth_table(predictions: Sequence[Prediction]) -> str:
     headers = ["target", "prediction"]
     if predictions[0].input is not None:
         headers.insert(0, "input")
-    return text.table(
-        [[cell(getattr(row, key)) for key in headers] for row in predictions], headers
-    )
+    rows = [[vectors.cell(getattr(row, key)) for key in headers] for row in predictions]
+    return vectors.table(rows, headers, "--json")
 
 
 def details(record: RunRecord) -> str:
     rows = [
         ("started", _when(record, "%Y-%m-%d %H:%M:%S")),
-        ("command", " ".join(record.command or ())),
+        ("command", " ".join(map(_argument, record.command or ()))),
         ("versions", ", ".join(f"{name} {v}" for name, v in record.versions.items())),
         ("threads", record.threads),
         ("parameters", f"{record.parameters:,}"),
@@ -84,9 +76,20 @@ def details(record: RunRecord) -> str:
     if git := record.git:
         rows.append(("git", f"{git.commit[:12]}{', with changes' if git.dirty else ''}"))
     rows += [("note", note) for note in record.notes]
-    chosen = [(key, text.value(v)) for key, v in flatten(record.experiment).items()]
-    tables = text.table(rows, wrap_last=True), text.table(chosen, ("setting", "value"))
-    return "\n\n".join((summary(record), *tables))
+    chosen = [(key, _setting(value)) for key, value in flatten(record.experiment).items()]
+    settings = vectors.table(chosen, ("setting", "value"), "--json")
+    return "\n\n".join((summary(record), text.table(rows, wrap_last=True), settings))
+
+
+def _argument(word: str) -> str:
+    """A list in a command has no spaces at which to fold it."""
+    room = text.terminal_width() - len("parameters  ")
+    return vectors.shortened(word, room) if "," in word else word
+
+
+def _setting(value: Any) -> str:
+    shown = text.value(value)
+    return vectors.Cuttable(shown) if isinstance(value, list) and "," in shown else shown
 
 
 def _when(record: RunRecord | SweepRecord, form: str) -> str:

@@ -19,7 +19,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _width() -> int:
+def terminal_width() -> int:
     return max(40, shutil.get_terminal_size((100, 0)).columns)
 
 
@@ -34,7 +34,7 @@ def wrapped(text: str, indent: str = "") -> str:
     """Folds the text to the terminal's width, except for its indented lines."""
     lines = printable(text).splitlines()
     return "\n".join(
-        line if line.startswith("  ") else _fold(line, _width(), indent) for line in lines
+        line if line.startswith("  ") else _fold(line, terminal_width(), indent) for line in lines
     )
 
 
@@ -91,10 +91,10 @@ def table(
     titles = [[f"{header}  " for header in headers]] if headers else []
     widths = [max(map(len, column)) + 2 for column in zip(*titles, *cells, strict=True)]
     if wrap_last:
-        width = max(24, _width() - sum(widths[:-1]))
+        left = max(24, terminal_width() - sum(widths[:-1]))
         for row in cells:
-            row[-1] = "\n".join(_fold(line, width) for line in row[-1].splitlines())
-    room = _width() if os.isatty(1) and not wrap_last else math.inf
+            row[-1] = "\n".join(_fold(line, left) for line in row[-1].splitlines())
+    room = terminal_width() if os.isatty(1) and not wrap_last else math.inf
     return "\n\n".join(
         tabulate(
             [[row[column] for column in block] for row in cells],

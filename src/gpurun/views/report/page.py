@@ -13,7 +13,7 @@ from gpurun.contract.errors import InputError
 from gpurun.store import catalog
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json
-from gpurun.views import runs, text
+from gpurun.views import runs, text, vectors
 from gpurun.views.report import classifier, curves, drawing, logged, ranking
 
 _MAX_LEGEND_SETTINGS = 3
@@ -131,7 +131,7 @@ def _template() -> jinja2.Template:
         "duration": text.duration,
         "size": text.size,
         "value": lambda item: "-" if item is None else text.value(item),
-        "cell": runs.cell,
+        "cell": vectors.spelled,
         "count": "{:,}".format,
     }
     return environment.get_template("page.html")
