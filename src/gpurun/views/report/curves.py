@@ -8,8 +8,8 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from gpurun.store.records import HistoryLine
 from gpurun.views.report import drawing
+from gpurun.views.report.series import Points, Series
 
 _METRICS = {"loss": "loss", "accuracy": "accuracy", "r2": "R²"}
 _DASHES = {"train": ":", "validation": "--", "test": "-"}
@@ -21,7 +21,7 @@ _LOG_FROM_RATIO = 100  # from here on, a log axis has two labelled ticks or more
 class _Line(NamedTuple):
     run: int
     split: str
-    points: list[tuple[float, float]]
+    points: Points
 
 
 class Panel(NamedTuple):
@@ -31,17 +31,17 @@ class Panel(NamedTuple):
     svg: Markup
 
 
-def panels(histories: Sequence[list[HistoryLine]]) -> list[Panel]:
-    lengths = [_epoch_length(history) for history in histories]
+def panels(runs: Sequence[Series | None]) -> list[Panel]:
+    drawn = {run: series for run, series in enumerate(runs) if series}
     # Epochs compare fairly across batch sizes, but only a run that ended one knows their length.
-    in_epochs = all(length or not h for length, h in zip(lengths, histories, strict=True))
-    units = lengths if in_epochs else [1.0] * len(histories)
+    in_epochs = all(series.epoch_length for series in drawn.values())
+    units = {run: series.epoch_length if in_epochs else 1 for run, series in drawn.items()}
     found = {
         metric: [
-            _Line(run, split, points)
-            for run, history in enumerate(histories)
+            _Line(run, split, [(step / units[run], value) for step, value in points])
+            for run, series in drawn.items()
             for split in _DASHES
-            if (points := _points(history, split, metric, units[run]))
+            if (points := series.points[split, metric])
         ]
         for metric in _METRICS
     }
@@ -58,27 +58,6 @@ def panels(histories: Sequence[list[HistoryLine]]) -> list[Panel]:
             title += ", log scale" if log else ""
             made.append(Panel(title, splits if dashed else [], drawing.svg(draw)))
     return made
-
-
-def _epoch_length(history: list[HistoryLine]) -> float:
-    ends = (e for e in history if "train_loss" in e.metrics and 0 < e.epoch <= e.step)
-    return next((float(end.step / end.epoch) for end in ends), 0.0)
-
-
-def _points(
-    history: list[HistoryLine], split: str, metric: str, unit: float
-) -> list[tuple[float, float]]:
-    def logged(name: str) -> list[tuple[float, float]]:
-        pairs = ((entry.step, entry.metrics.get(name)) for entry in history)
-        return [
-            (step / unit, float(value))
-            for step, value in pairs
-            if value is not None and max(abs(step), abs(value)) < drawing.LARGEST
-        ]
-
-    # Training is logged by the epoch and every so many steps; the finer of the two is drawn.
-    prefixes = ("train", "recent") if split == "train" else (split,)
-    return max((logged(f"{prefix}_{metric}") for prefix in prefixes), key=len)
 
 
 def _spans_decades(lines: list[_Line]) -> bool:
@@ -110,5 +89,6 @@ def _draw(lines: list[_Line], metric: str, unit: str, dashed: bool, log: bool, a
         axes.yaxis.set_major_formatter(lambda y, _: f"{100 * y:g}%")
     axes.set_xlim(left=0)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.xaxis.set_major_formatter("{x:,.12g}")
     axes.set_xlabel(unit)
     axes.grid(axis="y")

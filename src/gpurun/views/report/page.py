@@ -10,11 +10,11 @@ import jinja2
 from markupsafe import Markup
 
 from gpurun.contract.errors import InputError
-from gpurun.store import catalog
+from gpurun.store import catalog, history
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json
 from gpurun.views import runs, text, vectors
-from gpurun.views.report import classifier, curves, drawing, logged, ranking
+from gpurun.views.report import classifier, curves, drawing, logged, ranking, series
 
 _MAX_LEGEND_SETTINGS = 3
 
@@ -65,10 +65,9 @@ def _run(folder: RunFolder, warnings: list[str]) -> dict[str, Any]:
     record, path, part = folder.record(), folder.path / "evaluation.json", None
     phases = [min(max(getattr(record.seconds, phase), 0), drawing.LARGEST) for phase in runs.PHASES]
     run: dict[str, Any] = {"record": record, "phases": phases}
-    run |= {"history": [], "confusion": None, "mistakes": [], "logged": []}
+    run |= {"history": None, "confusion": None, "mistakes": [], "logged": []}
     with optional("the curves"):
-        # A run that was only evaluated has one line, at step 0, and so no curve.
-        run["history"] = [line for line in folder.history() if line.step > 0]
+        run["history"] = series.read(history.lines(folder.history_file))
         if record.steps and record.status == "finished" and not run["history"]:
             raise InputError(f"{folder.history_file} is missing or damaged")
     with optional("the logged texts and pictures"):
