@@ -51,7 +51,8 @@ def run(
     context = RunContext(
         registry=discover(), runs_dir=catalog.runs_dir(runs_dir), observer=Terminal(quiet)
     )
-    record = launch.start(open_source(experiment).overridden(overrides or {}), context).as_json()
+    source = open_source(experiment).overridden(overrides or {}).as_one_run()
+    record = launch.start(source, context).as_json()
     known = {each.name: record[each.name] for each in fields(Result) if each.name in record}
     return Result(path=Path(known.pop("path")), record=record, **known)
 

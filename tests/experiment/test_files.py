@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpurun
+from gpurun.cli import common
 from gpurun.experiment.registry import discover
 from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import open_source, parse_alternatives, parse_settings
+from gpurun.experiment.source import open_source, parse_settings
 from real_data import skip_or_fail
 from support import EXPERIMENTS, XOR, cli, cli_json, experiment, runs_dir, write
 
@@ -62,6 +63,14 @@ def test_bytes_in_no_known_encoding_are_refused(tmp_path):
         ("seed = 0,5", "with a point"),
         ("name = xor", "quotes"),
         ("seed =\xa01", "no-break"),
+        ("\xa0seed = 1", "no-break"),
+        ("seed = 1\u202f", "no-break"),
+        ("\xa0", "no-break"),
+        ("\u3000# wide", "no-break"),
+        ("\ufeffseed = 1", "no-break"),
+        ("deterministic = tr\u200bue", "no-break"),
+        ('name = "a\\tb"\u2009', "no-break"),
+        ("name = xor # a\xa0b", "quotes"),
         ("name = \u201cxor\u201d", "typographic"),
     ],
 )
@@ -125,11 +134,59 @@ def test_another_component_leaves_the_old_ones_options_behind_but_not_typos():
         resolved(XOR, **{"model.name": "mlp", "model.hidden": 3})
 
 
-def test_set_and_vary_values_are_toml_or_else_text():
+@pytest.mark.parametrize(
+    ("table", "name", "expected"),
+    [
+        ({"lr": 0.5, "betas": [0.1, 0.2]}, "sgd", {"lr": 0.5, "momentum": 0}),
+        ({"betas": [0.1, 0.2]}, "adamw", {"betas": [0.1, 0.2]}),
+        ({"name": "torch.optim:Adadelta", "lr": 0.5, "rho": 0.1}, "sgd", {"lr": 0.5}),
+    ],
+)
+def test_the_default_optimizer_and_own_code_leave_theirs_behind_too(table, name, expected):
+    found = resolved(experiment(optimizer=table), **{"optimizer.name": name})["optimizer"]
+    assert found.items() >= expected.items()
+    assert resolved(experiment(optimizer=table), optimizer=name)["optimizer"]["name"] == name
+
+
+def test_own_code_is_told_what_it_is_not_given():
+    source = open_source(experiment(optimizer={"lr": 0.5, "betas": [0.1, 0.2]}))
+    found = resolve(source.overridden({"optimizer.name": "torch.optim:AdamW"}), REGISTRY)
+    assert found.optimizer.arguments == {"lr": 0.5}
+    assert found.notes == ("optimizer.betas is adam's, so torch.optim:AdamW is not given it.",)
+
+
+def test_a_loss_and_a_scheduler_leave_theirs_behind_too():
+    loss = {"name": "cross-entropy", "label_smoothing": 0.1, "ignore_index": 2}
+    document = experiment(train={"loss": loss}, scheduler={"name": "step", "gamma": 0.5})
+    found = resolved(document, **{"train.loss.name": "nll", "scheduler.name": "cosine"})
+    assert found["train"]["loss"] == {"name": "nll", "ignore_index": 2}
+    assert found["scheduler"] == {"name": "cosine", "min_lr": 0}
+
+
+@pytest.mark.parametrize("name", ["cpu", "auto"])
+def test_a_backend_leaves_its_options_behind_too(install, name):
+    install(
+        "card",
+        "import gpurun\n"
+        "class Options(gpurun.Options):\n"
+        "    lanes: int = 1\n"
+        "@gpurun.hookimpl\n"
+        "def gpurun_backends():\n"
+        "    return [gpurun.Component(name='card', summary='', build='a:b', options=Options)]\n",
+    )
+    source = open_source(experiment(device={"name": "card:1", "lanes": 2, "threads": 1}))
+
+    def device(name):
+        return resolve(source.overridden({"device.name": name}), discover()).document()["device"]
+
+    assert device(name) == {"name": name, "threads": 1}
+    assert device("card:0")["lanes"] == 2
+
+
+def test_values_with_no_key_to_type_them_are_toml_or_else_text():
     values = {"1": 1, "1e-3": 0.001, "true": True, "[1, 2]": [1, 2], '"1"': "1"}
     for text, value in (values | {text: text for text in ("cuda:1", "a=b", "nan")}).items():
         assert parse_settings([f"key={text}"]) == {"key": value}
-    assert parse_alternatives('k=[1,2],[3], x,"a,b"', "--vary") == ("k", [[1, 2], [3], "x", "a,b"])
 
 
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.rglob("*.toml")), ids=lambda path: path.name)
@@ -207,7 +264,7 @@ def test_any_values_give_a_result_or_a_clear_error(overrides):
     | st.builds("{}={}".format, DOTTED, st.text("[]{}=,.'\"\\ 1ea\n", max_size=9))
 )
 def test_any_set_flag_gives_a_result_or_a_clear_error(assignment):
-    resolves_or_explains(lambda: open_source(XOR).overridden(parse_settings([assignment])))
+    resolves_or_explains(lambda: open_source(XOR).overridden(common.overrides([assignment])))
 
 
 @settings(max_examples=200)

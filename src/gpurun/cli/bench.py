@@ -38,7 +38,8 @@ def command(
     quiet: bool,
 ) -> None:
     """Time the experiment in FILE on each device, and say which is faster."""
-    from gpurun.experiment.source import open_source, parse_alternatives
+    from gpurun.experiment.flags import read_alternatives
+    from gpurun.experiment.source import open_source
     from gpurun.store import saving
     from gpurun.studies.bench.cells import read_saved
     from gpurun.studies.bench.runner import BenchRunner
@@ -53,11 +54,17 @@ def command(
     for path in filter(None, (save, plot)):
         if path.is_dir() or not path.parent.is_dir():
             raise InputError(f"{path}: give a file's name, in a folder that exists")
+    context = call.context(quiet)
+    source, alternatives = read_alternatives(
+        open_source(file).overridden(common.overrides(assignments)),
+        context.registry,
+        [*(("--contenders", text) for text in contenders), *(("--vary", text) for text in vary)],
+    )
     bench = BenchRunner(
-        source=open_source(file).overridden(common.overrides(assignments)),
-        context=call.context(quiet),
-        contenders=parse_alternatives(contenders[0], "--contenders") if contenders else None,
-        vary=parse_alternatives(vary[0], "--vary") if vary else None,
+        source=source,
+        context=context,
+        contenders=alternatives[0] if contenders else None,
+        vary=alternatives[-1] if vary else None,
         repeats=repeats or (3 if full else 9),
         full=full,
         saved=read_saved(against) if against else [],

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from gpurun.process.ranks import Ranks
 from gpurun.views import text
 
 if TYPE_CHECKING:
+    from gpurun.experiment.source import Flag, Source
     from gpurun.process.context import RunContext
 
 Decorator = Callable[[Callable[..., Any]], Any]
@@ -130,10 +132,30 @@ def _exit_status(debug: bool) -> Iterator[None]:
         sys.exit(explained.exit_status)
 
 
-def overrides(assignments: Iterable[str], device: str | None = None) -> dict[str, Any]:
-    from gpurun.experiment.source import parse_settings
+def overrides(assignments: Iterable[str], device: str | None = None) -> dict[str, "Flag"]:
+    from gpurun.experiment.source import Flag, split_assignment
 
-    return parse_settings(assignments) | ({"device.name": device} if device else {})
+    pairs = (split_assignment(assignment, "--set") for assignment in assignments)
+    flags = {key: Flag(f"--set {key}={value:.200}", value) for key, value in pairs}
+    return flags | shorthand("--device", "device.name", device or None)
+
+
+def shorthand(flag: str, key: str, value: object) -> dict[str, "Flag"]:
+    """The override for a flag that stands for a key, if it was given."""
+    from gpurun.experiment.source import Flag
+
+    return {} if value is None else {key: Flag(f"{flag} {value}", str(value))}
+
+
+@contextmanager
+def blaming_flags(source: "Source") -> Iterator[None]:
+    """The checks that need torch know only the file, and start with it and the key."""
+    try:
+        yield
+    except InputError as error:
+        start = rf"{re.escape(source.label)}: ([\w.-]+)(?=: )"
+        error.args = (re.sub(start, lambda found: source.blame(found[1]), str(error), count=1),)
+        raise
 
 
 def complete_run(context: click.Context, parameter: object, start: str) -> list[CompletionItem]:

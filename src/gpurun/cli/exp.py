@@ -31,13 +31,15 @@ def command(
     from gpurun.views import runs
 
     context = call.context(quiet)
-    overrides = common.overrides(assignments, device) | ({} if seed is None else {"seed": seed})
-    source = open_source(file).overridden(overrides)
+    overrides = common.overrides(assignments, device) | common.shorthand("--seed", "seed", seed)
+    source = open_source(file).overridden(overrides).as_one_run()
     if not dry_run:
-        record = launch.start(source, context, profile)
+        with common.blaming_flags(source):
+            record = launch.start(source, context, profile)
         call.result(record.as_json(), lambda: runs.summary(record))
         return
-    checked = launch.check(source, context)
+    with common.blaming_flags(source):
+        checked = launch.check(source, context)
     for note in checked.notes:
         context.observer.note(note)
     context.observer.note(

@@ -41,18 +41,25 @@ def command(
     quiet: bool,
 ) -> None:
     """Run the experiment in FILE with many settings and seeds, and rank the settings."""
-    from gpurun.experiment.source import open_source, parse_alternatives, plain
+    from gpurun.experiment.flags import read_alternatives
+    from gpurun.experiment.source import open_source, plain
     from gpurun.studies.sweep import runner
     from gpurun.studies.sweep.plan import make_plan
     from gpurun.views import sweeps
 
-    flags = plain({"sweep.seeds": seeds, "sweep.trials": trials})
-    source = open_source(file).overridden(common.overrides(assignments, device) | flags)
-    varied = dict(parse_alternatives(text, "--vary") for text in vary)
+    flags = common.overrides(assignments, device)
+    flags |= common.shorthand("--seeds", "sweep.seeds", seeds)
+    flags |= common.shorthand("--trials", "sweep.trials", trials)
+    context = call.context(quiet)
+    source, alternatives = read_alternatives(
+        open_source(file).overridden(flags), context.registry, (("--vary", text) for text in vary)
+    )
+    varied = dict(alternatives)
     if len(varied) < len(vary):
         raise InputError("--vary names a key twice. List all its values in one: KEY=A,B,C")
     plan = make_plan(source, varied, plain({"name": executor, "jobs": jobs, "address": address}))
-    record = runner.start(plan, call.context(quiet), dry_run)
+    with common.blaming_flags(source):
+        record = runner.start(plan, context, dry_run)
     if dry_run:
         shown = {key: record.as_json()[key] for key in _DRY_RUN_FIELDS}
         call.result(shown, lambda: sweeps.trials_csv(record) if as_csv else sweeps.listed(record))

@@ -1,8 +1,10 @@
 """Checks tables against Options classes, and collects every problem in the user's words."""
 
+import dataclasses
 import difflib
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -12,7 +14,7 @@ import pydantic
 from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment import core_parts, settings
-from gpurun.experiment.source import Source, Table, check_path
+from gpurun.experiment.source import Source, Table, absolute
 
 SomeOptions = TypeVar("SomeOptions", bound=Options)
 
@@ -28,12 +30,19 @@ _HOMES = {
 
 
 class Checker:
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.problems: list[str] = []
+    def __init__(self, source: Source, misread: Mapping[str, str] | None = None) -> None:
+        """`misread` says, by key, why a flag's text is not of the key's type."""
+        self.source, self._misread = source, misread or {}
+        self._found: dict[tuple[str, str], None] = {}
+
+    @property
+    def problems(self) -> list[str]:
+        return [f"{key}: {problem}" for key, problem in self._found]
 
     def add(self, key: str, problem: str) -> None:
-        self.problems.append(f"{key}: {problem}")
+        if (override := self.source.override_of(key)) and override.key in self._misread:
+            key, problem = override.key, self._misread[override.key]
+        self._found[key, problem] = None
 
     @contextmanager
     def at(self, key: str) -> Iterator[None]:
@@ -43,11 +52,14 @@ class Checker:
             self.add(key, str(error))
 
     def finish(self) -> None:
-        if len(self.problems) == 1:
-            raise InputError(f"{self.source.label}: {self.problems[0]}")
-        if self.problems:
-            listed = "".join(f"\n  {problem}" for problem in self.problems)
-            raise InputError(f"{self.source.label} has {len(self.problems)} problems:{listed}")
+        label = self.source.label
+        lines = [f"{self.source.blame(key)}: {problem}" for key, problem in self._found]
+        if len(lines) == 1:
+            raise InputError(lines[0])
+        if lines and all(line.startswith(f"{label}: ") for line in lines):
+            raise InputError("\n  ".join([f"{label} has {len(lines)} problems:", *self.problems]))
+        if lines:
+            raise InputError("\n  ".join([f"there are {len(lines)} problems:", *lines]))
 
     def table(self, key: str, value: Any) -> Table:
         if isinstance(value, dict):
@@ -67,24 +79,38 @@ class Checker:
                 place = ".".join(filter(None, (key, *map(str, detail["loc"]))))
                 self.add(place, _describe(detail, kind, siblings))
             return None
-        paths = {name: self._absolute(f"{key}.{name}", value) for name, value in options}
-        return options.model_copy(update=paths)
+        located: SomeOptions = self._absolute(key, options)
+        return located
 
     def path(self, key: str, text: str) -> Path:
         with self.at(key):
-            check_path(text)
-            try:
-                return (self.source.folder_of(key) / Path(text).expanduser()).resolve()
-            except (OSError, RuntimeError) as error:
-                raise InputError(f"{text!r:.80} is not a usable path: {error}") from error
+            return absolute(text, self.source.folder_of(key))
         return Path("?")
 
     def _absolute(self, key: str, value: Any) -> Any:
+        """With every path in it made absolute, however deep."""
+
+        def inner(name: object, item: Any) -> Any:
+            return self._absolute(f"{key}.{name}", item)
+
         if isinstance(value, Path):
             return self.path(key, str(value))
-        if type(value) in (list, tuple):
+        if isinstance(value, pydantic.BaseModel):
+            keys = keys_of(type(value))
+            return value.model_copy(update={n: inner(keys.get(n, n), item) for n, item in value})
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = [each.name for each in dataclasses.fields(value) if each.init]
+            return dataclasses.replace(value, **{n: inner(n, getattr(value, n)) for n in names})
+        if type(value) is dict:
+            return {inner(name, name): inner(name, item) for name, item in value.items()}
+        if type(value) in (list, tuple, set, frozenset):
             return type(value)(self._absolute(key, item) for item in value)
         return value
+
+
+def keys_of(kind: type[pydantic.BaseModel]) -> dict[str, str]:
+    """Each field's key in the file."""
+    return {name: field.alias or name for name, field in kind.model_fields.items()}
 
 
 def _describe(detail: Any, kind: type[Options], siblings: Iterable[str]) -> str:
@@ -106,7 +132,11 @@ def _describe(detail: Any, kind: type[Options], siblings: Iterable[str]) -> str:
     if detail["type"] == "string_type" and isinstance(given, int | float):
         hint = ". Put it in quotes."
     elif detail["type"] in ("list_type", "tuple_type"):
-        hint = f". Write [{json.dumps(given, ensure_ascii=False):.60}]."
+        is_one_item = not isinstance(given, str) or not re.search(r"^\W*\d|[,\[]", given)
+        listed = f"[{json.dumps(given, ensure_ascii=False):.60}]"
+        hint = (
+            f". Write {listed if is_one_item else 'a list in brackets, with no quotes around it'}."
+        )
     return (
         f"{message[0].lower()}{message[1:]}, not {json.dumps(given, ensure_ascii=False):.60}{hint}"
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpurun.contract.component import Component, Options, load_callable
 from gpurun.contract.errors import InputError, suggest
+from gpurun.experiment.arguments import FlagArgument
 from gpurun.experiment.registry import Entry, Registry
 from gpurun.experiment.source import Table
 from gpurun.experiment.usercode import Loader
@@ -16,6 +17,10 @@ from gpurun.experiment.usercode import Loader
 
 def dump(options: Options) -> Table:
     return options.model_dump(mode="json", exclude_none=True, by_alias=True)
+
+
+def is_code(name: str) -> bool:
+    return ":" in name or name.endswith(".py")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Code:
     attribute: str
     arguments: Table
     loader: Loader = field(compare=False)
+    from_flags: tuple[FlagArgument, ...] = field(default=(), compare=False)
 
     @property
     def name(self) -> str:
@@ -69,8 +75,10 @@ class Code:
         try:
             parameters = list(inspect.signature(target).parameters.values())
         except (TypeError, ValueError):
+            self._settle_flags({})
             return dict(self.arguments)
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._settle_flags({parameter.name: parameter for parameter in named})
         defaults = {parameter.name: parameter.default for parameter in named[positional:]}
         arguments = {name: offered[name] for name in offered if name in defaults} | self.arguments
         problems = [
@@ -87,6 +95,14 @@ class Code:
         if problems:
             raise InputError("\n".join(problems))
         return arguments
+
+    def _settle_flags(self, parameters: Mapping[str, inspect.Parameter]) -> None:
+        """In place, so that the run stores the values that the code was given."""
+        for given in self.from_flags:
+            try:
+                self.arguments[given.name] = given.value(parameters.get(given.name))
+            except InputError as error:
+                raise InputError(f"{self.key}.{given.name}: {error}") from None
 
 
 @dataclass(frozen=True)

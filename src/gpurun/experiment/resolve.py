@@ -4,20 +4,20 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment import settings
-from gpurun.experiment.checking import Checker
+from gpurun.experiment.arguments import FlagArgument, located
+from gpurun.experiment.checking import Checker, keys_of
 from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.parts import Code, Part, dump
+from gpurun.experiment.flags import DEFAULT_OPTIMIZER, read_flags
+from gpurun.experiment.parts import Code, Part, dump, is_code
 from gpurun.experiment.registry import Registry
-from gpurun.experiment.source import Source, Table
+from gpurun.experiment.source import Source, Table, is_within, lookup
 from gpurun.experiment.usercode import Loader
 
 _TABLES = ("model", "dataset", "preprocess", "device", "train", "optimizer", "scheduler", "sweep")
 _LISTS = ("trackers", "callbacks")
 MAY_BE_CODE = ("model", "dataset", "loss", "metric", "optimizer", "objective", "callback")
-_PATH_ARGUMENT = re.compile(r"(.*_)?(path|root|file|folder|dir)")
 
 
 def resolve(source: Source, registry: Registry) -> Experiment:
@@ -34,7 +34,7 @@ def resolve_executor(table: Table, registry: Registry) -> Part:
 
 class _Resolver(Checker):
     def __init__(self, source: Source, registry: Registry) -> None:
-        super().__init__(source)
+        super().__init__(*read_flags(source, registry))
         self.registry, self.loader, self.notes = registry, Loader(), list(source.notes)
 
     def experiment(self) -> Experiment:
@@ -95,7 +95,9 @@ class _Resolver(Checker):
     def device(self, value: Any) -> Table:
         table = self.table("device", {"name": value} if isinstance(value, str) else value)
         name, backend = table.get("name", "auto"), None
-        if isinstance(name, str) and name != "auto":
+        if name == "auto":
+            self.leave_behind("device", "backend", name, table)
+        elif isinstance(name, str):
             own = {k: table.pop(k) for k in list(table) if k not in ("name", "threads")}
             if name.lower() == "gpu":
                 self.add("device.name", "there is no backend 'gpu'. Did you mean 'cuda'?")
@@ -119,7 +121,9 @@ class _Resolver(Checker):
             "loss": self.named("train.loss", "loss", named["loss"]),
             "objective": self.named("train.objective", "objective", named["objective"]),
             "metrics": self.listed("train.metrics", "metric", named["metrics"]),
-            "optimizer": self.named("optimizer", "optimizer", tables.get("optimizer", {}), "adam"),
+            "optimizer": self.named(
+                "optimizer", "optimizer", tables.get("optimizer", {}), DEFAULT_OPTIMIZER
+            ),
             "scheduler": self.named("scheduler", "scheduler", tables.get("scheduler")),
         }
 
@@ -135,9 +139,8 @@ class _Resolver(Checker):
         with self.at(key if isinstance(value, str) else f"{key}.name"):
             if not isinstance(name, str):
                 raise InputError("is required" if name is None else f"{name!r:.60} is not a name")
-            for stale in self.left_behind(key, kind, name):
-                table.pop(stale, None)
-            if kind in MAY_BE_CODE and (":" in name or name.endswith(".py")):
+            self.leave_behind(key, kind, name, table, default)
+            if kind in MAY_BE_CODE and is_code(name):
                 return self.code(key, kind, name, table)
             if kind == "objective":
                 raise InputError(f'there is no {kind} {name!r}. Name a function: "vae.py:loss".')
@@ -148,39 +151,56 @@ class _Resolver(Checker):
             return None if options is None else Part(name, entry, options)
         return None
 
-    def options_of(self, kind: str, name: str) -> type[Options]:
-        return self.registry.find(kind, name).component.options
+    def option_keys(self, kind: str, name: str) -> set[str]:
+        found = self.registry.named(name, kind)
+        return {key for entry in found for key in keys_of(entry.component.options).values()}
 
-    def left_behind(self, key: str, kind: str, name: str) -> set[str]:
-        """The file's options that belong to a component which an override has replaced."""
-        written = self.source.document.get(key)
-        if not isinstance(written, dict) or written.get("name", name) == name:
-            return set()
-        try:
-            old = set(self.options_of(kind, str(written["name"])).model_fields)
-            kept = (
-                {"lr", "weight_decay"} if ":" in name else self.options_of(kind, name).model_fields
-            )
-        except InputError:
-            return set()
-        asked = {override.key.removeprefix(f"{key}.") for override in self.source.overrides}
-        return set() if key in asked else old - set(kept) - asked
+    def leave_behind(
+        self, key: str, kind: str, name: str, table: Table, default: str | None = None
+    ) -> None:
+        """Drops the file's options that belong to a component which an override has replaced."""
+        written = lookup(self.source.document, key)
+        if not isinstance(written, dict) or not isinstance(
+            old := written.get("name", default), str
+        ):
+            return
+        old = old.partition(":")[0] if kind == "backend" else old
+        if old == name or (is_code(old) and is_code(name)):
+            return
+        had = written.keys() - {"name"} if is_code(old) else self.option_keys(kind, old)
+        kept = {"lr", "weight_decay"} if is_code(name) else self.option_keys(kind, name)
+        for option in sorted((had - kept) & table.keys()):
+            place, asked = f"{key}.{option}", (each.key for each in self.source.overrides)
+            if not any(is_within(place, each) or is_within(each, place) for each in asked):
+                del table[option]
+                if is_code(name):
+                    self.notes.append(f"{place} is {old}'s, so {name} is not given it.")
 
     def code(self, key: str, kind: str, name: str, arguments: Table) -> Part:
         place, _, attribute = name.rpartition(":")
         if not place or not all(part.isidentifier() for part in attribute.split(".")):
             raise InputError(f"{name!r} should look like net.py:Net or torch.optim:Adadelta")
         for argument, value in arguments.items():
-            if isinstance(value, str) and _PATH_ARGUMENT.fullmatch(argument) and "://" not in value:
-                arguments[argument] = str(self.path(f"{key}.{argument}", value))
+            with self.at(place_of := f"{key}.{argument}"):
+                arguments[argument] = located(argument, value, self.source.folder_of(place_of))
         direction = arguments.pop("direction", None) if kind == "metric" else None
         if direction not in (None, "max", "min"):
             self.add(f"{key}.direction", f'should be "max" or "min", not {direction!r}')
         file = self.code_file(f"{key}.name", place) if place.lower().endswith(".py") else None
         if not file and not all(part.isidentifier() for part in place.split(".")):
             raise InputError(f"{place!r} is neither a .py file nor the name of a module")
-        code = Code(key, file or place, attribute, arguments, self.loader)
+        from_flags = tuple(filter(None, (self.flag_argument(key, each) for each in arguments)))
+        code = Code(key, file or place, attribute, arguments, self.loader, from_flags)
         return Part.of_code(kind, code, direction)
+
+    def flag_argument(self, key: str, argument: str) -> FlagArgument | None:
+        key = f"{key}.{argument}"
+        last = next((o for o in reversed(self.source.overrides) if is_within(o.key, key)), None)
+        if not last or last.text is None or last is not self.source.override_of(key):
+            return None
+        return FlagArgument(
+            argument, last.text, Path(last.folder), lookup(self.source.document, key)
+        )
 
     def code_file(self, key: str, text: str) -> Path:
         file = self.path(key, text)

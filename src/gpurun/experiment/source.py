@@ -1,9 +1,11 @@
 """An experiment as the user wrote it: the TOML text, and the overrides on top."""
 
 import copy
+import json
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +15,7 @@ import charset_normalizer
 import tomli
 
 from gpurun.contract.errors import InputError, suggest
+from gpurun.experiment import literals
 
 Table = dict[str, Any]
 
@@ -20,8 +23,18 @@ MAX_FILE_BYTES = 1 << 20
 _MAX_DEPTH = 32
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _PATH_HINT = "A backslash in double quotes starts an escape: put a Windows path in 'single quotes'."
+_SPACE_HINT = "The line holds a no-break or other special space: type it again with plain spaces."
 # `model = "mlp"` is short for a table with that name.
 _NAMED_TABLES = ("model", "dataset", "device", "optimizer", "scheduler", "loss", "objective")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A value from the command line, which is text until its key's type is known."""
+
+    shown: str
+    """The whole flag, such as `--seed 3`."""
+    text: str
 
 
 @dataclass(frozen=True)
@@ -30,6 +43,10 @@ class Override:
     value: Any
     folder: str
     """What a relative path in the value is relative to."""
+    flag: str = ""
+    """What error messages blame, if not the file."""
+    text: str | None = None
+    """The value as it was typed."""
 
 
 @dataclass(frozen=True)
@@ -43,11 +60,30 @@ class Source:
     """Folders of the user's code, and the copies to read in their place."""
     notes: Sequence[str] = ()
     """What the run should say about how the file was read."""
+    varied: Mapping[str, Table] = field(default_factory=dict)
+    """For each key that a flag varies, that `flag`, and the `texts` of its values by their JSON."""
 
     def overridden(self, values: Mapping[str, Any], folder: str | None = None) -> "Source":
         folder = folder or str(Path.cwd())
-        added = (Override(key, plain(value, key), folder) for key, value in values.items())
+        added = (self._override(key, value, folder) for key, value in values.items())
         return replace(self, overrides=(*self.overrides, *added))
+
+    def _override(self, key: str, value: Any, folder: str) -> Override:
+        if isinstance(value, Flag):
+            text = plain(value.text, key)
+            return Override(key, plain(literals.guess(text), key), folder, value.shown, text)
+        value = plain(value, key)
+        if varied := self.varied.get(key):
+            return Override(
+                key, value, folder, varied["flag"], varied["texts"].get(json.dumps(value))
+            )
+        return Override(key, value, folder)
+
+    def as_one_run(self) -> "Source":
+        if "sweep" not in self.merged():
+            return self
+        note = "[sweep] is not used: this is one run. `gpurun sweep` tries the table's settings."
+        return replace(self, notes=(*self.notes, note))
 
     def merged(self) -> Table:
         document = copy.deepcopy(self.document)
@@ -55,11 +91,36 @@ class Source:
             _assign(document, override.key, copy.deepcopy(override.value))
         return document
 
+    def override_of(self, key: str) -> Override | None:
+        """None where the key's value is the file's."""
+        return next((each for each in reversed(self.overrides) if is_within(key, each.key)), None)
+
     def folder_of(self, key: str) -> Path:
-        for override in reversed(self.overrides):
-            if f"{key}.".startswith(f"{override.key}."):
-                return Path(override.folder)
-        return Path(self.folder)
+        return Path((self.override_of(key) or self).folder)
+
+    def blame(self, key: str) -> str:
+        """How an error at this key starts: with the flag that gave the value, or with the file."""
+        override = self.override_of(key)
+        if varied := self.varied.get(key.removeprefix("sweep.")):
+            return str(varied["flag"])
+        if override and override.flag:
+            return override.flag if override.key == key else f"{override.flag}: {key}"
+        inside = ", ".join(o.flag for o in self.overrides if o.flag and is_within(o.key, key))
+        if inside and lookup(self.document, key) is None:
+            return f"{inside}: {key}"
+        return f"{self.label} with {inside}: {key}" if inside else f"{self.label}: {key}"
+
+
+def is_within(key: str, table: str) -> bool:
+    return f"{key}.".startswith(f"{table}.")
+
+
+def lookup(document: Table, key: str) -> Any:
+    """The value at a dotted key, or None."""
+    found: Any = document
+    for name in key.split("."):
+        found = found.get(name) if isinstance(found, dict) else None
+    return found
 
 
 def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
@@ -105,24 +166,30 @@ def _parse_toml(text: str, path: Path, notes: Sequence[str]) -> Table:
     try:
         document: Table = plain(tomli.loads(text))
     except tomli.TOMLDecodeError as error:
-        line = text.split("\n")[error.lineno - 1].strip()
-        hint = _hint(line) or "".join(f"{note} Save it as UTF-8." for note in notes)
+        line = text.split("\n")[error.lineno - 1]
+        hint = _hint(line, error.colno) or "".join(f"{note} Save it as UTF-8." for note in notes)
         raise InputError(
             f"{path}, line {error.lineno}: not valid TOML: {error.msg}\n"
-            f"  {line:.200}\n{hint}".rstrip()
+            f"  {line.strip():.200}\n{hint}".rstrip()
         ) from error
     except (InputError, RecursionError, ValueError) as error:
         raise InputError(f"{path}: {error}") from error
     return document
 
 
-def _hint(line: str) -> str:
+def _is_odd_space(character: str) -> bool:
+    return character != " " and unicodedata.category(character) in ("Zs", "Zl", "Zp", "Cf")
+
+
+def _hint(line: str, column: int) -> str:
+    if any(map(_is_odd_space, line[column - 1 : column])):
+        return _SPACE_HINT
     if re.search(r'"[^"]*\\', line):
         return _PATH_HINT
     if re.search("[\u201c\u201d\u2018\u2019]", line):
         return 'Those are typographic quotes: use plain " ones.'
-    if re.search("[\xa0\u202f\u200b]", line):
-        return "The line holds a no-break or zero-width space: type it again with plain spaces."
+    if any(map(_is_odd_space, re.sub(r""""[^"]*"|'[^']*'|#.*""", "", line))):
+        return _SPACE_HINT
     if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
         return "TOML writes true and false in lower case."
     if re.search(r"=\s*-?(\d+,\d|\.\d)", line):
@@ -157,10 +224,14 @@ def plain(value: Any, key: str = "", depth: int = 0) -> Any:
     raise InputError(f"{key}: {value!s:.60} is not text, a finite number, a list or a table")
 
 
-def check_path(text: str) -> None:
-    """TOML reads "C:\\temp\\new" without complaint, as a tab and a line break."""
+def absolute(text: str, folder: Path) -> Path:
+    # TOML reads "C:\temp\new" without complaint, as a tab and a line break.
     if re.search("[\x00-\x1f]", text):
         raise InputError(f"{text!r} holds a control character. {_PATH_HINT}")
+    try:
+        return (folder / Path(text).expanduser()).resolve()
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"{text!r:.80} is not a usable path: {error}") from error
 
 
 def _assign(document: Table, key: str, value: Any) -> None:
@@ -172,19 +243,12 @@ def _assign(document: Table, key: str, value: Any) -> None:
         inner = table.setdefault(parent, {})
         if isinstance(inner, str) and parent in _NAMED_TABLES:
             inner = table[parent] = {"name": inner}
+        if isinstance(inner, bool) and parent == "normalize":
+            inner = table[parent] = {}
         if not isinstance(inner, dict):
             raise InputError(f"cannot set {key}: {parent} is not a table")
         table = inner
     table[last] = value
-
-
-def parse_value(text: str) -> Any:
-    """TOML, else a string. A date or `nan` is a string too: no key takes one."""
-    try:
-        (value,) = plain(tomli.loads(f"value = {text}")).values()
-    except (ValueError, RecursionError, InputError):
-        return text
-    return value
 
 
 def split_assignment(text: str, flag: str) -> tuple[str, str]:
@@ -197,23 +261,9 @@ def split_assignment(text: str, flag: str) -> tuple[str, str]:
 
 
 def parse_settings(assignments: Iterable[str]) -> Table:
+    """By their look, for where no experiment says what type a key has."""
     pairs = (split_assignment(text, "--set") for text in assignments)
-    return {key: parse_value(value) for key, value in pairs}
-
-
-def parse_alternatives(text: str, flag: str) -> tuple[str, list[Any]]:
-    """KEY=A,B,C, where a comma inside brackets or quotes belongs to its value."""
-    key, values = split_assignment(text, flag)
-    pieces, depth = [""], 0
-    for token in re.findall(r"\"[^\"]*\"|'[^']*'|.", values, flags=re.DOTALL):
-        depth += (token in ("[", "{")) - (token in ("]", "}"))
-        if token == "," and depth == 0:
-            pieces.append("")
-        else:
-            pieces[-1] += token
-    if not all(piece.strip() for piece in pieces):
-        raise InputError(f"{flag} {text}: a value is empty. Write KEY=A,B")
-    return key, [plain(parse_value(piece.strip()), key) for piece in pieces]
+    return {key: literals.parse_value(value) for key, value in pairs}
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
