@@ -66,6 +66,7 @@ def test_bytes_in_no_known_encoding_are_refused(tmp_path):
         ("\xa0seed = 1", "no-break"),
         ("seed = 1\u202f", "no-break"),
         ("\xa0", "no-break"),
+        ("```toml", "Markdown fence"),
         ("\u3000# wide", "no-break"),
         ("\ufeffseed = 1", "no-break"),
         ("deterministic = tr\u200bue", "no-break"),

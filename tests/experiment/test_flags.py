@@ -172,6 +172,7 @@ def test_a_wrong_value_blames_its_flag(here, assignment, expected):
     [
         ("exp", "--seed", "-1"),
         ("exp", "--device", "gpu"),
+        ("exp", "--set", "scheduler.gamma=1"),
         ("exp", "--set", "start_from=123456"),
         ("sweep", "--seeds", "0"),
         ("sweep", "--set", "sweep.prune=x"),
@@ -193,6 +194,11 @@ def test_the_file_and_a_flag_each_take_their_own_blame(here):
     assert "toy.toml: train.batch_size: should be greater" in message
     assert "\n  --set train.epochs=x: should be" in message
     assert "Write a list in brackets" in message
+
+
+def test_an_error_at_no_key_names_the_file_and_the_flags(here):
+    message = cli("exp", write(here, TABLE), "--set", "dataset.path=b.csv", status=2).stderr
+    assert "toy.toml with --set dataset.path=b.csv: " in message
 
 
 def test_values_from_python_stay_strictly_typed():

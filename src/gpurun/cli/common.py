@@ -149,12 +149,16 @@ def shorthand(flag: str, key: str, value: object) -> dict[str, "Flag"]:
 
 @contextmanager
 def blaming_flags(source: "Source") -> Iterator[None]:
-    """The checks that need torch know only the file, and start with it and the key."""
+    """The checks that need torch know only the file, and start with it and perhaps the key."""
+
+    def blamed(found: re.Match[str]) -> str:
+        return f"{source.blame(found[1]) if found[1] else source.label_with_flags()}: "
+
     try:
         yield
     except InputError as error:
-        start = rf"{re.escape(source.label)}: ([\w.-]+)(?=: )"
-        error.args = (re.sub(start, lambda found: source.blame(found[1]), str(error), count=1),)
+        start = rf"(?<!\S){re.escape(source.label)}: (?:([a-z][\w.-]*): )?"
+        error.args = (re.sub(start, blamed, str(error), count=1),)
         raise
 
 

@@ -105,10 +105,18 @@ class Source:
             return str(varied["flag"])
         if override and override.flag:
             return override.flag if override.key == key else f"{override.flag}: {key}"
-        inside = ", ".join(o.flag for o in self.overrides if o.flag and is_within(o.key, key))
-        if inside and lookup(self.document, key) is None:
-            return f"{inside}: {key}"
-        return f"{self.label} with {inside}: {key}" if inside else f"{self.label}: {key}"
+        for table in (key, key.rpartition(".")[0]):
+            if table and lookup(self.document, table) is None and self._flags_in(table):
+                return f"{self._flags_in(table)}: {key}"
+        return f"{self.label_with_flags(key)}: {key}"
+
+    def label_with_flags(self, table: str = "") -> str:
+        """For a fault that may be the file's or that of a flag in this table."""
+        return " with ".join(filter(None, (self.label, self._flags_in(table))))
+
+    def _flags_in(self, table: str) -> str:
+        inside = (each for each in self.overrides if not table or is_within(each.key, table))
+        return " ".join(each.flag for each in inside if each.flag)
 
 
 def is_within(key: str, table: str) -> bool:
@@ -184,6 +192,8 @@ def _is_odd_space(character: str) -> bool:
 def _hint(line: str, column: int) -> str:
     if any(map(_is_odd_space, line[column - 1 : column])):
         return _SPACE_HINT
+    if line.lstrip().startswith("```"):
+        return "That is a Markdown fence: remove the lines that start with ```."
     if re.search(r'"[^"]*\\', line):
         return _PATH_HINT
     if re.search("[\u201c\u201d\u2018\u2019]", line):
