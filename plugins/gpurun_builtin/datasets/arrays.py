@@ -10,7 +10,7 @@ import torch
 
 import gpurun
 from gpurun_builtin.datasets import files, pictures, wording
-from gpurun_builtin.datasets.labels import MAX_CLASSES, looks_like_classes
+from gpurun_builtin.datasets.labels import MAX_CLASSES, are_enough, earlier_task, looks_like_classes
 from gpurun_builtin.datasets.options import TaskOptions
 from gpurun_builtin.datasets.splits import Array, hold_out
 
@@ -25,7 +25,8 @@ def to_data(
     _check_agreement(splits)
     notes: list[str] = []
     inputs = {split: _as_inputs(*named) for split, (named, _) in splits.items()}
-    targets, classes = _as_targets({s: named for s, (_, named) in splits.items()}, options, notes)
+    given = {split: named for split, (_, named) in splits.items()}
+    targets, classes = _as_targets(given, options, context, notes)
     if "test" not in splits:
         all_inputs, all_targets = inputs["train"], targets["train"]
         for split, rows in hold_out(all_targets, options.test_fraction, context, notes).items():
@@ -90,7 +91,7 @@ def _as_finite(name: str, array: Array, dtype: type[np.floating[Any]]) -> Array:
 
 
 def _as_targets(
-    named: Mapping[str, Named], options: TaskOptions, notes: list[str]
+    named: Mapping[str, Named], options: TaskOptions, context: gpurun.Context, notes: list[str]
 ) -> tuple[dict[str, Array], list[str] | None]:
     name, first = named["train"]
     text = first.dtype.kind in "US" and options.task != "regression"
@@ -109,7 +110,9 @@ def _as_targets(
     single = train.shape[1] == 1
     repeated_integers = first.dtype.kind in "iu" and len(np.unique(train)) <= len(train) // 2
     inferred = text or (single and (repeated_integers or looks_like_classes(train)))
-    if options.task == "regression" or not (options.task or inferred):
+    is_numbers = single and not text and first.size == len(first)
+    task = options.task or (earlier_task(train, context) if is_numbers else None)
+    if task == "regression" or not (task or inferred):
         notes.append(
             f"Task: regression on {wording.counted(train.shape[1], 'value')} (dataset.task)."
         )
@@ -119,12 +122,12 @@ def _as_targets(
             f"{name} has rows of shape {first.shape[1:]}, and classes need one label a row."
         )
     labels = np.unique(np.concatenate(list(values.values())))
-    if not 2 <= len(labels) <= MAX_CLASSES:
+    classes = [str(n) if text else wording.number(n) for n in labels[: MAX_CLASSES + 1].tolist()]
+    if len(classes) > MAX_CLASSES or not are_enough(classes, context):
         raise gpurun.InputError(
             f"{name} has {wording.counted(len(labels), 'different label')}, and classification "
             f'needs 2 to {MAX_CLASSES:,}. For numbers, set dataset.task = "regression".'
         )
-    classes = [label if text else wording.number(label) for label in labels.tolist()]
     notes.append(f"Task: {len(classes):,} classes: {wording.some(classes, 10)} (dataset.task).")
     codes = {s: np.searchsorted(labels, v[:, 0]).astype(np.int64) for s, v in values.items()}
     return codes, classes

@@ -13,6 +13,7 @@ from PIL import ExifTags
 
 import gpurun
 from gpurun_builtin.datasets import files, image_rows, pictures, wording
+from gpurun_builtin.datasets.labels import are_enough
 from gpurun_builtin.datasets.options import ImageFolderOptions
 from gpurun_builtin.datasets.splits import Array
 
@@ -48,9 +49,11 @@ class _Decoder:
 
 
 def build(options: ImageFolderOptions, context: gpurun.Context) -> gpurun.Data:
-    listing = _list(options.path)
+    listing = _list(options.path, context)
     some = [listing.names[row] for row in image_rows.sample(listing.counts["train"])]
-    shape = image_rows.choose_shape([_mode_and_size(options.path / n) for n in some], options)
+    shape = image_rows.choose_shape(
+        [_mode_and_size(options.path / n) for n in some], options, context
+    )
     decoder = _Decoder(options.path, listing.names, shape)
     digest = _digest(decoder, options.workers)
     # One entry a folder and shape, so that a changed folder replaces its old entry.
@@ -106,7 +109,7 @@ def _split_folders(root: Path, notes: list[str]) -> dict[str, Path]:
     return found
 
 
-def _list(root: Path) -> _Listing:
+def _list(root: Path, context: gpurun.Context) -> _Listing:
     listing = _Listing(root)
     strays: Counter[str] = Counter()
     for split, split_folder in _split_folders(root, listing.notes).items():
@@ -121,7 +124,7 @@ def _list(root: Path) -> _Listing:
             _add_class_folder(listing, folder, strays, known_only=split != "train")
         if count := len(listing.names) - start:
             listing.counts[split] = count
-        if len(listing.classes) < 2:
+        if not are_enough(listing.classes, context):
             raise gpurun.InputError(
                 f"dataset.path: {split_folder} needs at least two folders of images, one a class, "
                 f"and has {wording.some(listing.classes) or 'none'}."

@@ -56,10 +56,16 @@ def sample(count: int) -> range:
 
 
 def choose_shape(
-    modes_and_sizes: Sequence[tuple[str, tuple[int, int]]], options: ImageOptions
+    modes_and_sizes: Sequence[tuple[str, tuple[int, int]]],
+    options: ImageOptions,
+    context: gpurun.Context,
 ) -> tuple[int, int, int]:
+    """What the options leave open is as in an earlier run, or else follows the images."""
+    earlier = (context.state or {}).get("shape")
     grey = all(Image.getmodebase(mode) == "L" and mode != "PA" for mode, _ in modes_and_sizes)
-    channels = options.channels or (1 if grey else 3)
+    channels = options.channels or (earlier[0] if earlier else 1 if grey else 3)
+    if earlier and not options.size:
+        return channels, earlier[1], earlier[2]
     if isinstance(options.size, list):
         return channels, options.size[0], options.size[1]
     (width, height), *others = {size for _, size in modes_and_sizes}

@@ -64,7 +64,7 @@ def build(options: TorchvisionOptions, context: gpurun.Context) -> gpurun.Data:
         raise gpurun.InputError(f"{name} in {options.root or context.data_dir} has no images.")
     rows: ConcatDataset[Any] = ConcatDataset(parts.values())
     some = (_item(rows, row)[0] for row in image_rows.sample(len(parts["train"])))
-    shape = image_rows.choose_shape([(image.mode, image.size) for image in some], options)
+    shape = image_rows.choose_shape([(image.mode, image.size) for image in some], options, context)
     decoder = _Decoder(rows, shape)
 
     # Labels and pixels hide under other attributes in each set, so ask for every row once.

@@ -1,38 +1,39 @@
 """Builds a Training from an experiment, and checks it. Writes nothing."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from gpurun.assembly import description, loading, parts, probe
+from gpurun.assembly import description, leaks, lineage, loading, parts, probe, rehearsal
 from gpurun.assembly.modelling import ModelBuilder, as_the_model_sees, float_type
+from gpurun.assembly.outputs import Decoders, OutputReader
 from gpurun.assembly.preprocess import fit_preprocessing
-from gpurun.assembly.start_from import EarlierRun
+from gpurun.assembly.start_from import EarlierRun, load_first_weights
 from gpurun.contract.callback import Callback
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
-from gpurun.engines import choice, layout
+from gpurun.engines import Declined, choice, layout
 from gpurun.engines.eager import Eager
 from gpurun.engines.static import is_static
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Part
 from gpurun.experiment.registry import Registry
-from gpurun.experiment.usercode import snapshot
+from gpurun.experiment.usercode import CodeSnapshot, snapshot
 from gpurun.process.explain import explaining
-from gpurun.store import tensors
 from gpurun.training import schedules
 from gpurun.training.batch_source import BatchSource, scaling_device
 from gpurun.training.callbacks import Callbacks
+from gpurun.training.decoding import Decoder
 from gpurun.training.evaluation import Evaluator
 from gpurun.training.learner import Learner
 from gpurun.training.losses import DEFAULT_LOSSES
 from gpurun.training.metrics import Metric
-from gpurun.training.model_state import load_weights
+from gpurun.training.model_state import untouched
 from gpurun.training.monitors import EarlyStop, MetricMonitor, ReduceOnPlateau, selectable
-from gpurun.training.objective import Decoder, Objective
+from gpurun.training.objective import Objective
 from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
 from gpurun.training.profiling import Profiler
 from gpurun.training.progress import Progress
@@ -54,38 +55,35 @@ def build(
     experiment: Experiment,
     runtime: Runtime,
     *,
-    resumed: PreprocessSpec | None = None,
+    resumed: EarlierRun | None = None,
     seeds: int = 1,
     callbacks: Sequence[Callback] = (),
     profile: bool = False,
 ) -> Training:
-    """`resumed` is the preprocessing of a run whose checkpoint will replace start_from.
+    """`resumed` is this run as it was stored, whose checkpoint will replace start_from.
 
     `seeds` counts those that may train together, this one included. `callbacks` are the caller's.
     """
     with explaining(InputError, experiment.label):
-        earlier = None if resumed else EarlierRun.find(experiment, runtime.context.runs_dir)
+        earlier = resumed or EarlierRun.find(experiment, runtime.context.runs_dir)
         code = snapshot(experiment.code_files)
-        loaded = loading.load(experiment, runtime)
-        experiment, info = _settle(experiment, runtime.context.registry, loaded, earlier)
-        builder = _Builder(experiment, runtime, loaded, info)
-        inherited = earlier.scaling(experiment) if earlier else resumed
-        model, objective, spec, decoder = builder.working_model(inherited)
-        if experiment.start_from and not resumed:
-            file = earlier.folder.weights_file if earlier else Path(experiment.start_from)
-            load_weights(model, tensors.load_weights(file), f"start_from ({file})")
-        if earlier:
-            builder.warnings += earlier.risks(experiment, code, loaded, info)
-        named = [parts.make_callback(p, builder.warnings.append) for p in experiment.callbacks]
+        builder = _Builder(experiment, runtime, loading.load(experiment, runtime, earlier), earlier)
+        experiment, loaded, info = builder.experiment, builder.loaded, builder.info
+        warn = builder.warnings.append
+        model, objective, spec, decoders = builder.working_model()
+        if not resumed:
+            builder.start_from(model, code)
+        traced = lineage.trace(experiment, loaded, builder.splits, model, earlier, warn)
+        named = [parts.make_callback(p, warn) for p in experiment.callbacks]
         writers = [each.name for each in named if not each.callback.reads_only]
-        if not writers:
-            builder.lay_out(model, objective, spec)
+        orders_masks = not writers and builder.lay_out(model, objective, spec)
         batch_source, splits = builder.batches(model, spec)
-        learner = builder.learner(model, objective, batch_source)
+        learner = builder.learner(model, objective, batch_source, orders_masks)
         total_steps = experiment.train.epochs * batch_source.steps_per_epoch
         profiler = Profiler(runtime, total_steps) if profile else None
         engine = builder.engine(learner, batch_source, seeds, writers, profiler)
-        evaluator = builder.evaluator(learner, batch_source, decoder, engine)
+        evaluator = builder.evaluator(learner, batch_source, decoders.for_metrics, engine)
+        builder.notes += rehearsal.rehearse(evaluator, splits, bool(resumed), warn)
         early_stop, plateau = _monitors(experiment, learner, splits, evaluator.metrics)
         progress, names = Progress(), [metric.name for metric in evaluator.metrics]
         run = RunView(learner, batch_source, splits, progress, experiment.train.batch_size, names)
@@ -102,6 +100,8 @@ def build(
             learner=learner,
             engine=engine,
             evaluator=evaluator,
+            decoder=decoders.for_predictions,
+            lineage=traced,
             callbacks=Callbacks(run, runtime, experiment.seed, core, named),
             early_stop=early_stop,
             plateau=plateau,
@@ -113,13 +113,21 @@ def build(
 
 
 def _settle(
-    experiment: Experiment, registry: Registry, loaded: LoadedData, earlier: EarlierRun | None
+    experiment: Experiment,
+    registry: Registry,
+    loaded: LoadedData,
+    earlier: EarlierRun | None,
+    note: Callable[[str], None],
 ) -> tuple[Experiment, DataInfo]:
     """Fills in the loss, which may depend on the data, and the folder that start_from means."""
-    if earlier:
+    if earlier and earlier.is_resumed:
+        earlier = None
+    if earlier and not Path(experiment.start_from or "").is_file():
         experiment = replace(experiment, start_from=str(earlier.folder.path))
     model, loss = experiment.model.component, experiment.loss
     by_objective = experiment.objective or (model.objective and not loss)
+    if earlier and not (experiment.trains or by_objective):
+        loss = earlier.loss(registry, note)
     if model.loss and not (loss or by_objective):
         loss = Part.with_defaults(registry, "loss", model.loss)
     info = description.describe(loaded.data, loaded.splits, loss)
@@ -147,12 +155,19 @@ class _Builder:
     """The steps of `build`, which gather the notes and warnings for the user."""
 
     def __init__(
-        self, experiment: Experiment, runtime: Runtime, loaded: LoadedData, info: DataInfo
+        self,
+        experiment: Experiment,
+        runtime: Runtime,
+        loaded: LoadedData,
+        earlier: EarlierRun | None,
     ) -> None:
-        self.experiment, self.runtime, self.loaded, self.info = experiment, runtime, loaded, info
-        self.settings, self.device = experiment.train, runtime.device
         self.notes = [*experiment.notes, *runtime.notes, *loaded.data.notes]
         self.warnings: list[str] = []
+        registry = runtime.context.registry
+        experiment, info = _settle(experiment, registry, loaded, earlier, self.notes.append)
+        self.experiment, self.runtime, self.loaded, self.info = experiment, runtime, loaded, info
+        self.settings, self.device, self.earlier = experiment.train, runtime.device, earlier
+        self.reader = OutputReader(experiment, info, earlier.decoder if earlier else None)
         self.splits = splits = dict(loaded.splits)
         if self.settings.validation and "validation" in splits:
             self.notes.append("train.validation is not used: the data has validation rows.")
@@ -160,22 +175,24 @@ class _Builder:
             held = description.hold_out(splits["train"], share, info, experiment.seed)
             splits["train"], splits["validation"] = held
 
-    def working_model(
-        self, inherited: PreprocessSpec | None
-    ) -> tuple[nn.Module, Objective, PreprocessSpec, Decoder]:
+    def working_model(self) -> tuple[nn.Module, Objective, PreprocessSpec, Decoders]:
         experiment, info, warn = self.experiment, self.info, self.warnings.append
         train = self.splits["train"]
-        spec = fit_preprocessing(experiment.preprocess, self.loaded.data, info, train, inherited)
+        spec = fit_preprocessing(experiment, self.loaded.data, info, train, self.earlier, warn)
         like = torch.zeros((), dtype=float_type(experiment), device=self.device.torch_device)
         objective = parts.make_objective(experiment, info, train, like)
-        model_builder = ModelBuilder(experiment, self.runtime, info, objective, train)
-        model, spec, scored = model_builder.working_model(spec)
+        model_builder = ModelBuilder(experiment, self.runtime, info, objective, train, self.reader)
+        model, spec, tried = model_builder.working_model(spec)
+        objective, output = tried.objective, tried.scored.output
         if spec.flatten and not experiment.preprocess.flatten:
             self.notes.append(
                 f"The model takes flat rows, so each {info.input_shape} is flattened."
             )
-        decoder = probe.make_decoder(experiment, info, scored, warn)
-        self.splits = probe.check_labels(self.splits, info, objective, scored.output, warn)
+        decoders = self.reader.decoders(model, tried, model_builder.sample_on_host(spec), warn)
+        decoder = decoders.for_metrics
+        if isinstance(output, Tensor) and decoder.gives_labels and decoder.task == info.task:
+            output = decoder.arranged(output)
+            self.splits = probe.check_labels(self.splits, info, objective, output, warn)
         if experiment.model.code and not objective.function:
             sample = model_builder.sample(spec)
             probe.check_repeatable(model, objective, sample, self.runtime.generators, warn)
@@ -185,20 +202,38 @@ class _Builder:
         promises_bits = experiment.trains and experiment.deterministic
         if promises_bits and (lost := self.device.backend.unsaved_state(model)):
             warn(f"If this run is stopped, it will not resume bit for bit: {lost}.")
-        return model, objective, spec, decoder
+        return model, objective, spec, decoders
 
-    def lay_out(self, model: nn.Module, objective: Objective, spec: PreprocessSpec) -> None:
-        settings, train = self.settings, self.splits["train"]
-        if (
-            settings.engine == "eager"
-            or settings.precision not in self.device.backend.channels_last
-        ):
-            return
-        sample = ModelBuilder(self.experiment, self.runtime, self.info, objective, train).sample
-        if why := layout.use_channels_last(
-            model, lambda trial: objective(trial, sample(spec)).scalars["loss"]
-        ):
-            self.notes.append(f"The convolutions miss a faster layout: {why}.")
+    def start_from(self, model: nn.Module, code: CodeSnapshot) -> None:
+        experiment, earlier, warn = self.experiment, self.earlier, self.warnings.append
+        if experiment.start_from:
+            load_first_weights(model, experiment.start_from, earlier, self.info, warn)
+        if earlier:
+            dataset = experiment.dataset.table(code.folders)
+            self.warnings += leaks.warnings(earlier, experiment, dataset, self.loaded, self.splits)
+            self.warnings += lineage.other_coding(earlier, self.loaded, self.info)
+
+    def lay_out(self, model: nn.Module, objective: Objective, spec: PreprocessSpec) -> bool:
+        """Returns whether dropout must then be made to draw its usual masks."""
+        experiment, settings, optimizer = self.experiment, self.settings, self.experiment.optimizer
+        suits_device = settings.precision in self.device.backend.channels_last
+        if settings.engine == "eager" or not suits_device or not layout.could_gain(model):
+            return False
+        train = self.splits["train"]
+        sample = ModelBuilder(
+            experiment, self.runtime, self.info, objective, train, self.reader
+        ).sample
+        try:
+            if not (optimizer.core_name or optimizer.name.startswith("torch.optim")):
+                raise Declined(f"the optimizer {optimizer.name} may take a `.view` of a weight")
+            with untouched(objective.module):
+                reorders = layout.use_channels_last(
+                    model, lambda trial: objective(trial, sample(spec)).scalars["loss"]
+                )
+        except Declined as reason:
+            self.notes.append(f"The convolutions miss a faster layout: {reason}.")
+            return False
+        return reorders and settings.engine != "compile"
 
     def batches(
         self, model: nn.Module, spec: PreprocessSpec
@@ -230,7 +265,9 @@ class _Builder:
             return splits
         return {n: s.to(device) if isinstance(s, TensorSplit) else s for n, s in splits.items()}
 
-    def learner(self, model: nn.Module, objective: Objective, batch_source: BatchSource) -> Learner:
+    def learner(
+        self, model: nn.Module, objective: Objective, batch_source: BatchSource, orders_masks: bool
+    ) -> Learner:
         experiment, per_epoch = self.experiment, batch_source.steps_per_epoch
         parameters: dict[str, Tensor] = {
             name: p for name, p in model.named_parameters() if p.requires_grad and experiment.trains
@@ -250,6 +287,7 @@ class _Builder:
             device=self.device.torch_device,
             precision=self.settings.precision,
             clip_norm=self.settings.clip_norm,
+            orders_masks=orders_masks,
         )
 
     def engine(

@@ -1,5 +1,6 @@
 """Builds the data set, and checks that it is what the contract says."""
 
+import copy
 import json
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -8,14 +9,16 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, TensorDataset
 
+from gpurun.assembly.classes import in_trained_places
 from gpurun.assembly.modelling import import_model
+from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import Context, Data
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
 from gpurun.process.context import data_context
 from gpurun.store.tensors import sha256
 from gpurun.training.batches import leaves
-from gpurun.training.randomness import derive
+from gpurun.training.randomness import Generators, derive
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import DatasetSplit, LoadedData, Split, TensorSplit
 
@@ -23,20 +26,28 @@ _SAMPLED_ROWS = 64
 
 
 class _WatchedContext(Context):
-    """Notices whether the rows depend on the seed."""
+    """Notices whether the rows depend on the seed, and on an earlier run's state."""
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "seed":
-            vars(self)["seed_was_read"] = True
+        if name in ("seed", "state"):
+            vars(self)[f"{name}_was_read"] = True
         return super().__getattribute__(name)
 
 
-def load(experiment: Experiment, runtime: Runtime) -> LoadedData:
-    """Also imports the model's file, since that may make the data as well."""
+def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = None) -> LoadedData:
+    """Also imports the model's file, since that may make the data as well.
+
+    `earlier` is by default the run that start_from names.
+    """
     generators, cache = runtime.generators, runtime.context.loaded_data
+    earlier = earlier or EarlierRun.find(experiment, runtime.context.runs_dir)
     import_model(experiment, generators)
     seeded = bool(experiment.dataset.code and experiment.model.code)
-    key = json.dumps(experiment.dataset.table())
+    options = json.dumps(experiment.dataset.table())
+    inherited = {}
+    if earlier and earlier.has_dataset(experiment.dataset):
+        inherited = {"state": copy.deepcopy(earlier.data["state"]), "classes": earlier.info.classes}
+    key = json.dumps([options, inherited, earlier and earlier.data["info"]])
     seeded_key = f"{key} {experiment.seed}"
     if found := (not seeded and cache.get(key)) or cache.get(seeded_key):
         assert isinstance(found, LoadedData)
@@ -46,17 +57,37 @@ def load(experiment: Experiment, runtime: Runtime) -> LoadedData:
     cache.clear()
     generators.seed(derive(experiment.seed, "data"))
     untouched = sha256(generators.state())
-    context = data_context(experiment.seed, _WatchedContext)
+    kept = _lasting_cache(runtime.context.data_caches, options)
+    context = data_context(experiment.seed, _WatchedContext, cache=kept, **inherited)
     data = _as_data(experiment.dataset.build(context))
     seeded |= "seed_was_read" in vars(context) or sha256(generators.state()) != untouched
-    splits = checked_splits(data)
-    # A Dataset's random transforms must give the same sample whatever the run's seed.
+    splits: Mapping[str, Split] = checked_splits(data)
+    if earlier:
+        data, splits = in_trained_places(data, splits, earlier.info)
+    own, steady = (
+        (data.fingerprint, None) if data.fingerprint else _fingerprints(splits, generators)
+    )
     generators.seed(0)
-    loaded = LoadedData(data, splits, data.fingerprint or fingerprint(splits))
+    loaded = LoadedData(
+        data=data,
+        splits=splits,
+        fingerprint=own,
+        steady_fingerprint=steady,
+        depends_on_seed=seeded,
+        follows_state=bool(inherited) and "state_was_read" in vars(context),
+    )
     # The user's Dataset may change as it is read, such as by drawing from its own generator.
     if not experiment.dataset.code or all(isinstance(s, TensorSplit) for s in splits.values()):
         cache[seeded_key if seeded else key] = loaded
     return loaded
+
+
+def _lasting_cache(caches: dict[str, dict[Any, Any]] | None, options: str) -> dict[Any, Any]:
+    if caches is None:
+        return {}
+    if options not in caches:
+        caches.clear()
+    return caches.setdefault(options, {})
 
 
 def checked_splits(data: Data) -> dict[str, Split]:
@@ -106,7 +137,11 @@ def _tensor(array: Any) -> Tensor:
 
 
 def fingerprint(splits: Mapping[str, Split]) -> str:
-    """Of every row of tensors; of a Dataset's length and a sample, as reading all may be slow."""
+    return sha256(_sampled(splits))
+
+
+def _sampled(splits: Mapping[str, Split]) -> dict[str, Tensor]:
+    """Every row of tensors; a Dataset's length and a sample, as reading all may be slow."""
     tensors: dict[str, Tensor] = {}
     for name, split in splits.items():
         if isinstance(split, TensorSplit):
@@ -115,4 +150,21 @@ def fingerprint(splits: Mapping[str, Split]) -> str:
             sample = split.rows[:: max(1, len(split) // _SAMPLED_ROWS)]
             found = [torch.tensor(len(split)), *leaves(split.take(sample))]
         tensors |= {f"{name}/{i}": tensor for i, tensor in enumerate(found)}
-    return sha256(tensors)
+    return tensors
+
+
+def _fingerprints(splits: Mapping[str, Split], generators: Generators) -> tuple[str, str | None]:
+    """The second is for a Dataset with a generator of its own, and leaves out what that changes."""
+    readings = []
+    for _ in range(2):
+        # A Dataset's random transforms must give the same sample whatever the run's seed.
+        generators.seed(0)
+        readings.append(_sampled(splits))
+    first, second = readings
+    steady = {
+        name: tensor
+        for name, tensor in first.items()
+        if tensor is (again := second.get(name, tensor))
+        or sha256({"": tensor}) == sha256({"": again})
+    }
+    return sha256(first), None if len(steady) == len(first) else sha256(steady)

@@ -11,16 +11,18 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from gpurun.assembly import probe
+from gpurun.assembly.outputs import OutputReader, Tried, model_output
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError, TooLarge
 from gpurun.experiment.experiment import Experiment
 from gpurun.process.explain import is_out_of_memory
 from gpurun.training.batches import mapped
-from gpurun.training.objective import Objective, Scored
+from gpurun.training.objective import Objective
 from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
 from gpurun.training.randomness import Generators
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import Split
+from gpurun.training.ties import keeping_ties, tied_views
 
 
 def float_type(experiment: Experiment) -> torch.dtype:
@@ -46,11 +48,15 @@ def make_model(
         raise InputError(
             f"model: {experiment.model.name} gave {model!r:.60}, not a torch.nn.Module"
         )
-    for parameter in model.parameters():
+    tied = {name for group in tied_views(model) for name in group}
+    for name, parameter in model.named_parameters():
         # Fused optimizers silently misread a parameter that is a slice of something larger.
-        if not nn.parameter.is_lazy(parameter) and not parameter.is_contiguous():
+        if not (nn.parameter.is_lazy(parameter) or parameter.is_contiguous() or name in tied):
             parameter.data = parameter.data.clone()
-    return model.double() if float_type(experiment) == torch.float64 else model
+    if float_type(experiment) == torch.float64:
+        with keeping_ties(model):
+            model.double()
+    return model
 
 
 @contextmanager
@@ -108,15 +114,16 @@ class ModelBuilder:
     info: DataInfo
     objective: Objective
     train: Split
+    reader: OutputReader
 
     def sample(self, spec: PreprocessSpec) -> Any:
-        return mapped(self.runtime.device.send, self._sample_on_host(spec))
+        return mapped(self.runtime.device.send, self.sample_on_host(spec))
 
-    def _sample_on_host(self, spec: PreprocessSpec) -> Any:
+    def sample_on_host(self, spec: PreprocessSpec) -> Any:
         rows = self.train.take(self.train.rows[:3])
         return Preprocessor(spec, float_type(self.experiment)).batch(rows)
 
-    def working_model(self, spec: PreprocessSpec) -> tuple[nn.Module, PreprocessSpec, Scored]:
+    def working_model(self, spec: PreprocessSpec) -> tuple[nn.Module, PreprocessSpec, Tried]:
         """Tutorial models often expect the script around them to flatten the images."""
         try:
             return self._probed(spec)
@@ -131,22 +138,25 @@ class ModelBuilder:
             except Exception:
                 raise error from None
 
-    def _probed(self, spec: PreprocessSpec) -> tuple[nn.Module, PreprocessSpec, Scored]:
+    def _probed(self, spec: PreprocessSpec) -> tuple[nn.Module, PreprocessSpec, Tried]:
         experiment, room = self.experiment, self.runtime.device.memory().free_bytes
         info = as_the_model_sees(self.info, spec)
         model = make_model(experiment, info, self.runtime.generators, room)
         if probe.has_lazy_layers(model):
             # On the CPU, so that they get the same weights on every device.
-            lossless = replace(self.objective, loss=lambda output, target: torch.zeros(()))
-            probe.try_batch(model.cpu(), lossless, self._sample_on_host(spec))
+            if self.objective.function:
+                probe.try_batch(model.cpu(), self.objective, self.sample_on_host(spec))
+            else:
+                model_output(model.cpu(), self.sample_on_host(spec))
         probe.check_state(model)
         if experiment.trains:
             # Each trained weight has a gradient, and Adam keeps two more numbers for it.
             copies = 4 if "adam" in experiment.optimizer.name.lower() else 2
             needed = sum(p.nbytes * (copies if p.requires_grad else 1) for p in model.parameters())
             _check_room(needed, room, "training it needs")
-        for tensor in (*model.parameters(), *model.buffers()):
-            if (conformed := self.runtime.device.conform(tensor)) is not tensor:
-                tensor.data = conformed.detach()
-        model.to(self.runtime.device.torch_device)
-        return model, spec, probe.try_batch(model, self.objective, self.sample(spec))
+        with keeping_ties(model):
+            for tensor in (*model.parameters(), *model.buffers()):
+                if (conformed := self.runtime.device.conform(tensor)) is not tensor:
+                    tensor.data = conformed.detach()
+            model.to(self.runtime.device.torch_device)
+        return model, spec, self.reader.try_model(model, self.objective, lambda: self.sample(spec))

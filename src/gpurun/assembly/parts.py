@@ -20,9 +20,14 @@ from gpurun.training import losses, optimizers, schedules
 from gpurun.training.callbacks import HOOKS, Named, overrides
 from gpurun.training.metrics import DEFAULT_METRICS, Metric
 from gpurun.training.objective import Objective
+from gpurun.training.own_optimizer import Adapted
 from gpurun.training.randomness import Generators, derive
 from gpurun.training.schedules import Plan, Schedule
 from gpurun.training.splits import Split
+from gpurun.training.ties import tied_views
+
+# The label that torch's losses skip unless told otherwise.
+_PADDING = -100
 
 
 def _function(key: str, part: Part, argument: Any, like: Tensor) -> Callable[..., Any]:
@@ -44,14 +49,15 @@ def make_objective(experiment: Experiment, info: DataInfo, train: Split, like: T
     part, task = experiment.loss, info.task
     if experiment.objective:
         function = _function("train.objective", experiment.objective, info, like)
-        return Objective(task=task, function=function)
+        return Objective(task=task, function=function, ignored=_PADDING)
     if part is None:
         assert experiment.model.component.objective
-        return Objective(task=task, function=load_callable(experiment.model.component.objective))
+        function = load_callable(experiment.model.component.objective)
+        return Objective(task=task, function=function, ignored=_PADDING)
     loss = _function("train.loss", part, info, like)
     if not isinstance(loss, losses.Loss):
         ignored = getattr(loss, "ignore_index", ignored_label(part))
-        return Objective(task=task, loss=loss, ignored=-100 if ignored is None else ignored)
+        return Objective(task=task, loss=loss, ignored=_PADDING if ignored is None else ignored)
     if weights := part.arguments.get("class_weights"):
         loss = losses.weighted(loss, weights, info, train, like)
     return Objective(task=task, loss=loss, ignored=loss.ignore_index)
@@ -68,7 +74,8 @@ def make_metrics(experiment: Experiment, registry: Registry, info: DataInfo) -> 
         if name in (*made, "loss") and not is_repeated_core_metric:
             raise InputError(f"train.metrics: there is already one called {name!r}. Rename it.")
         function = _function("train.metrics", part, info, torch.zeros(()))
-        made[name] = Metric(name, part.component.direction, None if part.core_name else function)
+        own = None if part.core_name else function
+        made[name] = Metric(name, part.component.direction, own, part in experiment.metrics)
     return list(made.values())
 
 
@@ -107,7 +114,10 @@ def make_optimizer(
                 f"optimizer: {part.name} takes no sparse gradients. Drop sparse=True from the "
                 'model, or name "torch.optim:SGD" or "torch.optim:SparseAdam".'
             )
-        return optimizers.functional(parameters, part.options, fused, schedule)
+        has_ties = bool(tied_views(model))
+        built_in = optimizers.functional(parameters, part.options, fused and not has_ties, schedule)
+        built_in.has_ties = has_ties
+        return built_in
     optimizer = part.build(list(parameters.values()), model=model)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"optimizer: {part.name} gave {optimizer!r:.60}, not an Optimizer")
@@ -119,7 +129,7 @@ def make_optimizer(
             f"optimizer: {part.name} holds parameters of another copy of the model. "
             "Build it from the parameters that it is given."
         )
-    return optimizers.Adapted(parameters, optimizer)
+    return Adapted(parameters, optimizer)
 
 
 def make_callback(part: Part, warn: Callable[[str], None]) -> Named:

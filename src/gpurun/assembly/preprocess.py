@@ -1,22 +1,83 @@
 """Fits the preprocessing to the training rows, once the others are set aside."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import Data, DataInfo
 from gpurun.contract.errors import InputError
+from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.settings import Preprocess
 from gpurun.training.batches import leaves, split_batch
 from gpurun.training.preprocessing import STATISTICS, PreprocessSpec, statistics
 from gpurun.training.splits import Split
 
+# In deviations, or as a factor between two of them: targets that far off are of another kind.
+_FAR_OFF = 10
+
 
 def fit_preprocessing(
-    wanted: Preprocess, data: Data, info: DataInfo, train: Split, inherited: PreprocessSpec | None
+    experiment: Experiment,
+    data: Data,
+    info: DataInfo,
+    train: Split,
+    earlier: EarlierRun | None,
+    warn: Callable[[str], None],
 ) -> PreprocessSpec:
-    _check(wanted, info, train)
+    _check(experiment.preprocess, info, train)
+    spec = _fitted(experiment.preprocess, data, info, train)
+    if earlier and earlier.is_resumed:
+        spec = replace(spec, **{name: getattr(earlier.spec, name) for name in STATISTICS})
+    elif earlier and not data.recoded:
+        spec = _with_input_scaling(spec, experiment.preprocess, info, earlier, warn)
+        if info.task == earlier.info.task == "regression":
+            spec = _with_target_scaling(spec, experiment.trains, earlier, warn)
+    if earlier and experiment.preprocess.flatten is None and len(info.input_shape) > 1:
+        spec = replace(spec, flatten=earlier.spec.flatten)
+    types = [t.dtype for t in leaves(train.take(train.rows[:1]))] if spec.fill or spec.mean else []
+    return replace(spec, wide=torch.float64 in types)
+
+
+def _with_input_scaling(
+    own: PreprocessSpec,
+    wanted: Preprocess,
+    info: DataInfo,
+    earlier: EarlierRun,
+    warn: Callable[[str], None],
+) -> PreprocessSpec:
+    """The weights expect their inputs as they were then, unless the file asks otherwise."""
+    then, spec = earlier.spec, own
+    if then.fill and len(then.fill) == len(own.fill or ()):
+        spec = replace(spec, fill=then.fill)
+    is_open = wanted.normalize is None or (wanted.normalize is True and then.mean)
+    if is_open and (not then.mean or (len(then.mean),) in ((1,), info.input_shape[:1])):
+        spec = replace(spec, mean=then.mean, std=then.std)
+    if (spec.divisor, spec.mean, spec.std) != (then.divisor, then.mean, then.std):
+        cause = "" if is_open else " Leave preprocess.normalize out to keep that run's scaling."
+        warn(f"The inputs are not scaled as {earlier.record.id}'s weights expect.{cause}")
+    return spec
+
+
+def _with_target_scaling(
+    own: PreprocessSpec, trains: bool, earlier: EarlierRun, warn: Callable[[str], None]
+) -> PreprocessSpec:
+    then = earlier.spec
+    if then.target_mean and own.target_mean and len(then.target_mean) != len(own.target_mean):
+        return own
+    if trains and own.target_mean:
+        scales = (own.target_mean, own.target_std, then.target_mean or [0], then.target_std or [1])
+        mean, std, old_mean, old_std = (torch.tensor(each, dtype=torch.float64) for each in scales)
+        gaps = torch.cat([(mean - old_mean).abs() / old_std, std / old_std, old_std / std])
+        if gaps.max() > _FAR_OFF:
+            warn(f"The targets are unlike {earlier.record.id}'s, so they are standardized afresh.")
+            return own
+    return replace(own, target_mean=then.target_mean, target_std=then.target_std)
+
+
+def _fitted(wanted: Preprocess, data: Data, info: DataInfo, train: Split) -> PreprocessSpec:
     spec = PreprocessSpec(divisor=data.divisor, flatten=bool(wanted.flatten))
     normalize = data.tabular if wanted.normalize is None else wanted.normalize
     if data.tabular or normalize is True:
@@ -34,12 +95,6 @@ def fit_preprocessing(
     if data.tabular and info.task == "regression":
         mean, std, _ = statistics(train, 1)
         spec = replace(spec, target_mean=mean.tolist(), target_std=std.tolist())
-    if (spec.fill or spec.mean) and torch.float64 in [
-        t.dtype for t in leaves(train.take(train.rows[:1]))
-    ]:
-        spec = replace(spec, wide=True)
-    if inherited and inherited.sizes == spec.sizes:
-        return replace(spec, **{name: getattr(inherited, name) for name in STATISTICS})
     return spec
 
 

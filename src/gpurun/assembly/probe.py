@@ -1,6 +1,5 @@
 """Runs a few rows through the model before training, to find what would go wrong, even silently."""
 
-import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,16 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpurun.assembly.description import loss_kind
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
-from gpurun.experiment.experiment import Experiment
 from gpurun.training.batches import leaves, split_batch
-from gpurun.training.objective import Decoder, Objective, Scored
+from gpurun.training.model_state import untouched
+from gpurun.training.objective import Objective, Scored
 from gpurun.training.randomness import Generators
 from gpurun.training.splits import DatasetSplit, Split
-
-_RESHAPING = re.compile("View|Squeeze|Unsqueeze|Reshape|Clone|ToCopy|Alias|Select")
 
 
 def try_batch(model: nn.Module, objective: Objective, data: Any) -> Scored:
@@ -30,7 +26,7 @@ def try_batch(model: nn.Module, objective: Objective, data: Any) -> Scored:
         target.zero_()
     model.eval()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), untouched(objective.module):
             warnings.filterwarnings("error", "Using a target size")
             return objective(model, data)
     except UserWarning as warning:
@@ -45,44 +41,6 @@ def try_batch(model: nn.Module, objective: Objective, data: Any) -> Scored:
         model.train()
 
 
-def _last_operation(output: Any) -> str:
-    node = output.grad_fn if isinstance(output, Tensor) else None
-    while node is not None and _RESHAPING.search(node.name()):
-        node = node.next_functions[0][0]
-    return node.name() if node is not None else ""
-
-
-def make_decoder(
-    experiment: Experiment, info: DataInfo, scored: Scored, warn: Callable[[str], None]
-) -> Decoder:
-    """Checks that the outputs are what the loss takes them for."""
-    output, name = scored.output, loss_kind(experiment.loss)
-    last = _last_operation(output)
-    if name == "nll" and not _are_log_probabilities(output):
-        raise InputError(
-            "train.loss: nll needs log-probabilities, and the model's outputs are not. "
-            'End the model with log_softmax(dim=1), or set train.loss = "cross-entropy".'
-        )
-    if name == "bce-with-logits" and last.startswith("Sigmoid"):
-        raise InputError(
-            "train.loss: bce-with-logits applies a sigmoid, and the model already ends with one. "
-            'Remove that, or set train.loss = "torch.nn:BCELoss".'
-        )
-    if name == "cross-entropy" and last.startswith("Softmax"):
-        warn("The model ends with softmax, which cross-entropy applies again: it learns slowly.")
-    task = info.task
-    if task == "classification" and isinstance(output, Tensor) and output.shape[1:2] in ((), (1,)):
-        # Under the user's own loss: one number a row has no largest, so it must mean yes or no.
-        if info.outputs > 2:
-            raise InputError(f"model: it has one output, and the data {info.outputs} classes")
-        task = "binary"
-    if task == "classification":
-        return Decoder(task=task, gives_probabilities=last.startswith("Softmax"))
-    return Decoder(
-        task=task, gives_probabilities=name in ("mse", "mae") or last.startswith("Sigmoid")
-    )
-
-
 def check_repeatable(
     model: nn.Module,
     objective: Objective,
@@ -91,8 +49,7 @@ def check_repeatable(
     warn: Callable[[str], None],
 ) -> None:
     before = generators.state()
-    with torch.no_grad():
-        try_batch(model, objective, data)
+    try_batch(model, objective, data)
     if not all(
         torch.equal(generators.state()[k], v)
         for k, v in before.items()
@@ -104,10 +61,6 @@ def check_repeatable(
         )
 
 
-def _are_log_probabilities(output: Tensor) -> bool:
-    return bool((output.detach().float().logsumexp(1).abs() < 1e-3).all())
-
-
 def check_labels(
     splits: Mapping[str, Split],
     info: DataInfo,
@@ -115,14 +68,12 @@ def check_labels(
     output: Any,
     warn: Callable[[str], None],
 ) -> dict[str, Split]:
-    """Tensors are checked now; a Dataset comes back set to check each batch as it is read."""
+    """Tensors are checked now; a Dataset comes back set to check each batch as it is read.
+
+    `output` has its classes second.
+    """
     if objective.function or not isinstance(output, Tensor):
         return dict(splits)
-    if objective.built_in and info.task == "classification" and output.shape[1] == 1:
-        raise InputError(
-            "model: it has one output, which gives no choice between classes. "
-            'For two classes, set train.loss = "bce-with-logits".'
-        )
     if info.task == "binary" and objective.built_in:
         limit, ignored = 1, None
     elif info.task == "classification" and output.ndim > 1 and output.shape[1] > 1:

@@ -1,20 +1,27 @@
-"""start_from: first weights from a file or a run, and what else must come along with them."""
+"""The run whose weights a run gets, by start_from or by resuming, and what those weights expect."""
 
-import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
+from torch import Tensor, nn
 
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.parts import dump
-from gpurun.experiment.usercode import CodeSnapshot
+from gpurun.experiment.parts import Part
+from gpurun.experiment.registry import Registry
 from gpurun.process.explain import explaining
-from gpurun.store import catalog
+from gpurun.store import catalog, checkpoints, tensors
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
+from gpurun.training.decoding import Decoder
+from gpurun.training.losses import DEFAULT_LOSSES
+from gpurun.training.model_state import load_weights, loose_buffers, parted_ties
 from gpurun.training.preprocessing import PreprocessSpec
-from gpurun.training.splits import LoadedData
+
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -23,47 +30,92 @@ class EarlierRun:
     record: RunRecord
     data: Json
     """Its data.json."""
+    is_resumed: bool = False
 
     @classmethod
     def find(cls, experiment: Experiment, runs_dir: Path) -> "EarlierRun | None":
-        """None where start_from is absent, or is a file of weights."""
-        if not experiment.start_from or Path(experiment.start_from).is_file():
+        """None where start_from is absent, or is a file of weights outside any run."""
+        if not (reference := experiment.start_from):
             return None
         with explaining(InputError, "start_from"):
-            folder = catalog.find_run(runs_dir, experiment.start_from)
-            if (record := folder.record()).status != "finished":
-                raise InputError(f"{record.id} has not finished. Resume it first.")
-            return cls(folder, record, folder.data())
+            if not (file := Path(reference)).is_file():
+                folder = catalog.find_run(runs_dir, reference)
+            elif not (folder := RunFolder(file.parent)).exists():
+                return None
+            return cls(folder, folder.record(), folder.data())
 
-    def scaling(self, experiment: Experiment) -> PreprocessSpec | None:
-        """The weights expect inputs scaled as they were then, unless the user asks otherwise."""
-        asked = self.record.experiment["preprocess"].get("normalize")
-        is_same = asked == dump(experiment.preprocess).get("normalize")
-        return PreprocessSpec(**self.data["preprocess"]) if is_same else None
+    @property
+    def spec(self) -> PreprocessSpec:
+        return PreprocessSpec(**self.data["preprocess"])
 
-    def risks(
-        self, experiment: Experiment, code: CodeSnapshot, loaded: LoadedData, info: DataInfo
-    ) -> list[str]:
-        then, name, risks = self.record.experiment, self.record.id, []
-        same_rows = self.record.data.fingerprint == loaded.fingerprint
-        same_source = then["dataset"] == experiment.dataset.table(code.folders)
-        if same_source and not same_rows and then["seed"] != experiment.seed:
-            risks.append(
-                f"{name} split this data with another seed, so it has trained on rows that are now "
-                f"test rows, and the scores will be too good. Set seed = {then['seed']}."
-            )
-        held_out = (then["seed"], then.get("train", {}).get("validation", 0))
-        share = experiment.train.validation
-        if (same_rows or same_source) and share and held_out != (experiment.seed, share):
-            risks.append(
-                f"{name} has trained on rows that are now held out, so the validation scores will "
-                "be too good. Give both runs the same seed and train.validation."
-            )
-        state = json.loads(json.dumps(dict(loaded.data.state)))
-        if list(info.classes or ()) != (self.data["info"]["classes"] or []):
-            risks.append(f"The classes, or their order, are not those that {name} was trained on.")
-        elif not same_source and state != self.data["state"]:
-            risks.append(
-                f"Check that the inputs' columns and codes are those that {name} was trained on."
-            )
-        return risks
+    @property
+    def decoder(self) -> Decoder:
+        return Decoder(**self.data["decoder"])
+
+    @property
+    def info(self) -> DataInfo:
+        stored = self.data["info"]
+        return DataInfo(**stored | {k: tuple(v) for k, v in stored.items() if isinstance(v, list)})
+
+    def has_dataset(self, dataset: Part) -> bool:
+        """The same component, whatever its options and wherever its file lies."""
+        then = str(self.record.experiment["dataset"]["name"])
+        return then.rpartition("/")[2] == dataset.name.rpartition("/")[2]
+
+    def loss(self, registry: Registry, note: Say) -> Part:
+        """For a run that only scores. Another run's code is never run, so that has a stand-in."""
+        table = dict(self.record.experiment.get("train", {}).get("loss", {"name": ":"}))
+        name, decoder = table.pop("name"), self.decoder
+        if name not in DEFAULT_LOSSES.values() and name not in ("nll", "mae"):
+            is_cut_at_half = decoder.task == "binary" and decoder.gives_probabilities
+            name = "mse" if is_cut_at_half else DEFAULT_LOSSES[decoder.task]
+            table = {"ignore_index": table.get("ignore_index", -100)} if "entropy" in name else {}
+            note(f"The loss is {name}, which may not be what {self.record.id} was trained with.")
+        entry = registry.find("loss", name)
+        return Part(name, entry, entry.component.options(**table))
+
+
+def load_first_weights(
+    model: nn.Module, start_from: str, earlier: EarlierRun | None, info: DataInfo, warn: Say
+) -> None:
+    with explaining(InputError, "start_from"):
+        weights = _weights(Path(start_from), earlier, warn)
+    if earlier and info.task == earlier.info.task == "classification":
+        weights |= _resized_head(model, weights, earlier.info, info, warn)
+    for name, own in loose_buffers(model).items():
+        if (saved := weights.get(name)) is not None and saved.shape != own.shape:
+            del weights[name]
+            warn(f"The buffer {name} has another shape in start_from, so it starts afresh.")
+        elif saved is not None and not torch.equal(saved.to(own), own):
+            warn(f"The buffer {name} is non-persistent, and gets its value from start_from too.")
+    load_weights(model, weights, f"start_from ({start_from})")
+    if parted := parted_ties(model, weights):
+        raise InputError(f"start_from: {' and '.join(parted)} are tied, and differ in {start_from}")
+
+
+def _weights(place: Path, earlier: EarlierRun | None, warn: Say) -> dict[str, Tensor]:
+    if place.name in (checkpoints.LATEST, checkpoints.PREVIOUS):
+        return checkpoints.weights_in(checkpoints.read(place))
+    if earlier and (place == earlier.folder.weights_file or not place.is_file()):
+        return checkpoints.weights(earlier.folder, warn)
+    return tensors.load_weights(place)
+
+
+def _resized_head(
+    model: nn.Module, weights: Mapping[str, Tensor], then: DataInfo, now: DataInfo, warn: Say
+) -> dict[str, Tensor]:
+    """For another number of classes. Those that kept their places keep their rows."""
+    pairs = zip(then.classes or (), now.classes or (), strict=False)
+    kept = [place for place, (old, new) in enumerate(pairs) if old == new]
+    resized = {}
+    for name, own in model.state_dict().items():
+        shapes = (then.outputs, *own.shape[1:]), (now.outputs, *own.shape[1:])
+        if name in weights and (weights[name].shape, own.shape) == shapes and len(set(shapes)) > 1:
+            resized[name] = own.to("cpu", weights[name].dtype, copy=True)
+            resized[name][kept] = weights[name][kept]
+    if resized:
+        warn(
+            f"There are {now.outputs} classes in place of {then.outputs}, so the new ones' rows of "
+            f"{', '.join(resized)} start untrained."
+        )
+    return resized

@@ -11,14 +11,22 @@ from torch import Tensor, nn
 from gpurun.contract.callback import Callback
 from gpurun.contract.data import Context, DataInfo
 from gpurun.experiment.parts import Code
+from gpurun.training.ties import tie_like, tied_views
 
 
 def _made(code: Code, kind: type, **offered: Any) -> Any:
     """A copy of an instance, so that each run starts from the same one; or the result of a call."""
     if isinstance(found := code.load(), kind):
         code.refuse_arguments()
-        return copy.deepcopy(found)
+        return _copy(found)
     return found(**code.keywords(**offered))
+
+
+def _copy(instance: Any) -> Any:
+    made = copy.deepcopy(instance)
+    if isinstance(instance, nn.Module):
+        tie_like(made, tied_views(instance))
+    return made
 
 
 def model(code: Code, data: DataInfo) -> Any:
@@ -45,7 +53,7 @@ def loss(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
     found = code.load()
     if isinstance(found, nn.Module):
         code.refuse_arguments()
-        return found
+        return _copy(found)
     if not inspect.isclass(found):
         arguments = code.keywords(positional=2, data=data)
         return functools.partial(found, **arguments)

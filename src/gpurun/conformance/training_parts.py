@@ -26,9 +26,9 @@ from gpurun.store.checkpoints import digest, pack, unpack
 from gpurun.store.tensors import sha256
 from gpurun.studies import device_check
 from gpurun.training.batches import mapped, split_batch
+from gpurun.training.decoding import align
 from gpurun.training.loop import final_weights, fit
-from gpurun.training.objective import align
-from gpurun.training.optimizers import Adapted
+from gpurun.training.own_optimizer import Adapted
 from gpurun.training.runtime import open_runtime
 from gpurun.training.schedules import Plan
 from gpurun.training.training import Training

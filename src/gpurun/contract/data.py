@@ -22,6 +22,13 @@ class Context:
     """Where downloads and caches go. It may not exist yet, and may be read-only."""
     offline: bool = False
     """Download nothing."""
+    state: Mapping[str, Any] | None = None
+    """The `Data.state` of the run that is resumed, or that start_from names, if that had the same
+    data set. Code the inputs by it, since the weights expect that."""
+    classes: Sequence[str] | None = None
+    """That run's classes. gpurun puts `Data.classes` back into their order."""
+    cache: dict[Any, Any] = field(default_factory=dict)
+    """In a sweep's worker, lasts from one seed's build to the next, as for a parsed file."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +59,8 @@ class Data:
     """What was inferred or dropped, shown to the user."""
     fingerprint: str | None = None
     """Changes whenever the rows do. When None, gpurun hashes the rows."""
+    recoded: str | None = None
+    """Why the inputs could not be coded by `Context.state`. The run warns, and scales afresh."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,6 +37,7 @@ class Eager:
         self.learner, self.batch_source, self.phase = learner, batch_source, phase
         self.notes: list[str] = []
         self._score: Any = _Scorer(learner)
+        self._shared = set(learner.parameters)
         if batch_source.ranks.size > 1 and learner.parameters:
             self._score = nn.parallel.DistributedDataParallel(
                 self._score, find_unused_parameters=True
@@ -57,7 +58,7 @@ class Eager:
                 with self.phase("forward"):
                     scalars = self._score(batch.data)
                 if share is not None:
-                    # A batch with nothing to count has a mean of NaN, and must add nothing.
+                    # A rank's stand-in batch must add nothing, not even a NaN.
                     scalars = {n: torch.where(share > 0, v * share, 0) for n, v in scalars.items()}
                 with self.phase("backward"):
                     # DistributedDataParallel averages the ranks' gradients; the shares need a sum.
@@ -65,7 +66,13 @@ class Eager:
             for name, value in scalars.items():
                 totals[name] = totals[name] + value.detach() if name in totals else value.detach()
         with self.phase("update"):
-            learner.update(learner.gradients())
+            gradients = learner.gradients()
+            if ranks > 1 and (late := gradients.keys() - self._shared):
+                raise InputError(
+                    f"{min(late)} has been unfrozen, and the ranks would not share its gradient. "
+                    "Leave it trainable in the model, and freeze it in a callback's on_start."
+                )
+            learner.update(gradients)
         return totals
 
     def _backward(self, loss: Tensor) -> None:
@@ -84,7 +91,7 @@ class Eager:
             (), dtype=self.batch_source.preprocessor.dtype, device=self.batch_source.device
         )
         counts = torch.stack([zero + self.learner.objective.count(batch) for batch in batches])
-        return list(counts / self.batch_source.ranks.sum(counts.sum()))
+        return list((counts / self.batch_source.ranks.sum(counts.sum())).nan_to_num())
 
 
 class Compiled(Eager):

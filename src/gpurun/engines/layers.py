@@ -10,10 +10,11 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from gpurun.engines import Declined
-from gpurun.engines.static import check_static
+from gpurun.engines.static import STOCK_MODULES, check_static
 from gpurun.training.batch_source import BatchSource
 from gpurun.training.batches import split_batch
 from gpurun.training.learner import Learner
+from gpurun.training.ties import tied_views
 
 aten = torch.ops.aten
 
@@ -100,6 +101,8 @@ class _Recorder(TorchFunctionMode):
             weight, bias = (*args[1:], None)[:2]
             if id(weight) not in self.names or (bias is not None and id(bias) not in self.names):
                 raise Declined("some weights are frozen")
+            if args[1].ndim != 2 or (bias is not None and bias.shape != args[1].shape[:1]):
+                raise Declined("a weight or a bias is broadcast")
             self.layers.append(Layer(self.names[id(weight)], self.names.get(id(bias))))
             return
         elif name == "log_softmax":
@@ -131,11 +134,14 @@ def recognise(learner: Learner, batch_source: BatchSource) -> list[Layer]:
         raise Declined("train.accumulate is above 1")
     if not isinstance(inputs, Tensor) or not inputs.is_floating_point():
         raise Declined("the input is not one tensor of floats")
-    # Two sizes, since a reshape can suit one number of rows by accident.
-    for rows in (2, 3):
-        recorder = _record(learner, inputs.new_zeros((rows, *inputs.shape[1:])))
+    # Several sizes: a reshape can suit one by accident, and `forward` can read the size.
+    is_stock = all(type(module) in STOCK_MODULES for module in learner.model.modules())
+    sizes = {2, 3} if is_stock else {2, 3, batch_source.rows(0), batch_source.rows(-1)}
+    recorder, *others = (_record(learner, inputs.new_zeros((n, *inputs.shape[1:]))) for n in sizes)
+    if any(repr(other.layers) != repr(recorder.layers) for other in others):
+        raise Declined("the model depends on the size of the batch")
     used = [name for layer in recorder.layers for name in (layer.weight, layer.bias) if name]
-    if len(set(used)) < len(used):
+    if len(set(used)) < len(used) or tied_views(learner.model):
         raise Declined("some weights are tied")
     if set(used) != set(learner.parameters):
         raise Declined("some weights are not used")

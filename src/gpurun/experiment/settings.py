@@ -72,6 +72,10 @@ class Train(Options):
     """Scale the gradients down to at most this norm."""
     early_stop: EarlyStop | None = None
     """{metric, patience}: stop when a validation metric stalls, and keep the best weights."""
+    outputs: Literal["logits", "probabilities"] | None = None
+    """What the model gives, under a loss of your own. Default: found by trying the loss."""
+    class_axis: int | None = Field(None, ge=-8, le=8)
+    """Where an output of three or more dimensions has its classes. Default: by its shape."""
     log_every_steps: Count = 200
     """How often the training loss is shown and recorded."""
     evaluate_every_epochs: Count = 1

@@ -18,6 +18,7 @@ from gpurun.process.explain import explaining
 from gpurun.store import saving, tensors
 from gpurun.store.records import Json
 from gpurun.training.batches import leaves
+from gpurun.training.decoding import logits_of
 
 _TOLERANCE = 1e-3
 Runner = Callable[[Tensor], Any]
@@ -29,7 +30,7 @@ class _Complete(nn.Module):
         self.preprocess, self.model = trained.preprocessor(from_raw=False), trained.model
 
     def forward(self, inputs: Tensor) -> Any:
-        output = self.model(self.preprocess(inputs))
+        output = logits_of(self.model(self.preprocess(inputs)))
         mean, std = self.preprocess.target_mean, self.preprocess.target_std
         return output if mean is None else output * std + mean
 

@@ -14,6 +14,8 @@ from gpurun.process.explain import explaining
 from gpurun.runner.summaries import plain_values
 from gpurun.store.records import Json
 from gpurun.training.batches import forward, leaves, mapped
+from gpurun.training.decoding import main_tensor
+from gpurun.training.model_state import GradientMode
 
 Inputs = Sequence[str | Sequence[str]]
 
@@ -23,15 +25,29 @@ def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> li
         rows = _read(trained, inputs)
         for note in rows.notes:
             warn(note)
+        if trained.decoder.gives_probabilities is None:
+            warn(
+                "These are the model's own outputs: the run could not tell what they mean. "
+                "train.outputs and train.class_axis tell a new run."
+            )
         preprocessor = trained.preprocessor(from_raw=True)
-        size = trained.experiment.train.batch_size
+        size, gradient_mode = trained.experiment.train.batch_size, GradientMode()
+
+        def outputs(start: int, end: int) -> Tensor:
+            batch = mapped(lambda tensor: tensor[start:end], rows.inputs)
+            output = main_tensor(gradient_mode(forward, trained.model, preprocessor(batch)))
+            if output is None:
+                raise InputError("the model returns no tensor")
+            if output.ndim and len(output) == end - start:
+                return output.detach()
+            # It has squeezed the rows' dimension, or merged it with another.
+            if end - start == 1:
+                return output.detach()[None]
+            return torch.cat([outputs(row, row + 1) for row in range(start, end)])
+
         results: list[Json] = []
-        for start in range(0, len(leaves(rows.inputs)[0]), size):
-            batch = mapped(lambda tensor, start=start: tensor[start : start + size], rows.inputs)  # type: ignore[misc]
-            with torch.no_grad():
-                output = leaves(forward(trained.model, preprocessor(batch)))[0]
-            count = len(leaves(batch)[0])
-            output = output if output.ndim and len(output) == count else output[None]
+        for start in range(0, count := len(leaves(rows.inputs)[0]), size):
+            output = outputs(start, min(start + size, count))
             if not output.isfinite().all():
                 raise InputError("the model's output is not finite: is an input empty or huge?")
             results += _decode(trained, preprocessor.in_target_units(output.double()))
@@ -76,10 +92,16 @@ def _read_values(trained: Trained, inputs: Inputs) -> Rows:
 
 def _decode(trained: Trained, output: Tensor) -> list[Json]:
     decoder, classes = trained.decoder, trained.info.classes
-    predictions = decoder.predictions(output)
-    if decoder.task not in ("classification", "binary") or predictions[0].numel() > 1:
-        shown = predictions.float() if decoder.task == "other" else predictions
+    if not decoder.gives_labels:
+        shown = output if decoder.task == "regression" else output.float()
         return [{"prediction": plain_values(row)} for row in shown]
+    output = decoder.arranged(output)
+    predictions = decoder.predictions(output)
+    if predictions[0].numel() > 1:
+        if classes and decoder.task == "classification" and predictions.ndim == 2:
+            names = [*classes, *range(len(classes), output.shape[1])]
+            return [{"prediction": [names[at] for at in row]} for row in predictions.tolist()]
+        return [{"prediction": plain_values(row)} for row in predictions]
     chances = decoder.probabilities(output).reshape(len(output), -1)
     if decoder.task == "binary":
         chances = torch.cat([1 - chances, chances], dim=1)

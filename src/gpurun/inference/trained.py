@@ -1,13 +1,14 @@
 """A finished run's model, rebuilt without its training data. This runs the code the run names."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from gpurun.assembly import live_code
 from gpurun.assembly.modelling import float_type, import_model, make_model
+from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
@@ -15,11 +16,11 @@ from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import open_source
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
-from gpurun.store import checkpoints, tensors
+from gpurun.store import checkpoints
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import Json, RunRecord
-from gpurun.training.model_state import load_weights
-from gpurun.training.objective import Decoder
+from gpurun.store.records import Json
+from gpurun.training.decoding import Decoder, logits_of
+from gpurun.training.model_state import restore_weights
 from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
 from gpurun.training.randomness import Generators
 
@@ -59,33 +60,21 @@ def open_trained(folder: RunFolder, context: RunContext) -> Trained:
     experiment = resolve(replace(source, document=kept), context.registry)
     generators = Generators()
     with explaining(InputError, record.id), generators.preserved():
-        weights = _weights(folder, record, context.observer.warn)
-        stored = folder.data()
-        shapes = {k: tuple(v) for k, v in stored["info"].items() if isinstance(v, list)}
-        info = DataInfo(**stored["info"] | shapes)
+        weights = checkpoints.weights(folder, context.observer.warn)
+        stored = EarlierRun(folder, record, folder.data())
         import_model(experiment, generators)
-        model = make_model(experiment, info, generators).cpu()
-        load_weights(model, weights, "the run's weights")
+        model = make_model(experiment, stored.info, generators).cpu()
+        digests = live_code.digests(experiment, model, parts=False)
+        live_code.check(stored.data.get("live_code"), digests, experiment, context.observer.warn)
+        restore_weights(model, weights, "the run's weights")
         return Trained(
             experiment=experiment,
             model=model.eval(),
-            info=info,
-            spec=PreprocessSpec(**stored["preprocess"]),
-            decoder=Decoder(**stored["decoder"]),
-            stored=stored,
+            info=stored.info,
+            spec=stored.spec,
+            decoder=stored.decoder,
+            stored=stored.data,
         )
-
-
-def _weights(
-    folder: RunFolder, record: RunRecord, warn: Callable[[str], None]
-) -> dict[str, Tensor]:
-    if record.status == "finished":
-        return tensors.load(folder.weights_file).tensors
-    if not (state := checkpoints.load(folder, warn)):
-        raise InputError(f"it is {record.status}, and has saved no weights")
-    step = state["progress"]["step"]
-    warn(f"{record.id} is {record.status}: using its checkpoint at step {step}.")
-    return dict(state.get("early_stop", {}).get("weights") or state["model"])
 
 
 class _Around:
@@ -98,7 +87,8 @@ class _Around:
         return self.preprocessor.to(arguments[0].device)(arguments[0]), *arguments[1:]
 
     def after(self, model: nn.Module, arguments: Any, output: Any) -> Any:
-        return self.preprocessor.in_target_units(output)
+        has_units = self.preprocessor.spec.target_mean is not None
+        return self.preprocessor.in_target_units(logits_of(output)) if has_units else output
 
 
 def with_preprocessing(trained: Trained) -> nn.Module:

@@ -54,6 +54,8 @@ class RunContext:
     began: float = field(default_factory=time.perf_counter)
     loaded_data: dict[str, Any] = field(default_factory=dict)
     """The latest data set, for the next run in this process that wants the same."""
+    data_caches: dict[str, dict[Any, Any]] | None = None
+    """The latest data set's `Context.cache`, by its options. None where only one run is made."""
 
     def import_torch(self, experiment: Experiment | None = None) -> None:
         if "torch" in sys.modules:
@@ -80,6 +82,6 @@ def data_dir() -> Path:
     return Path(given).expanduser().absolute() if given else platformdirs.user_cache_path("gpurun")
 
 
-def data_context(seed: int, kind: type[Context] = Context) -> Context:
+def data_context(seed: int, kind: type[Context] = Context, **more: Any) -> Context:
     offline = os.environ.get("GPURUN_OFFLINE", "").lower() not in ("", "0", "false", "no")
-    return kind(seed=seed, data_dir=data_dir(), offline=offline)
+    return kind(seed=seed, data_dir=data_dir(), offline=offline, **more)

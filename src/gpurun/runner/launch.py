@@ -14,6 +14,7 @@ from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
 from gpurun.store import locks, provenance
+from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import RunRecord
 
@@ -26,6 +27,8 @@ _CHANGEABLE = (
     "device",
     "dataset",
 )
+# The schedulers whose rates do not depend on the run's length.
+_ENDLESS = ("step", "plateau")
 
 
 def check(source: Source, context: RunContext) -> RunRecord:
@@ -59,16 +62,19 @@ def resume(folder: RunFolder, overrides: Mapping[str, Any], context: RunContext)
             record = folder.record()
         experiment = stored_experiment(folder, overrides, context)
         if record.status == "finished":
-            extends = "train.epochs" in overrides
-            if extends and record.stopped_by not in (None, "pruning"):
+            extends, way_out = "train.epochs" in overrides, how_to_start_from(record)
+            has_stopped = record.stopped_by not in (None, "pruning")
+            if extends and has_stopped:
                 raise InputError(
                     f"{record.id} stopped early, so more epochs would not run. "
-                    f'To train on, begin a new run with start_from = "{record.id}".'
+                    f"To train on, {way_out}."
                 )
             if not (extends and experiment.train.epochs > record.epochs):
-                context.observer.note(
-                    "It has finished. --set train.epochs=N, if higher, extends it."
-                )
+                keeps_rates = not experiment.scheduler or experiment.scheduler.core_name in _ENDLESS
+                advice = f"To train on, {way_out}."
+                if experiment.trains and keeps_rates and not has_stopped:
+                    advice = "--set train.epochs=N, if higher, extends it."
+                context.observer.note(f"It has finished. {advice}")
                 return record
         context.import_torch(experiment)
         from gpurun.runner import run
@@ -86,7 +92,7 @@ def with_threads_of(record: RunRecord, context: RunContext) -> RunContext:
 def stored_experiment(
     folder: RunFolder, overrides: Mapping[str, Any], context: RunContext
 ) -> Experiment:
-    way_out = f'begin a new run from its weights, with start_from = "{folder.path.name}"'
+    way_out = how_to_start_from(folder.record())
     for key in overrides:
         if not any(f"{key}.".startswith(f"{allowed}.") for allowed in _CHANGEABLE):
             raise InputError(

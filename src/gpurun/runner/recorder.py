@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from gpurun.assembly.rehearsal import check_saving
 from gpurun.contract.errors import Error
 from gpurun.process.context import Observer
 from gpurun.process.explain import explain
@@ -17,8 +18,10 @@ from gpurun.runner.trackers import Trackers
 from gpurun.store import catalog, checkpoints, locks, media, saving, tensors
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, MemoryUse, Metrics, RunRecord, Seconds
-from gpurun.training.callbacks import CallbackFailed
+from gpurun.training.callbacks import CallbackFailed, Rebuilt
 from gpurun.training.loop import Event, evaluate, final_weights
+from gpurun.training.model_state import loose_buffers
+from gpurun.training.progress import Diverged
 from gpurun.training.training import Training
 
 
@@ -116,6 +119,8 @@ class Recorder:
     def observe(self, event: Event, stop: Stop) -> None:
         """Logs the step and saves when due. All ranks come to the same `stop_signal`."""
         self.log(event)
+        if event.step == 1 and not self.training.experiment.optimizer.core_name:
+            check_saving(self.training.learner)
         self.stop_signal, is_due = self._ranks.largest(
             stop.signal_number, time.monotonic() >= self._save_at
         )
@@ -172,6 +177,8 @@ class Recorder:
         training, record = self.training, self.record
         weights = training.learner.model.state_dict()
         record.weights_sha256 = tensors.save(self.folder.weights_file, weights)
+        if buffers := loose_buffers(training.learner.model):
+            tensors.save(self.folder.path / checkpoints.BUFFERS, buffers)
         record.predictions = summaries.truth_table(training)
         if training.early_stop and training.early_stop.weights:
             record.best_epoch = training.early_stop.epoch
@@ -192,12 +199,16 @@ class Recorder:
         # ranks the wait might never end.
         if alone and (fault := self.training.runtime.device.fault()):
             error = explain(fault)
-        # Any other failure may have left a step half done.
-        is_whole = isinstance(error, CallbackFailed) and self._is_stepping
-        with suppress(Error):
-            if is_whole:
+        if is_whole := self._is_whole_after(error):
+            advice = self._how_to_mend()
+            if isinstance(error, CallbackFailed):
+                self.training.progress.unscored, advice = (
+                    None,
+                    "`resume` does not repeat that call.",
+                )
+            with suppress(Exception):
                 self._checkpoint()
-                error.args = (f"{error}\nThe run is saved. `resume` does not repeat that call.",)
+                error.args = (f"{error}\nThe run is saved. {advice}",)
         self.record.error = str(error)
         with suppress(Error):
             self._write_status("failed", time.perf_counter())
@@ -205,6 +216,20 @@ class Recorder:
             # torchrun ends every rank once one exits, so all wait until the leader has saved.
             self._ranks.gather(None)
         return error
+
+    def _is_whole_after(self, error: Error) -> bool:
+        """Any other failure may have left a step half done, or have reached only this rank."""
+        training = self.training
+        if not self._is_stepping or isinstance(error, Diverged | Rebuilt):
+            return False
+        is_between_steps = (
+            training.progress.unscored is not None or training.batch_source.has_failed
+        )
+        return isinstance(error, CallbackFailed) or (is_between_steps and self._ranks.size == 1)
+
+    def _how_to_mend(self) -> str:
+        where = ", if it is code in the run's copy in code/" if self.training.code.files else ""
+        return f"`predict` and start_from can use it. To resume, first mend the cause{where}."
 
     def _checkpoint(self) -> None:
         state = self.training.state_dict() | {"conditions": summaries.conditions(self.training)}

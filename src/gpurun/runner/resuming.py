@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from gpurun.assembly import parts
 from gpurun.assembly.build import build
+from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
@@ -13,9 +15,9 @@ from gpurun.process.explain import explaining
 from gpurun.runner import summaries
 from gpurun.runner.recorder import Recorder
 from gpurun.store import checkpoints, media
+from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
-from gpurun.training.preprocessing import PreprocessSpec
 from gpurun.training.runtime import Runtime
 from gpurun.training.training import Training
 
@@ -33,15 +35,17 @@ def reopen(
     began, record, damage = time.perf_counter(), folder.record(), list[str]()
     state = checkpoints.load(folder, damage.append)
     if state is None and record.status == "finished":
-        raise InputError(f"{folder.path} has lost its checkpoint. start_from can use its weights.")
+        raise InputError(
+            f"{folder.path} has lost its checkpoint. Instead, {how_to_start_from(record)}."
+        )
     refusal = f"cannot resume {record.id}"
     with explaining(InputError, refusal):
-        spec = PreprocessSpec(**folder.data()["preprocess"])
-    resumed = spec if state or not experiment.start_from else None
+        stored = EarlierRun(folder, record, folder.data(), is_resumed=True)
+    resumed = stored if state or not experiment.start_from else None
     training = build(experiment, runtime, resumed=resumed, seeds=seeds, callbacks=callbacks)
     training.warnings += damage
     with explaining(InputError, refusal):
-        _check_same_data(training, record, spec)
+        _check_same_data(training, stored)
         if state:
             _check_length(training, record, state["progress"]["step"])
             training.load_state_dict(state)
@@ -59,19 +63,29 @@ def reopen(
         media.cut(folder, last_step)
         folder.write_record(record)
         folder.write_experiment(record.experiment)
+        if (decoder := asdict(training.decoder)) != stored.data["decoder"]:
+            folder.write_part("data", stored.data | {"decoder": decoder})
         if damage:
-            checkpoints.drop_if_damaged(folder)
+            # Or the next save would keep it, in place of the good one before it.
+            (folder.path / checkpoints.LATEST).unlink(missing_ok=True)
     return Recorder(training, folder, record, began)
 
 
-def _check_same_data(training: Training, record: RunRecord, spec: PreprocessSpec) -> None:
-    then, now = record.data, summaries.data_identity(training)
-    if then != now or spec != training.batch_source.preprocessor.spec:
+def _check_same_data(training: Training, stored: EarlierRun) -> None:
+    then, now = stored.record.data, summaries.data_identity(training)
+    is_random = training.loaded.is_like(stored.data)
+    same_rows = then == now or (is_random and then.rows == now.rows)
+    if not same_rows or stored.spec != training.batch_source.preprocessor.spec:
         rows = f"its rows were {then.rows} and are {now.rows}"
         raise InputError(
             f"the data has changed since the run began: "
             f"{'the values differ' if then.rows == now.rows else rows}. "
-            "Put the old data back, or begin a new run from these weights with start_from."
+            f"Put the old data back, or {how_to_start_from(stored.record)}."
+        )
+    if is_random:
+        training.warnings.append(
+            "The Dataset reads differently each time, as from a generator of its own. So the run "
+            "is not bit-identical to one that never stopped, and other inputs would go unnoticed."
         )
 
 
@@ -90,8 +104,7 @@ def _check_length(training: Training, record: RunRecord, step: int) -> None:
     if any(then.rate(earlier, base) != now.rate(earlier, base) for earlier in taken):
         raise InputError(
             f"the {experiment.scheduler.name} schedule's shape depends on the run's length, so "
-            "train.epochs cannot change. Instead, begin a new run from its weights, with "
-            f'start_from = "{record.id}".'
+            f"train.epochs cannot change. Instead, {how_to_start_from(record)}."
         )
 
 
@@ -108,6 +121,8 @@ def _say_what_differs(training: Training, then: Json) -> None:
             f"Resumed at step {training.progress.step} with {', '.join(changes)}: the run is no "
             "longer bit-identical to one that never stopped."
         )
+    if lost := training.learner.optimizer.unsaved_state:
+        training.warnings.append(f"The run may differ from one that never stopped: {lost}.")
     if lost := training.runtime.device.backend.unsaved_state(training.learner.model):
         training.notes.append(
             f"The run is no longer bit-identical to one that never stopped: {lost}."

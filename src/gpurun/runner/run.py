@@ -1,10 +1,13 @@
 """One run, from its checked experiment to its record."""
 
 from gpurun.assembly.build import build
-from gpurun.contract.errors import Interrupted
+from gpurun.assembly.rehearsal import check_saving
+from gpurun.contract.errors import InputError, Interrupted
+from gpurun.engines.eager import Eager
 from gpurun.experiment.experiment import Experiment
 from gpurun.process import signals
 from gpurun.process.context import RunContext
+from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
 from gpurun.runner.recorder import Recorder
 from gpurun.runner.resuming import reopen
@@ -48,6 +51,10 @@ def dry_run(experiment: Experiment, context: RunContext) -> RunRecord:
     with open_runtime(experiment, context) as runtime:
         training = build(experiment, runtime)
         record = new_record(training)
+        if experiment.trains and not experiment.optimizer.core_name:
+            with explaining(InputError, experiment.label):
+                Eager(training.learner, training.batch_source).step(0)
+                check_saving(training.learner)
     record.experiment = training.experiment.document()
     record.epochs, record.steps = training.epochs, training.total_steps
     record.notes = [*training.notes, *training.warnings, *training.engine.notes]

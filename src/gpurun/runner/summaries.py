@@ -89,8 +89,9 @@ def data_part(training: Training) -> Json:
         "info": asdict(training.info),
         "state": dict(training.loaded.data.state),
         "preprocess": batch_source.preprocessor.spec.stored(),
-        "decoder": asdict(training.evaluator.decoder),
+        "decoder": asdict(training.decoder),
         "row": row,
+        **training.lineage,
     }
 
 

@@ -1,5 +1,6 @@
 """The runs folder: making, finding and listing runs and sweeps."""
 
+import json
 import os
 import re
 import secrets
@@ -113,8 +114,20 @@ def find(root: Path, reference: str) -> Path:
     return root / matches[0]
 
 
+def _reference(record: RunRecord | SweepRecord) -> str:
+    return record.id if str(runs_dir() / record.id) == record.path else record.path
+
+
+def how_to_start_from(record: RunRecord) -> str:
+    """The end of a sentence. A run that has saved no weights can only be begun again."""
+    if not any(Path(record.path).glob("*.safetensors")):
+        return "begin a new run"
+    quoted = json.dumps(_reference(record), ensure_ascii=False)
+    return f"begin a new run from its weights, with start_from = {quoted}"
+
+
 def how_to_resume(record: RunRecord | SweepRecord) -> str:
-    run = record.id if str(runs_dir() / record.id) == record.path else record.path
+    run = _reference(record)
     quoted = subprocess.list2cmdline([run]) if os.name == "nt" else shlex.quote(run)
     ranks = record.ranks if isinstance(record, RunRecord) else 1
     program = f"torchrun --nproc-per-node {ranks} -m gpurun" if ranks > 1 else "gpurun"

@@ -1,7 +1,6 @@
 """A checkpoint is one nested dict. Its tensors are stored by their paths, and the rest as JSON."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ State = dict[str, Any]
 
 LATEST = "checkpoint.safetensors"
 PREVIOUS = "checkpoint.previous.safetensors"
+BUFFERS = "buffers.safetensors"
 
 
 def pack(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], Any]:
@@ -77,7 +77,7 @@ def load(folder: RunFolder, warn: Callable[[str], None]) -> State | None:
     damage = None
     for path in filter(Path.exists, (folder.path / LATEST, folder.path / PREVIOUS)):
         try:
-            state = _read(path)
+            state = read(path)
         except files.NewerFormat:
             raise
         except InputError as error:
@@ -94,15 +94,26 @@ def load(folder: RunFolder, warn: Callable[[str], None]) -> State | None:
     return None
 
 
-def drop_if_damaged(folder: RunFolder) -> None:
-    """Otherwise the next save would keep it, in place of the good one before it."""
-    with suppress(InputError):
-        _read(folder.path / LATEST)
-        return
-    (folder.path / LATEST).unlink(missing_ok=True)
+def weights(folder: RunFolder, warn: Callable[[str], None]) -> dict[str, Tensor]:
+    """What a run has learnt so far, with the buffers that a state_dict leaves out."""
+    record = folder.record()
+    if record.status == "finished":
+        buffers = folder.path / BUFFERS
+        found = tensors.load(folder.weights_file).tensors
+        return found | tensors.load(buffers).tensors if buffers.exists() else found
+    if not (state := load(folder, warn)):
+        raise InputError(f"{record.id} is {record.status}, and has saved no weights")
+    step = state["progress"]["step"]
+    warn(f"{record.id} is {record.status}: using its checkpoint at step {step}.")
+    return weights_in(state)
 
 
-def _read(path: Path) -> State:
+def weights_in(state: State) -> dict[str, Tensor]:
+    best = state.get("early_stop", {}).get("weights")
+    return dict(best or state["model"] | state["modules"]["buffers"])
+
+
+def read(path: Path) -> State:
     found, values, number = tensors.load(path)
     if "progress" not in values:
         raise InputError(f"{path} is damaged: it holds no position in the data")
@@ -122,6 +133,7 @@ def _from_format_1(found: Mapping[str, Tensor], values: State) -> State:
         "model": section("model"),
         "modules": {"buffers": section("buffers"), "in_eval_mode": [], "frozen": []},
         "optimizer": section("optimizer") | optimizer["values"] | {"on_cpu": optimizer["on_cpu"]},
+        "loss": {},
         "scaler": section("scaler"),
         "early_stop": {
             "best": bests.get("early_stop"),

@@ -10,7 +10,7 @@ from gpurun.process.context import RunContext
 
 @functools.cache
 def _first_context() -> RunContext:
-    context = RunContext(registry=discover(), runs_dir=Path(), owns_process=True)
+    context = RunContext(registry=discover(), runs_dir=Path(), owns_process=True, data_caches={})
     context.import_torch()
     return context
 

@@ -44,6 +44,7 @@ class BatchSource:
         self._batches = max(1, whole + (rest >= smallest_batch))
         self.steps_per_epoch = -(-self._batches // train.accumulate)
         self._augments = augmentation.flip or augmentation.crop > 0
+        self._generators, self.has_failed = runtime.generators, False
         self._epoch = -1
         self._order = self._draws = split.rows
         self._window, self._prepared = range(0), tuple[Tensor, ...]()
@@ -63,6 +64,16 @@ class BatchSource:
         return self._start(first + self._train.accumulate) - self._start(first)
 
     def batches(self, step: int) -> list[Batch]:
+        if isinstance(self.split, TensorSplit):
+            return self._batches_of(step)
+        # A row that cannot be read must leave the run as it was after the step before.
+        self.has_failed = True
+        with self._generators.rewound_on_error():
+            batches = self._batches_of(step)
+        self.has_failed = False
+        return batches
+
+    def _batches_of(self, step: int) -> list[Batch]:
         epoch, within = divmod(step, self.steps_per_epoch)
         if epoch != self._epoch:
             self._begin(epoch)

@@ -65,7 +65,12 @@ class Callbacks:
         self.may_change_the_model = not all(each.callback.reads_only for each in named)
         self.warnings: list[str] = []
         self._failures: list[RunError] = []
-        self._untrained = {n: p for n, p in run.model.named_parameters() if not p.requires_grad}
+        self._channels_last = [
+            m.weight
+            for m in run.model.modules()
+            if isinstance(m, torch.nn.Conv2d) and not self.may_change_the_model
+            if m.weight.is_contiguous(memory_format=torch.channels_last)
+        ]
 
     def start(self) -> None:
         self.call("on_start")
@@ -179,7 +184,7 @@ class Callbacks:
             with (
                 self._blaming(each, hook),
                 generators.preserved(),
-                evaluating(model) if each.callback.reads_only else nullcontext(),
+                self._reading() if each.callback.reads_only else nullcontext(),
             ):
                 generators.seed(derive(self._seed, f"callback {place} {hook}", self.run.step))
                 action()
@@ -199,14 +204,19 @@ class Callbacks:
                 f"which a resumed run would not know of. Do that where it is built.{raised}"
             )
             self._failures.insert(0, Rebuilt(message))
-        elif unfrozen := [name for name, p in self._untrained.items() if p.requires_grad]:
-            for name in unfrozen:
-                self._untrained[name].requires_grad_(False)
-            message = (
-                f"the callback {each.name} has unfrozen {unfrozen[0]}, which the optimizer does "
-                "not hold. Leave it trainable in the model, and freeze it in on_start."
-            )
-            self._failures.append(CallbackFailed(message))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """The model in eval mode and in the usual layout, on which a `.view` works."""
+        kept = [parameter.data for parameter in self._channels_last]
+        for parameter in self._channels_last:
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+        try:
+            with evaluating(self.run.model):
+                yield
+        finally:
+            for parameter, data in zip(self._channels_last, kept, strict=True):
+                parameter.data = data
 
     @contextmanager
     def _blaming(self, each: Named, method: str) -> Iterator[None]:

@@ -15,10 +15,11 @@ from gpurun.contract.errors import InputError
 from gpurun.training import metrics, randomness
 from gpurun.training.batch_source import BatchSource
 from gpurun.training.batches import Batch, mapped, split_batch
+from gpurun.training.decoding import Decoder, align
 from gpurun.training.large_batches import largest_batch
 from gpurun.training.learner import Learner
-from gpurun.training.model_state import evaluating
-from gpurun.training.objective import Decoder, Scored, align
+from gpurun.training.model_state import GradientMode, evaluating, untouched
+from gpurun.training.objective import COUNTED, Scored
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import Split, TensorSplit
 
@@ -56,6 +57,7 @@ class Evaluator:
     target_shift: float = 0.0
     is_plain: bool = False
     """Nothing draws at random or has a training mode, which spares small models the switching."""
+    gradient_mode: GradientMode = field(default_factory=GradientMode)
 
     def __call__(self, split: Split) -> Evaluation:
         if self.is_plain:
@@ -65,7 +67,7 @@ class Evaluator:
         generators = self.runtime.generators
         self.runtime.ranks.share_buffers(model)
         # Its own stream, so that how often a run is evaluated never changes its training.
-        with evaluating(model), generators.preserved():
+        with evaluating(model), untouched(self.learner.objective.module), generators.preserved():
             generators.seed(randomness.derive(self.seed, "evaluation"))
             return self._score(split)
 
@@ -101,17 +103,13 @@ class Evaluator:
     def _tally(self, split: Split, rows: int) -> _Tally:
         tally = _Tally()
         for positions, data in self.batch_source.in_order(split, rows, self.runtime.ranks):
-            scored = self.learner.score(data)
+            scored = self.gradient_mode(self.learner.score, data)
             count = self.learner.objective.count(Batch(data, len(positions)))
             # A number stays on the host, as a tensor that any device's can be multiplied by.
             weight = self._for_sums(torch.as_tensor(count)).double()
-            # A batch with nothing to count has a mean of NaN, and must add nothing.
-            if isinstance(count, Tensor):
-                means = {n: torch.where(count > 0, v, 0) for n, v in scored.scalars.items()}
-            else:
-                means = scored.scalars if count else {}
-            totals = {f"={n}": self._for_sums(v).double() * weight for n, v in means.items()}
-            tally.add({"weight": weight, **totals})
+            totals = {n: self._for_sums(v).double() * weight for n, v in scored.scalars.items()}
+            tally.add({"weight": totals.pop(COUNTED, weight)})
+            tally.add({f"={name}": total for name, total in totals.items()})
             if isinstance(scored.output, Tensor):
                 self._add_outputs(tally, scored, data, positions, len(split) <= MAX_LISTED_ROWS)
         return tally
@@ -123,15 +121,19 @@ class Evaluator:
     def _add_outputs(
         self, tally: _Tally, scored: Scored, data: Any, positions: Tensor, listed: bool
     ) -> None:
-        task, output = self.decoder.task, self._for_sums(scored.output)
-        given = split_batch(data)[1] if scored.target is None else scored.target
+        task, given = self.decoder.task, scored.target
+        given = split_batch(data)[1] if given is None else given
         if not isinstance(given, Tensor):
             return
-        output = (output if output.ndim else output[None]).to(self.batch_source.preprocessor.dtype)
-        given = given.to(output.device)
+        own = torch.atleast_1d(self._for_sums(scored.output.detach()))
+        own, given = own.to(self.batch_source.preprocessor.dtype), given.to(own.device)
+        output = self.decoder.arranged(own)
         target = align(task, output, given)
+        shown = given if target is None else target
+        if task == "classification" and target is None and given.shape == own.shape:
+            target = self.decoder.arranged(given).argmax(1)  # One-hot.
         keep = {"position": positions}
-        if target is not None and task in ("classification", "binary"):
+        if target is not None and self.decoder.gives_labels:
             predicted, labels = self.decoder.predictions(output), target.round().long()
             classes = output.shape[1] if task == "classification" else 2
             counted = (labels >= 0) & (labels < classes)
@@ -143,26 +145,26 @@ class Evaluator:
                 sure = sure.amax(1) if task == "classification" else torch.maximum(sure, 1 - sure)
                 found = {"prediction": predicted, "target": labels, "confidence": sure}
                 keep |= {key: value.flatten() for key, value in found.items()}
-        elif target is not None:
+        elif target is not None and task not in ("classification", "binary"):
             columns = output.shape[1] if output.ndim == 2 else 1
             in_units = self.batch_source.preprocessor.in_target_units
-            output, target = in_units(output.double()), in_units(target.double())
+            own = output = in_units(output.double())
+            shown = target = in_units(target.double())
             flat = output.reshape(-1, columns), target.reshape(-1, columns)
             tally.add(metrics.number_sums(*flat, self.target_shift))
             if listed and output.ndim <= 2:
                 keep |= {"prediction": output, "target": target}
         if any(metric.function for metric in self.metrics):
             # A whole split's outputs may not fit on the device.
-            keep |= {
-                "outputs": output.cpu(),
-                "targets": (given if target is None else target).cpu(),
-            }
+            keep |= {"outputs": own.cpu(), "targets": shown.cpu()}
         for key, value in keep.items():
             tally.kept[key].append(value)
 
     def _conclude(self, tally: _Tally) -> Evaluation:
         sums = tally.sums
-        found = {key[1:]: float(v / sums["weight"]) for key, v in sums.items() if key[0] == "="}
+        means = {key[1:]: v / sums["weight"] for key, v in sums.items() if key[0] == "="}
+        # With only ignored labels there is no loss, which is not the same as one of NaN.
+        found = {name: float(mean) for name, mean in means.items()} if sums["weight"] else {}
         rows = {key: _joined(pieces) for key, pieces in tally.kept.items()}
         if (positions := rows.pop("position", None)) is not None:
             order = positions.argsort()
@@ -171,7 +173,9 @@ class Evaluator:
         outputs, targets = rows.pop("outputs", None), rows.pop("targets", None)
         for metric in self.metrics:
             if metric.function and outputs is not None and targets is not None:
-                found[metric.name] = _number(metric.name, metric.function(outputs, targets))
+                # Its own copies, in the usual layout: it may write to them, or take a view.
+                given = (t.clone(memory_format=torch.contiguous_format) for t in (outputs, targets))
+                found[metric.name] = _number(metric.name, metric.function(*given))
             elif not metric.function and metric.name in computed:
                 found[metric.name] = computed[metric.name]
         return Evaluation({k: v if math.isfinite(v) else None for k, v in found.items()}, rows)

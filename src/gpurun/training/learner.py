@@ -1,6 +1,7 @@
 """Everything that training changes: the model, the optimizer and the loss scale."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,7 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.store.checkpoints import pack
-from gpurun.training.model_state import ModuleExtras, Weights
+from gpurun.training.dropout import RowMajorMasks
+from gpurun.training.model_state import (
+    LossState,
+    Weights,
+    load_buffers,
+    loose_buffers,
+    train_except,
+)
 from gpurun.training.objective import Objective, Scored
 from gpurun.training.optimizers import Named, Optimizer
 from gpurun.training.precision import autocast
@@ -55,18 +63,36 @@ class Learner:
     model: nn.Module
     objective: Objective
     parameters: dict[str, Tensor]
-    """The trainable ones; a tied one under its first name."""
+    """Those that are or have been trainable; a tied one under its first name."""
     optimizer: Optimizer
     schedule: Schedule | None
     device: torch.device
     precision: str = "fp32"
     clip_norm: float | None = None
+    orders_masks: bool = False
+    """The layout is channels-last, in which a dropout would draw other masks."""
 
     def __post_init__(self) -> None:
         self.loss_scale = LossScale(self.device) if self.precision == "fp16" else None
+        self._frozen = {n: p for n, p in self.model.named_parameters() if n not in self.parameters}
 
     def score(self, data: Any) -> Scored:
-        return self.objective(self.model, data, autocast(self.device, self.precision))
+        with RowMajorMasks() if self.orders_masks and self.model.training else nullcontext():
+            return self.objective(self.model, data, autocast(self.device, self.precision))
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Has the optimizer train these too, as it would in a loop that gave it every parameter."""
+        if added := {name: self._frozen.pop(name) for name in names if name in self._frozen}:
+            # In the model's order, which sums over the gradients depend on in their last bits.
+            self.parameters.clear()
+            every = self.model.named_parameters()
+            self.parameters |= {name: p for name, p in every if name not in self._frozen}
+            self.optimizer.adopt(added)
+
+    def adopt_unfrozen(self) -> None:
+        if self._frozen and self.parameters:
+            frozen = self._frozen.items()
+            self.adopt([name for name, p in frozen if p.requires_grad or p.grad is not None])
 
     def begin(self, step: int) -> None:
         if self.schedule:
@@ -80,6 +106,7 @@ class Learner:
         (loss * self.loss_scale.scale if self.loss_scale else loss).backward()
 
     def gradients(self) -> dict[str, Tensor]:
+        self.adopt_unfrozen()
         return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
 
     def update(self, gradients: Named) -> None:
@@ -95,7 +122,8 @@ class Learner:
         """Each gives its live tensors and restores in place, so an engine's references hold."""
         return {
             "model": Weights(self.model),
-            "modules": ModuleExtras(self.model, self.parameters),
+            "modules": ModuleExtras(self),
+            **({"loss": LossState(module)} if (module := self.objective.module) else {}),
             "optimizer": self.optimizer,
             **({"scaler": self.loss_scale} if self.loss_scale else {}),
         }
@@ -103,3 +131,29 @@ class Learner:
     def tensors(self) -> dict[str, Tensor]:
         """Every tensor that a step may change, by its path in a checkpoint."""
         return pack({name: each.state_dict() for name, each in self.checkpointed.items()})[0]
+
+
+@dataclass(frozen=True)
+class ModuleExtras:
+    """Non-persistent buffers, and the layers that are frozen, unfrozen or in eval mode."""
+
+    learner: Learner
+
+    def state_dict(self) -> dict[str, Any]:
+        self.learner.adopt_unfrozen()
+        model, trained = self.learner.model, self.learner.parameters
+        return {
+            "buffers": loose_buffers(model),
+            "in_eval_mode": [name for name, m in model.named_modules() if not m.training],
+            "trained": list(trained),
+            "frozen": [name for name, p in trained.items() if not p.requires_grad],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        model, trained = self.learner.model, state.get("trained", self.learner.parameters)
+        load_buffers(model, state["buffers"])
+        modules = dict(model.named_modules())
+        train_except(model, [modules[n] for n in state["in_eval_mode"] if n in modules])
+        self.learner.adopt(list(trained))
+        for name, parameter in self.learner.parameters.items():
+            parameter.requires_grad_(name in trained and name not in state["frozen"])

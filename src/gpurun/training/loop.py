@@ -21,26 +21,35 @@ class Event(NamedTuple):
 
 def fit(training: Training, evaluates: bool = True) -> Iterator[Event]:
     """Trains from wherever the progress stands. To stop early, stop iterating."""
-    learner, progress, callbacks = training.learner, training.progress, training.callbacks
-    per_epoch, total_steps = training.batch_source.steps_per_epoch, training.total_steps
-    log_every = training.experiment.train.log_every_steps
+    progress, callbacks = training.progress, training.callbacks
+    per_epoch = training.batch_source.steps_per_epoch
     score_every = per_epoch * training.epochs_between_scores
     training.start()
-    while progress.step < total_steps and not progress.stopped_by:
-        learner.begin(progress.step)
-        training.losses.add(training.engine.step(progress.step))
-        metrics: Metrics = {}
-        if progress.step % log_every == 0:
-            training.losses.settle()
-            metrics = means("recent", progress.recent) | {"lr": learner.optimizer.lr}
-            progress.recent = {}
-        if callbacks.follow_steps:
-            callbacks.call("on_step")
-        if progress.step % score_every == 0 or progress.step == total_steps or progress.stopped_by:
-            training.losses.settle()
-            metrics |= evaluate(training) if evaluates else {}
+    while not training.is_done:
+        # Unless a resumed run owes the scoring that it failed in.
+        if (metrics := progress.unscored) is None:
+            metrics = _step(training)
+            if progress.step % score_every == 0 or training.took_last_step:
+                training.losses.settle()
+                progress.unscored = metrics | callbacks.run.logged_scalars if evaluates else None
+        if progress.unscored is not None:
+            metrics = metrics | evaluate(training)
         yield Event(progress.step, (progress.step - 1) // per_epoch + 1, metrics)
         callbacks.raise_failure()
+
+
+def _step(training: Training) -> Metrics:
+    learner, progress = training.learner, training.progress
+    learner.begin(progress.step)
+    training.losses.add(training.engine.step(progress.step))
+    metrics: Metrics = {}
+    if progress.step % training.experiment.train.log_every_steps == 0:
+        training.losses.settle()
+        metrics = means("recent", progress.recent) | {"lr": learner.optimizer.last_lr}
+        progress.recent = {}
+    if training.callbacks.follow_steps:
+        training.callbacks.call("on_step")
+    return metrics
 
 
 def evaluate(training: Training) -> Metrics:
@@ -51,8 +60,9 @@ def evaluate(training: Training) -> Metrics:
     progress.metrics = progress.metrics | trained
     with _timed(training):
         with callbacks.scoring():
-            metrics = trained | score(training, with_test=epoch % every == 0 or training.is_done)
-            progress.metrics = metrics
+            with_test = epoch % every == 0 or training.took_last_step
+            metrics = trained | score(training, with_test)
+            progress.metrics, progress.unscored = metrics, None
             callbacks.call_core("on_evaluation")
         logged = _call_and_keep_logged(training, "on_evaluation")
     if training.early_stop and training.early_stop.monitor.stale_epochs == 0:
@@ -90,7 +100,7 @@ def final_weights(training: Training) -> Iterator[None]:
     training.callbacks.raise_failure()
     if saved:
         # on_finish sees the run's result, whatever `scoring` has swapped back.
-        model.load_state_dict(saved)
+        load_weights(model, saved, "its final weights")
     _call_and_keep_logged(training, "on_finish")
 
 

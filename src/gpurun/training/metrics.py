@@ -10,7 +10,7 @@ from torch import Tensor
 from gpurun.contract.component import Options
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
-from gpurun.training.objective import Decoder
+from gpurun.training.decoding import Decoder
 
 Sums = dict[str, Tensor]
 
@@ -30,6 +30,7 @@ class Metric:
     direction: str | None
     function: Callable[[Tensor, Tensor], object] | None
     """Called once with the whole split. None for the core's, which add up batch by batch."""
+    is_asked_for: bool = False
 
 
 def build(name: str, options: Options, data: DataInfo) -> Callable[[Tensor, Tensor], float]:

@@ -1,23 +1,29 @@
-"""Turns a model and a batch into a loss, and the model's output into a prediction."""
+"""Turns a model and a batch into a loss."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gpurun.contract.data import Task
 from gpurun.contract.errors import InputError
 from gpurun.training.batches import Batch, forward, split_batch
+from gpurun.training.decoding import align, classes_second, logits_of
 from gpurun.training.losses import Loss
 from gpurun.training.precision import Autocast, around_a_loss, can_widen, widened
+
+COUNTED = "#counted"
+"""Among the scalars where labels may be ignored: 0 for a batch that has no others, else 1."""
 
 
 class Scored(NamedTuple):
     scalars: dict[str, Tensor]
     """The loss, and whatever else an objective logs."""
     output: Any
+    """In the model's own layout."""
     target: Any
 
 
@@ -29,18 +35,43 @@ class Objective:
     """The user's or the model's own `objective(model, batch)`, in place of a loss."""
     ignored: int | None = None
     """The label that the loss skips, and so the metrics too."""
+    class_axis: int | None = None
+    """Set for a loss that takes bare logits with their classes second: where the model has them."""
 
     @property
     def built_in(self) -> Loss | None:
         return self.loss if isinstance(self.loss, Loss) else None
 
+    @property
+    def module(self) -> nn.Module | None:
+        """A loss that may have a mode and buffers."""
+        own = self.function or self.loss
+        return own if isinstance(own, nn.Module) else None
+
     def __call__(self, model: nn.Module, data: Any, mixed: Autocast | None = None) -> Scored:
+        scored = self._score(model, data, mixed)
+        if self.task != "classification" or self.ignored is None:
+            return scored
+        labels = split_batch(data)[1] if scored.target is None else scored.target
+        if not isinstance(labels, Tensor) or not labels.numel():
+            return scored
+        # torch's mean over no labels is NaN, with a gradient of zero.
+        loss = scored.scalars["loss"]
+        # The user's code may pad its sequences with a label that gpurun is not told of.
+        padding = labels.flatten()[0] if labels.ndim > 1 and not self.built_in else self.ignored
+        is_empty = loss.isnan() & (labels == padding).all()
+        scalars = {name: torch.where(is_empty, 0, v) for name, v in scored.scalars.items()}
+        return scored._replace(scalars=scalars | {COUNTED: (~is_empty).to(loss.dtype)})
+
+    def _score(self, model: nn.Module, data: Any, mixed: Autocast | None) -> Scored:
         if self.function:
             with around_a_loss(mixed) if mixed else nullcontext():
                 return _unpack(self.function(model, data))
         inputs, target = split_batch(data)
         with mixed() if mixed else nullcontext():
             output = forward(model, inputs)
+        if self.class_axis or self.built_in:
+            output = logits_of(output)
         if mixed and not can_widen(output):
             with around_a_loss(mixed):
                 return self._compare(output, target)
@@ -50,37 +81,25 @@ class Objective:
 
     def _compare(self, output: Any, target: Any) -> Scored:
         assert self.loss is not None
+        given = output
         if isinstance(output, Tensor) and isinstance(target, Tensor):
-            fitted = align(self.task, output, target)
+            given = classes_second(output, self.class_axis) if self.class_axis else output
+            fitted = align(self.task, given, target)
             if fitted is None and self.built_in:
                 raise InputError(_misfit(self.task, output, target))
             target = target if fitted is None else fitted
         elif self.built_in:
             raise InputError(
                 f"the model returns a {type(output).__name__}, and {self.built_in.name} needs one "
-                "tensor. Name a train.objective that turns it into a loss."
+                "tensor, or something with `logits`. Name a train.objective that turns it into a "
+                "loss."
             )
-        return Scored({"loss": _scalar("the loss", self.loss(output, target))}, output, target)
+        loss = _scalar("the loss", self.loss(given, target))
+        return Scored({"loss": loss}, logits_of(output), target)
 
     def count(self, batch: Batch) -> Tensor | int:
         loss = self.built_in
         return loss.count(split_batch(batch.data)[1]) if loss and batch.rows else batch.rows
-
-
-def align(task: Task, output: Tensor, target: Tensor) -> Tensor | None:
-    """The target in the form that the output calls for; None where torch would broadcast."""
-    if task == "classification":
-        if target.ndim == output.ndim > 1 and target.shape[1] == 1:
-            target = target.squeeze(1)
-        fits = output.ndim > 1 and target.shape == (output.shape[0], *output.shape[2:])
-        return target.long() if fits else None
-    if target.shape != output.shape:
-        if target.numel() != output.numel() or (output.ndim and len(output) != len(target)):
-            return None
-        if output.ndim > 2 and output.squeeze().shape != target.squeeze().shape:
-            return None
-        target = target.reshape(output.shape)
-    return target.to(output.dtype)
 
 
 def _misfit(task: Task, output: Tensor, target: Tensor) -> str:
@@ -89,7 +108,8 @@ def _misfit(task: Task, output: Tensor, target: Tensor) -> str:
     )
     if task == "classification":
         wanted = ", ".join(map(str, (len(target), "classes", *target.shape[1:])))
-        return f"{shapes}. For these labels it should be ({wanted})."
+        last = ", or have the classes last" if target.ndim > 1 else ""
+        return f"{shapes}. For these labels it should be ({wanted}){last}."
     return f"{shapes}. They must match, or the loss would broadcast one against the other."
 
 
@@ -103,7 +123,7 @@ def _unpack(returned: Any) -> Scored:
         name: _scalar(f"train.objective's {name!r}", _tensor(value, loss))
         for name, value in named.items()
     }
-    return Scored({"loss": loss, **others}, output, target)
+    return Scored({"loss": loss, **others}, logits_of(output), target)
 
 
 def _tensor(value: Any, like: Tensor) -> Any:
@@ -115,25 +135,3 @@ def _scalar(what: str, value: Any) -> Tensor:
         got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise InputError(f"{what} must be a tensor with one number, such as a mean, not {got}")
     return value.reshape(()) if value.ndim else value
-
-
-@dataclass(frozen=True, kw_only=True)
-class Decoder:
-    """How an output becomes a prediction."""
-
-    task: Task
-    gives_probabilities: bool
-    """Otherwise logits, or log-probabilities, which decode alike."""
-
-    def predictions(self, output: Tensor) -> Tensor:
-        if self.task == "classification":
-            return output.argmax(1)
-        if self.task == "binary":
-            return (output >= 0.5 if self.gives_probabilities else output > 0).long()
-        return output
-
-    def probabilities(self, output: Tensor) -> Tensor:
-        """Of each class; for a binary task, of 1."""
-        if self.gives_probabilities:
-            return output.clamp(0, 1)
-        return output.softmax(1) if self.task == "classification" else output.sigmoid()

@@ -4,10 +4,8 @@ The core's call torch's functional forms: making a torch.optim object imports to
 which costs more than a small run's training.
 """
 
-import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NoReturn
 
@@ -16,7 +14,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from gpurun.contract.errors import InputError, RunError
+from gpurun.contract.errors import InputError
 from gpurun.experiment import core_parts
 from gpurun.training.schedules import Schedule
 
@@ -45,6 +43,16 @@ class Optimizer(ABC):
     def lr(self) -> float:
         return float(self.public.param_groups[0].get("lr") or 0)
 
+    @property
+    def last_lr(self) -> float:
+        """The rate of the step that was just taken."""
+        return self.lr
+
+    @property
+    def unsaved_state(self) -> str | None:
+        """Words for anything that a resume would lose."""
+        return None
+
     def follow(self, schedule: Schedule, step: int) -> None:
         """Take on the rate and momentum of this step."""
         for group, base in zip(self.groups, self._bases, strict=True):
@@ -57,6 +65,10 @@ class Optimizer(ABC):
     @abstractmethod
     def step(self, gradients: Named, skip: Tensor | None = None) -> None:
         """`skip` is 1 when the gradients overflowed, and 0 otherwise."""
+
+    @abstractmethod
+    def adopt(self, added: Named) -> None:
+        """Takes on parameters that have been unfrozen. `parameters` has them already."""
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]: ...
@@ -97,6 +109,14 @@ class Functional(Optimizer):
         self.fused = fused and all(p.is_floating_point() for p in parameters.values())
         self.lr_on_device: Tensor | None = None
         """Read in place of `lr` when set: a graph would freeze a float."""
+        self.has_ties = False
+        """Some parameters overlap in memory, so they must be updated one after the other."""
+        self._blanks: dict[str, Callable[[Tensor], Tensor]] = {}
+
+    def adopt(self, added: Named) -> None:
+        self.group["params"] = tuple(self.parameters.values())
+        for slot, blank in self._blanks.items():
+            self.slots[slot] |= {name: blank(parameter) for name, parameter in added.items()}
 
     def state_dict(self) -> dict[str, Any]:
         changed = {f"{k}/#0": self.group[k] for k, given in self.options if self.group[k] != given}
@@ -108,21 +128,25 @@ class Functional(Optimizer):
         self._add_slots()
         own = self._tensors()
         saved = {key for key in state if key != "on_cpu" and not key.endswith("/#0")}
-        if odd := sorted(own.keys() ^ saved):
+        # `bench` goes back to a state from before a parameter was unfrozen.
+        known = {key.partition("/")[2] for key in saved}
+        later = {key for key in own if known and key.partition("/")[2] not in known}
+        if odd := sorted((own.keys() - later) ^ saved):
             raise InputError(
                 f"the optimizer no longer fits the checkpoint: they differ in {odd[0]}"
             )
         for key, tensor in own.items():
-            tensor.copy_(state[key])
+            tensor.zero_() if key in later else tensor.copy_(state[key])
 
     @abstractmethod
     def _add_slots(self) -> None:
         """Adds those that the group's settings need. A callback may change the settings."""
 
-    def _add_zeros(self, slot: str) -> None:
+    def _add_zeros(self, slot: str, blank: Callable[[Tensor], Tensor] = torch.zeros_like) -> None:
+        """zeros_like keeps the parameter's layout, which fused kernels silently rely on."""
         if slot not in self.slots:
-            # zeros_like keeps the parameter's layout, which fused kernels silently rely on.
-            self.slots[slot] = {name: torch.zeros_like(p) for name, p in self.parameters.items()}
+            self._blanks[slot] = blank
+            self.slots[slot] = {name: blank(p) for name, p in self.parameters.items()}
 
     def _tensors(self) -> dict[str, Tensor]:
         slots = self.slots.items()
@@ -145,7 +169,7 @@ class Sgd(Functional):
         if options.momentum or cycles_momentum:
             self._add_zeros("momentum_buffer")
             if options.dampening:
-                self.slots["begun"] = {name: torch.tensor(False) for name in parameters}
+                self._add_zeros("begun", lambda parameter: torch.tensor(False))
 
     def _add_slots(self) -> None:
         if self.group["momentum"]:
@@ -174,6 +198,7 @@ class Sgd(Functional):
             [self.parameters[name] for name in gradients],
             list(gradients.values()),
             buffers or [None] * len(gradients),
+            foreach=False if self.has_ties else None,
             fused=self.fused,
             found_inf=skip if self.fused else None,
             weight_decay=self.group["weight_decay"],
@@ -191,10 +216,12 @@ class Adam(Functional):
         self._add_zeros("exp_avg")
         self._add_zeros("exp_avg_sq")
         self._add_slots()
-        self.slots["step"] = {
-            name: torch.zeros((), dtype=torch.float32, device=p.device if self.fused else "cpu")
-            for name, p in parameters.items()
-        }
+        self._add_zeros("step", self._counter)
+
+    def _counter(self, parameter: Tensor) -> Tensor:
+        return torch.zeros(
+            (), dtype=torch.float32, device=parameter.device if self.fused else "cpu"
+        )
 
     def _add_slots(self) -> None:
         if self.group["amsgrad"]:
@@ -213,6 +240,7 @@ class Adam(Functional):
             self._slot("exp_avg_sq", gradients),
             self._slot("max_exp_avg_sq", gradients) if group["amsgrad"] else [],
             self._slot("step", gradients),
+            foreach=False if self.has_ties else None,
             fused=self.fused,
             found_inf=skip if self.fused else None,
             has_complex=not self.fused and any(g.is_complex() for g in gradients.values()),
@@ -233,55 +261,3 @@ def functional(
     if isinstance(options, core_parts.Sgd):
         return Sgd(parameters, options, fused, bool(schedule and schedule.momentum))
     return Adam(parameters, options, fused)
-
-
-class Adapted(Optimizer):
-    """A torch.optim.Optimizer of the user's or a plugin's. It reads the gradients itself."""
-
-    def step(self, gradients: Named, skip: Tensor | None = None) -> None:
-        if skip is None or not skip:
-            self.public.step()
-
-    def _holders(self) -> dict[str, dict[str, Any]]:
-        groups = {f"#{i}": group for i, group in enumerate(self.groups)}
-        return {name: self.public.state[p] for name, p in self.parameters.items()} | groups
-
-    def state_dict(self) -> dict[str, Any]:
-        state = {}
-        for name, holder in self._holders().items():
-            for slot, value in holder.items():
-                if isinstance(value, Tensor) or _is_json(value):
-                    state[f"{slot}/{name}"] = value
-                elif not name.startswith("#"):
-                    raise RunError(
-                        f"cannot save the optimizer's {slot!r}, a {type(value).__name__}"
-                    )
-        counters = [k for k, v in state.items() if isinstance(v, Tensor) and not v.ndim]
-        return state | {"on_cpu": [key for key in counters if state[key].is_cpu]}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        holders = self._holders()
-        device = next(iter(self.parameters.values())).device
-        for key in [key for key in state if key != "on_cpu"]:
-            value, (slot, _, name) = state[key], key.partition("/")
-            if name not in holders:
-                raise InputError(f"the optimizer no longer fits the checkpoint: it has no {name}")
-            if isinstance(value, Tensor) and key not in state["on_cpu"]:
-                like = self.parameters.get(name)
-                if like is not None and like.shape == value.shape:
-                    value = torch.empty_like(like, dtype=value.dtype).copy_(value)
-                else:
-                    value = value.to(device, copy=True)
-            elif isinstance(holders[name].get(slot), tuple):
-                value = tuple(value)
-            else:
-                value = deepcopy(value)  # A step changes it in place, and `state` may load again.
-            holders[name][slot] = value
-
-
-def _is_json(value: Any) -> bool:
-    try:
-        json.dumps(value)
-    except (TypeError, ValueError):
-        return False
-    return True

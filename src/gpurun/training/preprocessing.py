@@ -26,10 +26,6 @@ class PreprocessSpec:
     wide: bool = False
     """Scale in float64, for raw columns that need the digits."""
 
-    @property
-    def sizes(self) -> list[int]:
-        return [len(getattr(self, name) or ()) for name in STATISTICS]
-
     def stored(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
 

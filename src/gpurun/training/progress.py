@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpurun.contract.errors import RunError
 from gpurun.training.batch_source import BatchSource
+from gpurun.training.objective import COUNTED
 
 _MAX_UNREAD_STEPS = 1000
 
@@ -27,16 +28,22 @@ class Progress:
     metrics: dict[str, float | None] = field(default_factory=dict)
     """At the latest evaluation."""
     stopped_by: str | None = None
+    unscored: dict[str, float | None] | None = None
+    """While a scoring is under way: what its step has logged so far."""
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(copy.deepcopy(state))
+        vars(self).update({"unscored": None, **copy.deepcopy(state)})
 
 
-def diverged(what: str) -> RunError:
-    return RunError(
+class Diverged(RunError):
+    """The state is worth less than the last checkpoint's."""
+
+
+def diverged(what: str) -> Diverged:
+    return Diverged(
         f"{what}. Lower optimizer.lr, set train.clip_norm, or look for huge values in the data."
     )
 
@@ -68,15 +75,16 @@ class LossBuffer:
             if step % per_epoch == 0:
                 progress.epoch = {}
             rows = usual if (step + 1) % per_epoch else last
-            for name in scalars:
-                value = next(values)
+            read = {name: next(values) for name in scalars}
+            counted = rows * read.pop(COUNTED, 1)
+            for name, value in read.items():
                 if name == "loss" and not math.isfinite(value):
                     raise diverged(f"the loss became {value} at step {step + 1}")
                 for sums in (progress.recent, progress.epoch):
                     total, count = sums.get(name) or (0.0, 0)
-                    sums[name] = [total + value * rows, count + rows]
+                    sums[name] = [total + value * rows, count + counted]
 
 
 def means(prefix: str, sums: Mapping[str, list[float]]) -> dict[str, float | None]:
-    found = {f"{prefix}_{name}": total / count for name, (total, count) in sums.items()}
+    found = {f"{prefix}_{name}": total / n if n else math.nan for name, (total, n) in sums.items()}
     return {name: value if math.isfinite(value) else None for name, value in found.items()}

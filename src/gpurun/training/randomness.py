@@ -53,6 +53,15 @@ class Generators:
         finally:
             self._set_raw_state(*saved)
 
+    @contextmanager
+    def rewound_on_error(self) -> Iterator[None]:
+        saved = self._raw_state()
+        try:
+            yield
+        except Exception:
+            self._set_raw_state(*saved)
+            raise
+
     def state(self) -> dict[str, Tensor]:
         host, device, (_, words, gauss), (_, keys, position, has_gauss, cached) = self._raw_state()
         # float64 holds 32-bit words exactly.

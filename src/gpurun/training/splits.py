@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from gpurun.contract.data import Data
 from gpurun.devices.active import ActiveDevice
-from gpurun.training.batches import split_batch
+from gpurun.training.batches import join_batch, split_batch
 
 CPU = torch.device("cpu")
 
@@ -34,6 +36,10 @@ class Split:
 
     def take(self, index: Tensor) -> Any:
         """The batch of these entries of `rows`. It is a copy, which a model may write to."""
+        raise NotImplementedError
+
+    def relabelled(self, labels: Tensor) -> Self:
+        """With `labels[n]` for each label n."""
         raise NotImplementedError
 
     def chunks(self, size: int) -> Iterator[Any]:
@@ -59,6 +65,10 @@ class TensorSplit(Split):
     def take(self, index: Tensor) -> Any:
         return tuple([tensor.index_select(0, index) for tensor in self.tensors])
 
+    def relabelled(self, labels: Tensor) -> Self:
+        tensors = (*self.tensors[:-1], _relabel(self.tensors[-1], labels))
+        return replace(self, tensors=tensors, moved={})
+
     def to(self, device: ActiveDevice) -> Self:
         if device.torch_device not in self.moved:
             self.moved[device.torch_device] = tuple(map(device.send, self.tensors))
@@ -77,12 +87,19 @@ class DatasetSplit(Split):
     collate: Callable[[list[Any]], Any] | None = None
     check: Callable[[Any], None] | None = None
     """Looks at each batch while it is still on the CPU."""
+    labels: Tensor | None = None
+
+    def relabelled(self, labels: Tensor) -> Self:
+        return replace(self, labels=labels)
 
     def take(self, index: Tensor) -> Any:
         indices = index.tolist()
         many = getattr(self.dataset, "__getitems__", None)
         rows = many(indices) if many else [self.dataset[i] for i in indices]
         batch = (self.collate or default_collate)(rows)
+        if self.labels is not None:
+            inputs, target = split_batch(batch)
+            batch = join_batch(batch, inputs, _relabel(target, self.labels))
         if self.check:
             self.check(batch)
         return batch
@@ -95,6 +112,7 @@ class DatasetSplit(Split):
             sample = self.rows[:: max(1, len(self) // 16)]
             try:
                 targets, seen = torch.as_tensor(listed), split_batch(self.take(sample))[1]
+                targets = targets if self.labels is None else _relabel(targets, self.labels)
                 if targets.shape[1:] == seen.shape[1:] and bool((targets[sample] == seen).all()):
                     return targets[self.rows].to(seen.dtype)
             except (TypeError, ValueError):
@@ -102,10 +120,52 @@ class DatasetSplit(Split):
         return super().targets
 
 
-@dataclass(frozen=True)
+def _relabel(target: Tensor, labels: Tensor) -> Tensor:
+    """What is no class's number, such as padding, stays."""
+    index = target.long().clamp(0, len(labels) - 1)
+    return torch.where(index == target, labels[index].to(target.dtype), target)
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoadedData:
     """What a data set built, with its rows checked and fingerprinted."""
 
     data: Data
     splits: Mapping[str, Split]
     fingerprint: str
+    steady_fingerprint: str | None
+    """For a Dataset that reads differently each time: of the parts that stay the same."""
+    depends_on_seed: bool
+    follows_state: bool
+    """It has looked at the `Context.state` of an earlier run."""
+
+    def is_like(self, stored: Mapping[str, Any]) -> bool:
+        """Whether it is a run's Dataset, as far as its random reading shows."""
+        steady = self.steady_fingerprint
+        return steady is not None and steady == stored.get("steady_fingerprint")
+
+    @cached_property
+    def row_digests(self) -> dict[str, NDArray[np.uint64]] | None:
+        """Of each row's inputs. None for a Dataset, which would have to be read whole."""
+        held = {n: s.tensors for n, s in self.splits.items() if isinstance(s, TensorSplit)}
+        if len(held) < len(self.splits):
+            return None
+        return {name: _digests(tensors[:-1] or tensors) for name, tensors in held.items()}
+
+
+def _digests(tensors: tuple[Tensor, ...]) -> NDArray[np.uint64]:
+    """A random sum of each row's words: hashlib, called row by row, takes ten times as long."""
+    draws, total = np.random.PCG64(0), np.zeros(len(tensors[0]), np.uint64)
+    for tensor in tensors:
+        words = -(-tensor[0].nbytes // 8)
+        keys, step = draws.random_raw(words) | np.uint64(1), max(1, 2**16 // max(1, words))
+        padded = torch.zeros(min(step, len(tensor)), words * 8, dtype=torch.uint8)
+        for start in range(0, len(tensor) if words else 0, step):
+            rows = tensor[start : start + step].clone(memory_format=torch.contiguous_format)
+            padded[: len(rows), : tensor[0].nbytes] = (
+                rows.view(-1).view(torch.uint8).view(len(rows), -1)
+            )
+            values = padded[: len(rows)].numpy().view(np.uint64)
+            # Or a float such as 1.0, whose low bits are zero, would reach only the sum's top bits.
+            total[start : start + step] += (values ^ (values >> np.uint64(32))) @ keys
+    return total

@@ -12,6 +12,7 @@ from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.usercode import CodeSnapshot
 from gpurun.training.batch_source import BatchSource
 from gpurun.training.callbacks import Callbacks
+from gpurun.training.decoding import Decoder
 from gpurun.training.evaluation import Evaluation, Evaluator
 from gpurun.training.learner import Learner, Stateful
 from gpurun.training.monitors import EarlyStop, ReduceOnPlateau
@@ -47,6 +48,10 @@ class Training:
     learner: Learner
     engine: Engine
     evaluator: Evaluator
+    decoder: Decoder
+    """Of the model's own output."""
+    lineage: Mapping[str, Any]
+    """What a later run or a resume needs to know of this one's rows and code."""
     callbacks: Callbacks
     early_stop: EarlyStop | None
     plateau: ReduceOnPlateau | None
@@ -76,8 +81,12 @@ class Training:
         return self.epochs * self.batch_source.steps_per_epoch
 
     @property
-    def is_done(self) -> bool:
+    def took_last_step(self) -> bool:
         return self.progress.step >= self.total_steps or self.progress.stopped_by is not None
+
+    @property
+    def is_done(self) -> bool:
+        return self.took_last_step and self.progress.unscored is None
 
     @property
     def checkpointed(self) -> dict[str, Stateful]:
@@ -99,7 +108,7 @@ class Training:
         restored, self._restored, self._has_started = self._restored, None, True
         self.callbacks.start()
         # What on_start does to the model, it has done before the checkpoint too.
-        if restored and self.callbacks.may_change_the_model:
+        if restored:
             for name, each in self.learner.checkpointed.items():
                 each.load_state_dict(restored[name])
 
@@ -115,4 +124,6 @@ class Training:
         self.losses.settle()
         for name, each in self.checkpointed.items():
             each.load_state_dict(state[name])
-        self._restored, self._has_started = state, False
+        # Kept no longer than needed, as it is as large as the model and the optimizer together.
+        self._restored = state if self.callbacks.may_change_the_model else None
+        self._has_started = False

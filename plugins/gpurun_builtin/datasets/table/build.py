@@ -1,8 +1,10 @@
 """A table as a data set: which columns are inputs, and which rows are for testing."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,30 +28,81 @@ _IDENTIFIER = re.compile(
 )
 
 
-def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
+@dataclass(frozen=True)
+class _Parsed:
+    """All that does not depend on the seed."""
+
+    grid: Grid
+    target_index: int
+    candidates: list[int]
+    as_text: set[int]
+    columns: dict[int, Column]
+    decimal: str | None
+    unnamed: list[str]
+    notes: list[str]
+    earlier: dict[int, features.State] | None
+    """An earlier run's features, by their columns here."""
+    recoded: str | None
+
+
+def _parse(options: CsvOptions, state: features.State | None) -> _Parsed:
     notes: list[str] = []
     grid = _read(options.path, options, notes)
     target_index = grid.find(options.target, "dataset.target")
     as_text = {grid.find(name, "dataset.categories") for name in options.categories}
-    dropped: dict[str, list[str]] = defaultdict(list)
-    candidates = _candidates(grid, target_index, options, dropped)
+    candidates, unnamed = _candidates(grid, target_index, options)
     notation = Notation(decimal=options.decimal, missing=options.missing)
-    columns, decimal = read_columns(grid, [*candidates, target_index], as_text, notation)
+    earlier, recoded = None, None
+    if state:
+        earlier, recoded = _find_again(state["features"], grid, candidates, as_text)
+    if state and earlier:
+        as_text |= {index for index, f in earlier.items() if f["categories"] is not None}
+        notation = features.notation_like(grid, state, options.decimal, options.missing)
+    wanted = [*(earlier or candidates), target_index]
+    columns, decimal = read_columns(grid, wanted, as_text, notation)
     if decimal == ",":
         notes.append("Numbers have a decimal comma (dataset.decimal).")
+    return _Parsed(
+        grid, target_index, candidates, as_text, columns, decimal, unnamed, notes, earlier, recoded
+    )
 
-    goal = target.infer(columns[target_index], target_index in as_text, options, notes)
-    rows, targets = goal.encode(columns[target_index], notes)
-    if goal.classes and (lone := np.flatnonzero(np.bincount(targets) == 1)).size:
-        notes.append(f"Classes of one row: {wording.some([goal.classes[i] for i in lone], 5)}.")
-    parts = hold_out(targets, 0 if options.test_path else options.test_fraction, context, notes)
 
-    train_rows = rows[parts["train"]]
-    used, described = [], []
-    for index in candidates:
-        column = columns[index]
-        categorical = index in as_text or not (column.is_numeric or column.has_unit)
-        why = _why_useless(column, rows, categorical, index in as_text, options)
+def _find_again(
+    described: Sequence[features.State], grid: Grid, candidates: list[int], as_text: set[int]
+) -> tuple[dict[int, features.State] | None, str | None]:
+    """An earlier run's features by name; or else why this table cannot give them."""
+    found, missing = {}, []
+    for feature in described:
+        try:
+            index = grid.find(feature["name"], "")
+        except gpurun.InputError:
+            index = -1
+        if index not in candidates:
+            missing.append(feature["name"])
+        elif index in as_text and feature["categories"] is None:
+            return None, f"{feature['name']!r} held numbers, and is now in dataset.categories."
+        found[index] = feature
+    if missing:
+        return None, f"the input columns of {grid.origin} lack {wording.some(missing)}."
+    return found, None
+
+
+def _fit_features(
+    parsed: _Parsed, rows: Array, train_rows: Array, options: CsvOptions, notes: list[str]
+) -> tuple[list[Column], list[features.State], dict[str, list[str]]]:
+    """The columns to use, what the state says of each, and the others' names by the reason."""
+    used, described = [], list[features.State]()
+    dropped: dict[str, list[str]] = defaultdict(list)
+    if parsed.unnamed:
+        dropped["unnamed"] = parsed.unnamed
+    if parsed.earlier:
+        if others := [parsed.grid.names[i] for i in parsed.candidates if i not in parsed.earlier]:
+            dropped["unknown to the run's weights"] = others
+        return [parsed.columns[i] for i in parsed.earlier], [*parsed.earlier.values()], dropped
+    for index in parsed.candidates:
+        column, is_forced = parsed.columns[index], index in parsed.as_text
+        categorical = is_forced or not (column.is_numeric or column.has_unit)
+        why = _why_useless(column, rows, categorical, is_forced, options)
         labels = None
         if categorical and not why:
             labels = features.fit_labels(column, train_rows, options.case_sensitive, notes)
@@ -60,6 +113,22 @@ def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
             used.append(column)
             span = None if categorical else features.fit_range(column.values[train_rows])
             described.append({"name": column.name, "categories": labels, "range": span})
+    return used, described, dropped
+
+
+def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
+    if (key := json.dumps(context.state)) not in context.cache:
+        context.cache.clear()
+        context.cache[key] = _parse(options, context.state)
+    parsed: _Parsed = context.cache[key]
+    grid, notes, column = parsed.grid, list(parsed.notes), parsed.columns[parsed.target_index]
+    goal = target.infer(column, parsed.target_index in parsed.as_text, options, context, notes)
+    rows, targets = goal.encode(column, notes)
+    if goal.classes and (lone := np.flatnonzero(np.bincount(targets) == 1)).size:
+        notes.append(f"Classes of one row: {wording.some([goal.classes[i] for i in lone], 5)}.")
+    parts = hold_out(targets, 0 if options.test_path else options.test_fraction, context, notes)
+
+    used, described, dropped = _fit_features(parsed, rows, rows[parts["train"]], options, notes)
     dropped_notes = [f"Dropped as {why}: {wording.some(names)}." for why, names in dropped.items()]
     if not used:
         raise gpurun.InputError(
@@ -68,22 +137,29 @@ def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
     numeric = [c for c, f in zip(used, described, strict=True) if f["categories"] is None]
     notes += _summary(numeric, rows, described) + dropped_notes
 
+    is_wide = any(features.needs_float64(c.values) for c in numeric)
+    earlier = (context.state if parsed.earlier else None) or {}
     state = {
         "features": described,
-        "dtype": "float64" if any(features.needs_float64(c.values) for c in numeric) else "float32",
+        "dtype": earlier.get("dtype") or ("float64" if is_wide else "float32"),
         "columns": None if options.header else len(grid.names),
         "delimiter": grid.delimiter,
-        "decimal": decimal,
+        "decimal": parsed.decimal,
         "encoding": options.encoding,
-        "missing": options.missing,
-        "case_sensitive": options.case_sensitive,
+        "missing": earlier.get("missing") if options.missing is None else options.missing,
+        "case_sensitive": earlier.get("case_sensitive", options.case_sensitive),
     }
     splits = {
         split: (features.encode(used, rows[part], state, notes), targets[part])
         for split, part in parts.items()
     }
     if options.test_path:
-        splits["test"] = _test_file(options.test_path, goal, state, options, notes)
+        if "test" not in context.cache:
+            said: list[str] = []
+            context.cache["test"] = _read(options.test_path, options, said), said
+        test_grid, said = context.cache["test"]
+        notes += said
+        splits["test"] = _test_rows(test_grid, goal, state, options, notes)
     pairs = {s: (torch.from_numpy(x), torch.from_numpy(y)) for s, (x, y) in splits.items()}
     return gpurun.Data(
         train=pairs["train"],
@@ -93,6 +169,7 @@ def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
         tabular=True,
         state=state,
         notes=notes,
+        recoded=parsed.recoded,
     )
 
 
@@ -107,9 +184,8 @@ def _read(path: Path, options: CsvOptions, notes: list[str]) -> Grid:
     )
 
 
-def _candidates(
-    grid: Grid, target_index: int, options: CsvOptions, dropped: dict[str, list[str]]
-) -> list[int]:
+def _candidates(grid: Grid, target_index: int, options: CsvOptions) -> tuple[list[int], list[str]]:
+    """The columns that may be inputs, and those that have no name."""
     ignored = {target_index}
     for name in options.ignore:
         same = [index for index, other in enumerate(grid.names) if other == name]
@@ -118,16 +194,16 @@ def _candidates(
         chosen = [grid.find(name, "dataset.features") for name in options.features]
         if target_index in chosen:
             raise gpurun.InputError(f"dataset.features includes the target, {options.target!r}.")
-        return [index for index in dict.fromkeys(chosen) if index not in ignored]
-    chosen = []
+        return [index for index in dict.fromkeys(chosen) if index not in ignored], []
+    chosen, unnamed = [], []
     for index, name in enumerate(grid.names):
         if index in ignored:
             continue
         if _UNNAMED.fullmatch(name):
-            dropped["unnamed"].append(f"column {index + 1}")
+            unnamed.append(f"column {index + 1}")
         else:
             chosen.append(grid.find(name, "dataset.features"))
-    return chosen
+    return chosen, unnamed
 
 
 def _why_useless(
@@ -167,12 +243,12 @@ def _summary(
     return [f"{title}: {wording.some(items)}." for title, items in lists.items() if items]
 
 
-def _test_file(
-    path: Path, goal: target.Target, state: dict[str, Any], options: CsvOptions, notes: list[str]
+def _test_rows(
+    grid: Grid, goal: target.Target, state: dict[str, Any], options: CsvOptions, notes: list[str]
 ) -> tuple[Array, Array]:
     wanted = {"name": options.target, "categories": goal.classes if goal.is_text else None}
     *inputs, targets = features.read_like_training(
-        _read(path, options, notes),
+        grid,
         [*state["features"], wanted],
         state,
         "dataset.test_path",

@@ -54,19 +54,25 @@ def label_codes(column: Column, labels: Sequence[str], case_sensitive: bool) -> 
     return codes
 
 
+def notation_like(
+    grid: Grid, state: State, decimal: str | None, missing: Sequence[str] | None = None
+) -> Notation:
+    """Training's, for what the user does not name."""
+    same_dialect = grid.lines and grid.delimiter == state["delimiter"]  # --values has no lines.
+    return Notation(
+        decimal=decimal,
+        likely_decimal=state["decimal"] if same_dialect else None,
+        missing=state["missing"] if missing is None else missing,
+    )
+
+
 def read_like_training(
     grid: Grid, described: Sequence[State], state: State, wanted_by: str, decimal: str | None = None
 ) -> list[Column]:
     """Another table's columns, found by name and read as training's were."""
     found = [grid.find(feature["name"], wanted_by) for feature in described]
     as_text = {i for i, f in zip(found, described, strict=True) if f["categories"] is not None}
-    same_dialect = grid.lines and grid.delimiter == state["delimiter"]  # --values has no lines.
-    notation = Notation(
-        decimal=decimal,
-        likely_decimal=state["decimal"] if same_dialect else None,
-        missing=state["missing"],
-    )
-    columns, _ = read_columns(grid, found, as_text, notation)
+    columns, _ = read_columns(grid, found, as_text, notation_like(grid, state, decimal))
     return [columns[index] for index in found]
 
 

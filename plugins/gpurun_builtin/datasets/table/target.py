@@ -1,12 +1,13 @@
 """The target column as classes or numbers."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 import gpurun
 from gpurun_builtin.datasets import wording
-from gpurun_builtin.datasets.labels import MAX_CLASSES, looks_like_classes
+from gpurun_builtin.datasets.labels import MAX_CLASSES, are_enough, earlier_task, looks_like_classes
 from gpurun_builtin.datasets.options import CsvOptions
 from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table import features
@@ -53,12 +54,15 @@ class Target:
         return np.flatnonzero(present), targets[present]
 
 
-def infer(column: Column, as_text: bool, options: CsvOptions, notes: list[str]) -> Target:
+def infer(
+    column: Column, as_text: bool, options: CsvOptions, context: gpurun.Context, notes: list[str]
+) -> Target:
     if options.task == "regression" or (column.is_numeric and not as_text):
         values = column.numbers().astype(np.float64)
         values = values[~np.isnan(values)]
-        classify = len(values) and (options.task or looks_like_classes(values))
-        if options.task == "regression" or not classify:
+        task = options.task or earlier_task(values, context)
+        classify = len(values) and (task or looks_like_classes(values))
+        if task == "regression" or not classify:
             notes.append(f"Task: regression on {column.name!r} (dataset.task).")
             return Target()
         distinct = np.unique(values)
@@ -66,9 +70,12 @@ def infer(column: Column, as_text: bool, options: CsvOptions, notes: list[str]) 
     else:
         rows = np.arange(len(column.codes))
         labels = features.fit_labels(column, rows, options.case_sensitive, notes)
+        key = partial(features.label_key, case_sensitive=options.case_sensitive)
+        spellings = {key(name): name for name in context.classes or ()}
+        labels = [spellings.get(key(label), label) for label in labels]
         target = Target(labels, case_sensitive=options.case_sensitive)
     classes = target.classes or []
-    if not 2 <= len(classes) <= MAX_CLASSES:
+    if len(classes) > MAX_CLASSES or not are_enough(classes, context):
         raise gpurun.InputError(
             f"dataset.target: {column.name!r} in {column.grid.origin} has "
             f"{wording.counted(len(classes), 'different value')}, and classification needs 2 to "

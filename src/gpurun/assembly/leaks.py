@@ -1,0 +1,119 @@
+"""Notices when a run would be scored on rows that its first weights were trained on."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpurun.assembly.start_from import EarlierRun
+from gpurun.experiment.experiment import Experiment
+from gpurun.store.records import Json
+from gpurun.training.splits import LoadedData, Split
+
+Digests = NDArray[np.uint64]
+
+# Of more rows, those with the lowest digests are kept, so that any run picks the same sample.
+_MOST_KEPT = 8192
+
+
+def _distinctive(loaded: LoadedData, splits: Mapping[str, Split]) -> dict[str, Digests] | None:
+    """Each split's rows that the data has once. A repeated row is rightly on both sides."""
+    if (digests := loaded.row_digests) is None or not splits:
+        return None
+    source = {name: name if name in digests else "train" for name in splits}
+    rows = {name: digests[source[name]][split.rows.numpy()] for name, split in splits.items()}
+    values, counts = np.unique(np.concatenate(list(rows.values())), return_counts=True)
+    return {name: own[~np.isin(own, values[counts > 1])] for name, own in rows.items()}
+
+
+def _stored(earlier: EarlierRun | None) -> tuple[Digests, int] | None:
+    """The digests, and the highest that would have been kept."""
+    if not (stored := earlier and earlier.data.get("trained_rows")):
+        return None
+    return np.frombuffer(base64.b64decode(stored["digests"]), "<u8"), int(stored["up_to"], 16)
+
+
+def trained_rows(
+    loaded: LoadedData, splits: Mapping[str, Split], trains: bool, earlier: EarlierRun | None
+) -> Json | None:
+    """For data.json: what these weights have been trained on, in this run and before it."""
+    digests, limit = _stored(earlier) or (np.empty(0, np.uint64), 2**64 - 1)
+    if trains and (own := _distinctive(loaded, splits)):
+        digests = np.union1d(digests, own["train"][own["train"] <= limit])
+    if len(digests) > _MOST_KEPT:
+        digests, limit = digests[:_MOST_KEPT], int(digests[_MOST_KEPT - 1])
+    packed = base64.b64encode(digests.astype("<u8").tobytes()).decode()
+    return {"digests": packed, "up_to": f"{limit:x}"} if packed else None
+
+
+def warnings(
+    earlier: EarlierRun,
+    experiment: Experiment,
+    dataset: Json,
+    loaded: LoadedData,
+    splits: Mapping[str, Split],
+) -> list[str]:
+    """`dataset` is the data set's table, as a run would store it."""
+    used = {name: s for name, s in splits.items() if experiment.trains or name != "train"}
+    stored, rows = _stored(earlier), _distinctive(loaded, used)
+    if not stored or not rows or not any(np.isin(r, stored[0]).any() for r in rows.values()):
+        # No row is known again, perhaps only since the values or their coding have changed.
+        return _by_settings(earlier, experiment, dataset, loaded, splits)
+    (digests, limit), found = stored, []
+    for name in sorted(splits.keys() - {"train"}):
+        if hits := int(np.isin(rows[name], digests).sum()):
+            count = round(hits * len(rows[name]) / (rows[name] <= limit).sum())
+            found.append(
+                f"{earlier.record.id} has trained on {'about ' if count != hits else ''}{count:,} "
+                f"of the {len(splits[name]):,} rows that are now {_ROLES[name]}, so the {name} "
+                f"scores will be too good. {_way_out(earlier, experiment, name)}"
+            )
+    return found
+
+
+_ROLES = {"test": "test rows", "validation": "held out"}
+
+
+def _held_out(experiment: Mapping[str, Any]) -> tuple[int, float]:
+    return experiment["seed"], experiment.get("train", {}).get("validation", 0)
+
+
+def _way_out(earlier: EarlierRun, experiment: Experiment, split: str) -> str:
+    seed, share = _held_out(earlier.record.experiment)
+    if seed != experiment.seed:
+        return f"Set seed = {seed}."
+    if split == "validation" and share != experiment.train.validation:
+        return "Give both runs the same train.validation."
+    return "Any change to the data moves the split: keep those rows in a file of their own."
+
+
+def _by_settings(
+    earlier: EarlierRun,
+    experiment: Experiment,
+    dataset: Json,
+    loaded: LoadedData,
+    splits: Mapping[str, Split],
+) -> list[str]:
+    then, name, found = earlier.record.experiment, earlier.record.id, []
+    same_rows = earlier.record.data.fingerprint == loaded.fingerprint or loaded.is_like(
+        earlier.data
+    )
+    same_source = then["dataset"] == dataset or then["dataset"].get("path", 0) == dataset.get(
+        "path"
+    )
+    may_split = loaded.depends_on_seed or experiment.dataset.code
+    if same_source and not same_rows and may_split and len(splits) > 1:
+        found.append(
+            f"The data or its split has changed since {name}. If that run trained on rows that are "
+            f"now test rows, the scores will be too good. {_way_out(earlier, experiment, 'test')}"
+        )
+    share = experiment.train.validation
+    is_drawn = share and "validation" not in loaded.splits
+    if (same_rows or same_source) and is_drawn and _held_out(then) != (experiment.seed, share):
+        found.append(
+            f"{name} has trained on rows that are now held out, so the validation scores will be "
+            f"too good. {_way_out(earlier, experiment, 'validation')}"
+        )
+    return found

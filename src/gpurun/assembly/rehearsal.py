@@ -1,0 +1,75 @@
+"""Tries a scoring and a save before the first step, since either may first be due hours later."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+
+from gpurun.contract.errors import InputError
+from gpurun.store import tensor_format
+from gpurun.store.checkpoints import pack
+from gpurun.training.decoding import Decoder
+from gpurun.training.evaluation import Evaluator
+from gpurun.training.learner import Learner
+from gpurun.training.metrics import Metric
+from gpurun.training.splits import Split
+
+
+def rehearse(
+    evaluator: Evaluator, splits: Mapping[str, Split], is_resumed: bool, warn: Callable[[str], None]
+) -> list[str]:
+    """Drops the usual metrics that cannot be had, and returns a note of that."""
+    check_saving(evaluator.learner)
+    every, evaluator.metrics = evaluator.metrics, _computable_metrics(evaluator, splits, warn)
+    if not splits and any(metric.is_asked_for for metric in every):
+        warn("train.metrics is not used: there are no validation or test rows.")
+    if not (lost := [metric for metric in every if metric not in evaluator.metrics]):
+        return []
+    why = _why_uncomputable(evaluator.decoder, bool(evaluator.learner.objective.function))
+    if not is_resumed and (asked := [metric.name for metric in lost if metric.is_asked_for]):
+        raise InputError(f"train.metrics: {asked[0]} cannot be computed: {why}")
+    return [f"No {', '.join(metric.name for metric in lost)} is given: {why}"]
+
+
+def _computable_metrics(
+    evaluator: Evaluator, splits: Mapping[str, Split], warn: Callable[[str], None]
+) -> list[Metric]:
+    """Raises what a scoring would. The weights are untrained, and nothing is kept."""
+    if evaluator.is_plain or not splits:
+        return list(evaluator.metrics)
+    split = min(splits.values(), key=len)
+    try:
+        try:
+            found = evaluator(split.subset(torch.arange(min(len(split), evaluator.batch_size))))
+        except Exception:
+            # A metric may need every class, or more rows than these.
+            found = evaluator(split)
+    except ArithmeticError as error:
+        # Such as a precision, while the model says no to every row.
+        warn(f"Scoring the untrained model raises {error!r}. A later scoring may fail likewise.")
+        return list(evaluator.metrics)
+    except Exception as error:
+        error.add_note("scoring fails, as it would after training:")
+        raise
+    return [metric for metric in evaluator.metrics if metric.name in found.metrics]
+
+
+def _why_uncomputable(decoder: Decoder, has_objective: bool) -> str:
+    if decoder.task == "binary" and decoder.gives_probabilities is None and not has_objective:
+        return f"the loss does not show where the model's output turns into a yes. {_OUTPUTS}"
+    if not has_objective:
+        return "the model's output is not one tensor that lines up with the target."
+    why = (
+        'the objective must return a dict whose "output" lines up with the target or its "target".'
+    )
+    return f"{why} {_OUTPUTS}" if decoder.task == "binary" else why
+
+
+_OUTPUTS = 'Set train.outputs = "logits" to cut it at 0, or "probabilities" to cut it at 0.5.'
+
+
+def check_saving(learner: Learner) -> None:
+    """An optimizer of the user's shows its state only once it has taken a step."""
+    try:
+        tensor_format.check(pack({n: s.state_dict() for n, s in learner.checkpointed.items()})[0])
+    except InputError as error:
+        raise InputError(f"the run could not be saved: {error}") from error
