@@ -38,6 +38,14 @@ def toy(name, **options):
     return {"name": f"{TOYS}:{name}", **options}
 
 
+def own(name, **options):
+    return {"name": f"{TESTS / 'toy_outputs.py'}:{name}", **options}
+
+
+def stateful(name, **options):
+    return {"name": f"{TESTS / 'toy_state.py'}:{name}", **options}
+
+
 def callback(name, **options):
     return {"name": f"{TESTS / 'toy_callbacks.py'}:{name}", **options}
 

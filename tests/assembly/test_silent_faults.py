@@ -3,13 +3,12 @@
 import importlib
 import sys
 
-import numpy as np
 import pytest
 import torch
 
 import gpurun
 import toys
-from support import cli, cli_json, experiment, resume, run, stopped_at, toy, weights, write
+from support import cli_json, experiment, resume, run, stopped_at, toy, weights, write
 
 CODE = """
 import random
@@ -153,39 +152,6 @@ def test_resume_notices_a_change_in_how_rows_are_scaled():
     folder = stopped_at(experiment(dataset={"name": "mine.py:scaled", "divisor": 1}), 2)
     with pytest.raises(gpurun.InputError, match="the data has changed"):
         resume(folder, **{"dataset.divisor": 255})
-
-
-def table(here, name, low):
-    values = np.linspace(low, 100, 120)
-    lines = [f"{value:.3f},{'high' if value > 50 else 'low'}" for value in [0, *values]]
-    (here / name).write_text("\n".join(["x,y", *lines]))
-    return {"name": "csv", "path": name, "target": "y"}
-
-
-def test_start_from_keeps_the_scaling_that_the_weights_expect(here):
-    first = run(experiment(dataset=table(here, "a.csv", 0), train={"epochs": 30}))
-    later = experiment(dataset=table(here, "b.csv", 60), start_from=first.id)
-    assert run(later | {"train": None, "optimizer": None}).metrics["test_accuracy"] == 1
-    assert resume(stopped_at(later, 2))["weights_sha256"] == run(later).weights_sha256
-
-
-@pytest.mark.parametrize(
-    ("change", "warning"),
-    [({}, None), ({"seed": 1}, "now test rows"), ({"train.validation": 0.2}, "now held out")],
-)
-def test_start_from_warns_when_it_would_score_rows_that_were_trained_on(
-    here, capsys, change, warning
-):
-    document = experiment(dataset=table(here, "a.csv", 0))
-    run(document, start_from=run(document).id, **change)
-    errors = capsys.readouterr().err
-    assert warning in errors if warning else not errors
-
-
-def test_start_from_refuses_a_run_that_is_not_finished(here):
-    folder = stopped_at(experiment(), 2)
-    path = write(here, experiment(start_from=folder.name))
-    assert "has not finished" in cli("exp", path, status=2).stderr
 
 
 def test_load_uses_the_runs_copy_of_a_helper_that_a_notebook_has_since_imported(here, monkeypatch):

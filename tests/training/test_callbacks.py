@@ -324,7 +324,7 @@ def test_one_that_raises_fails_the_run_with_its_frames_after_saving(
         (
             "def state_dict(self): return {'seen': {1}}\ndef load_state_dict(self, state): pass",
             gpurun.RunError,
-            "at step 0: a checkpoint cannot hold seen, a set",
+            "at step 0: a checkpoint cannot hold seen, of type set",
         ),
         ("def on_step(self, run): run.log(test_loss=0)", gpurun.RunError, "run's own metrics"),
         ("def on_step(self, run): run.log(epoch=0)", gpurun.RunError, "run's own metrics"),

@@ -39,7 +39,7 @@ def pack(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], Any]:
         value = value.item() if isinstance(value, np.generic) else value
         if not isinstance(value, str | int | float | None):
             raise InputError(
-                f"a checkpoint cannot hold {path}, a {type(value).__name__}: "
+                f"a checkpoint cannot hold {path}, of type {type(value).__name__}: "
                 "use tensors, numbers, text, lists and dicts"
             )
         return value
