@@ -18,7 +18,8 @@ TABLE = experiment(
     preprocess={"normalize": True},
     train={"loss": "cross-entropy"},
 )
-OWN = {"name": "torch.nn:Identity", "on": True, "rate": 1, "tag": "a", "sizes": [8], "cols": ["a"]}
+OWN = {"name": "torch.nn:Identity", "on": True, "rate": 1, "sizes": [8], "cols": ["a"]}
+OWN |= {"tag": "1.9", "padding": "same"}
 PLUGIN = """
 import enum, typing, pydantic, gpurun
 
@@ -215,6 +216,9 @@ def test_values_from_python_stay_strictly_typed():
         ("model.rate=.01", 0.01),
         ("model.rate=[1, 2]", [1, 2]),
         ("model.tag=1.10", "1.10"),
+        ("model.padding=1", 1),
+        ("model.padding=false", False),
+        ("model.padding=valid", "valid"),
         ("model.sizes=64,32", [64, 32]),
         ("model.sizes=64", [64]),
         ("model.sizes=false", False),

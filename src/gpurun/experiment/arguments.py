@@ -27,6 +27,12 @@ def located(name: str, value: Any, folder: Path) -> Any:
     return str(absolute(value, folder)) if is_path else value
 
 
+def suggested_by(example: Any) -> Shape:
+    """A word, such as "auto", often stands beside numbers or False. A quoted number is text."""
+    is_word = isinstance(example, str) and not re.fullmatch(r"[\d.]+", example)
+    return shapes.declared(bool | float | str) if is_word else shapes.like(example)
+
+
 def read_argument(text: str, shape: Shape) -> Any:
     """`shape` is only evidence: the code may take other values too."""
     value = literals.parse_value(text)
@@ -53,13 +59,9 @@ class FlagArgument:
     """The file's value for it, if any."""
 
     def value(self, parameter: inspect.Parameter | None) -> Any:
-        evidence = [shapes.like(self.written)]
+        evidence = [suggested_by(self.written)]
         if parameter:
-            # A word as the default, such as "auto", often stands beside numbers or False.
-            is_word = isinstance(parameter.default, str)
-            default = (
-                shapes.declared(bool | float | str) if is_word else shapes.like(parameter.default)
-            )
-            evidence = [shapes.declared(parameter.annotation), *evidence, default]
+            declared = shapes.declared(parameter.annotation)
+            evidence = [declared, *evidence, suggested_by(parameter.default)]
         shape = next(filter(shapes.is_known, evidence), shapes.ANYTHING)
         return located(self.name, plain(read_argument(self.text, shape)), self.folder)

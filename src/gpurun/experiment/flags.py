@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from gpurun.contract.errors import InputError
 from gpurun.experiment import literals, settings, shapes
-from gpurun.experiment.arguments import read_argument
+from gpurun.experiment.arguments import read_argument, suggested_by
 from gpurun.experiment.parts import is_code
 from gpurun.experiment.registry import Registry
 from gpurun.experiment.shapes import Shape
@@ -138,7 +138,7 @@ def _code_table(key: str, source: Source) -> str | None:
 
 def _shape(key: str, source: Source, registry: Registry) -> Shape:
     if _code_table(key, source):
-        return shapes.like(lookup(source.document, key))
+        return suggested_by(lookup(source.document, key))
     if table := _table_of(key):
         whole = _named_shape(table, _name_in(table, source), registry)
         shape = shapes.of_key(whole, key.removeprefix(table))
