@@ -8,6 +8,7 @@ from gpurun.cli import common
 @common.set_option
 @common.device_option
 @click.option("--jobs", type=click.IntRange(1), help="For a sweep: trials at once.")
+@click.option("--retry-failed", is_flag=True, help="For a sweep: run its failed trials again.")
 @common.quiet_option
 def command(
     call: common.Call,
@@ -15,6 +16,7 @@ def command(
     assignments: tuple[str, ...],
     device: str | None,
     jobs: int | None,
+    retry_failed: bool,
     quiet: bool,
 ) -> None:
     """Go on with a stopped run or sweep. This runs the code that RUN names.
@@ -35,9 +37,15 @@ def command(
 
         if assignments:
             raise InputError("a sweep's settings cannot change midway. Start a new sweep.")
-        show_outcome(call, runner.resume(folder, device, jobs, context), as_csv=False)
+        record = runner.resume(folder, device, jobs, context, retry_failed)
+        show_outcome(call, record, as_csv=False)
         return
     if jobs:
         raise InputError(f"--jobs is for sweeps, and {folder.name} is one run")
-    record = launch.resume(RunFolder(folder), common.overrides(assignments, device), context)
-    call.result(record.as_json(), lambda: runs.summary(record))
+    if retry_failed:
+        raise InputError(
+            f"--retry-failed is for sweeps, and {folder.name} is one run. Leave the flag out: "
+            "a failed run resumes like a stopped one."
+        )
+    ended = launch.resume(RunFolder(folder), common.overrides(assignments, device), context)
+    call.result(ended.as_json(), lambda: runs.summary(ended))

@@ -68,6 +68,7 @@ def command(
 
 
 def show_outcome(call: common.Call, record: "SweepRecord", as_csv: bool) -> None:
+    from gpurun.store.catalog import how_to_resume
     from gpurun.views import sweeps
 
     call.result(
@@ -76,4 +77,4 @@ def show_outcome(call: common.Call, record: "SweepRecord", as_csv: bool) -> None
     if record.status == "failed":
         raise RunError("every trial failed")
     if record.status == "interrupted":
-        raise RunError(f"some trials were stopped. To go on: gpurun resume {record.id}")
+        raise RunError(f"some trials were stopped. {how_to_resume(record)}")

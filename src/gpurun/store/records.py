@@ -104,6 +104,8 @@ class RunRecord(FolderRecord):
     error: str | None = None
     stopped_by: str | None = None
     best_epoch: Whole | None = None
+    first_weights_sha256: str | None = None
+    """Only of a sweep's trial without start_from."""
 
 
 class HistoryLine(Record):
@@ -123,6 +125,20 @@ class Trial(Record):
     metrics: Metrics
     engine: str | None = None
     error: str | None = None
+    fingerprint: str | None = None
+    """Of its data."""
+    first_weights_sha256: str | None = None
+
+
+class Witness(Record):
+    """What a setting's data was with one seed. Loading that again shows whether it has changed."""
+
+    settings: Json
+    seed: int
+    fingerprint: str | None
+    """None for data that differs each time it is loaded."""
+    threads: Whole | None = None
+    """The last bits of data that torch computes depend on them."""
 
 
 class Group(Record):
@@ -159,6 +175,7 @@ class SweepRecord(FolderRecord):
     plan: Json
     stacked: list[int]
     origin: Json
+    witnesses: list[Witness] = []
 
     @pydantic.model_validator(mode="before")
     @classmethod

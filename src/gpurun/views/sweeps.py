@@ -1,8 +1,13 @@
 """A sweep as text: its ranking, its plan, and its trials as CSV."""
 
+import os
+import shlex
+import subprocess
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
+from gpurun.store import catalog
 from gpurun.store.records import Group, SweepRecord
 from gpurun.views import text
 
@@ -40,13 +45,27 @@ def summary(record: SweepRecord) -> str:
         lines.insert(0, f"{len(groups) - _SHOWN_SETTINGS:,} more settings are in --csv and --json.")
     failed = [trial for trial in record.trials if trial.status == "failed"]
     lines += [f"{trial.id} failed: {trial.error}" for trial in failed[:3]]
+    if failed and record.status != "running":
+        resume = catalog.how_to_resume(record).splitlines()[-1]
+        lines.append(f"To run the {len(failed):,} that failed again:\n{resume} --retry-failed")
+    elif record.status == "interrupted":
+        lines.append(catalog.how_to_resume(record))
     if groups and groups[0].run:
         lines += _test_result(record, groups[0])
-        lines.append(f"Its best run: gpurun show {groups[0].run}")
+        lines.append(f"Its best run:{_how_to_show(record, groups[0].run)}")
     table = text.table(rows, ["#", *keys, "mean", "95% interval", "n", *extras])
     return "\n\n".join(
         [text.wrapped(heading), table, "\n".join(text.wrapped(line, "  ") for line in lines)]
     )
+
+
+def _how_to_show(record: SweepRecord, run: str) -> str:
+    """By its path where the id would not be found: in another runs folder, or a renamed sweep."""
+    if Path(record.path) == catalog.runs_dir() / run.rpartition(".")[0]:
+        return f" gpurun show {run}"
+    path = str(Path(record.path, run))
+    quoted = subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(path)
+    return f"\n  gpurun show {quoted}"
 
 
 def _test_result(record: SweepRecord, best: Group) -> list[str]:

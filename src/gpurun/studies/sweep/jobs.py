@@ -7,7 +7,7 @@ from typing import Any
 
 from gpurun.contract.errors import Error
 from gpurun.experiment.source import Table
-from gpurun.store.records import Trial
+from gpurun.store.records import Trial, Witness
 from gpurun.studies.sweep.plan import Plan
 
 HELD_OUT = 0.1
@@ -28,6 +28,10 @@ class Job:
     changes: Table = field(default_factory=dict)
     """Overrides that unfinished trials get too."""
     origin: Table = field(default_factory=dict)
+    retries: bool = False
+    """A trial whose folder is too damaged to go on from begins anew."""
+    witnesses: dict[int, Witness] = field(default_factory=dict)
+    """By seed, what shows whether a trial's data is still the sweep's."""
     is_hopeless: Callable[[int, Mapping[str, Any]], bool] | None = None
     files: dict[str, bytes] | None = None
     """Without a shared disk: the files of the sweep's folder that the job needs."""
@@ -42,13 +46,15 @@ class Checked:
     direction: str
     stacks: bool
     warnings: list[str]
+    witness: Witness
+    is_users_data: bool
 
 
 @dataclass(frozen=True)
 class Done:
     checked: Checked | None = None
     error: Error | None = None
-    """What stopped the whole job. It keeps its type, which Outcome.error would lose."""
+    """What stopped the job, and is no trial's result. Outcome.error would lose its type."""
     trial_errors: dict[str, str] = field(default_factory=dict)
     """By id, those that may not have reached the trials' folders."""
     files: dict[str, bytes] = field(default_factory=dict)

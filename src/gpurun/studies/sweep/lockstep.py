@@ -22,10 +22,11 @@ def cohorts(recorders: Sequence[Recorder]) -> list[list[Recorder]]:
     """Those that can take their steps together, joined into stacks."""
     found: dict[object, list[Recorder]] = defaultdict(list)
     for recorder in recorders:
-        engine, step = recorder.training.engine, recorder.training.progress.step
-        # A callback may have stopped a run before its first step.
-        if isinstance(engine, stacked.Stacked) and not recorder.training.is_done:
-            found[step, stacked.shapes(engine)].append(recorder)
+        engine, progress = recorder.training.engine, recorder.training.progress
+        # A callback may have stopped a run before its first step, or a resumed one owe a scoring.
+        steps_next = not recorder.training.is_done and progress.unscored is None
+        if isinstance(engine, stacked.Stacked) and steps_next:
+            found[progress.step, stacked.shapes(engine)].append(recorder)
         else:
             found[recorder].append(recorder)
     for cohort in found.values():

@@ -48,6 +48,17 @@ class Plan:
         first = {key: values[0] for key, values in ends.items()}
         return [first, *(first | {key: v} for key, values in ends.items() for v in values[1:])]
 
+    def checked_like(self, settings: Table) -> list[Table]:
+        """The checked settings that between them make each of this one's choices."""
+        if self.budget is None:
+            return [settings]
+        first, *others = self.to_check()
+        return [
+            each
+            for each in (first, *others)
+            if all(settings[key] == value for key, value in each.items() if value != first[key])
+        ]
+
     def source_for(self, chosen: Mapping[str, Any], sweep_folder: Path | None = None) -> Source:
         source = self.source
         for key, value in chosen.items():

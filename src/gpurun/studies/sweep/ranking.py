@@ -1,4 +1,4 @@
-"""From trials to a ranking, with no more certainty than the seeds allow."""
+"""From trials to a ranking of their settings."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpurun.store.records import Group, Trial
 from gpurun.studies import statistics
+from gpurun.studies.sweep.verdict import Finished, judge
 
 
 class Ranking(NamedTuple):
@@ -18,17 +19,30 @@ class Ranking(NamedTuple):
 def rank(trials: Sequence[Trial], seeds: int, metric: str, direction: str) -> Ranking:
     """The settings, best first. `trials` has each setting's seeds next to each other."""
     sign = -1 if direction == "max" else 1
-    groups = [_group(trials[at : at + seeds], metric, sign) for at in range(0, len(trials), seeds)]
-    groups.sort(key=lambda group: (group.mean is None, sign * (group.mean or 0)))
-    scored = [group for group in groups if group.mean is not None]
-    return Ranking(groups, scored[0] if scored else None, *_verdict(scored))
+    settings = (trials[at : at + seeds] for at in range(0, len(trials), seeds))
+    ranked = [(_group(own, metric, sign), _finished(own, metric)) for own in settings]
+    ranked.sort(key=lambda each: (each[0].mean is None, sign * (each[0].mean or 0)))
+    groups, scored = [group for group, _ in ranked], [own for _, own in ranked if own]
+    best = groups[0] if scored else None
+    ahead, text = judge(scored, metric, direction)
+    if best and best.failed:
+        text += f" The best's mean leaves out the {best.failed} of its seeds that failed."
+    if ahead and (unscored := len(groups) - len(scored)):
+        text += f" It was not tested against the {unscored:,} with no result."
+    return Ranking(groups, best, ahead, text)
+
+
+def _finished(trials: Sequence[Trial], metric: str) -> Finished:
+    return {
+        trial.seed: trial
+        for trial in trials
+        if trial.status == "finished" and trial.metrics.get(metric) is not None
+    }
 
 
 def _group(trials: Sequence[Trial], metric: str, sign: int) -> Group:
     scores = {
-        trial.id: score
-        for trial in trials
-        if trial.status == "finished" and (score := trial.metrics.get(metric)) is not None
+        trial.id: trial.metrics[metric] or 0.0 for trial in _finished(trials, metric).values()
     }
     values = list(scores.values())
     interval = statistics.mean_interval(values)
@@ -42,21 +56,3 @@ def _group(trials: Sequence[Trial], metric: str, sign: int) -> Group:
         values=values,
         run=min(scores, key=lambda trial: sign * scores[trial], default=None),
     )
-
-
-def _verdict(scored: Sequence[Group]) -> tuple[bool | None, str]:
-    """Whether the best is ahead of the next beyond noise; None if that cannot be said."""
-    if not scored:
-        return None, "No trial has finished."
-    best, ahead = scored[0], None
-    if len(scored) == 1:
-        text = "Only one setting has a result, so there is nothing to rank."
-    elif gap := statistics.difference_interval(best.values, scored[1].values):
-        ahead = not gap[0] <= 0 <= gap[1]
-        span = f"the 95% interval of their difference is {gap[0]:.3g} to {gap[1]:.3g}"
-        text = f"The best is {'' if ahead else 'not '}ahead of the next beyond noise: {span}."
-    else:
-        text = "With a single seed, the best cannot be told from noise. Try --seeds 5."
-    if best.failed:
-        text += f" Its mean leaves out the {best.failed} of its seeds that failed."
-    return ahead, text

@@ -1,14 +1,16 @@
 """Checks every setting, hands the trials to an executor, and keeps sweep.json."""
 
 import math
+import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import NoReturn
 
-from gpurun.contract.errors import InputError, Interrupted, OutOfMemory, RunError, require
+from gpurun.contract.errors import Error, InputError, Interrupted, OutOfMemory, RunError, require
 from gpurun.contract.executor import Executor, Outcome
 from gpurun.experiment.resolve import resolve, resolve_executor
 from gpurun.experiment.source import Table
@@ -19,12 +21,13 @@ from gpurun.process.explain import explaining
 from gpurun.store import catalog, locks, provenance
 from gpurun.store.files import FORMAT
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import SweepRecord, Total, Trial
+from gpurun.store.records import SweepRecord, Total, Trial, Witness
 from gpurun.studies import statistics
 from gpurun.studies.sweep.jobs import HELD_OUT, Checked, Done, Job, pack
 from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.search import Search
 from gpurun.studies.sweep.state import ENDED, SweepState
+from gpurun.studies.sweep.witnesses import agreed, data_key
 from gpurun.studies.sweep.worker import work
 
 # Each seed in a stack holds a lock file open, and macOS allows 256 open files.
@@ -37,10 +40,11 @@ def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord
     plan, name, code = _resolve_all(plan, context)
     statistics.preload()
     with _executor(plan, context) as executor, ExitStack() as cleanup:
-        checks = _check_all(plan, code, executor, context)
+        checks, witnesses = _check_all(plan, code, executor, context)
         record = _new_record(plan, name, checks)
         folder = Path(name) if dry_run else catalog.create(context.runs_dir, name)
         state = SweepState(folder, record)
+        state.hold_to(witnesses)
         for settings in [] if plan.budget else plan.grid():
             state.add(settings)
         if dry_run:
@@ -50,7 +54,13 @@ def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord
         return SweepRunner(state, executor, context, {}).run()
 
 
-def resume(folder: Path, device: str | None, slots: int | None, context: RunContext) -> SweepRecord:
+def resume(
+    folder: Path,
+    device: str | None,
+    slots: int | None,
+    context: RunContext,
+    retry_failed: bool = False,
+) -> SweepRecord:
     catalog.read_sweep(folder)
     with ExitStack() as cleanup:
         cleanup.callback(locks.acquire(folder).release)
@@ -61,18 +71,31 @@ def resume(folder: Path, device: str | None, slots: int | None, context: RunCont
         plan = replace(
             state.plan, executor=state.plan.executor | ({"jobs": slots} if slots else {})
         )
-        state.refresh_all()
         executor = cleanup.enter_context(_executor(plan, context))
-        return SweepRunner(
-            state, executor, context, {"device.name": device} if device else {}
-        ).run()
+        changes = {"device.name": device} if device else {}
+        runner = SweepRunner(state, executor, context, changes, retry_failed)
+        if not state.record.witnesses and (retry_failed or state.record.status == "interrupted"):
+            runner.look_for_random_data()
+        state.refresh_all()
+        if retry_failed:
+            state.retry_failed()
+        elif {t.status for t in state.trials} - {"finished", "pruned"} == {"failed"}:
+            context.observer.note("Failed trials run again only with --retry-failed.")
+        state.discard_unrepeatable()
+        return runner.run()
 
 
 @contextmanager
 def _executor(plan: Plan, context: RunContext) -> Iterator[Executor]:
     choice = resolve_executor(plan.executor, context.registry)
-    with signals.raising(), explaining(RunError), closing(choice.build()) as executor:
-        yield executor
+    with ExitStack() as stack:
+        if "PYTHONHASHSEED" not in os.environ:
+            # Or data that follows the order of a set of strings would differ in each worker.
+            os.environ["PYTHONHASHSEED"] = "0"
+            stack.callback(os.environ.pop, "PYTHONHASHSEED")
+        stack.enter_context(signals.raising())
+        stack.enter_context(explaining(RunError))
+        yield stack.enter_context(closing(choice.build()))
 
 
 def _resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapshot]:
@@ -94,7 +117,7 @@ def _resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapsh
 
 def _check_all(
     plan: Plan, code: CodeSnapshot, executor: Executor, context: RunContext
-) -> list[Checked]:
+) -> tuple[list[Checked], list[Witness]]:
     files = None if executor.shares_disk else code.files
     to_check = plan.to_check()
     context.observer.note(f"Checking {_counted(len(to_check), 'setting')}")
@@ -110,10 +133,12 @@ def _check_all(
         for at in indices()
     )
     checks: dict[int, Checked] = {}
+    repeated_too = []
     for outcome in executor.run(work, checking):
         done, job = _done(outcome), outcome.job
         if done.checked:
             checks[job.index] = done.checked
+            repeated_too.append(done.checked)
             continue
         chosen = ", ".join(f"{key} = {value}" for key, value in job.settings.items())
         problem = f"with {chosen}: {done.error}" if chosen else str(done.error)
@@ -129,7 +154,7 @@ def _check_all(
             "ranked together. Set train.validation and sweep.metric."
         )
     unchecked = replace(next(iter(checks.values())), stacks=False)
-    return [checks.get(index, unchecked) for index in range(len(to_check))]
+    return [checks.get(at, unchecked) for at in range(len(to_check))], agreed(repeated_too)
 
 
 def _done(outcome: Outcome) -> Done:
@@ -177,14 +202,28 @@ def _new_record(plan: Plan, name: str, checks: Sequence[Checked]) -> SweepRecord
 
 class SweepRunner:
     def __init__(
-        self, state: SweepState, executor: Executor, context: RunContext, changes: Table
+        self,
+        state: SweepState,
+        executor: Executor,
+        context: RunContext,
+        changes: Table,
+        retries: bool = False,
     ) -> None:
+        self.retries = retries
         self.state, self.executor, self.context, self.changes = state, executor, context, changes
         self.plan, record = state.plan, state.record
         self.left_over: list[Job] = []
         self.search = None
         if self.plan.budget:
             self.search = Search(self.plan, record.metric, record.direction, state.settings_count)
+
+    def look_for_random_data(self) -> None:
+        """For a sweep of gpurun 0.1, whose only witnesses are its trials."""
+        distinct = {data_key(settings): settings for settings in self.plan.to_check()}
+        checking = (self.job(0, settings, [], stacks=False) for settings in distinct.values())
+        checks = (_done(outcome).checked for outcome in self.executor.run(work, checking))
+        witnesses = [check.witness for check in checks if check]
+        self.state.hold_to([witness for witness in witnesses if witness.fingerprint is None])
 
     def run(self) -> SweepRecord:
         state, record = self.state, self.state.record
@@ -197,13 +236,13 @@ class SweepRunner:
             )
             for outcome in self.outcomes():
                 trials = self.take_in(outcome)
+                if outcome.value and outcome.value.error:
+                    self.halt(outcome.value.error)
                 ended = sum(trial.status in ENDED for trial in state.trials)
                 self.context.observer.trials_ended(trials, ended, total, record.metric)
                 state.save(now=False)
         except KeyboardInterrupt as stop:
-            self.executor.close()
-            state.refresh_all()
-            state.save("interrupted")
+            self.stop()
             message = f"Stopped and saved. {catalog.how_to_resume(record)}"
             raise Interrupted(message, getattr(stop, "signal_number", signal.SIGINT)) from None
         status = (
@@ -211,6 +250,16 @@ class SweepRunner:
         )
         state.save("failed" if all(trial.status == "failed" for trial in state.trials) else status)
         return record
+
+    def stop(self) -> None:
+        self.executor.close()
+        self.state.refresh_all()
+        self.state.save("interrupted")
+
+    def halt(self, fault: Error) -> NoReturn:
+        self.stop()
+        way_on = catalog.how_to_resume(self.state.record)
+        raise RunError(f"{fault}\nThe sweep has stopped, and no trial failed for this. {way_on}")
 
     def outcomes(self) -> Iterator[Outcome]:
         yield from self.executor.run(work, self.jobs())
@@ -232,7 +281,7 @@ class SweepRunner:
             stacks = index in state.record.stacked
             size = self.plan.seeds if search else self.stack_size(len(left)) if stacks else 1
             for at in range(0, len(left), size):
-                yield self.job(index, left[at : at + size], stacks)
+                yield self.job(index, left[0].settings, left[at : at + size], stacks)
 
     def stack_size(self, seeds: int) -> int:
         """As large as leaves no worker idle."""
@@ -242,19 +291,21 @@ class SweepRunner:
         )
         return max(1, math.ceil(seeds / pieces))
 
-    def job(self, index: int, trials: Sequence[Trial], stacks: bool) -> Job:
+    def job(self, index: int, settings: Table, trials: Sequence[Trial], stacks: bool) -> Job:
         needed = [*self.plan.code_folders.values(), *(trial.id for trial in trials)]
         return Job(
             plan=self.plan,
             index=index,
-            settings=trials[0].settings,
+            settings=settings,
             runs_dir=self.context.runs_dir,
             folder=self.state.folder,
             trials=tuple(trials),
             stacks=stacks,
             changes=self.changes,
             origin=self.state.record.origin,
-            is_hopeless=self.search.pruner(index) if self.search else None,
+            retries=self.retries,
+            witnesses={t.seed: w for t in trials if (w := self.state.witnesses.nearest(t))},
+            is_hopeless=self.search.pruner(index) if self.search and trials else None,
             files=None if self.executor.shares_disk else pack(self.state.folder, needed),
         )
 
@@ -263,11 +314,11 @@ class SweepRunner:
         ids = {trial.id for trial in job.trials}
         RunFolder(self.state.folder).write_files(done.files)
         trials = [trial for trial in self.state.trials_of(job.index) if trial.id in ids]
-        errors = dict.fromkeys(ids, str(done.error)) if done.error else done.trial_errors
+        errors = dict.fromkeys(ids, outcome.error) if outcome.error else done.trial_errors
         self.state.refresh(trials, errors)
         left = [trial for trial in trials if trial.status not in ENDED]
         if 0 < len(left) < len(trials) and done.retired:
-            self.left_over.append(self.job(job.index, left, job.stacks))
+            self.left_over.append(self.job(job.index, job.settings, left, job.stacks))
         elif self.search:
             self.tell(job.index)
         return trials

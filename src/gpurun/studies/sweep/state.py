@@ -9,9 +9,10 @@ from gpurun.contract.errors import Error
 from gpurun.experiment.source import Table
 from gpurun.store import catalog, saving
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import SweepRecord, Trial
-from gpurun.studies.sweep import ranking
+from gpurun.store.records import SweepRecord, Trial, Witness
+from gpurun.studies.sweep import ranking, redoing
 from gpurun.studies.sweep.plan import Plan
+from gpurun.studies.sweep.witnesses import MIXED_DATA, RANDOM_DATA, Witnesses
 
 ENDED = ("finished", "pruned", "failed")
 _SAVE_EVERY_SECONDS = 2.0
@@ -21,6 +22,7 @@ class SweepState:
     def __init__(self, folder: Path, record: SweepRecord) -> None:
         self.folder, self.record, self.trials = folder, record, record.trials
         self.plan = Plan.from_stored(record.plan)
+        self.witnesses = Witnesses(record.witnesses)
         self._began = time.perf_counter() - record.seconds.total
         self._saved_at = 0.0
 
@@ -38,6 +40,24 @@ class SweepState:
                 Trial(id=name, settings=settings, seed=seed, status="waiting", metrics={})
             )
 
+    def hold_to(self, witnesses: Sequence[Witness]) -> None:
+        self.record.witnesses, self.witnesses = list(witnesses), Witnesses(witnesses)
+        if any(witness.fingerprint is None for witness in witnesses):
+            self.record.notes.append(RANDOM_DATA)
+
+    def retry_failed(self) -> None:
+        for trial in self.trials:
+            if trial.status == "failed":
+                redoing.forget_failure(RunFolder(self.folder / trial.id))
+                trial.status, trial.error = "waiting", None
+
+    def discard_unrepeatable(self) -> None:
+        """A trial whose rows cannot be drawn again has nothing to go on with."""
+        for trial in self.trials:
+            if trial.status not in ENDED and self.witnesses.is_random(trial):
+                redoing.discard(RunFolder(self.folder / trial.id))
+                self.refresh([trial], {})
+
     def refresh_all(self) -> None:
         for index in range(self.settings_count):
             self.refresh(self.trials_of(index), {})
@@ -51,12 +71,15 @@ class SweepState:
                     self._read(trial, folder, error)
                 except Error as damage:
                     error = str(damage)
+            elif trial.status not in ENDED:
+                trial.status, trial.metrics, trial.engine = "waiting", {}, None
+                trial.fingerprint = trial.first_weights_sha256 = None
             if error and trial.status not in ENDED:
                 trial.status, trial.error = "failed", error
         # A search judges a setting by its first seed, and spares the others.
         if self.plan.budget and trials and trials[0].status == "pruned":
             for trial in trials[1:]:
-                trial.status = "pruned"
+                trial.status = trial.status if trial.status in ENDED else "pruned"
 
     def _read(self, trial: Trial, folder: RunFolder, error: str | None) -> None:
         run = folder.record()
@@ -66,6 +89,9 @@ class SweepState:
                 folder.write_record(run)
         trial.status = "pruned" if run.stopped_by == "pruning" else run.status
         trial.metrics, trial.engine, trial.error = run.metrics, run.engine, run.error
+        trial.fingerprint = run.data.fingerprint
+        trial.first_weights_sha256 = run.first_weights_sha256
+        self.witnesses.learn(trial)
 
     def curve(self, index: int) -> dict[int, float]:
         """The ranking metric by epoch, for the setting's first seed."""
@@ -79,6 +105,10 @@ class SweepState:
         record = self.record
         ranked = ranking.rank(self.trials, self.plan.seeds, record.metric, record.direction)
         record.groups, record.best, record.ahead, record.verdict = ranked
+        if status in ("running", "interrupted") and record.best:
+            record.ahead, record.verdict = None, "No lead is claimed until every trial has ended."
+        elif self.witnesses.are_contradicted(self.trials):
+            record.ahead, record.verdict = None, MIXED_DATA
         record.status, record.seconds.total = status, round(time.perf_counter() - self._began, 3)
         saving.write_json(self.folder / catalog.SWEEP_FILE, record.as_json())
         self._saved_at = time.perf_counter()

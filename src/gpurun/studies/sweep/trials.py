@@ -1,4 +1,4 @@
-"""Inside a worker: checks a setting, or trains its seeds."""
+"""Inside a worker: trains a setting's seeds."""
 
 import gc
 import time
@@ -6,124 +6,173 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from gpurun.assembly import loading
 from gpurun.assembly.build import build
-from gpurun.contract.errors import InputError
+from gpurun.contract.errors import Error, InputError, RunError
 from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.resolve import resolve
 from gpurun.process import signals
 from gpurun.process.context import RunContext
-from gpurun.process.explain import explain, explaining
+from gpurun.process.explain import explain
 from gpurun.process.workers import Worker
 from gpurun.runner import launch
 from gpurun.runner.recorder import Recorder
 from gpurun.runner.resuming import reopen
-from gpurun.store import locks, saving
+from gpurun.store import checkpoints, locks, saving
+from gpurun.store.files import NewerFormat
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import Trial
-from gpurun.studies.sweep import lockstep
-from gpurun.studies.sweep.jobs import HELD_OUT, Checked, Job
-from gpurun.training.monitors import Pruning, selectable
+from gpurun.store.records import Json, Trial, Witness
+from gpurun.store.tensors import sha256
+from gpurun.studies.sweep import lockstep, surroundings
+from gpurun.studies.sweep.jobs import Done, Job
+from gpurun.studies.sweep.redoing import LOCK_WAIT_SECONDS, discard, forget_failure
+from gpurun.training.monitors import Pruning
 from gpurun.training.runtime import Runtime, open_runtime
-
-_FEWEST_ROWS_TO_SPARE = 50
-_FEWEST_STACKED_SEEDS = 4
-# A worker of a killed sweep may still be saving this trial.
-_LOCK_WAIT_SECONDS = 30
+from gpurun.training.splits import TensorSplit
+from gpurun.training.training import Training
 
 
-def _experiment(job: Job, context: RunContext) -> Experiment:
-    source = job.plan.source_for(job.settings, job.folder).overridden(job.changes)
-    return resolve(source, context.registry)
-
-
-def check(job: Job, context: RunContext) -> Checked:
-    """Builds the setting, and says how it would be trained and ranked."""
-    experiment, plan = _experiment(job, context), job.plan
-    with open_runtime(experiment, context) as runtime, explaining(InputError, experiment.label):
-        splits = loading.load(experiment, runtime).splits
-        holds_out = (
-            "validation" not in splits
-            and not experiment.train.validation
-            and len(splits["train"]) >= _FEWEST_ROWS_TO_SPARE
-            and plan.metric != "train_loss"
-        )
-        if holds_out:
-            train = experiment.train.model_copy(update={"validation": HELD_OUT})
-            experiment = replace(experiment, train=train)
-        if experiment.start_from:
-            # The last seed, to warn if the earlier run has trained on its test rows.
-            experiment = replace(experiment, seed=experiment.seed + plan.seeds - 1)
-        may_stack = plan.seeds >= _FEWEST_STACKED_SEEDS and plan.budget is None
-        training = build(experiment, runtime, seeds=plan.seeds if may_stack else 1)
-        metrics = training.evaluator.metrics
-        usual = next((m.name for m in metrics if m.name in ("accuracy", "rmse")), "loss")
-        wanted = plan.metric or (usual if "validation" in training.splits else "train_loss")
-        metric, direction = selectable("sweep.metric", wanted, training.splits, metrics)
-        stacks = training.engine.name == "stacked" and plan.budget is None
-        return Checked(holds_out, metric, direction, stacks, training.warnings)
-
-
-def train(job: Job, context: RunContext) -> dict[str, str]:
-    """Results go to the trials' folders. Returns the errors by id, which may not have."""
-    assert job.folder
-    experiment, errors = _experiment(job, context), dict[str, str]()
+def train(job: Job, context: RunContext) -> Done:
+    """Results go to the trials' folders."""
+    errors = dict[str, str]()
     with signals.deferred() as stop:
-        for group in [job.trials] if job.stacks else [(trial,) for trial in job.trials]:
-            first = RunFolder(job.folder / group[0].id)
-            own = launch.with_threads_of(first.record(), context) if first.exists() else context
-            with open_runtime(experiment, own) as runtime:
-                failures, pruned = _train_together(job, group, experiment, runtime, stop)
-                if failures:
-                    # An error's traceback and the run hold each other, and with them its tensors.
-                    gc.collect()
-            errors |= failures
-            if pruned or Worker.is_retiring:
+        for trials in [job.trials] if job.stacks else [(trial,) for trial in job.trials]:
+            group = _Group(job, trials, stop)
+            group.run(context)
+            errors |= group.errors
+            if group.errors:
+                # An error's traceback and the run hold each other, and with them its tensors.
+                gc.collect()
+            if group.fault or group.is_pruned or Worker.is_retiring:
                 break
-    return errors
+    return Done(error=RunError(group.fault) if group.fault else None, trial_errors=errors)
 
 
-def _train_together(
-    job: Job, group: Sequence[Trial], experiment: Experiment, runtime: Runtime, stop: signals.Stop
-) -> tuple[dict[str, str], bool]:
-    """The errors by id, and whether the setting was pruned."""
-    recorders, errors = [], {}
-    with ExitStack() as cleanup:
-        with lockstep.saving_together(experiment, len(group)):
-            for trial in group:
-                try:
-                    if not stop.signal_number and (
-                        recorder := _open(job, trial, experiment, runtime, cleanup)
-                    ):
-                        recorders.append(cleanup.enter_context(recorder))
-                except (Exception, SystemExit) as error:
-                    errors[trial.id] = str(explain(error))
-        for cohort in lockstep.cohorts(recorders):
-            lockstep.train(cohort, stop)
-    records = [recorder.record for recorder in recorders]
-    errors |= {record.id: record.error for record in records if record.error}
-    return errors, any(record.stopped_by == "pruning" for record in records)
+class _Group:
+    """Trials that train together: one, or a stack."""
+
+    def __init__(self, job: Job, trials: Sequence[Trial], stop: signals.Stop) -> None:
+        self._job, self._trials, self._stop = job, trials, stop
+        self.errors: dict[str, str] = {}
+        """By id, the trials' own. They may not have reached the folders."""
+        self.fault: str | None = None
+        """Of the surroundings."""
+        self.is_pruned = False
+        self._spared: list[Trial] = []
+        self._streamed: list[tuple[Trial, Witness]] = []
+
+    def _folder(self, trial: Trial) -> RunFolder:
+        assert self._job.folder
+        return RunFolder(self._job.folder / trial.id)
+
+    def run(self, context: RunContext) -> None:
+        try:
+            for folder in map(self._folder, self._trials if self._job.retries else ()):
+                if folder.exists() and _is_damaged(folder):
+                    discard(folder)
+            experiment = surroundings.experiment_of(self._job, self._job.settings, context)
+            if (first := self._folder(self._trials[0])).exists():
+                context = launch.with_threads_of(first.record(), context)
+            with open_runtime(experiment, context) as runtime:
+                self._train(experiment, runtime)
+                if self._streamed and not runtime.device.fault():
+                    self._check_streamed(runtime)
+        except (Exception, SystemExit) as error:
+            self._blame(self._trials, error, context)
+        for trial in self._spared:
+            self.errors.pop(trial.id, None)
+            forget_failure(self._folder(trial))
+
+    def _train(self, experiment: Experiment, runtime: Runtime) -> None:
+        recorders = []
+        with ExitStack() as cleanup:
+            with lockstep.saving_together(experiment, len(self._trials)):
+                for trial in self._trials:
+                    if self._stop.signal_number or self.fault:
+                        break
+                    try:
+                        if recorder := self._open(trial, experiment, runtime, cleanup):
+                            recorders.append(cleanup.enter_context(recorder))
+                    except (Exception, SystemExit) as error:
+                        if runtime.device.fault():
+                            self.errors[trial.id] = str(explain(error))
+                        else:
+                            self._blame([trial], error, runtime.context)
+            for cohort in lockstep.cohorts(recorders):
+                lockstep.train(cohort, self._stop)
+        records = [recorder.record for recorder in recorders]
+        self.errors |= {record.id: record.error for record in records if record.error}
+        self.is_pruned = any(record.stopped_by == "pruning" for record in records)
+
+    def _blame(self, trials: Sequence[Trial], error: BaseException, context: RunContext) -> None:
+        seed = trials[0].seed
+        if not Worker.is_retiring and (
+            fault := surroundings.to_blame(self._job, seed, error, context)
+        ):
+            self.fault = str(fault)
+            self._spared += trials
+        else:
+            self.errors |= {trial.id: str(explain(error)) for trial in trials}
+
+    def _check_streamed(self, runtime: Runtime) -> None:
+        """A Dataset may read its files at each step, so they could change under the trial."""
+        for trial, own in self._streamed:
+            try:
+                surroundings.require_unchanged(self._job, own, runtime)
+            except surroundings.Unfit as fault:
+                self.fault = str(fault)
+                self._spared.append(trial)
+                if isinstance(fault, surroundings.DataChanged):
+                    discard(self._folder(trial))
+
+    def _open(
+        self, trial: Trial, experiment: Experiment, runtime: Runtime, cleanup: ExitStack
+    ) -> Recorder | None:
+        """None if the trial turns out to be finished."""
+        job, folder, began = self._job, self._folder(trial), time.perf_counter()
+        # The plan's count, not this job's, so that a resumed trial gets the same threads.
+        seeds, callbacks = job.plan.seeds if job.stacks else 1, []
+        if job.is_hopeless and trial.seed == job.plan.first_seed:
+            callbacks.append(Pruning(job.is_hopeless, experiment.train.epochs))
+        own = surroundings.seen(job, trial.seed, None)
+        if folder.exists():
+            try:
+                cleanup.callback(locks.acquire(folder.path, LOCK_WAIT_SECONDS).release)
+            except Error as error:
+                raise surroundings.Unfit(str(error)) from None
+            if folder.record().status == "finished":
+                return None
+            changes = {key: value for key, value in job.changes.items() if key.startswith("device")}
+            stored = launch.stored_experiment(folder, changes, runtime.context)
+            recorder = reopen(stored, runtime, folder, seeds, callbacks)
+            self._hold_to_the_data(trial, own, recorder.training)
+            return recorder
+        seeded = replace(experiment, seed=trial.seed)
+        training = build(seeded, runtime, seeds=seeds, callbacks=callbacks)
+        self._hold_to_the_data(trial, own, training)
+        with saving.writing(folder.path):
+            folder.path.mkdir(exist_ok=True)
+        return Recorder.create(training, job.origin | _first_weights(training), began, folder.path)
+
+    def _hold_to_the_data(self, trial: Trial, own: Witness, training: Training) -> None:
+        witness = self._job.witnesses.get(trial.seed)
+        if witness is None or witness.fingerprint:
+            own.fingerprint = training.loaded.fingerprint
+        surroundings.require_same_data(self._job, own, training.runtime)
+        if not all(isinstance(split, TensorSplit) for split in training.loaded.splits.values()):
+            self._streamed.append((trial, own))
 
 
-def _open(
-    job: Job, trial: Trial, experiment: Experiment, runtime: Runtime, cleanup: ExitStack
-) -> Recorder | None:
-    """None if the trial turns out to be finished."""
-    assert job.folder
-    folder, began = RunFolder(job.folder / trial.id), time.perf_counter()
-    # The plan's count, not this job's, so that a resumed trial gets the same threads.
-    seeds, callbacks = job.plan.seeds if job.stacks else 1, []
-    if job.is_hopeless and trial.seed == job.plan.first_seed:
-        callbacks.append(Pruning(job.is_hopeless, experiment.train.epochs))
-    if folder.exists():
-        cleanup.callback(locks.acquire(folder.path, _LOCK_WAIT_SECONDS).release)
-        if folder.record().status == "finished":
-            return None
-        changes = {key: value for key, value in job.changes.items() if key.startswith("device")}
-        stored = launch.stored_experiment(folder, changes, runtime.context)
-        return reopen(stored, runtime, folder, seeds, callbacks)
-    seeded = replace(experiment, seed=trial.seed)
-    training = build(seeded, runtime, seeds=seeds, callbacks=callbacks)
-    with saving.writing(folder.path):
-        folder.path.mkdir(exist_ok=True)
-    return Recorder.create(training, job.origin, began, folder.path)
+def _is_damaged(folder: RunFolder) -> bool:
+    try:
+        folder.record()
+        folder.data()
+        checkpoints.load(folder, warn=lambda text: None)
+    except InputError as error:
+        return not isinstance(error, NewerFormat)
+    return False
+
+
+def _first_weights(training: Training) -> Json:
+    """Nothing with start_from, where the seeds share them on purpose."""
+    if training.experiment.start_from:
+        return {}
+    return {"first_weights_sha256": sha256(dict(training.learner.model.named_parameters()))}

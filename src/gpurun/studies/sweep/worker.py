@@ -27,11 +27,11 @@ def work(job: Job, slot: Slot) -> Done:
 
 def _perform(job: Job, slot: Slot) -> Done:
     context = worker_context(job.runs_dir, slot)
-    from gpurun.studies.sweep import trials
+    from gpurun.studies.sweep import checks, trials
 
     if job.trials:
-        return Done(trial_errors=trials.train(job, context))
-    return Done(checked=trials.check(job, context))
+        return trials.train(job, context)
+    return Done(checked=checks.check(job, context))
 
 
 def _perform_in_a_copy(job: Job, slot: Slot) -> Done:

@@ -1,0 +1,46 @@
+"""Inside a worker: checks a setting before any trial starts."""
+
+from dataclasses import replace
+
+from gpurun.assembly import loading
+from gpurun.assembly.build import build
+from gpurun.contract.errors import InputError
+from gpurun.process.context import RunContext
+from gpurun.process.explain import explaining
+from gpurun.studies.sweep import surroundings
+from gpurun.studies.sweep.jobs import HELD_OUT, Checked, Job
+from gpurun.training.monitors import selectable
+from gpurun.training.runtime import open_runtime
+
+_FEWEST_ROWS_TO_SPARE = 50
+_FEWEST_STACKED_SEEDS = 4
+
+
+def check(job: Job, context: RunContext) -> Checked:
+    """Builds the setting, and says how it would be trained and ranked."""
+    experiment, plan = surroundings.experiment_of(job, job.settings, context), job.plan
+    with open_runtime(experiment, context) as runtime, explaining(InputError, experiment.label):
+        loaded = loading.load(experiment, runtime)
+        splits, own = loaded.splits, surroundings.seen(job, experiment.seed, loaded.fingerprint)
+        witness = surroundings.first_witness(job, own, runtime)
+        holds_out = (
+            "validation" not in splits
+            and not experiment.train.validation
+            and len(splits["train"]) >= _FEWEST_ROWS_TO_SPARE
+            and plan.metric != "train_loss"
+        )
+        if holds_out:
+            train = experiment.train.model_copy(update={"validation": HELD_OUT})
+            experiment = replace(experiment, train=train)
+        if experiment.start_from:
+            # The last seed, to warn if the earlier run has trained on its test rows.
+            experiment = replace(experiment, seed=experiment.seed + plan.seeds - 1)
+        may_stack = plan.seeds >= _FEWEST_STACKED_SEEDS and plan.budget is None
+        training = build(experiment, runtime, seeds=plan.seeds if may_stack else 1)
+        metrics = training.evaluator.metrics
+        usual = next((m.name for m in metrics if m.name in ("accuracy", "rmse")), "loss")
+        wanted = plan.metric or (usual if "validation" in training.splits else "train_loss")
+        metric, direction = selectable("sweep.metric", wanted, training.splits, metrics)
+        stacks = training.engine.name == "stacked" and plan.budget is None
+        is_users = bool(experiment.dataset.code)
+        return Checked(holds_out, metric, direction, stacks, training.warnings, witness, is_users)
