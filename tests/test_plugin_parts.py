@@ -168,11 +168,10 @@ FORGETFUL_OPTIMIZER = """
 def build(options, parameters):
     import torch
     class Own(torch.optim.SGD):
-        count = 0
         def step(self):
-            self.count += 1
-            self.param_groups[0]["lr"] = 0.1 / self.count
+            self.param_groups[0]["lr"] = 0.1 / next(count)
             super().step()
+    count = iter(range(1, 99))
     return Own(parameters)
 """
 FORGETFUL_SCHEDULER = """

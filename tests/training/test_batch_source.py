@@ -66,8 +66,11 @@ def test_a_last_batch_of_one_row_does_not_crash_batchnorm():
 
 
 @pytest.mark.parametrize("free_bytes", [None, 9000])
-def test_steps_never_read_from_the_device_or_leave_it(stand_in_backends, free_bytes):
+def test_steps_never_read_from_the_device_or_leave_it(stand_in_backends, monkeypatch, free_bytes):
     """On the meta device a read raises. With little memory free, the data is streamed."""
+    # The checks before the first step do read.
+    monkeypatch.setattr("gpurun.assembly.outputs._are_probabilities", lambda *_: False)
+    monkeypatch.setattr("gpurun.assembly.rehearsal.rehearse", lambda *_: [])
     document = experiment(
         model=toy("Everything"),
         dataset=toy("pictures"),

@@ -364,15 +364,19 @@ def test_misuse_is_named(here, body, error, words):
         run(inline(here, body))
 
 
-def test_unfreezing_what_the_optimizer_lacks_is_an_error(here):
+def test_what_a_callback_unfreezes_is_trained_and_resumes(here):
     (here / "net.py").write_text(
         "import torch\nnet = torch.nn.Linear(4, 3)\nnet.bias.requires_grad_(False)"
     )
     document = inline(
-        here, "def on_step(self, run): run.model.requires_grad_()", model="net.py:net"
+        here,
+        "def on_step(self, run): run.step == 3 and run.model.requires_grad_()",
+        model="net.py:net",
     )
-    with pytest.raises(gpurun.RunError, match="has unfrozen bias"):
-        run(document)
+    result, frozen = run(document), run(experiment(model="net.py:net"))
+    assert not torch.equal(weights(result.path)["bias"], weights(frozen.path)["bias"])
+    for step in (3, 5):
+        assert resume(stopped_at(document, step))["weights_sha256"] == result.weights_sha256
 
 
 @pytest.mark.parametrize(
