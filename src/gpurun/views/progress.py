@@ -79,7 +79,8 @@ class Terminal(Observer):
         recent = {k[7:]: v for k, v in metrics.items() if k.startswith("recent_")}
         rest = {k: v for k, v in metrics.items() if k != "lr" and not k.startswith("recent_")}
         if "train_loss" in rest or not recent:
-            self._say(text.metrics(f"epoch {epoch}/{self._total_epochs}", rest))
+            title = f"epoch {epoch}/{self._total_epochs}" if self._total_epochs else "scored"
+            self._say(text.metrics(title, rest))
         else:
             pace = "" if self._bar else f"  {self._pace(step)}"
             self._say(text.metrics(f"  step {step}/{self._total_steps}", recent | rest) + pace)

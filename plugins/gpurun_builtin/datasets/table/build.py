@@ -168,7 +168,7 @@ def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
         task="classification" if goal.classes else "regression",
         tabular=True,
         state=state,
-        notes=notes,
+        notes=list(dict.fromkeys(notes)),
         recoded=parsed.recoded,
     )
 
