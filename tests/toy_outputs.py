@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gpurun
+import toys
 
 LETTERS = list("abcdefg")
 
@@ -44,6 +45,8 @@ class Head(nn.Linear):
             return output.sigmoid().clamp(1e-6, 1 - 1e-6)
         if self.ending in ("softmax", "log_softmax"):
             return getattr(output, self.ending)(1)
+        if self.ending == "second":
+            return x, output
         if self.ending == "attribute":
             return SimpleNamespace(hidden=x, logits=output)
         return {"hidden": x, "logits": output} if self.ending == "dict" else output
@@ -100,3 +103,69 @@ def with_slope(model, batch):
     inputs = batch[0].clone().requires_grad_()
     (slope,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
     return (slope - 1).square().mean()
+
+
+def padded_tokens(padding):
+    """The last two places of each row are padding, whose label a model cannot learn."""
+    data = tokens()
+    for _, labels in (data.train, data.test):
+        labels[:, 3:] = padding
+    return data
+
+
+def skipping(output, target, label):
+    return F.cross_entropy(output.transpose(1, 2), target, ignore_index=label)
+
+
+def masking(model, batch, label):
+    output, real = model(batch[0]), batch[1] != label
+    return {"loss": F.cross_entropy(output[real], batch[1][real]), "output": output}
+
+
+def by_length(model, batch):
+    output = model(batch[0])
+    return {"loss": flat_cross_entropy(output[:, :3], batch[1][:, :3]), "output": output}
+
+
+def runs_of_letters(length=5):
+    """Labels equal to the inputs, for a loss that shifts them."""
+    inputs = (torch.arange(60)[:, None] + torch.arange(length)) % 7
+    return gpurun.Data(
+        train=(inputs[:40], inputs[:40]), test=(inputs[40:], inputs[40:]), classes=LETTERS
+    )
+
+
+def shifting(output, target):
+    return flat_cross_entropy(output[:, :-1], target[:, 1:])
+
+
+def shifted_pairs(model, batch):
+    output = model(batch[0])
+    pairs = {"output": output[:, :-1], "target": batch[1][:, 1:]}
+    return {"loss": shifting(output, batch[1]), **pairs}
+
+
+def of_distances(output, target):
+    return F.cross_entropy(-output, target)
+
+
+def of_second(output, target):
+    return F.cross_entropy(output[1], target)
+
+
+def relabelled(kind):
+    def rows(inputs, labels):
+        shares = F.one_hot(labels).float()
+        forms = {"one-hot": shares, "soft": 0.1 + 0.7 * shares, "signs": 2 * shares[:, :1] - 1}
+        return inputs, forms.get(kind, 4.0 * labels[:, None] + 3)
+
+    data = toys.blobs()
+    return rows(*data.train), rows(*data.test)
+
+
+def signed_hinge(output, target):
+    return (1 - target * output).relu().mean()
+
+
+def pinball(output, target):
+    return torch.maximum(0.9 * (target - output), 0.1 * (output - target)).mean()

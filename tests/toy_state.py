@@ -74,6 +74,20 @@ class Counting(torch.optim.Optimizer):
             parameter.sub_(parameter.grad, alpha=self.param_groups[0]["lr"] / count**0.5)
 
 
+class Gliding(torch.optim.Optimizer):
+    """Keeps its velocities in a dict of its own, which may begin empty."""
+
+    def __init__(self, params, is_lazy=False):
+        super().__init__(params := list(params), {"lr": 0.1})
+        self.velocities = {} if is_lazy else {p: torch.zeros_like(p) for p in params}
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            self.velocities[p] = 0.9 * self.velocities.get(p, 0) + p.grad
+            p.sub_(self.velocities[p], alpha=0.1)
+
+
 class Normalizing(torch.optim.SGD):
     def step(self):
         for parameter in self.param_groups[0]["params"]:

@@ -172,3 +172,87 @@ def test_an_objective_may_take_a_derivative_while_it_is_scored():
     result = run(experiment(train={"objective": own("with_slope")}, **changes))
     wanted = (weights(result.path)["weight"] - 1).square().mean().item()
     assert result.metrics["test_loss"] == pytest.approx(wanted)
+
+
+def only_scoring(document, result):
+    return document | {"start_from": result.id, "train": None, "optimizer": None}
+
+
+@pytest.mark.parametrize("padding", [0, 6, -1, 7])
+@pytest.mark.parametrize(("key", "name"), [("loss", "skipping"), ("objective", "masking")])
+def test_padding_that_own_code_skips_is_left_out_of_the_accuracy(key, name, padding):
+    document = tagger(**{key: own(name, label=padding)})
+    result = run(document := document | {"dataset": own("padded_tokens", padding=padding)})
+    inputs, labels = toy_outputs.padded_tokens(padding).test
+    wanted = share((gpurun.load(result)(inputs).argmax(-1) == labels)[labels != padding])
+    assert result.metrics["test_accuracy"] == wanted
+    assert run(only_scoring(document, result)).metrics["test_accuracy"] == wanted
+
+
+def words(length=5, **train):
+    return tagger(metrics=[], **train) | {"dataset": own("runs_of_letters", length=length)}
+
+
+@pytest.mark.parametrize("length", [5, 7])
+def test_a_loss_that_shifts_gets_no_accuracy_unless_it_hands_over_the_pairs(length):
+    result = run(document := words(length, loss=own("shifting")))
+    assert "test_accuracy" not in result.metrics
+    assert any("leaves some positions out" in note for note in result.record["notes"])
+    (answer,) = cli_json("predict", "last", "--values", ",".join("0123456"[:length]))
+    assert answer["prediction"] == list("bcdefga"[:length])
+    with pytest.raises(gpurun.InputError, match="epochs = 0"):
+        run(only_scoring(document, result))
+    again = run(document, **{"start_from": result.id, "train.epochs": 0})
+    assert again.metrics == {"test_loss": result.metrics["test_loss"]}
+    assert run(words(length, objective=own("shifted_pairs"))).metrics["test_accuracy"] == 1
+
+
+def test_positions_that_are_masked_by_something_else_than_their_label_are_not_guessed():
+    assert "test_accuracy" not in run(tagger(objective=own("by_length"), metrics=[])).metrics
+    assert "test_accuracy" in run(tagger(objective=own("by_length"), outputs="logits")).metrics
+
+
+def test_distances_are_not_read_as_logits():
+    result = run(experiment(model=own("Head", outputs=3), train={"loss": own("of_distances")}))
+    assert "test_accuracy" not in result.metrics
+    assert "own outputs" in cli("predict", "last", "--values", "1,2,3,4").stderr
+
+
+def test_predict_answers_by_the_tensor_that_fits_the_labels():
+    model = own("Head", outputs=3, ending="second")
+    result = run(experiment(model=model, train={"loss": own("of_second")}))
+    wanted = gpurun.load(result)(torch.tensor([[1.0, 2, 3, 4]]))[1].softmax(1)[0].tolist()
+    (answer,) = cli_json("predict", "last", "--values", "1,2,3,4")
+    assert list(answer["probabilities"].values()) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize(
+    ("labels", "loss", "ending"),
+    [
+        ("one-hot", "torch.nn:CrossEntropyLoss", "none"),
+        ("soft", own("cross_entropy"), "none"),
+        ("one-hot", "torch.nn:BCELoss", "softmax"),
+    ],
+)
+def test_shares_of_classes_are_scored_by_the_largest(labels, loss, ending):
+    model, dataset = own("Head", outputs=3, ending=ending), own("relabelled", kind=labels)
+    result = run(experiment(model=model, dataset=dataset, train={"loss": loss}))
+    inputs, classes = toys.blobs().test
+    assert result.metrics.keys() == {"train_loss", "test_loss", "test_accuracy"}
+    assert result.metrics["test_accuracy"] == share(
+        gpurun.load(result)(inputs).argmax(1) == classes
+    )
+
+
+@pytest.mark.parametrize(
+    ("labels", "loss", "has_r2"),
+    [
+        ("signs", own("signed_hinge"), False),
+        ("counts", "torch.nn:PoissonNLLLoss", False),
+        ("counts", own("pinball"), True),
+        ("counts", own("mse"), True),
+    ],
+)
+def test_r2_is_given_only_where_the_output_is_meant_to_equal_the_target(labels, loss, has_r2):
+    changes = {"model": own("Head", outputs=1), "dataset": own("relabelled", kind=labels)}
+    assert ("test_r2" in run(experiment(train={"loss": loss}, **changes)).metrics) == has_r2

@@ -1,5 +1,6 @@
 """Weights that a run starts from keep their meaning: coding, scaling and classes."""
 
+import json
 import random
 
 import numpy as np
@@ -191,3 +192,47 @@ def test_a_run_id_of_digits_is_still_an_id(here):
     first = run(experiment())
     first.path.rename(first.path.with_name("123456"))
     cli("exp", write(here, experiment()), "--set", "start_from=123456")
+
+
+def test_no_epochs_score_with_other_metrics_and_change_no_weight(table, capsys):
+    first = run(experiment(dataset=table("a.csv", "aby", noise(300)[:200])))
+    dataset = table("b.csv", "aby", noise(300)[200:], test_path="b.csv")
+    document = experiment(dataset=dataset, start_from=first.id, train={"metrics": ["macro-f1"]})
+    later = run(document, **{"train.epochs": 0, "optimizer.name": "torch.optim:Adam"})
+    assert (later.weights_sha256, capsys.readouterr().err) == (first.weights_sha256, "")
+    assert run(later.path / "experiment.toml").metrics == later.metrics
+    assert later.metrics.keys() == {"test_loss", "test_accuracy", "test_macro_f1"}
+    assert "only evaluated" in cli("resume", later.id, "--set=train.epochs=1", status=2).stderr
+    assert "cut to 0" in cli("resume", first.id, "--set=train.epochs=0", status=2).stderr
+    run(document)
+    assert "The test rows are the training rows" in capsys.readouterr().err
+
+
+def test_rows_that_only_look_alike_are_no_leak(table, capsys):
+    draw = random.Random(0)
+    rows = [(draw.randrange(60), draw.randrange(50), draw.choice("pq")) for _ in range(900)]
+    first = run(experiment(dataset=table("a.csv", "aby", rows[:700], test_fraction=0)))
+    assert {row[:2] for row in rows[:700]} & {row[:2] for row in rows[700:]}
+    scored(first, table("b.csv", "aby", rows[700:], test_path="b.csv"))
+    assert not capsys.readouterr().err
+    scored(first, table("b.csv", "aby", rows[500:], test_path="b.csv"))
+    assert "too good" in capsys.readouterr().err
+
+
+def test_a_run_without_digests_is_doubted_whatever_the_new_file_is_called(table, capsys):
+    first = run(experiment(dataset=table("a.csv", "aby", noise(200))))
+    stored = json.loads((first.path / "data.json").read_text())
+    del stored["trained_rows"]
+    (first.path / "data.json").write_text(json.dumps(stored))
+    scored(first, table("b.csv", "aby", noise(200)[1:]))
+    assert "has changed since" in capsys.readouterr().err
+
+
+def test_the_loss_that_chose_one_output_for_two_classes_is_kept(table):
+    dataset = table("a.csv", "aby", noise(200))
+    first = run(experiment(dataset=dataset, train={"loss": "bce-with-logits"}))
+    later = run(experiment(dataset=dataset, start_from=first.id))
+    assert later.record["experiment"]["train"]["loss"]["name"] == "bce-with-logits"
+    again = scored(scored(later, dataset), dataset)
+    assert again.metrics["test_loss"] == pytest.approx(later.metrics["test_loss"])
+    assert not any("The loss is" in note for note in again.record["notes"])

@@ -12,7 +12,7 @@ from gpurun.experiment.registry import discover
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import open_source, parse_settings
 from real_data import skip_or_fail
-from support import EXPERIMENTS, XOR, cli, cli_json, experiment, runs_dir, write
+from support import EXPERIMENTS, XOR, cli, cli_json, experiment, run, runs_dir, write
 
 REGISTRY = discover()
 TEXT = XOR.read_text()
@@ -149,11 +149,23 @@ def test_the_default_optimizer_and_own_code_leave_theirs_behind_too(table, name,
     assert resolved(experiment(optimizer=table), optimizer=name)["optimizer"]["name"] == name
 
 
-def test_own_code_is_told_what_it_is_not_given():
-    source = open_source(experiment(optimizer={"lr": 0.5, "betas": [0.1, 0.2]}))
-    found = resolve(source.overridden({"optimizer.name": "torch.optim:AdamW"}), REGISTRY)
-    assert found.optimizer.arguments == {"lr": 0.5}
-    assert found.notes == ("optimizer.betas is adam's, so torch.optim:AdamW is not given it.",)
+@pytest.mark.parametrize(
+    ("name", "kept"), [("torch.optim:AdamW", {"betas": [0.1, 0.2]}), ("torch.optim:SGD", {})]
+)
+def test_a_class_in_place_of_the_files_optimizer_gets_the_options_that_it_has(name, kept):
+    loss = {"name": "cross-entropy", "label_smoothing": 0.1, "class_weights": "balanced"}
+    document = experiment(optimizer={"lr": 0.5, "betas": [0.1, 0.2]}, train={"loss": loss})
+    names = {"optimizer.name": name, "train.loss.name": "torch.nn:CrossEntropyLoss"}
+    stored = run(document, **names).record["experiment"]
+    assert stored["optimizer"] == {"name": name, "lr": 0.5, **kept}
+    assert stored["train"]["loss"].keys() == {"name", "label_smoothing"}
+
+
+def test_an_own_model_is_told_what_it_is_not_given():
+    source = open_source(experiment()).overridden({"model.name": "torch.nn:Identity"})
+    assert resolve(source, REGISTRY).notes == (
+        "model.widths is the file's model's, so torch.nn:Identity is not given it.",
+    )
 
 
 def test_a_loss_and_a_scheduler_leave_theirs_behind_too():
@@ -214,7 +226,7 @@ def test_the_schema_refuses_what_gpurun_refuses():
     for wrong in (
         experiment(model={"name": "mlp", "hidden": 3}),
         experiment(model={"name": "nothing"}),
-        experiment(train={"epochs": 0}),
+        experiment(train={"epochs": -1}),
         experiment(scheduler={"name": "step", "gamma": "x"}),
         experiment(extra=1),
     ):

@@ -143,7 +143,7 @@ def test_a_plugins_options_give_the_types(install, assignment, expected):
     ("assignment", "expected"),
     [
         ("train.epochs=x", 'should be a valid integer, not "x"'),
-        ("train.epochs=0", "should be greater than or equal to 1"),
+        ("train.batch_size=0", "should be greater than or equal to 1"),
         ("train.epochs=1.000", "should be a valid integer"),
         ("train.shuffle=maybe", "should be a valid boolean"),
         ("optimizer.lr=0,01", "a number has a decimal point"),
@@ -180,7 +180,7 @@ def test_a_wrong_value_blames_its_flag(here, assignment, expected):
         ("sweep", "--vary", "optimizer.lr=0,01"),
         ("sweep", "--vary", "optimizer.lr=1,1"),
         ("bench", "--contenders", "device.threads=1,x"),
-        ("bench", "--vary", "train.epochs=1,0"),
+        ("bench", "--vary", "train.epochs=1,-1"),
     ],
 )
 def test_every_flag_takes_the_blame_for_its_value(here, command, flag, value):

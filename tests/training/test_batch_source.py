@@ -69,7 +69,7 @@ def test_a_last_batch_of_one_row_does_not_crash_batchnorm():
 def test_steps_never_read_from_the_device_or_leave_it(stand_in_backends, monkeypatch, free_bytes):
     """On the meta device a read raises. With little memory free, the data is streamed."""
     # The checks before the first step do read.
-    monkeypatch.setattr("gpurun.assembly.outputs._are_probabilities", lambda *_: False)
+    monkeypatch.setattr("gpurun.assembly.signs.are_probabilities", lambda *_: False)
     monkeypatch.setattr("gpurun.assembly.rehearsal.rehearse", lambda *_: [])
     document = experiment(
         model=toy("Everything"),

@@ -61,6 +61,7 @@ def test_a_loss_with_a_mode_is_not_moved_by_scoring(every):
         {"model": stateful("transposed")},
         {"model": stateful("Centring")},
         {"train": {"loss": stateful("Levelled")}},
+        {"optimizer": stateful("Gliding")},
         {"optimizer": stateful("Counting")},
         {"optimizer": stateful("Counting", place="attribute")},
     ],
@@ -71,6 +72,11 @@ def test_it_resumes_exactly(changes, step):
     document["train"]["epochs"] = 3
     whole, resumed = run(document), resume(stopped_at(document, step))
     assert (resumed["weights_sha256"], resumed["metrics"]) == (whole.weights_sha256, whole.metrics)
+
+
+def test_what_an_optimizer_cannot_get_back_is_named():
+    resumed = resume(stopped_at(experiment(optimizer=stateful("Gliding", is_lazy=True)), 3))
+    assert any("`velocities` cannot be restored" in note for note in resumed["notes"])
 
 
 def test_the_best_epochs_buffers_come_back_with_its_weights():

@@ -73,7 +73,7 @@ def build(
         model, objective, spec, decoders = builder.working_model()
         if not resumed:
             builder.start_from(model, code)
-        traced = lineage.trace(experiment, loaded, builder.splits, model, earlier, warn)
+        traced = lineage.trace(experiment, loaded, builder.splits, model, decoders, earlier, warn)
         named = [parts.make_callback(p, warn) for p in experiment.callbacks]
         writers = [each.name for each in named if not each.callback.reads_only]
         orders_masks = not writers and builder.lay_out(model, objective, spec)
@@ -83,7 +83,7 @@ def build(
         profiler = Profiler(runtime, total_steps) if profile else None
         engine = builder.engine(learner, batch_source, seeds, writers, profiler)
         evaluator = builder.evaluator(learner, batch_source, decoders.for_metrics, engine)
-        builder.notes += rehearsal.rehearse(evaluator, splits, bool(resumed), warn)
+        builder.notes += rehearsal.rehearse(evaluator, splits, decoders.doubt, bool(resumed), warn)
         early_stop, plateau = _monitors(experiment, learner, splits, evaluator.metrics)
         progress, names = Progress(), [metric.name for metric in evaluator.metrics]
         run = RunView(learner, batch_source, splits, progress, experiment.train.batch_size, names)
@@ -126,11 +126,20 @@ def _settle(
         experiment = replace(experiment, start_from=str(earlier.folder.path))
     model, loss = experiment.model.component, experiment.loss
     by_objective = experiment.objective or (model.objective and not loss)
-    if earlier and not (experiment.trains or by_objective):
+    if earlier and not (experiment.trains or by_objective or loss):
         loss = earlier.loss(registry, note)
     if model.loss and not (loss or by_objective):
         loss = Part.with_defaults(registry, "loss", model.loss)
     info = description.describe(loaded.data, loaded.splits, loss)
+    tasks = {info.task, earlier.info.task} if earlier and not (loss or by_objective) else None
+    if (
+        earlier
+        and tasks == {"binary", "classification"}
+        and info.outputs + earlier.info.outputs == 3
+    ):
+        # Two classes, for which that run's loss chose between one output and two.
+        loss = earlier.loss(registry, note)
+        info = description.describe(loaded.data, loaded.splits, loss)
     if not by_objective:
         description.require_target(info, loaded.splits["train"])
         loss = loss or Part.with_defaults(registry, "loss", DEFAULT_LOSSES[info.task])
@@ -189,16 +198,20 @@ class _Builder:
                 f"The model takes flat rows, so each {info.input_shape} is flattened."
             )
         decoders = self.reader.decoders(model, tried, model_builder.sample_on_host(spec), warn)
-        decoder = decoders.for_metrics
+        decoder = decoders.for_predictions
         if isinstance(output, Tensor) and decoder.gives_labels and decoder.task == info.task:
             output = decoder.arranged(output)
-            self.splits = probe.check_labels(self.splits, info, objective, output, warn)
+            self.splits = probe.check_labels(
+                self.splits, info, objective, output, decoders.padding, warn
+            )
+        if decoders.padding is not None:
+            objective = replace(objective, ignored=decoders.padding)
         if experiment.model.code and not objective.function:
             sample = model_builder.sample(spec)
             probe.check_repeatable(model, objective, sample, self.runtime.generators, warn)
         is_trainable = any(parameter.requires_grad for parameter in model.parameters())
         if is_trainable and not (experiment.trains or experiment.start_from):
-            warn("There is no [train] table and no start_from, so the weights are untrained.")
+            warn("There is no training and no start_from, so the weights are untrained.")
         promises_bits = experiment.trains and experiment.deterministic
         if promises_bits and (lost := self.device.backend.unsaved_state(model)):
             warn(f"If this run is stopped, it will not resume bit for bit: {lost}.")
@@ -208,6 +221,7 @@ class _Builder:
         experiment, earlier, warn = self.experiment, self.earlier, self.warnings.append
         if experiment.start_from:
             load_first_weights(model, experiment.start_from, earlier, self.info, warn)
+        self.warnings += leaks.tested_on_trained(experiment, self.loaded)
         if earlier:
             dataset = experiment.dataset.table(code.folders)
             self.warnings += leaks.warnings(earlier, experiment, dataset, self.loaded, self.splits)
@@ -316,11 +330,15 @@ class _Builder:
         is_dense = engine.name in _DENSE_ENGINES
         is_in_memory = isinstance(batch_source.split, TensorSplit)
         is_on_device = self.device.torch_device != CPU
+        # Soft labels look like amounts until the loss is tried.
+        info = (
+            replace(self.info, task=decoder.task) if self.info.task == "regression" else self.info
+        )
         return Evaluator(
             learner=learner,
             batch_source=batch_source,
             decoder=decoder,
-            metrics=parts.make_metrics(self.experiment, self.runtime.context.registry, self.info),
+            metrics=parts.make_metrics(self.experiment, self.runtime.context.registry, info),
             runtime=self.runtime,
             seed=self.experiment.seed,
             batch_size=max(self.settings.batch_size, _DENSE_EVALUATION_ROWS if is_dense else 0),

@@ -16,6 +16,29 @@ Digests = NDArray[np.uint64]
 
 # Of more rows, those with the lowest digests are kept, so that any run picks the same sample.
 _MOST_KEPT = 8192
+_MOST_LOOK_ALIKES = 0.3
+# Fewer rows may be a truth table, which is rightly its own test.
+_FEWEST_TO_SPLIT = 17
+
+
+def tested_on_trained(experiment: Experiment, loaded: LoadedData) -> list[str]:
+    splits = loaded.splits
+    count = len(splits.get("test", ()))
+    if not experiment.trains or count < _FEWEST_TO_SPLIT or count != len(splits["train"]):
+        return []
+    rows = loaded.row_digests
+    if not rows or not np.array_equal(np.sort(rows["train"]), np.sort(rows["test"])):
+        return []
+    way_out = " To score without training, set train.epochs = 0." if experiment.start_from else ""
+    return [f"The test rows are the training rows, so the test scores will be too good.{way_out}"]
+
+
+def _look_alikes(loaded: LoadedData) -> float:
+    """How often a new row should equal one that the data has once, by Good and Turing's rule."""
+    if not loaded.row_digests:
+        return 0.0
+    counts = np.unique(loaded.row_digests["train"], return_counts=True)[1]
+    return min(_MOST_LOOK_ALIKES, float(2 * (counts == 2).sum() / max(1, (counts == 1).sum())))
 
 
 def _distinctive(loaded: LoadedData, splits: Mapping[str, Split]) -> dict[str, Digests] | None:
@@ -40,12 +63,29 @@ def trained_rows(
 ) -> Json | None:
     """For data.json: what these weights have been trained on, in this run and before it."""
     digests, limit = _stored(earlier) or (np.empty(0, np.uint64), 2**64 - 1)
+    chance = earlier.data.get("trained_rows", {}).get("look_alikes", 0) if earlier else 0
     if trains and (own := _distinctive(loaded, splits)):
+        chance = max(chance, _look_alikes(loaded))
         digests = np.union1d(digests, own["train"][own["train"] <= limit])
     if len(digests) > _MOST_KEPT:
         digests, limit = digests[:_MOST_KEPT], int(digests[_MOST_KEPT - 1])
     packed = base64.b64encode(digests.astype("<u8").tobytes()).decode()
-    return {"digests": packed, "up_to": f"{limit:x}"} if packed else None
+    return {"digests": packed, "up_to": f"{limit:x}", "look_alikes": chance} if packed else None
+
+
+def known_again(
+    earlier: EarlierRun, loaded: LoadedData, splits: Mapping[str, Split]
+) -> dict[str, str]:
+    """By split, how many of its rows the weights were trained on, where that is beyond chance."""
+    stored, found = _stored(earlier), {}
+    for name, rows in ((stored and _distinctive(loaded, splits)) or {}).items():
+        assert stored
+        hits, compared = int(np.isin(rows, stored[0]).sum()), int((rows <= stored[1]).sum())
+        by_chance = compared * earlier.data["trained_rows"]["look_alikes"]
+        if hits > by_chance + 3 * by_chance**0.5:
+            count = round(hits * len(rows) / compared)
+            found[name] = f"{'about ' if count != hits else ''}{count:,}"
+    return found
 
 
 def warnings(
@@ -57,20 +97,15 @@ def warnings(
 ) -> list[str]:
     """`dataset` is the data set's table, as a run would store it."""
     used = {name: s for name, s in splits.items() if experiment.trains or name != "train"}
-    stored, rows = _stored(earlier), _distinctive(loaded, used)
-    if not stored or not rows or not any(np.isin(r, stored[0]).any() for r in rows.values()):
+    if not (counts := known_again(earlier, loaded, used)):
         # No row is known again, perhaps only since the values or their coding have changed.
         return _by_settings(earlier, experiment, dataset, loaded, splits)
-    (digests, limit), found = stored, []
-    for name in sorted(splits.keys() - {"train"}):
-        if hits := int(np.isin(rows[name], digests).sum()):
-            count = round(hits * len(rows[name]) / (rows[name] <= limit).sum())
-            found.append(
-                f"{earlier.record.id} has trained on {'about ' if count != hits else ''}{count:,} "
-                f"of the {len(splits[name]):,} rows that are now {_ROLES[name]}, so the {name} "
-                f"scores will be too good. {_way_out(earlier, experiment, name)}"
-            )
-    return found
+    return [
+        f"{earlier.record.id} has trained on {counts[name]} of the {len(splits[name]):,} rows that "
+        f"are now {_ROLES[name]}, so the {name} scores will be too good. "
+        f"{_way_out(earlier, experiment, name)}"
+        for name in sorted(counts.keys() - {"train"})
+    ]
 
 
 _ROLES = {"test": "test rows", "validation": "held out"}
@@ -100,9 +135,12 @@ def _by_settings(
     same_rows = earlier.record.data.fingerprint == loaded.fingerprint or loaded.is_like(
         earlier.data
     )
-    same_source = then["dataset"] == dataset or then["dataset"].get("path", 0) == dataset.get(
-        "path"
+    same_path = then["dataset"].get("path", 0) == dataset.get("path")
+    # With no digests to go by, a file of another name may still be an edited copy.
+    may_be_copy = not (_stored(earlier) and loaded.row_digests) and earlier.has_dataset(
+        experiment.dataset
     )
+    same_source = then["dataset"] == dataset or same_path or may_be_copy
     may_split = loaded.depends_on_seed or experiment.dataset.code
     if same_source and not same_rows and may_split and len(splits) > 1:
         found.append(

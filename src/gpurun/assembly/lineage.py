@@ -7,6 +7,7 @@ from torch import nn
 
 from gpurun.assembly import leaks, live_code
 from gpurun.assembly.classes import what_changed
+from gpurun.assembly.outputs import Decoders
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import DataInfo
 from gpurun.experiment.experiment import Experiment
@@ -19,6 +20,7 @@ def trace(
     loaded: LoadedData,
     splits: Mapping[str, Split],
     model: nn.Module,
+    decoders: Decoders,
     earlier: EarlierRun | None,
     warn: Callable[[str], None],
 ) -> Json:
@@ -31,8 +33,12 @@ def trace(
         "trained_rows": leaks.trained_rows(loaded, splits, experiment.trains, earlier),
         "steady_fingerprint": loaded.steady_fingerprint,
         "live_code": digests,
+        # A run without [train] has it nowhere else.
+        "loss": not experiment.trains and experiment.loss and experiment.loss.table(),
+        "own_scoring": bool(decoders.doubt),
     }
-    return {key: value for key, value in found.items() if value}
+    padding = {} if decoders.padding is None else {"padding": decoders.padding}
+    return {key: value for key, value in found.items() if value} | padding
 
 
 def other_coding(earlier: EarlierRun, loaded: LoadedData, info: DataInfo) -> Iterator[str]:

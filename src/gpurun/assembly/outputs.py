@@ -1,7 +1,7 @@
 """Finds out what a model's outputs mean: where their classes are, and whether they are logits."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,18 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gpurun.assembly import scored_as_trained, signs
 from gpurun.assembly.description import loss_kind
 from gpurun.assembly.loss_probe import LossProbe
 from gpurun.assembly.probe import try_batch
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
-from gpurun.training.batches import split_batch
+from gpurun.training.batches import leaves, split_batch
 from gpurun.training.decoding import Decoder, align, classes_second, logits_of, main_tensor
 from gpurun.training.objective import Objective, Scored
-
-_KEEPS_MEANING = re.compile("View|Squeeze|Unsqueeze|Reshape|Clone|ToCopy|Alias|Select|Clamp")
-_HAS_CHANNELS = re.compile("Convolution|Upsample|BatchNorm")
 
 
 class Tried(NamedTuple):
@@ -38,6 +36,10 @@ class Decoders(NamedTuple):
     for_metrics: Decoder
     for_predictions: Decoder
     """Another one where an objective hands on something else than the model's output."""
+    padding: int | None = None
+    """A label that the user's loss has turned out to skip."""
+    doubt: str | None = None
+    """Why the usual metrics would be wrong on the model's own output."""
 
 
 def model_output(model: nn.Module, batch: Any) -> Any:
@@ -63,7 +65,7 @@ class OutputReader:
         target, returned = split_batch(sample())[1], None
         if objective.function:
             scored = try_batch(model, objective, sample())
-            if self.info.task in ("classification", "binary"):
+            if self.info.task != "other":
                 with suppress(Exception):
                     returned = model_output(model, sample())
             return Tried(objective, scored, returned, target)
@@ -89,29 +91,78 @@ class OutputReader:
         self, model: nn.Module, tried: Tried, on_host: Any, warn: Callable[[str], None]
     ) -> Decoders:
         """`on_host` is the batch that was tried."""
-        task, scored = self.info.task, tried.scored
-        if task not in ("classification", "binary"):
-            plain = Decoder(task=task, gives_probabilities=False)
-            return Decoders(plain, plain)
-        own, handed = main_tensor(tried.returned), scored.output
-        decoder = Decoder(task=task, gives_probabilities=None)
-        if own is not None and isinstance(tried.target, Tensor):
-            probe = LossProbe(model, tried.objective, on_host, tried.returned)
-            decoder = self._decoder(own, tried.target, tried, probe)
+        task, scored, target = self.info.task, tried.scored, tried.target
+        unknown = None if task in ("classification", "binary") else False
+        place = self._place(tried, warn)
+        decoder = Decoder(task=task, gives_probabilities=unknown, place=place)
+        own = main_tensor(tried.returned, place)
+        if task == "other" or own is None or not isinstance(target, Tensor):
+            return Decoders(self._of_handed(tried, own, decoder), decoder)
+        probe = LossProbe(model, tried.objective, on_host, tried.returned, own)
+        if task != "regression":
+            decoder = replace(self._decoder(own, target, tried, probe), place=place)
             self._check_last_layer(own, decoder, warn)
-        target = tried.target if scored.target is None else scored.target
-        if not (tried.objective.function and isinstance(handed, Tensor)):
-            return Decoders(decoder, decoder)
-        is_the_models = own is not None and own.shape == handed.shape and torch.equal(own, handed)
-        if is_the_models or not isinstance(target, Tensor):
-            return Decoders(decoder, decoder)
+        elif self._takes_shares(own, target, probe):
+            decoder = Decoder(task="classification", gives_probabilities=False, place=place)
+        for_metrics = self._of_handed(tried, own, decoder)
+        if loss_kind(self.experiment.loss) or decoder.task != task:
+            return Decoders(for_metrics, decoder)
+        padding, doubt, is_readable = scored_as_trained.examine(probe, decoder)
+        if self._stated() is not None or not doubt:
+            return Decoders(for_metrics, decoder, padding)
+        unread = replace(decoder, gives_probabilities=None)
+        if _is_same(own, scored.output) and not (
+            tried.objective.function and scored.target is not None
+        ):
+            for_metrics = unread
+        return Decoders(for_metrics, decoder if is_readable else unread, padding, doubt)
+
+    def _place(self, tried: Tried, warn: Callable[[str], None]) -> int:
+        """Which of the tensors that the model returns is its answer."""
+        tensors, target, info = leaves(logits_of(tried.returned)), tried.target, self.info
+        if len(tensors) < 2 or info.task == "other" or not isinstance(target, Tensor):
+            return 0
+
+        def fits(tensor: Tensor) -> bool:
+            if info.task == "classification":
+                return tensor.numel() == target.numel() * info.outputs
+            return tensor.numel() == target.numel()
+
+        handed = [at for at, each in enumerate(tensors) if _is_same(each, tried.scored.output)]
+        places = handed[:1] or [at for at, each in enumerate(tensors) if fits(each)]
+        if len(places) != 1:
+            warn(
+                f"The model returns {len(tensors)} tensors, and `predict` will answer by number "
+                f'{min(places, default=0) + 1}. To choose, return a dict with the key "logits".'
+            )
+        return min(places, default=0)
+
+    def _takes_shares(self, output: Tensor, target: Tensor, probe: LossProbe) -> bool:
+        """Soft or one-hot labels, under a loss that applies a softmax."""
+        are_shares = target.ndim == 2 and target.shape[1] > 1 and output.shape == target.shape
+        is_own = not probe.objective.built_in
+        return (
+            is_own
+            and are_shares
+            and signs.are_probabilities(target, 1)
+            and probe.sees_only_differences()
+        )
+
+    def _of_handed(self, tried: Tried, own: Tensor | None, decoder: Decoder) -> Decoder:
+        """For the metrics, to which an objective may hand more than the model's output."""
+        handed, target = tried.scored.output, tried.scored.target
+        target = tried.target if target is None else target
+        is_handed = tried.objective.function and isinstance(handed, Tensor)
+        has_labels = self.info.task in ("classification", "binary") and isinstance(target, Tensor)
+        if not (is_handed and has_labels) or _is_same(own, handed):
+            return decoder
         other = self._decoder(handed, target, tried, None)
         if other.task == "binary" and own is not None:
-            if _is_part_of(handed, own):
-                other = replace(other, gives_probabilities=decoder.gives_probabilities)
-            elif _is_part_of(handed, own.sigmoid()):
-                other = replace(other, gives_probabilities=True)
-        return Decoders(other, decoder)
+            if signs.is_part_of(handed, own):
+                return replace(other, gives_probabilities=decoder.gives_probabilities)
+            if signs.is_part_of(handed, own.sigmoid()):
+                return replace(other, gives_probabilities=True)
+        return other
 
     def _decoder(
         self, output: Tensor, target: Tensor, tried: Tried, probe: LossProbe | None
@@ -139,8 +190,9 @@ class OutputReader:
                 return Decoder(task="classification", gives_probabilities=None)
         if probe and not loss_kind(self.experiment.loss):
             self._refuse_blind_loss(tried, probe)
+        if probe and not tried.objective.built_in:
             is_one_hot = target.ndim == 2 and target.shape[1] > 1 and (target.sum(1) == 1).all()
-            if is_one_hot and (probe.sees_only_differences() or _normalized_axes(output, [1])):
+            if is_one_hot and (probe.sees_only_differences() or signs.normalized_axes(output, [1])):
                 found = self._among_classes(output, 1, None)
                 return Decoder(task="classification", gives_probabilities=found)
         return Decoder(task="binary", gives_probabilities=self._yes_or_no(output, tried, probe))
@@ -168,7 +220,7 @@ class OutputReader:
             fitting = [axis for axis in axes if output.shape[axis] == self.info.outputs]
         if len(fitting) < 2:
             return next(iter(fitting), None)
-        if axis := (probe and probe.class_axis(fitting)) or _evident_axis(output):
+        if axis := (probe and probe.class_axis(fitting)) or signs.evident_axis(output):
             return axis
         if self.earlier:
             return self.earlier.class_axis
@@ -186,17 +238,17 @@ class OutputReader:
         """Whether it gives probabilities. The prediction is the largest either way."""
         if probe and (stated := self._stated()) is not None:
             return stated
-        if _are_probabilities(output, axis):
+        if signs.are_probabilities(output, axis):
             return True
         if self.earlier and not self.experiment.trains:
             return bool(self.earlier.gives_probabilities)
-        if loss_kind(self.experiment.loss) or _are_probabilities(output.exp(), axis):
+        if loss_kind(self.experiment.loss) or signs.are_probabilities(output.exp(), axis):
             return False
         return bool(probe and probe.wants_probabilities(axis))
 
     def _yes_or_no(self, output: Tensor, tried: Tried, probe: LossProbe | None) -> bool | None:
         """Whether it gives probabilities."""
-        is_squashed = re.match("Sigmoid|Softmax|Hardsigmoid", _last_operation(output))
+        is_squashed = re.match("Sigmoid|Softmax|Hardsigmoid", signs.last_operation(output))
         if not probe and (is_squashed or ((output == 0) | (output == 1)).all()):
             return True
         if (stated := self._stated()) is not None:
@@ -212,10 +264,17 @@ class OutputReader:
             return found
         # An objective may call the model's parts, where no made-up output can stand in.
         has_graph = output.grad_fn is not None
-        return False if has_graph and _uses(tried, "BinaryCrossEntropyWithLogits") else None
+        return (
+            False
+            if has_graph
+            and signs.uses(tried.scored.scalars["loss"], "BinaryCrossEntropyWithLogits")
+            else None
+        )
 
     def _refuse_blind_loss(self, tried: Tried, probe: LossProbe) -> None:
-        if (not tried.objective.function or _uses(tried, "LogSoftmax")) and probe.is_blind():
+        if (
+            not tried.objective.function or signs.uses(tried.scored.scalars["loss"], "LogSoftmax")
+        ) and probe.is_blind():
             key = "objective" if tried.objective.function else "loss"
             raise InputError(
                 f"train.{key}: it is the same whatever the model answers, so nothing would be "
@@ -228,8 +287,8 @@ class OutputReader:
         self, output: Tensor, decoder: Decoder, warn: Callable[[str], None]
     ) -> None:
         """That the outputs are what a known loss takes them for."""
-        name, last = loss_kind(self.experiment.loss), _last_operation(output)
-        if name == "nll" and not _are_probabilities(output.exp(), decoder.class_axis):
+        name, last = loss_kind(self.experiment.loss), signs.last_operation(output)
+        if name == "nll" and not signs.are_probabilities(output.exp(), decoder.class_axis):
             raise InputError(
                 "train.loss: nll needs log-probabilities, and the model's outputs are not. End the "
                 'model with log_softmax over the classes, or set train.loss = "cross-entropy".'
@@ -245,43 +304,5 @@ class OutputReader:
             )
 
 
-def _evident_axis(output: Tensor) -> int | None:
-    """Where the shape leaves it open, the model's last layer may still show it."""
-    if len(normalized := _normalized_axes(output, [1, -1])) == 1:
-        return normalized[0]
-    was_moved_there = output.stride(1) == 1 and not output.is_contiguous()
-    return 1 if was_moved_there or _HAS_CHANNELS.search(_last_operation(output)) else None
-
-
-def _normalized_axes(output: Tensor, axes: list[int]) -> list[int]:
-    return [a for a in axes if _are_probabilities(output, a) or _are_probabilities(output.exp(), a)]
-
-
-def _are_probabilities(output: Tensor, axis: int) -> bool:
-    values = output.detach().float()
-    return bool((values >= 0).all() and ((values.sum(axis) - 1).abs() < 1e-3).all())
-
-
-def _is_part_of(part: Tensor, whole: Tensor) -> bool:
-    values, allowed = (tensor.detach().cpu().float().flatten() for tensor in (part, whole))
-    return bool(torch.isclose(values[:64, None], allowed).any(1).all())
-
-
-def _last_operation(output: Tensor) -> str:
-    node = output.grad_fn
-    while node is not None and _KEEPS_MEANING.search(node.name()):
-        node = node.next_functions[0][0]
-    return node.name() if node is not None else ""
-
-
-def _uses(tried: Tried, operation: str) -> bool:
-    return any(name.startswith(operation) for name in _operations(tried.scored.scalars["loss"]))
-
-
-def _operations(loss: Tensor) -> Iterator[str]:
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node.name()
-            waiting += [earlier for earlier, _ in node.next_functions]
+def _is_same(tensor: Tensor | None, other: Any) -> bool:
+    return tensor is not None and isinstance(other, Tensor) and torch.equal(tensor, other)

@@ -66,6 +66,7 @@ def check_labels(
     info: DataInfo,
     objective: Objective,
     output: Any,
+    padding: int | None,
     warn: Callable[[str], None],
 ) -> dict[str, Split]:
     """Tensors are checked now; a Dataset comes back set to check each batch as it is read.
@@ -92,9 +93,11 @@ def check_labels(
         wrong = ~((labels >= 0) & (labels <= limit))
         if info.task == "classification":
             wrong |= labels != labels.round()
-        if (wrong := wrong & (labels != ignored)).any():
+        if (wrong := wrong & (labels != ignored) & (labels != padding)).any():
             label = float(labels[wrong][0])
-            way_out = "Set train.loss.ignore_index if it marks padding." if label < 0 else ""
+            way_out = (
+                "If it marks padding, give it to the loss as ignore_index." if label < 0 else ""
+            )
             raise InputError(
                 f"dataset: the {name} rows have the label {label:g}, outside 0 to {limit}, which "
                 f"the model's outputs and the data's classes allow. {way_out}".rstrip()

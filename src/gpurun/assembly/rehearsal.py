@@ -15,7 +15,11 @@ from gpurun.training.splits import Split
 
 
 def rehearse(
-    evaluator: Evaluator, splits: Mapping[str, Split], is_resumed: bool, warn: Callable[[str], None]
+    evaluator: Evaluator,
+    splits: Mapping[str, Split],
+    doubt: str | None,
+    is_resumed: bool,
+    warn: Callable[[str], None],
 ) -> list[str]:
     """Drops the usual metrics that cannot be had, and returns a note of that."""
     check_saving(evaluator.learner)
@@ -24,7 +28,7 @@ def rehearse(
         warn("train.metrics is not used: there are no validation or test rows.")
     if not (lost := [metric for metric in every if metric not in evaluator.metrics]):
         return []
-    why = _why_uncomputable(evaluator.decoder, bool(evaluator.learner.objective.function))
+    why = doubt or _why_uncomputable(evaluator.decoder, bool(evaluator.learner.objective.function))
     if not is_resumed and (asked := [metric.name for metric in lost if metric.is_asked_for]):
         raise InputError(f"train.metrics: {asked[0]} cannot be computed: {why}")
     return [f"No {', '.join(metric.name for metric in lost)} is given: {why}"]
@@ -54,14 +58,15 @@ def _computable_metrics(
 
 
 def _why_uncomputable(decoder: Decoder, has_objective: bool) -> str:
-    if decoder.task == "binary" and decoder.gives_probabilities is None and not has_objective:
+    is_unknown = decoder.task == "binary" and decoder.gives_probabilities is None
+    if is_unknown and not has_objective:
         return f"the loss does not show where the model's output turns into a yes. {_OUTPUTS}"
     if not has_objective:
         return "the model's output is not one tensor that lines up with the target."
     why = (
         'the objective must return a dict whose "output" lines up with the target or its "target".'
     )
-    return f"{why} {_OUTPUTS}" if decoder.task == "binary" else why
+    return f"{why} {_OUTPUTS}" if is_unknown else why
 
 
 _OUTPUTS = 'Set train.outputs = "logits" to cut it at 0, or "probabilities" to cut it at 0.5.'

@@ -63,13 +63,20 @@ class EarlierRun:
         return then.rpartition("/")[2] == dataset.name.rpartition("/")[2]
 
     def loss(self, registry: Registry, note: Say) -> Part:
-        """For a run that only scores. Another run's code is never run, so that has a stand-in."""
-        table = dict(self.record.experiment.get("train", {}).get("loss", {"name": ":"}))
+        """Another run's code is never run, so that has a stand-in."""
+        written = self.record.experiment.get("train", {}).get("loss")
+        table = dict(written or self.data.get("loss", {"name": ":"}))
         name, decoder = table.pop("name"), self.decoder
         if name not in DEFAULT_LOSSES.values() and name not in ("nll", "mae"):
+            if self.data.get("own_scoring"):
+                raise InputError(
+                    f"start_from: no built-in loss can stand in for {self.record.id}'s own. Name "
+                    "that in [train], with epochs = 0 to only score."
+                )
+            ignored = self.data.get("padding", table.get("ignore_index", -100))
             is_cut_at_half = decoder.task == "binary" and decoder.gives_probabilities
             name = "mse" if is_cut_at_half else DEFAULT_LOSSES[decoder.task]
-            table = {"ignore_index": table.get("ignore_index", -100)} if "entropy" in name else {}
+            table = {"ignore_index": ignored} if "entropy" in name else {}
             note(f"The loss is {name}, which may not be what {self.record.id} was trained with.")
         entry = registry.find("loss", name)
         return Part(name, entry, entry.component.options(**table))

@@ -28,7 +28,7 @@ class Experiment:
     """None for `auto`."""
     trains: bool
     train: Train
-    """The defaults when the model is only evaluated."""
+    """The defaults when the file has no [train]."""
     loss: Part | None
     objective: Part | None
     metrics: tuple[Part, ...]
@@ -74,8 +74,9 @@ class Experiment:
             "preprocess": dump(self.preprocess),
             "device": dump(self.device) | (self.backend.arguments if self.backend else {}),
         }
-        if self.trains:
+        if self.trains or not self.train.epochs:
             train = dump(self.train) | tables(loss=self.loss, objective=self.objective)
             document["train"] = train | {"metrics": listed(self.metrics)}
+        if self.trains:
             document |= tables(optimizer=self.optimizer, scheduler=self.scheduler)
         return document

@@ -34,6 +34,8 @@ class Code:
     arguments: Table
     loader: Loader = field(compare=False)
     from_flags: tuple[FlagArgument, ...] = field(default=(), compare=False)
+    if_taken: tuple[str, ...] = field(default=(), compare=False)
+    """Arguments that were written for another component, and are dropped unless it has them."""
 
     @property
     def name(self) -> str:
@@ -75,10 +77,10 @@ class Code:
         try:
             parameters = list(inspect.signature(target).parameters.values())
         except (TypeError, ValueError):
-            self._settle_flags({})
+            self._settle({})
             return dict(self.arguments)
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._settle_flags({parameter.name: parameter for parameter in named})
+        self._settle({parameter.name: parameter for parameter in named})
         defaults = {parameter.name: parameter.default for parameter in named[positional:]}
         arguments = {name: offered[name] for name in offered if name in defaults} | self.arguments
         problems = [
@@ -96,8 +98,10 @@ class Code:
             raise InputError("\n".join(problems))
         return arguments
 
-    def _settle_flags(self, parameters: Mapping[str, inspect.Parameter]) -> None:
+    def _settle(self, parameters: Mapping[str, inspect.Parameter]) -> None:
         """In place, so that the run stores the values that the code was given."""
+        for name in set(self.if_taken) - parameters.keys():
+            self.arguments.pop(name, None)
         for given in self.from_flags:
             try:
                 self.arguments[given.name] = given.value(parameters.get(given.name))

@@ -115,9 +115,12 @@ class _Resolver(Checker):
         named = {key: table.pop(key, None) for key in ("loss", "objective", "metrics")}
         if named["loss"] is not None and named["objective"] is not None:
             self.add("train.loss", "train.objective replaces the loss: give only one of them")
+        train = self.options("train", settings.Train, table, named)
+        if train and not train.epochs:
+            tables = {}
         return {
             "trains": "train" in tables,
-            "train": self.options("train", settings.Train, table, named),
+            "train": train,
             "loss": self.named("train.loss", "loss", named["loss"]),
             "objective": self.named("train.objective", "objective", named["objective"]),
             "metrics": self.listed("train.metrics", "metric", named["metrics"]),
@@ -139,9 +142,15 @@ class _Resolver(Checker):
         with self.at(key if isinstance(value, str) else f"{key}.name"):
             if not isinstance(name, str):
                 raise InputError("is required" if name is None else f"{name!r:.60} is not a name")
-            self.leave_behind(key, kind, name, table, default)
+            left = self.leave_behind(key, kind, name, table, default)
             if kind in MAY_BE_CODE and is_code(name):
-                return self.code(key, kind, name, table)
+                # PyTorch's names mean the same in any optimizer or loss that has them.
+                offered = left if kind in ("optimizer", "loss") else {}
+                self.notes += [
+                    f"{key}.{option} is the file's {kind}'s, so {name} is not given it."
+                    for option in sorted(left.keys() - offered.keys())
+                ]
+                return self.code(key, kind, name, table | offered, tuple(offered))
             if kind == "objective":
                 raise InputError(f'there is no {kind} {name!r}. Name a function: "vae.py:loss".')
             entry = self.registry.find(kind, name)
@@ -157,26 +166,28 @@ class _Resolver(Checker):
 
     def leave_behind(
         self, key: str, kind: str, name: str, table: Table, default: str | None = None
-    ) -> None:
-        """Drops the file's options that belong to a component which an override has replaced."""
+    ) -> Table:
+        """Takes out the file's options of a component which an override has replaced."""
         written = lookup(self.source.document, key)
         if not isinstance(written, dict) or not isinstance(
             old := written.get("name", default), str
         ):
-            return
+            return {}
         old = old.partition(":")[0] if kind == "backend" else old
         if old == name or (is_code(old) and is_code(name)):
-            return
+            return {}
         had = written.keys() - {"name"} if is_code(old) else self.option_keys(kind, old)
         kept = {"lr", "weight_decay"} if is_code(name) else self.option_keys(kind, name)
+        left = {}
         for option in sorted((had - kept) & table.keys()):
             place, asked = f"{key}.{option}", (each.key for each in self.source.overrides)
             if not any(is_within(place, each) or is_within(each, place) for each in asked):
-                del table[option]
-                if is_code(name):
-                    self.notes.append(f"{place} is {old}'s, so {name} is not given it.")
+                left[option] = table.pop(option)
+        return left
 
-    def code(self, key: str, kind: str, name: str, arguments: Table) -> Part:
+    def code(
+        self, key: str, kind: str, name: str, arguments: Table, if_taken: tuple[str, ...]
+    ) -> Part:
         place, _, attribute = name.rpartition(":")
         if not place or not all(part.isidentifier() for part in attribute.split(".")):
             raise InputError(f"{name!r} should look like net.py:Net or torch.optim:Adadelta")
@@ -190,7 +201,7 @@ class _Resolver(Checker):
         if not file and not all(part.isidentifier() for part in place.split(".")):
             raise InputError(f"{place!r} is neither a .py file nor the name of a module")
         from_flags = tuple(filter(None, (self.flag_argument(key, each) for each in arguments)))
-        code = Code(key, file or place, attribute, arguments, self.loader, from_flags)
+        code = Code(key, file or place, attribute, arguments, self.loader, from_flags, if_taken)
         return Part.of_code(kind, code, direction)
 
     def flag_argument(self, key: str, argument: str) -> FlagArgument | None:

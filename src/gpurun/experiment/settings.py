@@ -54,8 +54,8 @@ class EarlyStop(Options):
 
 
 class Train(Options):
-    epochs: Count = 10
-    """Passes over the training rows."""
+    epochs: int = Field(10, ge=0, le=10**9)
+    """Passes over the training rows. With 0, the model is only evaluated."""
     batch_size: Count = 32
     """Rows in a batch, over all ranks."""
     shuffle: bool = True

@@ -35,7 +35,8 @@ def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> li
 
         def outputs(start: int, end: int) -> Tensor:
             batch = mapped(lambda tensor: tensor[start:end], rows.inputs)
-            output = main_tensor(gradient_mode(forward, trained.model, preprocessor(batch)))
+            returned = gradient_mode(forward, trained.model, preprocessor(batch))
+            output = main_tensor(returned, trained.decoder.place)
             if output is None:
                 raise InputError("the model returns no tensor")
             if output.ndim and len(output) == end - start:

@@ -101,6 +101,9 @@ def stored_experiment(
             )
     source = open_source(folder.experiment_file)
     experiment = resolve(source.overridden(overrides), context.registry)
-    if experiment.trains != ("train" in source.document):
+    trained = "train" in source.document and source.document["train"].get("epochs") != 0
+    if trained and not experiment.trains:
+        raise InputError(f"train.epochs: a run cannot be cut to 0. To score it, {way_out}.")
+    if not trained and (experiment.trains or "train.epochs" in overrides):
         raise InputError(f"{folder.path.name} only evaluated its model. To train it, {way_out}.")
     return experiment

@@ -18,9 +18,9 @@ def logits_of(output: Any) -> Any:
     return inner if isinstance(inner, Tensor) else output
 
 
-def main_tensor(output: Any) -> Tensor | None:
-    """What `predict` answers by: the logits, or else the first tensor."""
-    return next(iter(leaves(logits_of(output))), None)
+def main_tensor(output: Any, place: int) -> Tensor | None:
+    """What `predict` answers by: the logits, or else the tensor at this place."""
+    return next(iter(leaves(logits_of(output))[place:]), None)
 
 
 def classes_second(output: Tensor, class_axis: int) -> Tensor:
@@ -53,6 +53,8 @@ class Decoder:
     gives_probabilities: bool | None
     """Otherwise logits, or log-probabilities, which decode alike. None where nobody knows."""
     class_axis: int = 1
+    place: int = 0
+    """Of the answer, among the tensors that the model returns."""
 
     @property
     def gives_labels(self) -> bool:

@@ -145,7 +145,7 @@ class Evaluator:
                 sure = sure.amax(1) if task == "classification" else torch.maximum(sure, 1 - sure)
                 found = {"prediction": predicted, "target": labels, "confidence": sure}
                 keep |= {key: value.flatten() for key, value in found.items()}
-        elif target is not None and task not in ("classification", "binary"):
+        elif target is not None and self.decoder.gives_probabilities is not None:
             columns = output.shape[1] if output.ndim == 2 else 1
             in_units = self.batch_source.preprocessor.in_target_units
             own = output = in_units(output.double())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpurun.contract.errors import InputError, RunError
 from gpurun.store.checkpoints import pack, unpack
+from gpurun.training.batches import leaves
 from gpurun.training.optimizers import Named, Optimizer
 
 
@@ -19,6 +20,7 @@ class Adapted(Optimizer):
     def __init__(self, parameters: Named, public: torch.optim.Optimizer) -> None:
         super().__init__(parameters, public)
         self._used_lr: float | None = None
+        self._lost: str | None = None
         if (hooks := getattr(public, "_optimizer_step_post_hooks", None)) is not None:
             # First, since a later hook may step a scheduler of the user's.
             hooks.move_to_end(public.register_step_post_hook(self._note_rate).id, last=False)
@@ -32,6 +34,8 @@ class Adapted(Optimizer):
 
     @property
     def unsaved_state(self) -> str | None:
+        if self._lost:
+            return f"the optimizer's `{self._lost}` cannot be restored. Keep that in its `state`"
         hooks = [getattr(self.public, f"_optimizer_step_{at}_hooks", ()) for at in ("pre", "post")]
         if sum(map(len, hooks)) > 1:
             return "no checkpoint holds what the optimizer's hooks keep, such as a scheduler"
@@ -75,6 +79,7 @@ class Adapted(Optimizer):
             "attributes": {
                 k: v for k, v in attributes.items() if isinstance(v, Tensor | int | float)
             },
+            "collections": {k: found for k, v in attributes.items() if (found := _held(k, v))},
             "inner": {k: v.state_dict() for k, v in attributes.items() if _is_inner(v)},
         }
         if type(public).state_dict is not torch.optim.Optimizer.state_dict:
@@ -115,6 +120,21 @@ class Adapted(Optimizer):
             public.load_state_dict(own["whole"])
         public.state.update(own["entries"])
         vars(public).update(own["attributes"])
+        for name, saved in own.get("collections", {}).items():
+            live = _held(name, getattr(public, name, None))
+            if [each.shape for each in live] == [each.shape for each in saved]:
+                # In place, since they may be views, or keyed by the parameters.
+                for tensor, values in zip(live, saved, strict=True):
+                    tensor.detach().copy_(values)
+            else:
+                self._lost = name
+
+
+def _held(name: str, value: Any) -> list[Tensor]:
+    """The tensors in a list or a dict of its own, other than the parameters."""
+    if name in ("state", "param_groups", "defaults") or isinstance(value, Tensor):
+        return []
+    return [each for each in leaves(value) if not isinstance(each, torch.nn.Parameter)]
 
 
 def _is_inner(value: Any) -> bool:
