@@ -267,3 +267,68 @@ def test_a_worker_parses_a_table_once_for_all_its_seeds(here):
         opened.append(len((here / "opened").read_text()))
         (here / "opened").unlink()
     assert opened[0] == opened[1]
+
+
+@posix_only
+def test_a_start_that_has_trained_on_stops_the_sweep(prepare):
+    first = run(prepare("csv"))
+    cli("sweep", prepare("csv", "1 stop", start_from="last"), "--seeds", 3, status=143)
+    sweep = cli_json("show", "last")["id"]
+    cli("resume", first.id, "--set", "train.epochs=5")
+    assert "start_from names have changed" in cli("resume", sweep, status=1).stderr
+    assert statuses(cli_json("show", sweep)) == ["finished", "finished", "waiting"]
+
+
+def test_no_lead_is_claimed_on_rows_that_the_start_was_trained_on(prepare):
+    first = run(path := prepare("npz"))
+    flags = ["--vary", f"start_from=last,{first.id}", "--set=train.validation=0.3", "--seeds", 2]
+    result = cli_json("sweep", path, *flags)
+    assert (statuses(result), result["ahead"]) == (["finished"] * 4, None)
+    assert "trained on rows that the seeds hold out" in result["verdict"]
+    assert not any("Set seed" in note for note in result["notes"])
+
+
+AUGMENTED = """
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self):
+        self.labels, self.generator = np.load(HERE / "labels.npy"), np.random.default_rng()
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return torch.tensor(self.generator.normal(size=4)), int(self.labels[index])
+
+def by_seed(context):
+    return torch.eye(40), torch.tensor(np.load(HERE / f"labels-{context.seed}.npy"))
+"""
+
+
+@posix_only
+def test_a_dataset_with_its_own_generator_is_held_to_its_labels_and_keeps_its_work(here, prepare):
+    (here / "net.py").write_text(NET + AUGMENTED)
+    np.save("labels.npy", labels := np.arange(40) % 2)
+    cli("sweep", prepare("net.py:Augmented", "1 stop"), "--seeds", 3, status=143)
+    np.save("labels.npy", 1 - labels)
+    require_stopped(cli("resume", "last", status=1), "the data has changed")
+    np.save("labels.npy", labels)
+    result = cli_json("resume", "last")
+    assert statuses(result) == ["finished"] * 3
+    notes = cli_json("show", result["trials"][1]["id"])["notes"]
+    assert any("not bit-identical" in note for note in notes)
+
+
+def test_a_seeds_own_missing_file_fails_only_its_trials(here, prepare):
+    (here / "net.py").write_text(NET + AUGMENTED)
+    for seed in (0, 2):
+        np.save(f"labels-{seed}.npy", np.arange(40) % 2)
+    result = cli_json("sweep", prepare("net.py:by_seed"), "--seeds", 3)
+    assert statuses(result) == ["finished", "failed", "finished"]
+
+
+def test_a_trial_whose_files_changed_under_it_is_kept_aside(prepare):
+    errors = cli("sweep", prepare("streamed", "1 change"), "--seeds", 3, status=1).stderr
+    (kept,) = runs_dir().glob("*/set-aside/*")
+    assert "set-aside/" in errors
+    assert cli_json("show", kept)["status"] == "finished"
+    assert len(cli_json("runs", "--trials")) == len(list(runs_dir().glob("*/*/run.json")))

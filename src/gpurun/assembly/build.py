@@ -1,38 +1,30 @@
 """Builds a Training from an experiment, and checks it. Writes nothing."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from gpurun.assembly import description, leaks, lineage, loading, parts, probe, rehearsal
+from gpurun.assembly import description, leaks, lineage, loading, parts, probe, rehearsal, settling
 from gpurun.assembly.modelling import ModelBuilder, as_the_model_sees, float_type
 from gpurun.assembly.outputs import Decoders, OutputReader
 from gpurun.assembly.preprocess import fit_preprocessing
 from gpurun.assembly.start_from import EarlierRun, load_first_weights
 from gpurun.contract.callback import Callback
-from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.engines import Declined, choice, layout
 from gpurun.engines.eager import Eager
 from gpurun.engines.static import is_static
 from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.parts import Part
-from gpurun.experiment.registry import Registry
 from gpurun.experiment.usercode import CodeSnapshot, snapshot
 from gpurun.process.explain import explaining
-from gpurun.training import schedules
 from gpurun.training.batch_source import BatchSource, scaling_device
 from gpurun.training.callbacks import Callbacks
 from gpurun.training.decoding import Decoder
 from gpurun.training.evaluation import Evaluator
 from gpurun.training.learner import Learner
-from gpurun.training.losses import DEFAULT_LOSSES
-from gpurun.training.metrics import Metric
 from gpurun.training.model_state import untouched
-from gpurun.training.monitors import EarlyStop, MetricMonitor, ReduceOnPlateau, selectable
 from gpurun.training.objective import Objective
 from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
 from gpurun.training.profiling import Profiler
@@ -84,7 +76,7 @@ def build(
         engine = builder.engine(learner, batch_source, seeds, writers, profiler)
         evaluator = builder.evaluator(learner, batch_source, decoders.for_metrics, engine)
         builder.notes += rehearsal.rehearse(evaluator, splits, decoders.doubt, bool(resumed), warn)
-        early_stop, plateau = _monitors(experiment, learner, splits, evaluator.metrics)
+        early_stop, plateau = settling.monitors(experiment, learner, splits, evaluator.metrics)
         progress, names = Progress(), [metric.name for metric in evaluator.metrics]
         run = RunView(learner, batch_source, splits, progress, experiment.train.batch_size, names)
         core = [each for each in (plateau, early_stop, profiler, *callbacks) if each]
@@ -102,6 +94,7 @@ def build(
             evaluator=evaluator,
             decoder=decoders.for_predictions,
             lineage=traced,
+            leaks=builder.leaks,
             callbacks=Callbacks(run, runtime, experiment.seed, core, named),
             early_stop=early_stop,
             plateau=plateau,
@@ -110,54 +103,6 @@ def build(
             notes=builder.notes,
             warnings=builder.warnings,
         )
-
-
-def _settle(
-    experiment: Experiment,
-    registry: Registry,
-    loaded: LoadedData,
-    earlier: EarlierRun | None,
-    note: Callable[[str], None],
-) -> tuple[Experiment, DataInfo]:
-    """Fills in the loss, which may depend on the data, and the folder that start_from means."""
-    if earlier and earlier.is_resumed:
-        earlier = None
-    if earlier and not Path(experiment.start_from or "").is_file():
-        experiment = replace(experiment, start_from=str(earlier.folder.path))
-    model, loss = experiment.model.component, experiment.loss
-    by_objective = experiment.objective or (model.objective and not loss)
-    if earlier and not (experiment.trains or by_objective or loss):
-        loss = earlier.loss(registry, note)
-    if model.loss and not (loss or by_objective):
-        loss = Part.with_defaults(registry, "loss", model.loss)
-    info = description.describe(loaded.data, loaded.splits, loss)
-    tasks = {info.task, earlier.info.task} if earlier and not (loss or by_objective) else None
-    if (
-        earlier
-        and tasks == {"binary", "classification"}
-        and info.outputs + earlier.info.outputs == 3
-    ):
-        # Two classes, for which that run's loss chose between one output and two.
-        loss = earlier.loss(registry, note)
-        info = description.describe(loaded.data, loaded.splits, loss)
-    if not by_objective:
-        description.require_target(info, loaded.splits["train"])
-        loss = loss or Part.with_defaults(registry, "loss", DEFAULT_LOSSES[info.task])
-    return replace(experiment, loss=loss), info
-
-
-def _monitors(
-    experiment: Experiment, learner: Learner, splits: Collection[str], metrics: Sequence[Metric]
-) -> tuple[EarlyStop | None, ReduceOnPlateau | None]:
-    early_stop, plateau = None, None
-    if wanted := experiment.train.early_stop:
-        metric = selectable("train.early_stop.metric", wanted.metric, splits, metrics)
-        early_stop = EarlyStop(MetricMonitor(*metric), wanted.patience)
-    if learner.schedule and isinstance(rate := learner.schedule.rate, schedules.Plateau):
-        usual = "validation_loss" if "validation" in splits else "train_loss"
-        metric = selectable("scheduler.metric", rate.options.metric or usual, splits, metrics)
-        plateau = ReduceOnPlateau(MetricMonitor(*metric, ReduceOnPlateau.MARGIN), rate)
-    return early_stop, plateau
 
 
 class _Builder:
@@ -172,8 +117,9 @@ class _Builder:
     ) -> None:
         self.notes = [*experiment.notes, *runtime.notes, *loaded.data.notes]
         self.warnings: list[str] = []
+        self.leaks: dict[str, str] = {}
         registry = runtime.context.registry
-        experiment, info = _settle(experiment, registry, loaded, earlier, self.notes.append)
+        experiment, info = settling.settle(experiment, registry, loaded, earlier, self.notes.append)
         self.experiment, self.runtime, self.loaded, self.info = experiment, runtime, loaded, info
         self.settings, self.device, self.earlier = experiment.train, runtime.device, earlier
         self.reader = OutputReader(experiment, info, earlier.decoder if earlier else None)
@@ -224,7 +170,8 @@ class _Builder:
         self.warnings += leaks.tested_on_trained(experiment, self.loaded)
         if earlier:
             dataset = experiment.dataset.table(code.folders)
-            self.warnings += leaks.warnings(earlier, experiment, dataset, self.loaded, self.splits)
+            self.leaks = leaks.warnings(earlier, experiment, dataset, self.loaded, self.splits)
+            self.warnings += self.leaks.values()
             self.warnings += lineage.other_coding(earlier, self.loaded, self.info)
 
     def lay_out(self, model: nn.Module, objective: Objective, spec: PreprocessSpec) -> bool:

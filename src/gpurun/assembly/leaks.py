@@ -73,7 +73,7 @@ def trained_rows(
     return {"digests": packed, "up_to": f"{limit:x}", "look_alikes": chance} if packed else None
 
 
-def known_again(
+def _known_again(
     earlier: EarlierRun, loaded: LoadedData, splits: Mapping[str, Split]
 ) -> dict[str, str]:
     """By split, how many of its rows the weights were trained on, where that is beyond chance."""
@@ -94,18 +94,18 @@ def warnings(
     dataset: Json,
     loaded: LoadedData,
     splits: Mapping[str, Split],
-) -> list[str]:
-    """`dataset` is the data set's table, as a run would store it."""
+) -> dict[str, str]:
+    """By split. `dataset` is the data set's table, as a run would store it."""
     used = {name: s for name, s in splits.items() if experiment.trains or name != "train"}
-    if not (counts := known_again(earlier, loaded, used)):
+    if not (counts := _known_again(earlier, loaded, used)):
         # No row is known again, perhaps only since the values or their coding have changed.
         return _by_settings(earlier, experiment, dataset, loaded, splits)
-    return [
-        f"{earlier.record.id} has trained on {counts[name]} of the {len(splits[name]):,} rows that "
-        f"are now {_ROLES[name]}, so the {name} scores will be too good. "
+    return {
+        name: f"{earlier.record.id} has trained on {counts[name]} of the {len(splits[name]):,} "
+        f"rows that are now {_ROLES[name]}, so the {name} scores will be too good. "
         f"{_way_out(earlier, experiment, name)}"
         for name in sorted(counts.keys() - {"train"})
-    ]
+    }
 
 
 _ROLES = {"test": "test rows", "validation": "held out"}
@@ -130,8 +130,8 @@ def _by_settings(
     dataset: Json,
     loaded: LoadedData,
     splits: Mapping[str, Split],
-) -> list[str]:
-    then, name, found = earlier.record.experiment, earlier.record.id, []
+) -> dict[str, str]:
+    then, name, found = earlier.record.experiment, earlier.record.id, {}
     same_rows = earlier.record.data.fingerprint == loaded.fingerprint or loaded.is_like(
         earlier.data
     )
@@ -143,14 +143,14 @@ def _by_settings(
     same_source = then["dataset"] == dataset or same_path or may_be_copy
     may_split = loaded.depends_on_seed or experiment.dataset.code
     if same_source and not same_rows and may_split and len(splits) > 1:
-        found.append(
+        found["test"] = (
             f"The data or its split has changed since {name}. If that run trained on rows that are "
             f"now test rows, the scores will be too good. {_way_out(earlier, experiment, 'test')}"
         )
     share = experiment.train.validation
     is_drawn = share and "validation" not in loaded.splits
     if (same_rows or same_source) and is_drawn and _held_out(then) != (experiment.seed, share):
-        found.append(
+        found["validation"] = (
             f"{name} has trained on rows that are now held out, so the validation scores will be "
             f"too good. {_way_out(earlier, experiment, 'validation')}"
         )

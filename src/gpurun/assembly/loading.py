@@ -23,6 +23,8 @@ from gpurun.training.runtime import Runtime
 from gpurun.training.splits import DatasetSplit, LoadedData, Split, TensorSplit
 
 _SAMPLED_ROWS = 64
+# A sweep's trial loads its own data, and that of the setting it is checked against.
+_MOST_CACHES = 2
 
 
 class _WatchedContext(Context):
@@ -85,9 +87,10 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
 def _lasting_cache(caches: dict[str, dict[Any, Any]] | None, options: str) -> dict[Any, Any]:
     if caches is None:
         return {}
-    if options not in caches:
-        caches.clear()
-    return caches.setdefault(options, {})
+    kept = caches[options] = caches.pop(options, {})
+    for oldest in list(caches)[:-_MOST_CACHES]:
+        del caches[oldest]
+    return kept
 
 
 def checked_splits(data: Data) -> dict[str, Split]:

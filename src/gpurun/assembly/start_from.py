@@ -100,6 +100,14 @@ def load_first_weights(
         raise InputError(f"start_from: {' and '.join(parted)} are tied, and differ in {start_from}")
 
 
+def source_digest(experiment: Experiment, runs_dir: Path) -> str | None:
+    """Of the weights that start_from gives now."""
+    if not experiment.start_from:
+        return None
+    earlier = EarlierRun.find(experiment, runs_dir)
+    return tensors.sha256(_weights(Path(experiment.start_from), earlier, lambda text: None))
+
+
 def _weights(place: Path, earlier: EarlierRun | None, warn: Say) -> dict[str, Tensor]:
     if place.name in (checkpoints.LATEST, checkpoints.PREVIOUS):
         return checkpoints.weights_in(checkpoints.read(place))

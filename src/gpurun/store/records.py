@@ -137,6 +137,9 @@ class Witness(Record):
     seed: int
     fingerprint: str | None
     """None for data that differs each time it is loaded."""
+    steady_fingerprint: str | None = None
+    """Then, for a Dataset, of what stays the same."""
+    start_from_sha256: str | None = None
     threads: Whole | None = None
     """The last bits of data that torch computes depend on them."""
 
@@ -176,6 +179,7 @@ class SweepRecord(FolderRecord):
     stacked: list[int]
     origin: Json
     witnesses: list[Witness] = []
+    ranks_on_trained_rows: bool = False
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -52,6 +52,8 @@ class Training:
     """Of the model's own output."""
     lineage: Mapping[str, Any]
     """What a later run or a resume needs to know of this one's rows and code."""
+    leaks: Mapping[str, str]
+    """The warnings, by split, that the first weights were trained on its rows."""
     callbacks: Callbacks
     early_stop: EarlyStop | None
     plateau: ReduceOnPlateau | None

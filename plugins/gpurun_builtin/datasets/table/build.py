@@ -1,6 +1,5 @@
 """A table as a data set: which columns are inputs, and which rows are for testing."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -45,9 +44,9 @@ class _Parsed:
     recoded: str | None
 
 
-def _parse(options: CsvOptions, state: features.State | None) -> _Parsed:
-    notes: list[str] = []
-    grid = _read(options.path, options, notes)
+def _parse(options: CsvOptions, context: gpurun.Context) -> _Parsed:
+    state, notes = context.state, list[str]()
+    grid = _read_once(options.path, options, context, notes)
     target_index = grid.find(options.target, "dataset.target")
     as_text = {grid.find(name, "dataset.categories") for name in options.categories}
     candidates, unnamed = _candidates(grid, target_index, options)
@@ -59,7 +58,9 @@ def _parse(options: CsvOptions, state: features.State | None) -> _Parsed:
         as_text |= {index for index, f in earlier.items() if f["categories"] is not None}
         notation = features.notation_like(grid, state, options.decimal, options.missing)
     wanted = [*(earlier or candidates), target_index]
-    columns, decimal = read_columns(grid, wanted, as_text, notation)
+    if (key := repr((wanted, sorted(as_text), notation))) not in context.cache:
+        context.cache[key] = read_columns(grid, wanted, as_text, notation)
+    columns, decimal = context.cache[key]
     if decimal == ",":
         notes.append("Numbers have a decimal comma (dataset.decimal).")
     return _Parsed(
@@ -117,11 +118,8 @@ def _fit_features(
 
 
 def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
-    if (key := json.dumps(context.state)) not in context.cache:
-        context.cache.clear()
-        context.cache[key] = _parse(options, context.state)
-    parsed: _Parsed = context.cache[key]
-    grid, notes, column = parsed.grid, list(parsed.notes), parsed.columns[parsed.target_index]
+    parsed = _parse(options, context)
+    grid, notes, column = parsed.grid, parsed.notes, parsed.columns[parsed.target_index]
     goal = target.infer(column, parsed.target_index in parsed.as_text, options, context, notes)
     rows, targets = goal.encode(column, notes)
     if goal.classes and (lone := np.flatnonzero(np.bincount(targets) == 1)).size:
@@ -154,11 +152,7 @@ def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
         for split, part in parts.items()
     }
     if options.test_path:
-        if "test" not in context.cache:
-            said: list[str] = []
-            context.cache["test"] = _read(options.test_path, options, said), said
-        test_grid, said = context.cache["test"]
-        notes += said
+        test_grid = _read_once(options.test_path, options, context, notes)
         splits["test"] = _test_rows(test_grid, goal, state, options, notes)
     pairs = {s: (torch.from_numpy(x), torch.from_numpy(y)) for s, (x, y) in splits.items()}
     return gpurun.Data(
@@ -171,6 +165,15 @@ def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
         notes=list(dict.fromkeys(notes)),
         recoded=parsed.recoded,
     )
+
+
+def _read_once(path: Path, options: CsvOptions, context: gpurun.Context, notes: list[str]) -> Grid:
+    if path not in context.cache:
+        said: list[str] = []
+        context.cache[path] = _read(path, options, said), said
+    grid: Grid = context.cache[path][0]
+    notes += context.cache[path][1]
+    return grid
 
 
 def _read(path: Path, options: CsvOptions, notes: list[str]) -> Grid:

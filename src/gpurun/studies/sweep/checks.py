@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gpurun.assembly import loading
 from gpurun.assembly.build import build
+from gpurun.assembly.start_from import EarlierRun, source_digest
 from gpurun.contract.errors import InputError
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
@@ -14,6 +15,7 @@ from gpurun.training.runtime import open_runtime
 
 _FEWEST_ROWS_TO_SPARE = 50
 _FEWEST_STACKED_SEEDS = 4
+_LEAK = "start_from may have trained on a seed's {0} rows, so the {0} scores may be too good."
 
 
 def check(job: Job, context: RunContext) -> Checked:
@@ -22,6 +24,7 @@ def check(job: Job, context: RunContext) -> Checked:
     with open_runtime(experiment, context) as runtime, explaining(InputError, experiment.label):
         loaded = loading.load(experiment, runtime)
         splits, own = loaded.splits, surroundings.seen(job, experiment.seed, loaded.fingerprint)
+        own.start_from_sha256 = source_digest(experiment, context.runs_dir)
         witness = surroundings.first_witness(job, own, runtime)
         holds_out = (
             "validation" not in splits
@@ -32,8 +35,9 @@ def check(job: Job, context: RunContext) -> Checked:
         if holds_out:
             train = experiment.train.model_copy(update={"validation": HELD_OUT})
             experiment = replace(experiment, train=train)
-        if experiment.start_from:
-            # The last seed, to warn if the earlier run has trained on its test rows.
+        earlier = EarlierRun.find(experiment, context.runs_dir)
+        if earlier and earlier.record.experiment["seed"] == experiment.seed:
+            # Another seed, to see whether the earlier run has trained on rows that it holds out.
             experiment = replace(experiment, seed=experiment.seed + plan.seeds - 1)
         may_stack = plan.seeds >= _FEWEST_STACKED_SEEDS and plan.budget is None
         training = build(experiment, runtime, seeds=plan.seeds if may_stack else 1)
@@ -43,4 +47,8 @@ def check(job: Job, context: RunContext) -> Checked:
         metric, direction = selectable("sweep.metric", wanted, training.splits, metrics)
         stacks = training.engine.name == "stacked" and plan.budget is None
         is_users = bool(experiment.dataset.code)
-        return Checked(holds_out, metric, direction, stacks, training.warnings, witness, is_users)
+        # Their advice, to change the seed, is no use to a sweep.
+        notes = [each for each in training.warnings if each not in training.leaks.values()]
+        notes += [_LEAK.format(split) for split in training.leaks]
+        is_leaked = metric.partition("_")[0] in training.leaks
+        return Checked(holds_out, metric, direction, stacks, notes, witness, is_users, is_leaked)

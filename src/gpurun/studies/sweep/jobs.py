@@ -48,6 +48,7 @@ class Checked:
     warnings: list[str]
     witness: Witness
     is_users_data: bool
+    ranks_on_trained_rows: bool
 
 
 @dataclass(frozen=True)

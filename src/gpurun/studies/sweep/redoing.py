@@ -1,6 +1,6 @@
 """Readies a trial's folder for another try."""
 
-import shutil
+import itertools
 from contextlib import suppress
 
 from gpurun.contract.errors import Error
@@ -9,6 +9,7 @@ from gpurun.store.folder import RunFolder
 
 # A worker of a killed sweep may still be saving the trial.
 LOCK_WAIT_SECONDS = 30
+SHELF = "set-aside"
 
 
 def forget_failure(folder: RunFolder) -> None:
@@ -19,9 +20,12 @@ def forget_failure(folder: RunFolder) -> None:
             folder.write_record(record)
 
 
-def discard(folder: RunFolder) -> None:
-    """The trial will begin anew."""
+def set_aside(folder: RunFolder) -> None:
+    """The trial will begin anew. What it had is kept, where the sweep does not look."""
     if folder.path.exists():
         locks.acquire(folder.path, LOCK_WAIT_SECONDS).release()
+        shelf = folder.path.parent / SHELF
+        places = (shelf / f"{folder.path.name}-{number}" for number in itertools.count(1))
         with saving.writing(folder.path):
-            shutil.rmtree(folder.path)
+            shelf.mkdir(exist_ok=True)
+            folder.path.rename(next(place for place in places if not place.exists()))

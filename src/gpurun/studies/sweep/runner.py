@@ -1,4 +1,4 @@
-"""Checks every setting, hands the trials to an executor, and keeps sweep.json."""
+"""Hands the trials to an executor, and keeps sweep.json."""
 
 import math
 import os
@@ -10,24 +10,23 @@ from pathlib import Path
 from statistics import fmean
 from typing import NoReturn
 
-from gpurun.contract.errors import Error, InputError, Interrupted, OutOfMemory, RunError, require
+from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require
 from gpurun.contract.executor import Executor, Outcome
-from gpurun.experiment.resolve import resolve, resolve_executor
+from gpurun.experiment.resolve import resolve_executor
 from gpurun.experiment.source import Table
-from gpurun.experiment.usercode import CodeSnapshot, snapshot
 from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
-from gpurun.store import catalog, locks, provenance
-from gpurun.store.files import FORMAT
+from gpurun.store import catalog, locks
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import SweepRecord, Total, Trial, Witness
+from gpurun.store.records import SweepRecord, Trial
 from gpurun.studies import statistics
-from gpurun.studies.sweep.jobs import HELD_OUT, Checked, Done, Job, pack
+from gpurun.studies.sweep import preparing
+from gpurun.studies.sweep.jobs import Job, pack
 from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.search import Search
 from gpurun.studies.sweep.state import ENDED, SweepState
-from gpurun.studies.sweep.witnesses import agreed, data_key
+from gpurun.studies.sweep.witnesses import data_key
 from gpurun.studies.sweep.worker import work
 
 # Each seed in a stack holds a lock file open, and macOS allows 256 open files.
@@ -37,12 +36,13 @@ _LARGEST_STACK = 128
 def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord:
     if plan.budget:
         require("optuna", "a search")
-    plan, name, code = _resolve_all(plan, context)
+    plan, name, code = preparing.resolve_all(plan, context)
     statistics.preload()
     with _executor(plan, context) as executor, ExitStack() as cleanup:
-        checks, witnesses = _check_all(plan, code, executor, context)
-        record = _new_record(plan, name, checks)
+        checks, witnesses = preparing.check_all(plan, code, executor, context)
+        record = preparing.new_record(plan, name, checks)
         folder = Path(name) if dry_run else catalog.create(context.runs_dir, name)
+        record.ranks_on_trained_rows = any(check.ranks_on_trained_rows for check in checks)
         state = SweepState(folder, record)
         state.hold_to(witnesses)
         for settings in [] if plan.budget else plan.grid():
@@ -81,7 +81,7 @@ def resume(
             state.retry_failed()
         elif {t.status for t in state.trials} - {"finished", "pruned"} == {"failed"}:
             context.observer.note("Failed trials run again only with --retry-failed.")
-        state.discard_unrepeatable()
+        state.set_aside_unrepeatable()
         return runner.run()
 
 
@@ -96,108 +96,6 @@ def _executor(plan: Plan, context: RunContext) -> Iterator[Executor]:
         stack.enter_context(signals.raising())
         stack.enter_context(explaining(RunError))
         yield stack.enter_context(closing(choice.build()))
-
-
-def _resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapshot]:
-    """The checks that need no torch."""
-    code_files: dict[Path, None] = {}
-    for settings in plan.to_check():
-        experiment = resolve(plan.source_for(settings), context.registry)
-        if not experiment.trains:
-            raise InputError(f"{experiment.label}: a sweep ranks trained models, and needs [train]")
-        code_files |= dict.fromkeys(experiment.code_files)
-    if experiment.start_from == "last" and "start_from" not in plan.space:
-        # In a moment, the last will be this sweep.
-        first = {"start_from": catalog.find_run(context.runs_dir, "last").path}
-        plan = replace(plan, source=plan.source.overridden(first))
-    code = snapshot(code_files)
-    folders = {str(folder): name for folder, name in code.folders.items()}
-    return replace(plan, first_seed=experiment.seed, code_folders=folders), experiment.name, code
-
-
-def _check_all(
-    plan: Plan, code: CodeSnapshot, executor: Executor, context: RunContext
-) -> tuple[list[Checked], list[Witness]]:
-    files = None if executor.shares_disk else code.files
-    to_check = plan.to_check()
-    context.observer.note(f"Checking {_counted(len(to_check), 'setting')}")
-
-    def indices() -> Iterator[int]:
-        yield from range(len(to_check))
-        # Workers that would be idle repeat a check, so that all import torch at the same time.
-        trials = plan.seeds * (plan.budget or len(to_check))
-        yield from [0] * (min(executor.slots, trials) - len(to_check))
-
-    checking = (
-        Job(plan=plan, index=at, settings=to_check[at], runs_dir=context.runs_dir, files=files)
-        for at in indices()
-    )
-    checks: dict[int, Checked] = {}
-    repeated_too = []
-    for outcome in executor.run(work, checking):
-        done, job = _done(outcome), outcome.job
-        if done.checked:
-            checks[job.index] = done.checked
-            repeated_too.append(done.checked)
-            continue
-        chosen = ", ".join(f"{key} = {value}" for key, value in job.settings.items())
-        problem = f"with {chosen}: {done.error}" if chosen else str(done.error)
-        # Too large for this machine is a result, not a mistake; and it may kill the worker.
-        if outcome.error is None and not isinstance(done.error, OutOfMemory):
-            raise InputError(f"{problem}\nNo trial was started.")
-        context.observer.warn(problem)
-    if not checks:
-        raise InputError(f"{problem}\nNo trial was started.")
-    if len({(check.metric, check.holds_out) for check in checks.values()}) > 1:
-        raise InputError(
-            "the settings differ in their validation rows or metric, so they cannot be "
-            "ranked together. Set train.validation and sweep.metric."
-        )
-    unchecked = replace(next(iter(checks.values())), stacks=False)
-    return [checks.get(at, unchecked) for at in range(len(to_check))], agreed(repeated_too)
-
-
-def _done(outcome: Outcome) -> Done:
-    done: Done = outcome.value if outcome.error is None else Done(error=RunError(outcome.error))
-    return done
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' if number > 1 else ''}"
-
-
-def _new_record(plan: Plan, name: str, checks: Sequence[Checked]) -> SweepRecord:
-    first = checks[0]
-    notes = list(dict.fromkeys(f"Warning: {text}" for c in checks for text in c.warnings))
-    if first.holds_out:
-        plan = replace(plan, source=plan.source.overridden({"train.validation": HELD_OUT}))
-        notes.append("A tenth of the training rows is held out to rank on.")
-    if first.metric == "train_loss" and not plan.metric:
-        notes.append(
-            "There are too few rows to spare for validation, so this ranks on training loss."
-        )
-    return SweepRecord(
-        format=FORMAT,
-        kind="sweep",
-        id="",
-        name=name,
-        path="",
-        status="running",
-        created=provenance.now(),
-        metric=first.metric,
-        direction=first.direction,
-        metrics={},
-        notes=notes,
-        seconds=Total(total=0),
-        trials=[],
-        groups=[],
-        best=None,
-        ahead=None,
-        verdict="",
-        plan=plan.stored(),
-        stacked=[index for index, check in enumerate(checks) if check.stacks],
-        origin=provenance.origin(plan.source.folder),
-    )
 
 
 class SweepRunner:
@@ -221,7 +119,9 @@ class SweepRunner:
         """For a sweep of gpurun 0.1, whose only witnesses are its trials."""
         distinct = {data_key(settings): settings for settings in self.plan.to_check()}
         checking = (self.job(0, settings, [], stacks=False) for settings in distinct.values())
-        checks = (_done(outcome).checked for outcome in self.executor.run(work, checking))
+        checks = (
+            preparing.done_of(outcome).checked for outcome in self.executor.run(work, checking)
+        )
         witnesses = [check.witness for check in checks if check]
         self.state.hold_to([witness for witness in witnesses if witness.fingerprint is None])
 
@@ -232,7 +132,7 @@ class SweepRunner:
         try:
             state.save()
             self.context.observer.note(
-                f"{record.id}: {_counted(total, 'trial')}, ranked by {record.metric}"
+                f"{record.id}: {preparing.counted(total, 'trial')}, ranked by {record.metric}"
             )
             for outcome in self.outcomes():
                 trials = self.take_in(outcome)
@@ -310,7 +210,7 @@ class SweepRunner:
         )
 
     def take_in(self, outcome: Outcome) -> list[Trial]:
-        job, done = outcome.job, _done(outcome)
+        job, done = outcome.job, preparing.done_of(outcome)
         ids = {trial.id for trial in job.trials}
         RunFolder(self.state.folder).write_files(done.files)
         trials = [trial for trial in self.state.trials_of(job.index) if trial.id in ids]

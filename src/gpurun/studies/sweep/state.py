@@ -12,7 +12,13 @@ from gpurun.store.folder import RunFolder
 from gpurun.store.records import SweepRecord, Trial, Witness
 from gpurun.studies.sweep import ranking, redoing
 from gpurun.studies.sweep.plan import Plan
-from gpurun.studies.sweep.witnesses import MIXED_DATA, RANDOM_DATA, Witnesses
+from gpurun.studies.sweep.witnesses import (
+    MIXED_DATA,
+    RANDOM_DATA,
+    TRAINED_ROWS,
+    Witnesses,
+    is_unrepeatable,
+)
 
 ENDED = ("finished", "pruned", "failed")
 _SAVE_EVERY_SECONDS = 2.0
@@ -42,7 +48,7 @@ class SweepState:
 
     def hold_to(self, witnesses: Sequence[Witness]) -> None:
         self.record.witnesses, self.witnesses = list(witnesses), Witnesses(witnesses)
-        if any(witness.fingerprint is None for witness in witnesses):
+        if any(map(is_unrepeatable, witnesses)):
             self.record.notes.append(RANDOM_DATA)
 
     def retry_failed(self) -> None:
@@ -51,11 +57,12 @@ class SweepState:
                 redoing.forget_failure(RunFolder(self.folder / trial.id))
                 trial.status, trial.error = "waiting", None
 
-    def discard_unrepeatable(self) -> None:
+    def set_aside_unrepeatable(self) -> None:
         """A trial whose rows cannot be drawn again has nothing to go on with."""
         for trial in self.trials:
-            if trial.status not in ENDED and self.witnesses.is_random(trial):
-                redoing.discard(RunFolder(self.folder / trial.id))
+            witness = self.witnesses.nearest(trial)
+            if trial.status not in ENDED and witness and is_unrepeatable(witness):
+                redoing.set_aside(RunFolder(self.folder / trial.id))
                 self.refresh([trial], {})
 
     def refresh_all(self) -> None:
@@ -109,6 +116,8 @@ class SweepState:
             record.ahead, record.verdict = None, "No lead is claimed until every trial has ended."
         elif self.witnesses.are_contradicted(self.trials):
             record.ahead, record.verdict = None, MIXED_DATA
+        elif record.ranks_on_trained_rows and record.best:
+            record.ahead, record.verdict = None, TRAINED_ROWS
         record.status, record.seconds.total = status, round(time.perf_counter() - self._began, 3)
         saving.write_json(self.folder / catalog.SWEEP_FILE, record.as_json())
         self._saved_at = time.perf_counter()

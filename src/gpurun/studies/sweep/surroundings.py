@@ -7,6 +7,7 @@ import torch
 
 from gpurun.assembly import loading
 from gpurun.assembly.build import build
+from gpurun.assembly.start_from import source_digest
 from gpurun.contract.errors import OutOfMemory, RunError
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.resolve import resolve
@@ -18,9 +19,10 @@ from gpurun.store.records import Witness
 from gpurun.studies.sweep.jobs import Job
 from gpurun.studies.sweep.witnesses import data_key
 from gpurun.training.runtime import Runtime, open_runtime
+from gpurun.training.splits import LoadedData
 
 # By data key. A worker serves one sweep, whose many settings mostly share their data.
-_is_repeatable: dict[str, bool] = {}
+_randomness: dict[str, Table] = {}
 
 
 class Unfit(RunError):
@@ -47,21 +49,46 @@ def seen(job: Job, seed: int, fingerprint: str | None) -> Witness:
 
 def first_witness(job: Job, own: Witness, runtime: Runtime) -> Witness:
     """`own`, without its fingerprint if the data is random in a way that no seed decides."""
-    if (key := data_key(job.settings)) not in _is_repeatable:
+    if (key := data_key(job.settings)) not in _randomness:
         again = _reloaded(job, own, runtime)
         # The third load tells such data from a file that has just been replaced.
-        _is_repeatable[key] = again == own.fingerprint or again == _reloaded(job, own, runtime)
-    return own if _is_repeatable[key] else own.model_copy(update={"fingerprint": None})
+        third = again if again.fingerprint == own.fingerprint else _reloaded(job, own, runtime)
+        steady = again.steady_fingerprint
+        _randomness[key] = (
+            {}
+            if again.fingerprint == third.fingerprint
+            else {
+                "fingerprint": None,
+                "steady_fingerprint": steady if steady == third.steady_fingerprint else None,
+            }
+        )
+    return own.model_copy(update=_randomness[key])
 
 
 def require_same_data(job: Job, own: Witness, runtime: Runtime) -> None:
     """Call it after `own` is loaded: a change before that has then reached the witness too."""
     witness = job.witnesses.get(own.seed)
-    if witness and witness.fingerprint not in (None, own.fingerprint):
+    if witness and _identity(witness) not in (None, _identity(own)):
         require_unchanged(job, witness, runtime)
         if witness.seed == own.seed:
             # The data may have been put back between the two loads.
             require_unchanged(job, own, runtime)
+
+
+def _identity(witness: Witness) -> str | None:
+    return witness.fingerprint or witness.steady_fingerprint
+
+
+def require_same_start(job: Job, experiment: Experiment, context: RunContext) -> None:
+    """The run that start_from names may have trained on since the sweep began."""
+    witness = job.witnesses.get(experiment.seed)
+    if not witness or witness.settings.get("start_from") != job.settings.get("start_from"):
+        return
+    if (then := witness.start_from_sha256) and then != source_digest(experiment, context.runs_dir):
+        raise Unfit(
+            "the weights that start_from names have changed since the sweep began, and trials "
+            "from different starts cannot be ranked. Put them back, or start a new sweep."
+        )
 
 
 def require_unchanged(job: Job, witness: Witness, runtime: Runtime) -> None:
@@ -71,19 +98,19 @@ def require_unchanged(job: Job, witness: Witness, runtime: Runtime) -> None:
             now = _reloaded(job, witness.model_copy(update={"threads": threads}), runtime)
         except (Exception, SystemExit) as error:
             raise Unfit(str(explain(error))) from error
-        if witness.fingerprint in (None, now):
+        if _identity(witness) in (None, now.fingerprint, now.steady_fingerprint):
             return
     raise DataChanged
 
 
-def _reloaded(job: Job, witness: Witness, runtime: Runtime) -> str:
-    """The fingerprint that it has now. This leaves the trials that are built as they are."""
+def _reloaded(job: Job, witness: Witness, runtime: Runtime) -> LoadedData:
+    """The data as it is now. This leaves the trials that are built as they are."""
     context, threads = replace(runtime.context, loaded_data={}), torch.get_num_threads()
     experiment = replace(experiment_of(job, witness.settings, context), seed=witness.seed)
     try:
         torch.set_num_threads(witness.threads or threads)
         with runtime.generators.preserved():
-            return loading.load(experiment, replace(runtime, context=context)).fingerprint
+            return loading.load(experiment, replace(runtime, context=context))
     finally:
         torch.set_num_threads(threads)
 
@@ -99,8 +126,8 @@ def to_blame(job: Job, seed: int, error: BaseException, context: RunContext) -> 
     if isinstance(explained, OutOfMemory):
         return None
     causes = [cause for cause in _causes(explained) if isinstance(cause, OSError)]
-    # A search can combine its choices into the name of a file that never existed.
-    if causes and not (job.plan.budget and isinstance(causes[0], FileNotFoundError)):
+    # A seed, or a search's choices together, can name a file that never existed.
+    if causes and not isinstance(causes[0], FileNotFoundError):
         return Unfit(str(explained))
     try:
         for settings in job.plan.checked_like(job.settings):

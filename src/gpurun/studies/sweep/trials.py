@@ -23,7 +23,7 @@ from gpurun.store.records import Json, Trial, Witness
 from gpurun.store.tensors import sha256
 from gpurun.studies.sweep import lockstep, surroundings
 from gpurun.studies.sweep.jobs import Done, Job
-from gpurun.studies.sweep.redoing import LOCK_WAIT_SECONDS, discard, forget_failure
+from gpurun.studies.sweep.redoing import LOCK_WAIT_SECONDS, SHELF, forget_failure, set_aside
 from gpurun.training.monitors import Pruning
 from gpurun.training.runtime import Runtime, open_runtime
 from gpurun.training.splits import TensorSplit
@@ -67,7 +67,7 @@ class _Group:
         try:
             for folder in map(self._folder, self._trials if self._job.retries else ()):
                 if folder.exists() and _is_damaged(folder):
-                    discard(folder)
+                    set_aside(folder)
             experiment = surroundings.experiment_of(self._job, self._job.settings, context)
             if (first := self._folder(self._trials[0])).exists():
                 context = launch.with_threads_of(first.record(), context)
@@ -121,7 +121,8 @@ class _Group:
                 self.fault = str(fault)
                 self._spared.append(trial)
                 if isinstance(fault, surroundings.DataChanged):
-                    discard(self._folder(trial))
+                    set_aside(self._folder(trial))
+                    self.fault += f" {trial.id} may have read both, and is moved to {SHELF}/."
 
     def _open(
         self, trial: Trial, experiment: Experiment, runtime: Runtime, cleanup: ExitStack
@@ -148,6 +149,7 @@ class _Group:
         seeded = replace(experiment, seed=trial.seed)
         training = build(seeded, runtime, seeds=seeds, callbacks=callbacks)
         self._hold_to_the_data(trial, own, training)
+        surroundings.require_same_start(job, seeded, runtime.context)
         with saving.writing(folder.path):
             folder.path.mkdir(exist_ok=True)
         return Recorder.create(training, job.origin | _first_weights(training), began, folder.path)
@@ -156,6 +158,8 @@ class _Group:
         witness = self._job.witnesses.get(trial.seed)
         if witness is None or witness.fingerprint:
             own.fingerprint = training.loaded.fingerprint
+        elif witness.steady_fingerprint:
+            own.steady_fingerprint = training.loaded.steady_fingerprint
         surroundings.require_same_data(self._job, own, training.runtime)
         if not all(isinstance(split, TensorSplit) for split in training.loaded.splits.values()):
             self._streamed.append((trial, own))
@@ -172,7 +176,9 @@ def _is_damaged(folder: RunFolder) -> bool:
 
 
 def _first_weights(training: Training) -> Json:
-    """Nothing with start_from, where the seeds share them on purpose."""
-    if training.experiment.start_from:
+    """Nothing where the seeds share them on purpose: with start_from, or as constants."""
+    weights = dict(training.learner.model.named_parameters())
+    are_constant = all((each == each.flatten()[:1]).all() for each in weights.values())
+    if training.experiment.start_from or are_constant:
         return {}
-    return {"first_weights_sha256": sha256(dict(training.learner.model.named_parameters()))}
+    return {"first_weights_sha256": sha256(weights)}

@@ -64,9 +64,9 @@ def _shared_start(ranked: Sequence[Finished]) -> str | None:
         if len(set(starts)) < len(starts):
             return (
                 f"No lead is claimed: the seeds of #{place} share their first weights, so a lead "
-                "could be the luck of that one start. Name a class or a function as the model, "
-                "not an instance, and do not seed torch in it. To share weights on purpose, give "
-                "them as start_from."
+                "could be the luck of that one start. The model's code may seed torch, load its "
+                "weights, or be one instance for all seeds. Let it draw them afresh, or to share "
+                "them on purpose, give them as start_from."
             )
     return None
 

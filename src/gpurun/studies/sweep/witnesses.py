@@ -17,6 +17,16 @@ MIXED_DATA = (
 )
 
 
+TRAINED_ROWS = (
+    "No lead is claimed: start_from was trained on rows that the seeds hold out, which favours "
+    "the settings that change its weights least. Sweep on rows that it has not seen."
+)
+
+
+def is_unrepeatable(witness: Witness) -> bool:
+    return not (witness.fingerprint or witness.steady_fingerprint)
+
+
 def data_key(settings: Table) -> str:
     """Equal for settings that share their data. The model's file may make the data as well."""
     bearing = {
@@ -35,6 +45,8 @@ def agreed(checks: Iterable[Checked]) -> list[Witness]:
         first = found.setdefault(data_key(check.witness.settings), check.witness)
         if check.is_users_data and first.fingerprint != check.witness.fingerprint:
             first.fingerprint = None
+        if first.steady_fingerprint != check.witness.steady_fingerprint:
+            first.steady_fingerprint = None
     return list(found.values())
 
 
@@ -56,9 +68,15 @@ class Witnesses:
                 settings=trial.settings,
                 seed=trial.seed,
                 fingerprint=trial.fingerprint,
+                start_from_sha256=self._start_of(trial),
                 threads=self._threads,
             )
             self._first.setdefault(key, witness)
+
+    def _start_of(self, trial: Trial) -> str | None:
+        start = trial.settings.get("start_from")
+        alike = (each for each in self._first.values() if each.settings.get("start_from") == start)
+        return next((each.start_from_sha256 for each in alike), None)
 
     def nearest(self, trial: Trial) -> Witness | None:
         """With the trial's data and seed, or else with its data, or else the most like it."""

@@ -1,0 +1,66 @@
+"""Settles what an experiment leaves to its data: the loss, and what is monitored."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gpurun.assembly import description
+from gpurun.assembly.start_from import EarlierRun
+from gpurun.contract.data import DataInfo
+from gpurun.experiment.experiment import Experiment
+from gpurun.experiment.parts import Part
+from gpurun.experiment.registry import Registry
+from gpurun.training import schedules
+from gpurun.training.learner import Learner
+from gpurun.training.losses import DEFAULT_LOSSES
+from gpurun.training.metrics import Metric
+from gpurun.training.monitors import EarlyStop, MetricMonitor, ReduceOnPlateau, selectable
+from gpurun.training.splits import LoadedData
+
+
+def settle(
+    experiment: Experiment,
+    registry: Registry,
+    loaded: LoadedData,
+    earlier: EarlierRun | None,
+    note: Callable[[str], None],
+) -> tuple[Experiment, DataInfo]:
+    """Fills in the loss, which may depend on the data, and the folder that start_from means."""
+    if earlier and earlier.is_resumed:
+        earlier = None
+    if earlier and not Path(experiment.start_from or "").is_file():
+        experiment = replace(experiment, start_from=str(earlier.folder.path))
+    model, loss = experiment.model.component, experiment.loss
+    by_objective = experiment.objective or (model.objective and not loss)
+    if earlier and not (experiment.trains or by_objective or loss):
+        loss = earlier.loss(registry, note)
+    if model.loss and not (loss or by_objective):
+        loss = Part.with_defaults(registry, "loss", model.loss)
+    info = description.describe(loaded.data, loaded.splits, loss)
+    tasks = {info.task, earlier.info.task} if earlier and not (loss or by_objective) else None
+    if (
+        earlier
+        and tasks == {"binary", "classification"}
+        and info.outputs + earlier.info.outputs == 3
+    ):
+        # Two classes, for which that run's loss chose between one output and two.
+        loss = earlier.loss(registry, note)
+        info = description.describe(loaded.data, loaded.splits, loss)
+    if not by_objective:
+        description.require_target(info, loaded.splits["train"])
+        loss = loss or Part.with_defaults(registry, "loss", DEFAULT_LOSSES[info.task])
+    return replace(experiment, loss=loss), info
+
+
+def monitors(
+    experiment: Experiment, learner: Learner, splits: Collection[str], metrics: Sequence[Metric]
+) -> tuple[EarlyStop | None, ReduceOnPlateau | None]:
+    early_stop, plateau = None, None
+    if wanted := experiment.train.early_stop:
+        metric = selectable("train.early_stop.metric", wanted.metric, splits, metrics)
+        early_stop = EarlyStop(MetricMonitor(*metric), wanted.patience)
+    if learner.schedule and isinstance(rate := learner.schedule.rate, schedules.Plateau):
+        usual = "validation_loss" if "validation" in splits else "train_loss"
+        metric = selectable("scheduler.metric", rate.options.metric or usual, splits, metrics)
+        plateau = ReduceOnPlateau(MetricMonitor(*metric, ReduceOnPlateau.MARGIN), rate)
+    return early_stop, plateau

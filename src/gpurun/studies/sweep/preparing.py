@@ -1,0 +1,124 @@
+"""Before the first trial: checks every setting, and begins the sweep's record."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gpurun.contract.errors import InputError, OutOfMemory, RunError
+from gpurun.contract.executor import Executor, Outcome
+from gpurun.experiment.resolve import resolve
+from gpurun.experiment.usercode import CodeSnapshot, snapshot
+from gpurun.process.context import RunContext
+from gpurun.store import catalog, provenance
+from gpurun.store.files import FORMAT
+from gpurun.store.records import SweepRecord, Total, Witness
+from gpurun.studies.sweep.jobs import HELD_OUT, Checked, Done, Job
+from gpurun.studies.sweep.plan import Plan
+from gpurun.studies.sweep.witnesses import agreed
+from gpurun.studies.sweep.worker import work
+
+
+def resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapshot]:
+    """The checks that need no torch."""
+    code_files: dict[Path, None] = {}
+    for settings in plan.to_check():
+        experiment = resolve(plan.source_for(settings), context.registry)
+        if not experiment.trains:
+            raise InputError(f"{experiment.label}: a sweep ranks trained models, and needs [train]")
+        code_files |= dict.fromkeys(experiment.code_files)
+    # In a moment, the last will be this sweep.
+    if "last" in (starts := plan.space.get("start_from", [experiment.start_from])):
+        last = str(catalog.find_run(context.runs_dir, "last").path)
+        if "start_from" in plan.space:
+            pinned = [last if start == "last" else start for start in starts]
+            plan = replace(plan, space=plan.space | {"start_from": pinned})
+        else:
+            plan = replace(plan, source=plan.source.overridden({"start_from": last}))
+    code = snapshot(code_files)
+    folders = {str(folder): name for folder, name in code.folders.items()}
+    return replace(plan, first_seed=experiment.seed, code_folders=folders), experiment.name, code
+
+
+def check_all(
+    plan: Plan, code: CodeSnapshot, executor: Executor, context: RunContext
+) -> tuple[list[Checked], list[Witness]]:
+    files = None if executor.shares_disk else code.files
+    to_check = plan.to_check()
+    context.observer.note(f"Checking {counted(len(to_check), 'setting')}")
+
+    def indices() -> Iterator[int]:
+        yield from range(len(to_check))
+        # Workers that would be idle repeat a check, so that all import torch at the same time.
+        trials = plan.seeds * (plan.budget or len(to_check))
+        yield from [0] * (min(executor.slots, trials) - len(to_check))
+
+    checking = (
+        Job(plan=plan, index=at, settings=to_check[at], runs_dir=context.runs_dir, files=files)
+        for at in indices()
+    )
+    checks: dict[int, Checked] = {}
+    repeated_too = []
+    for outcome in executor.run(work, checking):
+        done, job = done_of(outcome), outcome.job
+        if done.checked:
+            checks[job.index] = done.checked
+            repeated_too.append(done.checked)
+            continue
+        chosen = ", ".join(f"{key} = {value}" for key, value in job.settings.items())
+        problem = f"with {chosen}: {done.error}" if chosen else str(done.error)
+        # Too large for this machine is a result, not a mistake; and it may kill the worker.
+        if outcome.error is None and not isinstance(done.error, OutOfMemory):
+            raise InputError(f"{problem}\nNo trial was started.")
+        context.observer.warn(problem)
+    if not checks:
+        raise InputError(f"{problem}\nNo trial was started.")
+    if len({(check.metric, check.holds_out) for check in checks.values()}) > 1:
+        raise InputError(
+            "the settings differ in their validation rows or metric, so they cannot be "
+            "ranked together. Set train.validation and sweep.metric."
+        )
+    unchecked = replace(next(iter(checks.values())), stacks=False)
+    return [checks.get(at, unchecked) for at in range(len(to_check))], agreed(repeated_too)
+
+
+def done_of(outcome: Outcome) -> Done:
+    done: Done = outcome.value if outcome.error is None else Done(error=RunError(outcome.error))
+    return done
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' if number > 1 else ''}"
+
+
+def new_record(plan: Plan, name: str, checks: Sequence[Checked]) -> SweepRecord:
+    first = checks[0]
+    notes = list(dict.fromkeys(f"Warning: {text}" for c in checks for text in c.warnings))
+    if first.holds_out:
+        plan = replace(plan, source=plan.source.overridden({"train.validation": HELD_OUT}))
+        notes.append("A tenth of the training rows is held out to rank on.")
+    if first.metric == "train_loss" and not plan.metric:
+        notes.append(
+            "There are too few rows to spare for validation, so this ranks on training loss."
+        )
+    return SweepRecord(
+        format=FORMAT,
+        kind="sweep",
+        id="",
+        name=name,
+        path="",
+        status="running",
+        created=provenance.now(),
+        metric=first.metric,
+        direction=first.direction,
+        metrics={},
+        notes=notes,
+        seconds=Total(total=0),
+        trials=[],
+        groups=[],
+        best=None,
+        ahead=None,
+        verdict="",
+        plan=plan.stored(),
+        stacked=[index for index, check in enumerate(checks) if check.stacks],
+        origin=provenance.origin(plan.source.folder),
+    )
