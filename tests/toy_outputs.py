@@ -169,3 +169,18 @@ def signed_hinge(output, target):
 
 def pinball(output, target):
     return torch.maximum(0.9 * (target - output), 0.1 * (output - target)).mean()
+
+
+def hardest(output, target):
+    losses = F.cross_entropy(output.transpose(1, 2), target, reduction="none").flatten()
+    return losses.topk(len(losses) // 4).values.mean()
+
+
+def last_token(model, batch):
+    output, target = model(batch[0])[:, -1], batch[1][:, -1]
+    return {"loss": F.cross_entropy(output, target), "output": output, "target": target}
+
+
+def proportions(model, batch):
+    output = model(batch[0]).softmax(1)
+    return {"loss": mse(output, batch[1]), "output": output}

@@ -256,3 +256,19 @@ def test_shares_of_classes_are_scored_by_the_largest(labels, loss, ending):
 def test_r2_is_given_only_where_the_output_is_meant_to_equal_the_target(labels, loss, has_r2):
     changes = {"model": own("Head", outputs=1), "dataset": own("relabelled", kind=labels)}
     assert ("test_r2" in run(experiment(train={"loss": loss}, **changes)).metrics) == has_r2
+
+
+@pytest.mark.parametrize(
+    ("train", "places"),
+    [({"loss": own("hardest")}, slice(None)), ({"objective": own("last_token")}, -1)],
+)
+def test_a_loss_that_picks_its_places_has_no_padding_label(train, places):
+    result = run(tagger(length=6, epochs=1, **train) | {"optimizer": {"lr": 0.1}})
+    inputs, labels = toy_outputs.tokens(6).test
+    matches = (gpurun.load(result)(inputs).argmax(-1) == labels)[:, places]
+    assert 0 < result.metrics["test_accuracy"] == share(matches) != 1
+
+
+def test_proportions_that_an_objective_hands_over_stay_amounts():
+    changes = {"model": own("Head", outputs=3), "dataset": own("relabelled", kind="soft")}
+    assert "test_r2" in run(experiment(train={"objective": own("proportions")}, **changes)).metrics

@@ -332,3 +332,11 @@ def test_a_trial_whose_files_changed_under_it_is_kept_aside(prepare):
     assert "set-aside/" in errors
     assert cli_json("show", kept)["status"] == "finished"
     assert len(cli_json("runs", "--trials")) == len(list(runs_dir().glob("*/*/run.json")))
+
+
+def test_a_start_from_other_rows_in_the_same_file_gets_its_verdict(here, prepare):
+    run(prepare("npz"))
+    shutil.copytree(here / "new", here / "data", dirs_exist_ok=True)
+    flags = ["--vary=optimizer.lr=0.1,0.2", "--set=train.validation=0.3", "--seeds", 2]
+    result = cli_json("sweep", prepare("npz", start_from="last"), *flags)
+    assert "hold out" not in result["verdict"]

@@ -33,7 +33,7 @@ from gpurun.training.randomness import derive
 from gpurun.training.run_view import RunView
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import CPU, LoadedData, Split, TensorSplit
-from gpurun.training.training import Engine, Training
+from gpurun.training.training import Engine, Leak, Training
 
 _DENSE_ENGINES = ("dense", "stacked")
 # A stack of layers needs little memory a row, and its products are quicker on many.
@@ -117,12 +117,14 @@ class _Builder:
     ) -> None:
         self.notes = [*experiment.notes, *runtime.notes, *loaded.data.notes]
         self.warnings: list[str] = []
-        self.leaks: dict[str, str] = {}
+        self.leaks: dict[str, Leak] = {}
         registry = runtime.context.registry
         experiment, info = settling.settle(experiment, registry, loaded, earlier, self.notes.append)
         self.experiment, self.runtime, self.loaded, self.info = experiment, runtime, loaded, info
         self.settings, self.device, self.earlier = experiment.train, runtime.device, earlier
-        self.reader = OutputReader(experiment, info, earlier.decoder if earlier else None)
+        self.reader = OutputReader(
+            experiment, info, earlier.decoder if earlier else None, bool(loaded.data.task)
+        )
         self.splits = splits = dict(loaded.splits)
         if self.settings.validation and "validation" in splits:
             self.notes.append("train.validation is not used: the data has validation rows.")
@@ -151,6 +153,10 @@ class _Builder:
                 self.splits, info, objective, output, decoders.padding, warn
             )
         if decoders.padding is not None:
+            if decoders.padding != objective.ignored:
+                self.notes.append(
+                    f"The loss skips the label {decoders.padding}, so the metrics do."
+                )
             objective = replace(objective, ignored=decoders.padding)
         if experiment.model.code and not objective.function:
             sample = model_builder.sample(spec)
@@ -171,7 +177,7 @@ class _Builder:
         if earlier:
             dataset = experiment.dataset.table(code.folders)
             self.leaks = leaks.warnings(earlier, experiment, dataset, self.loaded, self.splits)
-            self.warnings += self.leaks.values()
+            self.warnings += [leak.warning for leak in self.leaks.values()]
             self.warnings += lineage.other_coding(earlier, self.loaded, self.info)
 
     def lay_out(self, model: nn.Module, objective: Objective, spec: PreprocessSpec) -> bool:

@@ -11,6 +11,7 @@ from gpurun.assembly.start_from import EarlierRun
 from gpurun.experiment.experiment import Experiment
 from gpurun.store.records import Json
 from gpurun.training.splits import LoadedData, Split
+from gpurun.training.training import Leak
 
 Digests = NDArray[np.uint64]
 
@@ -81,7 +82,7 @@ def _known_again(
     for name, rows in ((stored and _distinctive(loaded, splits)) or {}).items():
         assert stored
         hits, compared = int(np.isin(rows, stored[0]).sum()), int((rows <= stored[1]).sum())
-        by_chance = compared * earlier.data["trained_rows"]["look_alikes"]
+        by_chance = compared * earlier.data["trained_rows"].get("look_alikes", 0)
         if hits > by_chance + 3 * by_chance**0.5:
             count = round(hits * len(rows) / compared)
             found[name] = f"{'about ' if count != hits else ''}{count:,}"
@@ -94,16 +95,19 @@ def warnings(
     dataset: Json,
     loaded: LoadedData,
     splits: Mapping[str, Split],
-) -> dict[str, str]:
+) -> dict[str, Leak]:
     """By split. `dataset` is the data set's table, as a run would store it."""
     used = {name: s for name, s in splits.items() if experiment.trains or name != "train"}
     if not (counts := _known_again(earlier, loaded, used)):
         # No row is known again, perhaps only since the values or their coding have changed.
         return _by_settings(earlier, experiment, dataset, loaded, splits)
     return {
-        name: f"{earlier.record.id} has trained on {counts[name]} of the {len(splits[name]):,} "
-        f"rows that are now {_ROLES[name]}, so the {name} scores will be too good. "
-        f"{_way_out(earlier, experiment, name)}"
+        name: Leak(
+            f"{earlier.record.id} has trained on {counts[name]} of the {len(splits[name]):,} rows "
+            f"that are now {_ROLES[name]}, so the {name} scores will be too good. "
+            f"{_way_out(earlier, experiment, name)}",
+            is_certain=True,
+        )
         for name in sorted(counts.keys() - {"train"})
     }
 
@@ -130,28 +134,30 @@ def _by_settings(
     dataset: Json,
     loaded: LoadedData,
     splits: Mapping[str, Split],
-) -> dict[str, str]:
+) -> dict[str, Leak]:
     then, name, found = earlier.record.experiment, earlier.record.id, {}
-    same_rows = earlier.record.data.fingerprint == loaded.fingerprint or loaded.is_like(
-        earlier.data
+    same_rows = earlier.record.data.fingerprint == loaded.fingerprint
+    same_rows |= loaded.is_like(earlier.data)
+    same_source = then["dataset"] == dataset or then["dataset"].get("path", 0) == dataset.get(
+        "path"
     )
-    same_path = then["dataset"].get("path", 0) == dataset.get("path")
-    # With no digests to go by, a file of another name may still be an edited copy.
-    may_be_copy = not (_stored(earlier) and loaded.row_digests) and earlier.has_dataset(
-        experiment.dataset
-    )
-    same_source = then["dataset"] == dataset or same_path or may_be_copy
+    if loaded.depends_on_seed and not (_stored(earlier) and loaded.row_digests):
+        # With no digests to go by, a file of another name may still be an edited copy.
+        same_source |= earlier.has_dataset(experiment.dataset)
     may_split = loaded.depends_on_seed or experiment.dataset.code
     if same_source and not same_rows and may_split and len(splits) > 1:
-        found["test"] = (
+        found["test"] = Leak(
             f"The data or its split has changed since {name}. If that run trained on rows that are "
-            f"now test rows, the scores will be too good. {_way_out(earlier, experiment, 'test')}"
+            f"now test rows, the scores will be too good. {_way_out(earlier, experiment, 'test')}",
+            is_certain=False,
         )
     share = experiment.train.validation
     is_drawn = share and "validation" not in loaded.splits
     if (same_rows or same_source) and is_drawn and _held_out(then) != (experiment.seed, share):
-        found["validation"] = (
-            f"{name} has trained on rows that are now held out, so the validation scores will be "
-            f"too good. {_way_out(earlier, experiment, 'validation')}"
+        found["validation"] = Leak(
+            f"{name} {'has' if same_rows else 'may have'} trained on rows that are now held out, "
+            "which makes the validation scores too good. "
+            f"{_way_out(earlier, experiment, 'validation')}",
+            is_certain=same_rows,
         )
     return found

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from gpurun.training.batches import join_batch, mapped, split_batch
 from gpurun.training.model_state import evaluating
@@ -35,17 +34,12 @@ class LossProbe:
 
         Without a `class_axis`, each number is the answer to a question of its own.
         """
-        real = self.real
-        classes = real.shape[class_axis] if class_axis else 2
-        labels = self._labels(classes)
-        try:
-            if class_axis:
-                is_right = self._spread(F.one_hot(labels, classes), class_axis)
-            else:
-                is_right = labels.view(real.shape)
-        except RuntimeError:
+        labels = self._labels(self.real.shape[class_axis] if class_axis else 2)
+        if class_axis:
+            return self._among_classes(yes, no, labels, class_axis)
+        if len(labels) != self.real.numel():
             return math.nan
-        return self._loss(torch.where(is_right.bool(), yes, no), labels)
+        return self._loss(torch.where(labels.view(self.real.shape).bool(), yes, no), labels)
 
     def loss_of_scaled(self, factor: float) -> float:
         """With the real targets, and outputs that are so many times those."""
@@ -53,41 +47,46 @@ class LossProbe:
         return self._loss(target.reshape(self.real.shape) * factor, target)
 
     def skips(self, label: int, class_axis: int) -> bool:
-        """Whether the outputs make no difference where this is the label."""
-        labels = self._labels(self.real.shape[class_axis])
-        labels[::3] = label
-        return self._ignores(labels == label, labels, class_axis)
+        """Whether places that matter under another label make no difference under this one."""
+        classes = self.real.shape[class_axis]
+        labels = self._labels(classes)
+        places = torch.arange(len(labels)) % 3 == 0
+
+        def change(put: int) -> float:
+            given = torch.where(places, put, labels)
+            even = self._among_classes(0.5, 0.5, given, class_axis)
+            return even if math.isnan(even) else self._wrong_at(places, given, class_axis) - even
+
+        return change(label) == 0 and abs(change((label + 1) % classes)) > 0
 
     def skips_an_end(self, class_axis: int, padding: int | None) -> bool:
-        """Whether they make none at the first or last real label of some sequence."""
-        labels = split_batch(self.batch)[1].long()
-        is_real = (labels >= 0) & (labels < self.real.shape[class_axis]) & (labels != padding)
-        places = torch.arange(labels.numel())
-        rows = [row[real] for row, real in zip(places.view(labels.shape), is_real, strict=True)]
+        """Whether the first or last real label of some sequence makes no difference."""
+        target = split_batch(self.batch)[1].long()
+        is_real = (target >= 0) & (target < self.real.shape[class_axis]) & (target != padding)
+        labels, places = target.flatten(), torch.arange(target.numel())
+        rows = [row[real] for row, real in zip(places.view(target.shape), is_real, strict=True)]
         ends = [end for row in rows for end in (*row[-1:], *row[:1])]
-        return any(self._ignores(places == end, labels.flatten(), class_axis) for end in ends)
+        even = self._among_classes(0.5, 0.5, labels, class_axis)
+        has_idle = any(self._wrong_at(places == end, labels, class_axis) == even for end in ends)
+        # Unless the made-up output does not reach the loss at all.
+        return has_idle and self._wrong_at(places >= 0, labels, class_axis) != even
 
-    def _ignores(self, where: Tensor, labels: Tensor, class_axis: int) -> bool:
-        def loss(changed: Tensor) -> float:
-            each = torch.where(changed[:, None], 0.1 + 0.8 * is_right, 0.5)
-            return self._loss(self._spread(each, class_axis), labels)
+    def _wrong_at(self, places: Tensor, labels: Tensor, class_axis: int) -> float:
+        """Wrong rather than right, since a loss may look only at the hardest places."""
+        return self._among_classes(torch.where(places, 0.1, 0.5)[:, None], 0.5, labels, class_axis)
 
-        classes = self.real.shape[class_axis]
-        if self.real.numel() != len(labels) * classes:
-            return False
-        is_right = F.one_hot(labels % classes, classes)
-        level = loss(torch.zeros_like(where))
-        # The second shows that the made-up output reaches the loss at all.
-        return loss(where) == level and loss(torch.ones_like(where)) != level
+    def _among_classes(self, yes: Any, no: float, labels: Tensor, class_axis: int) -> float:
+        classes_last = self.real.movedim(class_axis, -1).shape
+        if self.real.numel() != len(labels) * (classes := classes_last[-1]):
+            return math.nan
+        output = torch.full((len(labels), classes), float(no))
+        output.scatter_(1, labels[:, None] % classes, torch.zeros(len(labels), 1) + yes)
+        return self._loss(output.view(classes_last).movedim(-1, class_axis), labels)
 
     def _labels(self, classes: int) -> Tensor:
         """Flat, and as many as the batch has."""
         draws = torch.Generator().manual_seed(0)
         return torch.randperm(split_batch(self.batch)[1].numel(), generator=draws) % classes
-
-    def _spread(self, by_label: Tensor, class_axis: int) -> Tensor:
-        """From a row for each label to the output's own shape."""
-        return by_label.view(self.real.movedim(class_axis, -1).shape).movedim(-1, class_axis)
 
     def _loss(self, output: Tensor, labels: Tensor) -> float:
         inputs, target = split_batch(self.batch)
@@ -126,19 +125,18 @@ class LossProbe:
         """Of right answers over even ones. All labels are alike, as the loss may shift them."""
         classes = self.real.shape[class_axis]
         labels = torch.full_like(self._labels(classes), classes // 2)
-        if self.real.numel() != len(labels) * classes:
-            return math.nan
-        is_right = self._spread(F.one_hot(labels, classes), class_axis).bool()
-        even = self._loss(torch.full(is_right.shape, 0.5), labels)
-        return even - self._loss(torch.where(is_right, yes, no), labels)
+        even = self._among_classes(0.5, 0.5, labels, class_axis)
+        return even - self._among_classes(yes, no, labels, class_axis)
 
     def _on_cpu(self) -> Objective:
-        if not (module := self.objective.module):
-            return self.objective
-        own = copy.deepcopy(module).cpu().eval()
-        if self.objective.function:
-            return replace(self.objective, function=own)
-        return replace(self.objective, loss=own)
+        """A copy, since a loss may count its calls."""
+        module, function = self.objective.module, self.objective.function
+        own: Any = (
+            copy.deepcopy(module).cpu().eval()
+            if module
+            else copy.copy(function or self.objective.loss)
+        )
+        return replace(self.objective, **{"function" if function else "loss": own})
 
     @contextmanager
     def _answering(self, output: Tensor) -> Iterator[None]:
@@ -150,8 +148,7 @@ class LossProbe:
                 undo.callback(setattr, real, "data", real.data)
                 real.data = output
             attributes = vars(self.model)
-            if "forward" in attributes:
-                undo.callback(attributes.update, forward=attributes["forward"])
+            undo.callback(attributes.update, dict(attributes))
+            undo.callback(attributes.clear)
             attributes["forward"] = lambda *arguments, **keywords: returned
-            undo.callback(attributes.pop, "forward")
             yield

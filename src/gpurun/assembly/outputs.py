@@ -59,6 +59,7 @@ class OutputReader:
     info: DataInfo
     earlier: Decoder | None
     """Of the run whose weights this one gets."""
+    is_task_stated: bool
 
     def try_model(self, model: nn.Module, objective: Objective, sample: Callable[[], Any]) -> Tried:
         """The user's loss gets the output as it is, and if it fails on that, as torch's take it."""
@@ -102,7 +103,7 @@ class OutputReader:
         if task != "regression":
             decoder = replace(self._decoder(own, target, tried, probe), place=place)
             self._check_last_layer(own, decoder, warn)
-        elif self._takes_shares(own, target, probe):
+        elif _is_same(own, scored.output) and self._takes_shares(own, target, probe):
             decoder = Decoder(task="classification", gives_probabilities=False, place=place)
         for_metrics = self._of_handed(tried, own, decoder)
         if loss_kind(self.experiment.loss) or decoder.task != task:
@@ -130,7 +131,9 @@ class OutputReader:
 
         handed = [at for at, each in enumerate(tensors) if _is_same(each, tried.scored.output)]
         places = handed[:1] or [at for at, each in enumerate(tensors) if fits(each)]
-        if len(places) != 1:
+        # A model that samples gives an objective other values each time.
+        is_usual = info.task == "regression" and tried.objective.function and 0 in places
+        if len(places) != 1 and not is_usual:
             warn(
                 f"The model returns {len(tensors)} tensors, and `predict` will answer by number "
                 f'{min(places, default=0) + 1}. To choose, return a dict with the key "logits".'
@@ -140,7 +143,7 @@ class OutputReader:
     def _takes_shares(self, output: Tensor, target: Tensor, probe: LossProbe) -> bool:
         """Soft or one-hot labels, under a loss that applies a softmax."""
         are_shares = target.ndim == 2 and target.shape[1] > 1 and output.shape == target.shape
-        is_own = not probe.objective.built_in
+        is_own = not (probe.objective.built_in or self.is_task_stated)
         return (
             is_own
             and are_shares
@@ -305,4 +308,7 @@ class OutputReader:
 
 
 def _is_same(tensor: Tensor | None, other: Any) -> bool:
-    return tensor is not None and isinstance(other, Tensor) and torch.equal(tensor, other)
+    if tensor is None or not isinstance(other, Tensor):
+        return False
+    is_comparable = tensor.device == other.device and tensor.layout == other.layout == torch.strided
+    return is_comparable and torch.equal(tensor, other)

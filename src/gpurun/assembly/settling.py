@@ -56,7 +56,7 @@ def monitors(
     experiment: Experiment, learner: Learner, splits: Collection[str], metrics: Sequence[Metric]
 ) -> tuple[EarlyStop | None, ReduceOnPlateau | None]:
     early_stop, plateau = None, None
-    if wanted := experiment.train.early_stop:
+    if experiment.trains and (wanted := experiment.train.early_stop):
         metric = selectable("train.early_stop.metric", wanted.metric, splits, metrics)
         early_stop = EarlyStop(MetricMonitor(*metric), wanted.patience)
     if learner.schedule and isinstance(rate := learner.schedule.rate, schedules.Plateau):

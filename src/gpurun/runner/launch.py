@@ -43,7 +43,7 @@ def start(source: Source, context: RunContext, profile: bool = False) -> RunReco
     experiment = resolve(source, context.registry)
     if profile:
         if not experiment.trains:
-            raise InputError(f"{source.label}: --profile times training steps, and needs [train]")
+            raise InputError(f"{source.label}: --profile needs [train], with epochs to time")
         experiment = resolve(source.overridden({"train.engine": "eager"}), context.registry)
     origin = provenance.origin(source.folder)
     context.import_torch(experiment)

@@ -74,6 +74,8 @@ class Adapted(Optimizer):
         """What it keeps beside the parameters' entries and the groups."""
         public = self.public
         attributes = {k: v for k, v in vars(public).items() if not k.startswith("_optimizer")}
+        inners = [each for each in attributes.values() if isinstance(each, torch.optim.Optimizer)]
+        attributes = {k: v for k, v in attributes.items() if all(v is not o.state for o in inners)}
         own = {
             "entries": {k: v for k, v in public.state.items() if not isinstance(k, Tensor)},
             "attributes": {

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -33,6 +33,13 @@ class Engine(Protocol):
         """Update the learner with this step's batches. Returns the loss, and waits for no GPU."""
 
 
+class Leak(NamedTuple):
+    """The first weights were trained on rows that are now scored."""
+
+    warning: str
+    is_certain: bool
+
+
 @dataclass(kw_only=True)
 class Training:
     experiment: Experiment
@@ -52,8 +59,8 @@ class Training:
     """Of the model's own output."""
     lineage: Mapping[str, Any]
     """What a later run or a resume needs to know of this one's rows and code."""
-    leaks: Mapping[str, str]
-    """The warnings, by split, that the first weights were trained on its rows."""
+    leaks: Mapping[str, Leak]
+    """By split."""
     callbacks: Callbacks
     early_stop: EarlyStop | None
     plateau: ReduceOnPlateau | None

@@ -48,7 +48,9 @@ def check(job: Job, context: RunContext) -> Checked:
         stacks = training.engine.name == "stacked" and plan.budget is None
         is_users = bool(experiment.dataset.code)
         # Their advice, to change the seed, is no use to a sweep.
-        notes = [each for each in training.warnings if each not in training.leaks.values()]
+        leaked = [leak.warning for leak in training.leaks.values()]
+        notes = [each for each in training.warnings if each not in leaked]
         notes += [_LEAK.format(split) for split in training.leaks]
-        is_leaked = metric.partition("_")[0] in training.leaks
+        leak = training.leaks.get(metric.partition("_")[0])
+        is_leaked = bool(leak and leak.is_certain)
         return Checked(holds_out, metric, direction, stacks, notes, witness, is_users, is_leaked)

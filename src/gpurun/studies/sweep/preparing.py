@@ -24,7 +24,7 @@ def resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapsho
     for settings in plan.to_check():
         experiment = resolve(plan.source_for(settings), context.registry)
         if not experiment.trains:
-            raise InputError(f"{experiment.label}: a sweep ranks trained models, and needs [train]")
+            raise InputError(f"{experiment.label}: a sweep needs [train], with 1 epoch or more")
         code_files |= dict.fromkeys(experiment.code_files)
     # In a moment, the last will be this sweep.
     if "last" in (starts := plan.space.get("start_from", [experiment.start_from])):
