@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.experiment.experiment import Experiment
 from gpurun.store.records import Json
+from gpurun.training.evaluation import MAX_LISTED_ROWS
 from gpurun.training.splits import LoadedData, Split
 from gpurun.training.training import Leak
 
@@ -18,14 +19,13 @@ Digests = NDArray[np.uint64]
 # Of more rows, those with the lowest digests are kept, so that any run picks the same sample.
 _MOST_KEPT = 8192
 _MOST_LOOK_ALIKES = 0.3
-# Fewer rows may be a truth table, which is rightly its own test.
-_FEWEST_TO_SPLIT = 17
 
 
 def tested_on_trained(experiment: Experiment, loaded: LoadedData) -> list[str]:
     splits = loaded.splits
     count = len(splits.get("test", ()))
-    if not experiment.trains or count < _FEWEST_TO_SPLIT or count != len(splits["train"]):
+    # A truth table is rightly its own test.
+    if not experiment.trains or count <= MAX_LISTED_ROWS or count != len(splits["train"]):
         return []
     rows = loaded.row_digests
     if not rows or not np.array_equal(np.sort(rows["train"]), np.sort(rows["test"])):
@@ -78,10 +78,11 @@ def _known_again(
     earlier: EarlierRun, loaded: LoadedData, splits: Mapping[str, Split]
 ) -> dict[str, str]:
     """By split, how many of its rows the weights were trained on, where that is beyond chance."""
-    stored, found = _stored(earlier), {}
-    for name, rows in ((stored and _distinctive(loaded, splits)) or {}).items():
-        assert stored
-        hits, compared = int(np.isin(rows, stored[0]).sum()), int((rows <= stored[1]).sum())
+    if not (stored := _stored(earlier)):
+        return {}
+    (digests, limit), found = stored, {}
+    for name, rows in (_distinctive(loaded, splits) or {}).items():
+        hits, compared = int(np.isin(rows, digests).sum()), int((rows <= limit).sum())
         by_chance = compared * earlier.data["trained_rows"].get("look_alikes", 0)
         if hits > by_chance + 3 * by_chance**0.5:
             count = round(hits * len(rows) / compared)

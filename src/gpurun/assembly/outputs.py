@@ -102,7 +102,7 @@ class OutputReader:
         probe = LossProbe(model, tried.objective, on_host, tried.returned, own)
         if task != "regression":
             decoder = replace(self._decoder(own, target, tried, probe), place=place)
-            self._check_last_layer(own, decoder, warn)
+            scored_as_trained.check_last_layer(loss_kind(self.experiment.loss), own, decoder, warn)
         elif _is_same(own, scored.output) and self._takes_shares(own, target, probe):
             decoder = Decoder(task="classification", gives_probabilities=False, place=place)
         for_metrics = self._of_handed(tried, own, decoder)
@@ -284,26 +284,6 @@ class OutputReader:
                 "learnt. The model has one output for a yes or no, and a cross-entropy needs one "
                 'for each class. Set train.loss = "cross-entropy", which gives it two, or use '
                 "binary_cross_entropy_with_logits."
-            )
-
-    def _check_last_layer(
-        self, output: Tensor, decoder: Decoder, warn: Callable[[str], None]
-    ) -> None:
-        """That the outputs are what a known loss takes them for."""
-        name, last = loss_kind(self.experiment.loss), signs.last_operation(output)
-        if name == "nll" and not signs.are_probabilities(output.exp(), decoder.class_axis):
-            raise InputError(
-                "train.loss: nll needs log-probabilities, and the model's outputs are not. End the "
-                'model with log_softmax over the classes, or set train.loss = "cross-entropy".'
-            )
-        if name == "bce-with-logits" and last.startswith("Sigmoid"):
-            raise InputError(
-                "train.loss: bce-with-logits applies a sigmoid, and the model already ends with "
-                'one. Remove that, or set train.loss = "torch.nn:BCELoss".'
-            )
-        if name == "cross-entropy" and last.startswith("Softmax"):
-            warn(
-                "The model ends with softmax, which cross-entropy applies again: it learns slowly."
             )
 
 

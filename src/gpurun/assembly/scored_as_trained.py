@@ -1,10 +1,13 @@
-"""Checks that the usual metrics would compare outputs and targets as the user's loss does."""
+"""Checks that the model, the loss and the usual metrics agree on what the outputs are."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
+from gpurun.assembly import signs
 from gpurun.assembly.loss_probe import LossProbe
+from gpurun.contract.errors import InputError
 from gpurun.training.batches import split_batch
 from gpurun.training.decoding import Decoder
 
@@ -53,3 +56,22 @@ def _prefers_other_amounts(probe: LossProbe, target: Tensor) -> bool:
         return False
     same, larger, smaller, opposite = (probe.loss_of_scaled(f) for f in (1, 3, 1 / 3, -1))
     return smaller < same or larger <= same < opposite
+
+
+def check_last_layer(
+    name: str | None, output: Tensor, decoder: Decoder, warn: Callable[[str], None]
+) -> None:
+    """That the outputs are what the built-in loss of this name takes them for."""
+    last = signs.last_operation(output)
+    if name == "nll" and not signs.are_probabilities(output.exp(), decoder.class_axis):
+        raise InputError(
+            "train.loss: nll needs log-probabilities, and the model's outputs are not. End the "
+            'model with log_softmax over the classes, or set train.loss = "cross-entropy".'
+        )
+    if name == "bce-with-logits" and last.startswith("Sigmoid"):
+        raise InputError(
+            "train.loss: bce-with-logits applies a sigmoid, and the model already ends with "
+            'one. Remove that, or set train.loss = "torch.nn:BCELoss".'
+        )
+    if name == "cross-entropy" and last.startswith("Softmax"):
+        warn("The model ends with softmax, which cross-entropy applies again: it learns slowly.")

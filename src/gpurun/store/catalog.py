@@ -126,12 +126,18 @@ def how_to_start_from(record: RunRecord) -> str:
     return f"begin a new run from its weights, with start_from = {quoted}"
 
 
-def how_to_resume(record: RunRecord | SweepRecord) -> str:
-    run = _reference(record)
-    quoted = subprocess.list2cmdline([run]) if os.name == "nt" else shlex.quote(run)
+def for_the_shell(word: str) -> str:
+    return subprocess.list2cmdline([word]) if os.name == "nt" else shlex.quote(word)
+
+
+def resume_command(record: RunRecord | SweepRecord) -> str:
     ranks = record.ranks if isinstance(record, RunRecord) else 1
     program = f"torchrun --nproc-per-node {ranks} -m gpurun" if ranks > 1 else "gpurun"
-    return f"To go on:\n  {program} resume {quoted}"
+    return f"{program} resume {for_the_shell(_reference(record))}"
+
+
+def how_to_resume(record: RunRecord | SweepRecord) -> str:
+    return f"To go on:\n  {resume_command(record)}"
 
 
 def find_run(root: Path, reference: str) -> RunFolder:

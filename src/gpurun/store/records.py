@@ -143,6 +143,11 @@ class Witness(Record):
     threads: Whole | None = None
     """The last bits of data that torch computes depend on them."""
 
+    @property
+    def identity(self) -> str | None:
+        """None where nothing of the data can be checked."""
+        return self.fingerprint or self.steady_fingerprint
+
 
 class Group(Record):
     """One setting's trials."""

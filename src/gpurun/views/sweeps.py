@@ -1,8 +1,5 @@
 """A sweep as text: its ranking, its plan, and its trials as CSV."""
 
-import os
-import shlex
-import subprocess
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -46,8 +43,8 @@ def summary(record: SweepRecord) -> str:
     failed = [trial for trial in record.trials if trial.status == "failed"]
     lines += [f"{trial.id} failed: {trial.error}" for trial in failed[:3]]
     if failed and record.status != "running":
-        resume = catalog.how_to_resume(record).splitlines()[-1]
-        lines.append(f"To run the {len(failed):,} that failed again:\n{resume} --retry-failed")
+        resume = catalog.resume_command(record)
+        lines.append(f"To run the {len(failed):,} that failed again:\n  {resume} --retry-failed")
     elif record.status == "interrupted":
         lines.append(catalog.how_to_resume(record))
     if groups and groups[0].run:
@@ -63,9 +60,7 @@ def _how_to_show(record: SweepRecord, run: str) -> str:
     """By its path where the id would not be found: in another runs folder, or a renamed sweep."""
     if Path(record.path) == catalog.runs_dir() / run.rpartition(".")[0]:
         return f" gpurun show {run}"
-    path = str(Path(record.path, run))
-    quoted = subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(path)
-    return f"\n  gpurun show {quoted}"
+    return f"\n  gpurun show {catalog.for_the_shell(str(Path(record.path, run)))}"
 
 
 def _test_result(record: SweepRecord, best: Group) -> list[str]:

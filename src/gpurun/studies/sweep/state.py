@@ -17,7 +17,6 @@ from gpurun.studies.sweep.witnesses import (
     RANDOM_DATA,
     TRAINED_ROWS,
     Witnesses,
-    is_unrepeatable,
 )
 
 ENDED = ("finished", "pruned", "failed")
@@ -48,7 +47,7 @@ class SweepState:
 
     def hold_to(self, witnesses: Sequence[Witness]) -> None:
         self.record.witnesses, self.witnesses = list(witnesses), Witnesses(witnesses)
-        if any(map(is_unrepeatable, witnesses)):
+        if not all(witness.identity for witness in witnesses):
             self.record.notes.append(RANDOM_DATA)
 
     def retry_failed(self) -> None:
@@ -61,7 +60,7 @@ class SweepState:
         """A trial whose rows cannot be drawn again has nothing to go on with."""
         for trial in self.trials:
             witness = self.witnesses.nearest(trial)
-            if trial.status not in ENDED and witness and is_unrepeatable(witness):
+            if trial.status not in ENDED and witness and not witness.identity:
                 redoing.set_aside(RunFolder(self.folder / trial.id))
                 self.refresh([trial], {})
 

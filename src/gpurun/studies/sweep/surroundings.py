@@ -68,15 +68,11 @@ def first_witness(job: Job, own: Witness, runtime: Runtime) -> Witness:
 def require_same_data(job: Job, own: Witness, runtime: Runtime) -> None:
     """Call it after `own` is loaded: a change before that has then reached the witness too."""
     witness = job.witnesses.get(own.seed)
-    if witness and _identity(witness) not in (None, _identity(own)):
+    if witness and witness.identity not in (None, own.identity):
         require_unchanged(job, witness, runtime)
         if witness.seed == own.seed:
             # The data may have been put back between the two loads.
             require_unchanged(job, own, runtime)
-
-
-def _identity(witness: Witness) -> str | None:
-    return witness.fingerprint or witness.steady_fingerprint
 
 
 def require_same_start(job: Job, experiment: Experiment, context: RunContext) -> None:
@@ -98,7 +94,7 @@ def require_unchanged(job: Job, witness: Witness, runtime: Runtime) -> None:
             now = _reloaded(job, witness.model_copy(update={"threads": threads}), runtime)
         except (Exception, SystemExit) as error:
             raise Unfit(str(explain(error))) from error
-        if _identity(witness) in (None, now.fingerprint, now.steady_fingerprint):
+        if witness.identity in (None, now.fingerprint, now.steady_fingerprint):
             return
     raise DataChanged
 

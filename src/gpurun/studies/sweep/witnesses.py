@@ -15,16 +15,10 @@ MIXED_DATA = (
     "No lead is claimed: trials with the same seed trained on different rows, so the data changed "
     "between them. Start a new sweep."
 )
-
-
 TRAINED_ROWS = (
     "No lead is claimed: start_from was trained on rows that the seeds hold out, which favours "
     "the settings that change its weights least. Sweep on rows that it has not seen."
 )
-
-
-def is_unrepeatable(witness: Witness) -> bool:
-    return not (witness.fingerprint or witness.steady_fingerprint)
 
 
 def data_key(settings: Table) -> str:
