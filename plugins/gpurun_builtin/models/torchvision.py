@@ -138,7 +138,8 @@ def _freeze_all_but(model: "nn.Module", head: "nn.Module") -> None:
 
 
 def _hold_statistics(module: "nn.Module", arguments: object) -> None:
-    module.training = False
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        module.training = False
 
 
 COMPONENT = gpurun.Component(

@@ -1,12 +1,26 @@
 """Builds a Training from an experiment, and checks it. Writes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gpurun.assembly import description, leaks, lineage, loading, parts, probe, rehearsal, settling
+from gpurun.assembly import (
+    batching,
+    conflicts,
+    description,
+    leaks,
+    lineage,
+    loading,
+    optimizing,
+    parts,
+    probe,
+    rehearsal,
+    settling,
+)
 from gpurun.assembly.modelling import ModelBuilder, as_the_model_sees, float_type
 from gpurun.assembly.outputs import Decoders, OutputReader
 from gpurun.assembly.preprocess import fit_preprocessing
@@ -14,13 +28,15 @@ from gpurun.assembly.start_from import EarlierRun, load_first_weights
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
 from gpurun.engines import Declined, choice, layout
-from gpurun.engines.eager import Eager
+from gpurun.engines.eager import Eager, Phase
+from gpurun.engines.own_step import OwnStep
 from gpurun.engines.static import is_static
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.usercode import CodeSnapshot, snapshot
 from gpurun.process.explain import explaining
-from gpurun.training.batch_source import BatchSource, scaling_device
-from gpurun.training.callbacks import Callbacks
+from gpurun.training.batch_source import BatchSource
+from gpurun.training.callbacks import Callbacks, Named
+from gpurun.training.carried import Carried, takes_state
 from gpurun.training.decoding import Decoder
 from gpurun.training.evaluation import Evaluator
 from gpurun.training.learner import Learner
@@ -33,6 +49,7 @@ from gpurun.training.randomness import derive
 from gpurun.training.run_view import RunView
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import CPU, LoadedData, Split, TensorSplit
+from gpurun.training.timetable import Timetable, total_steps
 from gpurun.training.training import Engine, Leak, Training
 
 _DENSE_ENGINES = ("dense", "stacked")
@@ -67,18 +84,19 @@ def build(
             builder.start_from(model, code)
         traced = lineage.trace(experiment, loaded, builder.splits, model, decoders, earlier, warn)
         named = [parts.make_callback(p, warn) for p in experiment.callbacks]
-        writers = [each.name for each in named if not each.callback.reads_only]
+        writers = [each for each in named if not each.callback.reads_only]
         orders_masks = not writers and builder.lay_out(model, objective, spec)
-        batch_source, splits = builder.batches(model, spec)
-        learner = builder.learner(model, objective, batch_source, orders_masks)
-        total_steps = experiment.train.epochs * batch_source.steps_per_epoch
-        profiler = Profiler(runtime, total_steps) if profile else None
-        engine = builder.engine(learner, batch_source, seeds, writers, profiler)
-        evaluator = builder.evaluator(learner, batch_source, decoders.for_metrics, engine)
+        source, splits = builder.batches(model, objective, spec)
+        steps = total_steps(experiment.train, source.steps_per_epoch)
+        step = builder.step_function()
+        learner = builder.learner(model, objective, step, source, steps, orders_masks)
+        profiler = Profiler(runtime, steps) if profile else None
+        engine = builder.engine(learner, step, source, steps, seeds, writers, profiler)
+        evaluator = builder.evaluator(learner, source, decoders.for_metrics, engine)
         builder.notes += rehearsal.rehearse(evaluator, splits, decoders.doubt, bool(resumed), warn)
         early_stop, plateau = settling.monitors(experiment, learner, splits, evaluator.metrics)
         progress, names = Progress(), [metric.name for metric in evaluator.metrics]
-        run = RunView(learner, batch_source, splits, progress, experiment.train.batch_size, names)
+        run = RunView(learner, source, splits, progress, names)
         core = [each for each in (plateau, early_stop, profiler, *callbacks) if each]
         runtime.generators.seed(derive(experiment.seed, "training", runtime.ranks.rank))
         return Training(
@@ -87,7 +105,10 @@ def build(
             code=code,
             loaded=loaded,
             info=as_the_model_sees(info, spec),
-            batch_source=batch_source,
+            batch_source=source,
+            timetable=Timetable(
+                experiment.train, source, experiment.trains, bool(early_stop or plateau)
+            ),
             splits=splits,
             learner=learner,
             engine=engine,
@@ -102,6 +123,7 @@ def build(
             progress=progress,
             notes=builder.notes,
             warnings=builder.warnings,
+            remarks=builder.remarks,
         )
 
 
@@ -117,11 +139,16 @@ class _Builder:
     ) -> None:
         self.notes = [*experiment.notes, *runtime.notes, *loaded.data.notes]
         self.warnings: list[str] = []
+        self.remarks: list[str] = []
         self.leaks: dict[str, Leak] = {}
         registry = runtime.context.registry
+        conflicts.check_data(experiment, loaded.splits, runtime.ranks.size)
+        experiment = batching.follow_the_data(experiment, loaded.splits["train"], self.notes.append)
+        batching.check_workers(experiment, loaded, self.notes.append, self.warnings.append)
         experiment, info = settling.settle(experiment, registry, loaded, earlier, self.notes.append)
         self.experiment, self.runtime, self.loaded, self.info = experiment, runtime, loaded, info
         self.settings, self.device, self.earlier = experiment.train, runtime.device, earlier
+        self._like = torch.zeros((), dtype=float_type(experiment), device=self.device.torch_device)
         self.reader = OutputReader(
             experiment, info, earlier.decoder if earlier else None, bool(loaded.data.task)
         )
@@ -136,8 +163,7 @@ class _Builder:
         experiment, info, warn = self.experiment, self.info, self.warnings.append
         train = self.splits["train"]
         spec = fit_preprocessing(experiment, self.loaded.data, info, train, self.earlier, warn)
-        like = torch.zeros((), dtype=float_type(experiment), device=self.device.torch_device)
-        objective = parts.make_objective(experiment, info, train, like)
+        objective = parts.make_objective(experiment, info, train, self._like)
         model_builder = ModelBuilder(experiment, self.runtime, info, objective, train, self.reader)
         model, spec, tried = model_builder.working_model(spec)
         objective, output = tried.objective, tried.scored.output
@@ -158,7 +184,7 @@ class _Builder:
                     f"The loss skips the label {decoders.padding}, so the metrics do."
                 )
             objective = replace(objective, ignored=decoders.padding)
-        if experiment.model.code and not objective.function:
+        if experiment.model.code and objective.loss is not None:
             sample = model_builder.sample(spec)
             probe.check_repeatable(model, objective, sample, self.runtime.generators, warn)
         is_trainable = any(parameter.requires_grad for parameter in model.parameters())
@@ -182,17 +208,22 @@ class _Builder:
 
     def lay_out(self, model: nn.Module, objective: Objective, spec: PreprocessSpec) -> bool:
         """Returns whether dropout must then be made to draw its usual masks."""
-        experiment, settings, optimizer = self.experiment, self.settings, self.experiment.optimizer
+        experiment, settings = self.experiment, self.settings
         suits_device = settings.precision in self.device.backend.channels_last
-        if settings.engine == "eager" or not suits_device or not layout.could_gain(model):
+        is_plain = settings.engine == "eager" or experiment.step_function
+        if is_plain or not suits_device or not layout.could_gain(model):
             return False
         train = self.splits["train"]
         sample = ModelBuilder(
             experiment, self.runtime, self.info, objective, train, self.reader
         ).sample
         try:
-            if not (optimizer.core_name or optimizer.name.startswith("torch.optim")):
-                raise Declined(f"the optimizer {optimizer.name} may take a `.view` of a weight")
+            for each in (experiment.optimizer, *experiment.optimizers.values()):
+                if (
+                    not (each.core_name or each.name.startswith("torch.optim"))
+                    or "LBFGS" in each.name
+                ):
+                    raise Declined(f"the optimizer {each.name} may take a `.view` of a weight")
             with untouched(objective.module):
                 reorders = layout.use_channels_last(
                     model, lambda trial: objective(trial, sample(spec)).scalars["loss"]
@@ -203,75 +234,92 @@ class _Builder:
         return reorders and settings.engine != "compile"
 
     def batches(
-        self, model: nn.Module, spec: PreprocessSpec
+        self, model: nn.Module, objective: Objective, spec: PreprocessSpec
     ) -> tuple[BatchSource, dict[str, Split]]:
         """The training batches, and the splits to score."""
-        splits = dict(self._on_device(spec))
-        normalizes = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
-        batch_source = BatchSource(
-            splits.pop("train"),
-            Preprocessor(spec, float_type(self.experiment)),
-            self.experiment,
-            self.runtime,
-            smallest_batch=2 * self.runtime.ranks.size if normalizes else 1,
+        experiment, note = self.experiment, self.notes.append
+        splits = batching.on_device(self.splits, spec, self.device, note)
+        train, preprocessor = splits.pop("train"), Preprocessor(spec, float_type(experiment))
+        source = batching.make_source(
+            train, preprocessor, model, self.info, experiment, self.runtime
         )
-        if not self.experiment.trains and not splits:
-            splits["train"] = batch_source.split
-        return batch_source, splits
+        if not experiment.trains and not splits:
+            splits["train"] = replace(train)
+        if splits and not experiment.is_scored:
+            note(f"The {' and '.join(splits)} rows are not scored: name a train.loss or objective.")
+            splits = {}
+        size, most = source.batching.size, self.settings.evaluate_batches
+        return source, batching.to_score(splits, size, most, objective.takes_state)
 
-    def _on_device(self, spec: PreprocessSpec) -> dict[str, Split]:
-        splits, device = self.splits, self.device
-        held = [split for split in splits.values() if isinstance(split, TensorSplit)]
-        if scaling_device(spec, device) == CPU or not held:
-            return splits
-        unmoved = [split for split in held if device.torch_device not in split.moved]
-        sizes = {id(tensor): tensor.nbytes for split in unmoved for tensor in split.tensors}
-        free = device.memory().free_bytes
-        if free is not None and sum(sizes.values()) > free // 2:
-            self.notes.append("The data would fill the device, so it is sent a batch at a time.")
-            return splits
-        return {n: s.to(device) if isinstance(s, TensorSplit) else s for n, s in splits.items()}
+    def step_function(self) -> Callable[..., Any] | None:
+        if not (self.experiment.trains and (part := self.experiment.step_function)):
+            return None
+        return parts.make_function("train.step_function", part, self.info, self._like)
 
     def learner(
-        self, model: nn.Module, objective: Objective, batch_source: BatchSource, orders_masks: bool
+        self,
+        model: nn.Module,
+        objective: Objective,
+        step: Callable[..., Any] | None,
+        source: BatchSource,
+        steps: int,
+        orders_masks: bool,
     ) -> Learner:
-        experiment, per_epoch = self.experiment, batch_source.steps_per_epoch
+        experiment, device = self.experiment, self.device.torch_device
         parameters: dict[str, Tensor] = {
             name: p for name, p in model.named_parameters() if p.requires_grad and experiment.trains
         }
         if experiment.trains and not parameters:
             raise InputError("model: it has nothing to train. Remove [train] to only evaluate it.")
-        schedule = parts.make_schedule(experiment, per_epoch, self.settings.epochs)
+        schedule_for = optimizing.schedule_maker(experiment, source, steps)
+        if (experiment.scheduling.warmup_steps or 0) >= max(1, steps):
+            self.warnings.append(f"The run's {steps:,} steps end before its warm-up does.")
         fused = self.device.backend.fused_optimizers
-        return Learner(
+        has_state = takes_state(step, positional=3) if step else objective.takes_state
+        learner = Learner(
             model=model,
             objective=objective,
             parameters=parameters,
-            optimizer=parts.make_optimizer(
-                experiment.optimizer, model, parameters, schedule, fused
+            optimizers=optimizing.make_optimizers(
+                experiment, model, parameters, fused, schedule_for
             ),
-            schedule=schedule,
-            device=self.device.torch_device,
+            carried=Carried(device) if has_state and experiment.trains else None,
+            device=device,
             precision=self.settings.precision,
             clip_norm=self.settings.clip_norm,
             orders_masks=orders_masks,
         )
+        conflicts.check_step(experiment, learner, self.loaded.splits, self.runtime.ranks.size)
+        if learner.optimizer.needs_closure and source.steps_per_epoch != 1:
+            self.warnings.append(
+                f"{experiment.optimizer.name} expects the same rows at every step. "
+                'Set train.batch_size = "all".'
+            )
+        return learner
 
     def engine(
         self,
         learner: Learner,
-        batch_source: BatchSource,
+        step: Callable[..., Any] | None,
+        source: BatchSource,
+        steps: int,
         seeds: int,
-        writers: Sequence[str],
+        writers: Sequence[Named],
         profiler: Profiler | None,
     ) -> Engine:
         """Also settles the threads. The runtime puts their count back."""
+        phase: Phase = profiler.phase if profiler else nullcontext
+        if step:
+            return OwnStep(step, learner, source, steps, self.warnings.append, phase)
         if profiler:
             self.notes.append("--profile uses the eager engine, whose step has separate parts.")
-            return Eager(learner, batch_source, profiler.phase)
-        wanted = self.settings.engine if self.experiment.trains else "eager"
-        engine = choice.choose(wanted, learner, batch_source, self.device, seeds, writers)
-        work = seeds * batch_source.rows(0) * sum(p.numel() for p in learner.parameters.values())
+            return Eager(learner, source, phase)
+        wanted, remark = (
+            self.settings.engine if self.experiment.trains else "eager",
+            self.remarks.append,
+        )
+        engine = choice.choose(wanted, learner, source, self.device, seeds, writers, remark)
+        work = seeds * source.rows(0) * sum(p.numel() for p in learner.parameters.values())
         is_tiny = engine.name in _DENSE_ENGINES and work < _LEAST_WORK_TO_SHARE
         if is_tiny and not self.experiment.device.threads:
             torch.set_num_threads(1)
@@ -294,7 +342,7 @@ class _Builder:
             metrics=parts.make_metrics(self.experiment, self.runtime.context.registry, info),
             runtime=self.runtime,
             seed=self.experiment.seed,
-            batch_size=max(self.settings.batch_size, _DENSE_EVALUATION_ROWS if is_dense else 0),
+            batch_size=max(batch_source.batching.size, _DENSE_EVALUATION_ROWS if is_dense else 0),
             may_enlarge=(
                 is_on_device and bool(learner.objective.built_in) and is_static(learner.model)
             ),

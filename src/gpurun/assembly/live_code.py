@@ -25,6 +25,7 @@ def digests(experiment: Experiment, model: nn.Module, parts: bool = True) -> Jso
     named = {"model": experiment.model}
     if parts:
         others = {"loss": experiment.loss, "objective": experiment.objective}
+        others |= {"step function": experiment.step_function, "scheduler": experiment.scheduler}
         named |= {key: part for key, part in others.items() if part}
         named["optimizer"] = experiment.optimizer
     found = {key: _of_part(p, model if key == "model" else None) for key, p in named.items()}

@@ -1,26 +1,28 @@
-"""Builds the data set, and checks that it is what the contract says."""
+"""Builds the data set under the run's seed, and fingerprints its rows."""
 
 import copy
 import json
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, TensorDataset
 
 from gpurun.assembly.classes import in_trained_places
 from gpurun.assembly.modelling import import_model
+from gpurun.assembly.optimizing import counts_epochs
+from gpurun.assembly.splitting import as_data, checked_splits, given_splits
 from gpurun.assembly.start_from import EarlierRun
+from gpurun.assembly.surveying import Needs
 from gpurun.contract.data import Context, Data
-from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
 from gpurun.process.context import data_context
 from gpurun.store.tensors import sha256
 from gpurun.training.batches import leaves
 from gpurun.training.randomness import Generators, derive
 from gpurun.training.runtime import Runtime
-from gpurun.training.splits import DatasetSplit, LoadedData, Split, TensorSplit
+from gpurun.training.splits import LoadedData, Split, TensorSplit
 
 _SAMPLED_ROWS = 64
 # A sweep's trial loads its own data, and that of the setting it is checked against.
@@ -61,9 +63,13 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     untouched = sha256(generators.state())
     kept = _lasting_cache(runtime.context.data_caches, options)
     context = data_context(experiment.seed, _WatchedContext, cache=kept, **inherited)
-    data = _as_data(experiment.dataset.build(context))
+    data = as_data(experiment.dataset.build(context))
     seeded |= "seed_was_read" in vars(context) or sha256(generators.state()) != untouched
-    splits: Mapping[str, Split] = checked_splits(data)
+    splits: Mapping[str, Split] = checked_splits(data, _needs(experiment, earlier))
+    if not all(split.stream.is_steady for split in splits.values() if split.stream):
+        import_model(experiment, generators)
+        generators.seed(derive(experiment.seed, "data"))
+        splits = _with_unread_streams(splits, as_data(experiment.dataset.build(context)))
     if earlier:
         data, splits = in_trained_places(data, splits, earlier.info)
     own, steady = (
@@ -79,7 +85,10 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
         follows_state=bool(inherited) and "state_was_read" in vars(context),
     )
     # The user's Dataset may change as it is read, such as by drawing from its own generator.
-    if not experiment.dataset.code or all(isinstance(s, TensorSplit) for s in splits.values()):
+    may_change = experiment.dataset.code and not all(
+        isinstance(s, TensorSplit) for s in splits.values()
+    )
+    if not (may_change or any(split.stream or split.loader for split in splits.values())):
         cache[seeded_key if seeded else key] = loaded
     return loaded
 
@@ -93,50 +102,34 @@ def _lasting_cache(caches: dict[str, dict[Any, Any]] | None, options: str) -> di
     return kept
 
 
-def checked_splits(data: Data) -> dict[str, Split]:
-    given = {"train": data.train, "validation": data.validation, "test": data.test}
-    splits = {name: _split(name, rows, data) for name, rows in given.items() if rows is not None}
-    if not len(splits["train"]):
-        raise InputError("dataset: it has no training rows")
-    try:
-        json.dumps([dict(data.state), dict(data.extra)], allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"dataset: `state` and `extra` must be JSON values: {error}") from error
-    return {name: split for name, split in splits.items() if len(split)}
-
-
-def _as_data(built: Any) -> Data:
-    if isinstance(built, Data):
-        return built
-    if isinstance(built, tuple | list) and len(built) == 2 and not _is_array(built[0]):
-        return Data(train=built[0], test=built[1], classes=getattr(built[0], "classes", None))
-    return Data(train=built, classes=getattr(built, "classes", None))
-
-
-def _is_array(value: object) -> bool:
-    return hasattr(value, "__array__")
-
-
-def _split(name: str, rows: Any, data: Data) -> Split:
-    if type(rows) is TensorDataset and not data.collate:
-        rows = rows.tensors
-    if isinstance(rows, tuple | list) and rows and all(map(_is_array, rows)) and not data.collate:
-        tensors = tuple(_tensor(array) for array in rows)
-        counts = [len(tensor) if tensor.ndim else 0 for tensor in tensors]
-        if len(set(counts)) > 1:
-            raise InputError(f"dataset: the {name} inputs and targets differ in rows: {counts}")
-        return TensorSplit(rows=torch.arange(counts[0]), tensors=tensors)
-    by_index = isinstance(rows, Sized) and hasattr(rows, "__getitem__")
-    if not by_index or isinstance(rows, IterableDataset | str | dict):
-        raise InputError(
-            f"dataset: the {name} split is a {type(rows).__name__}. Give an (inputs, targets) "
-            "pair of tensors, or a Dataset with __len__ and __getitem__ (not a DataLoader)."
+def _needs(experiment: Experiment, earlier: EarlierRun | None) -> Needs:
+    train, an_end = experiment.train, {}
+    if not train.evaluate_batches and experiment.is_scored:
+        scored = ("validation", "test") if experiment.trains else ("train", "validation", "test")
+        an_end = dict.fromkeys(scored, "set train.evaluate_batches")
+    if experiment.trains and not train.steps:
+        an_end["train"] = "set train.steps in place of epochs"
+    elif train.batch_size == "all":
+        an_end["train"] = "give train.batch_size a number"
+    elif counts_epochs(experiment):
+        key = (
+            'interval = "step"'
+            if experiment.scheduler and experiment.scheduler.code
+            else "every_steps"
         )
-    return DatasetSplit(rows=torch.arange(len(rows)), dataset=rows, collate=data.collate)
+        an_end["train"] = f"the scheduler cannot count epochs: set scheduler.{key}"
+    return Needs(an_end, is_patient=bool(earlier and earlier.is_resumed))
 
 
-def _tensor(array: Any) -> Tensor:
-    return (array if isinstance(array, Tensor) else torch.tensor(array.__array__())).detach().cpu()
+def _with_unread_streams(splits: Mapping[str, Split], again: Data) -> dict[str, Split]:
+    """A stream that keeps a position or a generator has been moved by the survey."""
+    unread = given_splits(again)
+    return {
+        name: replace(split, stream=replace(split.stream, dataset=unread[name].dataset))
+        if split.stream
+        else split
+        for name, split in splits.items()
+    }
 
 
 def fingerprint(splits: Mapping[str, Split]) -> str:
@@ -151,7 +144,8 @@ def _sampled(splits: Mapping[str, Split]) -> dict[str, Tensor]:
             found = list(split.tensors)
         else:
             sample = split.rows[:: max(1, len(split) // _SAMPLED_ROWS)]
-            found = [torch.tensor(len(split)), *leaves(split.take(sample))]
+            taken = [*sample.split(1)][::8] if split.has_whole_batches else [sample]
+            found = [torch.tensor(len(split)), *leaves([split.take(each) for each in taken])]
         tensors |= {f"{name}/{i}": tensor for i, tensor in enumerate(found)}
     return tensors
 
@@ -164,9 +158,11 @@ def _fingerprints(splits: Mapping[str, Split], generators: Generators) -> tuple[
         generators.seed(0)
         readings.append(_sampled(splits))
     first, second = readings
+    unsteady = [name for name, s in splits.items() if s.stream and not s.stream.is_steady]
     steady = {
         name: tensor
         for name, tensor in first.items()
+        if name.partition("/")[0] not in unsteady
         if tensor is (again := second.get(name, tensor))
         or sha256({"": tensor}) == sha256({"": again})
     }

@@ -120,7 +120,10 @@ class ModelBuilder:
         return mapped(self.runtime.device.send, self.sample_on_host(spec))
 
     def sample_on_host(self, spec: PreprocessSpec) -> Any:
-        rows = self.train.take(self.train.rows[:3])
+        size, train = self.experiment.train.batch_size, self.experiment.train
+        # The user's code may then count on full batches.
+        is_full = isinstance(size, int) and (train.drop_last or self.objective.takes_state)
+        rows = self.train.take(self.train.rows[: size if is_full else 3])
         return Preprocessor(spec, float_type(self.experiment)).batch(rows)
 
     def working_model(self, spec: PreprocessSpec) -> tuple[nn.Module, PreprocessSpec, Tried]:
@@ -143,6 +146,11 @@ class ModelBuilder:
         info = as_the_model_sees(self.info, spec)
         model = make_model(experiment, info, self.runtime.generators, room)
         if probe.has_lazy_layers(model):
+            if not self.objective.can_score:
+                raise InputError(
+                    "model: its lazy layers get their shapes from a first call, and a step "
+                    "function is never tried. Name a train.loss or train.objective too."
+                )
             # On the CPU, so that they get the same weights on every device.
             if self.objective.function:
                 probe.try_batch(model.cpu(), self.objective, self.sample_on_host(spec))

@@ -64,6 +64,8 @@ class OutputReader:
     def try_model(self, model: nn.Module, objective: Objective, sample: Callable[[], Any]) -> Tried:
         """The user's loss gets the output as it is, and if it fails on that, as torch's take it."""
         target, returned = split_batch(sample())[1], None
+        if not objective.can_score:
+            return Tried(objective, Scored({}, None, None), None, target)
         if objective.function:
             scored = try_batch(model, objective, sample())
             if self.info.task != "other":
@@ -94,6 +96,13 @@ class OutputReader:
         """`on_host` is the batch that was tried."""
         task, scored, target = self.info.task, tried.scored, tried.target
         unknown = None if task in ("classification", "binary") else False
+        if not tried.objective.can_score:
+            stated = Decoder(
+                task=task,
+                gives_probabilities=self._stated() if unknown is None else unknown,
+                class_axis=self.experiment.train.class_axis or 1,
+            )
+            return Decoders(stated, stated)
         place = self._place(tried, warn)
         decoder = Decoder(task=task, gives_probabilities=unknown, place=place)
         own = main_tensor(tried.returned, place)

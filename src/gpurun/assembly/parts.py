@@ -1,6 +1,5 @@
-"""Builds the objective, metrics, schedule, optimizer and callbacks, and checks what comes back."""
+"""Builds the objective, metrics and callbacks, and checks what comes back."""
 
-import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -16,21 +15,18 @@ from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Part
 from gpurun.experiment.registry import Registry
-from gpurun.training import losses, optimizers, schedules
+from gpurun.training import losses
 from gpurun.training.callbacks import HOOKS, Named, overrides
+from gpurun.training.carried import takes_state
 from gpurun.training.metrics import DEFAULT_METRICS, Metric
 from gpurun.training.objective import Objective
-from gpurun.training.own_optimizer import Adapted
-from gpurun.training.randomness import Generators, derive
-from gpurun.training.schedules import Plan, Schedule
 from gpurun.training.splits import Split
-from gpurun.training.ties import tied_views
 
 # The label that torch's losses skip unless told otherwise.
 _PADDING = -100
 
 
-def _function(key: str, part: Part, argument: Any, like: Tensor) -> Callable[..., Any]:
+def make_function(key: str, part: Part, argument: Any, like: Tensor) -> Callable[..., Any]:
     """`like` has the device and the type of float that the function will get."""
     function: Callable[..., Any] = part.build(argument, dtype=like.dtype)
     if not callable(function):
@@ -48,13 +44,16 @@ def _function(key: str, part: Part, argument: Any, like: Tensor) -> Callable[...
 def make_objective(experiment: Experiment, info: DataInfo, train: Split, like: Tensor) -> Objective:
     part, task = experiment.loss, info.task
     if experiment.objective:
-        function = _function("train.objective", experiment.objective, info, like)
-        return Objective(task=task, function=function, ignored=_PADDING)
+        function = make_function("train.objective", experiment.objective, info, like)
+        has_state = takes_state(function, positional=2)
+        return Objective(task=task, function=function, takes_state=has_state, ignored=_PADDING)
+    if not experiment.is_scored:
+        return Objective(task=task)
     if part is None:
         assert experiment.model.component.objective
         function = load_callable(experiment.model.component.objective)
         return Objective(task=task, function=function, ignored=_PADDING)
-    loss = _function("train.loss", part, info, like)
+    loss = make_function("train.loss", part, info, like)
     if not isinstance(loss, losses.Loss):
         ignored = getattr(loss, "ignore_index", ignored_label(part))
         return Objective(task=task, loss=loss, ignored=_PADDING if ignored is None else ignored)
@@ -73,63 +72,10 @@ def make_metrics(experiment: Experiment, registry: Registry, info: DataInfo) -> 
         is_repeated_core_metric = part.core_name and name in made and not made[name].function
         if name in (*made, "loss") and not is_repeated_core_metric:
             raise InputError(f"train.metrics: there is already one called {name!r}. Rename it.")
-        function = _function("train.metrics", part, info, torch.zeros(()))
+        function = make_function("train.metrics", part, info, torch.zeros(()))
         own = None if part.core_name else function
         made[name] = Metric(name, part.component.direction, own, part in experiment.metrics)
     return list(made.values())
-
-
-def make_schedule(experiment: Experiment, steps_per_epoch: int, epochs: int) -> Schedule | None:
-    if not (part := experiment.scheduler):
-        return None
-    plan = Plan(total_steps=steps_per_epoch * epochs, steps_per_epoch=steps_per_epoch)
-    with (generators := Generators()).preserved():
-        generators.seed(derive(experiment.seed, "scheduler"))
-        rate = _function("scheduler", part, plan, torch.zeros(()))
-    if isinstance(rate, schedules.OneCycle) and rate.options.cycle_momentum:
-        return Schedule(rate, rate.momentum, is_same_for_all_seeds=True)
-    if part.core_name:
-        return Schedule(rate, is_same_for_all_seeds=not isinstance(rate, schedules.Plateau))
-
-    def checked(step: int, base: float) -> float:
-        value = rate(step, base)
-        if not (hasattr(value, "__float__") and 0 <= float(value) < math.inf):
-            raise InputError(f"scheduler: {part.name} gave the rate {value!r:.60} for step {step}")
-        return float(value)
-
-    checked(0, 1.0)
-    return Schedule(checked)
-
-
-def make_optimizer(
-    part: Part,
-    model: nn.Module,
-    parameters: dict[str, Tensor],
-    schedule: Schedule | None,
-    fused: bool,
-) -> optimizers.Optimizer:
-    if part.core_name:
-        if any(getattr(module, "sparse", False) is True for module in model.modules()):
-            raise InputError(
-                f"optimizer: {part.name} takes no sparse gradients. Drop sparse=True from the "
-                'model, or name "torch.optim:SGD" or "torch.optim:SparseAdam".'
-            )
-        has_ties = bool(tied_views(model))
-        built_in = optimizers.functional(parameters, part.options, fused and not has_ties, schedule)
-        built_in.has_ties = has_ties
-        return built_in
-    optimizer = part.build(list(parameters.values()), model=model)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(f"optimizer: {part.name} gave {optimizer!r:.60}, not an Optimizer")
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise InputError("optimizer: LBFGS evaluates the loss several times a step; gpurun cannot")
-    own = {id(parameter) for parameter in parameters.values()} | set(map(id, model.parameters()))
-    if any(id(p) not in own for group in optimizer.param_groups for p in group["params"]):
-        raise InputError(
-            f"optimizer: {part.name} holds parameters of another copy of the model. "
-            "Build it from the parameters that it is given."
-        )
-    return Adapted(parameters, optimizer)
 
 
 def make_callback(part: Part, warn: Callable[[str], None]) -> Named:
@@ -141,4 +87,4 @@ def make_callback(part: Part, warn: Callable[[str], None]) -> Named:
     for name in dir(type(callback)):
         if name.startswith("on_") and name not in HOOKS:
             warn(f"gpurun never calls {name} of the callback {part.name}. {suggest(name, HOOKS)}")
-    return Named(part.name, callback)
+    return Named(part.name, callback, is_users=bool(part.code))

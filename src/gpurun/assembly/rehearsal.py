@@ -1,6 +1,7 @@
 """Tries a scoring and a save before the first step, since either may first be due hours later."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -26,12 +27,20 @@ def rehearse(
     every, evaluator.metrics = evaluator.metrics, _computable_metrics(evaluator, splits, warn)
     if not splits and any(metric.is_asked_for for metric in every):
         warn("train.metrics is not used: there are no validation or test rows.")
-    if not (lost := [metric for metric in every if metric not in evaluator.metrics]):
-        return []
+    lost, notes = [metric for metric in every if metric not in evaluator.metrics], []
+    perplexity = next((m for m in lost if m.name == "perplexity" and not m.function), None)
+    if perplexity and not evaluator.learner.objective.built_in:
+        evaluator.metrics, evaluator.exponentiates_loss = [*evaluator.metrics, perplexity], True
+        lost.remove(perplexity)
+        notes.append(
+            "The perplexity is e to your loss, which must be a label's mean cross-entropy."
+        )
+    if not lost:
+        return notes
     why = doubt or _why_uncomputable(evaluator.decoder, bool(evaluator.learner.objective.function))
     if not is_resumed and (asked := [metric.name for metric in lost if metric.is_asked_for]):
         raise InputError(f"train.metrics: {asked[0]} cannot be computed: {why}")
-    return [f"No {', '.join(metric.name for metric in lost)} is given: {why}"]
+    return [*notes, f"No {', '.join(metric.name for metric in lost)} is given: {why}"]
 
 
 def _computable_metrics(
@@ -40,13 +49,15 @@ def _computable_metrics(
     """Raises what a scoring would. The weights are untrained, and nothing is kept."""
     if evaluator.is_plain or not splits:
         return list(evaluator.metrics)
-    split = min(splits.values(), key=len)
+    # Of a stream, only the rows that were looked at.
+    split = (smallest := min(splits.values(), key=len)).subset(torch.arange(len(smallest)))
+    alone, rows = replace(evaluator, by_workers=False), split.batch_size(evaluator.batch_size)
     try:
         try:
-            found = evaluator(split.subset(torch.arange(min(len(split), evaluator.batch_size))))
+            found = alone(split.subset(torch.arange(min(len(split), rows))))
         except Exception:
             # A metric may need every class, or more rows than these.
-            found = evaluator(split)
+            found = alone(split)
     except ArithmeticError as error:
         # Such as a precision, while the model says no to every row.
         warn(f"Scoring the untrained model raises {error!r}. A later scoring may fail likewise.")

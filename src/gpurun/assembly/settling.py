@@ -7,15 +7,23 @@ from pathlib import Path
 from gpurun.assembly import description
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import DataInfo
+from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Part
 from gpurun.experiment.registry import Registry
-from gpurun.training import schedules
 from gpurun.training.learner import Learner
 from gpurun.training.losses import DEFAULT_LOSSES
 from gpurun.training.metrics import Metric
-from gpurun.training.monitors import EarlyStop, MetricMonitor, ReduceOnPlateau, selectable
+from gpurun.training.monitors import (
+    EarlyStop,
+    MetricMonitor,
+    PlateauHistory,
+    ReduceOnPlateau,
+    selectable,
+)
+from gpurun.training.schedules import Schedule
 from gpurun.training.splits import LoadedData
+from gpurun.training.torch_schedulers import Replayed
 
 
 def settle(
@@ -31,7 +39,9 @@ def settle(
     if earlier and not Path(experiment.start_from or "").is_file():
         experiment = replace(experiment, start_from=str(earlier.folder.path))
     model, loss = experiment.model.component, experiment.loss
-    by_objective = experiment.objective or (model.objective and not loss)
+    by_objective = (
+        experiment.objective or (model.objective and not loss) or not experiment.is_scored
+    )
     if earlier and not (experiment.trains or by_objective or loss):
         loss = earlier.loss(registry, note)
     if model.loss and not (loss or by_objective):
@@ -46,6 +56,13 @@ def settle(
         # Two classes, for which that run's loss chose between one output and two.
         loss = earlier.loss(registry, note)
         info = description.describe(loaded.data, loaded.splits, loss)
+    stream = loaded.splits["train"].stream
+    is_counted = info.task == "classification" and not info.classes and not by_objective
+    if stream and stream.surveyed != stream.length and is_counted:
+        note(
+            f"The stream's first {stream.surveyed:,} rows have {info.outputs:,} classes. If it has "
+            "more, list them in a gpurun.Data's `classes`."
+        )
     if not by_objective:
         description.require_target(info, loaded.splits["train"])
         loss = loss or Part.with_defaults(registry, "loss", DEFAULT_LOSSES[info.task])
@@ -54,13 +71,32 @@ def settle(
 
 def monitors(
     experiment: Experiment, learner: Learner, splits: Collection[str], metrics: Sequence[Metric]
-) -> tuple[EarlyStop | None, ReduceOnPlateau | None]:
-    early_stop, plateau = None, None
+) -> tuple[EarlyStop | None, ReduceOnPlateau | PlateauHistory | None]:
+    early_stop = None
     if experiment.trains and (wanted := experiment.train.early_stop):
         metric = selectable("train.early_stop.metric", wanted.metric, splits, metrics)
         early_stop = EarlyStop(MetricMonitor(*metric), wanted.patience)
-    if learner.schedule and isinstance(rate := learner.schedule.rate, schedules.Plateau):
+    return early_stop, _plateau(experiment, learner.optimizer.schedule, splits, metrics)
+
+
+def _plateau(
+    experiment: Experiment,
+    schedule: Schedule | None,
+    splits: Collection[str],
+    metrics: Sequence[Metric],
+) -> ReduceOnPlateau | PlateauHistory | None:
+    def watched(name: str | None) -> tuple[str, str]:
         usual = "validation_loss" if "validation" in splits else "train_loss"
-        metric = selectable("scheduler.metric", rate.options.metric or usual, splits, metrics)
-        plateau = ReduceOnPlateau(MetricMonitor(*metric, ReduceOnPlateau.MARGIN), rate)
-    return early_stop, plateau
+        return selectable("scheduler.metric", name or usual, splits, metrics)
+
+    if schedule and (rate := schedule.plateau):
+        monitor = MetricMonitor(*watched(rate.options.metric), ReduceOnPlateau.MARGIN)
+        return ReduceOnPlateau(monitor, rate)
+    if isinstance(schedule, Replayed) and schedule.watches_a_metric:
+        name, direction = watched(experiment.scheduling.metric)
+        if schedule.scheduler.mode != direction:
+            raise InputError(f'scheduler.mode: for {name}, it must be "{direction}"')
+        return PlateauHistory(name, schedule.scores)
+    if experiment.scheduling.metric:
+        raise InputError("scheduler.metric: only a ReduceLROnPlateau follows a metric")
+    return None

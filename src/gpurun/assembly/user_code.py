@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gpurun.contract.callback import Callback
 from gpurun.contract.data import Context, DataInfo
 from gpurun.experiment.parts import Code
+from gpurun.training.splits import Split
 from gpurun.training.ties import tie_like, tied_views
 
 
@@ -48,14 +49,49 @@ def optimizer(code: Code, parameters: list[Tensor], model: nn.Module) -> Any:
     return code.load()(parameters, **code.keywords(positional=1, model=model))
 
 
+def scheduler(code: Code, optimizer: torch.optim.Optimizer, offered: dict[str, Any]) -> Any:
+    return code.load()(optimizer, **code.keywords(positional=1, **offered))
+
+
+def sampler(code: Code, split: Split) -> Any:
+    """Its first parameter gets the rows as a Dataset, and one called `targets` their targets."""
+    if not callable(found := code.load()):
+        code.refuse_arguments()
+        return found
+    parameters = inspect.signature(found).parameters
+    offered: dict[str, Any] = {
+        name: split.targets for name in ("targets", "labels") if name in parameters
+    }
+    first = next(iter(parameters.values()), None)
+    if first and first.default is first.empty and first.name not in offered:
+        offered[first.name] = split.as_dataset()
+    return found(**code.keywords(**offered))
+
+
 def loss(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
-    """Something to call with two arguments: a class is made, and a function gets its options."""
+    return _function(code, 2, data, dtype)
+
+
+def objective(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
+    return _function(code, 2, data, dtype, later="state")
+
+
+def step_function(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
+    return _function(code, 3, data, dtype, later="state")
+
+
+def _function(
+    code: Code, positional: int, data: DataInfo, dtype: torch.dtype, later: str = ""
+) -> Any:
+    """A class is made, and a function gets its options. Calls may give the parameter `later`."""
     found = code.load()
     if isinstance(found, nn.Module):
         code.refuse_arguments()
         return _copy(found)
     if not inspect.isclass(found):
-        arguments = code.keywords(positional=2, data=data)
+        arguments = code.keywords(positional, data=data, **{later: None})
+        if later not in code.arguments:
+            arguments.pop(later, None)
         return functools.partial(found, **arguments)
     arguments = code.keywords(data=data)
     for name, parameter in inspect.signature(found).parameters.items():
@@ -64,4 +100,4 @@ def loss(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
     return found(**arguments)
 
 
-metric = objective = loss
+metric = loss

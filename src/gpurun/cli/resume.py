@@ -21,8 +21,8 @@ def command(
 ) -> None:
     """Go on with a stopped run or sweep. This runs the code that RUN names.
 
-    RUN is an id, the start of one, a folder, or `last`. With --set train.epochs=N, a finished
-    run trains on.
+    RUN is an id, the start of one, a folder, or `last`. With --set train.epochs=N or
+    train.steps=N, a finished run trains on.
     """
     from gpurun.contract.errors import InputError
     from gpurun.runner import launch

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gpurun.assembly import description, loading
+from gpurun.assembly.splitting import checked_splits
 from gpurun.contract.backend import Activation, Backend, Finding, Memory
 from gpurun.contract.executor import Executor
 from gpurun.contract.tracker import Tracker
@@ -19,8 +20,8 @@ from gpurun.training.randomness import Generators
 
 def dataset_faults(build: Any) -> Iterator[str]:
     context = replace(data_context(1), offline=True)
-    first = loading.fingerprint(loading.checked_splits(build(context)))
-    splits = loading.checked_splits(data := build(context))
+    first = loading.fingerprint(checked_splits(build(context)))
+    splits = checked_splits(data := build(context))
     if loading.fingerprint(splits) != first:
         yield "one seed gives two sets of rows: draw from context.seed"
     info = description.describe(data, splits, None)

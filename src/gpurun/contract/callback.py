@@ -29,6 +29,11 @@ class Run(ABC):
 
     @property
     @abstractmethod
+    def finished_epochs(self) -> int:
+        """How many epochs have had their last step."""
+
+    @property
+    @abstractmethod
     def metrics(self) -> Mapping[str, float | None]:
         """Those of the latest evaluation, without the test split's."""
 

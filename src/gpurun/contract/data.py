@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.utils.data import Dataset
+    from torch.utils.data import DataLoader, Dataset
 
 Task = Literal["classification", "binary", "regression", "other"]
-Split: TypeAlias = "tuple[Tensor, Tensor] | Dataset[Any]"
+Split: TypeAlias = "tuple[Tensor, Tensor] | Dataset[Any] | DataLoader[Any]"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +36,8 @@ class Data:
     """A data set's rows.
 
     A pair of tensors lives on the device when it fits. A Dataset is read a batch at a time,
-    through `__getitems__` where it has one; its `targets` attribute, if any, spares a pass.
+    through `__getitems__` where it has one; its `targets` attribute, if any, spares a pass. It may
+    be an IterableDataset, or be in a DataLoader, whose settings the run takes over.
     """
 
     train: Split

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from gpurun.contract.errors import InputError
 from gpurun.training.batch_source import BatchSource
-from gpurun.training.batches import Batch
+from gpurun.training.batches import Batch, mapped
 from gpurun.training.learner import Learner
+from gpurun.training.own_optimizer import Adapted
 
 Scalars = dict[str, Tensor]
 Phase = Callable[[str], AbstractContextManager[object]]
@@ -22,10 +23,10 @@ class _Scorer(nn.Module):
 
     def __init__(self, learner: Learner) -> None:
         super().__init__()
-        self.model, self.score = learner.model, learner.score
+        self.model, self.score, self.carried = learner.model, learner.score, learner.carried
 
     def forward(self, data: Any) -> Scalars:
-        return self.score(data).scalars
+        return self.score(data, self.carried.values if self.carried else None).scalars
 
 
 class Eager:
@@ -49,6 +50,35 @@ class Eager:
         return self.train_on(batches)
 
     def train_on(self, batches: list[Batch]) -> Scalars:
+        learner = self.learner
+        if isinstance(optimizer := learner.optimizer, Adapted) and optimizer.needs_closure:
+            return self._search(optimizer, batches)
+        totals = self._differentiate(batches)
+        with self.phase("update"):
+            gradients = learner.gradients()
+            if self.batch_source.ranks.size > 1 and (late := gradients.keys() - self._shared):
+                raise InputError(
+                    f"{min(late)} has been unfrozen, and the ranks would not share its gradient. "
+                    "Leave it trainable in the model, and freeze it in a callback's on_start."
+                )
+            learner.update(gradients)
+        return totals
+
+    def _search(self, optimizer: Adapted, batches: list[Batch]) -> Scalars:
+        """The step's loss is the first that the optimizer asks for: that of its starting point."""
+        tried: list[Scalars] = []
+
+        def closure() -> Tensor:
+            with torch.enable_grad():
+                copies = [Batch(mapped(torch.clone, each.data), each.rows) for each in batches]
+                tried.append(self._differentiate(copies))
+            return tried[-1]["loss"]
+
+        self.learner.adopt_unfrozen()
+        optimizer.step_with(closure)
+        return tried[0]
+
+    def _differentiate(self, batches: list[Batch]) -> Scalars:
         learner, ranks = self.learner, self.batch_source.ranks.size
         learner.forget_gradients()
         totals: Scalars = {}
@@ -62,26 +92,10 @@ class Eager:
                     scalars = {n: torch.where(share > 0, v * share, 0) for n, v in scalars.items()}
                 with self.phase("backward"):
                     # DistributedDataParallel averages the ranks' gradients; the shares need a sum.
-                    self._backward(scalars["loss"] * ranks if ranks > 1 else scalars["loss"])
+                    learner.backward(scalars["loss"] * ranks if ranks > 1 else scalars["loss"])
             for name, value in scalars.items():
                 totals[name] = totals[name] + value.detach() if name in totals else value.detach()
-        with self.phase("update"):
-            gradients = learner.gradients()
-            if ranks > 1 and (late := gradients.keys() - self._shared):
-                raise InputError(
-                    f"{min(late)} has been unfrozen, and the ranks would not share its gradient. "
-                    "Leave it trainable in the model, and freeze it in a callback's on_start."
-                )
-            learner.update(gradients)
         return totals
-
-    def _backward(self, loss: Tensor) -> None:
-        if not loss.requires_grad:
-            raise InputError(
-                "the loss does not depend on any trainable parameter. Look for .detach(), "
-                ".item() or torch.no_grad() in the model and the loss."
-            )
-        self.learner.backward(loss)
 
     def _shares(self, batches: list[Batch]) -> list[Tensor] | list[None]:
         """Each batch's part in the step's mean, over all batches and ranks."""

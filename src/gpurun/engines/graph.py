@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.devices.active import ActiveDevice
-from gpurun.engines import Declined
+from gpurun.engines import Declined, Mendable
 from gpurun.engines.eager import Eager, Scalars
 from gpurun.training.batch_source import BatchSource
 from gpurun.training.batches import Batch, leaves, mapped
@@ -43,15 +43,15 @@ class Graph:
         optimizer = learner.optimizer
         if not isinstance(optimizer, Functional) or not optimizer.fused:
             raise Declined("the optimizer is not a fused built-in one")
-        if learner.schedule and learner.schedule.momentum:
-            raise Declined(
+        if optimizer.schedule and optimizer.schedule.cycles_momentum:
+            raise Mendable(
                 "a graph would freeze the momentum: set scheduler.cycle_momentum = false"
             )
         if "begun" in optimizer.slots:
             raise Declined("SGD with dampening decides on the host")
         if batch_source.ranks.size > 1:
             raise Declined("the run has several ranks")
-        if learner.schedule and learner.precision == "fp64":
+        if optimizer.schedule and learner.precision == "fp64":
             raise Declined("a graph reads a scheduled rate as fp32")
         free = device.memory().free_bytes
         if free is not None and free < 4 * sum(t.nbytes for t in learner.tensors().values()):
@@ -62,7 +62,7 @@ class Graph:
         self._eager, self._optimizer = Eager(learner, batch_source), optimizer
         self._lr = optimizer.lr
         self._rate = torch.full((), self._lr, dtype=torch.float32, device=learner.device)
-        optimizer.lr_on_device = self._rate if learner.schedule else None
+        optimizer.lr_on_device = self._rate if optimizer.schedule else None
         self._fixed = [Batch(mapped(torch.clone, b.data), b.rows) for b in batch_source.batches(0)]
         self._inputs = leaves(self._fixed)
         self._full_steps = 0
@@ -152,9 +152,7 @@ class Graph:
         replayed, replayed_loss = _copies(live), self._outputs["loss"].clone()
         saved.rewind()
         scalars = self._train_on_copies(batches)
-        groups = [
-            [k for k in live if k.partition("/")[0] == part] for part in ("model", "optimizer")
-        ]
+        groups = [[k for k in live if k.startswith(part)] for part in ("model/", "optimizer")]
         weights = [f"model/{name}" for name in self._learner.parameters]
         losses = float(replayed_loss), float(scalars["loss"])
         same_loss = math.isclose(*losses, rel_tol=1e-2, abs_tol=1e-8) or all(

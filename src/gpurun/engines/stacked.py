@@ -30,7 +30,7 @@ class Stacked:
         self.notes: list[str] = []
         if learner.clip_norm:
             raise Declined("train.clip_norm acts on each seed apart")
-        if learner.schedule and not learner.schedule.is_same_for_all_seeds:
+        if (schedule := learner.optimizer.schedule) and not schedule.is_same_for_all_seeds:
             raise Declined("the scheduler may act on each seed apart")
         if not isinstance(batch_source.split, TensorSplit):
             raise Declined("the data is streamed")
@@ -41,7 +41,7 @@ class Stacked:
         if self.stack is None:
             join([self])
         assert self.stack
-        return {"loss": self.stack.losses(step, self.dense.learner)[self.index]}
+        return {"loss": self.stack.losses(step)[self.index]}
 
 
 def join(members: Sequence[Stacked]) -> None:
@@ -88,13 +88,12 @@ class _Stack:
         inputs, targets = zip(*(member.matrices(step) for member in self._members), strict=True)
         return torch.stack(inputs), torch.stack(targets)
 
-    def losses(self, step: int, asking: Learner) -> Sequence[Tensor | float]:
+    def losses(self, step: int) -> Sequence[Tensor | float]:
         if step != self._step:
             if self._step is None:
                 raise RunError("the shared step failed in another seed's turn")
             self._step, optimizer = None, self._optimizer
-            if asking.schedule:
-                optimizer.follow(asking.schedule, step)
+            optimizer.follow(step)
             inputs, target = self._constant or self._matrices(step)
             loss = self._members[0].loss
             losses = backpropagate(

@@ -21,7 +21,8 @@ SomeOptions = TypeVar("SomeOptions", bound=Options)
 _HOMES = {
     **dict.fromkeys(core_parts.CrossEntropy.model_fields, 'train.loss = {name = "...", ...}'),
     **dict.fromkeys(("lr", "learning_rate", "momentum"), "[optimizer]"),
-    **dict.fromkeys(settings.Train.model_fields, "[train]"),
+    **dict.fromkeys((*settings.Train.model_fields, "step_function", "sampler"), "[train]"),
+    "warmup_steps": '[scheduler], whose name may be "constant"',
     **dict.fromkeys(settings.Preprocess.model_fields, "[preprocess]"),
     **dict.fromkeys(
         ("seed", "deterministic", "start_from", "trackers", "callbacks"), "the file's first lines"

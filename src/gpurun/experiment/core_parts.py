@@ -44,11 +44,22 @@ class AdamW(Adam):
 
 class StepDecay(Options):
     every_epochs: Count = 1
+    every_steps: Count | None = None
+    """In place of every_epochs."""
     gamma: Positive = 0.1
     """What the rate is multiplied by."""
 
+    def model_post_init(self, context: Any, /) -> None:
+        if self.every_steps and self.every_epochs != 1:
+            raise ValueError("give every_epochs or every_steps, not both")
+
 
 class Cosine(Options):
+    min_lr: NotNegative = 0.0
+    """The rate after the last step."""
+
+
+class Linear(Options):
     min_lr: NotNegative = 0.0
     """The rate after the last step."""
 
@@ -68,6 +79,7 @@ class Plateau(Options):
     metric: str | None = None
     """Default: validation_loss, or train_loss without validation rows."""
     patience_epochs: int = Field(10, ge=0)
+    """Under train.evaluate_every_steps, it counts scorings."""
     factor: float = Field(0.1, gt=0, lt=1)
     min_lr: NotNegative = 0.0
 
@@ -128,6 +140,8 @@ def gpurun_metrics() -> list[Component]:
         metric("accuracy", "The share of right labels", direction="max"),
         metric("balanced-accuracy", "The mean recall of the classes", direction="max"),
         metric("macro-f1", "The mean F1 score of the classes", direction="max"),
+        metric("top-5-accuracy", "The share of labels among the five likeliest", direction="max"),
+        metric("perplexity", "e to the mean cross-entropy of a label", direction="min"),
         metric("mae", "Mean absolute error", direction="min"),
         metric("rmse", "Root mean squared error", direction="min"),
         metric("r2", "The share of the variance that is explained", direction="max"),
@@ -148,7 +162,9 @@ def gpurun_optimizers() -> list[Component]:
 def gpurun_schedulers() -> list[Component]:
     scheduler = partial(_component, "schedules")
     return [
-        scheduler("step", "Lowers the rate every so many epochs", options=StepDecay),
+        scheduler("constant", "Keeps the rate, as after a warm-up"),
+        scheduler("linear", "Lowers the rate evenly", options=Linear),
+        scheduler("step", "Lowers the rate every so many epochs or steps", options=StepDecay),
         scheduler("cosine", "Lowers the rate along half a cosine", options=Cosine),
         scheduler("one-cycle", "Raises the rate, then lowers it", options=OneCycle),
         scheduler("plateau", "Lowers the rate when a metric stalls", options=Plateau),

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from gpurun.experiment.parts import Part, dump
 from gpurun.experiment.registry import Entry
-from gpurun.experiment.settings import DeviceSettings, Preprocess, Train
+from gpurun.experiment.settings import BY_STEPS, DeviceSettings, Preprocess, Scheduling, Train
 from gpurun.experiment.source import Table
 from gpurun.experiment.usercode import Loader
 
@@ -29,11 +30,18 @@ class Experiment:
     trains: bool
     train: Train
     """The defaults when the file has no [train]."""
+    written: frozenset[str] = field(compare=False)
+    """The keys of [train] that the file or a flag gives."""
+    sampler: Part | Literal["balanced"] | None
+    step_function: Part | None
     loss: Part | None
     objective: Part | None
     metrics: tuple[Part, ...]
     optimizer: Part
+    optimizers: Mapping[str, Part]
+    """By submodule. `optimizer` takes the other parameters."""
     scheduler: Part | None
+    scheduling: Scheduling
     notes: tuple[str, ...]
     """What the run should say about how the file and its names were read."""
     loader: Loader = field(compare=False)
@@ -42,7 +50,21 @@ class Experiment:
     def _parts(self) -> list[Part]:
         single = (self.model, self.dataset, self.loss, self.objective, self.optimizer)
         every = (*single, *self.metrics, *self.trackers, self.scheduler, *self.callbacks)
-        return [part for part in every if part]
+        later = (self.step_function, self.sampler, *self.optimizers.values())
+        return [part for part in (*every, *later) if isinstance(part, Part)]
+
+    @property
+    def is_scored(self) -> bool:
+        """A step function is scored only by a loss or an objective that the file names."""
+        return bool(self.loss or self.objective or not self.step_function)
+
+    @property
+    def may_have_odd_state(self) -> bool:
+        """Whether the user's code decides what a checkpoint holds, which only a step shows."""
+        optimizers = (self.optimizer, *self.optimizers.values())
+        return bool(self.step_function or self.objective) or not all(
+            each.core_name for each in optimizers
+        )
 
     @property
     def code_files(self) -> list[Path]:
@@ -56,8 +78,9 @@ class Experiment:
     def document(self, code_folders: Mapping[Path, str] | None = None) -> Table:
         """The file with its defaults filled in. `code_folders` renames the code's folders."""
 
-        def tables(**parts: Part | None) -> Table:
-            return {key: part.table(code_folders) for key, part in parts.items() if part}
+        def tables(**parts: Part | str | None) -> Table:
+            given = ((key, part) for key, part in parts.items() if part)
+            return {k: p if isinstance(p, str) else p.table(code_folders) for k, p in given}
 
         def listed(parts: Iterable[Part]) -> list[Table | str]:
             each = (part.table(code_folders) for part in parts)
@@ -76,7 +99,14 @@ class Experiment:
         }
         if self.trains or not self.train.epochs:
             train = dump(self.train) | tables(loss=self.loss, objective=self.objective)
+            train |= tables(step_function=self.step_function, sampler=self.sampler)
+            for key in BY_STEPS.keys() & train.keys():
+                del train[BY_STEPS[key]]
             document["train"] = train | {"metrics": listed(self.metrics)}
         if self.trains:
             document |= tables(optimizer=self.optimizer, scheduler=self.scheduler)
+            if self.scheduler:
+                document["scheduler"] |= dump(self.scheduling)
+            if self.optimizers:
+                document["optimizers"] = tables(**self.optimizers)
         return document

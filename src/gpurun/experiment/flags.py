@@ -33,6 +33,8 @@ _NAMED = {
     "device": "backend",
     "train.loss": "loss",
     "train.objective": "objective",
+    "train.step_function": "step_function",
+    "train.sampler": "sampler",
 }
 # A key has the first of these that it lies within.
 _CORE: dict[str, Any] = {
@@ -120,18 +122,25 @@ def _lacks_a_later_check(key: str, source: Source, registry: Registry) -> bool:
 
 def _table_of(key: str) -> str | None:
     """The named table that this key is, or is an option of."""
+    if key.startswith("optimizers."):
+        owner, _, last = key.rpartition(".")
+        return key if owner == "optimizers" else None if last == "name" else owner
     return next((t for t in _NAMED if is_within(key, t) and key != f"{t}.name"), None)
 
 
 def _name_in(table: str, source: Source) -> str:
     value = lookup(source.merged(), table)
     name = value.get("name") if isinstance(value, dict) else value
+    if not isinstance(name, str) and table.startswith("optimizers."):
+        return _name_in("optimizer", source)
     if not isinstance(name, str):
         return DEFAULT_OPTIMIZER if table == "optimizer" else ""
     return name.partition(":")[0] if table == "device" else name
 
 
 def _code_table(key: str, source: Source) -> str | None:
+    if key.removeprefix("scheduler.") in settings.Scheduling.model_fields:
+        return None
     table = _table_of(key)
     return table if table and key != table and is_code(_name_in(table, source)) else None
 
@@ -139,6 +148,8 @@ def _code_table(key: str, source: Source) -> str | None:
 def _shape(key: str, source: Source, registry: Registry) -> Shape:
     if _code_table(key, source):
         return suggested_by(lookup(source.document, key))
+    if key.startswith("optimizers.") and key.endswith(".name"):
+        return shapes.declared(str)
     if table := _table_of(key):
         whole = _named_shape(table, _name_in(table, source), registry)
         shape = shapes.of_key(whole, key.removeprefix(table))
@@ -157,7 +168,10 @@ def _named_shape(table: str, name: str, registry: Registry) -> Shape:
     choices = [shapes.declared(str)]
     if table == "device":
         choices.append(shapes.declared(settings.DeviceSettings))
+    if table == "scheduler":
+        choices.append(shapes.declared(settings.Scheduling))
     if is_code(name):
         choices.append(shapes.declared(dict))
-    choices += [shapes.declared(e.component.options) for e in registry.named(name, _NAMED[table])]
+    kind = _NAMED.get(table, "optimizer")
+    choices += [shapes.declared(e.component.options) for e in registry.named(name, kind)]
     return shapes.either(*choices, {"type": "object", "additionalProperties": False})

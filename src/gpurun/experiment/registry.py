@@ -26,7 +26,12 @@ _HOOKS = {
     "gpurun_executors": "executor",
 }
 _DISTRIBUTION = "gpurun-torch"
-_LATER_BUILT_INS = {("backend", f"{_DISTRIBUTION}/mps")}
+_LATER_BUILT_INS = {
+    "backend": ("mps",),
+    "metric": ("perplexity", "top-5-accuracy"),
+    "scheduler": ("constant", "linear"),
+    "callback": ("ema", "unfreeze"),
+}
 
 
 @dataclass(frozen=True)
@@ -142,8 +147,8 @@ def _are_namesakes(one: Entry, other: Entry) -> bool:
 def _gives_way(entry: Entry, entries: list[Entry]) -> bool:
     """A name stays with the component that files and stored runs already mean by it."""
     namesakes = [other for other in entries if _are_namesakes(entry, other)]
-    if (entry.kind, entry.full_name) in _LATER_BUILT_INS:
-        return bool(namesakes)
+    if entry.component.name in _LATER_BUILT_INS.get(entry.kind, ()):
+        return bool(namesakes) and entry.distribution == _DISTRIBUTION
     return any(other.is_core for other in namesakes)
 
 

@@ -4,20 +4,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment import settings
-from gpurun.experiment.arguments import FlagArgument, located
-from gpurun.experiment.checking import Checker, keys_of
 from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.flags import DEFAULT_OPTIMIZER, read_flags
-from gpurun.experiment.parts import Code, Part, dump, is_code
+from gpurun.experiment.flags import DEFAULT_OPTIMIZER
+from gpurun.experiment.naming import PartChecker
+from gpurun.experiment.parts import Part, dump, is_code
 from gpurun.experiment.registry import Registry
-from gpurun.experiment.source import Source, Table, is_within, lookup
-from gpurun.experiment.usercode import Loader
+from gpurun.experiment.source import Source, Table
 
-_TABLES = ("model", "dataset", "preprocess", "device", "train", "optimizer", "scheduler", "sweep")
+_OF_TRAINING = ("optimizer", "optimizers", "scheduler")
+_TABLES = ("model", "dataset", "preprocess", "device", "train", *_OF_TRAINING, "sweep")
 _LISTS = ("trackers", "callbacks")
-MAY_BE_CODE = ("model", "dataset", "loss", "metric", "optimizer", "objective", "callback")
+_NAMED_IN_TRAIN = ("loss", "objective", "metrics", "step_function", "sampler")
 
 
 def resolve(source: Source, registry: Registry) -> Experiment:
@@ -32,11 +30,7 @@ def resolve_executor(table: Table, registry: Registry) -> Part:
     return choice
 
 
-class _Resolver(Checker):
-    def __init__(self, source: Source, registry: Registry) -> None:
-        super().__init__(*read_flags(source, registry))
-        self.registry, self.loader, self.notes = registry, Loader(), list(source.notes)
-
+class _Resolver(PartChecker):
     def experiment(self) -> Experiment:
         document = self.source.merged()
         tables = {key: document.pop(key) for key in (*_TABLES, *_LISTS) if key in document}
@@ -70,13 +64,6 @@ class _Resolver(Checker):
         self.add(key, f'is required: add [{key}] with name = "...". `gpurun plugins` lists them.')
         return None
 
-    def listed(self, key: str, kind: str, value: Any) -> tuple[Part | None, ...]:
-        if not isinstance(value, list | str | None):
-            self.add(key, f"should be a list of names, not {value!r:.60}")
-            return ()
-        items = [value] if isinstance(value, str) else value or ()
-        return tuple(self.named(key, kind, item) for item in items)
-
     def start_from(self, text: str) -> str:
         """A path where it is one; otherwise a run's id, which the runner looks up."""
         path = self.path("start_from", text)
@@ -108,118 +95,89 @@ class _Resolver(Checker):
 
     def training(self, tables: Table) -> Table:
         if "train" not in tables:
-            for key in ("optimizer", "scheduler"):
+            for key in _OF_TRAINING:
                 if key in tables:
                     self.add(key, "needs [train]. Without that the model is only evaluated.")
         table = self.table("train", tables.get("train", {}))
-        named = {key: table.pop(key, None) for key in ("loss", "objective", "metrics")}
+        for keys in settings.BY_STEPS.items():
+            self.keep_one(table, keys)
+        written = frozenset(table)
+        named = {key: table.pop(key, None) for key in _NAMED_IN_TRAIN}
         if named["loss"] is not None and named["objective"] is not None:
             self.add("train.loss", "train.objective replaces the loss: give only one of them")
         train = self.options("train", settings.Train, table, named)
         if train and not train.epochs:
             tables = {}
+        sampler, optimizer = named["sampler"], tables.get("optimizer", {})
+        is_balanced = sampler in ("balanced", {"name": "balanced"})
+        default = self.named("optimizer", "optimizer", optimizer, DEFAULT_OPTIMIZER)
+        owned = self.table("optimizers", tables.get("optimizers", {}))
         return {
             "trains": "train" in tables,
             "train": train,
-            "loss": self.named("train.loss", "loss", named["loss"]),
-            "objective": self.named("train.objective", "objective", named["objective"]),
+            "written": written,
+            **{
+                key: self.named(f"train.{key}", key, named[key])
+                for key in ("loss", "objective", "step_function")
+            },
+            "sampler": "balanced"
+            if is_balanced
+            else self.named("train.sampler", "sampler", sampler),
             "metrics": self.listed("train.metrics", "metric", named["metrics"]),
-            "optimizer": self.named(
-                "optimizer", "optimizer", tables.get("optimizer", {}), DEFAULT_OPTIMIZER
-            ),
-            "scheduler": self.named("scheduler", "scheduler", tables.get("scheduler")),
+            "optimizer": default,
+            "optimizers": self.optimizers(owned, default),
+            **self.scheduler(tables.get("scheduler")),
         }
 
-    def named(self, key: str, kind: str, value: Any, default: str | None = None) -> Part | None:
-        """A table whose `name` picks something, and whose other keys are its options."""
-        if value is None:
-            return None
-        if not isinstance(value, str | dict):
-            self.add(key, f"should be a name or a table, not {value!r:.60}")
-            return None
-        table = {"name": value} if isinstance(value, str) else dict(value)
-        name = table.pop("name", default)
-        with self.at(key if isinstance(value, str) else f"{key}.name"):
-            if not isinstance(name, str):
-                raise InputError("is required" if name is None else f"{name!r:.60} is not a name")
-            left = self.leave_behind(key, kind, name, table, default)
-            if kind in MAY_BE_CODE and is_code(name):
-                # PyTorch's names mean the same in any optimizer or loss that has them.
-                offered = left if kind in ("optimizer", "loss") else {}
-                self.notes += [
-                    f"{key}.{option} is the file's {kind}'s, so {name} is not given it."
-                    for option in sorted(left.keys() - offered.keys())
-                ]
-                return self.code(key, kind, name, table | offered, tuple(offered))
-            if kind == "objective":
-                raise InputError(f'there is no {kind} {name!r}. Name a function: "vae.py:loss".')
-            entry = self.registry.find(kind, name)
-            if name != entry.full_name:
-                self.notes += self.registry.clash_notes([entry])
-            options = self.options(key, entry.component.options, table, ("name",))
-            return None if options is None else Part(name, entry, options)
-        return None
+    def keep_one(self, table: Table, keys: tuple[str, str]) -> None:
+        """A flag's key takes the place of the file's."""
+        if all(key in table for key in keys):
+            from_file = [key for key in keys if not self.source.override_of(f"train.{key}")]
+            if len(from_file) == 1:
+                del table[from_file[0]]
+            else:
+                self.add(f"train.{keys[0]}", f"stands in place of {keys[1]}: give only one of them")
 
-    def option_keys(self, kind: str, name: str) -> set[str]:
-        found = self.registry.named(name, kind)
-        return {key for entry in found for key in keys_of(entry.component.options).values()}
+    def optimizers(self, tables: Table, default: Part | None) -> dict[str, Part | None]:
+        """One without a `name` is [optimizer] with some keys changed."""
+        found = {}
+        for owner, table in _by_submodule(tables).items():
+            key = f"optimizers.{owner}"
+            if owner == "default":
+                self.add(key, "is the name of [optimizer]. Write that, or rename the submodule.")
+            elif not isinstance(table, dict):
+                self.add(key, "should be a submodule's table, such as [optimizers.generator]")
+            elif "name" in table or default:
+                inherited = default.table() if default and "name" not in table else {}
+                found[owner] = self.named(key, "optimizer", inherited | table)
+        return found
 
-    def leave_behind(
-        self, key: str, kind: str, name: str, table: Table, default: str | None = None
-    ) -> Table:
-        """Takes out the file's options of a component which an override has replaced."""
-        written = lookup(self.source.document, key)
-        if not isinstance(written, dict) or not isinstance(
-            old := written.get("name", default), str
-        ):
-            return {}
-        old = old.partition(":")[0] if kind == "backend" else old
-        if old == name or (is_code(old) and is_code(name)):
-            return {}
-        had = written.keys() - {"name"} if is_code(old) else self.option_keys(kind, old)
-        kept = {"lr", "weight_decay"} if is_code(name) else self.option_keys(kind, name)
-        left = {}
-        for option in sorted((had - kept) & table.keys()):
-            place, asked = f"{key}.{option}", (each.key for each in self.source.overrides)
-            if not any(is_within(place, each) or is_within(each, place) for each in asked):
-                left[option] = table.pop(option)
-        return left
+    def scheduler(self, value: Any) -> Table:
+        table = {"name": value} if isinstance(value, str) else value
+        common: Table = {}
+        if isinstance(table, dict) and isinstance(name := table.get("name"), str):
+            keys = {"warmup_steps"} - self.option_keys("scheduler", name)
+            if is_code(name):
+                keys = set(settings.Scheduling.model_fields)
+            common = {key: table.pop(key) for key in sorted(keys & table.keys())}
+        return {
+            "scheduler": self.named("scheduler", "scheduler", value),
+            "scheduling": self.options("scheduler", settings.Scheduling, common),
+        }
 
-    def code(
-        self, key: str, kind: str, name: str, arguments: Table, if_taken: tuple[str, ...]
-    ) -> Part:
-        place, _, attribute = name.rpartition(":")
-        if not place or not all(part.isidentifier() for part in attribute.split(".")):
-            raise InputError(f"{name!r} should look like net.py:Net or torch.optim:Adadelta")
-        for argument, value in arguments.items():
-            with self.at(place_of := f"{key}.{argument}"):
-                arguments[argument] = located(argument, value, self.source.folder_of(place_of))
-        direction = arguments.pop("direction", None) if kind == "metric" else None
-        if direction not in (None, "max", "min"):
-            self.add(f"{key}.direction", f'should be "max" or "min", not {direction!r}')
-        file = self.code_file(f"{key}.name", place) if place.lower().endswith(".py") else None
-        if not file and not all(part.isidentifier() for part in place.split(".")):
-            raise InputError(f"{place!r} is neither a .py file nor the name of a module")
-        from_flags = tuple(filter(None, (self.flag_argument(key, each) for each in arguments)))
-        code = Code(key, file or place, attribute, arguments, self.loader, from_flags, if_taken)
-        return Part.of_code(kind, code, direction)
 
-    def flag_argument(self, key: str, argument: str) -> FlagArgument | None:
-        key = f"{key}.{argument}"
-        last = next((o for o in reversed(self.source.overrides) if is_within(o.key, key)), None)
-        if not last or last.text is None or last is not self.source.override_of(key):
-            return None
-        return FlagArgument(
-            argument, last.text, Path(last.folder), lookup(self.source.document, key)
-        )
-
-    def code_file(self, key: str, text: str) -> Path:
-        file = self.path(key, text)
-        file = Path(self.source.code_copies.get(str(file.parent), file.parent)) / file.name
-        try:
-            if file.is_file():
-                return file
-            beside = [other.name for other in file.parent.glob("*.py")]
-        except OSError:
-            beside = []
-        raise InputError(f"there is no file {file}. {suggest(file.name, beside) if beside else ''}")
+def _by_submodule(tables: Table, path: str = "") -> Table:
+    """[optimizers.body.stem] is a table within a table, and means the submodule body.stem."""
+    found: Table = {}
+    for name, table in tables.items():
+        own = {"name": table} if isinstance(table, str) and name != "name" else table
+        if not isinstance(own, dict):
+            found[path + name] = own
+            continue
+        takes_tables = is_code(str(own.get("name")))
+        inner = {k: v for k, v in own.items() if isinstance(v, dict) and not takes_tables}
+        keys = {k: v for k, v in own.items() if k not in inner}
+        nested = _by_submodule(inner, f"{path}{name}.")
+        for owner, each in (({path + name: keys} if keys or not inner else {}) | nested).items():
+            found[owner] = found.get(owner, {}) | each
+    return found

@@ -6,8 +6,8 @@ from typing import Any
 
 from gpurun.contract.component import Options
 from gpurun.experiment import settings
+from gpurun.experiment.naming import MAY_BE_CODE
 from gpurun.experiment.registry import Registry
-from gpurun.experiment.resolve import MAY_BE_CODE
 
 Schema = dict[str, Any]
 
@@ -53,14 +53,17 @@ def _named(kind: str, registry: Registry) -> Schema:
     name: Schema = {"enum": list(choices)}
     if kind in MAY_BE_CODE:
         name = {"anyOf": [name, _CODE]}
+    common: Schema = {}
+    if kind == "scheduler":
+        common["warmup_steps"] = _schema_of(settings.Scheduling)["properties"]["warmup_steps"]
     cases = []
     for choice, options in choices.items():
         # One plugin's broken options must not cost the others theirs. `plugins --check` says why.
         with suppress(Exception):
             is_chosen = {"properties": {"name": {"const": choice}}, "required": ["name"]}
-            cases.append({"if": is_chosen, "then": _table(options, name={})})
+            cases.append({"if": is_chosen, "then": _table(options, name={}, **common)})
     required = [] if kind == "optimizer" else ["name"]
-    table = {"type": "object", "properties": {"name": name}, "required": required}
+    table = {"type": "object", "properties": {"name": name, **common}, "required": required}
     return {"anyOf": [name, table | ({"allOf": cases} if cases else {})]}
 
 
@@ -92,9 +95,12 @@ def experiment_schema(registry: Registry) -> Schema:
             settings.Train,
             loss=named("loss"),
             objective=named("objective"),
+            step_function=named("step_function"),
+            sampler={"anyOf": [{"const": "balanced"}, named("sampler")]},
             metrics={"type": "array", "items": named("metric")},
         ),
         optimizer=named("optimizer"),
+        optimizers={"type": "object", "additionalProperties": {"type": ["object", "string"]}},
         scheduler=named("scheduler"),
         sweep=_table(settings.Sweep) | {"additionalProperties": True},
     )

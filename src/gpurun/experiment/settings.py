@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationError, WrapValidator
 
 from gpurun.contract.component import Options
 
@@ -10,6 +10,17 @@ Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _count_or_all(value: Any, check: Any) -> Any:
+    """One complaint, where pydantic would make one for each side of the union."""
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError(f'should be a whole number from 1, or "all", not {value!r:.60}') from None
+
+
+BatchSize = Annotated[Count | Literal["all"] | None, WrapValidator(_count_or_all)]
 
 
 class Top(Options):
@@ -50,14 +61,22 @@ class EarlyStop(Options):
     metric: str = "validation_loss"
     """A validation metric."""
     patience: Count = 5
-    """Stop after this many epochs without a new best."""
+    """Stop after this many scorings without a new best."""
 
 
 class Train(Options):
     epochs: int = Field(10, ge=0, le=10**9)
     """Passes over the training rows. With 0, the model is only evaluated."""
-    batch_size: Count = 32
-    """Rows in a batch, over all ranks."""
+    steps: Count | None = None
+    """The run's length, in place of epochs."""
+    batch_size: BatchSize = 32
+    """Rows in a batch, over all ranks; or "all"."""
+    drop_last: bool = False
+    """Leave out an epoch's last batch if it is short."""
+    workers: int = Field(0, ge=0, le=256)
+    """Processes that read a Dataset. With 0, the training process does."""
+    worker_timeout_seconds: Positive | None = None
+    """How long to wait for a worker's batch. Default: a DataLoader's timeout, or 120."""
     shuffle: bool = True
     """Draw a new order of rows each epoch."""
     validation: Fraction = 0.0
@@ -80,8 +99,27 @@ class Train(Options):
     """How often the training loss is shown and recorded."""
     evaluate_every_epochs: Count = 1
     """How often the validation and test rows are scored; always after the last epoch."""
+    evaluate_every_steps: Count | None = None
+    """In place of evaluate_every_epochs."""
+    evaluate_batches: Count | None = None
+    """Score only so many batches of each split. A stream with no end needs it."""
     checkpoint_every_seconds: NotNegative = 60
     """How often the state is saved. 0 saves after every step."""
+
+
+# Each key stands in place of the other.
+BY_STEPS = {"steps": "epochs", "evaluate_every_steps": "evaluate_every_epochs"}
+
+
+class Scheduling(Options):
+    """The keys of [scheduler] that are not the scheduler's own."""
+
+    warmup_steps: int | None = Field(None, ge=0, le=10**9)
+    """Steps in which the rate rises evenly to the schedule's."""
+    interval: Literal["epoch", "step"] | None = None
+    """For a class of torch's kind: how often it is stepped. Default: each epoch."""
+    metric: str | None = None
+    """For ReduceLROnPlateau. Default: validation_loss, or train_loss without validation rows."""
 
 
 class Sweep(Options):

@@ -25,7 +25,10 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _PATH_HINT = "A backslash in double quotes starts an escape: put a Windows path in 'single quotes'."
 _SPACE_HINT = "The line holds a no-break or other special space: type it again with plain spaces."
 # `model = "mlp"` is short for a table with that name.
-_NAMED_TABLES = ("model", "dataset", "device", "optimizer", "scheduler", "loss", "objective")
+_NAMED_TABLES = (
+    *("model", "dataset", "device", "optimizer", "scheduler"),
+    *("loss", "objective", "step_function", "sampler"),
+)
 
 
 @dataclass(frozen=True)
@@ -251,7 +254,7 @@ def _assign(document: Table, key: str, value: Any) -> None:
     table = document
     for parent in parents:
         inner = table.setdefault(parent, {})
-        if isinstance(inner, str) and parent in _NAMED_TABLES:
+        if isinstance(inner, str) and (parent in _NAMED_TABLES or parts[0] == "optimizers"):
             inner = table[parent] = {"name": inner}
         if isinstance(inner, bool) and parent == "normalize":
             inner = table[parent] = {}

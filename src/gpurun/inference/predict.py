@@ -32,6 +32,7 @@ def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> li
             )
         preprocessor = trained.preprocessor(from_raw=True)
         size, gradient_mode = trained.experiment.train.batch_size, GradientMode()
+        size = size if isinstance(size, int) else len(leaves(rows.inputs)[0]) or 1
 
         def outputs(start: int, end: int) -> Tensor:
             batch = mapped(lambda tensor: tensor[start:end], rows.inputs)

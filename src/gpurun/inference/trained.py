@@ -25,8 +25,8 @@ from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
 from gpurun.training.randomness import Generators
 
 _FOR_TRAINING = (
-    *("device", "trackers", "callbacks", "optimizer", "scheduler"),
-    *("loss", "objective", "metrics"),
+    *("device", "trackers", "callbacks", "optimizer", "optimizers", "scheduler"),
+    *("loss", "objective", "metrics", "step_function", "sampler"),
 )
 
 

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,8 +31,14 @@ class Observer:
     def warn(self, text: str) -> None:
         pass
 
-    def started(self, record: RunRecord, total_steps: int, total_epochs: int) -> None:
-        pass
+    def started(
+        self,
+        record: RunRecord,
+        total_steps: int,
+        total_epochs: int,
+        loss: Callable[[], float | None],
+    ) -> None:
+        """`total_epochs` is 0 for a run by steps. `loss` waits for the device to read it."""
 
     def stepped(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
         pass

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpurun.contract.errors import Interrupted
 
 # Windows has no SIGHUP, which a closed terminal or a dropped connection sends.
-_STOPPING = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
+STOPPING = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}
 
 
 @dataclass
@@ -45,7 +45,7 @@ def raising() -> Iterator[None]:
 def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
-            for number in _STOPPING:
+            for number in STOPPING:
                 if (earlier := signal.getsignal(number)) not in (signal.SIG_IGN, None):
                     undo.callback(signal.signal, number, earlier)
                     signal.signal(number, handler)

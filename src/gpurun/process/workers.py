@@ -59,7 +59,7 @@ class Worker:
             value, error, retires = self._connection.recv()
         except (EOFError, OSError):
             self._await_end(time.monotonic() + _GRACE_SECONDS)
-            raise _death(self._process.exitcode or 0) from None
+            raise describe_death(self._process.exitcode or 0) from None
         if retires:
             Worker.stop([self])
         if error:
@@ -101,7 +101,7 @@ class Worker:
                 worker._process.join()
 
 
-def _death(status: int) -> RunError:
+def describe_death(status: int) -> RunError:
     if status >= 0:
         return RunError(f"its process exited with status {status}")
     killed = f"its process was killed by signal {-status} ({signal.strsignal(-status)})"

@@ -21,6 +21,9 @@ from gpurun.store.records import RunRecord
 # The data's options too, since its fingerprint guards the rows: the files may have moved.
 _CHANGEABLE = (
     "train.epochs",
+    "train.steps",
+    "train.workers",
+    "train.worker_timeout_seconds",
     "train.engine",
     "train.checkpoint_every_seconds",
     "trackers",
@@ -28,7 +31,7 @@ _CHANGEABLE = (
     "dataset",
 )
 # The schedulers whose rates do not depend on the run's length.
-_ENDLESS = ("step", "plateau")
+_ENDLESS = ("step", "plateau", "constant")
 
 
 def check(source: Source, context: RunContext) -> RunRecord:
@@ -62,18 +65,21 @@ def resume(folder: RunFolder, overrides: Mapping[str, Any], context: RunContext)
             record = folder.record()
         experiment = stored_experiment(folder, overrides, context)
         if record.status == "finished":
-            extends, way_out = "train.epochs" in overrides, how_to_start_from(record)
+            train, way_out = experiment.train, how_to_start_from(record)
+            unit = "steps" if train.steps else "epochs"
+            extends = f"train.{unit}" in overrides
             has_stopped = record.stopped_by not in (None, "pruning")
             if extends and has_stopped:
                 raise InputError(
-                    f"{record.id} stopped early, so more epochs would not run. "
+                    f"{record.id} stopped early, so more {unit} would not run. "
                     f"To train on, {way_out}."
                 )
-            if not (extends and experiment.train.epochs > record.epochs):
-                keeps_rates = not experiment.scheduler or experiment.scheduler.core_name in _ENDLESS
+            if not (extends and getattr(train, unit) > getattr(record, unit)):
+                scheduler = experiment.scheduler
+                keeps_rates = not scheduler or scheduler.code or scheduler.core_name in _ENDLESS
                 advice = f"To train on, {way_out}."
                 if experiment.trains and keeps_rates and not has_stopped:
-                    advice = "--set train.epochs=N, if higher, extends it."
+                    advice = f"--set train.{unit}=N, if higher, extends it."
                 context.observer.note(f"It has finished. {advice}")
                 return record
         context.import_torch(experiment)

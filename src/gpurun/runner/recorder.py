@@ -17,7 +17,7 @@ from gpurun.runner import summaries
 from gpurun.runner.trackers import Trackers
 from gpurun.store import catalog, checkpoints, locks, media, saving, tensors
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import Json, MemoryUse, Metrics, RunRecord, Seconds
+from gpurun.store.records import Json, MemoryUse, Metrics, RunRecord, Seconds, is_by_steps
 from gpurun.training.callbacks import CallbackFailed, Rebuilt
 from gpurun.training.loop import Event, evaluate, final_weights
 from gpurun.training.model_state import loose_buffers
@@ -81,6 +81,7 @@ class Recorder:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._cleanup:
+            self.training.batch_source.close()
             self._observer.ended()
             if self.training.profiler:
                 self.training.profiler.write_trace(self.folder.path)
@@ -92,12 +93,14 @@ class Recorder:
     def _start(self) -> None:
         training = self.training
         self._update("running")
-        self._observer.started(self.record, training.total_steps, training.epochs)
+        self._observer.started(
+            self.record, training.total_steps, training.timetable.epochs, training.losses.latest
+        )
         self._write_record()
         self._trackers.call("start", self.record.as_json())
         training.start()
         self._write_logged(training.progress.step, training.callbacks.run.epoch, {})
-        if training.experiment.start_from and training.epochs and not training.progress.step:
+        if training.experiment.start_from and training.total_steps and not training.progress.step:
             # From here on, resuming no longer needs the file that it started from.
             self.save()
         self._is_stepping = True
@@ -119,7 +122,7 @@ class Recorder:
     def observe(self, event: Event, stop: Stop) -> None:
         """Logs the step and saves when due. All ranks come to the same `stop_signal`."""
         self.log(event)
-        if event.step == 1 and not self.training.experiment.optimizer.core_name:
+        if event.step == 1 and self.training.experiment.may_have_odd_state:
             check_saving(self.training.learner)
         self.stop_signal, is_due = self._ranks.largest(
             stop.signal_number, time.monotonic() >= self._save_at
@@ -158,12 +161,15 @@ class Recorder:
             return self.record
         self.stop_clock()
         training, began = self.training, time.perf_counter()
-        if training.epochs:
+        if training.total_steps:
             self._checkpoint()
         self._is_stepping = False
-        if not training.epochs:
+        if not training.total_steps:
             self.log(Event(0, 0, evaluate(training)))
-        with final_weights(training):
+        with final_weights(training) as kept:
+            if kept:
+                self.record.best_epoch = kept[0]
+                self.record.best_step = kept[1] if is_by_steps(self.record.experiment) else None
             if self._writes:
                 self._write_results()
         self._write_logged(training.progress.step, training.callbacks.run.epoch, {})
@@ -180,8 +186,6 @@ class Recorder:
         if buffers := loose_buffers(training.learner.model):
             tensors.save(self.folder.path / checkpoints.BUFFERS, buffers)
         record.predictions = summaries.truth_table(training)
-        if training.early_stop and training.early_stop.weights:
-            record.best_epoch = training.early_stop.epoch
         if part := summaries.evaluation_part(training):
             self.folder.write_part("evaluation", part)
 
@@ -251,7 +255,7 @@ class Recorder:
         record.status, record.stopped_by = status, progress.stopped_by
         record.device, record.engine = training.runtime.device.describe(), training.engine.name
         record.threads, record.ranks = torch.get_num_threads(), self._ranks.size
-        record.epochs = progress.step // training.batch_source.steps_per_epoch
+        record.epochs = training.callbacks.run.finished_epochs
         record.steps, record.metrics = progress.step, progress.metrics
         record.seconds = Seconds(**{name: round(s, 4) for name, s in self._seconds.items()})
         record.profile = training.profiler.seconds if training.profiler else record.profile
@@ -268,6 +272,8 @@ class Recorder:
             (training.notes, observer.note),
             (training.warnings, observer.warn),
             (training.callbacks.warnings, observer.warn),
+            (training.batch_source.warnings, observer.warn),
+            (training.remarks, lambda text: None),
             (self._trackers.warnings, observer.warn),
             (training.engine.notes, observer.note),
         ):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from gpurun.assembly import parts
 from gpurun.assembly.build import build
+from gpurun.assembly.optimizing import schedule_maker
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
@@ -18,10 +18,15 @@ from gpurun.store import checkpoints, media
 from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
+from gpurun.store.tensors import sha256
+from gpurun.training.randomness import Generators, seeded
 from gpurun.training.runtime import Runtime
+from gpurun.training.splits import DatasetSplit, Split
+from gpurun.training.streams import has_state
 from gpurun.training.training import Training
 
 _COMPARED_RATES = 1000
+_SAMPLED_ROWS = 64
 
 
 def reopen(
@@ -47,14 +52,15 @@ def reopen(
     with explaining(InputError, refusal):
         _check_same_data(training, stored)
         if state:
-            _check_length(training, record, state["progress"]["step"])
             training.load_state_dict(state)
+            _check_length(training, record, state["progress"]["step"])
             _say_what_differs(training, state["conditions"])
     if record.status == "finished":
         training.progress.stopped_by = None
     record.status = "running"
     record.experiment = training.experiment.document(training.code.folders)
-    record.weights_sha256 = record.predictions = record.best_epoch = record.error = None
+    record.weights_sha256 = record.predictions = record.error = None
+    record.best_epoch = record.best_step = None
     # Every rank has read the folder before the leader changes it.
     runtime.ranks.gather(None)
     if runtime.ranks.leads:
@@ -74,7 +80,14 @@ def reopen(
 def _check_same_data(training: Training, stored: EarlierRun) -> None:
     then, now = stored.record.data, summaries.data_identity(training)
     is_random = training.loaded.is_like(stored.data)
-    same_rows = then == now or (is_random and then.rows == now.rows)
+    streams = {name: s.stream for name, s in training.loaded.splits.items() if s.stream}
+    # A stream that draws its own way may also end elsewhere.
+    free = [name for name, stream in streams.items() if not stream.is_steady]
+    counts = [{n: rows for n, rows in each.rows.items() if n not in free} for each in (then, now)]
+    same_rows = then == now or (is_random and counts[0] == counts[1])
+    if then == now and free and all(n == "train" or has_state(streams[n].dataset) for n in free):
+        # It is restored or read again, and its next batch is compared.
+        is_random = False
     if not same_rows or stored.spec != training.batch_source.preprocessor.spec:
         rows = f"its rows were {then.rows} and are {now.rows}"
         raise InputError(
@@ -91,21 +104,40 @@ def _check_same_data(training: Training, stored: EarlierRun) -> None:
 
 def _check_length(training: Training, record: RunRecord, step: int) -> None:
     """Another length is allowed where the steps so far would have had the same rates."""
-    experiment, per_epoch = training.experiment, training.batch_source.steps_per_epoch
-    if step > training.total_steps:
-        raise InputError(f"it is already past train.epochs = {training.epochs}")
-    lengths = record.experiment["train"]["epochs"], training.epochs
-    if not experiment.scheduler or lengths[0] == lengths[1]:
+    experiment, source, train = (
+        training.experiment,
+        training.batch_source,
+        training.experiment.train,
+    )
+    key, length = ("steps", train.steps) if train.steps else ("epochs", train.epochs)
+    if step and training.timetable.is_over(step - 1):
+        raise InputError(f"it is already past train.{key} = {length}")
+    stored = record.experiment["train"]
+    before = stored.get("steps") or stored["epochs"] * (source.steps_per_epoch or 0)
+    if not experiment.scheduler or before == training.total_steps:
         return
-    then, now = (parts.make_schedule(experiment, per_epoch, epochs) for epochs in lengths)
-    assert then and now
-    taken = range(step - 1, -1, -1 - step // _COMPARED_RATES)
-    base = experiment.optimizer.arguments.get("lr") or 1.0
+    optimizer = training.learner.optimizer
+    groups, base = (
+        [g | {"lr": b} for g, b in zip(optimizer.groups, optimizer.bases, strict=True)],
+        optimizer.bases[0] or 1.0,
+    )
+    makers = (schedule_maker(experiment, source, steps) for steps in (before, training.total_steps))
+    then, now = (make(groups) for make in makers if make)
+    taken = reversed(range(step - 1, -1, -1 - step // _COMPARED_RATES))
     if any(then.rate(earlier, base) != now.rate(earlier, base) for earlier in taken):
         raise InputError(
             f"the {experiment.scheduler.name} schedule's shape depends on the run's length, so "
-            f"train.epochs cannot change. Instead, {how_to_start_from(record)}."
+            f"train.{key} cannot change. Instead, {how_to_start_from(record)}."
         )
+
+
+def _draws_as_it_reads(split: Split) -> bool:
+    if not isinstance(split, DatasetSplit):
+        return False
+    with seeded(0):
+        before = sha256(Generators().state())
+        split.take(split.rows[:: max(1, len(split) // _SAMPLED_ROWS)])
+        return sha256(Generators().state()) != before
 
 
 def _say_what_differs(training: Training, then: Json) -> None:
@@ -115,14 +147,20 @@ def _say_what_differs(training: Training, then: Json) -> None:
     if changes := [
         f"{key} {shown(value)} in place of {shown(then[key])}"
         for key, value in summaries.conditions(training).items()
-        if then[key] != value
+        if then.get(key, value) != value
     ]:
         training.warnings.append(
             f"Resumed at step {training.progress.step} with {', '.join(changes)}: the run is no "
             "longer bit-identical to one that never stopped."
         )
-    if lost := training.learner.optimizer.unsaved_state:
-        training.warnings.append(f"The run may differ from one that never stopped: {lost}.")
+    if summaries.SEEDS_EACH_BATCH not in then and _draws_as_it_reads(training.batch_source.split):
+        training.warnings.append(
+            "The Dataset draws at random, and this version of gpurun seeds each batch apart. So "
+            "its draws now differ from those that the run would have had."
+        )
+    for optimizer in training.learner.optimizers.by_name.values():
+        if lost := optimizer.unsaved_state:
+            training.warnings.append(f"The run may differ from one that never stopped: {lost}.")
     if lost := training.runtime.device.backend.unsaved_state(training.learner.model):
         training.notes.append(
             f"The run is no longer bit-identical to one that never stopped: {lost}."

@@ -4,6 +4,7 @@ from gpurun.assembly.build import build
 from gpurun.assembly.rehearsal import check_saving
 from gpurun.contract.errors import InputError, Interrupted
 from gpurun.engines.eager import Eager
+from gpurun.engines.own_step import OwnStep
 from gpurun.experiment.experiment import Experiment
 from gpurun.process import signals
 from gpurun.process.context import RunContext
@@ -51,11 +52,16 @@ def dry_run(experiment: Experiment, context: RunContext) -> RunRecord:
     with open_runtime(experiment, context) as runtime:
         training = build(experiment, runtime)
         record = new_record(training)
-        if experiment.trains and not experiment.optimizer.core_name:
+        if experiment.trains and experiment.may_have_odd_state:
             with explaining(InputError, experiment.label):
-                Eager(training.learner, training.batch_source).step(0)
+                is_own = isinstance(training.engine, OwnStep)
+                engine = (
+                    training.engine if is_own else Eager(training.learner, training.batch_source)
+                )
+                engine.step(0)
                 check_saving(training.learner)
     record.experiment = training.experiment.document()
-    record.epochs, record.steps = training.epochs, training.total_steps
-    record.notes = [*training.notes, *training.warnings, *training.engine.notes]
+    record.steps, per_epoch = training.total_steps, training.batch_source.steps_per_epoch
+    record.epochs = record.steps // per_epoch if per_epoch else 0
+    record.notes = [*training.notes, *training.warnings, *training.engine.notes, *training.remarks]
     return record

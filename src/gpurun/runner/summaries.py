@@ -23,6 +23,9 @@ _MAX_CONFUSED_CLASSES = 100
 _MISTAKES = 24
 _THUMBNAIL_SIDE = 96
 
+SEEDS_EACH_BATCH = "seeds_each_batch"
+"""Absent from a checkpoint whose Dataset drew from the training's own generators."""
+
 
 def new_record(training: Training) -> RunRecord:
     """Without its id and path, until it has a folder."""
@@ -62,7 +65,7 @@ def new_record(training: Training) -> RunRecord:
 
 def data_identity(training: Training) -> DataIdentity:
     splits = {"train": training.batch_source.split, **training.splits}
-    rows = {name: len(split) for name, split in splits.items()}
+    rows = {name: split.length for name, split in splits.items() if split.length is not None}
     return DataIdentity(fingerprint=training.loaded.fingerprint, rows=rows)
 
 
@@ -74,6 +77,7 @@ def conditions(training: Training) -> Json:
         "threads": torch.get_num_threads(),
         "ranks": training.runtime.ranks.size,
         "torch": str(torch.__version__),
+        SEEDS_EACH_BATCH: True,
     }
 
 
@@ -115,6 +119,8 @@ def truth_table(training: Training) -> list[Prediction] | None:
     split, found = training.splits.get("test"), training.evaluations.get("test")
     if split is None or not found or len(split) > MAX_LISTED_ROWS or "prediction" not in found.rows:
         return None
+    if not split.finds_rows:
+        return None
     inputs, classes = _raw_inputs(split, torch.arange(len(split))), training.info.classes
     small = inputs is not None and inputs[0].numel() <= _MAX_LISTED_INPUTS
 
@@ -151,7 +157,8 @@ def evaluation_part(training: Training) -> Json | None:
         part["confusion"] = cells.view(count, count).tolist()
     wrong = ((target != predicted) & labelled).nonzero().flatten()
     worst = wrong[rows["confidence"][wrong].argsort(descending=True, stable=True)[:_MISTAKES]]
-    images = _raw_inputs(training.splits[name], worst) if len(worst) else None
+    split = training.splits[name]
+    images = _raw_inputs(split, worst) if len(worst) and split.finds_rows else None
     if images is not None and images.ndim == 4 and images.shape[1] in (1, 3):
         part["mistakes"] = [
             {

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, from_numpy
 
 from gpurun.contract.errors import InputError
 from gpurun.store import files, saving, tensors
@@ -28,6 +28,8 @@ def pack(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], Any]:
                 path += "'"
             found[path] = value
             return {"$tensor": path}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return {"$array": packed(from_numpy(value.copy()), path)}
         if isinstance(value, Mapping):
             items = {key: packed(v, f"{path}/{key}".lstrip("/")) for key, v in value.items()}
             if all(isinstance(key, str) and not key.startswith("$") for key in items):
@@ -51,6 +53,8 @@ def unpack(found: Mapping[str, Tensor], value: Any) -> Any:
     match value:
         case {"$tensor": path}:
             return found[path]
+        case {"$array": tensor}:
+            return unpack(found, tensor).cpu().numpy()
         case {"$tuple": items}:
             return tuple(unpack(found, items))
         case {"$dict": pairs}:
@@ -110,7 +114,10 @@ def weights(folder: RunFolder, warn: Callable[[str], None]) -> dict[str, Tensor]
 
 def weights_in(state: State) -> dict[str, Tensor]:
     best = state.get("early_stop", {}).get("weights")
-    return dict(best or state["model"] | state["modules"]["buffers"])
+    weights = state["model"] | state["modules"]["buffers"]
+    for saved in state["callbacks"]["states"]:
+        weights |= saved["state"].get("scored_weights", {})
+    return dict(best or weights)
 
 
 def read(path: Path) -> State:

@@ -104,8 +104,16 @@ class RunRecord(FolderRecord):
     error: str | None = None
     stopped_by: str | None = None
     best_epoch: Whole | None = None
+    best_step: Whole | None = None
+    """Only of a run by steps."""
     first_weights_sha256: str | None = None
     """Only of a sweep's trial without start_from."""
+
+
+def is_by_steps(experiment: Json) -> bool:
+    """Whether a stored experiment counts its length or its scorings in steps."""
+    train = experiment.get("train")
+    return isinstance(train, dict) and ("steps" in train or "evaluate_every_steps" in train)
 
 
 class HistoryLine(Record):

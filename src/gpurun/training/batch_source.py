@@ -1,6 +1,10 @@
-"""Which rows each step gets. A step's batches depend on the seed and its number alone."""
+"""Brings batches to the device as the model takes them: for the steps, and for a scoring."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -9,14 +13,13 @@ from torch import Tensor
 from gpurun.devices.active import ActiveDevice
 from gpurun.experiment.experiment import Experiment
 from gpurun.process.ranks import Ranks
-from gpurun.training import randomness
-from gpurun.training.batches import Batch, join_batch, mapped, split_batch
+from gpurun.training import randomness, streams
+from gpurun.training.batches import Batch, count_rows, join_batch, mapped, split_batch
+from gpurun.training.loader_workers import USUAL_TIMEOUT_SECONDS, Request, Workers, fulfil
+from gpurun.training.orders import Batching
 from gpurun.training.preprocessing import Preprocessor, PreprocessSpec, augment, draw_augmentation
 from gpurun.training.runtime import Runtime
-from gpurun.training.splits import CPU, Split, TensorSplit
-
-# Few enough to stay in the processor's cache.
-_VALUES_AT_ONCE = 2**19
+from gpurun.training.splits import CPU, DatasetSplit, LoaderSettings, Split
 
 
 def scaling_device(spec: PreprocessSpec, device: ActiveDevice) -> torch.device:
@@ -24,122 +27,152 @@ def scaling_device(spec: PreprocessSpec, device: ActiveDevice) -> torch.device:
     return CPU if spec.wide and not device.has_float64 else device.torch_device
 
 
-class BatchSource:
+class BatchSource(ABC):
+    steps_per_epoch: int | None
+    """Of the first epoch. None for a stream that may have no end."""
+    is_regular = False
+    """All epochs have the same batch sizes, and any step's batches can be had at any time."""
+    is_constant = False
+    """Every step gets the very same batch."""
+
     def __init__(
         self,
         split: Split,
         preprocessor: Preprocessor,
+        batching: Batching,
         experiment: Experiment,
         runtime: Runtime,
-        smallest_batch: int = 1,
     ) -> None:
-        """A last batch below `smallest_batch` joins the one before: BatchNorm needs two rows."""
-        train, augmentation, ranks = experiment.train, experiment.preprocess, runtime.ranks
-        self.split, self.ranks, self._send = split, ranks, runtime.device.send
-        self.device = runtime.device.torch_device
+        self.split, self.batching, self.ranks = split, batching, runtime.ranks
+        self.device, self._send = runtime.device.torch_device, runtime.device.send
         self._scales_on = scaling_device(preprocessor.spec, runtime.device)
         self.preprocessor = preprocessor.to(self._scales_on)
-        self._train, self._augmentation, self._seed = train, augmentation, experiment.seed
-        whole, rest = divmod(len(split), train.batch_size)
-        self._batches = max(1, whole + (rest >= smallest_batch))
-        self.steps_per_epoch = -(-self._batches // train.accumulate)
-        self._augments = augmentation.flip or augmentation.crop > 0
-        self._generators, self.has_failed = runtime.generators, False
-        self._epoch = -1
-        self._order = self._draws = split.rows
-        self._window, self._prepared = range(0), tuple[Tensor, ...]()
-        self._batches_at_once = 1
-        if isinstance(split, TensorSplit) and ranks.size == 1:
-            values = train.batch_size * sum(tensor[0].numel() for tensor in split.tensors)
-            self._batches_at_once = max(1, _VALUES_AT_ONCE // max(1, values))
-
-    @property
-    def is_constant(self) -> bool:
-        """Every step gets the very same batch."""
-        return self._batches == 1 and not self._augments and isinstance(self.split, TensorSplit)
-
-    def rows(self, step: int) -> int:
-        """How many rows the step has, over all ranks."""
-        first = step % self.steps_per_epoch * self._train.accumulate
-        return self._start(first + self._train.accumulate) - self._start(first)
-
-    def batches(self, step: int) -> list[Batch]:
-        if isinstance(self.split, TensorSplit):
-            return self._batches_of(step)
-        # A row that cannot be read must leave the run as it was after the step before.
-        self.has_failed = True
-        with self._generators.rewound_on_error():
-            batches = self._batches_of(step)
+        self._train, self._seed = experiment.train, experiment.seed
+        self._flip, self._crop = experiment.preprocess.flip, experiment.preprocess.crop
+        self._augments = self._flip or self._crop > 0
         self.has_failed = False
-        return batches
+        """The latest step got no batches, so the run is as it was after the step before."""
+        self.warnings: list[str] = []
+        self._scoring_workers: dict[Split, Generator[Any]] = {}
+        self._first_states: dict[Split, Any] = {}
+        runtime.cleanup.callback(self.close)
 
-    def _batches_of(self, step: int) -> list[Batch]:
-        epoch, within = divmod(step, self.steps_per_epoch)
-        if epoch != self._epoch:
-            self._begin(epoch)
-        first = within * self._train.accumulate
-        last = min(first + self._train.accumulate, self._batches)
-        if self._batches_at_once > 1 and self._batches > 1:
-            return [self._from_window(batch) for batch in range(first, last)]
-        return [self._batch(self._start(b), self._start(b + 1)) for b in range(first, last)]
+    @abstractmethod
+    def batches(self, step: int) -> list[Batch]:
+        """Those of a step, counted from 0."""
 
-    def _from_window(self, batch: int) -> Batch:
-        """Small batches are prepared many at once, since each operation has a fixed cost."""
-        if batch not in self._window:
-            first = batch - batch % self._batches_at_once
-            self._window = range(first, first + self._batches_at_once)
-            self._prepared = self._batch(self._start(first), self._start(self._window.stop)).data
-        offset = self._start(self._window.start)
-        start, end = self._start(batch) - offset, self._start(batch + 1) - offset
-        return Batch(tuple([tensor[start:end] for tensor in self._prepared]), end - start)
+    @abstractmethod
+    def rows(self, step: int) -> int:
+        """How many rows the step has, over all ranks. Unless regular, only once it is read."""
 
-    def _start(self, batch: int) -> int:
-        return batch * self._train.batch_size if batch < self._batches else self.split.rows.shape[0]
+    @abstractmethod
+    def epochs_after(self, steps: int) -> int:
+        """How many epochs have ended when so many steps are taken."""
 
-    def _begin(self, epoch: int) -> None:
-        split, count = self.split, len(self.split)
-        # Within a single batch, the order would change nothing but rounding.
-        if self._train.shuffle and self._batches > 1:
-            order = torch.randperm(
-                count, generator=randomness.generator(self._seed, "order", epoch)
-            )
-            self._order = split.rows[order].to(split.device)
-        elif self._epoch < 0:
-            self._order = split.rows.to(split.device)
-        if self._augments:
-            generator = randomness.generator(self._seed, "augmentation", epoch)
-            flip, crop = self._augmentation.flip, self._augmentation.crop
-            self._draws = draw_augmentation(count, flip, crop, generator).to(self._scales_on)
-        self._epoch, self._window = epoch, range(0)
-
-    def _batch(self, start: int, end: int) -> Batch:
-        positions = slice(start + self.ranks.rank, end, self.ranks.size)
-        rows = len(range(positions.start, end, positions.step))
-        if not rows:
-            positions = slice(start, start + 1)
-        data = self._fetch(self.split, self._order[positions])
-        if self._augments:
-            images, target = split_batch(data)
-            images = augment(images, self._draws[positions], self._augmentation.crop)
-            data = join_batch(data, images, target)
-        return Batch(self._scaled(data), rows)
-
-    def _fetch(self, split: Split, index: Tensor) -> Any:
-        data = split.take(index)
-        return data if split.device == self._scales_on else mapped(self._send, data)
-
-    def _scaled(self, data: Any) -> Any:
-        data = self.preprocessor.batch(data)
-        return data if self._scales_on == self.device else mapped(self._send, data)
+    def close(self) -> None:
+        """Ends the workers. Reading on starts them again."""
+        while self._scoring_workers:
+            self._scoring_workers.popitem()[1].close()
 
     def sample(self) -> Any:
         """One training row, as a batch."""
-        return self._scaled(self._fetch(self.split, self.split.rows[:1].to(self.split.device)))
+        return self._prepared(self.split.take(self.split.rows[:1].to(self.split.device)))
 
-    def in_order(self, split: Split, size: int, ranks: Ranks) -> Iterator[tuple[Tensor, Any]]:
+    def in_order(
+        self, split: Split, size: int, ranks: Ranks, by_workers: bool = False
+    ) -> Iterator[tuple[Tensor, Any]]:
         """A rank's share of a split, for scoring: (positions in the split, batch)."""
+        size = split.batch_size(size)
         positions = torch.arange(len(split))[ranks.rank :: ranks.size]
-        if len(positions):
-            index = split.rows[positions].to(split.device)
-            for where, rows in zip(positions.split(size), index.split(size), strict=True):
-                yield where, self._scaled(self._fetch(split, rows))
+        if not len(positions):
+            return
+        found: Iterator[Any]
+        indices = split.rows[positions].to(split.device).split(size)
+        if not isinstance(split, DatasetSplit):
+            found = map(split.take, indices)
+        elif split.stream:
+            found = self._scored_stream(split, size, by_workers)
+        else:
+            found = self._scored_rows(split, indices, by_workers)
+        if split.finds_rows:
+            yield from zip(positions.split(size), map(self._prepared, found), strict=True)
+            return
+        seen = 0
+        for data in found:
+            yield torch.arange(seen, seen := seen + count_rows(data)), self._prepared(data)
+
+    def _scored_rows(
+        self, split: DatasetSplit, indices: tuple[Tensor, ...], by_workers: bool
+    ) -> Iterator[Any]:
+        seeds = (randomness.derive(self._seed, "scored rows", n) for n in range(len(indices)))
+        requests = list(map(Request, seeds, map(Tensor.tolist, indices)))
+        if not (by_workers and (workers := self._workers(split))):
+            yield from map(split.checked, map(partial(fulfil, split), requests))
+            return
+        # They stay for the next scoring, unless this one is left halfway.
+        reading: Any = self._scoring_workers.pop(split, None) or workers.fulfil(
+            split, cycle(requests)
+        )
+        try:
+            yield from map(split.checked, islice(reading, len(requests)))
+        except BaseException:
+            reading.close()
+            raise
+        self._scoring_workers[split] = reading
+
+    def _scored_stream(self, split: DatasetSplit, size: int, by_workers: bool) -> Iterator[Any]:
+        if split is self.split:
+            # Iterating the training stream once more might move it.
+            yield from split.chunks(size)
+            return
+        most, seed = self._train.evaluate_batches, randomness.derive(self._seed, "scored rows")
+        batching = Batching(size, drop_last=bool(split.loader and split.loader.drop_last))
+        workers = self._workers(split) if by_workers else None
+        reading = streams.Reading(split, batching, workers, must_end=not most)
+        if streams.has_state(stream := reading.stream.dataset):
+            if split not in self._first_states:
+                self._first_states[split] = streams.own_state(stream)
+            streams.restore(stream, self._first_states[split])
+        batch = None
+        with closing(reading.one_pass(randomness.OwnDraws(seed), seed)) as batches:
+            for batch in islice(batches, most):
+                yield batch.data
+        if batch is None:
+            raise streams.no_rows("validation or test")
+
+    def _workers(self, split: Split) -> Workers | None:
+        """A split's DataLoader keeps its own count, unless train.workers overrules the first's."""
+        own, first = split.loader, self.split.loader or LoaderSettings()
+        count = own.workers if own and first.workers == self._train.workers else self._train.workers
+        if not count:
+            return None
+        own = own or LoaderSettings()
+        return Workers(
+            count=count,
+            timeout_seconds=self._train.worker_timeout_seconds
+            or own.timeout
+            or USUAL_TIMEOUT_SECONDS,
+            pins=self.device.type == "cuda",
+            settings=own,
+        )
+
+    def _draw_augmentation(self, rows: int, purpose: str, index: int) -> Tensor:
+        generator = randomness.generator(self._seed, purpose, index)
+        return draw_augmentation(rows, self._flip, self._crop, generator).to(self._scales_on)
+
+    def _prepared(self, data: Any, draws: Tensor | None = None) -> Any:
+        """`draws` augment it."""
+        if self._scales_on != CPU:
+            data = mapped(self._send, data)
+        if draws is not None:
+            images, target = split_batch(data)
+            data = join_batch(data, augment(images, draws, self._crop), target)
+        data = self.preprocessor.batch(data)
+        return data if self._scales_on == self.device else mapped(self._send, data)
+
+    def _prepared_alone(self, batch: Batch, epoch: int, number: int) -> Batch:
+        """For a batch whose size is not known beforehand."""
+        draws = None
+        if self._augments:
+            draws = self._draw_augmentation(batch.rows, f"augmentation in {epoch}", number)
+        return Batch(self._prepared(batch.data, draws), batch.rows)

@@ -66,6 +66,11 @@ def leaves(data: Any) -> list[Tensor]:
     return found
 
 
+def count_rows(data: Any) -> int:
+    """Of a batch that came whole: the length of its first tensor."""
+    return next((len(tensor) for tensor in leaves(data) if tensor.ndim), 1)
+
+
 def forward(model: nn.Module, inputs: Any) -> Any:
     if isinstance(inputs, Tensor):
         return model(inputs)

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import RunError
 from gpurun.process.explain import explain
-from gpurun.store.checkpoints import digest, pack, unpack
+from gpurun.store.checkpoints import digest
+from gpurun.training.carried import paths_on, with_places
 from gpurun.training.fingerprints import Structure, fingerprint, structure
 from gpurun.training.model_state import copy_of_weights, evaluating, train_except
 from gpurun.training.randomness import derive
@@ -41,6 +41,8 @@ class Named:
 
     name: str
     callback: Callback
+    is_users: bool = False
+    """It is the user's code, not a plugin's."""
     restored_digest: str | None = None
     unsaved: Mapping[str, str] = field(default_factory=dict)
     """The fingerprints that its attributes had at the checkpoint, if it has no state_dict."""
@@ -141,32 +143,22 @@ class Callbacks:
             raise RunError("its callbacks are not those that the checkpoint was saved with")
         for each, saved in zip(self._named, state["states"], strict=True):
             each.restored_digest, each.unsaved = digest(saved["state"]), saved["unsaved"]
-            found, packed = pack(saved["state"])
-            found |= {path: found[path].to(self.run.device) for path in saved["on_device"]}
+            own = with_places(saved["state"], saved["on_device"], self.run.device)
             with self._blaming(each, "load_state_dict"):
-                each.callback.load_state_dict(unpack(found, packed))
+                each.callback.load_state_dict(own)
         self.run.take_logged()
 
     def _saved(self, each: Named) -> dict[str, Any]:
         with self._blaming(each, "state_dict"):
             state = dict(each.callback.state_dict())
-            found = pack(state)[0]
-        return {
-            "state": state,
-            "on_device": [path for path, t in found.items() if self._follows_the_model(t)],
-            "unsaved": self._unsaved(each.callback),
-        }
+            on_device = paths_on(state, self.run.device)
+        return {"state": state, "on_device": on_device, "unsaved": self._unsaved(each.callback)}
 
     def _unsaved(self, callback: Callback) -> dict[str, str]:
         if callback.reads_only or overrides(callback, "state_dict"):
             return {}
         restored = {*map(id, self.run.model.modules()), *map(id, self.run.model.parameters())}
         return {name: fingerprint(value, restored) for name, value in vars(callback).items()}
-
-    def _follows_the_model(self, tensor: Tensor) -> bool:
-        # A generator's state is bytes, and stays on the host if the run moves to a GPU.
-        is_generator_state = tensor.is_cpu and tensor.dtype == torch.uint8
-        return tensor.device.type == self.run.device.type and not is_generator_state
 
     def _enter_scoring(self, place: int, stack: ExitStack) -> None:
         made: Any = self._named[place].callback.scoring(self.run)

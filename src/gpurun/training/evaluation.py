@@ -57,6 +57,9 @@ class Evaluator:
     target_shift: float = 0.0
     is_plain: bool = False
     """Nothing draws at random or has a training mode, which spares small models the switching."""
+    by_workers: bool = True
+    exponentiates_loss: bool = False
+    """The perplexity is e to the loss, since an objective gives no output to compute it from."""
     gradient_mode: GradientMode = field(default_factory=GradientMode)
 
     def __call__(self, split: Split) -> Evaluation:
@@ -101,9 +104,11 @@ class Evaluator:
         return largest_batch(self.learner.model, split_batch(self.batch_source.sample())[0])
 
     def _tally(self, split: Split, rows: int) -> _Tally:
-        tally = _Tally()
-        for positions, data in self.batch_source.in_order(split, rows, self.runtime.ranks):
-            scored = self.gradient_mode(self.learner.score, data)
+        tally, state = _Tally(), dict[str, Any]()
+        is_listed = split.finds_rows and len(split) <= MAX_LISTED_ROWS
+        batches = self.batch_source.in_order(split, rows, self.runtime.ranks, self.by_workers)
+        for positions, data in batches:
+            scored = self.gradient_mode(self.learner.score, data, state)
             count = self.learner.objective.count(Batch(data, len(positions)))
             # A number stays on the host, as a tensor that any device's can be multiplied by.
             weight = self._for_sums(torch.as_tensor(count)).double()
@@ -111,7 +116,7 @@ class Evaluator:
             tally.add({"weight": totals.pop(COUNTED, weight)})
             tally.add({f"={name}": total for name, total in totals.items()})
             if isinstance(scored.output, Tensor):
-                self._add_outputs(tally, scored, data, positions, len(split) <= MAX_LISTED_ROWS)
+                self._add_outputs(tally, scored, data, positions, is_listed)
         return tally
 
     def _for_sums(self, tensor: Tensor) -> Tensor:
@@ -140,6 +145,10 @@ class Evaluator:
             if (ignored := self.learner.objective.ignored) is not None:
                 counted &= labels != ignored
             tally.add(metrics.label_sums(predicted, labels, counted, classes))
+            wanted = [metric.name for metric in self.metrics if not metric.function]
+            are_probabilities = bool(self.decoder.gives_probabilities)
+            if task == "classification":
+                tally.add(metrics.class_sums(wanted, output, labels, counted, are_probabilities))
             if labels.numel() == len(positions):
                 sure = self.decoder.probabilities(output)
                 sure = sure.amax(1) if task == "classification" else torch.maximum(sure, 1 - sure)
@@ -170,6 +179,8 @@ class Evaluator:
             order = positions.argsort()
             rows = {key: v[order] if len(v) == len(order) else v for key, v in rows.items()}
         computed = metrics.from_sums(sums)
+        if self.exponentiates_loss and "loss" in found:
+            computed["perplexity"] = float(means["loss"].exp())
         outputs, targets = rows.pop("outputs", None), rows.pop("targets", None)
         for metric in self.metrics:
             if metric.function and outputs is not None and targets is not None:

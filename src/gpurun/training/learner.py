@@ -1,4 +1,4 @@
-"""Everything that training changes: the model, the optimizer and the loss scale."""
+"""Everything that training changes: the model, the optimizers and the loss scale."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
@@ -8,7 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from gpurun.contract.errors import InputError
 from gpurun.store.checkpoints import pack
+from gpurun.training.carried import Carried
 from gpurun.training.dropout import RowMajorMasks
 from gpurun.training.model_state import (
     LossState,
@@ -19,8 +21,8 @@ from gpurun.training.model_state import (
 )
 from gpurun.training.objective import Objective, Scored
 from gpurun.training.optimizers import Named, Optimizer
+from gpurun.training.owners import Optimizers
 from gpurun.training.precision import autocast
-from gpurun.training.schedules import Schedule
 
 
 class Stateful(Protocol):
@@ -64,8 +66,9 @@ class Learner:
     objective: Objective
     parameters: dict[str, Tensor]
     """Those that are or have been trainable; a tied one under its first name."""
-    optimizer: Optimizer
-    schedule: Schedule | None
+    optimizers: Optimizers
+    carried: Carried | None = None
+    """Where the step function or the objective takes a `state`."""
     device: torch.device
     precision: str = "fp32"
     clip_norm: float | None = None
@@ -76,9 +79,14 @@ class Learner:
         self.loss_scale = LossScale(self.device) if self.precision == "fp16" else None
         self._frozen = {n: p for n, p in self.model.named_parameters() if n not in self.parameters}
 
-    def score(self, data: Any) -> Scored:
+    @property
+    def optimizer(self) -> Optimizer:
+        """The only one, or else the first."""
+        return self.optimizers.first
+
+    def score(self, data: Any, state: dict[str, Any] | None = None) -> Scored:
         with RowMajorMasks() if self.orders_masks and self.model.training else nullcontext():
-            return self.objective(self.model, data, autocast(self.device, self.precision))
+            return self.objective(self.model, data, autocast(self.device, self.precision), state)
 
     def adopt(self, names: Iterable[str]) -> None:
         """Has the optimizer train these too, as it would in a loop that gave it every parameter."""
@@ -87,23 +95,24 @@ class Learner:
             self.parameters.clear()
             every = self.model.named_parameters()
             self.parameters |= {name: p for name, p in every if name not in self._frozen}
-            self.optimizer.adopt(added)
+            self.optimizers.adopt(added, self.parameters)
 
     def adopt_unfrozen(self) -> None:
         if self._frozen and self.parameters:
             frozen = self._frozen.items()
             self.adopt([name for name, p in frozen if p.requires_grad or p.grad is not None])
 
-    def begin(self, step: int) -> None:
-        if self.schedule:
-            self.optimizer.follow(self.schedule, step)
-
     def forget_gradients(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
 
-    def backward(self, loss: Tensor) -> None:
-        (loss * self.loss_scale.scale if self.loss_scale else loss).backward()
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        if not loss.requires_grad:
+            raise InputError(
+                "the loss does not depend on any trainable parameter. Look for .detach(), "
+                ".item() or torch.no_grad() in the model and the loss."
+            )
+        (loss * self.loss_scale.scale if self.loss_scale else loss).backward(**options)
 
     def gradients(self) -> dict[str, Tensor]:
         self.adopt_unfrozen()
@@ -115,7 +124,7 @@ class Learner:
             each = list(gradients.values())
             factor = self.clip_norm / (nn.utils.get_total_norm(each) + 1e-6)
             torch._foreach_mul_(each, factor.clamp(max=1.0))
-        self.optimizer.step(gradients, skip)
+        self.optimizers.step(gradients, skip)
 
     @property
     def checkpointed(self) -> dict[str, Stateful]:
@@ -124,7 +133,8 @@ class Learner:
             "model": Weights(self.model),
             "modules": ModuleExtras(self),
             **({"loss": LossState(module)} if (module := self.objective.module) else {}),
-            "optimizer": self.optimizer,
+            **self.optimizers.checkpointed,
+            **({"carried": self.carried} if self.carried else {}),
             **({"scaler": self.loss_scale} if self.loss_scale else {}),
         }
 

@@ -21,32 +21,40 @@ class Event(NamedTuple):
 
 def fit(training: Training, evaluates: bool = True) -> Iterator[Event]:
     """Trains from wherever the progress stands. To stop early, stop iterating."""
-    progress, callbacks = training.progress, training.callbacks
-    per_epoch = training.batch_source.steps_per_epoch
-    score_every = per_epoch * training.epochs_between_scores
+    progress, callbacks, timetable = training.progress, training.callbacks, training.timetable
     training.start()
     while not training.is_done:
         # Unless a resumed run owes the scoring that it failed in.
         if (metrics := progress.unscored) is None:
             metrics = _step(training)
-            if progress.step % score_every == 0 or training.took_last_step:
+            if timetable.is_scoring_due(progress.step) or training.took_last_step:
                 training.losses.settle()
+                if training.learner.optimizers.scheduled:
+                    metrics |= training.learner.optimizers.rates
                 progress.unscored = metrics | callbacks.run.logged_scalars if evaluates else None
         if progress.unscored is not None:
             metrics = metrics | evaluate(training)
-        yield Event(progress.step, (progress.step - 1) // per_epoch + 1, metrics)
+        yield Event(progress.step, callbacks.run.epoch, metrics)
         callbacks.raise_failure()
 
 
 def _step(training: Training) -> Metrics:
-    learner, progress = training.learner, training.progress
-    learner.begin(progress.step)
-    training.losses.add(training.engine.step(progress.step))
+    learner, progress, timetable = training.learner, training.progress, training.timetable
+    step, begins_epoch = progress.step, timetable.ends_epoch(progress.step)
+    if begins_epoch and learner.carried:
+        learner.carried.values.clear()
+    for optimizer in learner.optimizers.scheduled:
+        optimizer.follow(step)
+    is_first = timetable.is_scoring_due(step) if timetable.every_steps else begins_epoch
+    training.losses.add(training.engine.step(step), is_first)
     metrics: Metrics = {}
     if progress.step % training.experiment.train.log_every_steps == 0:
         training.losses.settle()
-        metrics = means("recent", progress.recent) | {"lr": learner.optimizer.last_lr}
+        metrics = means("recent", progress.recent) | learner.optimizers.rates
         progress.recent = {}
+    elif (warmup := training.experiment.scheduling.warmup_steps) and step in (0, warmup):
+        # Or a plot of the rate would miss a short warm-up.
+        metrics = learner.optimizers.rates
     if training.callbacks.follow_steps:
         training.callbacks.call("on_step")
     return metrics
@@ -58,14 +66,17 @@ def evaluate(training: Training) -> Metrics:
     epoch, every = callbacks.run.epoch, training.experiment.train.evaluate_every_epochs
     trained = means("train", progress.epoch)
     progress.metrics = progress.metrics | trained
+    # One more after the last step must not steer the run, or extending it would change it.
+    is_due = training.timetable.is_scoring_due(progress.step)
     with _timed(training):
         with callbacks.scoring():
             with_test = epoch % every == 0 or training.took_last_step
             metrics = trained | score(training, with_test)
             progress.metrics, progress.unscored = metrics, None
-            callbacks.call_core("on_evaluation")
+            if is_due:
+                callbacks.call_core("on_evaluation")
         logged = _call_and_keep_logged(training, "on_evaluation")
-    if training.early_stop and training.early_stop.monitor.stale_epochs == 0:
+    if is_due and training.early_stop and training.early_stop.monitor.stale_scorings == 0:
         training.early_stop.metrics |= logged
     return metrics
 
@@ -84,18 +95,25 @@ def score(training: Training, with_test: bool = True) -> Metrics:
 
 
 @contextmanager
-def final_weights(training: Training) -> Iterator[None]:
-    """Inside, the model has the weights that the run ends with, and the progress their metrics."""
+def final_weights(training: Training) -> Iterator[tuple[int, int] | None]:
+    """Inside, the model has the weights that the run ends with, and the progress their metrics.
+
+    Under early stopping, it gives their epoch and step.
+    """
     progress, best, model = training.progress, training.early_stop, training.learner.model
+    kept = None
     is_scored = training.evaluations.keys() == training.splits.keys()
     with training.callbacks.scoring():
-        if best and best.weights:
+        if best and best.monitor.is_beaten_by(progress.metrics):
+            kept = training.callbacks.run.epoch, progress.step
+        elif best and best.weights:
+            kept = best.epoch, best.step
             load_weights(model, best.weights, "its best weights")
             progress.metrics, is_scored = best.metrics, False
         if not is_scored or training.callbacks.may_change_the_model:
             with _timed(training):
                 progress.metrics = progress.metrics | score(training)
-        yield
+        yield kept
         saved = copy_of_weights(model) if training.callbacks.may_change_the_model else None
     training.callbacks.raise_failure()
     if saved:

@@ -1,7 +1,7 @@
 """Metrics as sums and counts, so that batches and ranks add up to the whole split."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from gpurun.training.decoding import Decoder
 Sums = dict[str, Tensor]
 
 _FOR_LABELS = ("accuracy", "balanced-accuracy", "macro-f1")
+_FOR_CLASSES = ("top-5-accuracy", "perplexity")
 _FOR_NUMBERS = ("mae", "rmse", "r2")
 DEFAULT_METRICS = {
     "classification": _FOR_LABELS[:1],
@@ -36,11 +37,17 @@ class Metric:
 def build(name: str, options: Options, data: DataInfo) -> Callable[[Tensor, Tensor], float]:
     """The metric as a function of a whole split's logits or numbers, as a plugin's is."""
     has_labels = data.task in ("classification", "binary")
-    if name not in (_FOR_LABELS if has_labels else _FOR_NUMBERS):
+    suits = name in (_FOR_LABELS if has_labels else _FOR_NUMBERS)
+    # Rows of tokens may have no target, since an objective shifts them itself.
+    if not (suits or (name in _FOR_CLASSES and data.task in ("classification", "other"))):
         raise InputError(f"train.metrics: {name} does not suit a {data.task} task")
 
     def metric(outputs: Tensor, targets: Tensor) -> float:
-        if has_labels:
+        if name in _FOR_CLASSES:
+            sums = class_sums(
+                {name.replace("-", "_")}, outputs, targets.long(), targets >= 0, False
+            )
+        elif has_labels:
             predicted = Decoder(task=data.task, gives_probabilities=False).predictions(outputs)
             sums = label_sums(predicted, targets.long(), targets >= 0, max(2, data.outputs))
         else:
@@ -65,6 +72,26 @@ def label_sums(predicted: Tensor, target: Tensor, counted: Tensor, classes: int)
     }
 
 
+def class_sums(
+    wanted: Collection[str],
+    output: Tensor,
+    target: Tensor,
+    counted: Tensor,
+    are_probabilities: bool,
+) -> Sums:
+    """Only those that are `wanted`, since each takes a pass over every class's output."""
+    labels, sums = (target * counted).unsqueeze(1), {}
+    if "top_5_accuracy" in wanted:
+        likeliest = output.topk(min(5, output.shape[1]), dim=1).indices
+        sums["top_5_hits"] = ((likeliest == labels).any(1) & counted).sum()
+    if "perplexity" in wanted:
+        logs = output.log() if are_probabilities else output.log_softmax(1)
+        sums["surprise"] = (
+            -torch.where(counted, logs.gather(1, labels).squeeze(1), 0).double().sum()
+        )
+    return sums and sums | {"labels": counted.sum().double()}
+
+
 def number_sums(output: Tensor, target: Tensor, shift: float) -> Sums:
     """For each column. `shift` is near the targets, so that their variance keeps its digits."""
     error, centred = output - target, target - shift
@@ -79,9 +106,14 @@ def number_sums(output: Tensor, target: Tensor, shift: float) -> Sums:
 
 def from_sums(sums: Mapping[str, Tensor]) -> dict[str, float]:
     """Every built-in metric that the sums give. One that is undefined is NaN."""
+    found = {}
+    if "top_5_hits" in sums:
+        found["top_5_accuracy"] = float(sums["top_5_hits"] / sums["labels"])
+    if "surprise" in sums:
+        found["perplexity"] = float((sums["surprise"] / sums["labels"]).exp())
     if "support" in sums:
         support, predicted, hits = (sums[key].double() for key in ("support", "predicted", "hits"))
-        return {
+        return found | {
             "accuracy": float(hits.sum() / support.sum()),
             "balanced_accuracy": float((hits / support).nanmean()),
             "macro_f1": float((2 * hits / (support + predicted)).nanmean()),
@@ -95,4 +127,4 @@ def from_sums(sums: Mapping[str, Tensor]) -> dict[str, float]:
             "rmse": math.sqrt(sums["squared"].mean() / count),
             "r2": float((1 - sums["squared"] / variation).mean()) if varies else math.nan,
         }
-    return {}
+    return found

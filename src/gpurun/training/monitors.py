@@ -6,10 +6,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gpurun.contract.callback import Callback, Run
 from gpurun.contract.errors import InputError, suggest
+from gpurun.experiment.settings import Train
 from gpurun.store.records import Metrics
 from gpurun.training.metrics import Metric
 from gpurun.training.model_state import copy_of_weights
@@ -40,10 +42,10 @@ def selectable(
 
 
 class MetricMonitor:
-    """Follows one metric from epoch to epoch."""
+    """Follows one metric from scoring to scoring."""
 
     best: float
-    stale_epochs: int
+    stale_scorings: int
 
     def __init__(self, metric: str, direction: str, margin: float = 0.0) -> None:
         """`margin` is the share by which a value must beat the best."""
@@ -52,42 +54,48 @@ class MetricMonitor:
         self.restore(None)
 
     def restore(self, saved: Sequence[Any] | None) -> None:
-        self.best, self.stale_epochs = saved or (-self._sign * math.inf, 0)
+        self.best, self.stale_scorings = saved or (-self._sign * math.inf, 0)
 
-    def update(self, metrics: Mapping[str, float | None]) -> None:
+    def is_beaten_by(self, metrics: Mapping[str, float | None]) -> bool:
         value = metrics.get(self._metric)
         margin = self._margin * abs(self.best) if math.isfinite(self.best) else 0
-        if value is not None and self._sign * value > self._sign * self.best + margin:
-            self.best, self.stale_epochs = value, 0
+        return value is not None and self._sign * value > self._sign * self.best + margin
+
+    def update(self, metrics: Mapping[str, float | None]) -> None:
+        if self.is_beaten_by(metrics):
+            self.best, self.stale_scorings = metrics[self._metric] or 0.0, 0
         else:
-            self.stale_epochs += 1
+            self.stale_scorings += 1
 
 
 @dataclass
 class EarlyStop(Callback):
-    """Keeps the best epoch's weights, and stops the run when none better comes."""
+    """Keeps the best scoring's weights, and stops the run when none better comes."""
 
     monitor: MetricMonitor
     patience: int
     weights: dict[str, Tensor] = field(default_factory=dict)
     epoch: int = 0
+    step: int = 0
     metrics: Metrics = field(default_factory=dict)
 
     def on_evaluation(self, run: Run) -> None:
         self.monitor.update(run.metrics)
-        if self.monitor.stale_epochs == 0:
+        if self.monitor.stale_scorings == 0:
             self.weights = copy_of_weights(run.model)
-            self.epoch, self.metrics = run.epoch, dict(run.metrics)
-        elif self.monitor.stale_epochs >= self.patience:
+            self.epoch, self.step, self.metrics = run.epoch, run.step, dict(run.metrics)
+        elif self.monitor.stale_scorings >= self.patience:
             run.stop("early_stop")
 
     def state_dict(self) -> dict[str, Any]:
-        best = [self.monitor.best, self.monitor.stale_epochs]
-        return {"best": best, "weights": self.weights, "epoch": self.epoch, "metrics": self.metrics}
+        best = [self.monitor.best, self.monitor.stale_scorings]
+        when = {"epoch": self.epoch, "step": self.step}
+        return {"best": best, "weights": self.weights, "metrics": self.metrics, **when}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.monitor.restore(state["best"])
         self.weights, self.epoch, self.metrics = state["weights"], state["epoch"], state["metrics"]
+        self.step = state.get("step", 0)
 
 
 @dataclass
@@ -102,12 +110,12 @@ class ReduceOnPlateau(Callback):
 
     def on_evaluation(self, run: Run) -> None:
         self.monitor.update(run.metrics)
-        if self.monitor.stale_epochs > self.rate.options.patience_epochs:
+        if self.monitor.stale_scorings > self.rate.options.patience_epochs:
             self.rate.reductions += 1
-            self.monitor.stale_epochs = 0
+            self.monitor.stale_scorings = 0
 
     def state_dict(self) -> dict[str, Any]:
-        best = [self.monitor.best, self.monitor.stale_epochs]
+        best = [self.monitor.best, self.monitor.stale_scorings]
         return {"best": best, "reductions": self.rate.reductions}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -116,12 +124,33 @@ class ReduceOnPlateau(Callback):
 
 
 @dataclass
+class PlateauHistory(Callback):
+    """Keeps a metric's values for a scheduler that is stepped with them."""
+
+    metric: str
+    values: list[float]
+
+    def on_evaluation(self, run: Run) -> None:
+        value = run.metrics.get(self.metric)
+        self.values.append(math.nan if value is None else value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"values": torch.tensor(self.values, dtype=torch.float64)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.values[:] = state["values"].tolist()
+
+
+@dataclass
 class Pruning(Callback):
     """Stops a trial that a search has no hope for."""
 
     is_hopeless: Callable[[int, Mapping[str, Any]], bool]
-    epochs: int
+    train: Train
 
     def on_evaluation(self, run: Run) -> None:
-        if run.epoch < self.epochs and self.is_hopeless(run.epoch, run.metrics):
+        train = self.train
+        goes_on = run.step < train.steps if train.steps else run.finished_epochs < train.epochs
+        point = run.step if train.evaluate_every_steps else run.epoch
+        if goes_on and self.is_hopeless(point, run.metrics):
             run.stop("pruning")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gpurun.contract.data import Task
 from gpurun.contract.errors import InputError
 from gpurun.training.batches import Batch, forward, split_batch
+from gpurun.training.carried import detach_all
 from gpurun.training.decoding import align, classes_second, logits_of
 from gpurun.training.losses import Loss
 from gpurun.training.precision import Autocast, around_a_loss, can_widen, widened
@@ -31,8 +32,9 @@ class Scored(NamedTuple):
 class Objective:
     task: Task
     loss: Callable[[Any, Any], Any] | None = None
-    function: Callable[[nn.Module, Any], Any] | None = None
+    function: Callable[..., Any] | None = None
     """The user's or the model's own `objective(model, batch)`, in place of a loss."""
+    takes_state: bool = False
     ignored: int | None = None
     """The label that the loss skips, and so the metrics too."""
     class_axis: int | None = None
@@ -48,8 +50,19 @@ class Objective:
         own = self.function or self.loss
         return own if isinstance(own, nn.Module) else None
 
-    def __call__(self, model: nn.Module, data: Any, mixed: Autocast | None = None) -> Scored:
-        scored = self._score(model, data, mixed)
+    @property
+    def can_score(self) -> bool:
+        """False beside a step function, where the file names neither a loss nor an objective."""
+        return self.loss is not None or self.function is not None
+
+    def __call__(
+        self,
+        model: nn.Module,
+        data: Any,
+        mixed: Autocast | None = None,
+        state: dict[str, Any] | None = None,
+    ) -> Scored:
+        scored = self._score(model, data, mixed, {} if state is None else state)
         if self.task != "classification" or self.ignored is None:
             return scored
         labels = split_batch(data)[1] if scored.target is None else scored.target
@@ -63,10 +76,16 @@ class Objective:
         scalars = {name: torch.where(is_empty, 0, v) for name, v in scored.scalars.items()}
         return scored._replace(scalars=scalars | {COUNTED: (~is_empty).to(loss.dtype)})
 
-    def _score(self, model: nn.Module, data: Any, mixed: Autocast | None) -> Scored:
+    def _score(
+        self, model: nn.Module, data: Any, mixed: Autocast | None, state: dict[str, Any]
+    ) -> Scored:
         if self.function:
             with around_a_loss(mixed) if mixed else nullcontext():
-                return _unpack(self.function(model, data))
+                returned = self.function(
+                    model, data, **{"state": state} if self.takes_state else {}
+                )
+                detach_all(state)
+                return _unpack(returned)
         inputs, target = split_batch(data)
         with mixed() if mixed else nullcontext():
             output = forward(model, inputs)
@@ -94,7 +113,7 @@ class Objective:
                 "tensor, or something with `logits`. Name a train.objective that turns it into a "
                 "loss."
             )
-        loss = _scalar("the loss", self.loss(given, target))
+        loss = one_number("the loss", self.loss(given, target))
         return Scored({"loss": loss}, logits_of(output), target)
 
     def count(self, batch: Batch) -> Tensor | int:
@@ -118,9 +137,9 @@ def _unpack(returned: Any) -> Scored:
     output, target = named.pop("output", None), named.pop("target", None)
     if "loss" not in named:
         raise InputError("train.objective must return the loss, or a dict with the key 'loss'")
-    loss = _scalar("train.objective's loss", named.pop("loss"))
+    loss = one_number("train.objective's loss", named.pop("loss"))
     others = {
-        name: _scalar(f"train.objective's {name!r}", _tensor(value, loss))
+        name: one_number(f"train.objective's {name!r}", _tensor(value, loss))
         for name, value in named.items()
     }
     return Scored({"loss": loss, **others}, logits_of(output), target)
@@ -130,7 +149,7 @@ def _tensor(value: Any, like: Tensor) -> Any:
     return like.new_full((), value) if isinstance(value, int | float) else value
 
 
-def _scalar(what: str, value: Any) -> Tensor:
+def one_number(what: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor) or value.numel() != 1:
         got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
         raise InputError(f"{what} must be a tensor with one number, such as a mean, not {got}")

@@ -29,10 +29,14 @@ def build(name: str, options: core_parts.Optimizer, parameters: list[Tensor]) ->
 
 
 class Optimizer(ABC):
+    needs_closure = False
+    """It computes the loss itself, several times a step, as LBFGS does."""
+
     def __init__(self, parameters: Named, public: Any) -> None:
         """`public` is what a callback sees: it has torch's `param_groups` and `state`."""
-        self.parameters, self.public = parameters, public
-        self._bases = [float(group.get("lr") or 0) for group in self.groups]
+        self.parameters, self.public = dict(parameters), public
+        self.schedule: Schedule | None = None
+        self.bases = [float(group.get("lr") or 0) for group in self.groups]
 
     @property
     def groups(self) -> Sequence[dict[str, Any]]:
@@ -53,14 +57,13 @@ class Optimizer(ABC):
         """Words for anything that a resume would lose."""
         return None
 
-    def follow(self, schedule: Schedule, step: int) -> None:
+    def set_schedule(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+
+    def follow(self, step: int) -> None:
         """Take on the rate and momentum of this step."""
-        for group, base in zip(self.groups, self._bases, strict=True):
-            group["lr"] = schedule.rate(step, base)
-            if schedule.momentum and "betas" in group:
-                group["betas"] = (schedule.momentum(step), *group["betas"][1:])
-            elif schedule.momentum and "momentum" in group:
-                group["momentum"] = schedule.momentum(step)
+        if self.schedule:
+            self.schedule.apply(self.groups, self.bases, step)
 
     @abstractmethod
     def step(self, gradients: Named, skip: Tensor | None = None) -> None:
@@ -80,18 +83,15 @@ class Optimizer(ABC):
 class BuiltInOptimizer:
     """The part of a torch.optim.Optimizer that callbacks get. What would be ignored is refused."""
 
-    def __init__(
-        self, parameters: Named, group: dict[str, Any], slots: Mapping[str, Named]
-    ) -> None:
-        self.param_groups = (group,)
-        self._parameters, self._slots = parameters, slots
+    def __init__(self, inner: "Functional") -> None:
+        self.param_groups, self._inner = (inner.group,), inner
 
     @property
     def state(self) -> Mapping[Tensor, Named]:
         def slots_of(name: str) -> Named:
-            return MappingProxyType({slot: each[name] for slot, each in self._slots.items()})
+            return MappingProxyType({slot: each[name] for slot, each in self._inner.slots.items()})
 
-        return MappingProxyType({p: slots_of(name) for name, p in self._parameters.items()})
+        return MappingProxyType({p: slots_of(name) for name, p in self._inner.parameters.items()})
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -105,7 +105,7 @@ class Functional(Optimizer):
         self.options = options
         self.group: dict[str, Any] = {"params": tuple(parameters.values()), **dict(options)}
         self.slots: dict[str, dict[str, Tensor]] = {}
-        super().__init__(parameters, BuiltInOptimizer(parameters, self.group, self.slots))
+        super().__init__(parameters, BuiltInOptimizer(self))
         self.fused = fused and all(p.is_floating_point() for p in parameters.values())
         self.lr_on_device: Tensor | None = None
         """Read in place of `lr` when set: a graph would freeze a float."""
@@ -162,14 +162,20 @@ class Functional(Optimizer):
 
 
 class Sgd(Functional):
-    def __init__(
-        self, parameters: Named, options: core_parts.Sgd, fused: bool, cycles_momentum: bool
-    ) -> None:
+    def __init__(self, parameters: Named, options: core_parts.Sgd, fused: bool) -> None:
         super().__init__(parameters, options, fused)
-        if options.momentum or cycles_momentum:
-            self._add_zeros("momentum_buffer")
-            if options.dampening:
-                self._add_zeros("begun", lambda parameter: torch.tensor(False))
+        if options.momentum:
+            self._add_momentum()
+
+    def set_schedule(self, schedule: Schedule) -> None:
+        super().set_schedule(schedule)
+        if schedule.cycles_momentum:
+            self._add_momentum()
+
+    def _add_momentum(self) -> None:
+        self._add_zeros("momentum_buffer")
+        if self.group["dampening"]:
+            self._add_zeros("begun", lambda parameter: torch.tensor(False))
 
     def _add_slots(self) -> None:
         if self.group["momentum"]:
@@ -255,9 +261,5 @@ class Adam(Functional):
         )
 
 
-def functional(
-    parameters: Named, options: Any, fused: bool, schedule: Schedule | None
-) -> Functional:
-    if isinstance(options, core_parts.Sgd):
-        return Sgd(parameters, options, fused, bool(schedule and schedule.momentum))
-    return Adam(parameters, options, fused)
+def functional(parameters: Named, options: Any, fused: bool) -> Functional:
+    return (Sgd if isinstance(options, core_parts.Sgd) else Adam)(parameters, options, fused)

@@ -1,7 +1,8 @@
 """A torch.optim.Optimizer of the user's or a plugin's, with all that a checkpoint needs of it."""
 
+import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
@@ -21,6 +22,8 @@ class Adapted(Optimizer):
         super().__init__(parameters, public)
         self._used_lr: float | None = None
         self._lost: str | None = None
+        closure = inspect.signature(public.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
         if (hooks := getattr(public, "_optimizer_step_post_hooks", None)) is not None:
             # First, since a later hook may step a scheduler of the user's.
             hooks.move_to_end(public.register_step_post_hook(self._note_rate).id, last=False)
@@ -45,6 +48,10 @@ class Adapted(Optimizer):
         self._used_lr = None
         if skip is None or not skip:
             self.public.step()
+
+    def step_with(self, closure: Callable[[], Tensor]) -> None:
+        self._used_lr = None
+        self.public.step(closure)
 
     def adopt(self, added: Named) -> None:
         held = {id(parameter) for group in self.groups for parameter in group["params"]}
@@ -89,7 +96,7 @@ class Adapted(Optimizer):
         return own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        device, public = next(iter(self.parameters.values())).device, self.public
+        device, public = self.groups[0]["params"][0].device, self.public
         found, packed = pack({key: value for key, value in state.items() if key != "on_cpu"})
         # Copies, since a step changes them in place and `state` may load again.
         for path, tensor in found.items():

@@ -41,10 +41,12 @@ class Profiler(Callback):
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """The eager engine enters this round each part of a step."""
-        began = self._runtime.device.clock()
+        began, counted = self._runtime.device.clock(), sum(self.seconds.values())
         with torch.profiler.record_function(name):
             yield
-        self.seconds[name] += self._runtime.device.clock() - began
+        # A step function's updates lie within its forward pass.
+        within = sum(self.seconds.values()) - counted
+        self.seconds[name] += self._runtime.device.clock() - began - within
 
     def write_trace(self, folder: Path) -> None:
         self._stop_tracing()

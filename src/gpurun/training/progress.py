@@ -24,7 +24,7 @@ class Progress:
     recent: dict[str, list[float]] = field(default_factory=dict)
     """[sum, rows] of each training scalar since the last log line."""
     epoch: dict[str, list[float]] = field(default_factory=dict)
-    """The same, over this epoch."""
+    """The same, over this epoch; under train.evaluate_every_steps, since the last scoring."""
     metrics: dict[str, float | None] = field(default_factory=dict)
     """At the latest evaluation."""
     stopped_by: str | None = None
@@ -53,28 +53,32 @@ class LossBuffer:
 
     def __init__(self, batch_source: BatchSource, progress: Progress) -> None:
         self._batch_source, self._progress = batch_source, progress
-        self._unread: list[Mapping[str, Tensor | float]] = []
+        self._unread: list[tuple[Mapping[str, Tensor | float], int, bool]] = []
+        self._latest: Mapping[str, Tensor | float] = {}
 
-    def add(self, scalars: Mapping[str, Tensor | float]) -> None:
-        self._unread.append(scalars)
+    def add(self, scalars: Mapping[str, Tensor | float], is_first: bool = False) -> None:
+        """With `is_first`, the sums for the train_ metrics begin again at this step."""
+        self._unread.append((scalars, self._batch_source.rows(self._progress.step), is_first))
+        self._latest = scalars
         self._progress.step += 1
         if len(self._unread) >= _MAX_UNREAD_STEPS:
             self.settle()
 
+    def latest(self) -> float | None:
+        """For the eye: it waits for the device, and among ranks it is this rank's."""
+        loss = self._latest.get("loss")
+        return None if loss is None else float(loss) * self._batch_source.ranks.size
+
     def settle(self) -> None:
         """Sums go step by step, so that when they are read never changes a bit."""
         unread, self._unread = self._unread, []
-        if not unread:
-            return
-        found: list[Any] = [value for scalars in unread for value in scalars.values()]
-        if isinstance(found[0], Tensor):
+        found: list[Any] = [value for scalars, _, _ in unread for value in scalars.values()]
+        if found and isinstance(found[0], Tensor):
             found = self._batch_source.ranks.sum(torch.stack(found)).tolist()
-        values, progress, source = iter(found), self._progress, self._batch_source
-        per_epoch, usual, last = source.steps_per_epoch, source.rows(0), source.rows(-1)
-        for step, scalars in enumerate(unread, progress.step - len(unread)):
-            if step % per_epoch == 0:
+        values, progress = iter(found), self._progress
+        for step, (scalars, rows, is_first) in enumerate(unread, progress.step - len(unread)):
+            if is_first:
                 progress.epoch = {}
-            rows = usual if (step + 1) % per_epoch else last
             read = {name: next(values) for name in scalars}
             counted = rows * read.pop(COUNTED, 1)
             for name, value in read.items():

@@ -53,15 +53,6 @@ class Generators:
         finally:
             self._set_raw_state(*saved)
 
-    @contextmanager
-    def rewound_on_error(self) -> Iterator[None]:
-        saved = self._raw_state()
-        try:
-            yield
-        except Exception:
-            self._set_raw_state(*saved)
-            raise
-
     def state(self) -> dict[str, Tensor]:
         host, device, (_, words, gauss), (_, keys, position, has_gauss, cached) = self._raw_state()
         # float64 holds 32-bit words exactly.
@@ -97,6 +88,40 @@ class Generators:
             self._backend.set_generator_state(self._device, device)
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+_HOST = Generators()
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For reading rows: what is drawn inside depends on the seed alone, and moves nothing."""
+    with _HOST.preserved():
+        _HOST.seed(seed)
+        yield
+
+
+class OwnDraws:
+    """Gives a stream the host's generators for itself, in a state that lasts from call to call."""
+
+    def __init__(self, seed: int) -> None:
+        with seeded(seed):
+            self._state = _HOST._raw_state()
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        with _HOST.preserved():
+            _HOST._set_raw_state(*self._state)
+            yield
+            self._state = _HOST._raw_state()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        with self.drawing():
+            return _HOST.state()
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        with self.drawing():
+            _HOST.restore(state)
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,11 @@ class RunView(Run):
         batch_source: BatchSource,
         splits: Mapping[str, Split],
         progress: Progress,
-        batch_size: int,
         metric_names: Collection[str],
     ) -> None:
         self.model, self.device = learner.model, learner.device
-        self.optimizers = {"default": learner.optimizer.public}
-        self._batch_source, self._batch_size = batch_source, batch_size
+        self.optimizers = {name: each.public for name, each in learner.optimizers.by_name.items()}
+        self._batch_source = batch_source
         self._splits = {"train": batch_source.split, **splits}
         self._progress, self._metric_names = progress, metric_names
         self.logged_scalars: Metrics = {}
@@ -42,7 +41,11 @@ class RunView(Run):
 
     @property
     def epoch(self) -> int:
-        return (self.step - 1) // self._batch_source.steps_per_epoch + 1
+        return self._batch_source.epochs_after(self.step - 1) + 1 if self.step else 0
+
+    @property
+    def finished_epochs(self) -> int:
+        return self._batch_source.epochs_after(self.step)
 
     @property
     def metrics(self) -> Metrics:
@@ -52,7 +55,8 @@ class RunView(Run):
     def batches(self, split: str) -> Iterator[Any]:
         if split not in self._splits:
             raise InputError(f"the data has no {split!r} rows. {suggest(split, self._splits)}")
-        every = self._batch_source.in_order(self._splits[split], self._batch_size, Ranks())
+        source = self._batch_source
+        every = source.in_order(self._splits[split], source.batching.size, Ranks())
         return (batch for _, batch in every)
 
     def log(self, /, **scalars: SupportsFloat) -> None:

@@ -29,6 +29,8 @@ class Runtime:
     generators: Generators
     notes: list[str]
     """Why other devices were passed over."""
+    cleanup: ExitStack
+    """Ends what a run has started, such as the workers that read its data."""
 
 
 @contextmanager
@@ -60,7 +62,7 @@ def open_runtime(
         stack.enter_context(ranks.joined(device.torch_device, candidate.backend.process_group))
         with explaining(InputError, experiment.label):
             _check_devices(ranks.gather((candidate.backend_name, candidate.device, notes)))
-        yield Runtime(context, device, ranks, generators, notes)
+        yield Runtime(context, device, ranks, generators, notes, stack.enter_context(ExitStack()))
 
 
 @contextmanager

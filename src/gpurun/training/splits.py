@@ -1,6 +1,6 @@
 """Rows by index: from tensors, a batch in one call; from a Dataset, row by row."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from gpurun.contract.data import Data
 from gpurun.devices.active import ActiveDevice
@@ -18,21 +18,76 @@ from gpurun.training.batches import join_batch, split_batch
 CPU = torch.device("cpu")
 
 
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class LoaderSettings:
+    """What the user's DataLoader has set for a split."""
+
+    batch_size: int | None = None
+    """None where its batches come whole."""
+    shuffle: bool = False
+    drop_last: bool = False
+    sampler: Iterable[Any] | None = None
+    """One that does more than shuffle. It yields rows' numbers, or lists of them."""
+    sampled: "DatasetSplit | None" = None
+    """The rows that those lists name."""
+    workers: int = 0
+    timeout: float = 0
+    init_worker: Callable[[int], None] | None = None
+    prefetch_factor: int | None = None
+    start_method: Any = None
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Stream:
+    """An IterableDataset. Its split's own rows are only its first, for the checks to look at."""
+
+    dataset: Any
+    length: int | None
+    """None if it was not seen to end."""
+    targets: Tensor | None
+    """Of all the rows that were looked at."""
+    surveyed: int
+    """How many those were."""
+    is_steady: bool
+    """Each pass gives the same rows, if the global generators start the same."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Split:
     rows: Tensor
     """Which of the source's rows, on the CPU. Holding rows out copies none."""
+    loader: LoaderSettings | None = None
+    has_whole_batches: bool = False
+    """Each of `rows` stands for a batch, and `take` gives the first that it is asked for."""
+    stream: Stream | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def length(self) -> int | None:
+        """None for a stream that may have no end."""
+        return self.stream.length if self.stream else len(self)
+
+    @property
+    def finds_rows(self) -> bool:
+        """Whether `take` finds a scored row again by its position."""
+        return not (self.stream or self.has_whole_batches)
 
     @property
     def device(self) -> torch.device:
         """Where `take` wants its index."""
         return CPU
 
+    def batch_size(self, usual: int) -> int:
+        """How many of `rows` are scored at once. A DataLoader's own size goes first."""
+        return 1 if self.has_whole_batches else (self.loader and self.loader.batch_size) or usual
+
     def subset(self, positions: Tensor) -> Self:
-        return replace(self, rows=self.rows[positions])
+        return replace(self, rows=self.rows[positions], stream=None)
 
     def take(self, index: Tensor) -> Any:
         """The batch of these entries of `rows`. It is a copy, which a model may write to."""
@@ -42,8 +97,12 @@ class Split:
         """With `labels[n]` for each label n."""
         raise NotImplementedError
 
+    def as_dataset(self) -> Any:
+        """For the user's Sampler."""
+        raise NotImplementedError
+
     def chunks(self, size: int) -> Iterator[Any]:
-        for index in self.rows.to(self.device).split(size):
+        for index in self.rows.to(self.device).split(1 if self.has_whole_batches else size):
             yield self.take(index)
 
     @cached_property
@@ -69,6 +128,9 @@ class TensorSplit(Split):
         tensors = (*self.tensors[:-1], _relabel(self.tensors[-1], labels))
         return replace(self, tensors=tensors, moved={})
 
+    def as_dataset(self) -> Any:
+        return TensorDataset(*(tensor.cpu() for tensor in self.tensors))
+
     def to(self, device: ActiveDevice) -> Self:
         if device.torch_device not in self.moved:
             self.moved[device.torch_device] = tuple(map(device.send, self.tensors))
@@ -84,7 +146,7 @@ class DatasetSplit(Split):
     """Never turned into tensors: that would freeze a Dataset's own random transforms."""
 
     dataset: Any
-    collate: Callable[[list[Any]], Any] | None = None
+    collate: Collate | None = None
     check: Callable[[Any], None] | None = None
     """Looks at each batch while it is still on the CPU."""
     labels: Tensor | None = None
@@ -92,11 +154,21 @@ class DatasetSplit(Split):
     def relabelled(self, labels: Tensor) -> Self:
         return replace(self, labels=labels)
 
+    def as_dataset(self) -> Any:
+        is_whole = torch.equal(self.rows, torch.arange(len(self.dataset)))
+        return self.dataset if is_whole else Subset(self.dataset, self.rows.tolist())
+
     def take(self, index: Tensor) -> Any:
-        indices = index.tolist()
-        many = getattr(self.dataset, "__getitems__", None)
+        return self.checked(self.read(index.tolist()))
+
+    def read(self, indices: list[int]) -> Any:
+        """The part of `take` that a worker can do."""
+        indices = indices[:1] if self.has_whole_batches else indices
+        many = not self.has_whole_batches and getattr(self.dataset, "__getitems__", None)
         rows = many(indices) if many else [self.dataset[i] for i in indices]
-        batch = (self.collate or default_collate)(rows)
+        return (self.collate or default_collate)(rows)
+
+    def checked(self, batch: Any) -> Any:
         if self.labels is not None:
             inputs, target = split_batch(batch)
             batch = join_batch(batch, inputs, _relabel(target, self.labels))
@@ -106,6 +178,8 @@ class DatasetSplit(Split):
 
     @cached_property
     def targets(self) -> Tensor:
+        if self.stream and (seen := self.stream.targets) is not None:
+            return seen if self.labels is None else _relabel(seen, self.labels)
         listed = getattr(self.dataset, "targets", None)
         if listed is not None and not self.collate and len(listed) == len(self.dataset):
             # __getitem__ may transform them, so they count only if a sample agrees.

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
@@ -15,12 +14,14 @@ from gpurun.training.callbacks import Callbacks
 from gpurun.training.decoding import Decoder
 from gpurun.training.evaluation import Evaluation, Evaluator
 from gpurun.training.learner import Learner, Stateful
-from gpurun.training.monitors import EarlyStop, ReduceOnPlateau
+from gpurun.training.monitors import EarlyStop, PlateauHistory, ReduceOnPlateau
 from gpurun.training.profiling import Profiler
 from gpurun.training.progress import LossBuffer, Progress, diverged
 from gpurun.training.randomness import RandomState
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import LoadedData, Split
+from gpurun.training.stream_batches import StreamBatches
+from gpurun.training.timetable import Timetable
 
 
 class Engine(Protocol):
@@ -50,6 +51,7 @@ class Training:
     info: DataInfo
     """As the model got it."""
     batch_source: BatchSource
+    timetable: Timetable
     splits: Mapping[str, Split]
     """The ones to score: validation and test, where the data has them."""
     learner: Learner
@@ -63,11 +65,13 @@ class Training:
     """By split."""
     callbacks: Callbacks
     early_stop: EarlyStop | None
-    plateau: ReduceOnPlateau | None
+    plateau: ReduceOnPlateau | PlateauHistory | None
     profiler: Profiler | None
     progress: Progress
     notes: list[str]
     warnings: list[str]
+    remarks: list[str]
+    """Notes that call for nothing, and so are recorded without being shown."""
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     evaluate_seconds: float = 0.0
 
@@ -77,21 +81,12 @@ class Training:
         self._restored: Mapping[str, Any] | None = None
 
     @property
-    def epochs(self) -> int:
-        return self.experiment.train.epochs if self.experiment.trains else 0
-
-    @property
-    def epochs_between_scores(self) -> int:
-        is_monitored = self.early_stop or self.plateau
-        return 1 if is_monitored else self.experiment.train.evaluate_every_epochs
-
-    @cached_property
     def total_steps(self) -> int:
-        return self.epochs * self.batch_source.steps_per_epoch
+        return self.timetable.total_steps
 
     @property
     def took_last_step(self) -> bool:
-        return self.progress.step >= self.total_steps or self.progress.stopped_by is not None
+        return self.timetable.is_over(self.progress.step) or self.progress.stopped_by is not None
 
     @property
     def is_done(self) -> bool:
@@ -100,7 +95,9 @@ class Training:
     @property
     def checkpointed(self) -> dict[str, Stateful]:
         """All that a resumed run needs. New state gets a name here, and nothing else."""
+        source = self.batch_source
         named = self.learner.checkpointed | {
+            "stream": source if isinstance(source, StreamBatches) else None,
             "progress": self.progress,
             "early_stop": self.early_stop,
             "plateau": self.plateau,

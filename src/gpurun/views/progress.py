@@ -3,12 +3,12 @@
 import sys
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from gpurun.process.context import Observer
-from gpurun.store.records import RunRecord, Trial
+from gpurun.store.records import RunRecord, Trial, is_by_steps
 from gpurun.views import text
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ class Terminal(Observer):
         self._bar: Progress | None = None
         self._first_step = self._total_steps = self._total_epochs = 0
         self._began = self._redraw_at = 0.0
+        self._is_by_steps = False
 
     def _say(self, line: str) -> None:
         # A closed pipe or terminal must not cost the run.
@@ -39,14 +40,23 @@ class Terminal(Observer):
     def warn(self, message: str) -> None:
         self._say(text.wrapped(f"Warning: {message}", "  "))
 
-    def started(self, record: RunRecord, total_steps: int, total_epochs: int) -> None:
+    def started(
+        self,
+        record: RunRecord,
+        total_steps: int,
+        total_epochs: int,
+        loss: Callable[[], float | None],
+    ) -> None:
+        self._loss, self._is_by_steps = loss, is_by_steps(record.experiment)
         self._first_step, self._total_steps = record.steps, total_steps
         self._total_epochs, self._began = total_epochs, time.perf_counter()
         device = record.device
         rows = ", ".join(f"{count:,} {name}" for name, count in record.data.rows.items())
         resumed = f", from step {record.steps:,}" if record.steps else ""
         self.note(f"{record.id} on {device.id} ({device.name}){resumed}")
-        self.note(f"{record.parameters:,} parameters; rows: {rows}; engine: {record.engine}")
+        self.note(
+            f"{record.parameters:,} parameters; rows: {rows or 'a stream'}; engine: {record.engine}"
+        )
         if total_steps and not self._quiet and sys.stderr.isatty():
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TaskProgressColumn
@@ -69,25 +79,31 @@ class Terminal(Observer):
             self._show(step, epoch, metrics)
         if self._bar and time.perf_counter() >= self._redraw_at:
             self._redraw_at = time.perf_counter() + _REDRAW_SECONDS
-            title, pace = f"epoch {epoch}/{self._total_epochs}", self._pace(step)
+            title, pace = self._title(step, epoch), self._pace(step)
+            if (loss := self._loss()) is not None:
+                pace = f"loss {text.number(loss)}, {pace}"
             with suppress(OSError):
                 self._bar.update(
                     self._task, completed=step, description=title, pace=pace, refresh=True
                 )
 
+    def _title(self, step: int, epoch: int) -> str:
+        if self._total_epochs and not self._is_by_steps:
+            return f"epoch {epoch}/{self._total_epochs}"
+        return f"step {step}/{self._total_steps}" if self._total_steps else "scored"
+
     def _show(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
         recent = {k[7:]: v for k, v in metrics.items() if k.startswith("recent_")}
-        rest = {k: v for k, v in metrics.items() if k != "lr" and not k.startswith("recent_")}
-        if "train_loss" in rest or not recent:
-            title = f"epoch {epoch}/{self._total_epochs}" if self._total_epochs else "scored"
-            self._say(text.metrics(title, rest))
-        else:
+        rest = {k: v for k, v in metrics.items() if k.partition("_")[0] not in ("lr", "recent")}
+        if any(name.startswith("train_") for name in rest) or (rest and not recent):
+            self._say(text.metrics(self._title(step, epoch), rest))
+        elif recent:
             pace = "" if self._bar else f"  {self._pace(step)}"
             self._say(text.metrics(f"  step {step}/{self._total_steps}", recent | rest) + pace)
 
     def _pace(self, step: int) -> str:
         rate = (step - self._first_step) / max(1e-9, time.perf_counter() - self._began)
-        left = text.duration(round((self._total_steps - step) / rate))
+        left = text.duration(round(max(0, self._total_steps - step) / rate))
         return (
             f"{rate:,.0f} steps/s, {left} left"
             if rate >= 10

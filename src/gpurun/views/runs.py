@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from gpurun.experiment.source import flatten
-from gpurun.store.records import Json, Prediction, RunRecord, SweepRecord
+from gpurun.store.records import Json, Prediction, RunRecord, SweepRecord, is_by_steps
 from gpurun.views import text, vectors
 
 PHASES = ("setup", "train", "evaluate")
@@ -19,6 +19,12 @@ def why_stopped(reason: str) -> str:
     return _STOPS.get(reason, f"stopped by a callback: {reason}")
 
 
+def what_was_kept(record: RunRecord) -> str:
+    return (
+        f"kept step {record.best_step:,}" if record.best_step else f"kept epoch {record.best_epoch}"
+    )
+
+
 def summary(record: RunRecord) -> str:
     seconds, memory, device = record.seconds, record.memory, record.device
     phases = ", ".join(f"{k} {text.duration(s)}" for k, s in seconds if k in PHASES)
@@ -26,12 +32,13 @@ def summary(record: RunRecord) -> str:
     counts = ", ".join(
         f"{count:,} {unit}{'' if count == 1 else 's'}"
         for count, unit in ((record.epochs, "epoch"), (record.steps, "step"))
+        if count or not is_by_steps(record.experiment)
     )
     status = f"{record.status}: {counts}" if record.steps else record.status
     if record.stopped_by:
         status += f", {why_stopped(record.stopped_by)}"
     if record.best_epoch is not None:
-        status += f"; kept epoch {record.best_epoch}"
+        status += f"; {what_was_kept(record)}"
     rows = [
         ("run", record.id),
         ("status", status),

@@ -66,7 +66,7 @@ class Contender:
     def _infer(self) -> Iterator[object]:
         training = self._training
         training.learner.model.eval()
-        size, ranks = training.experiment.train.batch_size, training.runtime.ranks
+        size, ranks = training.batch_source.batching.size, training.runtime.ranks
         for _, data in training.batch_source.in_order(self._rows, size, ranks):
             with torch.no_grad():
                 output = forward(training.learner.model, split_batch(data)[0])
@@ -75,8 +75,13 @@ class Contender:
     def _loss(self) -> float | None:
         """On the first rows, in full precision and without dropout: it shows only the weights."""
         learner = replace(self._training.learner, precision="fp32")
-        evaluator = replace(self._training.evaluator, learner=learner)
-        first_rows = self._rows.subset(torch.arange(min(len(self._rows), 256)))
+        if not learner.objective.can_score:
+            return None
+        evaluator = replace(self._training.evaluator, learner=learner, by_workers=False)
+        size = self._rows.batch_size(self._training.batch_source.batching.size)
+        # Whole batches, on which a state or a model may count.
+        count = 1 if self._rows.has_whole_batches else min(len(self._rows), 256)
+        first_rows = self._rows.subset(torch.arange(count - count % size or count))
         return evaluator(first_rows).metrics.get("loss")
 
     def warm_up(self) -> dict[str, Any]:
@@ -84,7 +89,9 @@ class Contender:
         training = self._training
         first_loss = self._loss()
         self._restart()
-        warming = self.time_steps(WARM_UP_STEPS)
+        warming = self.time_steps(1)
+        step_rows = training.batch_source.rows(0)
+        warming += self.time_steps(WARM_UP_STEPS - 1)
         loss = self._loss() if self._trains else first_loss
         steps = 2
         while (seconds := self.time_steps(steps)) < 0.05:
@@ -92,14 +99,20 @@ class Contender:
         self._startup["warm_up"] = max(0.0, warming - WARM_UP_STEPS * seconds / steps)
         evaluating = self._time_evaluations() if self._trains else 0.0
         self._restart()
-        batches = math.ceil(len(self._rows) / training.experiment.train.batch_size)
+        source, rows = training.batch_source, self._rows.length or len(self._rows)
+        batches = math.ceil(rows / self._rows.batch_size(source.batching.size))
+        if self._trains and source.is_regular:
+            rows = sum(map(source.rows, range(source.steps_per_epoch or 0)))
+            rows = rows * training.total_steps // (source.steps_per_epoch or 1)
+        elif self._trains:
+            rows = step_rows * training.total_steps
         return {
             "device": training.runtime.device.describe().as_json(),
             "engine": training.engine.name if self._trains else "inference",
             "threads": torch.get_num_threads(),
             "data_fingerprint": training.loaded.fingerprint,
             "steps": training.total_steps or batches,
-            "rows": len(self._rows) * max(1, training.epochs),
+            "rows": rows,
             "startup_seconds": self._startup,
             "evaluate_seconds": evaluating,
             "step_seconds": seconds / steps,
@@ -115,7 +128,7 @@ class Contender:
             began = self._clock()
             evaluate(training)
             times.append(self._clock() - began)
-        return min(times) * math.ceil(training.epochs / training.epochs_between_scores)
+        return min(times) * training.timetable.scorings
 
     def time_steps(self, count: int) -> float:
         """A run that is shorter than `count` starts again, off the clock."""

@@ -1,9 +1,11 @@
 """Inside a worker: checks a setting before any trial starts."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from gpurun.assembly import loading
 from gpurun.assembly.build import build
+from gpurun.assembly.conflicts import NoHoldOut
 from gpurun.assembly.start_from import EarlierRun, source_digest
 from gpurun.contract.errors import InputError
 from gpurun.process.context import RunContext
@@ -32,15 +34,17 @@ def check(job: Job, context: RunContext) -> Checked:
             and len(splits["train"]) >= _FEWEST_ROWS_TO_SPARE
             and plan.metric != "train_loss"
         )
-        if holds_out:
-            train = experiment.train.model_copy(update={"validation": HELD_OUT})
-            experiment = replace(experiment, train=train)
         earlier = EarlierRun.find(experiment, context.runs_dir)
         if earlier and earlier.record.experiment["seed"] == experiment.seed:
             # Another seed, to see whether the earlier run has trained on rows that it holds out.
             experiment = replace(experiment, seed=experiment.seed + plan.seeds - 1)
         may_stack = plan.seeds >= _FEWEST_STACKED_SEEDS and plan.budget is None
-        training = build(experiment, runtime, seeds=plan.seeds if may_stack else 1)
+        seeds, training = plan.seeds if may_stack else 1, None
+        if holds_out:
+            train = experiment.train.model_copy(update={"validation": HELD_OUT})
+            with suppress(NoHoldOut):
+                training = build(replace(experiment, train=train), runtime, seeds=seeds)
+        holds_out, training = bool(training), training or build(experiment, runtime, seeds=seeds)
         metrics = training.evaluator.metrics
         usual = next((m.name for m in metrics if m.name in ("accuracy", "rmse")), "loss")
         wanted = plan.metric or (usual if "validation" in training.splits else "train_loss")

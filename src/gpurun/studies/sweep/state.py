@@ -100,10 +100,15 @@ class SweepState:
         self.witnesses.learn(trial)
 
     def curve(self, index: int) -> dict[int, float]:
-        """The ranking metric by epoch, for the setting's first seed."""
-        history = RunFolder(self.folder / self.trials_of(index)[0].id).history()
-        points = ((line.epoch, line.metrics.get(self.record.metric)) for line in history)
-        return {epoch: value for epoch, value in points if value is not None}
+        """The ranking metric by epoch or by step, for the setting's first seed."""
+        folder = RunFolder(self.folder / self.trials_of(index)[0].id)
+        if not (history := folder.history()):
+            return {}
+        by_step = "evaluate_every_steps" in folder.record().experiment["train"]
+        points = (
+            (h.step if by_step else h.epoch, h.metrics.get(self.record.metric)) for h in history
+        )
+        return {point: value for point, value in points if value is not None}
 
     def save(self, status: str = "running", now: bool = True) -> None:
         if not now and time.perf_counter() - self._saved_at < _SAVE_EVERY_SECONDS:

@@ -132,7 +132,7 @@ class _Group:
         # The plan's count, not this job's, so that a resumed trial gets the same threads.
         seeds, callbacks = job.plan.seeds if job.stacks else 1, []
         if job.is_hopeless and trial.seed == job.plan.first_seed:
-            callbacks.append(Pruning(job.is_hopeless, experiment.train.epochs))
+            callbacks.append(Pruning(job.is_hopeless, experiment.train))
         own = surroundings.seen(job, trial.seed, None)
         if folder.exists():
             try:

@@ -1,4 +1,4 @@
-"""Loss and accuracy over the course of training, overlaid across runs."""
+"""Loss, accuracy and the learning rate over the course of training, overlaid across runs."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 from gpurun.views.report import drawing
 from gpurun.views.report.series import Points, Series
 
-_METRICS = {"loss": "loss", "accuracy": "accuracy", "r2": "R²"}
+_TITLES = {"r2": "R²"}
 _DASHES = {"train": ":", "validation": "--", "test": "-"}
 _MAX_LINES_TOGETHER = 6
 _MAX_MARKED_POINTS = 20
@@ -36,27 +36,43 @@ def panels(runs: Sequence[Series | None]) -> list[Panel]:
     # Epochs compare fairly across batch sizes, but only a run that ended one knows their length.
     in_epochs = all(series.epoch_length for series in drawn.values())
     units = {run: series.epoch_length if in_epochs else 1 for run, series in drawn.items()}
+    unit = "epoch" if in_epochs else "step"
+
+    def line(run: int, split: str, points: Points) -> _Line:
+        return _Line(run, split, [(step / units[run], value) for step, value in points])
+
     found = {
         metric: [
-            _Line(run, split, [(step / units[run], value) for step, value in points])
+            line(run, split, points)
             for run, series in drawn.items()
             for split in _DASHES
-            if (points := series.points[split, metric])
+            if (points := series.points.get((split, metric)))
         ]
-        for metric in _METRICS
+        for metric in dict.fromkeys(m for series in drawn.values() for _, m in series.points)
     }
-    together = max(map(len, found.values())) <= _MAX_LINES_TOGETHER
+    together = max(map(len, found.values()), default=0) <= _MAX_LINES_TOGETHER
     made = []
     for metric, lines in found.items():
-        apart = [[line for line in lines if line.split == split] for split in _DASHES]
+        apart = [[each for each in lines if each.split == split] for split in _DASHES]
         for shown in filter(None, [lines] if together else apart):
-            splits = [split for split in _DASHES if any(line.split == split for line in shown)]
+            splits = [split for split in _DASHES if any(each.split == split for each in shown)]
             dashed = len(splits) > 1
-            title = _METRICS[metric] if dashed else f"{splits[0]} {_METRICS[metric]}"
-            log = metric == "loss" and _spans_decades(shown)
-            draw = partial(_draw, shown, metric, "epoch" if in_epochs else "step", dashed, log)
+            name = _TITLES.get(metric, metric.replace("_", " "))
+            title = name if dashed else f"{splits[0]} {name}"
+            log = metric in ("loss", "perplexity") and _spans_decades(shown)
+            draw = partial(_draw, shown, metric, unit, dashed, log)
             title += ", log scale" if log else ""
             made.append(Panel(title, splits if dashed else [], drawing.svg(draw)))
+    for owner in dict.fromkeys(owner for series in drawn.values() for owner in series.rates):
+        rates = [
+            line(run, "train", s.rates[owner]) for run, s in drawn.items() if s.rates.get(owner)
+        ]
+        # One rate throughout is among the settings already.
+        if len({rate for each in rates for _, rate in each.points}) > 1:
+            title = f"learning rate of {owner}" if owner else "learning rate"
+            made.append(
+                Panel(title, [], drawing.svg(partial(_draw, rates, "lr", unit, False, False)))
+            )
     return made
 
 
@@ -87,6 +103,9 @@ def _draw(lines: list[_Line], metric: str, unit: str, dashed: bool, log: bool, a
             axes.set_ylim(top=min(high, 1 + (1 - low) / 30))
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(lambda y, _: f"{100 * y:g}%")
+    elif metric == "lr":
+        axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_formatter("{x:g}")
     axes.set_xlim(left=0)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter("{x:,.12g}")

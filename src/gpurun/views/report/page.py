@@ -12,7 +12,7 @@ from markupsafe import Markup
 from gpurun.contract.errors import InputError
 from gpurun.store import catalog, history
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import Json
+from gpurun.store.records import Json, is_by_steps
 from gpurun.views import runs, text, vectors
 from gpurun.views.report import classifier, curves, drawing, logged, ranking, series
 
@@ -67,7 +67,9 @@ def _run(folder: RunFolder, warnings: list[str]) -> dict[str, Any]:
     run: dict[str, Any] = {"record": record, "phases": phases}
     run |= {"history": None, "confusion": None, "mistakes": [], "logged": []}
     with optional("the curves"):
-        run["history"] = series.read(history.lines(folder.history_file))
+        run["history"] = series.read(
+            history.lines(folder.history_file), is_by_steps(record.experiment), record.metrics
+        )
         if record.steps and record.status == "finished" and not run["history"]:
             raise InputError(f"{folder.history_file} is missing or damaged")
     with optional("the logged texts and pictures"):
@@ -105,7 +107,7 @@ def _notes(shown: list[Json]) -> dict[str, list[Json]]:
         if record.stopped_by:
             said.append(f"{runs.why_stopped(record.stopped_by)}.")
         if record.best_epoch is not None:
-            said.append(f"kept epoch {record.best_epoch}.")
+            said.append(f"{runs.what_was_kept(record)}.")
         for note in dict.fromkeys(said):
             notes.setdefault(note, []).append(run)
     return notes

@@ -1,0 +1,99 @@
+"""Turns what a data set gives into Splits, and checks that it is what the contract says."""
+
+import json
+from collections.abc import Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from gpurun.assembly.data_loaders import Given, take_over
+from gpurun.assembly.surveying import Needs, survey
+from gpurun.contract.data import Data
+from gpurun.contract.errors import InputError
+from gpurun.training.splits import DatasetSplit, Split, TensorSplit
+
+
+def as_data(built: Any) -> Data:
+    if isinstance(built, Data):
+        return built
+    splits, count = {"train": built}, len(built) if isinstance(built, tuple | list) else 0
+    if count == 2 and not _is_array(built[0]):
+        splits = dict(zip(("train", "test"), built, strict=True))
+    elif count == 3 and all(isinstance(each, Dataset | DataLoader) for each in built):
+        splits = dict(zip(("train", "validation", "test"), built, strict=True))
+    train = splits["train"].dataset if isinstance(splits["train"], DataLoader) else splits["train"]
+    return Data(**splits, classes=getattr(train, "classes", None))
+
+
+def given_splits(data: Data) -> dict[str, Given]:
+    every = {"train": data.train, "validation": data.validation, "test": data.test}
+    return {
+        name: take_over(rows, data.collate, trains=name == "train")
+        if isinstance(rows, DataLoader)
+        else Given(rows, data.collate)
+        for name, rows in every.items()
+        if rows is not None
+    }
+
+
+def checked_splits(data: Data, needs: Needs | None = None) -> dict[str, Split]:
+    splits = {
+        name: _split(name, each, needs or Needs()) for name, each in given_splits(data).items()
+    }
+    if not len(splits["train"]):
+        raise InputError("dataset: it has no training rows")
+    try:
+        json.dumps([dict(data.state), dict(data.extra)], allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"dataset: `state` and `extra` must be JSON values: {error}") from error
+    return {name: split for name, split in splits.items() if len(split)}
+
+
+def _is_array(value: object) -> bool:
+    return hasattr(value, "__array__")
+
+
+def _split(name: str, given: Given, needs: Needs) -> Split:
+    source, loader = given.dataset, given.loader
+    if isinstance(source, IterableDataset):
+        return survey(name, given, needs)
+    if type(source) is TensorDataset and not given.collate:
+        source = source.tensors
+    elif loader:
+        source = None
+    if (
+        isinstance(source, tuple | list)
+        and source
+        and all(map(_is_array, source))
+        and not given.collate
+    ):
+        tensors = tuple(_tensor(array) for array in source)
+        counts = [len(tensor) if tensor.ndim else 0 for tensor in tensors]
+        if len(set(counts)) > 1:
+            raise InputError(f"dataset: the {name} inputs and targets differ in rows: {counts}")
+        if given.rows is not None and not torch.equal(given.rows, torch.arange(counts[0])):
+            tensors = tuple(tensor[given.rows] for tensor in tensors)
+        return TensorSplit(
+            rows=torch.arange(len(tensors[0]) if counts[0] else 0), tensors=tensors, loader=loader
+        )
+    source = given.dataset
+    by_index = isinstance(source, Sized) and hasattr(source, "__getitem__")
+    if not by_index or (isinstance(source, str | dict) and not loader):
+        raise InputError(
+            f"dataset: the {name} split is a {type(source).__name__}. Give an (inputs, targets) "
+            "pair of tensors, a Dataset with __len__ and __getitem__, an IterableDataset or a "
+            "DataLoader."
+        )
+    return DatasetSplit(
+        rows=torch.arange(len(source)) if given.rows is None else given.rows,
+        dataset=source,
+        collate=given.collate,
+        loader=loader,
+        has_whole_batches=given.has_whole_batches,
+    )
+
+
+def _tensor(array: Any) -> Tensor:
+    return (array if isinstance(array, Tensor) else torch.tensor(array.__array__())).detach().cpu()

@@ -1,0 +1,207 @@
+"""Processes that read rows ahead, through torch's DataLoader, and never outlive the run."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from gpurun.contract.errors import RunError
+from gpurun.process.explain import explain
+from gpurun.process.signals import STOPPING
+from gpurun.process.workers import describe_death
+from gpurun.training import randomness
+from gpurun.training.splits import DatasetSplit, LoaderSettings
+
+USUAL_TIMEOUT_SECONDS = 120
+_POLL_SECONDS = 0.5
+
+
+class Request(NamedTuple):
+    seed: int
+    indices: list[int]
+
+
+def fulfil(split: DatasetSplit, request: Request) -> Any:
+    """The same batch in any process."""
+    with randomness.seeded(request.seed):
+        return split.read(request.indices)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """Explained in the worker, which alone has the user's frames."""
+
+    message: str
+
+
+class _Rows(Dataset[Any]):
+    def __init__(self, split: DatasetSplit, prepare: Callable[[], None]) -> None:
+        # The training process checks the batches, with a function that may not pickle.
+        self._split, self._prepare = replace(split, check=None, loader=None), prepare
+        self._is_prepared = False
+
+    def __getitem__(self, request: Request) -> Any:
+        try:
+            if not self._is_prepared:
+                self._is_prepared = True
+                self._prepare()
+            return fulfil(self._split, request)
+        except (Exception, SystemExit) as error:
+            return _Failure(str(explain(error)))
+
+
+class _Pass(IterableDataset[Any]):
+    def __init__(self, read: Callable[[], Iterable[Any]], prepare: Callable[[], None]) -> None:
+        self._read, self._prepare = read, prepare
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            self._prepare()
+            yield from self._read()
+        except (Exception, SystemExit) as error:
+            yield _Failure(str(explain(error)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workers:
+    count: int
+    timeout_seconds: float
+    pins: bool
+    settings: LoaderSettings
+
+    def fulfil(self, split: DatasetSplit, requests: Iterable[Request]) -> Iterator[Any]:
+        """The batches in the requests' order. Closing this ends the processes."""
+        prepare = partial(_prepare, split.dataset, self.settings.init_worker)
+        return self._read(_Rows(split, prepare), 0, requests)
+
+    def iterate(self, dataset: Any, read: Callable[[], Iterable[Any]], seed: int) -> Iterator[Any]:
+        """What `read` yields in each worker, from one after the other."""
+        return self._read(_Pass(read, partial(_prepare, dataset, self.settings.init_worker)), seed)
+
+    def _read(self, dataset: Any, seed: int, requests: Any = None) -> Iterator[Any]:
+        # Forking spares each worker the import of torch, and the pickling of the user's classes.
+        usual = "fork" if sys.platform == "linux" else "spawn"
+        method = self.settings.start_method or multiprocessing.get_context(usual)
+        forks = method.get_start_method() == "fork"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create|.*use of fork")
+            reading: Any = iter(
+                DataLoader(
+                    dataset,
+                    batch_size=None,
+                    sampler=requests,
+                    collate_fn=_as_it_is,
+                    num_workers=self.count,
+                    prefetch_factor=self.settings.prefetch_factor,
+                    pin_memory=self.pins,
+                    timeout=_POLL_SECONDS,
+                    worker_init_fn=partial(_set_up, _open_files() if forks else []),
+                    multiprocessing_context=method,
+                    generator=torch.Generator().manual_seed(seed),
+                )
+            )
+        try:
+            # torch would raise from a signal handler when one dies, in the middle of any step.
+            torch._C._remove_worker_pids(id(reading))
+            reading._worker_pids_set = False
+            while (found := self._next(reading)) is not None:
+                yield found[0]
+        finally:
+            _end(reading)
+
+    def _next(self, reading: Any) -> tuple[Any] | None:
+        deadline = time.monotonic() + self.timeout_seconds
+        while True:
+            try:
+                found = next(reading)
+            except StopIteration:
+                return None
+            except Exception as error:
+                if status := next((w.exitcode for w in reading._workers if w.exitcode), 0):
+                    cause = describe_death(status)
+                    raise type(cause)(f"a data worker has died: {cause}. {_WAY_OUT}") from None
+                if not str(error).startswith("DataLoader timed out"):
+                    raise
+                if time.monotonic() < deadline:
+                    continue
+                raise RunError(
+                    f"a data worker has sent no batch for {self.timeout_seconds:g} s. If reading "
+                    f"is that slow, raise train.worker_timeout_seconds. {_WAY_OUT}"
+                ) from None
+            if isinstance(found, _Failure):
+                raise RunError(f"in a data worker: {found.message}")
+            return (found,)
+
+
+_WAY_OUT = "train.workers = 0 reads in the training process, where the cause may show."
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+def _end(reading: Any) -> None:
+    """torch alone would wait 5 s for each worker that is busy or hangs."""
+    if pinning := getattr(reading, "_pin_memory_thread", None):
+        # Before the workers go, from whose memory it may be copying.
+        reading._pin_memory_thread_done_event.set()
+        reading._worker_result_queue.put((None, None))
+        pinning.join(_POLL_SECONDS)
+    # A killed worker may hold the lock of the event that torch's own shutdown sets.
+    reading._shutdown = True
+    for worker in reading._workers:
+        worker.kill()
+    for worker in reading._workers:
+        worker.join()
+    for queue in (*reading._index_queues, reading._worker_result_queue):
+        queue.cancel_join_thread()
+        queue.close()
+
+
+def _open_files() -> list[tuple[int, int]]:
+    """(descriptor, offset) of each file that is open for reading."""
+    if sys.platform != "linux":
+        return []
+    return [(f.fd, f.position) for f in psutil.Process().open_files() if f.mode in ("r", "r+")]
+
+
+def _set_up(inherited: list[tuple[int, int]], worker: int) -> None:
+    # A signal reaches the whole process group, and the training process must save first.
+    for number in STOPPING:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    for descriptor, offset in inherited:
+        # A forked process shares each file's offset, so one's seek would move another's read.
+        with suppress(OSError):
+            own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+            os.lseek(own, offset, os.SEEK_SET)
+            os.dup2(own, descriptor)
+            os.close(own)
+
+
+def _follow_parent() -> None:
+    """At once, since a forked worker also holds the run's lock."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _prepare(dataset: Any, init_worker: Callable[[int], None] | None) -> None:
+    """The user's code finds its own Dataset in `get_worker_info()`, as under its DataLoader."""
+    info = get_worker_info()
+    assert info
+    object.__setattr__(info, "dataset", dataset)
+    if init_worker:
+        init_worker(info.id)
