@@ -1,5 +1,6 @@
 """Ways to run gpurun in tests, and small experiments to run."""
 
+import copy
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 import tomli_w
+import torch
 from click.testing import CliRunner
 
 import gpurun
@@ -46,6 +48,14 @@ def stateful(name, **options):
     return {"name": f"{TESTS / 'toy_state.py'}:{name}", **options}
 
 
+def given(name, **options):
+    return {"name": f"{TESTS / 'toy_data.py'}:{name}", **options}
+
+
+def stepping(name, **options):
+    return {"name": f"{TESTS / 'toy_steps.py'}:{name}", **options}
+
+
 def callback(name, **options):
     return {"name": f"{TESTS / 'toy_callbacks.py'}:{name}", **options}
 
@@ -53,6 +63,8 @@ def callback(name, **options):
 def experiment(**changes):
     """A quick classification on the CPU. `train` is merged; the other tables are replaced."""
     train = {"epochs": 2, "batch_size": 16, **changes.pop("train", {})}
+    if "steps" in train:
+        del train["epochs"]
     return {
         "name": "toy",
         "model": {"name": "mlp", "widths": [8]},
@@ -92,12 +104,12 @@ def weights(path):
 
 
 @contextmanager
-def built(document, seeds=1):
+def built(document, seeds=1, overrides=None):
     from gpurun.assembly.build import build
     from gpurun.training.runtime import open_runtime
 
     own = host()
-    resolved = resolve(open_source(document), own.registry)
+    resolved = resolve(open_source(document).overridden(overrides or {}), own.registry)
     with open_runtime(resolved, own) as runtime:
         yield build(resolved, runtime, seeds=seeds)
 
@@ -122,6 +134,38 @@ def stopped_at(document, step):
 
 def resume(folder, **overrides):
     return launch.resume(RunFolder(Path(folder)), overrides, host()).as_json()
+
+
+def assert_same_run(record, whole):
+    assert record["status"] == "finished"
+    assert record["weights_sha256"] == whole.weights_sha256
+    assert record["metrics"] == whole.metrics
+    assert history(record["path"]) == history(whole.path)
+
+
+def assert_resumes_exactly(document, steps=None):
+    """Stopped at each of these steps, or at every one. Returns the run that never stopped."""
+    whole = run(document)
+    for step in steps or range(1, whole.steps):
+        record = resume(stopped_at(document, step))
+        assert_same_run(record, whole)
+        assert record["notes"] == whole.record["notes"]
+    return whole
+
+
+def first_model(document):
+    """A copy of the model that the run begins with, for a plain loop."""
+    with built(document) as training:
+        return copy.deepcopy(training.learner.model)
+
+
+def assert_weights_are(result, model):
+    torch.testing.assert_close(weights(result.path), model.state_dict(), rtol=1e-9, atol=1e-11)
+
+
+def logged_steps(folder):
+    file = folder / "metrics.jsonl"
+    return file.read_bytes().count(b"\n") if file.exists() else 0
 
 
 def cli(*arguments, status=0):
@@ -151,6 +195,14 @@ def spawn(*arguments, program=PROGRAM, **options):
     )
     spawned.append(process)
     return process
+
+
+def started(*arguments):
+    """A real process, and the folder of the run that it has begun."""
+    before = set(runs_dir().glob("*/run.json"))
+    process = spawn(*arguments)
+    (record,) = wait_until(lambda: set(runs_dir().glob("*/run.json")) - before, process)
+    return process, record.parent
 
 
 def finish(process, status=0):

@@ -61,7 +61,8 @@ def test_built_ins_pass(plugin, data_options, tmp_path, monkeypatch):
         check_plugin(plugin, options={"ray": {"address": "127.0.0.1:1"}})
         return
     if plugin != "builtin-datasets":
-        check_plugin(plugin)
+        frozen = {"unfreeze": {"modules": ["1"]}}
+        check_plugin(plugin, options=frozen if plugin == "builtin-callbacks" else {})
         return
     for entry in BUILT_IN:
         if entry.plugin == plugin and entry.component.name not in REAL_FILES:

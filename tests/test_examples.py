@@ -62,7 +62,7 @@ def test_class_weights_find_the_rare_class(run):
     assert weighted["test_balanced_accuracy"] > 0.78 and weighted["test_macro_f1"] > 0.55
 
 
-@pytest.mark.parametrize("name", sorted(file.stem for file in EXAMPLES.glob("*.toml")))
+@pytest.mark.parametrize("name", ["cnn", "imbalanced", "pixels", "tokens", "vae"])
 def test_resuming_from_the_copied_code_equals_one_run(name, run, host, tmp_path):
     folder = shutil.copytree(EXAMPLES, tmp_path / "mine")
     first = run(name, {"train.epochs": 1}, folder)

@@ -5,13 +5,16 @@ import torch
 
 import gpurun
 from support import (
+    assert_resumes_exactly,
     built,
     callback,
     cli_json,
     experiment,
+    given,
     history,
     resume,
     run,
+    stepping,
     stopped_at,
     toy,
     weights,
@@ -122,3 +125,20 @@ def test_stacked_seeds_match_a_solo_run(here):
     assert trial["engine"] == "stacked"
     wanted = weights(run(document, seed=3).path)
     torch.testing.assert_close(weights(trial["path"]), wanted, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_an_own_step_with_a_state_two_optimizers_and_an_average_resumes(precision):
+    train = {"step_function": stepping("remembering_step"), "shuffle": False}
+    document = on_cuda(
+        model=stepping("TwoParts"),
+        train=train | {"precision": precision, "clip_norm": 1.0},
+        optimizers={"head": SGD},
+        callbacks=["ema"],
+    )
+    assert_resumes_exactly(document, [5])
+
+
+@pytest.mark.parametrize("dataset", [given("noisy"), given("Sharded")], ids=["rows", "stream"])
+def test_workers_pin_their_batches_and_resume(dataset):
+    assert_resumes_exactly(on_cuda(dataset=dataset, train={"workers": 2}, **MLP), [8])

@@ -18,11 +18,13 @@ from support import (
     experiment,
     finish,
     history,
+    logged_steps,
     posix_only,
     resume,
     run,
     runs_dir,
     spawn,
+    started,
     stopped_at,
     toy,
     wait_until,
@@ -41,18 +43,6 @@ def always_saving(epochs):
         preprocess={"flip": True},
         train={"epochs": epochs, "log_every_steps": 1, "checkpoint_every_seconds": 0},
     )
-
-
-def logged_steps(folder):
-    file = folder / "metrics.jsonl"
-    return file.read_bytes().count(b"\n") if file.exists() else 0
-
-
-def started(*arguments):
-    before = set(runs_dir().glob("*/run.json"))
-    process = spawn(*arguments)
-    (record,) = wait_until(lambda: set(runs_dir().glob("*/run.json")) - before, process)
-    return process, record.parent
 
 
 @pytest.mark.parametrize("seed", range(KILLS))

@@ -5,11 +5,11 @@ import torch
 
 import gpurun
 from support import (
+    assert_same_run,
     built,
     cli,
     cli_json,
     experiment,
-    history,
     resume,
     run,
     stopped_at,
@@ -27,13 +27,6 @@ def demanding(**changes):
         "train": {"epochs": 3, "log_every_steps": 2},
     }
     return experiment(**usual | changes)
-
-
-def assert_same_run(record, whole):
-    assert record["status"] == "finished"
-    assert record["weights_sha256"] == whole.weights_sha256
-    assert record["metrics"] == whole.metrics
-    assert history(record["path"]) == history(whole.path)
 
 
 def test_stopped_at_any_step_a_run_ends_the_same():

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +8,7 @@ from torch.nn import functional as F
 import gpurun
 import toys
 from real_data import skip_or_fail
-from support import experiment, history, run, toy
+from support import experiment, history, run, stepping, toy
 
 
 @pytest.fixture
@@ -106,3 +108,23 @@ def test_how_often_a_run_is_evaluated_or_saved_changes_nothing():
     document = experiment(dataset=toy("Noisy"), train={"epochs": 3, "validation": 0.2})
     other = {"train.evaluate_every_epochs": 9, "train.checkpoint_every_seconds": 0}
     assert run(document).weights_sha256 == run(document, **other).weights_sha256
+
+
+def test_perplexity_and_top_5_come_from_the_outputs_whatever_the_loss(reference):
+    loss = {"name": "cross-entropy", "label_smoothing": 0.3, "ignore_index": 0}
+    train = {"metrics": ["perplexity", "top-5-accuracy"], "loss": loss, "batch_size": 7}
+    result = run(experiment(dataset=toy("blobs", classes=9), train=train))
+    inputs, labels = toys.blobs(classes=9).test
+    outputs, labels = gpurun.load(result)(inputs).detach()[labels > 0], labels[labels > 0]
+    top = reference.top_k_accuracy_score(labels, outputs, k=5, labels=range(9))
+    assert 0 < top < 1 and result.metrics["test_top_5_accuracy"] == pytest.approx(top)
+    wanted = torch.nn.functional.cross_entropy(outputs, labels).exp().item()
+    assert result.metrics["test_perplexity"] == pytest.approx(wanted)
+
+
+def test_under_an_objective_with_no_output_the_perplexity_is_of_its_loss():
+    result = run(experiment(train={"metrics": ["perplexity"], "objective": stepping("only_loss")}))
+    assert result.metrics["test_perplexity"] == pytest.approx(math.exp(result.metrics["test_loss"]))
+    assert any("e to your loss" in note for note in result.record["notes"])
+    with pytest.raises(gpurun.InputError, match="does not suit a regression"):
+        run(experiment(dataset=toy("numbers"), train={"metrics": ["perplexity"]}))

@@ -11,15 +11,15 @@ class EmaOptions(gpurun.Options):
 
 
 class UnfreezeOptions(gpurun.Options):
-    after_epochs: int | None = Field(None, ge=1)
+    after_epochs: int = Field(1, ge=1)
     after_steps: int | None = Field(None, ge=1)
     """In place of after_epochs."""
     modules: list[str] = Field(default_factory=list)
     """Submodules to freeze until then. Default: whatever the model has frozen."""
 
     def model_post_init(self, context: Any, /) -> None:
-        if (self.after_epochs is None) == (self.after_steps is None):
-            raise ValueError("unfreeze needs after_epochs or after_steps, and only one of them")
+        if self.after_steps and self.after_epochs != 1:
+            raise ValueError("give after_epochs or after_steps, not both")
 
 
 @gpurun.hookimpl

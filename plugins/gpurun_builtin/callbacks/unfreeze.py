@@ -24,7 +24,7 @@ class Unfreeze(gpurun.Callback):
 
     def on_step(self, run: gpurun.Run) -> None:
         steps, epochs = self._options.after_steps, self._options.after_epochs
-        if not self._is_done and (run.step == steps or run.finished_epochs == epochs):
+        if not self._is_done and (run.step >= steps if steps else run.finished_epochs >= epochs):
             self._is_done = True
             for layer in self._layers(run.model):
                 _set_frozen(layer, False)

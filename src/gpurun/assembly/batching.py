@@ -40,6 +40,8 @@ def follow_the_data(experiment: Experiment, train: Split, note: Say) -> Experime
             if key == "shuffle" and train.stream:
                 theirs = "an IterableDataset has its own order"
             raise InputError(f"train.{key}: {theirs}. Remove the key, or change the data set.")
+    if train.has_whole_batches:
+        note("The DataLoader's batches come whole, so each counts as one row.")
     if loader and "workers" not in written:
         decided["workers"] = loader.workers
     is_scheduled = written & {"evaluate_every_steps", "evaluate_every_epochs"}

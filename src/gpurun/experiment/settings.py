@@ -1,5 +1,6 @@
 """The keys that the core owns. A table with a `name` is checked in resolve.py."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError, WrapValidator
@@ -16,8 +17,10 @@ def _count_or_all(value: Any, check: Any) -> Any:
     """One complaint, where pydantic would make one for each side of the union."""
     try:
         return check(value)
-    except ValidationError:
-        raise ValueError(f'should be a whole number from 1, or "all", not {value!r:.60}') from None
+    except ValidationError as error:
+        wanted = error.errors()[0]["msg"].removeprefix("Input ")
+        other = "" if isinstance(value, int) else ' or "all"'
+        raise ValueError(f"{wanted}{other}, not {json.dumps(value):.60}") from None
 
 
 BatchSize = Annotated[Count | Literal["all"] | None, WrapValidator(_count_or_all)]

@@ -129,10 +129,14 @@ class Workers:
             except StopIteration:
                 return None
             except Exception as error:
+                if not (is_late := str(error).startswith("DataLoader timed out")):
+                    # A dying worker's connection breaks before its exit shows.
+                    for worker in reading._workers:
+                        worker.join(1 / self.count)
                 if status := next((w.exitcode for w in reading._workers if w.exitcode), 0):
                     cause = describe_death(status)
                     raise type(cause)(f"a data worker has died: {cause}. {_WAY_OUT}") from None
-                if not str(error).startswith("DataLoader timed out"):
+                if not is_late:
                     raise
                 if time.monotonic() < deadline:
                     continue

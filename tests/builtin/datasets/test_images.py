@@ -142,7 +142,9 @@ def test_streaming_keeps_no_pixels(build, tmp_path):
     try:
         data = build("image-folder", path=root, size=128, max_memory_mb=1)
         data.train.__getitems__(range(100))
-        assert tracemalloc.get_traced_memory()[0] < 200 * 3 * 128 * 128 / 10
+        # pathlib interns each name, and now and then Python's whole table of those is copied.
+        kept = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*pathlib*")])
+        assert sum(trace.size for trace in kept.traces) < 200 * 3 * 128 * 128 / 10
     finally:
         tracemalloc.stop()
 

@@ -15,6 +15,8 @@ from gpurun.experiment.usercode import snapshot
 from gpurun.store import files
 
 # These change how the work is done or shown, not what it is. The data has its fingerprint.
+# A bench that was saved before these keys existed has done the same work.
+_ABSENT_WHEN_OFF = ("train.drop_last", "train.workers")
 _NOT_WORK = (
     "name",
     "deterministic",
@@ -94,6 +96,7 @@ def work_of(experiment: Experiment) -> dict[str, Any]:
         key: value
         for key, value in settings.items()
         if not any(f"{key}.".startswith(f"{ignored}.") for ignored in _NOT_WORK)
+        if value or key not in _ABSENT_WHEN_OFF
     }
     # Line endings differ between two clones of one repository.
     texts = [c.replace(b"\r\n", b"\n") for n, c in sorted(code.files.items()) if n.endswith(".py")]
