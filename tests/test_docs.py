@@ -47,8 +47,9 @@ def test_the_callback_example_stops_its_run_and_is_in_the_report(here):
     outputs = [cli(*line.split()[1:]).stdout for line in blocks(page, "sh")[0].splitlines()]
     assert "stopped by a callback: good enough" in outputs[0]
     assert "<h3>answers</h3>" in (here / "watched.html").read_text()
-    averaged = gpurun.run("watched.toml", {"callbacks": ["watch.py:Average"]}, quiet=True)
-    assert averaged.metrics["test_accuracy"] == 1
+    rounded = gpurun.run("watched.toml", {"callbacks": ["watch.py:Rounded"]}, quiet=True)
+    assert rounded.metrics["test_accuracy"] == 1
+    assert all(p.equal(p.round(decimals=2)) for p in gpurun.load(rounded).parameters())
 
 
 def test_the_documented_defaults_are_the_defaults():

@@ -144,6 +144,8 @@ def test_why_the_engine_is_eager_is_printed_only_if_a_line_would_change_it(here)
     file = write(here, experiment(model=toy("Everything"), dataset=toy("pictures")))
     assert "is eager, not" not in cli("exp", file).stderr
     assert "is eager, not" in cli("show", "last").stdout
+    cli("report", "last", "-o", "page.html")
+    assert "is eager, not" not in (here / "page.html").read_text()
     assert "is eager, not" in cli("exp", file, "--dry-run").stderr
     (here / "idle.py").write_text("import gpurun\nclass Idle(gpurun.Callback): pass")
     assert "reads_only" not in cli("exp", file, "--set", "callbacks=idle.py:Idle").stderr

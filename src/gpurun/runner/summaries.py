@@ -60,6 +60,7 @@ def new_record(training: Training) -> RunRecord:
         },
         hardware=provenance.hardware(),
         notes=[],
+        remarks=list(training.remarks) or None,
     )
 
 

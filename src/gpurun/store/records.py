@@ -106,6 +106,8 @@ class RunRecord(FolderRecord):
     best_epoch: Whole | None = None
     best_step: Whole | None = None
     """Only of a run by steps."""
+    remarks: list[str] | None = None
+    """Those of the notes that call for nothing, such as why the engine is eager."""
     first_weights_sha256: str | None = None
     """Only of a sweep's trial without start_from."""
 

@@ -103,7 +103,8 @@ def _notes(shown: list[Json]) -> dict[str, list[Json]]:
     """Each note once, with the runs that it is about."""
     notes: dict[str, list[Json]] = {}
     for run in shown:
-        record, said = run["record"], list(run["record"].notes)
+        record = run["record"]
+        said = [note for note in record.notes if note not in (record.remarks or ())]
         if record.stopped_by:
             said.append(f"{runs.why_stopped(record.stopped_by)}.")
         if record.best_epoch is not None:
