@@ -1,9 +1,7 @@
 """Builds a Training from an experiment, and checks it. Writes nothing."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +13,6 @@ from gpurun.assembly import (
     leaks,
     lineage,
     loading,
-    optimizing,
     parts,
     probe,
     rehearsal,
@@ -25,21 +22,15 @@ from gpurun.assembly.modelling import ModelBuilder, as_the_model_sees, float_typ
 from gpurun.assembly.outputs import Decoders, OutputReader
 from gpurun.assembly.preprocess import fit_preprocessing
 from gpurun.assembly.start_from import EarlierRun, load_first_weights
+from gpurun.assembly.stepping import StepBuilder
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
-from gpurun.engines import Declined, choice, layout
-from gpurun.engines.eager import Eager, Phase
-from gpurun.engines.own_step import OwnStep
-from gpurun.engines.static import is_static
+from gpurun.engines import Declined, layout
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.usercode import CodeSnapshot, snapshot
 from gpurun.process.explain import explaining
 from gpurun.training.batch_source import BatchSource
-from gpurun.training.callbacks import Callbacks, Named
-from gpurun.training.carried import Carried, takes_state
-from gpurun.training.decoding import Decoder
-from gpurun.training.evaluation import Evaluator
-from gpurun.training.learner import Learner
+from gpurun.training.callbacks import Callbacks
 from gpurun.training.model_state import untouched
 from gpurun.training.objective import Objective
 from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
@@ -48,16 +39,9 @@ from gpurun.training.progress import Progress
 from gpurun.training.randomness import derive
 from gpurun.training.run_view import RunView
 from gpurun.training.runtime import Runtime
-from gpurun.training.splits import CPU, LoadedData, Split, TensorSplit
-from gpurun.training.timetable import Timetable, total_steps
-from gpurun.training.training import Engine, Leak, Training
-
-_DENSE_ENGINES = ("dense", "stacked")
-# A stack of layers needs little memory a row, and its products are quicker on many.
-_DENSE_EVALUATION_ROWS = 512
-# Seeds times rows times parameters. Below this a second thread gains nothing, and on a busy machine
-# waiting for it can make a step a hundred times slower.
-_LEAST_WORK_TO_SHARE = 750_000
+from gpurun.training.splits import LoadedData, Split
+from gpurun.training.timetable import Timetable
+from gpurun.training.training import Leak, Training
 
 
 def build(
@@ -87,12 +71,14 @@ def build(
         writers = [each for each in named if not each.callback.reads_only]
         orders_masks = not writers and builder.lay_out(model, objective, spec)
         source, splits = builder.batches(model, objective, spec)
-        steps = total_steps(experiment.train, source.steps_per_epoch)
-        step = builder.step_function()
-        learner = builder.learner(model, objective, step, source, steps, orders_masks)
-        profiler = Profiler(runtime, steps) if profile else None
-        engine = builder.engine(learner, step, source, steps, seeds, writers, profiler)
-        evaluator = builder.evaluator(learner, source, decoders.for_metrics, engine)
+        steps = StepBuilder(
+            experiment=experiment, runtime=runtime, info=info, source=source, warn=warn
+        )
+        learner = steps.learner(model, objective, orders_masks)
+        conflicts.check_step(experiment, learner, loaded.splits, runtime.ranks.size)
+        profiler = Profiler(runtime, steps.total_steps) if profile else None
+        engine = steps.engine(learner, seeds, writers, profiler)
+        evaluator = steps.evaluator(learner, decoders.for_metrics, engine)
         builder.notes += rehearsal.rehearse(evaluator, splits, decoders.doubt, bool(resumed), warn)
         early_stop, plateau = settling.monitors(experiment, learner, splits, evaluator.metrics)
         progress, names = Progress(), [metric.name for metric in evaluator.metrics]
@@ -106,9 +92,7 @@ def build(
             loaded=loaded,
             info=as_the_model_sees(info, spec),
             batch_source=source,
-            timetable=Timetable(
-                experiment.train, source, experiment.trains, bool(early_stop or plateau)
-            ),
+            timetable=Timetable(experiment, source, is_monitored=bool(early_stop or plateau)),
             splits=splits,
             learner=learner,
             engine=engine,
@@ -123,7 +107,7 @@ def build(
             progress=progress,
             notes=builder.notes,
             warnings=builder.warnings,
-            remarks=builder.remarks,
+            remarks=steps.remarks,
         )
 
 
@@ -139,7 +123,6 @@ class _Builder:
     ) -> None:
         self.notes = [*experiment.notes, *runtime.notes, *loaded.data.notes]
         self.warnings: list[str] = []
-        self.remarks: list[str] = []
         self.leaks: dict[str, Leak] = {}
         registry = runtime.context.registry
         conflicts.check_data(experiment, loaded.splits, runtime.ranks.size)
@@ -148,7 +131,6 @@ class _Builder:
         experiment, info = settling.settle(experiment, registry, loaded, earlier, self.notes.append)
         self.experiment, self.runtime, self.loaded, self.info = experiment, runtime, loaded, info
         self.settings, self.device, self.earlier = experiment.train, runtime.device, earlier
-        self._like = torch.zeros((), dtype=float_type(experiment), device=self.device.torch_device)
         self.reader = OutputReader(
             experiment, info, earlier.decoder if earlier else None, bool(loaded.data.task)
         )
@@ -163,7 +145,8 @@ class _Builder:
         experiment, info, warn = self.experiment, self.info, self.warnings.append
         train = self.splits["train"]
         spec = fit_preprocessing(experiment, self.loaded.data, info, train, self.earlier, warn)
-        objective = parts.make_objective(experiment, info, train, self._like)
+        like = torch.zeros((), dtype=float_type(experiment), device=self.device.torch_device)
+        objective = parts.make_objective(experiment, info, train, like)
         model_builder = ModelBuilder(experiment, self.runtime, info, objective, train, self.reader)
         model, spec, tried = model_builder.working_model(spec)
         objective, output = tried.objective, tried.scored.output
@@ -219,10 +202,8 @@ class _Builder:
         ).sample
         try:
             for each in (experiment.optimizer, *experiment.optimizers.values()):
-                if (
-                    not (each.core_name or each.name.startswith("torch.optim"))
-                    or "LBFGS" in each.name
-                ):
+                is_torchs = each.name.startswith("torch.optim") and "LBFGS" not in each.name
+                if not (each.core_name or is_torchs):
                     raise Declined(f"the optimizer {each.name} may take a `.view` of a weight")
             with untouched(objective.module):
                 reorders = layout.use_channels_last(
@@ -250,102 +231,3 @@ class _Builder:
             splits = {}
         size, most = source.batching.size, self.settings.evaluate_batches
         return source, batching.to_score(splits, size, most, objective.takes_state)
-
-    def step_function(self) -> Callable[..., Any] | None:
-        if not (self.experiment.trains and (part := self.experiment.step_function)):
-            return None
-        return parts.make_function("train.step_function", part, self.info, self._like)
-
-    def learner(
-        self,
-        model: nn.Module,
-        objective: Objective,
-        step: Callable[..., Any] | None,
-        source: BatchSource,
-        steps: int,
-        orders_masks: bool,
-    ) -> Learner:
-        experiment, device = self.experiment, self.device.torch_device
-        parameters: dict[str, Tensor] = {
-            name: p for name, p in model.named_parameters() if p.requires_grad and experiment.trains
-        }
-        if experiment.trains and not parameters:
-            raise InputError("model: it has nothing to train. Remove [train] to only evaluate it.")
-        schedule_for = optimizing.schedule_maker(experiment, source, steps)
-        if (experiment.scheduling.warmup_steps or 0) >= max(1, steps):
-            self.warnings.append(f"The run's {steps:,} steps end before its warm-up does.")
-        fused = self.device.backend.fused_optimizers
-        has_state = takes_state(step, positional=3) if step else objective.takes_state
-        learner = Learner(
-            model=model,
-            objective=objective,
-            parameters=parameters,
-            optimizers=optimizing.make_optimizers(
-                experiment, model, parameters, fused, schedule_for
-            ),
-            carried=Carried(device) if has_state and experiment.trains else None,
-            device=device,
-            precision=self.settings.precision,
-            clip_norm=self.settings.clip_norm,
-            orders_masks=orders_masks,
-        )
-        conflicts.check_step(experiment, learner, self.loaded.splits, self.runtime.ranks.size)
-        if learner.optimizer.needs_closure and source.steps_per_epoch != 1:
-            self.warnings.append(
-                f"{experiment.optimizer.name} expects the same rows at every step. "
-                'Set train.batch_size = "all".'
-            )
-        return learner
-
-    def engine(
-        self,
-        learner: Learner,
-        step: Callable[..., Any] | None,
-        source: BatchSource,
-        steps: int,
-        seeds: int,
-        writers: Sequence[Named],
-        profiler: Profiler | None,
-    ) -> Engine:
-        """Also settles the threads. The runtime puts their count back."""
-        phase: Phase = profiler.phase if profiler else nullcontext
-        if step:
-            return OwnStep(step, learner, source, steps, self.warnings.append, phase)
-        if profiler:
-            self.notes.append("--profile uses the eager engine, whose step has separate parts.")
-            return Eager(learner, source, phase)
-        wanted, remark = (
-            self.settings.engine if self.experiment.trains else "eager",
-            self.remarks.append,
-        )
-        engine = choice.choose(wanted, learner, source, self.device, seeds, writers, remark)
-        work = seeds * source.rows(0) * sum(p.numel() for p in learner.parameters.values())
-        is_tiny = engine.name in _DENSE_ENGINES and work < _LEAST_WORK_TO_SHARE
-        if is_tiny and not self.experiment.device.threads:
-            torch.set_num_threads(1)
-        return engine
-
-    def evaluator(
-        self, learner: Learner, batch_source: BatchSource, decoder: Decoder, engine: Engine
-    ) -> Evaluator:
-        is_dense = engine.name in _DENSE_ENGINES
-        is_in_memory = isinstance(batch_source.split, TensorSplit)
-        is_on_device = self.device.torch_device != CPU
-        # Soft labels look like amounts until the loss is tried.
-        info = (
-            replace(self.info, task=decoder.task) if self.info.task == "regression" else self.info
-        )
-        return Evaluator(
-            learner=learner,
-            batch_source=batch_source,
-            decoder=decoder,
-            metrics=parts.make_metrics(self.experiment, self.runtime.context.registry, info),
-            runtime=self.runtime,
-            seed=self.experiment.seed,
-            batch_size=max(batch_source.batching.size, _DENSE_EVALUATION_ROWS if is_dense else 0),
-            may_enlarge=(
-                is_on_device and bool(learner.objective.built_in) and is_static(learner.model)
-            ),
-            target_shift=(batch_source.preprocessor.spec.target_mean or [0.0])[0],
-            is_plain=is_dense and is_in_memory and not self.experiment.metrics,
-        )

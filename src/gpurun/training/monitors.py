@@ -151,6 +151,6 @@ class Pruning(Callback):
     def on_evaluation(self, run: Run) -> None:
         train = self.train
         goes_on = run.step < train.steps if train.steps else run.finished_epochs < train.epochs
-        point = run.step if train.evaluate_every_steps else run.epoch
+        point = run.step if train.steps or train.evaluate_every_steps else run.epoch
         if goes_on and self.is_hopeless(point, run.metrics):
             run.stop("pruning")

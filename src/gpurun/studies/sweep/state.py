@@ -9,7 +9,7 @@ from gpurun.contract.errors import Error
 from gpurun.experiment.source import Table
 from gpurun.store import catalog, saving
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import SweepRecord, Trial, Witness
+from gpurun.store.records import SweepRecord, Trial, Witness, is_by_steps
 from gpurun.studies.sweep import ranking, redoing
 from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.witnesses import (
@@ -104,7 +104,7 @@ class SweepState:
         folder = RunFolder(self.folder / self.trials_of(index)[0].id)
         if not (history := folder.history()):
             return {}
-        by_step = "evaluate_every_steps" in folder.record().experiment["train"]
+        by_step = is_by_steps(folder.record().experiment)
         points = (
             (h.step if by_step else h.epoch, h.metrics.get(self.record.metric)) for h in history
         )

@@ -1,0 +1,131 @@
+"""Builds what takes a step and what scores it: the learner, the engine and the evaluator."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from gpurun.assembly import (
+    optimizing,
+    parts,
+)
+from gpurun.assembly.modelling import float_type
+from gpurun.contract.data import DataInfo
+from gpurun.contract.errors import InputError
+from gpurun.engines import choice
+from gpurun.engines.eager import Eager, Phase
+from gpurun.engines.own_step import OwnStep
+from gpurun.engines.static import is_static
+from gpurun.experiment.experiment import Experiment
+from gpurun.training.batch_source import BatchSource
+from gpurun.training.callbacks import Named
+from gpurun.training.carried import Carried, takes_state
+from gpurun.training.decoding import Decoder
+from gpurun.training.evaluation import Evaluator
+from gpurun.training.learner import Learner
+from gpurun.training.objective import Objective
+from gpurun.training.profiling import Profiler
+from gpurun.training.runtime import Runtime
+from gpurun.training.splits import CPU, TensorSplit
+from gpurun.training.timetable import total_steps
+from gpurun.training.training import Engine
+
+_DENSE_ENGINES = ("dense", "stacked")
+# A stack of layers needs little memory a row, and its products are quicker on many.
+_DENSE_EVALUATION_ROWS = 512
+# Seeds times rows times parameters. Below this a second thread gains nothing, and on a busy machine
+# waiting for it can make a step a hundred times slower.
+_LEAST_WORK_TO_SHARE = 750_000
+
+
+@dataclass(kw_only=True)
+class StepBuilder:
+    experiment: Experiment
+    runtime: Runtime
+    info: DataInfo
+    source: BatchSource
+    warn: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        experiment, self._function = self.experiment, None
+        self.total_steps = total_steps(experiment.train, self.source.steps_per_epoch)
+        self.remarks: list[str] = []
+        if experiment.trains and (part := experiment.step_function):
+            like = torch.zeros((), dtype=float_type(experiment), device=self.source.device)
+            self._function = parts.make_function("train.step_function", part, self.info, like)
+
+    def learner(self, model: nn.Module, objective: Objective, orders_masks: bool) -> Learner:
+        experiment, source, step = self.experiment, self.source, self._function
+        trained: dict[str, Tensor] = {
+            name: p for name, p in model.named_parameters() if p.requires_grad and experiment.trains
+        }
+        if experiment.trains and not trained:
+            raise InputError("model: it has nothing to train. Remove [train] to only evaluate it.")
+        schedule_for = optimizing.schedule_maker(experiment, source, self.total_steps)
+        if (experiment.scheduling.warmup_steps or 0) >= max(1, self.total_steps):
+            self.warn(f"The run's {self.total_steps:,} steps end before its warm-up does.")
+        fused = self.runtime.device.backend.fused_optimizers
+        optimizers = optimizing.make_optimizers(experiment, model, trained, fused, schedule_for)
+        if optimizers.first.needs_closure and source.steps_per_epoch != 1:
+            self.warn(
+                f"{experiment.optimizer.name} expects the same rows at every step. "
+                'Set train.batch_size = "all".'
+            )
+        has_state = takes_state(step, positional=3) if step else objective.takes_state
+        return Learner(
+            model=model,
+            objective=objective,
+            parameters=trained,
+            optimizers=optimizers,
+            carried=Carried(source.device) if has_state and experiment.trains else None,
+            device=source.device,
+            precision=experiment.train.precision,
+            clip_norm=experiment.train.clip_norm,
+            orders_masks=orders_masks,
+        )
+
+    def engine(
+        self, learner: Learner, seeds: int, writers: Sequence[Named], profiler: Profiler | None
+    ) -> Engine:
+        """Also settles the threads. The runtime puts their count back."""
+        experiment, source, device = self.experiment, self.source, self.runtime.device
+        phase: Phase = profiler.phase if profiler else nullcontext
+        if self._function:
+            return OwnStep(self._function, learner, source, self.total_steps, self.warn, phase)
+        if profiler:
+            eager = Eager(learner, source, phase)
+            eager.notes.append("--profile uses the eager engine, whose step has separate parts.")
+            return eager
+        wanted = experiment.train.engine if experiment.trains else "eager"
+        engine = choice.choose(wanted, learner, source, device, seeds, writers, self.remarks.append)
+        work = seeds * source.rows(0) * sum(p.numel() for p in learner.parameters.values())
+        is_tiny = engine.name in _DENSE_ENGINES and work < _LEAST_WORK_TO_SHARE
+        if is_tiny and not experiment.device.threads:
+            torch.set_num_threads(1)
+        return engine
+
+    def evaluator(self, learner: Learner, decoder: Decoder, engine: Engine) -> Evaluator:
+        batch_source = self.source
+        is_dense = engine.name in _DENSE_ENGINES
+        is_in_memory = isinstance(batch_source.split, TensorSplit)
+        is_on_device = self.runtime.device.torch_device != CPU
+        # Soft labels look like amounts until the loss is tried.
+        info = (
+            replace(self.info, task=decoder.task) if self.info.task == "regression" else self.info
+        )
+        return Evaluator(
+            learner=learner,
+            batch_source=batch_source,
+            decoder=decoder,
+            metrics=parts.make_metrics(self.experiment, self.runtime.context.registry, info),
+            runtime=self.runtime,
+            seed=self.experiment.seed,
+            batch_size=max(batch_source.batching.size, _DENSE_EVALUATION_ROWS if is_dense else 0),
+            may_enlarge=(
+                is_on_device and bool(learner.objective.built_in) and is_static(learner.model)
+            ),
+            target_shift=(batch_source.preprocessor.spec.target_mean or [0.0])[0],
+            is_plain=is_dense and is_in_memory and not self.experiment.metrics,
+        )
