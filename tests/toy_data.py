@@ -64,6 +64,16 @@ class FromFile(Rows):
         return torch.frombuffer(bytearray(self.file.read(16)), dtype=torch.float32), index % 3
 
 
+class Noting(Rows):
+    def __init__(self, path):
+        super().__init__()
+        self.file = open(path, "w+b", buffering=0)  # noqa: SIM115, PTH123
+
+    def __getitem__(self, index):
+        os.pwrite(self.file.fileno(), b"w" if D.get_worker_info() else b"-", index)
+        return super().__getitem__(index)
+
+
 class Faulty(Rows):
     """Goes wrong in a worker, for as long as the file `flag_path` exists."""
 
@@ -139,7 +149,7 @@ def loader(kind, **options):
         "batch_sampler": lambda: D.DataLoader(dataset, batch_sampler=Uneven(dataset), **options),
         "by_lists": lambda: D.DataLoader(dataset, None, sampler=batches, **options),
         "whole": lambda: D.DataLoader([dataset[each] for each in batches], None, **options),
-        "subclass": lambda: Doubling(dataset, 7),
+        "subclass": lambda: Doubling(dataset, 7, **options),
         "init": lambda: D.DataLoader(dataset, 7, num_workers=1, worker_init_fn=_tag),
         "stream": lambda: D.DataLoader(Finite(), 7, **options),
         "sharded": lambda: D.DataLoader(Sharded(), 7, num_workers=2),
@@ -149,6 +159,10 @@ def loader(kind, **options):
 
 def loaders(kind, **options):
     return loader(kind, **options), loader(kind, **options)
+
+
+def read_only_by_test_workers(path):
+    return D.DataLoader(Rows(), 8), D.DataLoader(Noting(path), 8, num_workers=1)
 
 
 def picked():
@@ -203,6 +217,25 @@ class Counting(Finite):
             for index, (inputs, label) in enumerate(super().__iter__())
         )
         self.passes += 1
+
+
+class Growing(Finite):
+    """Each pass is longer than the last, and begins the same."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return (self.rows[index % 40] for index in range(40 * self.passes))
+
+
+class Reshuffling(Finite):
+    def __len__(self):
+        return 10**5
+
+    def __iter__(self):
+        yield from super().__iter__()
+        self.each = random.sample(self.each, 40)
 
 
 class Endless(Finite):

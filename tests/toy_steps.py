@@ -50,7 +50,11 @@ def faulty(model, batch, update, fault):
         loss.mean().backward(retain_graph=True)
     if fault == "detached":
         loss = model.head(batch[0])
-    name = {"name": "haed", "idle": "head", "detached": "default"}.get(fault)
+    if fault in ("stale", "later backward"):
+        update(loss.mean(), "head", retain_graph=True)
+    if fault == "later backward":
+        (loss := model(batch[0]).square()).mean().backward(retain_graph=True)
+    name = {"stale": "default", "name": "haed", "idle": "head", "detached": "default"}.get(fault)
     update(loss if fault == "vector" else loss.mean(), name)
     return "done" if fault == "text" else None
 
@@ -70,6 +74,19 @@ def remembering_step(model, batch, update, state):
 
 def only_loss(model, batch):
     return F.cross_entropy(model(batch[0]), batch[1])
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = nn.Linear(4, 2), nn.Linear(2, 4)
+
+    def forward(self, x):
+        return self.decoder(code := self.encoder(x)), code
+
+
+def summed(model, batch):
+    return F.mse_loss(model(batch[0])[0], batch[0], reduction="sum")
 
 
 def halving(optimizer, plan):

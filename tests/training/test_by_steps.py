@@ -19,6 +19,7 @@ from support import (
     given,
     history,
     run,
+    stepping,
     stopped_at,
     toy,
     write,
@@ -153,3 +154,18 @@ def test_why_the_engine_is_eager_is_printed_only_if_a_line_would_change_it(here)
         "reads_only"
         in cli("exp", XOR, "--set=callbacks=idle.py:Idle", "--set=train.steps=2").stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({"scheduler": "step"}, "the scheduler never acts"),
+        ({"scheduler": stepping("halving")}, 'interval = "step"'),
+        ({"scheduler": "plateau"}, "no patience can run out"),
+        ({"callbacks": [{"name": "unfreeze", "after_epochs": 2, "modules": ["1"]}]}, "`unfreeze`"),
+    ],
+)
+def test_what_counts_epochs_says_so_if_it_never_acts(changes, warning):
+    for steps, warns in ((3, True), (9, False)):
+        notes = run(experiment(train={"steps": steps}, **changes)).record["notes"]
+        assert any(warning in note for note in notes) == warns

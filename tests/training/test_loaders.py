@@ -10,6 +10,7 @@ from support import (
     assert_resumes_exactly,
     assert_weights_are,
     built,
+    cli,
     cli_json,
     experiment,
     first_model,
@@ -131,3 +132,9 @@ def test_what_contradicts_the_data_is_refused(dataset, train, message):
     with pytest.raises(gpurun.InputError, match=message):
         run(on(dataset, **train))
     assert not list(runs_dir().glob("*"))
+
+
+def test_predict_warns_that_whole_batches_may_lie_another_way():
+    for kind, warns in (("whole", True), ("batch_sampler", False)):
+        result = run(on(given("loader", kind=kind)))
+        assert ("time first" in cli("predict", result.id, "--values", "0,1,2,3").stderr) == warns

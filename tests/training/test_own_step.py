@@ -96,6 +96,7 @@ def test_update_clears_clips_and_steps_one_optimizer_alone():
     assert_weights_are(result := assert_resumes_exactly(document), model)
     assert result.metrics["train_body"] == pytest.approx(sum(others[2:]) / 2)
     assert "test_loss" not in result.metrics
+    assert not any("step function" in note for note in result.record["notes"])
     assert any("test rows are not scored" in note for note in result.record["notes"])
 
 
@@ -207,7 +208,12 @@ def test_what_cannot_work_is_refused_by_name_and_by_a_dry_run(here, document, me
 
 
 @pytest.mark.parametrize(
-    ("fault", "warning"), [("idle", "optimizer 'default'"), ("backward", "calls backward")]
+    ("fault", "warning"),
+    [
+        ("idle", "optimizer 'default'"),
+        ("backward", "calls backward"),
+        ("later backward", "calls backward"),
+    ],
 )
 def test_a_step_that_loses_work_gets_a_warning(fault, warning):
     assert any(warning in note for note in run(faulty(fault)).record["notes"])
@@ -235,3 +241,33 @@ def test_it_runs_on_another_device(stand_in_backends):
     )
     result = assert_resumes_exactly(document, [3])
     torch.testing.assert_close(weights(result.path), weights(run(document, device="cpu").path))
+
+
+def test_a_kept_graph_cannot_run_back_through_weights_that_were_stepped():
+    with pytest.raises(gpurun.RunError, match="needs a new forward pass"):
+        run(faulty("stale"))
+
+
+def test_a_rate_that_reaches_no_parameter_gets_a_warning():
+    def warns(head):
+        optimizers = {"body": {"lr": 0.1}, "neck": {"lr": 0.1}, "head": head}
+        return any(
+            "optimizer.lr is" in n for n in run(two_parts(optimizers=optimizers)).record["notes"]
+        )
+
+    assert warns({"lr": 0.1}) and not warns({"eps": 1e-6})
+
+
+def test_an_autoencoder_on_labelled_rows_is_no_classifier_and_its_sum_is_named():
+    result = run(experiment(model=stepping("Autoencoder"), train={"objective": stepping("summed")}))
+    first, second = result.record["notes"][:2]
+    assert "does not use the labels" in first and "a sum over the batch" in second
+    (row,) = cli_json("predict", result.id, "--values", "1,2,3,4")
+    wanted = gpurun.load(result)(torch.tensor([[1.0, 2, 3, 4]]))[0]
+    assert row["prediction"] == pytest.approx(wanted.flatten().tolist(), rel=1e-5)
+
+
+def test_a_sweep_says_why_it_ranks_a_step_function_on_its_training_loss(here):
+    file = write(here, two_parts(STEP))
+    notes = cli_json("sweep", file, "--vary", "optimizer.lr=0.1", "--seeds", 1)["notes"]
+    assert any("no train.loss or objective" in note for note in notes)

@@ -23,7 +23,9 @@ def on(train_stream, validation="Finite", **train):
     return experiment(model=given("linear"), dataset=dataset, train=train)
 
 
-@pytest.mark.parametrize("kind", ["Finite", "Filtered", "Shuffling", "Counting", "Positioned"])
+@pytest.mark.parametrize(
+    "kind", ["Finite", "Filtered", "Shuffling", "Counting", "Positioned", "Reshuffling"]
+)
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_stopped_at_any_step_a_finite_stream_ends_the_same(kind, accumulate):
     document = on(kind, epochs=3, batch_size=10, accumulate=accumulate)
@@ -108,3 +110,13 @@ def test_a_sweep_and_a_bench_take_a_stream(here):
     assert {trial["status"] for trial in record["trials"]} == {"finished"}
     (cell,) = cli_json("bench", file, "--contenders", "device.name=cpu")["cells"]
     assert (cell["steps"], cell["rows"], cell["error"]) == (20, 320, None)
+
+
+def test_a_stream_that_counts_its_passes_has_not_counted_the_checks():
+    assert run(on("Growing", epochs=3, batch_size=40)).steps == 1 + 2 + 3
+
+
+def test_another_number_of_workers_is_another_run():
+    first = run(on("Sharded", workers=2))
+    notes = resume(first.path, **{"train.epochs": 3, "train.workers": 0})["notes"]
+    assert any("workers 0 in place of 2" in note for note in notes)

@@ -113,3 +113,30 @@ def test_an_older_checkpoint_says_when_its_draws_now_differ(noise, differs):
     del state["conditions"]["seeds_each_batch"]
     checkpoints.save(folder, state)
     assert any("draws now differ" in note for note in resume(folder.path)["notes"]) == differs
+
+
+def test_each_loader_has_its_own_workers_unless_overruled_and_they_may_write(tmp_path):
+    dataset = given("read_only_by_test_workers", path=str(marks := tmp_path / "marks"))
+    document = experiment(dataset=dataset, train={"batch_size": 8})
+    run(document)
+    assert b"w" in marks.read_bytes()
+    run(document, **{"train.workers": 0})
+    assert marks.read_bytes() == 40 * b"-"
+
+
+def test_a_loader_with_its_own_iter_is_not_read_once_by_each_worker():
+    document = experiment(dataset=given("loader", kind="subclass", shuffle=True))
+    result = run(document | {"train": {"epochs": 1, "workers": 2}})
+    assert result.steps == 6 and any("is not used" in note for note in result.record["notes"])
+
+
+def test_ctrl_c_while_a_worker_hangs_saves_the_run(tmp_path):
+    (flag := tmp_path / "flag").touch()
+    train = {"epochs": 9, "workers": 1, "log_every_steps": 1}
+    document = experiment(dataset=given("Faulty", fault="hang", flag_path=str(flag)), train=train)
+    process, folder = started("exp", write(tmp_path, document), "--quiet")
+    wait_until(lambda: logged_steps(folder) == 3, process)
+    os.killpg(process.pid, signal.SIGINT)
+    assert "saved at step 3" in finish(process, 130)[1]
+    flag.unlink()
+    assert_same_run(resume(folder), run(document))

@@ -29,6 +29,13 @@ class Unfreeze(gpurun.Callback):
             for layer in self._layers(run.model):
                 _set_frozen(layer, False)
 
+    def on_finish(self, run: gpurun.Run) -> None:
+        if run.step and not self._is_done:
+            run.warn(
+                "The run ended before `unfreeze` was due, so the frozen layers are untrained. "
+                "Where epochs are long or endless, give it after_steps."
+            )
+
     def state_dict(self) -> dict[str, Any]:
         return {"is_done": self._is_done}
 

@@ -42,8 +42,6 @@ def follow_the_data(experiment: Experiment, train: Split, note: Say) -> Experime
             raise InputError(f"train.{key}: {theirs}. Remove the key, or change the data set.")
     if train.has_whole_batches:
         note("The DataLoader's batches come whole, so each counts as one row.")
-    if loader and "workers" not in written:
-        decided["workers"] = loader.workers
     is_scheduled = written & {"evaluate_every_steps", "evaluate_every_epochs"}
     if experiment.trains and train.length is None and not is_scheduled:
         decided["evaluate_every_steps"] = every = _STEPS_BETWEEN_SCORINGS
@@ -52,10 +50,15 @@ def follow_the_data(experiment: Experiment, train: Split, note: Say) -> Experime
 
 
 def check_workers(experiment: Experiment, loaded: LoadedData, note: Say, warn: Say) -> None:
-    train, workers = loaded.splits["train"], experiment.train.workers
-    if workers and isinstance(train, TensorSplit) and "workers" in experiment.written:
-        note("train.workers is not used: the rows are tensors already.")
-    elif workers and not train.stream and loaded.steady_fingerprint:
+    train, asked = loaded.splits["train"], experiment.train.workers
+    if asked and not train.workers(asked):
+        why = (
+            "the DataLoader has its own __iter__"
+            if train.stream
+            else "the rows are tensors already"
+        )
+        note(f"train.workers is not used: {why}.")
+    elif train.workers(asked) and not train.stream and loaded.steady_fingerprint:
         warn(
             "The Dataset reads differently each time, as from a generator of its own. Each worker "
             "has a copy of that, so they repeat its draws, and their number changes the result. "

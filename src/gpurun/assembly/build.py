@@ -170,6 +170,8 @@ class _Builder:
         if experiment.model.code and objective.loss is not None:
             sample = model_builder.sample(spec)
             probe.check_repeatable(model, objective, sample, self.runtime.generators, warn)
+        if objective.can_score and not (objective.built_in or train.has_whole_batches):
+            probe.check_mean(model, objective, tried.scored, model_builder.sample(spec, 2), warn)
         is_trainable = any(parameter.requires_grad for parameter in model.parameters())
         if is_trainable and not (experiment.trains or experiment.start_from):
             warn("There is no training and no start_from, so the weights are untrained.")

@@ -25,7 +25,7 @@ def check_data(experiment: Experiment, splits: Mapping[str, Split], ranks: int) 
     own = train.loader.sampler if train.loader else None
     if any(split.stream for split in splits.values()):
         _refuse("dataset: an IterableDataset", {_RANKS: ranks > 1})
-    if train.has_whole_batches and not (train.loader and train.loader.sampled):
+    if train.comes_whole:
         _refuse("dataset: a DataLoader whose batch_size is None", {_RANKS: ranks > 1})
     if getattr(own, "num_replicas", 1) > 1:
         raise InputError(

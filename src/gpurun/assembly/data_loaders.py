@@ -79,7 +79,9 @@ def take_over(loader: DataLoader[Any], collate: Collate | None, trains: bool) ->
     """`collate` is the Data's, which a loader's own goes before."""
     if type(loader).__iter__ is not DataLoader.__iter__:
         # It does something of its own, which only iterating it keeps.
-        return Given(_Iterated(loader), _Whole(), LoaderSettings(), has_whole_batches=True)
+        return Given(
+            _Iterated(loader), _Whole(), LoaderSettings(is_opaque=True), has_whole_batches=True
+        )
     dataset: Any = loader.dataset
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     settings = LoaderSettings(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gpurun.assembly.classes import in_trained_places
 from gpurun.assembly.modelling import import_model
-from gpurun.assembly.optimizing import counts_epochs
+from gpurun.assembly.optimizing import counts_epochs, to_count_steps
 from gpurun.assembly.splitting import as_data, checked_splits, given_splits
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.assembly.surveying import Needs
@@ -66,7 +66,7 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     data = as_data(experiment.dataset.build(context))
     seeded |= "seed_was_read" in vars(context) or sha256(generators.state()) != untouched
     splits: Mapping[str, Split] = checked_splits(data, _needs(experiment, earlier))
-    if not all(split.stream.is_steady for split in splits.values() if split.stream):
+    if any(split.stream for split in splits.values()):
         import_model(experiment, generators)
         generators.seed(derive(experiment.seed, "data"))
         splits = _with_unread_streams(splits, as_data(experiment.dataset.build(context)))
@@ -112,17 +112,12 @@ def _needs(experiment: Experiment, earlier: EarlierRun | None) -> Needs:
     elif train.batch_size == "all":
         an_end["train"] = "give train.batch_size a number"
     elif counts_epochs(experiment):
-        key = (
-            'interval = "step"'
-            if experiment.scheduler and experiment.scheduler.code
-            else "every_steps"
-        )
-        an_end["train"] = f"the scheduler cannot count epochs: set scheduler.{key}"
+        an_end["train"] = f"the scheduler cannot count epochs: {to_count_steps(experiment)}"
     return Needs(an_end, is_patient=bool(earlier and earlier.is_resumed))
 
 
 def _with_unread_streams(splits: Mapping[str, Split], again: Data) -> dict[str, Split]:
-    """A stream that keeps a position or a generator has been moved by the survey."""
+    """The survey may have moved a position, a counter or a generator that a stream keeps."""
     unread = given_splits(again)
     return {
         name: replace(split, stream=replace(split.stream, dataset=unread[name].dataset))

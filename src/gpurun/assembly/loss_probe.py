@@ -103,6 +103,13 @@ class LossProbe:
         """Whether right and wrong answers of one number each cost the same."""
         return self.loss(0.9, 0.1, None) == self.loss(0.1, 0.9, None) == self.loss(3, -3, None)
 
+    def ignores_labels(self) -> bool:
+        """As an autoencoder's objective does, on a data set that happens to have them."""
+        output = torch.linspace(0.1, 0.9, self.real.numel()).view(self.real.shape)
+        mixed = self._labels(2)
+        losses = {self._loss(output, labels) for labels in (mixed, mixed * 0, mixed * 0 + 1)}
+        return len(losses) == 1 and math.isfinite(*losses)
+
     def sees_only_differences(self) -> bool:
         """As a softmax does, or a ranking loss: no level then means yes."""
         return math.isclose(self.loss(0.5, 0, None), self.loss(2.5, 2, None), rel_tol=1e-4)

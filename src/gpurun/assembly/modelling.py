@@ -116,14 +116,14 @@ class ModelBuilder:
     train: Split
     reader: OutputReader
 
-    def sample(self, spec: PreprocessSpec) -> Any:
-        return mapped(self.runtime.device.send, self.sample_on_host(spec))
+    def sample(self, spec: PreprocessSpec, copies: int = 1) -> Any:
+        return mapped(self.runtime.device.send, self.sample_on_host(spec, copies))
 
-    def sample_on_host(self, spec: PreprocessSpec) -> Any:
+    def sample_on_host(self, spec: PreprocessSpec, copies: int = 1) -> Any:
         size, train = self.experiment.train.batch_size, self.experiment.train
         # The user's code may then count on full batches.
         is_full = isinstance(size, int) and (train.drop_last or self.objective.takes_state)
-        rows = self.train.take(self.train.rows[: size if is_full else 3])
+        rows = self.train.take(self.train.rows[: size if is_full else 3].repeat(copies))
         return Preprocessor(spec, float_type(self.experiment)).batch(rows)
 
     def working_model(self, spec: PreprocessSpec) -> tuple[nn.Module, PreprocessSpec, Tried]:

@@ -11,7 +11,7 @@ from gpurun.assembly.parts import make_function
 from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment import core_parts
 from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.parts import Part
+from gpurun.experiment.parts import Part, dump
 from gpurun.experiment.source import is_within
 from gpurun.training import optimizers, randomness, schedules
 from gpurun.training.batch_source import BatchSource
@@ -97,14 +97,35 @@ def _optimizer(
     return Adapted(trainable, optimizer)
 
 
+def unused_keys(experiment: Experiment) -> list[str]:
+    """Those that [optimizer] sets, and that no table under [optimizers] has taken over."""
+    part, others = experiment.optimizer, experiment.optimizers.values()
+    usual = dump(part.component.options()) if part.core_name else {}
+    return [
+        key
+        for key, value in part.arguments.items()
+        if value != usual.get(key) and all(each.arguments.get(key) != value for each in others)
+    ]
+
+
+def is_plateau(experiment: Experiment) -> bool:
+    """By its name, since that is all there is to go by before the scheduler is made."""
+    part = experiment.scheduler
+    return part is not None and "plateau" in part.name.rpartition(":")[2].lower()
+
+
 def counts_epochs(experiment: Experiment) -> bool:
     """Whether the schedule would stand still on data with no end."""
-    if not (part := experiment.scheduler):
+    if not (part := experiment.scheduler) or is_plateau(experiment):
         return False
-    if code := part.code:
-        is_plateau = "Plateau" in code.attribute
-        return experiment.scheduling.interval != "step" and not is_plateau
+    if part.code:
+        return experiment.scheduling.interval != "step"
     return isinstance(part.options, core_parts.StepDecay) and not part.options.every_steps
+
+
+def to_count_steps(experiment: Experiment) -> str:
+    is_code = experiment.scheduler and experiment.scheduler.code
+    return 'set scheduler.interval = "step"' if is_code else "set scheduler.every_steps"
 
 
 def schedule_maker(

@@ -97,12 +97,16 @@ class OutputReader:
         task, scored, target = self.info.task, tried.scored, tried.target
         unknown = None if task in ("classification", "binary") else False
         if not tried.objective.can_score:
-            stated = Decoder(
-                task=task,
-                gives_probabilities=self._stated() if unknown is None else unknown,
-                class_axis=self.experiment.train.class_axis or 1,
-            )
+            given = self._stated() if unknown is None else unknown
+            axis = self.experiment.train.class_axis or 1
+            stated = Decoder(task=task, gives_probabilities=given, class_axis=axis)
             return Decoders(stated, stated)
+        first = main_tensor(tried.returned, 0)
+        if task == "classification" and scored.output is None and first is not None:
+            probe = LossProbe(model, tried.objective, on_host, tried.returned, first)
+            if self.info.outputs not in first.shape[1:] and probe.ignores_labels():
+                raw = Decoder(task="other", gives_probabilities=False)
+                return Decoders(raw, raw, doubt="the objective does not use the labels.")
         place = self._place(tried, warn)
         decoder = Decoder(task=task, gives_probabilities=unknown, place=place)
         own = main_tensor(tried.returned, place)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -59,6 +60,20 @@ def check_repeatable(
             "The model draws at random even when it is evaluated, so its answers will vary. "
             "F.dropout needs training=self.training."
         )
+
+
+def check_mean(
+    model: nn.Module, objective: Objective, once: Scored, twice: Any, warn: Callable[[str], None]
+) -> None:
+    """`twice` has each row of the batch that gave `once` two times."""
+    # The user's code may count on one size of batch.
+    with suppress(Exception):
+        ratio = try_batch(model, objective, twice).scalars["loss"] / once.scalars["loss"]
+        if 1.9 < ratio < 2.1:
+            warn(
+                "Your loss is a sum over the batch, so the losses shown are a batch's, not a "
+                "row's. Divide it by the number of rows to compare them across batch sizes."
+            )
 
 
 def check_labels(

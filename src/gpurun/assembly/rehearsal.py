@@ -75,7 +75,8 @@ def _why_uncomputable(decoder: Decoder, has_objective: bool) -> str:
     if not has_objective:
         return "the model's output is not one tensor that lines up with the target."
     why = (
-        'the objective must return a dict whose "output" lines up with the target or its "target".'
+        'the objective must return a dict whose "output" lines up with the target or its "target", '
+        "as (rows, classes) does with (rows,)."
     )
     return f"{why} {_OUTPUTS}" if is_unknown else why
 

@@ -26,6 +26,7 @@ from gpurun.training.decoding import Decoder
 from gpurun.training.evaluation import Evaluator
 from gpurun.training.learner import Learner
 from gpurun.training.objective import Objective
+from gpurun.training.owners import DEFAULT
 from gpurun.training.profiling import Profiler
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import CPU, TensorSplit
@@ -66,8 +67,11 @@ class StepBuilder:
         schedule_for = optimizing.schedule_maker(experiment, source, self.total_steps)
         if (experiment.scheduling.warmup_steps or 0) >= max(1, self.total_steps):
             self.warn(f"The run's {self.total_steps:,} steps end before its warm-up does.")
+        self._check_epoch_counters()
         fused = self.runtime.device.backend.fused_optimizers
         optimizers = optimizing.make_optimizers(experiment, model, trained, fused, schedule_for)
+        if DEFAULT not in optimizers.by_name and (idle := optimizing.unused_keys(experiment)):
+            self.warn(f"optimizer.{idle[0]} is not used: every parameter is under [optimizers].")
         if optimizers.first.needs_closure and source.steps_per_epoch != 1:
             self.warn(
                 f"{experiment.optimizer.name} expects the same rows at every step. "
@@ -85,6 +89,18 @@ class StepBuilder:
             clip_norm=experiment.train.clip_norm,
             orders_masks=orders_masks,
         )
+
+    def _check_epoch_counters(self) -> None:
+        experiment, train = self.experiment, self.experiment.train
+        if not train.steps or train.steps > (self.source.steps_per_epoch or train.steps):
+            return
+        short = "The run ends within its first epoch, so"
+        if optimizing.counts_epochs(experiment):
+            self.warn(f"{short} the scheduler never acts: {optimizing.to_count_steps(experiment)}.")
+        if not train.evaluate_every_steps and (
+            train.early_stop or optimizing.is_plateau(experiment)
+        ):
+            self.warn(f"{short} no patience can run out: set train.evaluate_every_steps.")
 
     def engine(
         self, learner: Learner, seeds: int, writers: Sequence[Named], profiler: Profiler | None

@@ -66,8 +66,7 @@ def survey(name: str, given: Given, needs: Needs) -> DatasetSplit:
                 break
     if not count:
         raise streams.no_rows(name)
-    # Twice, since one that keeps its position may have gone back to its start just now.
-    is_steady = all(_first_digest(given) == first for _ in range(2))
+    is_steady = _first_digest(given) == first
     if first_state is not None:
         streams.restore(dataset, first_state)
     stream = Stream(

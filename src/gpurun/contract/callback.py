@@ -54,6 +54,10 @@ class Run(ABC):
         """Store (rows, channels, height, width) images in the run."""
 
     @abstractmethod
+    def warn(self, text: str) -> None:
+        """Show a warning, and keep it in the run's notes."""
+
+    @abstractmethod
     def stop(self, reason: str) -> None:
         """Take no further step. The run is scored, and ends as finished."""
 

@@ -32,7 +32,12 @@ class Update:
         self.has_cleared_others = False
         """It has thrown away gradients from a `backward()` of the step function's own."""
         self._learner, self._phase = learner, phase
+        self._used: dict[str, tuple[int, int]] = {}
         self._mixed = autocast(learner.device, learner.precision)
+
+    def begin(self, step: int) -> None:
+        self.step, self.latest_loss, self._used = step, None, {}
+        self._learner.forget_gradients()
 
     def __call__(self, loss: Tensor, name: str | None = None, retain_graph: bool = False) -> None:
         """Clears, backpropagates, clips and steps the optimizer of that name, or else every one."""
@@ -45,9 +50,9 @@ class Update:
         loss = one_number("update: the loss", loss)
         learner.adopt_unfrozen()
         own = learner.parameters if name is None else optimizers.by_name[name].parameters
-        if self.latest_loss is None and any(p.grad is not None for p in own.values()):
-            self.has_cleared_others = True
-        for parameter in own.values():
+        for key, parameter in own.items():
+            if (left := parameter.grad) is not None:
+                self.has_cleared_others |= self._used.get(key) != (id(left), left._version)
             parameter.grad = None
         self.latest_loss = loss.detach()
         if not (trainable := [parameter for parameter in own.values() if parameter.requires_grad]):
@@ -65,6 +70,9 @@ class Update:
                 )
             with self._phase("update"):
                 learner.update(gradients)
+        # A fused step hides its writes, and a kept graph would then run back through new weights.
+        torch.autograd.graph.increment_version([own[key] for key in gradients])
+        self._used |= {key: (id(each), each._version) for key, each in gradients.items()}
         if self.idle:
             self.idle -= {optimizers.owners[key] for key in gradients}
 
@@ -91,8 +99,7 @@ class OwnStep:
         learner, update = self._learner, self._update
         with self._phase("data"):
             (batch,) = self._batch_source.batches(step)
-        update.step, update.latest_loss = step, None
-        learner.forget_gradients()
+        update.begin(step)
         state = {"state": learner.carried.values} if learner.carried else {}
         with self._phase("forward"), around_a_loss(self._mixed) if self._mixed else nullcontext():
             returned = self._function(learner.model, batch.data, update, **state)

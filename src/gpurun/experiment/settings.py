@@ -76,8 +76,8 @@ class Train(Options):
     """Rows in a batch, over all ranks; or "all"."""
     drop_last: bool = False
     """Leave out an epoch's last batch if it is short."""
-    workers: int = Field(0, ge=0, le=256)
-    """Processes that read a Dataset. With 0, the training process does."""
+    workers: int | None = Field(None, ge=0, le=256)
+    """Processes that read a Dataset. Default: a DataLoader's own, or else 0."""
     worker_timeout_seconds: Positive | None = None
     """How long to wait for a worker's batch. Default: a DataLoader's timeout, or 120."""
     shuffle: bool = True

@@ -25,10 +25,10 @@ def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> li
         rows = _read(trained, inputs)
         for note in rows.notes:
             warn(note)
-        if trained.decoder.gives_probabilities is None:
+        if trained.stored.get("whole_batches"):
             warn(
-                "These are the model's own outputs: the run could not tell what they mean. "
-                "train.outputs and train.class_axis tell a new run."
+                "The run's batches came whole, and `predict` puts the rows first. If the model "
+                "takes time first, these answers are wrong: call gpurun.load's model yourself."
             )
         preprocessor = trained.preprocessor(from_raw=True)
         size, gradient_mode = trained.experiment.train.batch_size, GradientMode()
@@ -36,7 +36,11 @@ def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> li
 
         def outputs(start: int, end: int) -> Tensor:
             batch = mapped(lambda tensor: tensor[start:end], rows.inputs)
-            returned = gradient_mode(forward, trained.model, preprocessor(batch))
+            try:
+                returned = gradient_mode(forward, trained.model, preprocessor(batch))
+            except (TypeError, NotImplementedError) as error:
+                error.add_note("`predict` calls model(inputs). gpurun.load gives you the model:")
+                raise
             output = main_tensor(returned, trained.decoder.place)
             if output is None:
                 raise InputError("the model returns no tensor")
@@ -53,6 +57,11 @@ def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> li
             if not output.isfinite().all():
                 raise InputError("the model's output is not finite: is an input empty or huge?")
             results += _decode(trained, preprocessor.in_target_units(output.double()))
+    if trained.decoder.gives_probabilities is None:
+        warn(
+            "These are the model's own outputs: the run could not tell what they mean. "
+            "train.outputs and train.class_axis tell a new run."
+        )
     names: Sequence[str | None] = rows.names or [None] * len(results)
     return [{"input": name, **result} for name, result in zip(names, results, strict=True)]
 

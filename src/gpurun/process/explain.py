@@ -21,7 +21,13 @@ _HINTS = {
     "Expected all tensors to be on the same device": (
         "A tensor that forward makes must follow its input: torch.zeros(..., device=x.device)."
     ),
-    "must have the same dtype": "Integer inputs stay integers: give floats to a Linear layer.",
+    "must have the same dtype": (
+        "Integer inputs stay integers: give floats to a Linear layer. Floats are made fp32, so a "
+        'model that works in Double needs train.precision = "fp64".'
+    ),
+    "modified by an inplace operation": (
+        "After a step, a loss through the stepped weights needs a new forward pass."
+    ),
     "Expected more than 1 value per channel": "BatchNorm needs a train.batch_size of 2 or more.",
     "device-side assert": (
         "An index or a label is probably out of range, or a BCELoss got a value outside 0 to 1: "

@@ -1,8 +1,8 @@
 """Writes a run's record, history and checkpoints, and shows its progress."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -118,6 +118,22 @@ class Recorder:
             self._seconds["train"] += training_seconds
             self._seconds["total"] += training_seconds + self.training.evaluate_seconds
             self._timed_since = None
+
+    @contextmanager
+    def heeding(self, stop: Stop) -> Iterator[None]:
+        """After a stop request, data that fails to come ends the run as interrupted."""
+        source = self.training.batch_source
+        if self._ranks.size == 1:
+            source.stop = stop
+        try:
+            yield
+        except Exception as error:
+            is_whole = self._is_whole_after(explained := explain(error))
+            if not (source.stop.signal_number and is_whole) or isinstance(
+                explained, CallbackFailed
+            ):
+                raise
+            self.stop_signal = stop.signal_number
 
     def observe(self, event: Event, stop: Stop) -> None:
         """Logs the step and saves when due. All ranks come to the same `stop_signal`."""

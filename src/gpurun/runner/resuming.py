@@ -22,6 +22,7 @@ from gpurun.store.tensors import sha256
 from gpurun.training.randomness import Generators, seeded
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import DatasetSplit, Split
+from gpurun.training.stream_batches import StreamBatches
 from gpurun.training.streams import has_state
 from gpurun.training.training import Training
 
@@ -55,6 +56,14 @@ def reopen(
             training.load_state_dict(state)
             _check_length(training, record, state["progress"]["step"])
             _say_what_differs(training, state["conditions"])
+    if (
+        state
+        and isinstance(source := training.batch_source, StreamBatches)
+        and not source.keeps_state
+    ):
+        runtime.context.observer.note(
+            "The stream is first read again, up to where the run stopped."
+        )
     if record.status == "finished":
         training.progress.stopped_by = None
     record.status = "running"

@@ -29,10 +29,11 @@ def run(experiment: Experiment, context: RunContext, origin: Json, profile: bool
 
 def run_to_end(recorder: Recorder, stop: signals.Stop) -> RunRecord:
     with recorder:
-        for event in fit(recorder.training):
-            recorder.observe(event, stop)
-            if recorder.stop_signal:
-                break
+        with recorder.heeding(stop):
+            for event in fit(recorder.training):
+                recorder.observe(event, stop)
+                if recorder.stop_signal:
+                    break
         record = recorder.close()
     if record.status == "interrupted":
         message = f"Stopped and saved at step {record.steps}. {how_to_resume(record)}"

@@ -72,7 +72,9 @@ def data_identity(training: Training) -> DataIdentity:
 
 def conditions(training: Training) -> Json:
     """What, besides the experiment, decides a result's last bits."""
+    split = training.batch_source.split
     return {
+        **({"workers": split.workers(training.experiment.train.workers)} if split.stream else {}),
         "device": training.runtime.device.describe().as_json(),
         "engine": training.engine.name,
         "threads": torch.get_num_threads(),
@@ -96,6 +98,7 @@ def data_part(training: Training) -> Json:
         "preprocess": batch_source.preprocessor.spec.stored(),
         "decoder": asdict(training.decoder),
         "row": row,
+        **({"whole_batches": True} if batch_source.split.comes_whole else {}),
         **training.lineage,
     }
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from gpurun.devices.active import ActiveDevice
 from gpurun.experiment.experiment import Experiment
 from gpurun.process.ranks import Ranks
+from gpurun.process.signals import Stop
 from gpurun.training import randomness, streams
 from gpurun.training.batches import Batch, count_rows, join_batch, mapped, split_batch
 from gpurun.training.loader_workers import USUAL_TIMEOUT_SECONDS, Request, Workers, fulfil
@@ -53,6 +54,8 @@ class BatchSource(ABC):
         self.has_failed = False
         """The latest step got no batches, so the run is as it was after the step before."""
         self.warnings: list[str] = []
+        self.stop = Stop()
+        """Once it has a signal's number, a worker is no longer waited for."""
         self._scoring_workers: dict[Split, Generator[Any]] = {}
         self._first_states: dict[Split, Any] = {}
         runtime.cleanup.callback(self.close)
@@ -127,7 +130,8 @@ class BatchSource(ABC):
             return
         most, seed = self._train.evaluate_batches, randomness.derive(self._seed, "scored rows")
         batching = Batching(size, drop_last=bool(split.loader and split.loader.drop_last))
-        workers = self._workers(split) if by_workers else None
+        # Only a DataLoader with workers shows that the stream shares its rows out.
+        workers = self._workers(split) if by_workers and split.workers(None) else None
         reading = streams.Reading(split, batching, workers, must_end=not most)
         if streams.has_state(stream := reading.stream.dataset):
             if split not in self._first_states:
@@ -141,12 +145,9 @@ class BatchSource(ABC):
             raise streams.no_rows("validation or test")
 
     def _workers(self, split: Split) -> Workers | None:
-        """A split's DataLoader keeps its own count, unless train.workers overrules the first's."""
-        own, first = split.loader, self.split.loader or LoaderSettings()
-        count = own.workers if own and first.workers == self._train.workers else self._train.workers
-        if not count:
+        if not (count := split.workers(self._train.workers)):
             return None
-        own = own or LoaderSettings()
+        own = split.loader or LoaderSettings()
         return Workers(
             count=count,
             timeout_seconds=self._train.worker_timeout_seconds
@@ -154,6 +155,7 @@ class BatchSource(ABC):
             or USUAL_TIMEOUT_SECONDS,
             pins=self.device.type == "cuda",
             settings=own,
+            is_stopping=lambda: bool(self.stop.signal_number),
         )
 
     def _draw_augmentation(self, rows: int, purpose: str, index: int) -> Tensor:

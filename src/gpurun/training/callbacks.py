@@ -65,7 +65,7 @@ class Callbacks:
         }
         self.follow_steps = bool(self._core_by_hook["on_step"] or self._named_by_hook["on_step"])
         self.may_change_the_model = not all(each.callback.reads_only for each in named)
-        self.warnings: list[str] = []
+        self.warnings = run.warnings
         self._failures: list[RunError] = []
         self._channels_last = [
             m.weight

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from gpurun.contract.errors import InputError
 from gpurun.store.checkpoints import pack, unpack
-from gpurun.training.batches import mapped
 
 
 def takes_state(function: Callable[..., Any], positional: int) -> bool:
@@ -24,12 +23,15 @@ def takes_state(function: Callable[..., Any], positional: int) -> bool:
 
 
 def detach_all(state: dict[str, Any]) -> None:
-    """Also copies the tensors, so that they lie in memory as they would after a resume."""
-
-    def detached(tensor: Tensor) -> Tensor:
-        return tensor.detach().clone(memory_format=torch.contiguous_format)
-
-    state.update(mapped(detached, state))
+    """Also gives it the types and the memory layout that it would have after a resume."""
+    try:
+        found, packed = pack(state)
+    except InputError as error:
+        raise InputError(f"`state`: {error}") from error
+    layout = torch.contiguous_format
+    state.update(
+        unpack({k: t.detach().clone(memory_format=layout) for k, t in found.items()}, packed)
+    )
 
 
 class Carried:
@@ -40,10 +42,7 @@ class Carried:
         self._device = device
 
     def state_dict(self) -> dict[str, Any]:
-        try:
-            return {"values": self.values, "on_device": paths_on(self.values, self._device)}
-        except InputError as error:
-            raise InputError(f"`state`: {error}") from error
+        return {"values": self.values, "on_device": paths_on(self.values, self._device)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.values = with_places(state["values"], state["on_device"], self._device)

@@ -22,9 +22,8 @@ class IndexedBatches(BatchSource):
         super().__init__(*arguments)
         split, self._order = self.split, order
         self._sampled = split.loader.sampled if split.loader else None
-        self._comes_whole = split.has_whole_batches and not self._sampled
         self.steps_per_epoch = order.steps_per_epoch
-        self.is_regular = order.is_regular and not self._comes_whole
+        self.is_regular = order.is_regular and not self.split.comes_whole
         self.is_constant = (
             order.is_constant and not self._augments and isinstance(split, TensorSplit)
         )
@@ -59,7 +58,7 @@ class IndexedBatches(BatchSource):
             batches = [self._batch(batch, batch + 1) for batch in numbers]
         if not self.is_regular:
             self._rows = (
-                sum(b.rows for b in batches) if self._comes_whole else self._rows_in(within)
+                sum(b.rows for b in batches) if self.split.comes_whole else self._rows_in(within)
             )
         self.has_failed = False
         return batches
@@ -108,7 +107,7 @@ class IndexedBatches(BatchSource):
             data = split.checked(self._read(self._sampled or split, first))
         else:
             data = split.take(self._epoch.rows[positions])
-        if self._comes_whole:
+        if self.split.comes_whole:
             return self._prepared_alone(Batch(data, count_rows(data)), self._number, first)
         return Batch(self._prepared(data, self._draws[positions] if self._augments else None), rows)
 

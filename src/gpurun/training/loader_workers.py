@@ -80,6 +80,7 @@ class Workers:
     timeout_seconds: float
     pins: bool
     settings: LoaderSettings
+    is_stopping: Callable[[], bool]
 
     def fulfil(self, split: DatasetSplit, requests: Iterable[Request]) -> Iterator[Any]:
         """The batches in the requests' order. Closing this ends the processes."""
@@ -138,6 +139,8 @@ class Workers:
                     raise type(cause)(f"a data worker has died: {cause}. {_WAY_OUT}") from None
                 if not is_late:
                     raise
+                if self.is_stopping():
+                    raise RunError("stopped while waiting for a data worker") from None
                 if time.monotonic() < deadline:
                     continue
                 raise RunError(
@@ -174,22 +177,25 @@ def _end(reading: Any) -> None:
         queue.close()
 
 
-def _open_files() -> list[tuple[int, int]]:
-    """(descriptor, offset) of each file that is open for reading."""
+def _open_files() -> list[tuple[int, int, int]]:
+    """(descriptor, offset, access mode) of each file that is open for reading."""
     if sys.platform != "linux":
         return []
-    return [(f.fd, f.position) for f in psutil.Process().open_files() if f.mode in ("r", "r+")]
+    modes = {"r": os.O_RDONLY, "r+": os.O_RDWR}
+    return [
+        (f.fd, f.position, modes[f.mode]) for f in psutil.Process().open_files() if f.mode in modes
+    ]
 
 
-def _set_up(inherited: list[tuple[int, int]], worker: int) -> None:
+def _set_up(inherited: list[tuple[int, int, int]], worker: int) -> None:
     # A signal reaches the whole process group, and the training process must save first.
     for number in STOPPING:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_follow_parent, daemon=True).start()
-    for descriptor, offset in inherited:
+    for descriptor, offset, mode in inherited:
         # A forked process shares each file's offset, so one's seek would move another's read.
         with suppress(OSError):
-            own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+            own = os.open(f"/proc/self/fd/{descriptor}", mode)
             os.lseek(own, offset, os.SEEK_SET)
             os.dup2(own, descriptor)
             os.close(own)

@@ -84,7 +84,8 @@ class Objective:
                 returned = self.function(
                     model, data, **{"state": state} if self.takes_state else {}
                 )
-                detach_all(state)
+                if state:
+                    detach_all(state)
                 return _unpack(returned)
         inputs, target = split_batch(data)
         with mixed() if mixed else nullcontext():
@@ -128,7 +129,8 @@ def _misfit(task: Task, output: Tensor, target: Tensor) -> str:
     if task == "classification":
         wanted = ", ".join(map(str, (len(target), "classes", *target.shape[1:])))
         last = ", or have the classes last" if target.ndim > 1 else ""
-        return f"{shapes}. For these labels it should be ({wanted}){last}."
+        other = " A train.objective can reshape it." if output.ndim > target.ndim + 1 else ""
+        return f"{shapes}. For these labels it should be ({wanted}){last}.{other}"
     return f"{shapes}. They must match, or the loss would broadcast one against the other."
 
 

@@ -32,6 +32,7 @@ class RunView(Run):
         self._batch_source = batch_source
         self._splits = {"train": batch_source.split, **splits}
         self._progress, self._metric_names = progress, metric_names
+        self.warnings: list[str] = []
         self.logged_scalars: Metrics = {}
         self.logged_media: list[tuple[str, str | Tensor]] = []
 
@@ -90,6 +91,9 @@ class RunView(Run):
                 "3 channels, height, width). For one image, such as a grid, give image[None]."
             )
         self.logged_media.append((name, media.as_pixels(images)))
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(str(text))
 
     def take_logged(self) -> tuple[Metrics, list[tuple[str, str | Tensor]]]:
         logged = self.logged_scalars, self.logged_media

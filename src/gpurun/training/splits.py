@@ -34,6 +34,8 @@ class LoaderSettings:
     sampled: "DatasetSplit | None" = None
     """The rows that those lists name."""
     workers: int = 0
+    is_opaque: bool = False
+    """It is iterated as it is, with any workers of its own."""
     timeout: float = 0
     init_worker: Callable[[int], None] | None = None
     prefetch_factor: int | None = None
@@ -73,6 +75,11 @@ class Split:
         return self.stream.length if self.stream else len(self)
 
     @property
+    def comes_whole(self) -> bool:
+        """Its batches are not made of rows that gpurun knows, and may have any layout."""
+        return self.has_whole_batches and not (self.loader and self.loader.sampled is not None)
+
+    @property
     def finds_rows(self) -> bool:
         """Whether `take` finds a scored row again by its position."""
         return not (self.stream or self.has_whole_batches)
@@ -85,6 +92,10 @@ class Split:
     def batch_size(self, usual: int) -> int:
         """How many of `rows` are scored at once. A DataLoader's own size goes first."""
         return 1 if self.has_whole_batches else (self.loader and self.loader.batch_size) or usual
+
+    def workers(self, asked: int | None) -> int:
+        """How many gpurun starts for it, where train.workers is `asked`."""
+        return 0
 
     def subset(self, positions: Tensor) -> Self:
         return replace(self, rows=self.rows[positions], stream=None)
@@ -153,6 +164,10 @@ class DatasetSplit(Split):
 
     def relabelled(self, labels: Tensor) -> Self:
         return replace(self, labels=labels)
+
+    def workers(self, asked: int | None) -> int:
+        own = self.loader or LoaderSettings()
+        return 0 if own.is_opaque else own.workers if asked is None else asked
 
     def as_dataset(self) -> Any:
         is_whole = torch.equal(self.rows, torch.arange(len(self.dataset)))

@@ -43,7 +43,7 @@ class StreamBatches(BatchSource):
         if stream.length is not None:
             self.steps_per_epoch = self.batching.steps(len(self.batching.starts(stream.length)) - 1)
         # A worker's copy of the stream is out of reach, and is made afresh for each epoch.
-        self._keeps_state = (
+        self.keeps_state = (
             streams.has_state(stream.dataset) and not workers and self._can_be_saved()
         )
         self._first = self._place = _Place(own=self._own_state())
@@ -51,8 +51,7 @@ class StreamBatches(BatchSource):
         self._pass: Generator[Batch] | None = None
         self._ahead: Batch | None = None
         self._draws, self._rows = OwnDraws(0), 0
-        self._is_restored, self._remembers = False, not stream.is_steady
-        self._numbers: list[Any] = []
+        self._is_restored = False
 
     def epochs_after(self, steps: int) -> int:
         return bisect_right(self._ends, steps)
@@ -77,7 +76,6 @@ class StreamBatches(BatchSource):
             ahead = self._next()
         if ahead is None:
             self._ends.append(step + 1)
-            self._remembers |= self._numbers != _numbers_in(self._stream.dataset)
             place = _Place(step + 1, own=self._own_state())
         self._place, self._ahead, self._rows = place, ahead, sum(batch.rows for batch in found)
         self.has_failed = False
@@ -91,7 +89,6 @@ class StreamBatches(BatchSource):
         place, ahead = self._place, self._ahead
         return {
             "ends": list(self._ends),
-            "remembers": self._remembers,
             "step": place.step,
             "taken": place.taken,
             "own": place.own,
@@ -107,11 +104,10 @@ class StreamBatches(BatchSource):
             draws.load_state_dict(state["draws"])
         self._place = _Place(state["step"], state["taken"], state["own"], draws, state["digest"])
         self._ends, self._ahead, self._is_restored = list(state["ends"]), None, True
-        self._remembers = state["remembers"]
 
     def _find_place(self) -> None:
         place, epoch = self._place, len(self._ends)
-        if self._keeps_state and place.own is not None:
+        if self.keeps_state and place.own is not None:
             self._open(epoch, place)
             if self._ahead is None and not place.taken:
                 # Its state was "at the end", and it has only now gone back to its start.
@@ -135,9 +131,9 @@ class StreamBatches(BatchSource):
         return place.digest in (None, self._ahead and streams.digest(self._ahead))
 
     def _skip_to(self, place: _Place) -> None:
-        """From the first epoch, if the stream may remember the earlier ones."""
-        epoch, forgets = len(self._ends), not self._remembers or self._reading.workers
-        for earlier in range(epoch if forgets else 0, epoch):
+        """From the first epoch, since a pass may change the stream. A worker's copy forgets."""
+        epoch = len(self._ends)
+        for earlier in range(epoch if self._reading.workers else 0, epoch):
             self._open(earlier)
             while self._ahead is not None:
                 self._ahead = self._next()
@@ -153,7 +149,6 @@ class StreamBatches(BatchSource):
         self._draws = copy.copy(place.draws) if place and place.draws else OwnDraws(seed)
         if place:
             streams.restore(self._stream.dataset, place.own)
-        self._numbers = _numbers_in(self._stream.dataset)
         self._pass = self._reading.one_pass(self._draws, seed)
         self._ahead = self._next()
 
@@ -166,7 +161,7 @@ class StreamBatches(BatchSource):
             self._pass.close()
 
     def _own_state(self) -> Any:
-        return streams.own_state(self._stream.dataset) if self._keeps_state else None
+        return streams.own_state(self._stream.dataset) if self.keeps_state else None
 
     def _can_be_saved(self) -> bool:
         try:
@@ -175,10 +170,3 @@ class StreamBatches(BatchSource):
             self.warnings.append(f"A resume will read the stream again from its start: {error}.")
             return False
         return True
-
-
-def _numbers_in(dataset: Any) -> list[Any]:
-    """Such as a count of its passes."""
-    return [
-        each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, int | float)
-    ]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from gpurun.process.context import Observer
 from gpurun.store.records import RunRecord, Trial, is_by_steps
-from gpurun.views import text
+from gpurun.views import runs, text
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -51,12 +51,10 @@ class Terminal(Observer):
         self._first_step, self._total_steps = record.steps, total_steps
         self._total_epochs, self._began = total_epochs, time.perf_counter()
         device = record.device
-        rows = ", ".join(f"{count:,} {name}" for name, count in record.data.rows.items())
+        rows = runs.row_counts(record)
         resumed = f", from step {record.steps:,}" if record.steps else ""
         self.note(f"{record.id} on {device.id} ({device.name}){resumed}")
-        self.note(
-            f"{record.parameters:,} parameters; rows: {rows or 'a stream'}; engine: {record.engine}"
-        )
+        self.note(f"{record.parameters:,} parameters; rows: {rows}; engine: {record.engine}")
         if total_steps and not self._quiet and sys.stderr.isatty():
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TaskProgressColumn

@@ -19,6 +19,10 @@ def why_stopped(reason: str) -> str:
     return _STOPS.get(reason, f"stopped by a callback: {reason}")
 
 
+def row_counts(record: RunRecord) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in record.data.rows.items()) or "a stream"
+
+
 def what_was_kept(record: RunRecord) -> str:
     return (
         f"kept step {record.best_step:,}" if record.best_step else f"kept epoch {record.best_epoch}"
@@ -76,7 +80,7 @@ def details(record: RunRecord) -> str:
         ("versions", ", ".join(f"{name} {v}" for name, v in record.versions.items())),
         ("threads", record.threads),
         ("parameters", f"{record.parameters:,}"),
-        ("rows", ", ".join(f"{count:,} {name}" for name, count in record.data.rows.items())),
+        ("rows", row_counts(record)),
         ("data", record.data.fingerprint[:16]),
         ("weights", (record.weights_sha256 or "-")[:16]),
     ]

@@ -15,8 +15,8 @@ from gpurun.experiment.usercode import snapshot
 from gpurun.store import files
 
 # These change how the work is done or shown, not what it is. The data has its fingerprint.
-# A bench that was saved before these keys existed has done the same work.
-_ABSENT_WHEN_OFF = ("train.drop_last", "train.workers")
+# A bench that was saved before this key existed has done the same work.
+_ABSENT_WHEN_OFF = ("train.drop_last",)
 _NOT_WORK = (
     "name",
     "deterministic",

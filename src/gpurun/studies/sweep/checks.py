@@ -40,7 +40,11 @@ def check(job: Job, context: RunContext) -> Checked:
             experiment = replace(experiment, seed=experiment.seed + plan.seeds - 1)
         may_stack = plan.seeds >= _FEWEST_STACKED_SEEDS and plan.budget is None
         seeds, training = plan.seeds if may_stack else 1, None
-        if holds_out:
+        why = "There are too few rows to spare for validation"
+        if not experiment.is_scored:
+            why = "The step function has no train.loss or objective beside it to be scored by"
+        elif holds_out:
+            why = "The data has no validation split, and its rows cannot be held out"
             train = experiment.train.model_copy(update={"validation": HELD_OUT})
             with suppress(NoHoldOut):
                 training = build(replace(experiment, train=train), runtime, seeds=seeds)
@@ -57,4 +61,6 @@ def check(job: Job, context: RunContext) -> Checked:
         notes += [_LEAK.format(split) for split in training.leaks]
         leak = training.leaks.get(metric.partition("_")[0])
         is_leaked = bool(leak and leak.is_certain)
-        return Checked(holds_out, metric, direction, stacks, notes, witness, is_users, is_leaked)
+        return Checked(
+            holds_out, metric, direction, stacks, notes, witness, is_users, is_leaked, why
+        )

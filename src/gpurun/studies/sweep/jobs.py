@@ -49,6 +49,7 @@ class Checked:
     witness: Witness
     is_users_data: bool
     ranks_on_trained_rows: bool
+    why_unvalidated: str
 
 
 @dataclass(frozen=True)

@@ -97,9 +97,7 @@ def new_record(plan: Plan, name: str, checks: Sequence[Checked]) -> SweepRecord:
         plan = replace(plan, source=plan.source.overridden({"train.validation": HELD_OUT}))
         notes.append("A tenth of the training rows is held out to rank on.")
     if first.metric == "train_loss" and not plan.metric:
-        notes.append(
-            "There are too few rows to spare for validation, so this ranks on training loss."
-        )
+        notes.append(f"{first.why_unvalidated}, so this ranks on training loss.")
     return SweepRecord(
         format=FORMAT,
         kind="sweep",
