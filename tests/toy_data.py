@@ -287,6 +287,43 @@ class Once(D.IterableDataset):
         return self.rows
 
 
+class Cursor(D.IterableDataset):
+    """Goes back to its start only once it has reached its end."""
+
+    at = 0
+
+    def __iter__(self):
+        while self.at < 40:
+            self.at += 1
+            yield Rows()[self.at - 1]
+        self.at = 0
+
+
+class Wandering(D.IterableDataset):
+    at = 0
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            yield torch.full((4,), self.at / 1000), self.at % 3
+
+
+READY_MADE = D.DataLoader(Wandering(), batch_size=16)
+
+
+class _Listed(D.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter([self.rows[n] for n in range(len(self.rows))])
+
+
+def parted_at_random():
+    order = np.random.default_rng().permutation(40).tolist()
+    return _Listed(D.Subset(Rows(), order[:30])), D.Subset(Rows(), order[30:])
+
+
 def streams(train, validation="Finite"):
     return gpurun.Data(train=globals()[train](), validation=globals()[validation]())
 

@@ -91,3 +91,47 @@ def summed(model, batch):
 
 def halving(optimizer, plan):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.5 ** (n / plan.total_steps))
+
+
+def contrastive(model, batch):
+    one, other = F.normalize(model(batch[0])), F.normalize(model(batch[0] + 0.01))
+    return F.cross_entropy(one @ other.T * 0.5, torch.arange(len(one)))
+
+
+def silent(model, batch, update):
+    update(F.cross_entropy(model(batch[0]), batch[1]))
+    return {"size": len(batch[0])}
+
+
+class Taught(nn.Module):
+    def __init__(self, holds=False):
+        super().__init__()
+        self.student, self.holds = nn.Linear(4, 3), holds
+        self.teacher = nn.Sequential(nn.Linear(4, 3), nn.Dropout()).requires_grad_(False).eval()
+
+    def train(self, mode=True):
+        super().train(mode).teacher.train(mode and not self.holds)
+        return self
+
+    def forward(self, x):
+        return self.student(x) + self.teacher(x)
+
+
+class ReadsPacked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent, self.head = nn.GRU(1, 5), nn.Linear(5, 3)
+
+    def forward(self, packed):
+        return self.head(self.recurrent(packed)[1][-1])
+
+
+def packed_rows():
+    def pack(rows):
+        sequences, labels = zip(*rows, strict=True)
+        return nn.utils.rnn.pack_sequence(sequences, enforce_sorted=False), torch.tensor(labels)
+
+    rows = [
+        (torch.linspace(0, n, 1 + n % 4, dtype=torch.double)[:, None], n % 3) for n in range(12)
+    ]
+    return torch.utils.data.DataLoader(rows, batch_size=4, collate_fn=pack)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import cli_json, experiment, write
+from support import cli, cli_json, experiment, stepping, write
 
 WATCHED = """
 import builtins, gc, weakref
@@ -62,3 +62,8 @@ def test_a_worker_whose_device_is_spoilt_is_replaced(here, stand_in_backends, wh
     assert [trial["status"] for trial in sweep["trials"]] == ["finished", "failed", "finished"]
     assert "device-side assert" in sweep["trials"][1]["error"]
     assert sweep["status"] == "finished"
+
+
+def test_trials_that_finish_with_no_score_are_not_called_unfinished(tmp_path):
+    path = write(tmp_path, experiment(train={"step_function": stepping("silent")}))
+    assert "No trial has a train_loss" in cli("sweep", path, "--seeds", "2").output

@@ -14,6 +14,7 @@ import toys
 from support import (
     assert_resumes_exactly,
     assert_weights_are,
+    built,
     cli,
     cli_json,
     experiment,
@@ -271,3 +272,27 @@ def test_a_sweep_says_why_it_ranks_a_step_function_on_its_training_loss(here):
     file = write(here, two_parts(STEP))
     notes = cli_json("sweep", file, "--vary", "optimizer.lr=0.1", "--seeds", 1)["notes"]
     assert any("no train.loss or objective" in note for note in notes)
+
+
+def test_a_contrastive_loss_is_not_taken_for_a_sum():
+    with built(experiment(train={"objective": stepping("contrastive")})) as training:
+        assert not any("a sum over the batch" in each for each in training.warnings)
+
+
+@pytest.mark.parametrize("holds", [False, True])
+def test_a_frozen_part_that_leaves_eval_mode_gets_a_warning(holds):
+    with built(experiment(model=stepping("Taught", holds=holds))) as training:
+        assert training.learner.model.teacher.training != holds
+        assert any("teacher.1 was made in eval" in each for each in training.warnings) != holds
+
+
+def test_packed_sequences_train_as_in_a_plain_loop():
+    document = experiment(model=stepping("ReadsPacked"), dataset=stepping("packed_rows"))
+    document["train"] = {"epochs": 1, "precision": "fp64"}
+    model = first_model(document)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for packed, labels in toy_steps.packed_rows():
+        optimizer.zero_grad()
+        F.cross_entropy(model(packed), labels).backward()
+        optimizer.step()
+    assert_weights_are(run(document), model)

@@ -120,3 +120,25 @@ def test_another_number_of_workers_is_another_run():
     first = run(on("Sharded", workers=2))
     notes = resume(first.path, **{"train.epochs": 3, "train.workers": 0})["notes"]
     assert any("workers 0 in place of 2" in note for note in notes)
+
+
+def test_every_split_is_of_the_same_call_so_that_none_shares_rows():
+    with built(experiment(dataset=given("parted_at_random"), train={"batch_size": 30})) as training:
+        trained = toy_data.numbers_in(training.batch_source.batches(0)[0].data)
+        tested = toy_data.numbers_in(training.splits["test"].take(training.splits["test"].rows))
+    assert sorted(trained + tested) == list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("kind", "batches", "warns"),
+    [("Cursor", 1, True), ("Cursor", None, False), ("Unseeded", 1, True), ("Endless", 1, False)],
+)
+def test_a_validation_stream_that_does_not_begin_anew_gets_a_warning(kind, batches, warns):
+    with built(on("Finite", kind, **{"evaluate_batches": batches} if batches else {})) as training:
+        assert any("begins with other rows" in each for each in training.warnings) == warns
+
+
+@pytest.mark.parametrize(("name", "warns"), [("READY_MADE", True), ("Wandering", False)])
+def test_a_ready_made_stream_that_the_checks_have_moved_gets_a_warning(name, warns):
+    with built(experiment(dataset=f"toy_data:{name}", train={"steps": 2})) as training:
+        assert any("checks have read the start" in each for each in training.warnings) == warns

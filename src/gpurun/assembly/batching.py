@@ -21,6 +21,7 @@ from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import CPU, LoadedData, Split, TensorSplit
 from gpurun.training.stream_batches import StreamBatches
+from gpurun.training.streams import has_state
 
 Say = Callable[[str], None]
 
@@ -64,6 +65,23 @@ def check_workers(experiment: Experiment, loaded: LoadedData, note: Say, warn: S
             "has a copy of that, so they repeat its draws, and their number changes the result. "
             "Draw from torch's, NumPy's or Python's global generator."
         )
+
+
+def check_streams(splits: Mapping[str, Split], warn: Say) -> None:
+    for name, split in splits.items():
+        if not (stream := split.stream) or stream.is_steady or has_state(stream.dataset):
+            continue
+        if name == "validation":
+            warn(
+                "The validation stream begins with other rows each time, so its scores may not "
+                "compare, and a resumed run may score other rows. Have __iter__ begin anew, or "
+                "give it a state_dict and a load_state_dict."
+            )
+        elif stream.was_read:
+            warn(
+                f"The checks have read the start of the {name} stream, and it does not begin "
+                "there again, so those rows may be left out. Name a function that makes the stream."
+            )
 
 
 def on_device(

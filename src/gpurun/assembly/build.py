@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -128,6 +129,7 @@ class _Builder:
         conflicts.check_data(experiment, loaded.splits, runtime.ranks.size)
         experiment = batching.follow_the_data(experiment, loaded.splits["train"], self.notes.append)
         batching.check_workers(experiment, loaded, self.notes.append, self.warnings.append)
+        batching.check_streams(loaded.splits, self.warnings.append)
         experiment, info = settling.settle(experiment, registry, loaded, earlier, self.notes.append)
         self.experiment, self.runtime, self.loaded, self.info = experiment, runtime, loaded, info
         self.settings, self.device, self.earlier = experiment.train, runtime.device, earlier
@@ -148,7 +150,7 @@ class _Builder:
         like = torch.zeros((), dtype=float_type(experiment), device=self.device.torch_device)
         objective = parts.make_objective(experiment, info, train, like)
         model_builder = ModelBuilder(experiment, self.runtime, info, objective, train, self.reader)
-        model, spec, tried = model_builder.working_model(spec)
+        model, spec, tried = model_builder.working_model(spec, warn)
         objective, output = tried.objective, tried.scored.output
         if spec.flatten and not experiment.preprocess.flatten:
             self.notes.append(
@@ -171,7 +173,9 @@ class _Builder:
             sample = model_builder.sample(spec)
             probe.check_repeatable(model, objective, sample, self.runtime.generators, warn)
         if objective.can_score and not (objective.built_in or train.has_whole_batches):
-            probe.check_mean(model, objective, tried.scored, model_builder.sample(spec, 2), warn)
+            probe.check_mean(
+                model, objective, tried.scored, partial(model_builder.sample, spec), warn
+            )
         is_trainable = any(parameter.requires_grad for parameter in model.parameters())
         if is_trainable and not (experiment.trains or experiment.start_from):
             warn("There is no training and no start_from, so the weights are untrained.")

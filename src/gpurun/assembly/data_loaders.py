@@ -75,6 +75,11 @@ class _Iterated(IterableDataset[Any]):
         return len(self.loader)
 
 
+def iterated(stream: Any) -> Any:
+    """The user's own object behind a stream."""
+    return stream.loader.dataset if isinstance(stream, _Iterated) else stream
+
+
 def take_over(loader: DataLoader[Any], collate: Collate | None, trains: bool) -> Given:
     """`collate` is the Data's, which a loader's own goes before."""
     if type(loader).__iter__ is not DataLoader.__iter__:

@@ -3,7 +3,6 @@
 import copy
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +11,10 @@ from torch import Tensor
 from gpurun.assembly.classes import in_trained_places
 from gpurun.assembly.modelling import import_model
 from gpurun.assembly.optimizing import counts_epochs, to_count_steps
-from gpurun.assembly.splitting import as_data, checked_splits, given_splits
+from gpurun.assembly.splitting import as_data, checked_splits
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.assembly.surveying import Needs
-from gpurun.contract.data import Context, Data
+from gpurun.contract.data import Context
 from gpurun.experiment.experiment import Experiment
 from gpurun.process.context import data_context
 from gpurun.store.tensors import sha256
@@ -69,7 +68,10 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     if any(split.stream for split in splits.values()):
         import_model(experiment, generators)
         generators.seed(derive(experiment.seed, "data"))
-        splits = _with_unread_streams(splits, as_data(experiment.dataset.build(context)))
+        # The survey may have moved a stream. Every split is taken anew, since a second call may
+        # also part the rows in another way.
+        data = as_data(experiment.dataset.build(context))
+        splits = checked_splits(data, _needs(experiment, earlier), surveyed=splits)
     if earlier:
         data, splits = in_trained_places(data, splits, earlier.info)
     own, steady = (
@@ -114,17 +116,6 @@ def _needs(experiment: Experiment, earlier: EarlierRun | None) -> Needs:
     elif counts_epochs(experiment):
         an_end["train"] = f"the scheduler cannot count epochs: {to_count_steps(experiment)}"
     return Needs(an_end, is_patient=bool(earlier and earlier.is_resumed))
-
-
-def _with_unread_streams(splits: Mapping[str, Split], again: Data) -> dict[str, Split]:
-    """The survey may have moved a position, a counter or a generator that a stream keeps."""
-    unread = given_splits(again)
-    return {
-        name: replace(split, stream=replace(split.stream, dataset=unread[name].dataset))
-        if split.stream
-        else split
-        for name, split in splits.items()
-    }
 
 
 def fingerprint(splits: Mapping[str, Split]) -> str:

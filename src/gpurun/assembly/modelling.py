@@ -1,7 +1,7 @@
 """Builds the model under the run's seed, and shows that it works on the data."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -126,25 +126,30 @@ class ModelBuilder:
         rows = self.train.take(self.train.rows[: size if is_full else 3].repeat(copies))
         return Preprocessor(spec, float_type(self.experiment)).batch(rows)
 
-    def working_model(self, spec: PreprocessSpec) -> tuple[nn.Module, PreprocessSpec, Tried]:
+    def working_model(
+        self, spec: PreprocessSpec, warn: Callable[[str], None]
+    ) -> tuple[nn.Module, PreprocessSpec, Tried]:
         """Tutorial models often expect the script around them to flatten the images."""
         try:
-            return self._probed(spec)
+            return self._probed(spec, warn)
         except Exception as error:
             undecided = self.experiment.preprocess.flatten is None
             if not undecided or len(self.info.input_shape) < 2 or is_out_of_memory(error):
                 raise
             try:
-                return self._probed(replace(spec, flatten=True))
+                return self._probed(replace(spec, flatten=True), warn)
             except InputError as flat_error:
                 raise (error if isinstance(error, InputError) else flat_error) from None
             except Exception:
                 raise error from None
 
-    def _probed(self, spec: PreprocessSpec) -> tuple[nn.Module, PreprocessSpec, Tried]:
+    def _probed(
+        self, spec: PreprocessSpec, warn: Callable[[str], None]
+    ) -> tuple[nn.Module, PreprocessSpec, Tried]:
         experiment, room = self.experiment, self.runtime.device.memory().free_bytes
         info = as_the_model_sees(self.info, spec)
         model = make_model(experiment, info, self.runtime.generators, room)
+        held = probe.held_in_eval_mode(model)
         if probe.has_lazy_layers(model):
             if not self.objective.can_score:
                 raise InputError(
@@ -167,4 +172,10 @@ class ModelBuilder:
                 if (conformed := self.runtime.device.conform(tensor)) is not tensor:
                     tensor.data = conformed.detach()
             model.to(self.runtime.device.torch_device)
-        return model, spec, self.reader.try_model(model, self.objective, lambda: self.sample(spec))
+        tried = self.reader.try_model(model, self.objective, lambda: self.sample(spec))
+        if experiment.trains and (switched := held - probe.held_in_eval_mode(model)):
+            warn(
+                f"The frozen {min(switched)} was made in eval mode, and model.train() takes it out "
+                "of that. To keep it so, override the model's `train` and call its `eval` there."
+            )
+        return model, spec, tried

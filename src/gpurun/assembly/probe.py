@@ -18,6 +18,8 @@ from gpurun.training.objective import Objective, Scored
 from gpurun.training.randomness import Generators
 from gpurun.training.splits import DatasetSplit, Split
 
+_WITH_A_MODE = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+
 
 def try_batch(model: nn.Module, objective: Objective, data: Any) -> Scored:
     """In eval mode, so that nothing is learnt. It also gives lazy layers their shapes."""
@@ -36,7 +38,9 @@ def try_batch(model: nn.Module, objective: Objective, data: Any) -> Scored:
         shapes = ", ".join(
             f"{tuple(t.shape)} {t.dtype}".replace("torch.", "") for t in leaves(inputs)
         )
-        error.add_note(f"the model fails on a first batch of {shapes}:")
+        has_several = isinstance(inputs, tuple | Mapping) and not objective.function
+        how = ". All but its target goes to the model; a train.objective can choose" * has_several
+        error.add_note(f"the model fails on a first batch of {shapes}{how}:")
         raise
     finally:
         model.train()
@@ -63,13 +67,18 @@ def check_repeatable(
 
 
 def check_mean(
-    model: nn.Module, objective: Objective, once: Scored, twice: Any, warn: Callable[[str], None]
+    model: nn.Module,
+    objective: Objective,
+    once: Scored,
+    copies: Callable[[int], Any],
+    warn: Callable[[str], None],
 ) -> None:
-    """`twice` has each row of the batch that gave `once` two times."""
+    """`copies` gives each row of the batch that gave `once` so many times."""
     # The user's code may count on one size of batch.
     with suppress(Exception):
-        ratio = try_batch(model, objective, twice).scalars["loss"] / once.scalars["loss"]
-        if 1.9 < ratio < 2.1:
+        # Two counts, since a contrastive loss grows with the batch too, as its logarithm.
+        losses = (try_batch(model, objective, copies(n)).scalars["loss"] / n for n in (2, 4))
+        if all(0.95 < loss / once.scalars["loss"] < 1.05 for loss in losses):
             warn(
                 "Your loss is a sum over the batch, so the losses shown are a batch's, not a "
                 "row's. Divide it by the number of rows to compare them across batch sizes."
@@ -141,6 +150,18 @@ def check_state(model: nn.Module) -> None:
             raise InputError(f"model: its state_dict holds {name}, which is not a tensor")
         if nn.parameter.is_lazy(value):
             raise InputError(f"model: the lazy {name} is never used, so it has no shape")
+
+
+def held_in_eval_mode(model: nn.Module) -> set[str]:
+    """Layers that have a mode, within a frozen part that is in eval mode, such as a teacher."""
+    return {
+        inner
+        for name, part in model.named_modules()
+        if name and not part.training and (weights := list(part.parameters()))
+        if not any(weight.requires_grad for weight in weights)
+        for inner, layer in part.named_modules(prefix=name)
+        if isinstance(layer, _WITH_A_MODE) and not layer.training
+    }
 
 
 def has_lazy_layers(model: nn.Module) -> bool:

@@ -59,9 +59,11 @@ def settle(
     stream = loaded.splits["train"].stream
     is_counted = info.task == "classification" and not info.classes and not by_objective
     if stream and stream.surveyed != stream.length and is_counted:
+        items = "batches" if loaded.splits["train"].has_whole_batches else "rows"
         note(
-            f"The stream's first {stream.surveyed:,} rows have {info.outputs:,} classes. If it has "
-            "more, list them in a gpurun.Data's `classes`."
+            f"The data is taken to have {info.outputs:,} classes, though only the stream's first "
+            f"{stream.surveyed:,} {items} were read. If it has more, list them in a gpurun.Data's "
+            "`classes`."
         )
     if not by_objective:
         description.require_target(info, loaded.splits["train"])

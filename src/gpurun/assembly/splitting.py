@@ -1,14 +1,15 @@
 """Turns what a data set gives into Splits, and checks that it is what the contract says."""
 
 import json
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
-from gpurun.assembly.data_loaders import Given, take_over
+from gpurun.assembly.data_loaders import Given, iterated, take_over
 from gpurun.assembly.surveying import Needs, survey
 from gpurun.contract.data import Data
 from gpurun.contract.errors import InputError
@@ -38,9 +39,13 @@ def given_splits(data: Data) -> dict[str, Given]:
     }
 
 
-def checked_splits(data: Data, needs: Needs | None = None) -> dict[str, Split]:
+def checked_splits(
+    data: Data, needs: Needs | None = None, surveyed: Mapping[str, Split] | None = None
+) -> dict[str, Split]:
+    """A stream that is among the `surveyed` is left unread."""
     splits = {
-        name: _split(name, each, needs or Needs()) for name, each in given_splits(data).items()
+        name: _split(name, each, needs or Needs(), (surveyed or {}).get(name))
+        for name, each in given_splits(data).items()
     }
     if not len(splits["train"]):
         raise InputError("dataset: it has no training rows")
@@ -55,10 +60,15 @@ def _is_array(value: object) -> bool:
     return hasattr(value, "__array__")
 
 
-def _split(name: str, given: Given, needs: Needs) -> Split:
+def _split(name: str, given: Given, needs: Needs, surveyed: Split | None) -> Split:
     source, loader = given.dataset, given.loader
     if isinstance(source, IterableDataset):
-        return survey(name, given, needs)
+        if not (surveyed and (stream := surveyed.stream)):
+            return survey(name, given, needs)
+        unread = replace(
+            stream, dataset=source, was_read=iterated(source) is iterated(stream.dataset)
+        )
+        return replace(surveyed, stream=unread)
     if type(source) is TensorDataset and not given.collate:
         source = source.tensors
     elif loader:

@@ -66,7 +66,9 @@ def survey(name: str, given: Given, needs: Needs) -> DatasetSplit:
                 break
     if not count:
         raise streams.no_rows(name)
-    is_steady = _first_digest(given) == first
+    # One that keeps its place shows that only after a pass that was left halfway.
+    is_cut_short = name != "train" and name not in needs.an_end
+    is_steady = all(_first_digest(given) == first for _ in range(1 + is_cut_short))
     if first_state is not None:
         streams.restore(dataset, first_state)
     stream = Stream(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 
@@ -52,6 +53,10 @@ def mapped(function: Callable[[Tensor], Any], data: Any) -> Any:
     # Not torch's pytree, which takes a UserDict, such as a tokenizer's output, for one leaf.
     if isinstance(data, Tensor):
         return function(data)
+    if isinstance(data, PackedSequence):
+        # Its batch_sizes must stay on the CPU.
+        names = ("data", "sorted_indices", "unsorted_indices")
+        return data._replace(**{name: mapped(function, getattr(data, name)) for name in names})
     if isinstance(data, Mapping):
         return {name: mapped(function, value) for name, value in data.items()}
     if isinstance(data, tuple | list):
@@ -72,7 +77,7 @@ def count_rows(data: Any) -> int:
 
 
 def forward(model: nn.Module, inputs: Any) -> Any:
-    if isinstance(inputs, Tensor):
+    if isinstance(inputs, Tensor | PackedSequence):
         return model(inputs)
     if isinstance(inputs, Mapping):
         return model(**inputs)

@@ -55,6 +55,8 @@ class Stream:
     """How many those were."""
     is_steady: bool
     """Each pass gives the same rows, if the global generators start the same."""
+    was_read: bool = True
+    """`dataset` is the very object that was looked at."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -25,6 +25,11 @@ def rank(trials: Sequence[Trial], seeds: int, metric: str, direction: str) -> Ra
     groups, scored = [group for group, _ in ranked], [own for _, own in ranked if own]
     best = groups[0] if scored else None
     ahead, text = judge(scored, metric, direction)
+    if not scored and any(trial.status == "finished" for trial in trials):
+        text = (
+            f"No trial has a {metric} to be ranked by. Have the step function return a "
+            '"loss", or name a train.objective to score by.'
+        )
     if best and best.failed:
         text += f" The best's mean leaves out the {best.failed} of its seeds that failed."
     if ahead and (unscored := len(groups) - len(scored)):
