@@ -330,3 +330,31 @@ def streams(train, validation="Finite"):
 
 def linear():
     return nn.Sequential(nn.Dropout(0.1), nn.Linear(4, 3))
+
+
+class Logged(Rows):
+    """Adds a dot to a file for each row that is read, in any process."""
+
+    def __init__(self, log_path, form):
+        super().__init__()
+        self.log_path, self.form = log_path, form
+
+    def __getitem__(self, index):
+        with open(self.log_path, "a") as log:  # noqa: PTH123
+            log.write(".")
+        inputs, label = super().__getitem__(index)
+        return {
+            "pairs": (inputs, int(label)),
+            "dicts": {"input": inputs, "label": label},
+            "uneven": (inputs[: 1 + index % 4].clone(), label),
+        }[self.form]
+
+
+def _padded_in_place(items):
+    inputs = [nn.functional.pad(inputs.mul_(2), (0, 4 - len(inputs))) for inputs, _ in items]
+    return torch.stack(inputs), torch.stack([label for _, label in items])
+
+
+def logged(log_path, form):
+    collate = _padded_in_place if form == "uneven" else None
+    return gpurun.Data(train=Logged(log_path, form), collate=collate)

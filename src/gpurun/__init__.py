@@ -1,6 +1,7 @@
 """Run PyTorch experiments from a short TOML file. The public names, imported on first use."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -47,6 +48,12 @@ __all__ = [
     "run",
     "suggest",
 ]
+
+# OpenMP's threads spin while they wait for each other, which takes the cores from the one that they
+# wait for when the machine is busy. A runtime reads these once, as torch loads it: GNU's the first,
+# and LLVM's and Intel's the second.
+if not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME", "KMP_LIBRARY"}:
+    os.environ.update(GOMP_SPINCOUNT="2000", KMP_BLOCKTIME="1")
 
 # Lightest first, so that a plugin's `gpurun.Options` does not load the runner.
 _HOMES = (

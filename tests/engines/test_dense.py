@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import gpurun
 from gpurun.engines import stacked
 from gpurun.training.loop import fit
-from support import built, experiment, run, toy
+from support import assert_resumes_exactly, built, experiment, run, toy
 
 ACTIVATIONS = ["relu", "gelu", "silu", "tanh", "sigmoid", "leaky-relu", "elu"]
 PROBLEMS = st.sampled_from(
@@ -73,6 +73,22 @@ def assert_same(found, wanted):
 @given(experiments(["plateau"], [0.1]))
 def test_the_dense_step_matches_autograd(document):
     assert_same(trained(document, "dense"), trained(document, "eager"))
+
+
+@settings(max_examples=80)
+@given(experiments(["plateau"], [0.1]), st.sampled_from([0.0, 0.3]), st.booleans())
+def test_dropout_and_batch_norm_match_autograd_with_the_same_masks(document, dropout, norms):
+    document["model"] |= {"dropout": dropout, "batch_norm": norms or not dropout}
+    # Two rows at least are left for the last batch.
+    document["train"]["batch_size"] = {7: 8, 49: 47}.get(
+        size := document["train"]["batch_size"], size
+    )
+    assert_same(trained(document, "dense"), trained(document, "eager"))
+
+
+def test_dropout_and_batch_norm_resume_exactly():
+    document = experiment(model={"name": "mlp", "widths": [8], "dropout": 0.3, "batch_norm": True})
+    assert assert_resumes_exactly(document).engine == "dense"
 
 
 def trained_together(document, seeds, spoil=None):
@@ -145,6 +161,26 @@ def model(folder, setup="pass", body="pass", result=USUAL):
             "cross-entropy",
         ),
         ({"result": f"F.log_softmax({USUAL}, dim=1)"}, "nll"),
+        *(
+            ({"setup": setup}, "cross-entropy")
+            for setup in (
+                "self.b = nn.Dropout(0.5)",
+                "self.b = nn.Dropout(1.0)",
+                "self.b = nn.Sequential(nn.Dropout(0.5, inplace=True), nn.Dropout(0.1))",
+                "self.a = nn.BatchNorm1d(4, eps=0.1, momentum=0.5)",
+                "self.b = nn.BatchNorm1d(4, affine=False)",
+                "self.b = nn.BatchNorm1d(4, track_running_stats=False)",
+            )
+        ),
+        ({"body": "x = F.dropout(x, 0.1, self.training)"}, "cross-entropy"),
+        (
+            {
+                "setup": "self.b = nn.ModuleList([nn.Linear(4, 4) for _ in range(3)])",
+                "body": "for n, b in enumerate(self.b): x = b(x)",
+                "result": "self.c(self.a(x))",
+            },
+            "cross-entropy",
+        ),
     ],
 )
 def test_a_users_own_mlp_is_recognised_by_what_it_computes(tmp_path, code, loss):
@@ -163,14 +199,20 @@ def test_a_users_own_mlp_is_recognised_by_what_it_computes(tmp_path, code, loss)
         ({"setup": "self.a = Loud(4, 4)"}, "subclass of Linear"),
         ({"setup": "self.a.forward = lambda x: x"}, "was replaced"),
         ({"setup": "self.spare = nn.Linear(1, 1)"}, "not used"),
-        ({"setup": "self.b = nn.Dropout(0.5)"}, "uses dropout"),
-        ({"setup": "self.b = nn.BatchNorm1d(4)"}, "uses batch_norm"),
-        ({"body": "x = F.dropout(x, 0.1, self.training)"}, "uses dropout"),
-        ({"body": "x = x * 2 if self.training else x"}, "not straight-line"),
-        ({"body": "if x.sum() > 1e9: x = -x"}, "not straight-line"),
-        ({"body": "x = F.dropout(x, 0.5 * self.training)"}, "not straight-line"),
-        ({"body": "self.calls += 1"}, "not straight-line"),
-        ({"body": "x = x * random.random()"}, "not straight-line"),
+        ({"setup": "self.b = nn.BatchNorm1d(4, momentum=None)"}, "momentum=None"),
+        ({"setup": "self.b = nn.BatchNorm1d(4).requires_grad_(False)"}, "frozen"),
+        ({"setup": "self.b = nn.LayerNorm(4)"}, "uses layer_norm"),
+        ({"setup": "self.b = nn.AlphaDropout(0.5)"}, "not among the modules"),
+        ({"setup": "self.d = nn.BatchNorm1d(4)", "body": "x = self.d(self.d(x))"}, "tied"),
+        (
+            {"body": "x = F.dropout(x.view(-1, 2, 2), 0.1, self.training).flatten(1)"},
+            "uses dropout",
+        ),
+        ({"body": "x = x * 2 if self.training else x"}, "not a fixed series"),
+        ({"body": "if x.sum() > 1e9: x = -x"}, "not a fixed series"),
+        ({"body": "x = F.dropout(x, 0.5 * self.training)"}, "not a fixed series"),
+        ({"body": "self.calls += 1"}, "not a fixed series"),
+        ({"body": "x = x * random.random()"}, "not a fixed series"),
         ({"body": "x = self.a(x)"}, "tied"),
         ({"result": "self.c(self.b(self.a(x)) + x)"}, "uses add"),
         ({"body": "h = self.a(x); y = h.relu()", "result": "self.c(self.b(h))"}, "not one chain"),

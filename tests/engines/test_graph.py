@@ -73,7 +73,7 @@ def test_replays_train_as_eager_steps_do(changes, replays):
 @pytest.mark.parametrize(
     ("model", "engine", "reason"),
     [
-        ("Counts", "auto", "not straight-line"),
+        ("Counts", "auto", "not a fixed series"),
         ("Counts", "graph", "a replay did not match"),
         ("Reads", "graph", "synchronizing"),
     ],

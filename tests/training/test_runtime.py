@@ -1,6 +1,7 @@
 """The settings that a run gives its process, and takes back."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -65,3 +66,19 @@ def test_a_callers_warn_only_mode_comes_back(request):
     with built(experiment(deterministic=True)):
         assert settings()[1:] == (True, False)
     assert settings()[1:] == (True, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks GNU's OpenMP runtime")
+@pytest.mark.parametrize(
+    ("own", "spins"),
+    [({}, 2000), ({"GOMP_SPINCOUNT": "77"}, 77), ({"OMP_WAIT_POLICY": "passive"}, 0)],
+)
+def test_openmps_threads_spin_briefly_unless_the_user_has_chosen(own, spins):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(("GOMP_", "KMP_"))}
+    shown = subprocess.check_output(
+        [sys.executable, "-c", "import gpurun; import torch"],
+        env=environment | own | {"OMP_DISPLAY_ENV": "verbose"},
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown

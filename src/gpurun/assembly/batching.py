@@ -19,7 +19,7 @@ from gpurun.training.indexed_batches import IndexedBatches
 from gpurun.training.orders import Batching, Order, SampledOrder
 from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
 from gpurun.training.runtime import Runtime
-from gpurun.training.splits import CPU, LoadedData, Split, TensorSplit
+from gpurun.training.splits import CPU, CachedSplit, LoadedData, Split, TensorSplit
 from gpurun.training.stream_batches import StreamBatches
 from gpurun.training.streams import has_state
 
@@ -52,6 +52,8 @@ def follow_the_data(experiment: Experiment, train: Split, note: Say) -> Experime
 
 def check_workers(experiment: Experiment, loaded: LoadedData, note: Say, warn: Say) -> None:
     train, asked = loaded.splits["train"], experiment.train.workers
+    if experiment.train.cache is True or isinstance(train, CachedSplit):
+        return
     if asked and not train.workers(asked):
         why = (
             "the DataLoader has its own __iter__"

@@ -78,8 +78,10 @@ def build(
         learner = steps.learner(model, objective, orders_masks)
         conflicts.check_step(experiment, learner, loaded.splits, runtime.ranks.size)
         profiler = Profiler(runtime, steps.total_steps) if profile else None
-        engine = steps.engine(learner, seeds, writers, profiler)
-        evaluator = steps.evaluator(learner, decoders.for_metrics, engine)
+        engine = steps.engine(
+            learner, seeds, writers, profiler, resumed.record if resumed else None
+        )
+        evaluator = steps.evaluator(learner, decoders.for_metrics, engine, splits.values())
         builder.notes += rehearsal.rehearse(evaluator, splits, decoders.doubt, bool(resumed), warn)
         early_stop, plateau = settling.monitors(experiment, learner, splits, evaluator.metrics)
         progress, names = Progress(), [metric.name for metric in evaluator.metrics]
@@ -123,7 +125,7 @@ class _Builder:
         earlier: EarlierRun | None,
     ) -> None:
         self.notes = [*experiment.notes, *runtime.notes, *loaded.data.notes]
-        self.warnings: list[str] = []
+        self.warnings = list(loaded.warnings)
         self.leaks: dict[str, Leak] = {}
         registry = runtime.context.registry
         conflicts.check_data(experiment, loaded.splits, runtime.ranks.size)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpurun.assembly.caching import Cache
 from gpurun.assembly.classes import in_trained_places
 from gpurun.assembly.modelling import import_model
 from gpurun.assembly.optimizing import counts_epochs, to_count_steps
@@ -50,7 +51,8 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     inherited = {}
     if earlier and earlier.has_dataset(experiment.dataset):
         inherited = {"state": copy.deepcopy(earlier.data["state"]), "classes": earlier.info.classes}
-    key = json.dumps([options, inherited, earlier and earlier.data["info"]])
+    reading = experiment.train.cache, experiment.train.workers, len(experiment.callbacks)
+    key = json.dumps([options, reading, inherited, earlier and earlier.data["info"]])
     seeded_key = f"{key} {experiment.seed}"
     if found := (not seeded and cache.get(key)) or cache.get(seeded_key):
         assert isinstance(found, LoadedData)
@@ -77,6 +79,7 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     own, steady = (
         (data.fingerprint, None) if data.fingerprint else _fingerprints(splits, generators)
     )
+    splits = (row_cache := Cache(experiment, runtime)).keep(splits)
     generators.seed(0)
     loaded = LoadedData(
         data=data,
@@ -85,6 +88,7 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
         steady_fingerprint=steady,
         depends_on_seed=seeded,
         follows_state=bool(inherited) and "state_was_read" in vars(context),
+        warnings=row_cache.warnings,
     )
     # The user's Dataset may change as it is read, such as by drawing from its own generator.
     may_change = experiment.dataset.code and not all(

@@ -1,6 +1,6 @@
 """Builds what takes a step and what scores it: the learner, the engine and the evaluator."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -15,10 +15,12 @@ from gpurun.assembly.modelling import float_type
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.engines import choice
+from gpurun.engines.dense import Dense
 from gpurun.engines.eager import Eager, Phase
 from gpurun.engines.own_step import OwnStep
 from gpurun.engines.static import is_static
 from gpurun.experiment.experiment import Experiment
+from gpurun.store.records import RunRecord
 from gpurun.training.batch_source import BatchSource
 from gpurun.training.callbacks import Named
 from gpurun.training.carried import Carried, takes_state
@@ -29,7 +31,7 @@ from gpurun.training.objective import Objective
 from gpurun.training.owners import DEFAULT
 from gpurun.training.profiling import Profiler
 from gpurun.training.runtime import Runtime
-from gpurun.training.splits import CPU, TensorSplit
+from gpurun.training.splits import CPU, Split, TensorSplit
 from gpurun.training.timetable import total_steps
 from gpurun.training.training import Engine
 
@@ -38,7 +40,9 @@ _DENSE_ENGINES = ("dense", "stacked")
 _DENSE_EVALUATION_ROWS = 512
 # Seeds times rows times parameters. Below this a second thread gains nothing, and on a busy machine
 # waiting for it can make a step a hundred times slower.
-_LEAST_WORK_TO_SHARE = 750_000
+_LEAST_WORK_TO_SHARE = 4_000_000
+# With fewer, a step takes as long as reading the weights does.
+_FEWEST_ROWS_OF_WORK = 16
 
 
 @dataclass(kw_only=True)
@@ -103,7 +107,12 @@ class StepBuilder:
             self.warn(f"{short} no patience can run out: set train.evaluate_every_steps.")
 
     def engine(
-        self, learner: Learner, seeds: int, writers: Sequence[Named], profiler: Profiler | None
+        self,
+        learner: Learner,
+        seeds: int,
+        writers: Sequence[Named],
+        profiler: Profiler | None,
+        resumed: RunRecord | None,
     ) -> Engine:
         """Also settles the threads. The runtime puts their count back."""
         experiment, source, device = self.experiment, self.source, self.runtime.device
@@ -115,17 +124,27 @@ class StepBuilder:
             eager.notes.append("--profile uses the eager engine, whose step has separate parts.")
             return eager
         wanted = experiment.train.engine if experiment.trains else "eager"
+        then = resumed and (resumed.experiment["train"]["engine"], resumed.engine, resumed.device)
+        if wanted == "auto" and then == ("auto", "eager", device.describe()):
+            # Another engine may since have learnt to run it, and would round differently.
+            wanted = "eager"
         engine = choice.choose(wanted, learner, source, device, seeds, writers, self.remarks.append)
-        work = seeds * source.rows(0) * sum(p.numel() for p in learner.parameters.values())
+        rows = max(source.rows(0), _FEWEST_ROWS_OF_WORK)
+        work = seeds * rows * sum(p.numel() for p in learner.parameters.values())
         is_tiny = engine.name in _DENSE_ENGINES and work < _LEAST_WORK_TO_SHARE
-        if is_tiny and not experiment.device.threads:
+        had_threads = resumed and resumed.engine == engine.name and resumed.threads > 1
+        if is_tiny and not (experiment.device.threads or had_threads):
             torch.set_num_threads(1)
         return engine
 
-    def evaluator(self, learner: Learner, decoder: Decoder, engine: Engine) -> Evaluator:
+    def evaluator(
+        self, learner: Learner, decoder: Decoder, engine: Engine, scored: Iterable[Split]
+    ) -> Evaluator:
         batch_source = self.source
-        is_dense = engine.name in _DENSE_ENGINES
-        is_in_memory = isinstance(batch_source.split, TensorSplit)
+        has_modes = isinstance(engine, Dense) and engine.has_modes
+        is_in_memory = all(isinstance(s, TensorSplit) for s in (batch_source.split, *scored))
+        # Otherwise a row's score may depend on its batch, as a Dataset's random draws do.
+        is_simple = engine.name in _DENSE_ENGINES and is_in_memory and not has_modes
         is_on_device = self.runtime.device.torch_device != CPU
         # Soft labels look like amounts until the loss is tried.
         info = (
@@ -138,10 +157,10 @@ class StepBuilder:
             metrics=parts.make_metrics(self.experiment, self.runtime.context.registry, info),
             runtime=self.runtime,
             seed=self.experiment.seed,
-            batch_size=max(batch_source.batching.size, _DENSE_EVALUATION_ROWS if is_dense else 0),
+            batch_size=max(batch_source.batching.size, _DENSE_EVALUATION_ROWS if is_simple else 0),
             may_enlarge=(
                 is_on_device and bool(learner.objective.built_in) and is_static(learner.model)
             ),
             target_shift=(batch_source.preprocessor.spec.target_mean or [0.0])[0],
-            is_plain=is_dense and is_in_memory and not self.experiment.metrics,
+            is_plain=is_simple and not self.experiment.metrics,
         )

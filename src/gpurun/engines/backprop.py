@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gpurun.engines.layers import Layer
+from gpurun.engines.layers import Activation, Affine, Dropping, Layer, Normalizing
 from gpurun.training.losses import Loss
 
 _FEW_ROWS = 16
@@ -21,8 +21,8 @@ _LARGE_WEIGHT = 256 * 256
 class Linear:
     """One layer's tensors and products."""
 
-    def __init__(self, layer: Layer, parameters: Mapping[str, Tensor]) -> None:
-        self.names, self.activations = (layer.weight, layer.bias), layer.activations
+    def __init__(self, layer: Affine, parameters: Mapping[str, Tensor]) -> None:
+        self.names = layer.weight, layer.bias
         self.weight = parameters[layer.weight].detach()
         self.bias = parameters[layer.bias].detach() if layer.bias else None
         self._transposed = self.weight.mT
@@ -59,7 +59,7 @@ class Linear:
 class BlockedLinear(Linear):
     """For a small batch through a large weight: each thread takes its own block of the weight."""
 
-    def __init__(self, layer: Layer, parameters: Mapping[str, Tensor]) -> None:
+    def __init__(self, layer: Affine, parameters: Mapping[str, Tensor]) -> None:
         super().__init__(layer, parameters)
         self._count = math.gcd(len(self.weight), torch.get_num_threads())
         self._blocks = self.weight.unflatten(0, (self._count, -1))
@@ -74,12 +74,67 @@ class BlockedLinear(Linear):
         return torch.bmm(pieces, self._blocks).sum(0)
 
 
-def linear_for(layer: Layer, parameters: Mapping[str, Tensor], rows: int) -> Linear:
+class Dropout:
+    def __init__(self, layer: Dropping) -> None:
+        self._share, self._mask = layer.share, torch.empty(0)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # By torch's own dropout, so that it draws what an eager step would.
+        self._mask = torch.dropout_(torch.ones_like(inputs), self._share, True)
+        return inputs * self._mask
+
+    def backward(self, gradient: Tensor, inputs: Tensor, output: Tensor) -> Tensor:
+        return gradient.mul_(self._mask)
+
+
+class BatchNorm:
+    def __init__(self, layer: Normalizing, parameters: Mapping[str, Tensor]) -> None:
+        self._layer, self._names = layer, (layer.weight, layer.bias)
+        self._affine = [parameters[name].detach() if name else None for name in self._names]
+        self._wanted = True, bool(layer.weight), bool(layer.bias)
+        self._statistics: Sequence[Tensor] = ()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        layer, (weight, bias) = self._layer, self._affine
+        if layer.counter is not None:
+            layer.counter.add_(1)
+        output, *self._statistics = torch.native_batch_norm(
+            inputs, weight, bias, *layer.running, True, layer.momentum, layer.eps
+        )
+        return output
+
+    def backward(
+        self, gradient: Tensor, inputs: Tensor, into: Mapping[str, Tensor] | None, lr: float
+    ) -> Tensor:
+        """Also stores its own gradients, or with nowhere to put them, descends."""
+        saved = (self._affine[0], None, None, *self._statistics)
+        found: Sequence[Tensor] = torch.ops.aten.native_batch_norm_backward.default(
+            gradient, inputs, *saved, True, self._layer.eps, self._wanted
+        )
+        for name, parameter, own in zip(self._names, self._affine, found[1:], strict=True):
+            if name and into is not None:
+                into[name].copy_(own)
+            elif parameter is not None:
+                parameter.add_(own, alpha=-lr)
+        return found[0]
+
+
+Stage = Linear | Activation | Dropout | BatchNorm
+
+
+def stage_for(layer: Layer, parameters: Mapping[str, Tensor], rows: int) -> Stage:
     """Chosen by shape, never by a timing, so that a seed always gives the same bits."""
+    match layer:
+        case Activation():
+            return layer
+        case Dropping():
+            return Dropout(layer)
+        case Normalizing():
+            return BatchNorm(layer, parameters)
     weight, threads = parameters[layer.weight], torch.get_num_threads()
     # The blocks' results must be joined, which costs more with each row and each thread.
     pays = rows < _FEW_ROWS or (rows * threads <= _MOST_JOINED_ROWS and len(weight) % threads == 0)
-    blocked = pays and weight.numel() >= _LARGE_WEIGHT
+    blocked = pays and weight.ndim == 2 and weight.numel() >= _LARGE_WEIGHT
     return (BlockedLinear if blocked else Linear)(layer, parameters)
 
 
@@ -101,33 +156,33 @@ def loss_and_gradient(loss: Loss, output: Tensor, target: Tensor) -> tuple[Tenso
     return error.abs().mean((-2, -1)), error.sign_().div_(features * rows)
 
 
-def backpropagate(
-    linears: Sequence[Linear],
-    loss: Loss,
-    inputs: Tensor,
-    target: Tensor,
-    gradients: Mapping[str, Tensor] | None,
-    lr: float,
-) -> Tensor:
-    """Fills `gradients`; without them, takes a step of plain SGD. Returns the loss."""
-    seen = []
-    for linear in linears:
-        values = [inputs, linear.forward(inputs)]
-        for activation in linear.activations:
-            values.append(activation.forward(values[-1]))
-        seen.append(values)
-        inputs = values[-1]
-    value, gradient = loss_and_gradient(loss, inputs, target)
-    for linear in reversed(linears):
-        values = seen.pop()
-        for activation in reversed(linear.activations):
+class Backprop:
+    """Fills `gradients`; without them, takes a step of plain SGD."""
+
+    def __init__(self, stages: Sequence[Stage], gradients: dict[str, Tensor] | None) -> None:
+        self._stages, self.gradients = stages, gradients
+        self._first_trained = next(s for s in stages if isinstance(s, Linear | BatchNorm))
+
+    def __call__(self, loss: Loss, inputs: Tensor, target: Tensor, lr: float) -> Tensor:
+        """Returns the loss."""
+        values = [inputs]
+        for stage in self._stages:
+            values.append(stage.forward(values[-1]))
+        value, gradient = loss_and_gradient(loss, values[-1], target)
+        for stage in reversed(self._stages):
             output = values.pop()
-            gradient = activation.backward(gradient, values[-1], output)
-        # Before the weights move.
-        earlier = linear.backward(gradient) if seen else gradient
-        if gradients is None:
-            linear.descend(gradient, values[0], lr)
-        else:
-            linear.store_gradients(gradient, values[0], gradients)
-        gradient = earlier
-    return value
+            if isinstance(stage, Linear):
+                # Before the weights move.
+                earlier = gradient if stage is self._first_trained else stage.backward(gradient)
+                if self.gradients is None:
+                    stage.descend(gradient, values[-1], lr)
+                else:
+                    stage.store_gradients(gradient, values[-1], self.gradients)
+                gradient = earlier
+            elif isinstance(stage, BatchNorm):
+                gradient = stage.backward(gradient, values[-1], self.gradients, lr)
+            else:
+                gradient = stage.backward(gradient, values[-1], output)
+            if stage is self._first_trained:
+                break
+        return value

@@ -1,20 +1,21 @@
-"""The step for stacks of Linear and activation layers, without autograd."""
+"""The step for stacks of simple layers, without autograd."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from gpurun.engines import Declined
-from gpurun.engines.backprop import Linear, backpropagate, linear_for
-from gpurun.engines.layers import recognise
+from gpurun.engines.backprop import Backprop, stage_for
+from gpurun.engines.layers import Activation, Affine, recognise
 from gpurun.training.batch_source import BatchSource
 from gpurun.training.batches import split_batch
 from gpurun.training.learner import Learner
 from gpurun.training.optimizers import Functional, Sgd
 
 
-def is_plain_sgd(learner: Learner) -> bool:
+def _is_plain_sgd(learner: Learner) -> bool:
     optimizer = learner.optimizer
     if not isinstance(optimizer, Sgd):
         return False
@@ -32,16 +33,20 @@ class Dense:
             raise Declined("the optimizer is not a built-in one")
         assert learner.objective.built_in
         self.loss = learner.objective.built_in
-        self._gradients = None
-        if not is_plain_sgd(learner):
-            self._gradients = {n: torch.empty_like(p) for n, p in learner.parameters.items()}
+        self.has_modes = not all(isinstance(layer, Affine | Activation) for layer in self.layers)
         self._constant = self.matrices(0) if batch_source.is_constant else None
 
     @cached_property
-    def _linears(self) -> list[Linear]:
-        """At the first step, since they are planned for the threads that the run ends up with."""
-        rows = self.batch_source.rows(0)
-        return [linear_for(layer, self.learner.parameters, rows) for layer in self.layers]
+    def _backprop(self) -> Backprop:
+        """At the first step, since it is planned for the threads that the run ends up with."""
+        return self.plan(self.learner.parameters)
+
+    def plan(self, parameters: Mapping[str, Tensor]) -> Backprop:
+        """`parameters` are the learner's, or those of a stack of such learners."""
+        rows, gradients = self.batch_source.rows(0), None
+        if not _is_plain_sgd(self.learner):
+            gradients = {name: torch.empty_like(each) for name, each in parameters.items()}
+        return Backprop([stage_for(layer, parameters, rows) for layer in self.layers], gradients)
 
     def matrices(self, step: int) -> tuple[Tensor, Tensor]:
         """The step's inputs and target, each with its rows flat."""
@@ -53,8 +58,10 @@ class Dense:
 
     def step(self, step: int) -> dict[str, Tensor]:
         inputs, target = self._constant or self.matrices(step)
-        lr = self.learner.optimizer.lr
-        loss = backpropagate(self._linears, self.loss, inputs, target, self._gradients, lr)
-        if self._gradients:
-            self.learner.update(self._gradients)
+        backprop = self._backprop
+        # Each operation then skips autograd's bookkeeping.
+        with torch.inference_mode():
+            loss = backprop(self.loss, inputs, target, self.learner.optimizer.lr)
+        if gradients := backprop.gradients:
+            self.learner.update(gradients)
         return {"loss": loss}

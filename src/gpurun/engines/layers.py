@@ -1,11 +1,12 @@
-"""Recognises a stack of Linear and activation layers by what a static model computes."""
+"""Recognises a stack of simple layers by what a static model computes."""
 
+import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -17,22 +18,41 @@ from gpurun.training.learner import Learner
 from gpurun.training.ties import tied_views
 
 aten = torch.ops.aten
+_WITH_EFFECTS = ("dropout", "dropout2d", "batch_norm")
 
 
 @dataclass(frozen=True)
 class Activation:
-    forward: Callable[[Tensor], Tensor]
-    backward: Callable[[Tensor, Tensor, Tensor], Tensor]
+    forward: Callable[[Tensor], Tensor] = field(repr=False)
+    backward: Callable[[Tensor, Tensor, Tensor], Tensor] = field(repr=False)
     """(gradient, input, output) -> the input's gradient."""
+    call: str = ""
+    """Its name and arguments."""
 
 
-@dataclass
-class Layer:
+@dataclass(frozen=True)
+class Affine:
     weight: str
     bias: str | None
-    activations: list[Activation] = field(default_factory=list, repr=False)
-    calls: list[str] = field(default_factory=list)
-    """The activations' names and arguments, by which two models' layers compare."""
+
+
+@dataclass(frozen=True)
+class Dropping:
+    share: float
+
+
+@dataclass(frozen=True)
+class Normalizing:
+    weight: str | None
+    bias: str | None
+    momentum: float
+    eps: float
+    running: tuple[Tensor | None, Tensor | None] = field(repr=False)
+    counter: Tensor | None = field(repr=False)
+
+
+Layer = Affine | Activation | Dropping | Normalizing
+"""Two models' layers compare by their `repr`."""
 
 
 def _activation(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Activation | None:
@@ -68,25 +88,39 @@ def _activation(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -
 
 
 class _Recorder(TorchFunctionMode):
-    """Follows one tensor through the model. Any call that leaves the chain is declined."""
+    """Follows one tensor through the model as it trains, but draws and learns nothing.
 
-    def __init__(self, inputs: Tensor, names: dict[int, str]) -> None:
+    Any call that leaves the chain is declined.
+    """
+
+    def __init__(self, inputs: Tensor, learner: Learner) -> None:
         super().__init__()
-        self.current, self.names = inputs, names
-        self.layers: list[Layer] = []
+        self.current, self.layers = inputs, list[Layer]()
         self.ends_in_log_softmax = False
+        self._names = {id(p): name for name, p in learner.parameters.items()}
+        norms = [m for m in learner.model.modules() if isinstance(m, nn.BatchNorm1d)]
+        self._counters = {id(m.running_mean): m.num_batches_tracked for m in norms}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = func.__name__.removesuffix("_")
-        if name == "dropout" and not kwargs.get("p", args[1] if len(args) > 1 else 0.5):
-            name = "contiguous"
-        result = args[0] if name == "dropout" else func(*args, **kwargs)
+        kwargs, name = kwargs or {}, func.__name__
+        is_next = bool(args) and args[0] is self.current
+        if name == "add_" and any(args[0] is counter for counter in self._counters.values()):
+            return args[0]
+        if not is_next and name.endswith("_") and not name.endswith("__"):
+            raise Declined("the model is not one chain of layers")
+        if is_next and func in (F.dropout, F.batch_norm):
+            given = inspect.signature(func).bind(*args, **kwargs)
+            given.apply_defaults()
+            (self._drop if func is F.dropout else self._normalize)(**given.arguments)
+            keeps = given.arguments.get("inplace")
+            self.current = self.current if keeps else self.current.clone()
+            return self.current
+        result = args[0] if name in _WITH_EFFECTS else func(*args, **kwargs)
         if not isinstance(result, Tensor):
             return result
-        if not args or args[0] is not self.current:
+        if not is_next:
             raise Declined("the model is not one chain of layers")
-        self._add(name, args, kwargs, result)
+        self._add(name.removesuffix("_"), args, kwargs, result)
         self.current = result
         return result
 
@@ -95,25 +129,51 @@ class _Recorder(TorchFunctionMode):
         if name in ("flatten", "view", "reshape", "contiguous", "squeeze"):
             if result.ndim and result.shape[0] == rows and result.dtype == self.current.dtype:
                 return
-        elif self.ends_in_log_softmax or self.current.ndim != 2:
+        elif not self._takes_a_layer:
             pass
         elif name == "linear" and not kwargs:
             weight, bias = (*args[1:], None)[:2]
-            if id(weight) not in self.names or (bias is not None and id(bias) not in self.names):
-                raise Declined("some weights are frozen")
+            weight_name, bias_name = self._name(weight), self._name(bias)
             if args[1].ndim != 2 or (bias is not None and bias.shape != args[1].shape[:1]):
                 raise Declined("a weight or a bias is broadcast")
-            self.layers.append(Layer(self.names[id(weight)], self.names.get(id(bias))))
+            assert weight_name
+            self.layers.append(Affine(weight_name, bias_name))
             return
         elif name == "log_softmax":
             self.ends_in_log_softmax = kwargs.get("dim", (*args[1:], None)[0]) in (1, -1)
             if self.ends_in_log_softmax and not kwargs.get("dtype"):
                 return
         elif self.layers and (activation := _activation(name, args[1:], kwargs)):
-            self.layers[-1].activations.append(activation)
-            self.layers[-1].calls.append(f"{name}{args[1:]}{kwargs}")
+            self.layers.append(replace(activation, call=f"{name}{args[1:]}{kwargs}"))
             return
-        raise Declined(f"the model uses {name.strip('_')}, not only Linear layers and activations")
+        raise _unknown(name)
+
+    @property
+    def _takes_a_layer(self) -> bool:
+        return self.current.ndim == 2 and not self.ends_in_log_softmax
+
+    def _name(self, parameter: Tensor | None) -> str | None:
+        if parameter is not None and id(parameter) not in self._names:
+            raise Declined("some weights are frozen")
+        return self._names.get(id(parameter))
+
+    def _drop(self, p: float, training: bool, **others: Any) -> None:
+        if p and training:
+            if not self._takes_a_layer or type(p) not in (int, float):
+                raise _unknown("dropout")
+            self.layers.append(Dropping(p))
+
+    def _normalize(self, training: bool, momentum: float, eps: float, **given: Any) -> None:
+        running = given["running_mean"], given["running_var"]
+        if not (self._takes_a_layer and training and id(running[0]) in self._counters):
+            raise _unknown("batch_norm")
+        names = self._name(given["weight"]), self._name(given["bias"])
+        counter = None if running[0] is None else self._counters[id(running[0])]
+        self.layers.append(Normalizing(*names, momentum, eps, running, counter))
+
+
+def _unknown(name: str) -> Declined:
+    return Declined(f"the model uses {name.strip('_')}, not only simple layers on flat rows")
 
 
 def recognise(learner: Learner, batch_source: BatchSource) -> list[Layer]:
@@ -140,11 +200,17 @@ def recognise(learner: Learner, batch_source: BatchSource) -> list[Layer]:
     recorder, *others = (_record(learner, inputs.new_zeros((n, *inputs.shape[1:]))) for n in sizes)
     if any(repr(other.layers) != repr(recorder.layers) for other in others):
         raise Declined("the model depends on the size of the batch")
-    used = [name for layer in recorder.layers for name in (layer.weight, layer.bias) if name]
+    weighted = [layer for layer in recorder.layers if isinstance(layer, Affine | Normalizing)]
+    used = [name for layer in weighted for name in (layer.weight, layer.bias) if name]
     if len(set(used)) < len(used) or tied_views(learner.model):
         raise Declined("some weights are tied")
     if set(used) != set(learner.parameters):
         raise Declined("some weights are not used")
+    kinds = set(map(type, recorder.layers))
+    if Normalizing in kinds and min(batch_source.rows(0), batch_source.rows(-1)) < 2:
+        raise Declined("BatchNorm gets a batch of one row")
+    if isinstance(recorder.layers[0], Dropping) and not inputs.is_contiguous():
+        raise Declined("dropout gets transposed inputs")
     # log_softmax changes neither of these two losses.
     if recorder.ends_in_log_softmax != (loss.name == "nll") and loss.name != "cross-entropy":
         raise Declined(f"the loss {loss.name} does not suit the last layer")
@@ -152,16 +218,12 @@ def recognise(learner: Learner, batch_source: BatchSource) -> list[Layer]:
 
 
 def _record(learner: Learner, inputs: Tensor) -> _Recorder:
-    recorder = _Recorder(inputs, {id(p): name for name, p in learner.parameters.items()})
-    # In eval mode, so that a BatchNorm on the way learns nothing from these rows.
-    learner.model.eval()
+    recorder = _Recorder(inputs, learner)
     try:
         with torch.no_grad(), recorder:
             output = learner.model(inputs)
     except RuntimeError as error:
         raise Declined("the model takes only some batch sizes") from error
-    finally:
-        learner.model.train()
     if output is not recorder.current or output.ndim > 2:
         raise Declined("the model is not one chain of layers")
     return recorder

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from gpurun.contract.errors import RunError
 from gpurun.engines import Declined
-from gpurun.engines.backprop import Linear, backpropagate
-from gpurun.engines.dense import Dense, is_plain_sgd
+from gpurun.engines.dense import Dense
 from gpurun.training.batch_source import BatchSource
 from gpurun.training.learner import Learner
 from gpurun.training.optimizers import Functional
@@ -28,6 +27,8 @@ class Stacked:
     def __init__(self, learner: Learner, batch_source: BatchSource) -> None:
         self.dense = Dense(learner, batch_source)
         self.notes: list[str] = []
+        if self.dense.has_modes:
+            raise Declined("dropout and BatchNorm act on each seed apart")
         if learner.clip_norm:
             raise Declined("train.clip_norm acts on each seed apart")
         if (schedule := learner.optimizer.schedule) and not schedule.is_same_for_all_seeds:
@@ -76,10 +77,7 @@ class _Stack:
             }
             for slot, each in own[0].slots.items()
         }
-        self._linears = [Linear(layer, weights) for layer in first.layers]
-        self._gradients = None
-        if not is_plain_sgd(first.learner):
-            self._gradients = {name: torch.empty_like(w) for name, w in weights.items()}
+        self._backprop = first.plan(weights)
         self._constant = self._matrices(0) if first.batch_source.is_constant else None
         self._step: int | None = -1
         self._losses: Sequence[Tensor | float] = ()
@@ -95,12 +93,9 @@ class _Stack:
             self._step, optimizer = None, self._optimizer
             optimizer.follow(step)
             inputs, target = self._constant or self._matrices(step)
-            loss = self._members[0].loss
-            losses = backpropagate(
-                self._linears, loss, inputs, target, self._gradients, optimizer.lr
-            )
-            if self._gradients:
-                optimizer.step(self._gradients)
+            losses = self._backprop(self._members[0].loss, inputs, target, optimizer.lr)
+            if gradients := self._backprop.gradients:
+                optimizer.step(gradients)
             # On the CPU a read waits for nothing, and costs less than a tensor for each seed.
             self._step, self._losses = step, losses.tolist() if losses.is_cpu else losses.unbind()
         return self._losses

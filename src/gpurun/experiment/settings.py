@@ -80,6 +80,8 @@ class Train(Options):
     """Processes that read a Dataset. Default: a DataLoader's own, or else 0."""
     worker_timeout_seconds: Positive | None = None
     """How long to wait for a worker's batch. Default: a DataLoader's timeout, or 120."""
+    cache: bool | Literal["auto"] = "auto"
+    """Read a Dataset once, and keep its rows. auto does so where nothing can be random."""
     shuffle: bool = True
     """Draw a new order of rows each epoch."""
     validation: Fraction = 0.0

@@ -23,6 +23,7 @@ _CHANGEABLE = (
     "train.epochs",
     "train.steps",
     "train.workers",
+    "train.cache",
     "train.worker_timeout_seconds",
     "train.engine",
     "train.checkpoint_every_seconds",

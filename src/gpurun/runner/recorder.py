@@ -288,6 +288,7 @@ class Recorder:
             (training.notes, observer.note),
             (training.warnings, observer.warn),
             (training.callbacks.warnings, observer.warn),
+            (training.batch_source.notes, observer.note),
             (training.batch_source.warnings, observer.warn),
             (training.remarks, lambda text: None),
             (self._trackers.warnings, observer.warn),

@@ -18,16 +18,13 @@ from gpurun.store import checkpoints, media
 from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
-from gpurun.store.tensors import sha256
-from gpurun.training.randomness import Generators, seeded
 from gpurun.training.runtime import Runtime
-from gpurun.training.splits import DatasetSplit, Split
+from gpurun.training.splits import DatasetSplit
 from gpurun.training.stream_batches import StreamBatches
 from gpurun.training.streams import has_state
 from gpurun.training.training import Training
 
 _COMPARED_RATES = 1000
-_SAMPLED_ROWS = 64
 
 
 def reopen(
@@ -140,15 +137,6 @@ def _check_length(training: Training, record: RunRecord, step: int) -> None:
         )
 
 
-def _draws_as_it_reads(split: Split) -> bool:
-    if not isinstance(split, DatasetSplit):
-        return False
-    with seeded(0):
-        before = sha256(Generators().state())
-        split.take(split.rows[:: max(1, len(split) // _SAMPLED_ROWS)])
-        return sha256(Generators().state()) != before
-
-
 def _say_what_differs(training: Training, then: Json) -> None:
     def shown(value: Any) -> str:
         return f"{value['id']} ({value['name']})" if isinstance(value, dict) else str(value)
@@ -162,7 +150,8 @@ def _say_what_differs(training: Training, then: Json) -> None:
             f"Resumed at step {training.progress.step} with {', '.join(changes)}: the run is no "
             "longer bit-identical to one that never stopped."
         )
-    if summaries.SEEDS_EACH_BATCH not in then and _draws_as_it_reads(training.batch_source.split):
+    split, is_older = training.batch_source.split, summaries.SEEDS_EACH_BATCH not in then
+    if is_older and isinstance(split, DatasetSplit) and split.draws_as_it_reads():
         training.warnings.append(
             "The Dataset draws at random, and this version of gpurun seeds each batch apart. So "
             "its draws now differ from those that the run would have had."

@@ -16,11 +16,11 @@ from gpurun.process.ranks import Ranks
 from gpurun.process.signals import Stop
 from gpurun.training import randomness, streams
 from gpurun.training.batches import Batch, count_rows, join_batch, mapped, split_batch
-from gpurun.training.loader_workers import USUAL_TIMEOUT_SECONDS, Request, Workers, fulfil
+from gpurun.training.loader_workers import Request, Workers, fulfil, workers_for
 from gpurun.training.orders import Batching
 from gpurun.training.preprocessing import Preprocessor, PreprocessSpec, augment, draw_augmentation
 from gpurun.training.runtime import Runtime
-from gpurun.training.splits import CPU, DatasetSplit, LoaderSettings, Split
+from gpurun.training.splits import CPU, DatasetSplit, Split
 
 
 def scaling_device(spec: PreprocessSpec, device: ActiveDevice) -> torch.device:
@@ -53,6 +53,7 @@ class BatchSource(ABC):
         self._augments = self._flip or self._crop > 0
         self.has_failed = False
         """The latest step got no batches, so the run is as it was after the step before."""
+        self.notes: list[str] = []
         self.warnings: list[str] = []
         self.stop = Stop()
         """Once it has a signal's number, a worker is no longer waited for."""
@@ -145,18 +146,8 @@ class BatchSource(ABC):
             raise streams.no_rows("validation or test")
 
     def _workers(self, split: Split) -> Workers | None:
-        if not (count := split.workers(self._train.workers)):
-            return None
-        own = split.loader or LoaderSettings()
-        return Workers(
-            count=count,
-            timeout_seconds=self._train.worker_timeout_seconds
-            or own.timeout
-            or USUAL_TIMEOUT_SECONDS,
-            pins=self.device.type == "cuda",
-            settings=own,
-            is_stopping=lambda: bool(self.stop.signal_number),
-        )
+        pins = self.device.type == "cuda"
+        return workers_for(split, self._train, pins, lambda: bool(self.stop.signal_number))
 
     def _draw_augmentation(self, rows: int, purpose: str, index: int) -> Tensor:
         generator = randomness.generator(self._seed, purpose, index)

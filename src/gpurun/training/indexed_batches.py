@@ -1,5 +1,6 @@
 """Training batches from tensors, or from a Dataset whose rows have numbers."""
 
+import time
 from collections.abc import Iterator
 from itertools import count
 from typing import Any
@@ -15,6 +16,34 @@ from gpurun.training.splits import DatasetSplit, TensorSplit
 
 # Few enough to stay in the processor's cache.
 _VALUES_AT_ONCE = 2**19
+_SECONDS_BEFORE_ADVICE = 3
+
+
+class _Waiting:
+    """Times the waits for rows, against the steps between them."""
+
+    def __init__(self) -> None:
+        self._waited = self._passed = 0.0
+        self._came: float | None = None
+        self._is_told = False
+
+    def share_once(self, asked: float, is_first: bool) -> float | None:
+        """Once it is above a third. An epoch's first batch follows a scoring, so it is left out."""
+        before, self._came = self._came, time.perf_counter()
+        if before is None or is_first or self._is_told:
+            return None
+        self._waited += self._came - asked
+        self._passed += self._came - before
+        self._is_told = self._passed > _SECONDS_BEFORE_ADVICE and self._waited > self._passed / 3
+        return self._waited / self._passed if self._is_told else None
+
+
+def _slow_loading(share: float, workers: int) -> str:
+    return (
+        f"Reading the Dataset takes {share:.0%} of the training time. Try train.workers = "
+        f"{max(2, 2 * workers)} if there are cores to spare, or train.cache = true if its rows "
+        "fit in memory and have nothing random."
+    )
 
 
 class IndexedBatches(BatchSource):
@@ -35,6 +64,7 @@ class IndexedBatches(BatchSource):
             values = self.batching.size * sum(tensor[0].numel() for tensor in split.tensors)
             self._batches_at_once = max(1, _VALUES_AT_ONCE // max(1, values))
         self._reading: Any = None
+        self._waiting = _Waiting()
         self._due: tuple[int, int] | None = None
         self._usual_rows, self._last_rows = map(self._rows_in, (0, order.steps_per_epoch - 1))
 
@@ -104,7 +134,10 @@ class IndexedBatches(BatchSource):
     def _batch(self, first: int, end: int) -> Batch:
         positions, rows = self._share(self._epoch, first, end)
         if isinstance(split := self.split, DatasetSplit):
+            asked = time.perf_counter()
             data = split.checked(self._read(self._sampled or split, first))
+            if (share := self._waiting.share_once(asked, is_first=not first)) and not split.origin:
+                self.notes.append(_slow_loading(share, split.workers(self._train.workers)))
         else:
             data = split.take(self._epoch.rows[positions])
         if self.split.comes_whole:

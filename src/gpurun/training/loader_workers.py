@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,16 +15,18 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from gpurun.contract.errors import RunError
+from gpurun.experiment.settings import Train
 from gpurun.process.explain import explain
 from gpurun.process.signals import STOPPING
 from gpurun.process.workers import describe_death
 from gpurun.training import randomness
-from gpurun.training.splits import DatasetSplit, LoaderSettings
+from gpurun.training.splits import DatasetSplit, LoaderSettings, Split
 
-USUAL_TIMEOUT_SECONDS = 120
+_USUAL_TIMEOUT_SECONDS = 120
 _POLL_SECONDS = 0.5
 
 
@@ -49,7 +51,10 @@ class _Failure:
 class _Rows(Dataset[Any]):
     def __init__(self, split: DatasetSplit, prepare: Callable[[], None]) -> None:
         # The training process checks the batches, with a function that may not pickle.
-        self._split, self._prepare = replace(split, check=None, loader=None), prepare
+        self._split, self._prepare = (
+            replace(split, check=None, loader=None, read_ahead=None),
+            prepare,
+        )
         self._is_prepared = False
 
     def __getitem__(self, request: Request) -> Any:
@@ -150,6 +155,27 @@ class Workers:
             if isinstance(found, _Failure):
                 raise RunError(f"in a data worker: {found.message}")
             return (found,)
+
+
+def workers_for(
+    split: Split, train: Train, pins: bool = False, is_stopping: Callable[[], bool] = bool
+) -> Workers | None:
+    if not (count := split.workers(train.workers)):
+        return None
+    own = split.loader or LoaderSettings()
+    timeout = train.worker_timeout_seconds or own.timeout or _USUAL_TIMEOUT_SECONDS
+    return Workers(
+        count=count, timeout_seconds=timeout, pins=pins, settings=own, is_stopping=is_stopping
+    )
+
+
+def read_ahead(train: Train, split: DatasetSplit, chunks: Sequence[Tensor]) -> Iterator[Any]:
+    """One pass before the training, which gives the same with any seed and any workers."""
+    seeds = (randomness.derive(0, "one pass", n) for n in range(len(chunks)))
+    requests = map(Request, seeds, map(Tensor.tolist, chunks))
+    if len(chunks) > 1 and (workers := workers_for(split, train)):
+        return workers.fulfil(split, requests)
+    return map(partial(fulfil, split), requests)
 
 
 _WAY_OUT = "train.workers = 0 reads in the training process, where the cause may show."

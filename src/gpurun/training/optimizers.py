@@ -223,6 +223,7 @@ class Adam(Functional):
         self._add_zeros("exp_avg_sq")
         self._add_slots()
         self._add_zeros("step", self._counter)
+        self._one = torch.ones((), dtype=torch.float32)
 
     def _counter(self, parameter: Tensor) -> Tensor:
         return torch.zeros(
@@ -238,26 +239,33 @@ class Adam(Functional):
         if not self.fused and skip is not None and skip:
             return
         self._add_slots()
-        group = self.group
-        adam(
-            [self.parameters[name] for name in gradients],
+        group, is_decoupled = self.group, isinstance(self.options, core_parts.AdamW)
+        tensors = (
+            parameters := [self.parameters[name] for name in gradients],
             list(gradients.values()),
             self._slot("exp_avg", gradients),
             self._slot("exp_avg_sq", gradients),
             self._slot("max_exp_avg_sq", gradients) if group["amsgrad"] else [],
-            self._slot("step", gradients),
+            counters := self._slot("step", gradients),
+        )
+        settings: dict[str, Any] = {key: group[key] for key in ("amsgrad", "weight_decay", "eps")}
+        settings["beta1"], settings["beta2"] = group["betas"]
+        if self.fused and skip is None and parameters and all(p.is_cpu for p in parameters):
+            # What `adam` comes to, whose sorting and checking is a tenth of a small model's step.
+            torch._foreach_add_(counters, self._one, alpha=1)
+            kernel = torch._fused_adamw_ if is_decoupled else torch._fused_adam_
+            kernel(*tensors, lr=self._rate, maximize=False, **settings)
+            return
+        adam(
+            *tensors,
             foreach=False if self.has_ties else None,
             fused=self.fused,
             found_inf=skip if self.fused else None,
             has_complex=not self.fused and any(g.is_complex() for g in gradients.values()),
-            decoupled_weight_decay=isinstance(self.options, core_parts.AdamW),
-            amsgrad=group["amsgrad"],
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
+            decoupled_weight_decay=is_decoupled,
             lr=self._rate,
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
             maximize=False,
+            **settings,
         )
 
 

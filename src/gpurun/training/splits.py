@@ -1,6 +1,6 @@
 """Rows by index: from tensors, a batch in one call; from a Dataset, row by row."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -13,10 +13,12 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from gpurun.contract.data import Data
 from gpurun.devices.active import ActiveDevice
+from gpurun.store.tensors import sha256
+from gpurun.training import randomness
 from gpurun.training.batches import join_batch, split_batch
 
 CPU = torch.device("cpu")
-
+_SAMPLED_ROWS = 16
 
 Collate = Callable[[list[Any]], Any]
 
@@ -156,22 +158,40 @@ class TensorSplit(Split):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DatasetSplit(Split):
-    """Never turned into tensors: that would freeze a Dataset's own random transforms."""
+    """Read anew each epoch, which a Dataset's own random transforms need."""
 
     dataset: Any
     collate: Collate | None = None
     check: Callable[[Any], None] | None = None
     """Looks at each batch while it is still on the CPU."""
     labels: Tensor | None = None
+    read_ahead: Callable[["DatasetSplit", Sequence[Tensor]], Iterator[Any]] | None = None
+    """Reads the chunks of a whole pass, with the run's workers."""
+    origin: "DatasetSplit | None" = None
+    """What `dataset` was read from, where that holds the rows in memory."""
 
     def relabelled(self, labels: Tensor) -> Self:
         return replace(self, labels=labels)
 
     def workers(self, asked: int | None) -> int:
         own = self.loader or LoaderSettings()
-        return 0 if own.is_opaque else own.workers if asked is None else asked
+        return 0 if own.is_opaque or self.origin else own.workers if asked is None else asked
+
+    def chunks(self, size: int) -> Iterator[Any]:
+        if not self.read_ahead:
+            return super().chunks(size)
+        return map(self.checked, self.read_ahead(self, self.rows.split(size)))
+
+    def draws_as_it_reads(self) -> bool:
+        """From the global generators."""
+        with randomness.seeded(0):
+            before = sha256(randomness.Generators().state())
+            self.take(self.rows[:: max(1, len(self) // _SAMPLED_ROWS)])
+            return sha256(randomness.Generators().state()) != before
 
     def as_dataset(self) -> Any:
+        if self.origin:
+            return self.origin.as_dataset()
         is_whole = torch.equal(self.rows, torch.arange(len(self.dataset)))
         return self.dataset if is_whole else Subset(self.dataset, self.rows.tolist())
 
@@ -200,7 +220,7 @@ class DatasetSplit(Split):
         listed = getattr(self.dataset, "targets", None)
         if listed is not None and not self.collate and len(listed) == len(self.dataset):
             # __getitem__ may transform them, so they count only if a sample agrees.
-            sample = self.rows[:: max(1, len(self) // 16)]
+            sample = self.rows[:: max(1, len(self) // _SAMPLED_ROWS)]
             try:
                 targets, seen = torch.as_tensor(listed), split_batch(self.take(sample))[1]
                 targets = targets if self.labels is None else _relabel(targets, self.labels)
@@ -209,6 +229,14 @@ class DatasetSplit(Split):
             except (TypeError, ValueError):
                 pass
         return super().targets
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CachedSplit(TensorSplit):
+    origin: DatasetSplit
+
+    def as_dataset(self) -> Any:
+        return self.origin.as_dataset()
 
 
 def _relabel(target: Tensor, labels: Tensor) -> Tensor:
@@ -229,6 +257,7 @@ class LoadedData:
     depends_on_seed: bool
     follows_state: bool
     """It has looked at the `Context.state` of an earlier run."""
+    warnings: Sequence[str] = ()
 
     def is_like(self, stored: Mapping[str, Any]) -> bool:
         """Whether it is a run's Dataset, as far as its random reading shows."""
@@ -238,7 +267,7 @@ class LoadedData:
     @cached_property
     def row_digests(self) -> dict[str, NDArray[np.uint64]] | None:
         """Of each row's inputs. None for a Dataset, which would have to be read whole."""
-        held = {n: s.tensors for n, s in self.splits.items() if isinstance(s, TensorSplit)}
+        held = {n: s.tensors for n, s in self.splits.items() if type(s) is TensorSplit}
         if len(held) < len(self.splits):
             return None
         return {name: _digests(tensors[:-1] or tensors) for name, tensors in held.items()}

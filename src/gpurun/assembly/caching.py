@@ -1,0 +1,164 @@
+"""`train.cache`: reads a Dataset once, and keeps its rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from gpurun.assembly import torchvision_data
+from gpurun.contract.errors import InputError, TooLarge
+from gpurun.experiment.experiment import Experiment
+from gpurun.training import randomness
+from gpurun.training.batches import leaves, mapped
+from gpurun.training.loader_workers import read_ahead
+from gpurun.training.runtime import Runtime
+from gpurun.training.splits import CPU, CachedSplit, DatasetSplit, Split
+
+_MOST_BYTES_UNASKED = 2**31
+_CHECKED_ROWS = 64
+# Fewer are read before anyone wonders at the wait.
+_FEWEST_ROWS_TO_ANNOUNCE = 1000
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """Rows that do not stack. Each goes out as a copy, which a `collate` may write to."""
+
+    rows: Mapping[int, Any]
+    origin: Any
+
+    def __len__(self) -> int:
+        return len(self.origin)
+
+    def __getitem__(self, number: int) -> Any:
+        return mapped(torch.clone, self.rows[number])
+
+
+class Cache:
+    def __init__(self, experiment: Experiment, runtime: Runtime) -> None:
+        self._experiment, self._train = experiment, experiment.train
+        self._note = runtime.context.observer.note if runtime.ranks.leads else lambda text: None
+        is_on_host = runtime.device.torch_device == CPU
+        free = runtime.device.memory().free_bytes if is_on_host else None
+        free = (free or psutil.virtual_memory().available) // runtime.ranks.size
+        self._room = free // 2 if self._train.cache is True else min(free // 4, _MOST_BYTES_UNASKED)
+        self.warnings: list[str] = []
+
+    def keep(self, splits: Mapping[str, Split]) -> dict[str, Split]:
+        """A Dataset that is not kept gets the run's workers for any pass before the training."""
+        train, kept = splits["train"], dict(splits)
+        if self._train.cache is True and (train.stream or train.has_whole_batches):
+            raise InputError(
+                "train.cache: it takes no stream, and no DataLoader that makes its own batches"
+            )
+        for name, split in splits.items():
+            if isinstance(split, DatasetSplit) and split.finds_rows:
+                kept[name] = split = replace(split, read_ahead=partial(read_ahead, self._train))
+                if self._train.cache is True:
+                    kept[name] = self._as_asked(name, split)
+                elif self._train.cache and self._is_safe(split):
+                    kept[name] = self._where_it_pays(name, split, len(train)) or split
+        return kept
+
+    def _is_safe(self, split: DatasetSplit) -> bool:
+        # The user's callback may swap the transform as the run goes on.
+        has_users_callback = any(part.code for part in self._experiment.callbacks)
+        is_plain = not (split.collate or has_users_callback)
+        return is_plain and torchvision_data.is_steady(split.dataset)
+
+    def _where_it_pays(self, name: str, split: DatasetSplit, train_rows: int) -> Split | None:
+        if (size := _size(split)) > self._room:
+            return None
+        train, kept = self._train, _from_array(split)
+        seen = train.steps * self._batch_size(split) / train_rows if train.steps else train.epochs
+        if not kept and seen >= 2 and (name == "train" or not train.evaluate_batches):
+            kept = self._stacked(name, split)
+        self._room -= size if kept else 0
+        return kept
+
+    def _as_asked(self, name: str, split: DatasetSplit) -> Split:
+        self._take_room(name, _size(split))
+        if split.draws_as_it_reads():
+            self.warnings.append(
+                f"The {name} Dataset draws at random, and train.cache keeps one draw of each row "
+                "for the whole run. To augment the kept rows, use preprocess.flip and crop."
+            )
+        is_plain = not split.collate
+        kept = is_plain and torchvision_data.is_steady(split.dataset) and _from_array(split)
+        return kept or (is_plain and self._stacked(name, split)) or self._listed(name, split)
+
+    def _take_room(self, name: str, size: int) -> None:
+        if size > self._room:
+            raise TooLarge(
+                f"train.cache: the {name} rows would take {size / 2**30:.1f} GiB, and "
+                f"{self._room / 2**30:.1f} GiB can be spared. Use train.workers in its place."
+            )
+        self._room -= size
+
+    def _batch_size(self, split: Split) -> int:
+        size = self._train.batch_size
+        return split.batch_size(size if isinstance(size, int) else len(split))
+
+    def _stacked(self, name: str, split: DatasetSplit) -> Split | None:
+        """None unless every row is a tuple of tensors of the same shapes."""
+        if not (form := _form(first := _first_row(split))):
+            return None
+        self._announce(name, split)
+        tensors = tuple(each.new_empty((len(split), *each.shape[1:])) for each in first)
+        start = 0
+        for batch in split.chunks(min(self._batch_size(split), 256)):
+            if _form(batch) != form:
+                return None
+            for whole, part in zip(tensors, batch, strict=True):
+                whole[start : start + len(part)] = part.detach()
+            start += len(batch[0])
+        return _cached(split, tensors)
+
+    def _listed(self, name: str, split: DatasetSplit) -> Split:
+        self._announce(name, split)
+        numbers = split.rows.unique().tolist()
+        with randomness.seeded(0):
+            rows = replace(split, collate=list).read(numbers)
+        kept = _Kept(dict(zip(numbers, rows, strict=True)), split.dataset)
+        return replace(split, dataset=kept, origin=split, read_ahead=None)
+
+    def _announce(self, name: str, split: Split) -> None:
+        if len(split) >= _FEWEST_ROWS_TO_ANNOUNCE:
+            self._note(f"Reading the {len(split):,} {name} rows into memory, by train.cache.")
+
+
+def _first_row(split: DatasetSplit) -> Any:
+    with randomness.seeded(0):
+        return split.take(split.rows[:1])
+
+
+def _size(split: DatasetSplit) -> int:
+    return len(split) * sum(tensor.nbytes for tensor in leaves(_first_row(split)))
+
+
+def _form(batch: Any) -> list[Any] | None:
+    if type(batch) not in (list, tuple) or not all(isinstance(each, Tensor) for each in batch):
+        return None
+    return [(each.shape[1:], each.dtype) for each in batch]
+
+
+def _cached(split: DatasetSplit, tensors: Sequence[Tensor]) -> CachedSplit:
+    rows = torch.arange(len(split))
+    return CachedSplit(rows=rows, tensors=tuple(tensors), loader=split.loader, origin=split)
+
+
+def _from_array(split: DatasetSplit) -> Split | None:
+    """Only if a sample agrees with what the Dataset itself gives."""
+    if not torchvision_data.has_array(split.dataset):
+        return None
+    if not (found := torchvision_data.from_array(split.dataset, split.rows)):
+        return None
+    kept = _cached(split, split.checked(found))
+    sample = torch.linspace(0, len(split) - 1, _CHECKED_ROWS, dtype=torch.float64).long()
+    ours, theirs = kept.take(sample), split.take(split.rows[sample])
+    agrees = _form(ours) == _form(theirs) and all(map(torch.equal, ours, theirs))
+    return kept if agrees else None
