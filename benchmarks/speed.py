@@ -15,7 +15,7 @@ from tabulate import tabulate
 from timing import EXPERIMENTS, GPURUN, HERE, in_turns, median
 from workloads import WORKLOADS
 
-PEERS = ("plain", "lightning", "tuned", "compiled")
+PEERS = ("plain", "lightning", "tuned", "compiled", "eager")
 
 
 def unpack(names, root):
@@ -100,18 +100,15 @@ def main(device, repeats, names, peers, quick):
                 f"train.epochs={epochs}",
                 *[f"dataset.root={root}"] * bool(work.data),
             ]
-            ours = [
-                *GPURUN,
-                "exp",
-                EXPERIMENTS / f"{work.experiment}.toml",
-                "--json",
-                "--device",
-                device,
-            ]
+            file = EXPERIMENTS / f"{work.experiment}.toml"
+            ours = [*GPURUN, "exp", file, "--json", "--device", device]
+            ours += [f"--set={setting}" for setting in settings]
             commands = {
                 p: [sys.executable, HERE / "peer.py", p, name, device, root, epochs] for p in peers
             }
-            runs = in_turns(commands | {"gpurun": ours + [f"--set={s}" for s in settings]}, repeats)
+            if "eager" in peers:
+                commands["eager"] = [*ours, "--set=train.engine=eager"]
+            runs = in_turns(commands | {"gpurun": ours}, repeats)
             rate, first = elsewhere(product_rate, device), runs["gpurun"][0].result
             print(f"\n{name} on {first['device']['name']}, engine {first['engine']}, ", end="")
             print(f"medians of {repeats}, floor at {rate / 1e9:.0f} GFLOP/s")
