@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+import types
 
 import numpy as np
 import torch
@@ -347,7 +348,14 @@ class Logged(Rows):
             "pairs": (inputs, int(label)),
             "dicts": {"input": inputs, "label": label},
             "uneven": (inputs[: 1 + index % 4].clone(), label),
+            "objects": types.SimpleNamespace(inputs=inputs.numpy().copy(), label=label),
         }[self.form]
+
+
+def _doubled_in_place(items):
+    for item in items:
+        item.inputs *= 2
+    return D.default_collate([(item.inputs, item.label) for item in items])
 
 
 def _padded_in_place(items):
@@ -356,5 +364,5 @@ def _padded_in_place(items):
 
 
 def logged(log_path, form):
-    collate = _padded_in_place if form == "uneven" else None
+    collate = {"uneven": _padded_in_place, "objects": _doubled_in_place}.get(form)
     return gpurun.Data(train=Logged(log_path, form), collate=collate)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Sampler, Subset
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
@@ -55,7 +55,7 @@ STEADY_SOURCES = {
     "mnist": mnist,
     "cifar": cifar,
     "folders": lambda root, transform: datasets.ImageFolder(f"{root}/folders", transform),
-    "subset": lambda *given: Subset(Subset(cifar(*given), range(69, 5, -1)), range(0, 60, 2)),
+    "subset": lambda *given: Subset(Subset(cifar(*given), np.arange(70)[:5:-1]), range(0, 60, 2)),
     "joined": lambda *given: ConcatDataset([mnist(*given), mnist(*given)]),
 }
 UNSTEADY_SOURCES = {
@@ -92,3 +92,21 @@ def rows(root, source, transform):
     make = (STEADY_SOURCES | UNSTEADY_SOURCES)[source]
     chosen = (STEADY_TRANSFORMS | UNSTEADY_TRANSFORMS)[transform]
     return make(root, chosen), make(root, chosen)
+
+
+class Sharpening(Sampler):
+    """Progressive resizing."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def set_epoch(self, epoch):
+        sizes = (2 + epoch, SIZE)
+        self.rows.transform = transforms.Compose([*map(transforms.Resize, sizes), TO_TENSOR])
+
+    def __iter__(self):
+        return iter(range(ROWS))
+
+
+def sharpened(root):
+    return DataLoader(rows := mnist(root, TO_TENSOR), 16, sampler=Sharpening(rows))

@@ -93,6 +93,11 @@ def test_nothing_is_read_ahead_for_one_epoch_or_beside_a_users_callback(root):
     assert not trained(vision(root, callbacks=[callback("HalvesTheRate")]))[0]
 
 
+def test_a_sampler_of_the_users_may_swap_the_transform(root):
+    dataset = {"name": f"{TESTS / 'toy_vision.py'}:sharpened", "root": root}
+    assert_as_if_read_anew(experiment(dataset=dataset, train={"precision": "fp64"}), False)
+
+
 def test_kept_rows_resume_exactly_and_the_cache_may_change_on_a_resume(root):
     document = vision(root, train={"engine": "eager"})
     whole = assert_resumes_exactly(document, [3, 5])
@@ -100,7 +105,7 @@ def test_kept_rows_resume_exactly_and_the_cache_may_change_on_a_resume(root):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("form", ["pairs", "dicts", "uneven"])
+@pytest.mark.parametrize("form", ["pairs", "dicts", "uneven", "objects"])
 def test_any_dataset_is_read_once_when_asked(here, form, workers):
     def with_reads(epochs, cache):
         (log := here / "log").write_text("")
@@ -122,7 +127,65 @@ def test_keeping_one_draw_of_random_rows_gets_a_warning(here):
         return " ".join(run(experiment(dataset=dataset, train={"cache": True})).record["notes"])
 
     assert "The train Dataset draws at random" in notes(given("noisy"))
+    assert "The train Dataset draws at random" in notes(given("OwnGenerator"))
     assert "at random" not in notes(given("Rows"))
+
+
+def test_so_does_a_resume_that_stops_keeping_them(here):
+    stopped = stopped_at(experiment(dataset=given("noisy"), train={"cache": True}), 3)
+    notes = resume(stopped, **{"train.cache": False})["notes"]
+    assert any("train.cache has changed" in note for note in notes)
+
+
+ODD = """
+import time
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
+
+class Rows(Dataset):
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, index):
+        time.sleep(0.008 * bool(get_worker_info()))
+        return torch.ones(4), index % 3
+
+def slow():
+    return DataLoader(Rows(), 4, num_workers=1, timeout=1.5)
+
+def some_of(rows):
+    return default_collate(rows[: 2 + torch.randint(3, ())])
+
+def noisy_collate():
+    return DataLoader(Rows(), 4, collate_fn=some_of)
+
+class Batched(Rows):
+    def __getitems__(self, indices):
+        return torch.ones(len(indices), 4), torch.tensor(indices) % 3
+
+def batched():
+    return DataLoader(Batched(), 4, collate_fn=lambda batch: batch)
+"""
+
+
+def test_odd_loaders_are_read_ahead_or_refused_by_name(here):
+    def run_odd(name, cache):
+        train = {"cache": cache, "steps": 2, "batch_size": 4}
+        return run(experiment(dataset=f"odd.py:{name}", train=train))
+
+    (here / "odd.py").write_text(ODD)
+    assert run_odd("slow", False).status == "finished"
+    assert "at random" not in " ".join(run_odd("noisy_collate", True).record["notes"])
+    assert_as_if_read_anew(
+        experiment(dataset="odd.py:noisy_collate", train={"batch_size": 4, "precision": "fp64"}),
+        False,
+    )
+    with pytest.raises(gpurun.InputError, match="__getitems__ gives no list of rows"):
+        run_odd("batched", True)
+    with pytest.raises(
+        gpurun.InputError, match=r'cache: should be true, false or "auto", not "yes"'
+    ):
+        run_odd("slow", "yes")
 
 
 HUGE = """

@@ -231,3 +231,27 @@ def test_another_loss_goes_eager():
     result = run(experiment(train={"loss": "torch.nn:MultiMarginLoss"}))
     assert result.engine == "eager"
     assert "the loss is not a built-in one" in " ".join(result.record["notes"])
+
+
+NARROW = """
+import torch
+from torch import nn
+
+def rows():
+    return torch.randn(16, 2**15), torch.arange(16) % 3
+
+def net():
+    return nn.Sequential(nn.Linear(2**15, 2), nn.Dropout(), nn.Linear(2, 3))
+"""
+
+
+def test_dropout_draws_the_same_after_a_layer_of_one_output_a_thread(here):
+    (here / "narrow.py").write_text(NARROW)
+    document = experiment(
+        model="narrow.py:net",
+        dataset="narrow.py:rows",
+        device={"name": "cpu", "threads": 2},
+        optimizer={"name": "sgd", "lr": 1e-4},
+        train={"precision": "fp64", "batch_size": 8},
+    )
+    assert_same(trained(document, "dense"), trained(document, "eager"))

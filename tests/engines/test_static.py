@@ -18,7 +18,15 @@ class Shifty(nn.ModuleList):
     def __iter__(self):
         return iter(random.sample(list(super().__iter__()), len(self)))
 
+WIDTH, EPOCH = 4, 0
+
+def set_epoch(epoch):
+    global EPOCH
+    EPOCH = epoch
+
 class Net(nn.Module):
+    share = 0.0
+
     def __init__(self):
         super().__init__()
         self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
@@ -77,6 +85,9 @@ def assert_replays_as_eager(document):
         "if self.head.bias is None:\n    x = x * random.random()",
         "out = self.blocks[0](x)\nif self.skips:\n    out += x\nx = out",
         "x = self.halved(x)",
+        "if self.extra is None:\n    return self.head(x)\nfor f in self.extra:\n    x = f(x)",
+        "if self.skips and self.extra is not None:\n    x = x * random.random()",
+        "x = x / WIDTH if self.extra or self.skips else x * random.random()",
     ],
 )
 def test_loops_and_tests_of_the_layers_are_static(here, body):
@@ -97,6 +108,10 @@ def test_loops_and_tests_of_the_layers_are_static(here, body):
         ("if self.extra is None:\n    self.extra = x.detach().mean()", "pass"),
         ("if self.mean[0] > 0:\n    x = x / 2", "pass"),
         ("x = self.counted(x)", "pass"),
+        ("if self.share > 0:\n    x = x * random.random()", "self.share = 0.1"),
+        ("if WIDTH > 4:\n    x = x / 2", "pass"),
+        ("x = x / (1 + EPOCH)", "pass"),
+        ("if self.skips and random.random() < 0.5:\n    x = x / 2", "pass"),
         ("while x.abs().max() > 1:\n    x = x / 2", "pass"),
         ("x = x + self.words.weight.sum()", "self.words = nn.Embedding(3, 4, max_norm=1.0)"),
     ],

@@ -1,5 +1,6 @@
 """`train.cache`: reads a Dataset once, and keeps its rows."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,12 +9,14 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from gpurun.assembly import torchvision_data
 from gpurun.contract.errors import InputError, TooLarge
 from gpurun.experiment.experiment import Experiment
+from gpurun.experiment.parts import Part
 from gpurun.training import randomness
-from gpurun.training.batches import leaves, mapped
+from gpurun.training.batches import leaves
 from gpurun.training.loader_workers import read_ahead
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import CPU, CachedSplit, DatasetSplit, Split
@@ -35,12 +38,34 @@ class _Kept:
         return len(self.origin)
 
     def __getitem__(self, number: int) -> Any:
-        return mapped(torch.clone, self.rows[number])
+        return _copy(self.rows[number])
+
+
+class _Cloning(TorchFunctionMode):
+    """A deep copy of a view would otherwise take all of the tensor that it is a row of."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def _copy(row: Any) -> Any:
+    with _Cloning():
+        return copy.deepcopy(row)
+
+
+def may_swap_transforms(experiment: Experiment) -> bool:
+    """Code that knows how far the run is may do so, as in progressive resizing."""
+    parts = (experiment.sampler, experiment.scheduler, experiment.step_function)
+    return any(
+        isinstance(part, Part) and not (part.core_name or part.name.startswith("torch."))
+        for part in (*parts, *experiment.callbacks)
+    )
 
 
 class Cache:
-    def __init__(self, experiment: Experiment, runtime: Runtime) -> None:
+    def __init__(self, experiment: Experiment, runtime: Runtime, has_own_generator: bool) -> None:
         self._experiment, self._train = experiment, experiment.train
+        self._has_own_generator = has_own_generator
         self._note = runtime.context.observer.note if runtime.ranks.leads else lambda text: None
         is_on_host = runtime.device.torch_device == CPU
         free = runtime.device.memory().free_bytes if is_on_host else None
@@ -55,20 +80,17 @@ class Cache:
             raise InputError(
                 "train.cache: it takes no stream, and no DataLoader that makes its own batches"
             )
+        sampler = train.loader and train.loader.sampler
+        has_own_sampler = not type(sampler).__module__.startswith(("torch.", "builtins"))
+        is_fixed = not (has_own_sampler or may_swap_transforms(self._experiment))
         for name, split in splits.items():
             if isinstance(split, DatasetSplit) and split.finds_rows:
                 kept[name] = split = replace(split, read_ahead=partial(read_ahead, self._train))
                 if self._train.cache is True:
                     kept[name] = self._as_asked(name, split)
-                elif self._train.cache and self._is_safe(split):
+                elif self._train.cache and is_fixed and _is_steady(split):
                     kept[name] = self._where_it_pays(name, split, len(train)) or split
         return kept
-
-    def _is_safe(self, split: DatasetSplit) -> bool:
-        # The user's callback may swap the transform as the run goes on.
-        has_users_callback = any(part.code for part in self._experiment.callbacks)
-        is_plain = not (split.collate or has_users_callback)
-        return is_plain and torchvision_data.is_steady(split.dataset)
 
     def _where_it_pays(self, name: str, split: DatasetSplit, train_rows: int) -> Split | None:
         if (size := _size(split)) > self._room:
@@ -82,14 +104,17 @@ class Cache:
 
     def _as_asked(self, name: str, split: DatasetSplit) -> Split:
         self._take_room(name, _size(split))
-        if split.draws_as_it_reads():
+        if replace(split, collate=list).draws_as_it_reads() or (
+            self._has_own_generator and name == "train"
+        ):
             self.warnings.append(
                 f"The {name} Dataset draws at random, and train.cache keeps one draw of each row "
                 "for the whole run. To augment the kept rows, use preprocess.flip and crop."
             )
-        is_plain = not split.collate
-        kept = is_plain and torchvision_data.is_steady(split.dataset) and _from_array(split)
-        return kept or (is_plain and self._stacked(name, split)) or self._listed(name, split)
+        kept = _is_steady(split) and _from_array(split)
+        return (
+            kept or (not split.collate and self._stacked(name, split)) or self._listed(name, split)
+        )
 
     def _take_room(self, name: str, size: int) -> None:
         if size > self._room:
@@ -120,15 +145,32 @@ class Cache:
 
     def _listed(self, name: str, split: DatasetSplit) -> Split:
         self._announce(name, split)
-        numbers = split.rows.unique().tolist()
+        rows, reader = dict[int, Any](), replace(split, collate=lambda rows: rows)
+        process, room = psutil.Process(), self._room + _size(split)
+        before = process.memory_info().rss
         with randomness.seeded(0):
-            rows = replace(split, collate=list).read(numbers)
-        kept = _Kept(dict(zip(numbers, rows, strict=True)), split.dataset)
+            for numbers in map(Tensor.tolist, split.rows.unique().split(_CHECKED_ROWS)):
+                if type(read := reader.read(numbers)) is not list or len(read) != len(numbers):
+                    raise InputError(
+                        "train.cache: the Dataset's __getitems__ gives no list of rows"
+                    )
+                rows.update(zip(numbers, map(_copy, read), strict=True))
+                # The first row does not show the size of uneven ones, or of what is no tensor.
+                if process.memory_info().rss - before > room:
+                    raise TooLarge(
+                        f"train.cache: the {name} rows take over the {room / 2**30:.1f} GiB that "
+                        "can be spared. Use train.workers in its place."
+                    )
+        kept = _Kept(rows, split.dataset)
         return replace(split, dataset=kept, origin=split, read_ahead=None)
 
     def _announce(self, name: str, split: Split) -> None:
         if len(split) >= _FEWEST_ROWS_TO_ANNOUNCE:
             self._note(f"Reading the {len(split):,} {name} rows into memory, by train.cache.")
+
+
+def _is_steady(split: DatasetSplit) -> bool:
+    return not split.collate and torchvision_data.is_steady(split.dataset)
 
 
 def _first_row(split: DatasetSplit) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpurun.assembly.caching import Cache
+from gpurun.assembly.caching import Cache, may_swap_transforms
 from gpurun.assembly.classes import in_trained_places
 from gpurun.assembly.modelling import import_model
 from gpurun.assembly.optimizing import counts_epochs, to_count_steps
@@ -51,7 +51,7 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     inherited = {}
     if earlier and earlier.has_dataset(experiment.dataset):
         inherited = {"state": copy.deepcopy(earlier.data["state"]), "classes": earlier.info.classes}
-    reading = experiment.train.cache, experiment.train.workers, len(experiment.callbacks)
+    reading = experiment.train.cache, experiment.train.workers, may_swap_transforms(experiment)
     key = json.dumps([options, reading, inherited, earlier and earlier.data["info"]])
     seeded_key = f"{key} {experiment.seed}"
     if found := (not seeded and cache.get(key)) or cache.get(seeded_key):
@@ -79,7 +79,7 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     own, steady = (
         (data.fingerprint, None) if data.fingerprint else _fingerprints(splits, generators)
     )
-    splits = (row_cache := Cache(experiment, runtime)).keep(splits)
+    splits = (row_cache := Cache(experiment, runtime, has_own_generator=bool(steady))).keep(splits)
     generators.seed(0)
     loaded = LoadedData(
         data=data,

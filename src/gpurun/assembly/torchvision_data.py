@@ -49,7 +49,8 @@ def from_array(dataset: Any, rows: Tensor) -> tuple[Tensor, Tensor] | None:
     from PIL import Image
 
     if type(dataset) is Subset:
-        return from_array(dataset.dataset, torch.as_tensor(dataset.indices)[rows])
+        indices = torch.from_numpy(np.asarray(dataset.indices).astype(np.int64))
+        return from_array(dataset.dataset, indices[rows])
     pixels = np.asarray(dataset.data)
     if pixels.dtype != np.uint8 or pixels.shape[3:] not in ((), (3,)):
         return None

@@ -79,8 +79,9 @@ class Dropout:
         self._share, self._mask = layer.share, torch.empty(0)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        # By torch's own dropout, so that it draws what an eager step would.
-        self._mask = torch.dropout_(torch.ones_like(inputs), self._share, True)
+        # By torch's own dropout, so that it draws what an eager step would. That is in the order
+        # of memory, and a blocked product may come transposed.
+        self._mask = torch.dropout_(inputs.new_ones(inputs.shape), self._share, True)
         return inputs * self._mask
 
     def backward(self, gradient: Tensor, inputs: Tensor, output: Tensor) -> Tensor:

@@ -54,7 +54,8 @@ class Dense:
         inputs, target = split_batch(batch.data)
         labels = self.learner.objective.task == "classification"
         target = target.to(torch.int64 if labels else inputs.dtype)
-        return inputs.reshape(batch.rows, -1), target.reshape(batch.rows, -1)
+        # Not `batch.rows`, since a collate function may leave some out.
+        return inputs.reshape(len(inputs), -1), target.reshape(len(inputs), -1)
 
     def step(self, step: int) -> dict[str, Tensor]:
         inputs, target = self._constant or self.matrices(step)

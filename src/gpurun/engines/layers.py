@@ -209,6 +209,8 @@ def recognise(learner: Learner, batch_source: BatchSource) -> list[Layer]:
     kinds = set(map(type, recorder.layers))
     if Normalizing in kinds and min(batch_source.rows(0), batch_source.rows(-1)) < 2:
         raise Declined("BatchNorm gets a batch of one row")
+    if Normalizing in kinds and getattr(batch_source.split, "collate", None):
+        raise Declined("a collate function may leave BatchNorm a batch of one row")
     if isinstance(recorder.layers[0], Dropping) and not inputs.is_contiguous():
         raise Declined("dropout gets transposed inputs")
     # log_softmax changes neither of these two losses.

@@ -3,9 +3,11 @@
 import ast
 import functools
 import inspect
+import linecache
 import operator
+import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FunctionType, ModuleType, NoneType
 from typing import Any
@@ -96,13 +98,15 @@ class _Reader:
         line = ast.unparse(node).splitlines()[0]
         return Declined(f"{self.title} is not a fixed series of known operations: `{line:.50}`")
 
-    def block(self, statements: list[ast.stmt]) -> None:
+    def block(self, statements: list[ast.stmt]) -> bool:
+        """Whether it returns."""
         for statement in statements:
             match statement:
                 case ast.Expr(value=ast.Constant()):
                     pass
                 case ast.Return(value=ast.expr() as value):
                     self.value(value)
+                    return True
                 case (
                     ast.Assign(targets=[ast.Name(id=name)], value=value)
                     | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
@@ -117,15 +121,20 @@ class _Reader:
                     self.value(value)
                     self.locals[name] = _UNKNOWN
                 case ast.If(test=test, body=body, orelse=other):
-                    self.block(body if self.fixed(test) else other)
+                    if self.block(body if self.fixed(test) else other):
+                        return True
                 case ast.For(target=target, iter=items, body=body, orelse=[]):
-                    for turn, item in enumerate(self.fixed(items)):
+                    if not isinstance(found := self.fixed(items), Iterable):
+                        raise self.declined(statement)
+                    for turn, item in enumerate(found):
                         if turn == _MOST_TURNS:
                             raise self.declined(statement)
                         self.bind(target, item)
-                        self.block(body)
+                        if self.block(body):
+                            return True
                 case _:
                     raise self.declined(statement)
+        return False
 
     def bind(self, target: ast.expr, item: Any) -> None:
         match target:
@@ -154,8 +163,11 @@ class _Reader:
             case ast.Attribute(value=tensor, attr="shape"):
                 self.value(tensor)
             case ast.Name() | ast.Attribute():
-                if not isinstance(self.lookup(node), Tensor | NoneType):
+                found = self.lookup(node)
+                if type(found) not in _NUMBERS and not isinstance(found, Tensor | NoneType):
                     raise self.declined(node)
+            case ast.IfExp(test=test, body=body, orelse=other):
+                self.value(body if self.fixed(test) else other)
             case _ if isinstance(node, _PLAIN_SYNTAX):
                 for child in ast.iter_child_nodes(node):
                     if isinstance(child, ast.expr):
@@ -201,7 +213,10 @@ class _Reader:
         match node:
             case ast.Constant(value=value):
                 return value
-            case ast.Name() | ast.Attribute():
+            # A global is no setting: any of the user's code may change it as the run goes on.
+            case ast.Name() | ast.Attribute() if (
+                re.split(r"\W", ast.unparse(node))[0] in self.locals
+            ):
                 found = self.lookup(node)
                 if type(found) in (*_NUMBERS, str, NoneType) or _is_plain_module(found):
                     return found
@@ -217,6 +232,10 @@ class _Reader:
                 left=left, ops=[ast.Is() | ast.IsNot() as test], comparators=[ast.Constant(None)]
             ) if isinstance(self.lookup(left), nn.Parameter):
                 return isinstance(test, ast.IsNot)
+            case ast.BoolOp(op=sign, values=[*tests, last]):
+                ends = (v for v in map(self.computed, tests) if bool(v) == isinstance(sign, ast.Or))
+                found = next(ends, _UNKNOWN)
+                return self.computed(last) if found is _UNKNOWN else found
             case ast.UnaryOp(op=sign, operand=operand):
                 return _OPERATORS[type(sign)](self.computed(operand))
             case (
@@ -231,6 +250,8 @@ class _Reader:
         match node:
             case ast.Name(id=name) if name in self.locals:
                 return self.locals[name]
+            case ast.Name(id=name) if _is_reassigned(name, self.function):
+                pass
             case ast.Name(id=name) if name in self.function.__code__.co_freevars:
                 return inspect.getclosurevars(self.function).nonlocals[name]
             case ast.Name(id=name):
@@ -238,12 +259,17 @@ class _Reader:
             case ast.Attribute(value=value, attr=name) if name != "training":
                 owner = self.lookup(value)
                 if isinstance(owner, nn.Module) and hasattr(type(owner), name):
-                    return inspect.getattr_static(type(owner), name)
+                    return inspect.getattr_static(owner, name)
                 if isinstance(owner, nn.Module | ModuleType):
                     return getattr(owner, name, _UNKNOWN)
             case ast.Subscript():
                 return self.fixed_or_unknown(node)
         return _UNKNOWN
+
+
+def _is_reassigned(name: str, function: Any) -> bool:
+    text = "".join(linecache.getlines(function.__code__.co_filename))
+    return bool(re.search(rf"^\s*(global|nonlocal) [\w, ]*\b{name}\b", text, re.MULTILINE))
 
 
 def _is_plain_module(found: Any) -> bool:

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError, WrapValidator
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from gpurun.contract.component import Options
 
@@ -23,6 +23,13 @@ def _count_or_all(value: Any, check: Any) -> Any:
         raise ValueError(f"{wanted}{other}, not {json.dumps(value):.60}") from None
 
 
+def _switch_or_auto(value: Any) -> Any:
+    if value != "auto" and not isinstance(value, bool):
+        raise ValueError(f'should be true, false or "auto", not {json.dumps(value):.60}')
+    return value
+
+
+Switch = Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)]
 BatchSize = Annotated[Count | Literal["all"] | None, WrapValidator(_count_or_all)]
 
 
@@ -80,7 +87,7 @@ class Train(Options):
     """Processes that read a Dataset. Default: a DataLoader's own, or else 0."""
     worker_timeout_seconds: Positive | None = None
     """How long to wait for a worker's batch. Default: a DataLoader's timeout, or 120."""
-    cache: bool | Literal["auto"] = "auto"
+    cache: Switch = "auto"
     """Read a Dataset once, and keep its rows. auto does so where nothing can be random."""
     shuffle: bool = True
     """Draw a new order of rows each epoch."""

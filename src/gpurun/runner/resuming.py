@@ -53,6 +53,7 @@ def reopen(
             training.load_state_dict(state)
             _check_length(training, record, state["progress"]["step"])
             _say_what_differs(training, state["conditions"])
+            _say_if_draws_differ(training, record, state["conditions"])
     if (
         state
         and isinstance(source := training.batch_source, StreamBatches)
@@ -150,16 +151,26 @@ def _say_what_differs(training: Training, then: Json) -> None:
             f"Resumed at step {training.progress.step} with {', '.join(changes)}: the run is no "
             "longer bit-identical to one that never stopped."
         )
-    split, is_older = training.batch_source.split, summaries.SEEDS_EACH_BATCH not in then
-    if is_older and isinstance(split, DatasetSplit) and split.draws_as_it_reads():
-        training.warnings.append(
-            "The Dataset draws at random, and this version of gpurun seeds each batch apart. So "
-            "its draws now differ from those that the run would have had."
-        )
     for optimizer in training.learner.optimizers.by_name.values():
         if lost := optimizer.unsaved_state:
             training.warnings.append(f"The run may differ from one that never stopped: {lost}.")
     if lost := training.runtime.device.backend.unsaved_state(training.learner.model):
         training.notes.append(
             f"The run is no longer bit-identical to one that never stopped: {lost}."
+        )
+
+
+def _say_if_draws_differ(training: Training, record: RunRecord, then: Json) -> None:
+    was_kept = record.experiment["train"].get("cache") is True
+    if was_kept != (training.experiment.train.cache is True):
+        cause = "train.cache has changed"
+    elif summaries.SEEDS_EACH_BATCH not in then:
+        cause = "this version of gpurun seeds each batch apart"
+    else:
+        return
+    split = getattr(training.batch_source.split, "origin", None) or training.batch_source.split
+    if isinstance(split, DatasetSplit) and split.draws_as_it_reads():
+        training.warnings.append(
+            f"The Dataset draws at random, and {cause}. So its draws now differ from those that "
+            "the run would have had."
         )

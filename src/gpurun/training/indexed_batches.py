@@ -38,11 +38,11 @@ class _Waiting:
         return self._waited / self._passed if self._is_told else None
 
 
-def _slow_loading(share: float, workers: int) -> str:
+def _slow_loading(share: float, workers: int, can_be_kept: bool) -> str:
+    cache = ", or train.cache = true if its rows fit in memory and have nothing random"
     return (
         f"Reading the Dataset takes {share:.0%} of the training time. Try train.workers = "
-        f"{max(2, 2 * workers)} if there are cores to spare, or train.cache = true if its rows "
-        "fit in memory and have nothing random."
+        f"{max(2, 2 * workers)} if there are cores to spare{cache * can_be_kept}."
     )
 
 
@@ -137,7 +137,8 @@ class IndexedBatches(BatchSource):
             asked = time.perf_counter()
             data = split.checked(self._read(self._sampled or split, first))
             if (share := self._waiting.share_once(asked, is_first=not first)) and not split.origin:
-                self.notes.append(_slow_loading(share, split.workers(self._train.workers)))
+                workers = split.workers(self._train.workers)
+                self.notes.append(_slow_loading(share, workers, split.finds_rows))
         else:
             data = split.take(self._epoch.rows[positions])
         if self.split.comes_whole:

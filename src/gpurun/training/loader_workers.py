@@ -174,7 +174,12 @@ def read_ahead(train: Train, split: DatasetSplit, chunks: Sequence[Tensor]) -> I
     seeds = (randomness.derive(0, "one pass", n) for n in range(len(chunks)))
     requests = map(Request, seeds, map(Tensor.tolist, chunks))
     if len(chunks) > 1 and (workers := workers_for(split, train)):
-        return workers.fulfil(split, requests)
+        # The timeout is meant for one batch.
+        size = split.batch_size(
+            train.batch_size if isinstance(train.batch_size, int) else len(split)
+        )
+        seconds = workers.timeout_seconds * max(1, len(chunks[0]) / size)
+        return replace(workers, timeout_seconds=seconds).fulfil(split, requests)
     return map(partial(fulfil, split), requests)
 
 

@@ -186,7 +186,7 @@ class DatasetSplit(Split):
         """From the global generators."""
         with randomness.seeded(0):
             before = sha256(randomness.Generators().state())
-            self.take(self.rows[:: max(1, len(self) // _SAMPLED_ROWS)])
+            self.read(self.rows[:: max(1, len(self) // _SAMPLED_ROWS)].tolist())
             return sha256(randomness.Generators().state()) != before
 
     def as_dataset(self) -> Any:

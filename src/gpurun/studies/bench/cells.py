@@ -24,6 +24,7 @@ _NOT_WORK = (
     "trackers",
     "dataset",
     "device",
+    "train.cache",
     "train.engine",
     "train.precision",
     "train.log_every_steps",
