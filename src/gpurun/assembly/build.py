@@ -1,6 +1,7 @@
 """Builds a Training from an experiment, and checks it. Writes nothing."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -44,6 +45,8 @@ from gpurun.training.splits import LoadedData, Split
 from gpurun.training.timetable import Timetable
 from gpurun.training.training import Leak, Training
 
+_Working = tuple[nn.Module, Objective, PreprocessSpec, Decoders]
+
 
 def build(
     experiment: Experiment,
@@ -61,10 +64,9 @@ def build(
     with explaining(InputError, experiment.label):
         earlier = resumed or EarlierRun.find(experiment, runtime.context.runs_dir)
         code = snapshot(experiment.code_files)
-        builder = _Builder(experiment, runtime, loading.load(experiment, runtime, earlier), earlier)
-        experiment, loaded, info = builder.experiment, builder.loaded, builder.info
-        warn = builder.warnings.append
-        model, objective, spec, decoders = builder.working_model()
+        loaded = loading.load(experiment, runtime, earlier)
+        builder, (model, objective, spec, decoders) = _begin(experiment, runtime, loaded, earlier)
+        experiment, info, warn = builder.experiment, builder.info, builder.warnings.append
         if not resumed:
             builder.start_from(model, code)
         traced = lineage.trace(experiment, loaded, builder.splits, model, decoders, earlier, warn)
@@ -114,6 +116,25 @@ def build(
         )
 
 
+def _begin(
+    experiment: Experiment, runtime: Runtime, loaded: LoadedData, earlier: EarlierRun | None
+) -> tuple["_Builder", _Working]:
+    """Spares a slow Dataset the pass that counts its classes, where the model has one output for
+    each class in a sample. Any higher label is then an error, which the check of each batch finds.
+    """
+    if sample := description.label_sample(experiment, loaded):
+        # A fault is met again below, and told with the true count.
+        with suppress(Exception):
+            builder = _Builder(experiment, runtime, loaded, earlier, sample)
+            if builder.info.task == "classification":
+                working = builder.working_model()
+                if builder.classes_put_out == builder.info.outputs:
+                    return builder, working
+        runtime.generators.seed(0)
+    builder = _Builder(experiment, runtime, loaded, earlier, loaded)
+    return builder, builder.working_model()
+
+
 class _Builder:
     """The steps of `build`, which gather the notes and warnings for the user."""
 
@@ -123,7 +144,9 @@ class _Builder:
         runtime: Runtime,
         loaded: LoadedData,
         earlier: EarlierRun | None,
+        described: LoadedData,
     ) -> None:
+        self.classes_put_out: int | None = None
         self.notes = [*experiment.notes, *runtime.notes, *loaded.data.notes]
         self.warnings = list(loaded.warnings)
         self.leaks: dict[str, Leak] = {}
@@ -132,7 +155,9 @@ class _Builder:
         experiment = batching.follow_the_data(experiment, loaded.splits["train"], self.notes.append)
         batching.check_workers(experiment, loaded, self.notes.append, self.warnings.append)
         batching.check_streams(loaded.splits, self.warnings.append)
-        experiment, info = settling.settle(experiment, registry, loaded, earlier, self.notes.append)
+        experiment, info = settling.settle(
+            experiment, registry, described, earlier, self.notes.append
+        )
         self.experiment, self.runtime, self.loaded, self.info = experiment, runtime, loaded, info
         self.settings, self.device, self.earlier = experiment.train, runtime.device, earlier
         self.reader = OutputReader(
@@ -145,7 +170,7 @@ class _Builder:
             held = description.hold_out(splits["train"], share, info, experiment.seed)
             splits["train"], splits["validation"] = held
 
-    def working_model(self) -> tuple[nn.Module, Objective, PreprocessSpec, Decoders]:
+    def working_model(self) -> _Working:
         experiment, info, warn = self.experiment, self.info, self.warnings.append
         train = self.splits["train"]
         spec = fit_preprocessing(experiment, self.loaded.data, info, train, self.earlier, warn)
@@ -162,6 +187,7 @@ class _Builder:
         decoder = decoders.for_predictions
         if isinstance(output, Tensor) and decoder.gives_labels and decoder.task == info.task:
             output = decoder.arranged(output)
+            self.classes_put_out = output.shape[1] if output.ndim > 1 else None
             self.splits = probe.check_labels(
                 self.splits, info, objective, output, decoders.padding, warn
             )

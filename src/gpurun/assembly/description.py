@@ -1,21 +1,24 @@
 """What kind of problem the data poses, and which rows are held out."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpurun.contract.data import Data, DataInfo, Task
 from gpurun.contract.errors import InputError
+from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Part
 from gpurun.training.batches import TARGET_KEYS, leaves, split_batch
 from gpurun.training.randomness import generator
-from gpurun.training.splits import Split
+from gpurun.training.splits import DatasetSplit, LoadedData, Split
 
 _FOR_LABELS = ("cross-entropy", "nll")
 _FOR_NUMBERS = ("mse", "mae")
 _MAX_INFERRED_CLASSES = 100_000
+_SAMPLED_LABELS = 64
 _TORCH_LOSSES = {
     "crossentropy": "cross-entropy",
     "nll": "nll",
@@ -100,6 +103,31 @@ def _count_classes(splits: Mapping[str, Split], ignored: int | None) -> int:
             'If they are amounts, set train.loss = "mse".'
         )
     return max(2, count)
+
+
+def label_sample(experiment: Experiment, loaded: LoadedData) -> LoadedData | None:
+    """A few rows of each split, if only reading all would show the labels, and the model's size
+    does not follow from them.
+    """
+    code, train = experiment.model.code, loaded.splits["train"]
+    is_slow = isinstance(train, DatasetSplit) and not (
+        train.origin or hasattr(train.dataset, "targets")
+    )
+    if not is_slow or len(train) < 4 * _SAMPLED_LABELS or loaded.data.classes is not None:
+        return None
+    if not code or experiment.objective or experiment.step_function or experiment.start_from:
+        return None
+    if not all(split.finds_rows for split in loaded.splits.values()):
+        return None
+    if not isinstance(code.load(), nn.Module) and "data" in code.keywords(data=None):
+        return None
+    # With the last row, since rows are often sorted by class.
+    shares = torch.linspace(0, 1, _SAMPLED_LABELS, dtype=torch.float64)
+    splits = {
+        name: split.subset((shares * (len(split) - 1)).long().unique())
+        for name, split in loaded.splits.items()
+    }
+    return replace(loaded, splits=splits)
 
 
 def require_target(info: DataInfo, split: Split) -> None:
