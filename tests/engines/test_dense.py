@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpurun
-from gpurun.engines import stacked
+from gpurun.engines import backprop, stacked
 from gpurun.training.loop import fit
 from support import assert_resumes_exactly, built, experiment, run, toy
 
@@ -245,7 +245,10 @@ def net():
 """
 
 
-def test_dropout_draws_the_same_after_a_layer_of_one_output_a_thread(here):
+@pytest.mark.parametrize("is_another_build", [False, True])
+def test_dropout_draws_the_same_after_one_output_a_thread(here, monkeypatch, is_another_build):
+    if is_another_build:
+        monkeypatch.setattr(backprop, "_bernoulli_compares_uniforms", lambda: False)
     (here / "narrow.py").write_text(NARROW)
     document = experiment(
         model="narrow.py:net",

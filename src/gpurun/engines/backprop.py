@@ -3,6 +3,7 @@
 Activations are (rows, features). A leading dimension, where there is one, counts separate models.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -74,14 +75,31 @@ class BlockedLinear(Linear):
         return torch.bmm(pieces, self._blocks).sum(0)
 
 
+@functools.cache
+def _bernoulli_compares_uniforms() -> bool:
+    """Some builds of torch draw it in another way."""
+    one, other = (torch.Generator().manual_seed(0) for _ in range(2))
+    drawn = torch.empty(1000).bernoulli_(0.7, generator=one).bool()
+    compared = torch.rand(1000, dtype=torch.float64, generator=other) < 0.7
+    return torch.equal(drawn, compared) and torch.equal(one.get_state(), other.get_state())
+
+
 class Dropout:
+    """Draws the masks that an eager step would."""
+
     def __init__(self, layer: Dropping) -> None:
         self._share, self._mask = layer.share, torch.empty(0)
+        self._kept = torch.tensor(1 - layer.share, dtype=torch.float64)
+        self._compares = layer.share < 1 and _bernoulli_compares_uniforms()
 
     def forward(self, inputs: Tensor) -> Tensor:
-        # By torch's own dropout, so that it draws what an eager step would. That is in the order
-        # of memory, and a blocked product may come transposed.
-        self._mask = torch.dropout_(inputs.new_ones(inputs.shape), self._share, True)
+        # Not `ones_like`: draws go in the order of memory, and a blocked product may be transposed.
+        if self._compares:
+            # A third quicker than torch's own, which branches on each draw.
+            draws = torch.rand(inputs.shape, dtype=torch.float64)
+            self._mask = draws.lt_(self._kept).to(inputs.dtype).div_(self._kept)
+        else:
+            self._mask = torch.dropout_(inputs.new_ones(inputs.shape), self._share, True)
         return inputs * self._mask
 
     def backward(self, gradient: Tensor, inputs: Tensor, output: Tensor) -> Tensor:

@@ -55,7 +55,8 @@ class Dense:
         labels = self.learner.objective.task == "classification"
         target = target.to(torch.int64 if labels else inputs.dtype)
         # Not `batch.rows`, since a collate function may leave some out.
-        return inputs.reshape(len(inputs), -1), target.reshape(len(inputs), -1)
+        rows = inputs.shape[0]
+        return inputs if inputs.ndim == 2 else inputs.reshape(rows, -1), target.reshape(rows, -1)
 
     def step(self, step: int) -> dict[str, Tensor]:
         inputs, target = self._constant or self.matrices(step)
