@@ -138,6 +138,7 @@ def test_so_does_a_resume_that_stops_keeping_them(here):
 
 
 ODD = """
+import threading
 import time
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
@@ -163,6 +164,26 @@ class Batched(Rows):
     def __getitems__(self, indices):
         return torch.ones(len(indices), 4), torch.tensor(indices) % 3
 
+MARK, LOCK = object(), threading.Lock()
+
+class Referring(Rows):
+    lock = None
+
+    def __getitem__(self, index):
+        return {"row": super().__getitem__(index), "of": (MARK, self, memoryview(b""), self.lock)}
+
+def marked(rows):
+    assert all(row["of"][0] is MARK for row in rows)
+    return default_collate([row["row"] for row in rows])
+
+def referring():
+    (rows := Referring()).guard = LOCK
+    return DataLoader(rows, 4, collate_fn=marked)
+
+def locked():
+    (rows := Referring()).lock = LOCK
+    return DataLoader(rows, 4, collate_fn=marked)
+
 def batched():
     return DataLoader(Batched(), 4, collate_fn=lambda batch: batch)
 """
@@ -182,6 +203,9 @@ def test_odd_loaders_are_read_ahead_or_refused_by_name(here):
     )
     with pytest.raises(gpurun.InputError, match="__getitems__ gives no list of rows"):
         run_odd("batched", True)
+    assert run_odd("referring", True).status == "finished"
+    with pytest.raises(gpurun.InputError, match="cache: a row holds a lock that cannot be copied"):
+        run_odd("locked", True)
     with pytest.raises(
         gpurun.InputError, match=r'cache: should be true, false or "auto", not "yes"'
     ):

@@ -23,6 +23,14 @@ class Rows(torch.utils.data.Dataset):
 def fixed(outputs):
     return nn.Linear(4, outputs)
 
+BODY = nn.Sequential(nn.Linear(4, 4))
+
+def grown():
+    return BODY.append(nn.Linear(4, 5))
+
+def odd_test():
+    return Rows(), Rows(rare=3)
+
 def fitted(data):
     return nn.Linear(4, data.outputs)
 """
@@ -65,3 +73,22 @@ def test_a_label_that_the_sample_missed_is_named():
 def test_too_few_outputs_are_told_with_the_true_count():
     with pytest.raises(gpurun.InputError, match="2 outputs, and the data has 5 classes"):
         run(job(fixed(2), rare=4))
+
+
+def test_the_model_is_made_once_though_the_sample_fell_short():
+    with built(job("own.py:grown", rare=4)) as training:
+        assert (len(training.learner.model), training.info.outputs) == (2, 5)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dataset": "own.py:odd_test"},
+        {"train": {"sampler": "balanced"}},
+        {"train": {"validation": 0.2}},
+    ],
+)
+def test_labels_that_are_read_are_checked_before_the_training(changes):
+    refusal = pytest.raises(gpurun.InputError, match="3 outputs, and the data has 4 classes")
+    with refusal, built(job(fixed(3), rare=3) | changes):
+        pass

@@ -258,3 +258,32 @@ def test_dropout_draws_the_same_after_one_output_a_thread(here, monkeypatch, is_
         train={"precision": "fp64", "batch_size": 8},
     )
     assert_same(trained(document, "dense"), trained(document, "eager"))
+
+
+ANNEALED = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    share = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(4, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(nn.functional.dropout(self.body(x), self.share, self.training))
+
+class Anneal(torch.optim.lr_scheduler.LRScheduler):
+    def get_lr(self):
+        Net.share = min(0.5, 0.25 * self.last_epoch)
+        return self.base_lrs
+"""
+
+
+def test_a_scheduler_of_the_users_may_change_the_dropout(here):
+    (here / "annealed.py").write_text(ANNEALED)
+    document = experiment(
+        model="annealed.py:Net", scheduler="annealed.py:Anneal", train={"precision": "fp64"}
+    )
+    assert_same(trained(document, "auto"), trained(document, "eager"))

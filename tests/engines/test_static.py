@@ -11,6 +11,7 @@ from support import built, experiment, run, toy, weights
 
 MODEL = """
 import random
+import knobs
 import torch
 from torch import nn
 
@@ -60,6 +61,9 @@ class Net(nn.Module):
 def net(folder, body, setup="pass"):
     text = MODEL.format(setup=setup, body=textwrap.indent(body, " " * 8))
     (folder / "net.py").write_text(text)
+    (folder / "knobs.py").write_text(
+        "SIZE = GAIN = 2\ndef turn():\n    global GAIN\n    GAIN += 1\n"
+    )
     return "net.py:Net"
 
 
@@ -85,6 +89,7 @@ def assert_replays_as_eager(document):
         "if self.head.bias is None:\n    x = x * random.random()",
         "out = self.blocks[0](x)\nif self.skips:\n    out += x\nx = out",
         "x = self.halved(x)",
+        "x = x / knobs.SIZE",
         "if self.extra is None:\n    return self.head(x)\nfor f in self.extra:\n    x = f(x)",
         "if self.skips and self.extra is not None:\n    x = x * random.random()",
         "x = x / WIDTH if self.extra or self.skips else x * random.random()",
@@ -111,6 +116,7 @@ def test_loops_and_tests_of_the_layers_are_static(here, body):
         ("if self.share > 0:\n    x = x * random.random()", "self.share = 0.1"),
         ("if WIDTH > 4:\n    x = x / 2", "pass"),
         ("x = x / (1 + EPOCH)", "pass"),
+        ("x = x / knobs.GAIN", "pass"),
         ("if self.skips and random.random() < 0.5:\n    x = x / 2", "pass"),
         ("while x.abs().max() > 1:\n    x = x / 2", "pass"),
         ("x = x + self.words.weight.sum()", "self.words = nn.Embedding(3, 4, max_norm=1.0)"),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +47,12 @@ from gpurun.training.timetable import Timetable
 from gpurun.training.training import Leak, Training
 
 _Working = tuple[nn.Module, Objective, PreprocessSpec, Decoders]
+
+
+class _Made(NamedTuple):
+    model: nn.Module
+    spec: PreprocessSpec
+    warnings: list[str]
 
 
 def build(
@@ -122,17 +129,18 @@ def _begin(
     """Spares a slow Dataset the pass that counts its classes, where the model has one output for
     each class in a sample. Any higher label is then an error, which the check of each batch finds.
     """
+    first = None
     if sample := description.label_sample(experiment, loaded):
         # A fault is met again below, and told with the true count.
         with suppress(Exception):
-            builder = _Builder(experiment, runtime, loaded, earlier, sample)
-            if builder.info.task == "classification":
-                working = builder.working_model()
-                if builder.classes_put_out == builder.info.outputs:
-                    return builder, working
+            first = _Builder(experiment, runtime, loaded, earlier, sample)
+            if first.info.task == "classification":
+                working = first.working_model()
+                if first.classes_put_out == first.info.outputs:
+                    return first, working
         runtime.generators.seed(0)
     builder = _Builder(experiment, runtime, loaded, earlier, loaded)
-    return builder, builder.working_model()
+    return builder, builder.working_model(first.made if first else None)
 
 
 class _Builder:
@@ -147,6 +155,7 @@ class _Builder:
         described: LoadedData,
     ) -> None:
         self.classes_put_out: int | None = None
+        self.made: _Made | None = None
         self.notes = [*experiment.notes, *runtime.notes, *loaded.data.notes]
         self.warnings = list(loaded.warnings)
         self.leaks: dict[str, Leak] = {}
@@ -170,14 +179,27 @@ class _Builder:
             held = description.hold_out(splits["train"], share, info, experiment.seed)
             splits["train"], splits["validation"] = held
 
-    def working_model(self) -> _Working:
+    def working_model(self, made: _Made | None = None) -> _Working:
+        """A model that was `made` is kept: a second call of the user's code may give another."""
         experiment, info, warn = self.experiment, self.info, self.warnings.append
         train = self.splits["train"]
-        spec = fit_preprocessing(experiment, self.loaded.data, info, train, self.earlier, warn)
+        said = list(made.warnings) if made else []
+        data, earlier = self.loaded.data, self.earlier
+        spec = (
+            made.spec
+            if made
+            else fit_preprocessing(experiment, data, info, train, earlier, said.append)
+        )
         like = torch.zeros((), dtype=float_type(experiment), device=self.device.torch_device)
         objective = parts.make_objective(experiment, info, train, like)
         model_builder = ModelBuilder(experiment, self.runtime, info, objective, train, self.reader)
-        model, spec, tried = model_builder.working_model(spec, warn)
+        if made:
+            model = made.model
+            tried = self.reader.try_model(model, objective, partial(model_builder.sample, spec))
+        else:
+            model, spec, tried = model_builder.working_model(spec, said.append)
+        self.made = _Made(model, spec, said)
+        self.warnings += said
         objective, output = tried.objective, tried.scored.output
         if spec.flatten and not experiment.preprocess.flatten:
             self.notes.append(

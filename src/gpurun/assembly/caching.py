@@ -10,6 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import Dataset
 
 from gpurun.assembly import torchvision_data
 from gpurun.contract.errors import InputError, TooLarge
@@ -49,8 +50,21 @@ class _Cloning(TorchFunctionMode):
 
 
 def _copy(row: Any) -> Any:
-    with _Cloning():
-        return copy.deepcopy(row)
+    """A marker, a tokenizer or the Dataset that a row refers to stays itself."""
+    if type(row) in (list, tuple):
+        return type(row)(map(_copy, row))
+    if type(row) is dict:
+        return {key: _copy(value) for key, value in row.items()}
+    if type(row) in (object, memoryview) or callable(row) or isinstance(row, Dataset):
+        return row
+    try:
+        with _Cloning():
+            return copy.deepcopy(row)
+    except TypeError as error:
+        raise InputError(
+            f"train.cache: a row holds a {type(row).__name__} that cannot be copied ({error}). "
+            "Use train.workers in its place."
+        ) from error
 
 
 def may_swap_transforms(experiment: Experiment) -> bool:

@@ -106,8 +106,8 @@ def _count_classes(splits: Mapping[str, Split], ignored: int | None) -> int:
 
 
 def label_sample(experiment: Experiment, loaded: LoadedData) -> LoadedData | None:
-    """A few rows of each split, if only reading all would show the labels, and the model's size
-    does not follow from them.
+    """The data with a few of its training rows, if only reading all would show their labels, and
+    the model's size does not follow from them.
     """
     code, train = experiment.model.code, loaded.splits["train"]
     is_slow = isinstance(train, DatasetSplit) and not (
@@ -117,17 +117,15 @@ def label_sample(experiment: Experiment, loaded: LoadedData) -> LoadedData | Non
         return None
     if not code or experiment.objective or experiment.step_function or experiment.start_from:
         return None
-    if not all(split.finds_rows for split in loaded.splits.values()):
+    needs_labels = experiment.train.validation or experiment.sampler
+    if needs_labels or not all(split.finds_rows for split in loaded.splits.values()):
         return None
     if not isinstance(code.load(), nn.Module) and "data" in code.keywords(data=None):
         return None
     # With the last row, since rows are often sorted by class.
     shares = torch.linspace(0, 1, _SAMPLED_LABELS, dtype=torch.float64)
-    splits = {
-        name: split.subset((shares * (len(split) - 1)).long().unique())
-        for name, split in loaded.splits.items()
-    }
-    return replace(loaded, splits=splits)
+    few = train.subset((shares * (len(train) - 1)).long())
+    return replace(loaded, splits={**loaded.splits, "train": few})
 
 
 def require_target(info: DataInfo, split: Split) -> None:

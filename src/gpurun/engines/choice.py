@@ -13,6 +13,7 @@ from gpurun.engines.static import check_static
 from gpurun.training.batch_source import BatchSource
 from gpurun.training.callbacks import Named
 from gpurun.training.learner import Learner
+from gpurun.training.torch_schedulers import Replayed
 from gpurun.training.training import Engine
 
 # Above this, one model's products already fill the cores, and a stack leaves the cache.
@@ -43,6 +44,8 @@ def choose(
             raise Declined("there are several optimizers")
         if learner.carried:
             raise Declined("the objective carries a state")
+        if wanted == "auto" and _has_own_scheduler(learner):
+            raise Declined("the scheduler is not one of torch's, and may change the model")
         if writers:
             if name != "graph" and wanted == "auto":
                 # So that the callback is named only where nothing else stands in the way.
@@ -85,3 +88,8 @@ def choose(
     if why:
         (engine.notes.append if is_mendable else remark)(why)
     return engine
+
+
+def _has_own_scheduler(learner: Learner) -> bool:
+    schedule = learner.optimizers.first.schedule
+    return isinstance(schedule, Replayed) and not schedule.scheduler.__module__.startswith("torch.")

@@ -250,7 +250,7 @@ class _Reader:
         match node:
             case ast.Name(id=name) if name in self.locals:
                 return self.locals[name]
-            case ast.Name(id=name) if _is_reassigned(name, self.function):
+            case ast.Name(id=name) if _is_reassigned(name, self.function.__code__.co_filename):
                 pass
             case ast.Name(id=name) if name in self.function.__code__.co_freevars:
                 return inspect.getclosurevars(self.function).nonlocals[name]
@@ -261,14 +261,16 @@ class _Reader:
                 if isinstance(owner, nn.Module) and hasattr(type(owner), name):
                     return inspect.getattr_static(owner, name)
                 if isinstance(owner, nn.Module | ModuleType):
-                    return getattr(owner, name, _UNKNOWN)
+                    found, file = getattr(owner, name, _UNKNOWN), vars(owner).get("__file__")
+                    varies = type(found) in _NUMBERS and file and _is_reassigned(name, file)
+                    return _UNKNOWN if varies else found
             case ast.Subscript():
                 return self.fixed_or_unknown(node)
         return _UNKNOWN
 
 
-def _is_reassigned(name: str, function: Any) -> bool:
-    text = "".join(linecache.getlines(function.__code__.co_filename))
+def _is_reassigned(name: str, file: str) -> bool:
+    text = "".join(linecache.getlines(file))
     return bool(re.search(rf"^\s*(global|nonlocal) [\w, ]*\b{name}\b", text, re.MULTILINE))
 
 

@@ -49,6 +49,7 @@ def _slow_loading(share: float, workers: int, can_be_kept: bool) -> str:
 class IndexedBatches(BatchSource):
     def __init__(self, order: Order | SampledOrder, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self._reading: Any = None
         split, self._order = self.split, order
         self._sampled = split.loader.sampled if split.loader else None
         self.steps_per_epoch = order.steps_per_epoch
@@ -63,7 +64,6 @@ class IndexedBatches(BatchSource):
         if isinstance(split, TensorSplit) and self.ranks.size == 1:
             values = self.batching.size * sum(tensor[0].numel() for tensor in split.tensors)
             self._batches_at_once = max(1, _VALUES_AT_ONCE // max(1, values))
-        self._reading: Any = None
         self._waiting = _Waiting()
         self._due: tuple[int, int] | None = None
         self._usual_rows, self._last_rows = map(self._rows_in, (0, order.steps_per_epoch - 1))
