@@ -348,8 +348,13 @@ class Logged(Rows):
             "pairs": (inputs, int(label)),
             "dicts": {"input": inputs, "label": label},
             "uneven": (inputs[: 1 + index % 4].clone(), label),
-            "objects": types.SimpleNamespace(inputs=inputs.numpy().copy(), label=label),
+            "objects": Graph(inputs=inputs.numpy().copy(), label=label),
         }[self.form]
+
+
+class Graph(types.SimpleNamespace):
+    def __call__(self):
+        return iter(vars(self).items())
 
 
 def _doubled_in_place(items):

@@ -28,6 +28,10 @@ BODY = nn.Sequential(nn.Linear(4, 4))
 def grown():
     return BODY.append(nn.Linear(4, 5))
 
+def redrawing(parameters, model):
+    nn.init.normal_(model.weight)
+    return torch.optim.SGD(parameters, lr=0.1)
+
 def odd_test():
     return Rows(), Rows(rare=3)
 
@@ -73,6 +77,15 @@ def test_a_label_that_the_sample_missed_is_named():
 def test_too_few_outputs_are_told_with_the_true_count():
     with pytest.raises(gpurun.InputError, match="2 outputs, and the data has 5 classes"):
         run(job(fixed(2), rare=4))
+
+
+def test_what_is_made_after_the_model_draws_as_if_nothing_was_sampled():
+    def first_weights(cache):
+        changes = {"optimizer": "own.py:redrawing", "seed": 3, "train": {"cache": cache}}
+        with built(job(fixed(5), rare=4) | changes) as training:
+            return training.learner.model.weight.tolist()
+
+    assert first_weights(False) == first_weights(True)
 
 
 def test_the_model_is_made_once_though_the_sample_fell_short():

@@ -278,12 +278,18 @@ class Anneal(torch.optim.lr_scheduler.LRScheduler):
     def get_lr(self):
         Net.share = min(0.5, 0.25 * self.last_epoch)
         return self.base_lrs
+
+def chained(optimizer):
+    return torch.optim.lr_scheduler.ChainedScheduler([Anneal(optimizer)])
 """
 
 
-def test_a_scheduler_of_the_users_may_change_the_dropout(here):
+@pytest.mark.parametrize("name", ["Anneal", "chained"])
+def test_a_scheduler_of_the_users_may_change_the_dropout(here, name):
     (here / "annealed.py").write_text(ANNEALED)
     document = experiment(
-        model="annealed.py:Net", scheduler="annealed.py:Anneal", train={"precision": "fp64"}
+        model="annealed.py:Net", scheduler=f"annealed.py:{name}", train={"precision": "fp64"}
     )
     assert_same(trained(document, "auto"), trained(document, "eager"))
+    with pytest.raises(gpurun.InputError, match="the scheduler is not one of torch's"):
+        trained(document, "dense")

@@ -53,6 +53,7 @@ class _Made(NamedTuple):
     model: nn.Module
     spec: PreprocessSpec
     warnings: list[str]
+    generators: dict[str, Tensor]
 
 
 def build(
@@ -196,9 +197,10 @@ class _Builder:
         if made:
             model = made.model
             tried = self.reader.try_model(model, objective, partial(model_builder.sample, spec))
+            self.runtime.generators.restore(made.generators)
         else:
             model, spec, tried = model_builder.working_model(spec, said.append)
-        self.made = _Made(model, spec, said)
+        self.made = _Made(model, spec, said, self.runtime.generators.state())
         self.warnings += said
         objective, output = tried.objective, tried.scored.output
         if spec.flatten and not experiment.preprocess.flatten:

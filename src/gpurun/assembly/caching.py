@@ -24,6 +24,7 @@ from gpurun.training.splits import CPU, CachedSplit, DatasetSplit, Split
 
 _MOST_BYTES_UNASKED = 2**31
 _CHECKED_ROWS = 64
+_NEVER_COPIED = frozenset((int, float, bool, str, bytes, type(None), object, memoryview))
 # Fewer are read before anyone wonders at the wait.
 _FEWEST_ROWS_TO_ANNOUNCE = 1000
 
@@ -50,12 +51,16 @@ class _Cloning(TorchFunctionMode):
 
 
 def _copy(row: Any) -> Any:
-    """A marker, a tokenizer or the Dataset that a row refers to stays itself."""
+    """A marker, or the Dataset that a row refers to, stays itself."""
+    if type(row) in _NEVER_COPIED:
+        return row
     if type(row) in (list, tuple):
         return type(row)(map(_copy, row))
+    if isinstance(row, tuple) and hasattr(row, "_make"):
+        return row._make(map(_copy, row))
     if type(row) is dict:
         return {key: _copy(value) for key, value in row.items()}
-    if type(row) in (object, memoryview) or callable(row) or isinstance(row, Dataset):
+    if isinstance(row, Dataset):
         return row
     try:
         with _Cloning():

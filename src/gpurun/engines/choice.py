@@ -44,7 +44,8 @@ def choose(
             raise Declined("there are several optimizers")
         if learner.carried:
             raise Declined("the objective carries a state")
-        if wanted == "auto" and _has_own_scheduler(learner):
+        schedule = learner.optimizer.schedule
+        if isinstance(schedule, Replayed) and not _is_torchs(schedule.scheduler):
             raise Declined("the scheduler is not one of torch's, and may change the model")
         if writers:
             if name != "graph" and wanted == "auto":
@@ -90,6 +91,6 @@ def choose(
     return engine
 
 
-def _has_own_scheduler(learner: Learner) -> bool:
-    schedule = learner.optimizers.first.schedule
-    return isinstance(schedule, Replayed) and not schedule.scheduler.__module__.startswith("torch.")
+def _is_torchs(scheduler: object) -> bool:
+    chained = getattr(scheduler, "_schedulers", ())
+    return scheduler.__module__.startswith("torch.") and all(map(_is_torchs, chained))
