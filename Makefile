@@ -11,9 +11,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml plugins/gpurun-transformers/pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test,dev,onnx,optuna,ray,tensorboard]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test,dev,onnx,optuna,ray,tensorboard,timm]" \
+		--editable plugins/gpurun-transformers
 	touch $@
 
 demo: setup

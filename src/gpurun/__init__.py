@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from gpurun.contract.data import Context, Data, DataInfo, Rows
     from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require, suggest
     from gpurun.contract.executor import Executor, Outcome, Slot
+    from gpurun.contract.holding_out import hold_out
     from gpurun.contract.hooks import hookimpl
+    from gpurun.contract.images import Resize
+    from gpurun.contract.tables import Table, read_table
     from gpurun.contract.tracker import Tracker
     from gpurun.process.workers import Worker
 
@@ -35,15 +38,19 @@ __all__ = [
     "Memory",
     "Options",
     "Outcome",
+    "Resize",
     "Result",
     "Rows",
     "Run",
     "RunError",
     "Slot",
+    "Table",
     "Tracker",
     "Worker",
+    "hold_out",
     "hookimpl",
     "load",
+    "read_table",
     "require",
     "run",
     "suggest",
@@ -61,12 +68,15 @@ _HOMES = (
     "contract.component",
     "contract.hooks",
     "contract.data",
+    "contract.images",
+    "contract.tables",
     "contract.backend",
     "contract.callback",
     "contract.tracker",
     "contract.executor",
     "process.workers",
     "api",
+    "contract.holding_out",
 )
 
 if not TYPE_CHECKING:

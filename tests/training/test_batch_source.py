@@ -1,10 +1,8 @@
 import pytest
 import torch
-from torch.nn import functional as F
 
 import toys
 from gpurun.training.loop import fit
-from gpurun.training.preprocessing import augment
 from stand_ins import watching
 from support import built, experiment, run, toy
 
@@ -34,16 +32,6 @@ def test_validation_rows_are_stratified_and_never_trained_or_fitted_on():
     assert (held.targets.bincount() - wanted).abs().max() < 1
     torch.testing.assert_close(seen.mean(0), torch.zeros(4))
     torch.testing.assert_close(seen.std(0, correction=0), torch.ones(4))
-
-
-def test_flip_and_crop_match_slicing_one_image_at_a_time():
-    images = torch.randint(256, (4, 3, 5, 7), dtype=torch.uint8)
-    draws = torch.tensor([[0, 0, 0], [4, 1, 1], [2, 2, 1], [1, 4, 0]])
-    for image, found, (top, left, mirrored) in zip(
-        images, augment(images, draws, 2), draws, strict=True
-    ):
-        wanted = F.pad(image, (2, 2, 2, 2))[:, top : top + 5, left : left + 7]
-        assert torch.equal(found, wanted.flip(2) if mirrored else wanted)
 
 
 def test_augmentation_changes_by_epoch_and_spares_the_test_rows():

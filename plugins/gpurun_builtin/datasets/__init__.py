@@ -58,7 +58,7 @@ def gpurun_datasets() -> list[gpurun.Component]:
         ),
         gpurun.Component(
             name="image-folder",
-            summary="Image files, a folder a class",
+            summary="Image files, a folder a class or labelled by a table",
             options=options.ImageFolderOptions,
             build=f"{__name__}.image_folder:build",
             read=f"{__name__}.arrays:read",

@@ -12,7 +12,7 @@ import gpurun
 from gpurun_builtin.datasets import files, pictures, wording
 from gpurun_builtin.datasets.labels import MAX_CLASSES, are_enough, earlier_task, looks_like_classes
 from gpurun_builtin.datasets.options import TaskOptions
-from gpurun_builtin.datasets.splits import Array, hold_out
+from gpurun_builtin.datasets.types import Array
 
 Named = tuple[str, Array]
 """An array, after the words that name it in a message."""
@@ -29,7 +29,9 @@ def to_data(
     targets, classes = _as_targets(given, options, context, notes)
     if "test" not in splits:
         all_inputs, all_targets = inputs["train"], targets["train"]
-        for split, rows in hold_out(all_targets, options.test_fraction, context, notes).items():
+        for split, rows in gpurun.hold_out(
+            all_targets, options.test_fraction, context, notes
+        ).items():
             inputs[split], targets[split] = all_inputs[rows], all_targets[rows]
     pairs = {s: (torch.from_numpy(inputs[s]), torch.from_numpy(targets[s])) for s in inputs}
     shape = inputs["train"].shape[1:]
@@ -142,6 +144,7 @@ def read(state: Mapping[str, Any], inputs: Sequence[str | Sequence[str]]) -> gpu
     shape, image = tuple(state["shape"]), state.get("image", False)
     blocks, names = [], []
     notes: list[str] = []
+    broken: list[str] = []
     for item in inputs:
         if not isinstance(item, str):
             blocks.append(_fit("--values", _parse_values(item), shape, image))
@@ -150,21 +153,35 @@ def read(state: Mapping[str, Any], inputs: Sequence[str | Sequence[str]]) -> gpu
             blocks.append(_fit(item, _load_npy(Path(item)), shape, image))
             names += [f"{item}[{row}]" for row in range(len(blocks[-1]))]
         elif image and suffix not in (".csv", ".tsv"):
-            paths = pictures.find(Path(item))
-            blocks.append(np.stack([pictures.load(path, shape) for path in paths]))
-            names += map(str, paths)
+            for path in pictures.find(Path(item)):
+                if isinstance(pixels := pictures.try_to_load(path, _resize(state)), str):
+                    broken.append(pixels)
+                else:
+                    blocks.append(pixels[None])
+                    names.append(str(path))
         else:
             from gpurun_builtin.datasets.table.predict import read_matrix
 
             matrix, lines = read_matrix(Path(item), math.prod(shape), notes)
             blocks.append(_fit(item, matrix, shape, image))
             names += lines
+    if broken and not blocks:
+        raise pictures.all_broken(broken)
+    notes += [f"{problem} It gets no answer." for problem in broken]
     if not blocks:
         raise gpurun.InputError("There is nothing to predict: give a file or --values.")
     rows = np.concatenate(blocks)
     if state.get("light_on_dark"):
         notes += pictures.polarity_notes(rows, names)
     return gpurun.Rows(inputs=torch.from_numpy(rows), names=names, notes=notes)
+
+
+def _resize(state: Mapping[str, Any]) -> gpurun.Resize:
+    """To the rows' own shape. Where that is not the model's, gpurun does the rest."""
+    stored = state.get("resize")
+    if stored and list(stored["size"]) == state["shape"][1:]:
+        return gpurun.Resize(**stored)
+    return pictures.stretching_to(state["shape"])
 
 
 def _parse_values(cells: Sequence[str]) -> Array:

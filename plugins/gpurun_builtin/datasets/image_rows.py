@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,9 +14,9 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 import gpurun
-from gpurun_builtin.datasets import pictures
+from gpurun_builtin.datasets import pictures, wording
 from gpurun_builtin.datasets.options import ImageOptions
-from gpurun_builtin.datasets.splits import Array, hold_out
+from gpurun_builtin.datasets.types import Array
 
 _SAMPLE_ROWS = 256
 _MAX_OWN_SIDE = 256
@@ -55,23 +55,31 @@ def sample(count: int) -> range:
     return range(0, count, math.ceil(count / _SAMPLE_ROWS))
 
 
-def choose_shape(
+def choose_resize(
     modes_and_sizes: Sequence[tuple[str, tuple[int, int]]],
     options: ImageOptions,
     context: gpurun.Context,
-) -> tuple[int, int, int]:
+    notes: list[str],
+) -> gpurun.Resize:
     """What the options leave open is as in an earlier run, or else follows the images."""
-    earlier = (context.state or {}).get("shape")
     grey = all(Image.getmodebase(mode) == "L" and mode != "PA" for mode, _ in modes_and_sizes)
-    channels = options.channels or (earlier[0] if earlier else 1 if grey else 3)
-    if earlier and not options.size:
-        return channels, earlier[1], earlier[2]
-    if isinstance(options.size, list):
-        return channels, options.size[0], options.size[1]
-    (width, height), *others = {size for _, size in modes_and_sizes}
-    if options.size or others or max(width, height) > _MAX_OWN_SIDE:
-        width = height = options.size or _DEFAULT_SIDE
-    return channels, height, width
+    sizes = {(height, width) for _, (width, height) in modes_and_sizes}
+    keeps_size = len(sizes) == 1 and max(min(sizes)) <= _MAX_OWN_SIDE
+    chosen: dict[str, Any] = {"channels": 1 if grey else 3}
+    chosen["size"] = min(sizes) if keeps_size else (_DEFAULT_SIDE,) * 2
+    if (state := context.state) and "shape" in state:
+        chosen = state.get("resize") or {"channels": state["shape"][0], "size": state["shape"][1:]}
+    elif not (keeps_size or options.size) and max(map(min, sizes)) >= 2 * _DEFAULT_SIDE:
+        notes.append(
+            f"The images are shrunk to {_DEFAULT_SIDE} x {_DEFAULT_SIDE} by default. If your model "
+            "has pretrained weights, give it what they expect: often dataset.size = 224, "
+            'dataset.fit = "crop" and preprocess.normalize = {mean = [0.485, 0.456, 0.406], '
+            "std = [0.229, 0.224, 0.225]}."
+        )
+    given = options.model_dump(include=set(gpurun.Resize.model_fields), exclude_none=True)
+    if isinstance(options.size, int):
+        given["size"] = options.size, options.size
+    return gpurun.Resize(**chosen | given)
 
 
 def fits(count: int, shape: Sequence[int], options: ImageOptions) -> bool:
@@ -84,6 +92,7 @@ def to_data(
     targets: Array,
     counts: Mapping[str, int],
     classes: Sequence[str],
+    resize: gpurun.Resize,
     digest: str,
     notes: Sequence[str],
     options: ImageOptions,
@@ -96,7 +105,13 @@ def to_data(
         split: np.arange(end - counts[split], end) for split, end in zip(counts, ends, strict=True)
     }
     if "test" not in rows:
-        rows |= hold_out(targets[: counts["train"]], options.test_fraction, context, notes)
+        rows |= gpurun.hold_out(targets[: counts["train"]], options.test_fraction, context, notes)
+        if {"validation", "test"} <= rows.keys():
+            notes[-1] = (
+                f"There are validation images but no test images, so {len(rows['test']):,} of the "
+                f"{counts['train']:,} training images are set aside for testing, and not trained "
+                "on. dataset.test_fraction = 0 keeps them."
+            )
 
     splits: dict[str, tuple[torch.Tensor, torch.Tensor] | Streamed] = {}
     for split, chosen in rows.items():
@@ -111,10 +126,13 @@ def to_data(
     decode = pixels if callable(pixels) else pixels.__getitem__
     some_rows = rows["train"][:: math.ceil(len(rows["train"]) / 32)].tolist()
     state = pictures.describe(np.stack([decode(row) for row in some_rows]))
-    channels, height, width = state["shape"]
-    notes.append(
-        f"{len(targets):,} images in {len(classes):,} classes, read as {height} x {width} "
-        f"{'grey' if channels == 1 else 'colour'} (dataset.size, dataset.channels)."
+    state["resize"] = resize.model_dump(mode="json")
+    channels, height, width = pictures.shape_of(resize)
+    notes.insert(
+        0,
+        f"{len(targets):,} images in {len(classes):,} classes: {wording.some(classes, 20)}. They "
+        f"are read as {height} x {width} {'grey' if channels == 1 else 'colour'} (dataset.size, "
+        "dataset.channels).",
     )
     if callable(pixels):
         notes.append("The images are streamed: they exceed dataset.max_memory_mb.")
@@ -128,6 +146,8 @@ def to_data(
         classes=classes,
         task="classification",
         divisor=255,
+        resize=resize,
+        deterministic=True,
         state=state,
         notes=notes,
         fingerprint=fingerprint.hexdigest(),

@@ -6,7 +6,7 @@ import numpy as np
 
 import gpurun
 from gpurun_builtin.datasets import wording
-from gpurun_builtin.datasets.splits import Array
+from gpurun_builtin.datasets.types import Array
 
 MAX_CLASSES = 100_000
 _FEW_CLASSES = 20

@@ -1,7 +1,7 @@
 """Every data set's keys, apart from the code that needs heavy libraries."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -89,6 +89,12 @@ class ImageOptions(SplitOptions):
     share one of at most 256 a side, else 64."""
     channels: Literal[1, 3] | None = None
     """1 for grey, 3 for colour. Default: 1 if the images are grey."""
+    fit: Literal["stretch", "crop"] | None = None
+    """crop keeps the proportions, and cuts off the ends of the longer side. Default: stretch."""
+    crop_fraction: float | None = Field(default=None, ge=0.25, le=1)
+    """Scale to size / crop_fraction, and keep the centre. Default: 1."""
+    interpolation: Literal["bilinear", "bicubic"] | None = None
+    """Default: bilinear."""
     max_memory_mb: int = Field(default=2048, ge=0)
     """Images that need more than this once decoded are streamed from disk."""
     workers: int | None = Field(default=None, ge=1, le=256)
@@ -98,6 +104,16 @@ class ImageOptions(SplitOptions):
 class ImageFolderOptions(ImageOptions):
     path: Path
     """A folder with a subfolder a class, or with train/ and test/ that each have them."""
+    labels: Path | None = None
+    """A table of the images' file names and classes, in place of a folder a class."""
+    target: Name | None = None
+    """Its column of classes. Default: the only one beside the file names."""
+    file_column: Name | None = None
+    """Its column of file names. Default: the one that names the most images."""
+
+    def model_post_init(self, context: Any, /) -> None:
+        if (self.target or self.file_column) and not self.labels:
+            raise ValueError("target and file_column are columns of `labels`, which is not given")
 
 
 class TorchvisionOptions(ImageOptions):

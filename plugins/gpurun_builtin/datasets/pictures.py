@@ -12,9 +12,11 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 import gpurun
 from gpurun_builtin.datasets import files, wording
-from gpurun_builtin.datasets.splits import Array
+from gpurun_builtin.datasets.types import Array
 
 MAX_PIXELS = 150_000_000
+_LONGEST_RATIO = 64
+_MOST_NAMED = 200
 SUFFIXES = frozenset(
     {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
@@ -47,6 +49,7 @@ def walk(folder: Path) -> Iterator[str]:
 def find(path: Path) -> list[Path]:
     """The file itself, or the images below a folder."""
     if not path.is_dir():
+        files.require_file(path)
         return [path]
     if found := [path / name for name in walk(path) if is_picture(name)]:
         return found
@@ -66,21 +69,51 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise gpurun.InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels.") from error
     except Exception as error:  # Pillow's decoders raise many kinds, even SyntaxError.
         cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
-        raise gpurun.InputError(
-            f"{path} is not a readable image ({cause}). Replace or remove it."
-        ) from error
+        raise gpurun.InputError(f"{path} is not a readable image ({cause}).") from error
 
 
-def load(path: Path, shape: Sequence[int]) -> Array:
+def shape_of(resize: gpurun.Resize) -> tuple[int, int, int]:
+    return resize.channels or 3, *resize.size
+
+
+def stretching_to(shape: Sequence[int]) -> gpurun.Resize:
+    # Unchecked, since an array's images may be of any size.
+    return gpurun.Resize.model_construct(channels=1 if shape[0] == 1 else 3, size=tuple(shape[1:]))
+
+
+def identity(resize: gpurun.Resize) -> tuple[object, ...]:
+    """For digests. That of a stretch is its shape alone, as in stored runs' fingerprints."""
+    shape = shape_of(resize)
+    ways = resize.fit, resize.crop_fraction, resize.interpolation
+    return shape if ways == ("stretch", 1, "bilinear") else (*shape, *ways)
+
+
+def try_to_load(path: Path, resize: gpurun.Resize) -> Array | str:
+    """The pixels, or what is wrong with the file."""
+    try:
+        return load(path, resize)
+    except gpurun.InputError as error:
+        return str(error)
+
+
+def all_broken(problems: Sequence[str]) -> gpurun.InputError:
+    if len(problems) == 1:
+        return gpurun.InputError(f"{problems[0]} Replace or remove it.")
+    more = [f"and {len(problems) - _MOST_NAMED:,} more"] if len(problems) > _MOST_NAMED else []
+    opening = f"{len(problems):,} images cannot be used. Replace or remove them."
+    return gpurun.InputError("\n  ".join([opening, *problems[:_MOST_NAMED], *more]))
+
+
+def load(path: Path, resize: gpurun.Resize) -> Array:
     with opened(path) as image:
         # A large JPEG decodes several times faster at a fraction of its size.
-        image.draft(None, (2 * max(shape[1:]),) * 2)
+        image.draft(None, (2 * max(resize.size),) * 2)
         ImageOps.exif_transpose(image, in_place=True)
-        return convert(image, shape)
+        return convert(image, resize)
 
 
-def convert(image: Image.Image, shape: Sequence[int]) -> Array:
-    channels, height, width = shape
+def convert(image: Image.Image, resize: gpurun.Resize) -> Array:
+    channels, height, width = shape_of(resize)
     if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8 rather than scale them.
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode == "F":
@@ -89,7 +122,13 @@ def convert(image: Image.Image, shape: Sequence[int]) -> Array:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("L" if channels == 1 else "RGB")
-    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    if resize.fit == "crop" and max(image.size) > _LONGEST_RATIO * min(image.size):
+        # Or enlarging a thin strip would fill the memory with what is then cut off.
+        longest = _LONGEST_RATIO * min(image.size)
+        image = ImageOps.fit(image, (min(image.width, longest), min(image.height, longest)))
+    high, wide, top, left = resize.geometry(image.height, image.width)
+    image = image.resize((wide, high), Image.Resampling[resize.interpolation.upper()])
+    image = image.crop((left, top, left + width, top + height))
     return np.array(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 

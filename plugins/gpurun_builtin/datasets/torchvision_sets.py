@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset
 import gpurun
 from gpurun_builtin.datasets import download, image_rows, pictures
 from gpurun_builtin.datasets.options import TorchvisionOptions
-from gpurun_builtin.datasets.splits import Array
+from gpurun_builtin.datasets.types import Array
 
 _Splits = dict[str, dict[str, Any]]
 _BY_FLAG: _Splits = {"train": {"train": True}, "test": {"train": False}}
@@ -47,14 +47,14 @@ _SETS: dict[str, _Splits] = {
 @dataclass(frozen=True)
 class _Decoder:
     rows: ConcatDataset[Any]
-    shape: tuple[int, int, int]
+    resize: gpurun.Resize
 
     def __call__(self, row: int) -> Array:
         return self.with_label(row)[0]
 
     def with_label(self, row: int) -> tuple[Array, int]:
         image, label = _item(self.rows, row)
-        return pictures.convert(image, self.shape), label
+        return pictures.convert(image, self.resize), label
 
 
 def build(options: TorchvisionOptions, context: gpurun.Context) -> gpurun.Data:
@@ -64,14 +64,19 @@ def build(options: TorchvisionOptions, context: gpurun.Context) -> gpurun.Data:
         raise gpurun.InputError(f"{name} in {options.root or context.data_dir} has no images.")
     rows: ConcatDataset[Any] = ConcatDataset(parts.values())
     some = (_item(rows, row)[0] for row in image_rows.sample(len(parts["train"])))
-    shape = image_rows.choose_shape([(image.mode, image.size) for image in some], options, context)
-    decoder = _Decoder(rows, shape)
+    looks, notes = [(image.mode, image.size) for image in some], list[str]()
+    resize = stored = image_rows.choose_resize(looks, options, context, notes)
+    (width, height), *others = {size for _, size in looks}
+    if resize.fit == "crop" and not others and max(height, width) < min(resize.size):
+        # Enlarged a batch at a time, CIFAR-10 takes 0.2 GB in place of 9.
+        stored = gpurun.Resize(size=(height, width), channels=resize.channels)
+    decoder, shape = _Decoder(rows, stored), pictures.shape_of(stored)
 
     # Labels and pixels hide under other attributes in each set, so ask for every row once.
     in_memory = image_rows.fits(len(rows), shape, options)
     pixels = np.empty((len(rows) if in_memory else 0, *shape), np.uint8)
     targets = np.empty(len(rows), np.int64)
-    digest = hashlib.sha256(repr(shape).encode())
+    digest = hashlib.sha256(repr(pictures.identity(stored)).encode())
     decoded = (
         map(decoder.with_label, range(len(rows)))  # Threads only slow down what is in memory.
         if hasattr(parts["train"], "data")
@@ -92,8 +97,9 @@ def build(options: TorchvisionOptions, context: gpurun.Context) -> gpurun.Data:
         counts={split: len(part) for split, part in parts.items()},
         # Imagenette gives each class a tuple of synonyms.
         classes=[str(label[0] if isinstance(label, tuple) else label) for label in classes],
+        resize=resize,
         digest=digest.hexdigest(),
-        notes=(),
+        notes=notes,
         options=options,
         context=context,
     )

@@ -1,7 +1,13 @@
 import gpurun
-from gpurun_builtin.models import cnn, mlp, threshold, torchvision
+from gpurun_builtin.models import cnn, mlp, threshold, timm, torchvision
 
 
 @gpurun.hookimpl
 def gpurun_models() -> list[gpurun.Component]:
-    return [threshold.COMPONENT, *mlp.COMPONENTS, cnn.COMPONENT, torchvision.COMPONENT]
+    return [
+        threshold.COMPONENT,
+        *mlp.COMPONENTS,
+        cnn.COMPONENT,
+        torchvision.COMPONENT,
+        timm.COMPONENT,
+    ]

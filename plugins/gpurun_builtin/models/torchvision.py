@@ -1,11 +1,11 @@
 import math
-import os
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlparse
 
 import gpurun
+from gpurun_builtin.models import pretrained
 
 if TYPE_CHECKING:
     from torch import nn
@@ -15,13 +15,12 @@ class TorchvisionOptions(gpurun.Options):
     architecture: str = "resnet18"
     """Any of torchvision's classifiers. Images of a size that it cannot take are resized."""
     pretrained: bool = False
-    """Start from torchvision's default weights, which it downloads once."""
+    """Start from its default weights, downloaded once, and prepare images as they expect."""
     freeze: bool = False
     """Train only the head. BatchNorm in the body keeps its statistics."""
 
 
-def build(options: TorchvisionOptions, data: gpurun.DataInfo) -> "nn.Module":
-    from torch import nn
+def _name(options: TorchvisionOptions) -> str:
     from torchvision import models
 
     name, known = options.architecture.lower(), models.list_models(module=models)
@@ -29,20 +28,47 @@ def build(options: TorchvisionOptions, data: gpurun.DataInfo) -> "nn.Module":
         raise gpurun.InputError(
             f"model.architecture: torchvision has no {name!r}. {gpurun.suggest(name, known)}"
         )
-    if len(data.input_shape) != 3:
-        raise gpurun.InputError(
-            f"model: {name} takes (channels, height, width) images, not rows of {data.input_shape}"
-        )
+    return name
+
+
+def defaults(options: TorchvisionOptions) -> dict[str, Any]:
+    if not options.pretrained:
+        return {}
+    from torchvision import models
+
+    wanted = models.get_model_weights(_name(options)).DEFAULT.transforms()
+    (side,), (scaled,) = wanted.crop_size, wanted.resize_size
+    resize = gpurun.Resize(
+        size=(side, side),
+        channels=3,
+        fit="crop",
+        # Rounded down, so that dividing by it gives the same whole number again.
+        crop_fraction=10_000 * side // scaled / 10_000,
+        interpolation=wanted.interpolation.value,
+    )
+    return pretrained.defaults(resize, wanted.mean, wanted.std, options.freeze)
+
+
+def build(
+    options: TorchvisionOptions, data: gpurun.DataInfo, context: gpurun.Context | None = None
+) -> "nn.Module":
+    from torch import nn
+    from torchvision import models
+
+    pretrained.require_images(name := _name(options), data)
     # These two return extra outputs while training, and rescale their input as if it were RGB.
     has_side_heads = name in ("googlenet", "inception_v3")
     arguments: dict[str, Any] = {"init_weights": False} if has_side_heads else {}
     size = _size_for(name, options.pretrained, *data.input_shape[1:])
     if name.startswith("vit_"):
         arguments["image_size"] = size[0]
-    model = _pretrained(name) if options.pretrained else models.get_model(name, **arguments)
+    if options.pretrained and not (context and context.restoring):
+        model = _downloaded(name, bool(context and context.offline))
+    else:
+        model = models.get_model(name, **arguments)
     if has_side_heads:
         model.aux_logits = False
-        model.transform_input &= data.input_shape[0] == 3
+        model.transform_input = options.pretrained and data.input_shape[0] == 3
         for side in {"aux1", "aux2", "AuxLogits"} & set(dict(model.named_children())):
             setattr(model, side, None)
     if name.startswith("squeezenet"):
@@ -53,18 +79,20 @@ def build(options: TorchvisionOptions, data: gpurun.DataInfo) -> "nn.Module":
         model.register_forward_pre_hook(partial(_resize, size))
     head = _fit_head(model, data.outputs)
     if options.freeze:
-        _freeze_all_but(model, head)
+        pretrained.freeze_all_but(model, [model.get_submodule(head)])
+    # With the dropout that some have before their last layer.
+    model.gpurun_head = head.partition(".")[0]
     made: nn.Module = model
     return made
 
 
-def _size_for(name: str, pretrained: bool, height: int, width: int) -> tuple[int, int]:
+def _size_for(name: str, is_pretrained: bool, height: int, width: int) -> tuple[int, int]:
     """The nearest size of image that the architecture can take."""
     from torchvision import models
 
     if name.startswith("swin"):  # It pads, whatever its weights declare.
         return height, width
-    if name.startswith("vit_") and not pretrained:
+    if name.startswith("vit_") and not is_pretrained:
         patch = int(name.rpartition("_")[2])
         side = math.ceil(max(height, width) / patch) * patch
         return side, side
@@ -80,14 +108,13 @@ def _resize(size: tuple[int, int], model: "nn.Module", arguments: tuple[Any, ...
     return functional.interpolate(arguments[0], size, mode="bilinear")
 
 
-def _pretrained(name: str) -> Any:
+def _downloaded(name: str, offline: bool) -> Any:
     import torch
     from torchvision import models
 
     weights = models.get_model_weights(name).DEFAULT
     file = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(weights.url).path).name)
     way_out = f"Put {weights.url} at {file}."
-    offline = os.environ.get("GPURUN_OFFLINE", "").lower() not in ("", "0", "false", "no")
     if offline and not file.exists():
         raise gpurun.InputError(f"model.pretrained: GPURUN_OFFLINE forbids the download. {way_out}")
     try:
@@ -113,7 +140,8 @@ def _fit_channels(model: "nn.Module", channels: int) -> None:
         first.weight, first.in_channels = nn.Parameter(weight), channels
 
 
-def _fit_head(model: "nn.Module", outputs: int) -> "nn.Module":
+def _fit_head(model: "nn.Module", outputs: int) -> str:
+    """Returns the new layer's name."""
     from torch import nn
 
     layers = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)]
@@ -124,27 +152,13 @@ def _fit_head(model: "nn.Module", outputs: int) -> "nn.Module":
     else:
         head = nn.Conv2d(last.in_channels, outputs, 1)
     model.set_submodule(name, head)
-    return head
-
-
-def _freeze_all_but(model: "nn.Module", head: "nn.Module") -> None:
-    from torch import nn
-
-    model.requires_grad_(False)
-    head.requires_grad_(True)
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.register_forward_pre_hook(_hold_statistics)
-
-
-def _hold_statistics(module: "nn.Module", arguments: object) -> None:
-    if not any(parameter.requires_grad for parameter in module.parameters()):
-        module.training = False
+    return str(name)
 
 
 COMPONENT = gpurun.Component(
     name="torchvision",
     summary="A torchvision classifier, fitted to the data",
     options=TorchvisionOptions,
+    defaults=defaults,
     build=build,
 )

@@ -13,15 +13,17 @@ from gpurun.assembly import (
     batching,
     conflicts,
     description,
+    freezing,
     leaks,
     lineage,
     loading,
+    model_defaults,
     parts,
     probe,
     rehearsal,
     settling,
 )
-from gpurun.assembly.modelling import ModelBuilder, as_the_model_sees, float_type
+from gpurun.assembly.modelling import ModelBuilder, as_the_model_sees, float_type, model_files
 from gpurun.assembly.outputs import Decoders, OutputReader
 from gpurun.assembly.preprocess import fit_preprocessing
 from gpurun.assembly.start_from import EarlierRun, load_first_weights
@@ -71,10 +73,12 @@ def build(
     """
     with explaining(InputError, experiment.label):
         earlier = resumed or EarlierRun.find(experiment, runtime.context.runs_dir)
+        experiment = model_defaults.as_trained(experiment, earlier)
         code = snapshot(experiment.code_files)
         loaded = loading.load(experiment, runtime, earlier)
         builder, (model, objective, spec, decoders) = _begin(experiment, runtime, loaded, earlier)
         experiment, info, warn = builder.experiment, builder.info, builder.warnings.append
+        note = builder.notes.append
         if not resumed:
             builder.start_from(model, code)
         traced = lineage.trace(experiment, loaded, builder.splits, model, decoders, earlier, warn)
@@ -87,6 +91,11 @@ def build(
         )
         learner = steps.learner(model, objective, orders_masks)
         conflicts.check_step(experiment, learner, loaded.splits, runtime.ranks.size)
+        # A run that began without kept features goes on so, since they may round differently.
+        if not resumed or resumed.data.get("keeps_features"):
+            source.frozen_body = freezing.frozen_body(
+                experiment, runtime, loaded, learner, source, splits, bool(writers), note
+            )
         profiler = Profiler(runtime, steps.total_steps) if profile else None
         engine = steps.engine(
             learner, seeds, writers, profiler, resumed.record if resumed else None
@@ -102,6 +111,7 @@ def build(
             experiment=experiment,
             runtime=runtime,
             code=code,
+            files={**loaded.files, **builder.files.contents},
             loaded=loaded,
             info=as_the_model_sees(info, spec),
             batch_source=source,
@@ -168,6 +178,8 @@ class _Builder:
         experiment, info = settling.settle(
             experiment, registry, described, earlier, self.notes.append
         )
+        experiment = model_defaults.for_the_data(experiment, loaded.data, info, self.notes.append)
+        self.files = model_files(experiment, earlier)
         self.experiment, self.runtime, self.loaded, self.info = experiment, runtime, loaded, info
         self.settings, self.device, self.earlier = experiment.train, runtime.device, earlier
         self.reader = OutputReader(
@@ -179,6 +191,10 @@ class _Builder:
         elif share := self.settings.validation:
             held = description.hold_out(splits["train"], share, info, experiment.seed)
             splits["train"], splits["validation"] = held
+
+    def _model_builder(self, objective: Objective) -> ModelBuilder:
+        known = self.experiment, self.runtime, self.info
+        return ModelBuilder(*known, objective, self.splits["train"], self.reader, self.files)
 
     def working_model(self, made: _Made | None = None) -> _Working:
         """A model that was `made` is kept: a second call of the user's code may give another."""
@@ -193,7 +209,7 @@ class _Builder:
         )
         like = torch.zeros((), dtype=float_type(experiment), device=self.device.torch_device)
         objective = parts.make_objective(experiment, info, train, like)
-        model_builder = ModelBuilder(experiment, self.runtime, info, objective, train, self.reader)
+        model_builder = self._model_builder(objective)
         if made:
             model = made.model
             tried = self.reader.try_model(model, objective, partial(model_builder.sample, spec))
@@ -254,10 +270,7 @@ class _Builder:
         is_plain = settings.engine == "eager" or experiment.step_function
         if is_plain or not suits_device or not layout.could_gain(model):
             return False
-        train = self.splits["train"]
-        sample = ModelBuilder(
-            experiment, self.runtime, self.info, objective, train, self.reader
-        ).sample
+        sample = self._model_builder(objective).sample
         try:
             for each in (experiment.optimizer, *experiment.optimizers.values()):
                 is_torchs = each.name.startswith("torch.optim") and "LBFGS" not in each.name

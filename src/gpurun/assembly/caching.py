@@ -128,7 +128,7 @@ class Cache:
         ):
             self.warnings.append(
                 f"The {name} Dataset draws at random, and train.cache keeps one draw of each row "
-                "for the whole run. To augment the kept rows, use preprocess.flip and crop."
+                "for the whole run. To augment the kept rows, use [preprocess]."
             )
         kept = _is_steady(split) and _from_array(split)
         return (

@@ -144,7 +144,7 @@ def _by_settings(
     )
     if loaded.depends_on_seed and not (_stored(earlier) and loaded.row_digests):
         # With no digests to go by, a file of another name may still be an edited copy.
-        same_source |= earlier.has_dataset(experiment.dataset)
+        same_source |= earlier.has(experiment.dataset)
     may_split = loaded.depends_on_seed or experiment.dataset.code
     if same_source and not same_rows and may_split and len(splits) > 1:
         found["test"] = Leak(

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from gpurun.assembly.caching import Cache, may_swap_transforms
 from gpurun.assembly.classes import in_trained_places
+from gpurun.assembly.kept_files import KeptFiles
+from gpurun.assembly.model_defaults import as_trained
 from gpurun.assembly.modelling import import_model
 from gpurun.assembly.optimizing import counts_epochs, to_count_steps
 from gpurun.assembly.splitting import as_data, checked_splits
@@ -17,7 +20,6 @@ from gpurun.assembly.start_from import EarlierRun
 from gpurun.assembly.surveying import Needs
 from gpurun.contract.data import Context
 from gpurun.experiment.experiment import Experiment
-from gpurun.process.context import data_context
 from gpurun.store.tensors import sha256
 from gpurun.training.batches import leaves
 from gpurun.training.randomness import Generators, derive
@@ -45,14 +47,18 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     """
     generators, cache = runtime.generators, runtime.context.loaded_data
     earlier = earlier or EarlierRun.find(experiment, runtime.context.runs_dir)
+    experiment = as_trained(experiment, earlier)
     import_model(experiment, generators)
     seeded = bool(experiment.dataset.code and experiment.model.code)
     options = json.dumps(experiment.dataset.table())
-    inherited = {}
-    if earlier and earlier.has_dataset(experiment.dataset):
+    inherited, files = {}, KeptFiles("dataset")
+    if earlier and earlier.has(experiment.dataset):
         inherited = {"state": copy.deepcopy(earlier.data["state"]), "classes": earlier.info.classes}
+        files = KeptFiles("dataset", earlier.folder, restoring=earlier.is_resumed)
     reading = experiment.train.cache, experiment.train.workers, may_swap_transforms(experiment)
-    key = json.dumps([options, reading, inherited, earlier and earlier.data["info"]])
+    key = json.dumps(
+        [options, reading, inherited, files.restoring, earlier and earlier.data["info"]]
+    )
     seeded_key = f"{key} {experiment.seed}"
     if found := (not seeded and cache.get(key)) or cache.get(seeded_key):
         assert isinstance(found, LoadedData)
@@ -63,8 +69,9 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     generators.seed(derive(experiment.seed, "data"))
     untouched = sha256(generators.state())
     kept = _lasting_cache(runtime.context.data_caches, options)
-    context = data_context(experiment.seed, _WatchedContext, cache=kept, **inherited)
-    data = as_data(experiment.dataset.build(context))
+    new_context = partial(files.context, experiment.seed, _WatchedContext, cache=kept, **inherited)
+    with new_context() as context:
+        data = as_data(experiment.dataset.build(context))
     seeded |= "seed_was_read" in vars(context) or sha256(generators.state()) != untouched
     splits: Mapping[str, Split] = checked_splits(data, _needs(experiment, earlier))
     if any(split.stream for split in splits.values()):
@@ -72,7 +79,8 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
         generators.seed(derive(experiment.seed, "data"))
         # The survey may have moved a stream. Every split is taken anew, since a second call may
         # also part the rows in another way.
-        data = as_data(experiment.dataset.build(context))
+        with new_context() as context:
+            data = as_data(experiment.dataset.build(context))
         splits = checked_splits(data, _needs(experiment, earlier), surveyed=splits)
     if earlier:
         data, splits = in_trained_places(data, splits, earlier.info)
@@ -89,6 +97,7 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
         depends_on_seed=seeded,
         follows_state=bool(inherited) and "state_was_read" in vars(context),
         warnings=row_cache.warnings,
+        files=files.contents,
     )
     # The user's Dataset may change as it is read, such as by drawing from its own generator.
     may_change = experiment.dataset.code and not all(

@@ -11,9 +11,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from gpurun.assembly import probe
+from gpurun.assembly.kept_files import KeptFiles
 from gpurun.assembly.outputs import OutputReader, Tried, model_output
+from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import DataInfo
-from gpurun.contract.errors import InputError, TooLarge
+from gpurun.contract.errors import InputError, RunError, TooLarge
 from gpurun.experiment.experiment import Experiment
 from gpurun.process.explain import is_out_of_memory
 from gpurun.training.batches import mapped
@@ -37,13 +39,24 @@ def import_model(experiment: Experiment, generators: Generators) -> None:
         experiment.model.code.module()
 
 
+def model_files(experiment: Experiment, earlier: EarlierRun | None) -> KeptFiles:
+    folder = earlier.folder if earlier and earlier.has(experiment.model) else None
+    return KeptFiles(
+        "model", folder, earlier.has_weights if earlier else bool(experiment.start_from)
+    )
+
+
 def make_model(
-    experiment: Experiment, info: DataInfo, generators: Generators, room: int | None = None
+    experiment: Experiment,
+    info: DataInfo,
+    generators: Generators,
+    files: KeptFiles,
+    room: int | None = None,
 ) -> nn.Module:
     """The same model each time, random constants included. `room` is the free memory."""
     generators.seed(experiment.seed)
-    with _within(room):
-        model = experiment.model.build(info)
+    with _within(room), files.context(experiment.seed) as context:
+        model = experiment.model.build(info, **experiment.model.asks_for(context))
     if not isinstance(model, nn.Module):
         raise InputError(
             f"model: {experiment.model.name} gave {model!r:.60}, not a torch.nn.Module"
@@ -102,7 +115,8 @@ def _check_room(needed: int, room: int | None, what: str) -> None:
 
 
 def as_the_model_sees(info: DataInfo, spec: PreprocessSpec) -> DataInfo:
-    return replace(info, input_shape=(math.prod(info.input_shape),)) if spec.flatten else info
+    shape = spec.resized(info.input_shape)
+    return replace(info, input_shape=(math.prod(shape),) if spec.flatten else shape)
 
 
 @dataclass(frozen=True)
@@ -115,6 +129,7 @@ class ModelBuilder:
     objective: Objective
     train: Split
     reader: OutputReader
+    files: KeptFiles
 
     def sample(self, spec: PreprocessSpec, copies: int = 1) -> Any:
         return mapped(self.runtime.device.send, self.sample_on_host(spec, copies))
@@ -134,7 +149,8 @@ class ModelBuilder:
             return self._probed(spec, warn)
         except Exception as error:
             undecided = self.experiment.preprocess.flatten is None
-            if not undecided or len(self.info.input_shape) < 2 or is_out_of_memory(error):
+            is_unrelated = is_out_of_memory(error) or isinstance(error, RunError)
+            if not undecided or len(self.info.input_shape) < 2 or is_unrelated:
                 raise
             try:
                 return self._probed(replace(spec, flatten=True), warn)
@@ -148,7 +164,7 @@ class ModelBuilder:
     ) -> tuple[nn.Module, PreprocessSpec, Tried]:
         experiment, room = self.experiment, self.runtime.device.memory().free_bytes
         info = as_the_model_sees(self.info, spec)
-        model = make_model(experiment, info, self.runtime.generators, room)
+        model = make_model(experiment, info, self.runtime.generators, self.files, room)
         held = probe.held_in_eval_mode(model)
         if probe.has_lazy_layers(model):
             if not self.objective.can_score:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,14 +10,19 @@ from torch import Tensor
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import Data, DataInfo
 from gpurun.contract.errors import InputError
+from gpurun.contract.images import Resize
 from gpurun.experiment.experiment import Experiment
+from gpurun.experiment.parts import dump
 from gpurun.experiment.settings import Preprocess
+from gpurun.training.augmentation import whitest
 from gpurun.training.batches import leaves, split_batch
 from gpurun.training.preprocessing import STATISTICS, PreprocessSpec, statistics
 from gpurun.training.splits import Split
 
 # In deviations, or as a factor between two of them: targets that far off are of another kind.
 _FAR_OFF = 10
+_OF_IMAGES = ("resize", "flip", "crop", "resized_crop", "color_jitter")
+_SAMPLED_IMAGES = 16
 
 
 def fit_preprocessing(
@@ -27,8 +33,12 @@ def fit_preprocessing(
     earlier: EarlierRun | None,
     warn: Callable[[str], None],
 ) -> PreprocessSpec:
-    _check(experiment.preprocess, info, train)
-    spec = _fitted(experiment.preprocess, data, info, train)
+    resize = _resize(experiment, data, info, earlier)
+    spec = PreprocessSpec(
+        divisor=data.divisor, resize=resize, flatten=bool(experiment.preprocess.flatten)
+    )
+    _check(experiment.preprocess, spec, info, train)
+    spec = _fitted(spec, experiment.preprocess, data, info, train)
     if earlier and earlier.is_resumed:
         spec = replace(spec, **{name: getattr(earlier.spec, name) for name in STATISTICS})
     elif earlier and not data.recoded:
@@ -39,6 +49,24 @@ def fit_preprocessing(
         spec = replace(spec, flatten=earlier.spec.flatten)
     types = [t.dtype for t in leaves(train.take(train.rows[:1]))] if spec.fill or spec.mean else []
     return replace(spec, wide=torch.float64 in types)
+
+
+def _resize(
+    experiment: Experiment, data: Data, info: DataInfo, earlier: EarlierRun | None
+) -> dict[str, Any] | None:
+    wanted, then = experiment.preprocess, earlier.spec.resize if earlier else None
+    if earlier and earlier.is_resumed:
+        return then
+    if not data.resize:
+        is_open = wanted.resize is None and len(info.input_shape) == 3
+        return then if is_open else wanted.resize or None
+    if wanted.resize:
+        raise InputError("preprocess.resize: this data set sizes its own images. Set dataset.size.")
+    # Otherwise gpurun.load's model takes any size as it comes, as a convolutional net can.
+    is_chosen = data.resize != Resize(size=data.resize.size, channels=data.resize.channels)
+    is_needed = is_chosen or then or data.resize.size != info.input_shape[1:]
+    is_asked_for = any(key.startswith("dataset.") for key in experiment.defaults)
+    return dump(data.resize) if is_needed or is_asked_for else None
 
 
 def _with_input_scaling(
@@ -53,7 +81,9 @@ def _with_input_scaling(
     if then.fill and len(then.fill) == len(own.fill or ()):
         spec = replace(spec, fill=then.fill)
     is_open = wanted.normalize is None or (wanted.normalize is True and then.mean)
-    if is_open and (not then.mean or (len(then.mean),) in ((1,), info.input_shape[:1])):
+    if is_open and (
+        not then.mean or (len(then.mean),) in ((1,), own.resized(info.input_shape)[:1])
+    ):
         spec = replace(spec, mean=then.mean, std=then.std)
     if (spec.divisor, spec.mean, spec.std) != (then.divisor, then.mean, then.std):
         cause = "" if is_open else " Leave preprocess.normalize out to keep that run's scaling."
@@ -77,8 +107,9 @@ def _with_target_scaling(
     return replace(own, target_mean=then.target_mean, target_std=then.target_std)
 
 
-def _fitted(wanted: Preprocess, data: Data, info: DataInfo, train: Split) -> PreprocessSpec:
-    spec = PreprocessSpec(divisor=data.divisor, flatten=bool(wanted.flatten))
+def _fitted(
+    spec: PreprocessSpec, wanted: Preprocess, data: Data, info: DataInfo, train: Split
+) -> PreprocessSpec:
     normalize = data.tabular if wanted.normalize is None else wanted.normalize
     if data.tabular or normalize is True:
         mean, std, only_0_and_1 = statistics(train, 0, data.divisor)
@@ -98,22 +129,36 @@ def _fitted(wanted: Preprocess, data: Data, info: DataInfo, train: Split) -> Pre
     return spec
 
 
-def _check(wanted: Preprocess, info: DataInfo, train: Split) -> None:
-    shape, augments = info.input_shape, wanted.flip or wanted.crop
-    if not (augments or wanted.flatten or wanted.normalize):
+def _check(wanted: Preprocess, spec: PreprocessSpec, info: DataInfo, train: Split) -> None:
+    shape = info.input_shape
+    of_images = [key for key in _OF_IMAGES if getattr(wanted, key)]
+    if not (of_images or wanted.flatten or wanted.normalize):
         return
     if not shape or not isinstance(split_batch(train.take(train.rows[:1]))[0], Tensor):
         raise InputError("preprocess: it needs rows whose input is one tensor")
-    if augments and len(shape) != 3:
+    if of_images and len(shape) != 3:
         raise InputError(
-            f"preprocess: flip and crop need (channels, height, width) images, not rows of {shape}"
+            f"preprocess.{of_images[0]}: it needs (channels, height, width) images, not rows of "
+            f"{shape}"
         )
-    if augments and len(info.target_shape) > 1:
-        raise InputError("preprocess: flip and crop would move an image away from its targets")
+    if (moving := set(of_images) - {"color_jitter"}) and len(info.target_shape) > 1:
+        raise InputError(f"preprocess.{min(moving)}: it would move an image away from its targets")
+    if wanted.color_jitter:
+        _check_pixels(split_batch(train.take(train.rows[:_SAMPLED_IMAGES]))[0], spec.divisor)
     if isinstance(wanted.normalize, dict):
         for key, values in wanted.normalize.items():
-            if len(values) not in (1, shape[0]):
+            if len(values) not in (1, count := spec.resized(shape)[0]):
                 raise InputError(
                     f"preprocess.normalize.{key}: has {len(values)} numbers, and the rows have "
-                    f"{shape[0]} channels or columns"
+                    f"{count} channels or columns"
                 )
+
+
+def _check_pixels(images: Tensor, divisor: float | None) -> None:
+    low, high, white = float(images.min()), float(images.max()), whitest(images, divisor)
+    if images.shape[1] not in (1, 3) or low < 0 or high > white:
+        raise InputError(
+            f"preprocess.color_jitter: it needs grey or RGB pixels from 0 to {white:g}, and the "
+            f"rows have {images.shape[1]} channels from {low:.3g} to {high:.3g}. If the data set "
+            "normalizes them, leave that to preprocess.normalize."
+        )

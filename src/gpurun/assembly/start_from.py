@@ -31,6 +31,8 @@ class EarlierRun:
     data: Json
     """Its data.json."""
     is_resumed: bool = False
+    has_weights: bool = True
+    """False for a resumed run that stopped before its first save."""
 
     @classmethod
     def find(cls, experiment: Experiment, runs_dir: Path) -> "EarlierRun | None":
@@ -57,10 +59,10 @@ class EarlierRun:
         stored = self.data["info"]
         return DataInfo(**stored | {k: tuple(v) for k, v in stored.items() if isinstance(v, list)})
 
-    def has_dataset(self, dataset: Part) -> bool:
-        """The same component, whatever its options and wherever its file lies."""
-        then = str(self.record.experiment["dataset"]["name"])
-        return then.rpartition("/")[2] == dataset.name.rpartition("/")[2]
+    def has(self, part: Part) -> bool:
+        """The same model or data set, whatever its options and wherever its file lies."""
+        then = str(self.record.experiment[part.entry.kind]["name"])
+        return then.rpartition("/")[2] == part.name.rpartition("/")[2]
 
     def loss(self, registry: Registry, note: Say) -> Part:
         """Another run's code is never run, so that has a stand-in."""

@@ -128,6 +128,8 @@ class StepBuilder:
         if wanted == "auto" and then == ("auto", "eager", device.describe()):
             # Another engine may since have learnt to run it, and would round differently.
             wanted = "eager"
+        if source.frozen_body:
+            wanted = "eager"
         engine = choice.choose(wanted, learner, source, device, seeds, writers, self.remarks.append)
         rows = max(source.rows(0), _FEWEST_ROWS_OF_WORK)
         work = seeds * rows * sum(p.numel() for p in learner.parameters.values())

@@ -1,8 +1,10 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
 from gpurun.cli import common
+from gpurun.contract.images import Resize
 from gpurun.views import text
 
 
@@ -23,6 +25,18 @@ def command(call: common.Call, run: str, output: Path) -> None:
         written,
         lambda: text.wrapped(
             f"Wrote {output} ({text.size(written['bytes'])}). Its outputs match the model's "
-            f"(largest difference {written['largest_difference']:.1g})."
+            f"(largest difference {written['largest_difference']:.1g}).{_sizing(written)}"
         ),
+    )
+
+
+def _sizing(written: dict[str, Any]) -> str:
+    if "resize" not in written:
+        return ""
+    resize = Resize(**written["resize"])
+    height, width, _, _ = resize.geometry(*resize.size)
+    how = "scale each to cover" if resize.fit == "crop" else "stretch each to"
+    return (
+        f" It takes images of {resize.size[0]} x {resize.size[1]}: {how} {height} x {width} "
+        f"({resize.interpolation}), and keep the centre."
     )

@@ -2,17 +2,23 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from gpurun.assembly.kept_files import KeptFiles
 from gpurun.conformance import models, others, training_parts
 from gpurun.conformance.building import GENERATORS, Unbuilt, built, checked_options
-from gpurun.contract.component import Component, load_callable
+from gpurun.contract.component import Component, load_callable, takes_context
+from gpurun.contract.data import DataInfo
+from gpurun.contract.errors import Error
+from gpurun.experiment import defaults
 from gpurun.experiment.parts import Part
 from gpurun.experiment.registry import Entry, discover
-from gpurun.experiment.source import Source
+from gpurun.experiment.resolve import resolve
+from gpurun.experiment.source import Source, open_source
 
 # Those whose build gets more than its options.
 _TAKES_AN_ARGUMENT = ("model", "dataset", "loss", "metric", "optimizer", "scheduler")
@@ -38,7 +44,8 @@ def faults(
             build = partial(built, part)
             match kind:
                 case "model":
-                    found.extend(models.faults(build, component, sample))
+                    _check_defaults(part)
+                    found.extend(models.faults(partial(_model, part), component, sample))
                 case "dataset":
                     found.extend(others.dataset_faults(build))
                 case "loss":
@@ -68,14 +75,34 @@ def faults(
     return list(dict.fromkeys(found))
 
 
+def _model(part: Part, data: DataInfo, seed: int = 1) -> Any:
+    with KeptFiles("model").context(seed) as context:
+        return built(part, data, seed=seed, **part.asks_for(replace(context, offline=True)))
+
+
+def _check_defaults(part: Part) -> None:
+    if not part.component.defaults:
+        return
+    try:
+        declared = defaults.declared_by(part)
+    except Error as error:
+        raise Unbuilt(error) from error
+    # Which data set they are for is not known.
+    document = {"train": {}, **declared, "model": "net:Net", "dataset": "data:Data"}
+    resolve(replace(open_source(document), label="its defaults"), discover())
+
+
 def _declaration(kind: str, component: Component) -> Iterator[str]:
     for field in ("build", "objective", "read", "prefetch"):
         if target := getattr(component, field):
             count = 1 if field == "build" and kind not in _TAKES_AN_ARGUMENT else 2
             signature = inspect.signature(load_callable(target))
             takes_model = kind == "optimizer" and "model" in signature.parameters
+            more = {"model": None} if takes_model else {}
+            if (field == "read" or kind == "model") and takes_context(load_callable(target)):
+                more["context"] = None
             try:
-                signature.bind(*range(count), **({"model": None} if takes_model else {}))
+                signature.bind(*range(count), **more)
             except TypeError:
                 yield f"its {field} cannot be called with {count} positional arguments"
     if component.loss and not discover().named(component.loss, "loss"):

@@ -8,20 +8,23 @@ from typing import Any
 import torch
 
 from gpurun.assembly import description, loading
+from gpurun.assembly.kept_files import KeptFiles
 from gpurun.assembly.splitting import checked_splits
 from gpurun.contract.backend import Activation, Backend, Finding, Memory
 from gpurun.contract.executor import Executor
 from gpurun.contract.tracker import Tracker
 from gpurun.devices.active import ActiveDevice
-from gpurun.process.context import data_context
 from gpurun.training.batches import leaves, split_batch
 from gpurun.training.randomness import Generators
 
 
 def dataset_faults(build: Any) -> Iterator[str]:
-    context = replace(data_context(1), offline=True)
-    first = loading.fingerprint(checked_splits(build(context)))
-    splits = checked_splits(data := build(context))
+    def built() -> Any:
+        with KeptFiles("dataset").context(1) as context:
+            return build(replace(context, offline=True))
+
+    first = loading.fingerprint(checked_splits(built()))
+    splits = checked_splits(data := built())
     if loading.fingerprint(splits) != first:
         yield "one seed gives two sets of rows: draw from context.seed"
     info = description.describe(data, splits, None)

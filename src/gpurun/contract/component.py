@@ -1,5 +1,6 @@
+import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,6 +41,8 @@ class Component:
     """A model's own `objective(model, batch)`."""
     loss: str | None = None
     """The loss that suits a model's outputs, where the task's default does not."""
+    defaults: Mapping[str, Any] | Lazy | None = None
+    """A model's defaults for the other tables, or a function of its options that gives them."""
     read: Lazy | None = None
     """A data set's `read(state, inputs)`, which turns raw inputs into rows for `predict`."""
     prefetch: Lazy | None = None
@@ -51,3 +54,9 @@ class Component:
 def load_callable(target: Lazy) -> Callable[..., Any]:
     loaded: Callable[..., Any] = pkgutil.resolve_name(target) if isinstance(target, str) else target
     return loaded
+
+
+def takes_context(function: Callable[..., Any]) -> bool:
+    """A `context` with a number for its default is a length, as in a language model."""
+    found = list(inspect.signature(function).parameters.values())[2:]
+    return any(each.name == "context" and each.default in (each.empty, None) for each in found)

@@ -9,13 +9,15 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.utils.data import DataLoader, Dataset
 
+    from gpurun.contract.images import Resize
+
 Task = Literal["classification", "binary", "regression", "other"]
 Split: TypeAlias = "tuple[Tensor, Tensor] | Dataset[Any] | DataLoader[Any]"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """What a data set's `build` may depend on besides its options."""
+    """What a data set's or a model's `build`, or a `read`, may depend on besides its options."""
 
     seed: int
     data_dir: Path
@@ -29,6 +31,12 @@ class Context:
     """That run's classes. gpurun puts `Data.classes` back into their order."""
     cache: dict[Any, Any] = field(default_factory=dict)
     """In a sweep's worker, lasts from one seed's build to the next, as for a parsed file."""
+    restoring: bool = False
+    """For a model: stored weights will replace all of its own, so fetch none. For a data set:
+    `state` is this very run's."""
+    files: Path | None = None
+    """A folder that lasts for this call. The run keeps what is left in it, and later calls for that
+    run, or for one that starts from it, find it there."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +61,12 @@ class Data:
     """JSON values that the run stores and hands to `read`."""
     divisor: float | None = None
     """Inputs are stored compactly, such as uint8 pixels; each batch is divided by this."""
+    resize: Resize | None = None
+    """How its images get their size. gpurun does that to any rows of another size."""
+    deterministic: bool = False
+    """Its Datasets give the same rows each time that they are read."""
+    texts: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By split, each row as the report should show it."""
     tabular: bool = False
     """Inputs are a table's raw columns. gpurun fills NaN with the training rows' mean, and
     standardizes the columns and a regression target."""
@@ -86,6 +100,8 @@ class Rows:
 
     inputs: Any
     """A tensor, or a tuple or dict of them, in the form of the splits' inputs."""
+    collate: Callable[[list[Any]], Any] | None = None
+    """With it, `inputs` is a list of rows, and this turns some of them into a batch."""
     names: Sequence[str] | None = None
     """Where each row came from, such as its file."""
     notes: Sequence[str] = ()

@@ -13,7 +13,10 @@ hookimpl = pluggy.HookimplMarker("gpurun")
 class Hooks:
     @hookspec
     def gpurun_models(self) -> Iterable[Component] | None:
-        """Components whose `build(options, data: DataInfo)` returns a torch.nn.Module."""
+        """Components whose `build(options, data: DataInfo)` returns a torch.nn.Module.
+
+        A further parameter called `context` gets a Context.
+        """
 
     @hookspec
     def gpurun_datasets(self) -> Iterable[Component] | None:

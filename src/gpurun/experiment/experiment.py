@@ -42,6 +42,8 @@ class Experiment:
     """By submodule. `optimizer` takes the other parameters."""
     scheduler: Part | None
     scheduling: Scheduling
+    defaults: Table = field(compare=False)
+    """What the model's defaults have filled in, by dotted key."""
     notes: tuple[str, ...]
     """What the run should say about how the file and its names were read."""
     loader: Loader = field(compare=False)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from gpurun.contract.errors import InputError
+from gpurun.contract.images import Resize
 from gpurun.experiment import literals, settings, shapes
 from gpurun.experiment.arguments import read_argument, suggested_by
 from gpurun.experiment.parts import is_code
@@ -41,6 +42,7 @@ _CORE: dict[str, Any] = {
     **dict.fromkeys(("trackers", "callbacks", "train.metrics"), list[str | dict[str, Any]]),
     **{f"{key}.name": str for key in _NAMED},
     "preprocess.normalize": bool | settings.Normalize,
+    "preprocess.resize": bool | int | list[int] | Resize,
     "preprocess": settings.Preprocess,
     "train": settings.Train,
     "sweep": settings.Sweep,

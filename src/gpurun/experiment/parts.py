@@ -7,7 +7,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gpurun.contract.component import Component, Options, load_callable
+from gpurun.contract.component import Component, Options, load_callable, takes_context
+from gpurun.contract.data import Context
 from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment.arguments import FlagArgument
 from gpurun.experiment.registry import Entry, Registry
@@ -150,6 +151,10 @@ class Part:
         build = load_callable(self.component.build)
         wanted = list(inspect.signature(build).parameters)[len(arguments) + 1 :] if offered else []
         return build(self.options, *arguments, **{k: offered[k] for k in wanted if k in offered})
+
+    def asks_for(self, context: Context) -> dict[str, Context]:
+        """The keywords that give a model's build its context, if it takes one."""
+        return {"context": context} if takes_context(load_callable(self.component.build)) else {}
 
     def table(self, code_folders: Mapping[Path, str] | None = None) -> Table:
         """As in an experiment file. `code_folders` renames the code's folders."""

@@ -27,6 +27,7 @@ _HOOKS = {
 }
 _DISTRIBUTION = "gpurun-torch"
 _LATER_BUILT_INS = {
+    "model": ("timm",),
     "backend": ("mps",),
     "metric": ("perplexity", "top-5-accuracy"),
     "scheduler": ("constant", "linear"),

@@ -1,10 +1,12 @@
 """The first phase of checking: syntax, names and declared options, with all problems at once."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpurun.experiment import settings
+from gpurun.contract.images import Resize
+from gpurun.experiment import defaults, settings
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.flags import DEFAULT_OPTIMIZER
 from gpurun.experiment.naming import PartChecker
@@ -35,14 +37,17 @@ class _Resolver(PartChecker):
         document = self.source.merged()
         tables = {key: document.pop(key) for key in (*_TABLES, *_LISTS) if key in document}
         top = self.options("", settings.Top, document, (*_TABLES, *_LISTS))
+        model = self.required("model", tables)
+        taken = self.take_defaults(model, tables) if model and model.component.defaults else {}
         parts: dict[str, Any] = {
-            "model": self.required("model", tables),
+            "model": model,
+            "defaults": taken,
             "dataset": self.required("dataset", tables),
             "preprocess": self.preprocess(self.table("preprocess", tables.get("preprocess", {}))),
             "trackers": self.listed("trackers", "tracker", tables.get("trackers")),
             "callbacks": self.listed("callbacks", "callback", tables.get("callbacks")),
             **self.device(tables.get("device", {})),
-            **self.training(tables),
+            **self.training(tables, taken),
         }
         start_from = self.start_from(top.start_from) if top and top.start_from else None
         self.finish()
@@ -64,6 +69,14 @@ class _Resolver(PartChecker):
         self.add(key, f'is required: add [{key}] with name = "...". `gpurun plugins` lists them.')
         return None
 
+    def take_defaults(self, model: Part, tables: Table) -> Table:
+        if self.source.is_stored:
+            return {}
+        with self.at("model"):
+            declared = defaults.declared_by(model)
+            return defaults.apply(declared, tables, partial(self.option_keys, "dataset"))
+        return {}
+
     def start_from(self, text: str) -> str:
         """A path where it is one; otherwise a run's id, which the runner looks up."""
         path = self.path("start_from", text)
@@ -77,6 +90,12 @@ class _Resolver(PartChecker):
                 table["normalize"] = dump(checked)
         elif not isinstance(given, bool):
             self.add("preprocess.normalize", "should be true, false or {mean = ..., std = ...}")
+        if (resize := table.get("resize", False)) is not False:
+            resize = dict(resize) if isinstance(resize, dict) else {"size": resize}
+            if type(resize.get("size")) is int:
+                resize["size"] = [resize["size"]] * 2
+            if checked_resize := self.options("preprocess.resize", Resize, resize):
+                table["resize"] = dump(checked_resize)
         return self.options("preprocess", settings.Preprocess, table)
 
     def device(self, value: Any) -> Table:
@@ -93,7 +112,7 @@ class _Resolver(PartChecker):
         device = self.options("device", settings.DeviceSettings, table)
         return {"device": device, "backend": backend}
 
-    def training(self, tables: Table) -> Table:
+    def training(self, tables: Table, defaulted: Table) -> Table:
         if "train" not in tables:
             for key in _OF_TRAINING:
                 if key in tables:
@@ -101,7 +120,7 @@ class _Resolver(PartChecker):
         table = self.table("train", tables.get("train", {}))
         for keys in settings.BY_STEPS.items():
             self.keep_one(table, keys)
-        written = frozenset(table)
+        written = frozenset(key for key in table if f"train.{key}" not in defaulted)
         named = {key: table.pop(key, None) for key in _NAMED_IN_TRAIN}
         if named["loss"] is not None and named["objective"] is not None:
             self.add("train.loss", "train.objective replaces the loss: give only one of them")

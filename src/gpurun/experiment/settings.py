@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from gpurun.contract.component import Options
+from gpurun.contract.images import Resize
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
@@ -49,10 +50,24 @@ class Preprocess(Options):
     """Make each row a vector. Default: only if the model needs it."""
     normalize: Any = None
     """true standardizes by the training rows; or {mean = ..., std = ...}. Default: for tables."""
+    resize: Any = None
+    """For images: a square's side, [height, width], or a table. false: not as the model asks."""
     flip: bool = False
     """Mirror half of the training images, left to right."""
     crop: int = Field(0, ge=0, le=1024)
     """Pad training images with this many black pixels, and crop back at a random place."""
+    resized_crop: float | None = Field(None, gt=0, le=1)
+    """Enlarge a random part of each training image, with at least this share of its area."""
+    color_jitter: float | None = Field(None, ge=0, le=1)
+    """Change each training image's brightness, contrast and saturation by up to this share."""
+
+    @property
+    def augments(self) -> bool:
+        return bool(self.flip or self.crop or self.resized_crop or self.color_jitter)
+
+    @property
+    def resizing(self) -> Resize | None:
+        return Resize(**self.resize) if self.resize else None
 
 
 class Normalize(Options):
@@ -88,7 +103,7 @@ class Train(Options):
     worker_timeout_seconds: Positive | None = None
     """How long to wait for a worker's batch. Default: a DataLoader's timeout, or 120."""
     cache: Switch = "auto"
-    """Read a Dataset once, and keep its rows. auto does so where nothing can be random."""
+    """Keep a Dataset's rows, and a frozen body's features. auto: where nothing can be random."""
     shuffle: bool = True
     """Draw a new order of rows each epoch."""
     validation: Fraction = 0.0

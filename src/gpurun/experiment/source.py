@@ -20,6 +20,7 @@ from gpurun.experiment import literals
 Table = dict[str, Any]
 
 MAX_FILE_BYTES = 1 << 20
+STORED_MARK = "# gpurun format"
 _MAX_DEPTH = 32
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _PATH_HINT = "A backslash in double quotes starts an escape: put a Windows path in 'single quotes'."
@@ -65,6 +66,8 @@ class Source:
     """What the run should say about how the file was read."""
     varied: Mapping[str, Table] = field(default_factory=dict)
     """For each key that a flag varies, that `flag`, and the `texts` of its values by their JSON."""
+    is_stored: bool = False
+    """A run has written it, so it is complete without the model's defaults."""
 
     def overridden(self, values: Mapping[str, Any], folder: str | None = None) -> "Source":
         folder = folder or str(Path.cwd())
@@ -146,7 +149,10 @@ def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
     text, encoding = _read_text(path)
     notes = () if encoding == "utf_8" else (f"{path.name} is not UTF-8: read as {encoding}.",)
     document = {"name": path.stem, **_parse_toml(text, path, notes)}
-    return Source(str(path), str(path.absolute().parent), document, notes=notes)
+    is_stored = text.startswith(STORED_MARK)
+    return Source(
+        str(path), str(path.absolute().parent), document, notes=notes, is_stored=is_stored
+    )
 
 
 def _read_text(path: Path) -> tuple[str, str]:

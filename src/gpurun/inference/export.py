@@ -21,6 +21,7 @@ from gpurun.training.batches import leaves
 from gpurun.training.decoding import logits_of
 
 _TOLERANCE = 1e-3
+_FEWEST_TOKENS = 2
 Runner = Callable[[Tensor], Any]
 
 
@@ -43,7 +44,8 @@ def export(trained: Trained, path: Path) -> Json:
         raise InputError(f"{path}: the name must end in one of {', '.join(writers)}")
     if not path.parent.is_dir():
         raise InputError(f"{path}: there is no folder {path.parent}")
-    if trained.stored["row"] is None and kind != ".safetensors":
+    has_example = trained.stored["row"] or "tokens" in trained.stored
+    if not has_example and kind != ".safetensors":
         raise InputError(
             f"{kind} needs a model whose input is one tensor of one shape. Use .safetensors."
         )
@@ -51,15 +53,23 @@ def export(trained: Trained, path: Path) -> Json:
     with explaining(RunError, f"cannot export {path}"), saving.replacing(path) as partial:
         exported = writers[kind](trained, complete, partial)
         # Other sizes than the one traced, which shows that the batch size is free.
-        batches = [_example(trained, rows) for rows in (1, 7)] if trained.stored["row"] else []
+        is_compared = trained.stored["row"] or kind != ".safetensors"
+        batches = [_example(trained, rows) for rows in (1, 7)] if is_compared else []
         gap = max((_difference(complete, exported, batch) for batch in batches), default=0.0)
         if not gap <= _TOLERANCE:
             raise RunError(f"its outputs differ from the model's by {gap:.2g} of their size")
-    return {"path": str(path), "bytes": path.stat().st_size, "largest_difference": gap}
+    written = {"path": str(path), "bytes": path.stat().st_size, "largest_difference": gap}
+    if (resize := trained.spec.resize) and (trained.stored["row"] or {}).get("shape", [])[
+        1:
+    ] == resize["size"]:
+        # The file takes images of that size, so this is left to its caller.
+        written["resize"] = resize
+    return written
 
 
 def _example(trained: Trained, rows: int) -> Tensor:
     row, spec = trained.stored["row"], trained.spec
+    row = row or trained.stored["tokens"] | {"shape": [_FEWEST_TOKENS + rows]}
     dtype, shape = getattr(torch, row["dtype"]), (rows, *row["shape"])
     generator = torch.Generator().manual_seed(rows)
     if not dtype.is_floating_point and not (spec.divisor or spec.mean):
@@ -91,8 +101,12 @@ def _safetensors(trained: Trained, complete: _Complete, path: Path) -> Runner:
     return reloaded
 
 
+def _free_axes(trained: Trained) -> dict[int, str]:
+    return {0: "batch"} if trained.stored["row"] else {0: "batch", 1: "tokens"}
+
+
 def _program(trained: Trained, complete: _Complete) -> "torch.export.ExportedProgram":
-    free = ({0: torch.export.Dim.DYNAMIC},)
+    free = (dict.fromkeys(_free_axes(trained), torch.export.Dim.DYNAMIC),)
     return torch.export.export(complete, (_example(trained, 3),), dynamic_shapes=free)
 
 
@@ -110,7 +124,7 @@ def _onnx(trained: Trained, complete: _Complete, path: Path) -> Runner:
             _program(trained, complete),
             input_names=["inputs"],
             output_names=["outputs"],
-            dynamic_shapes=({0: "batch"},),
+            dynamic_shapes=(_free_axes(trained),),
             verbose=False,
         )
     assert program

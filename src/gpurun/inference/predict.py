@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from gpurun.contract.component import load_callable
+from gpurun.assembly.kept_files import KeptFiles
+from gpurun.contract.component import load_callable, takes_context
 from gpurun.contract.data import Rows
 from gpurun.contract.errors import InputError
 from gpurun.inference.trained import Trained
@@ -32,10 +33,14 @@ def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> li
             )
         preprocessor = trained.preprocessor(from_raw=True)
         size, gradient_mode = trained.experiment.train.batch_size, GradientMode()
-        size = size if isinstance(size, int) else len(leaves(rows.inputs)[0]) or 1
+        count = len(rows.inputs if rows.collate else leaves(rows.inputs)[0])
+        size = size if isinstance(size, int) else count or 1
 
         def outputs(start: int, end: int) -> Tensor:
-            batch = mapped(lambda tensor: tensor[start:end], rows.inputs)
+            if rows.collate:
+                batch = rows.collate(rows.inputs[start:end])
+            else:
+                batch = mapped(lambda tensor: tensor[start:end], rows.inputs)
             try:
                 returned = gradient_mode(forward, trained.model, preprocessor(batch))
             except (TypeError, NotImplementedError) as error:
@@ -52,7 +57,7 @@ def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> li
             return torch.cat([outputs(row, row + 1) for row in range(start, end)])
 
         results: list[Json] = []
-        for start in range(0, count := len(leaves(rows.inputs)[0]), size):
+        for start in range(0, count, size):
             output = outputs(start, min(start + size, count))
             if not output.isfinite().all():
                 raise InputError("the model's output is not finite: is an input empty or huge?")
@@ -71,12 +76,15 @@ def _read(trained: Trained, inputs: Inputs) -> Rows:
     read = getattr(dataset.code.module(), "read", None) if dataset.code else dataset.component.read
     if not read:
         return _read_values(trained, inputs)
-    rows = load_callable(read)(trained.stored["state"], list(inputs))
+    read, files = load_callable(read), KeptFiles("dataset", trained.folder, restoring=True)
+    with files.context(trained.experiment.seed) as context:
+        wanted = {"context": context} if takes_context(read) else {}
+        rows = read(trained.stored["state"], list(inputs), **wanted)
     if not isinstance(rows, Rows):
         names = [item if isinstance(item, str) else ",".join(item) for item in inputs]
         one_each = leaves(rows) and len(leaves(rows)[0]) == len(names)
         rows = Rows(inputs=rows, names=names if one_each else None)
-    if not leaves(rows.inputs):
+    if not (rows.collate or leaves(rows.inputs)):
         raise InputError(f"the `read` of {dataset.name} returned no tensor")
     return rows
 

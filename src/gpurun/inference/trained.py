@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from gpurun.assembly import live_code
-from gpurun.assembly.modelling import float_type, import_model, make_model
+from gpurun.assembly.modelling import float_type, import_model, make_model, model_files
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
@@ -32,6 +32,7 @@ _FOR_TRAINING = (
 
 @dataclass(frozen=True, kw_only=True)
 class Trained:
+    folder: RunFolder
     experiment: Experiment
     model: nn.Module
     info: DataInfo
@@ -46,8 +47,11 @@ class Trained:
 
     def preprocessor(self, from_raw: bool) -> Preprocessor:
         """Not `from_raw`, it takes pixels as floats from 0 to 1, as other tools give them."""
-        spec = self.spec if from_raw else replace(self.spec, divisor=None)
-        return Preprocessor(spec, self.dtype)
+        # Resizing keeps within the range that a divisor implies.
+        divisor = 1.0 if self.spec.divisor and self.spec.resize else None
+        return Preprocessor(
+            self.spec if from_raw else replace(self.spec, divisor=divisor), self.dtype
+        )
 
 
 def open_trained(folder: RunFolder, context: RunContext) -> Trained:
@@ -57,17 +61,20 @@ def open_trained(folder: RunFolder, context: RunContext) -> Trained:
     kept = {key: value for key, value in source.document.items() if key not in _FOR_TRAINING}
     if "train" in kept:
         kept["train"] = {k: v for k, v in kept["train"].items() if k not in _FOR_TRAINING}
-    experiment = resolve(replace(source, document=kept), context.registry)
+    experiment = resolve(replace(source, document=kept, is_stored=True), context.registry)
     generators = Generators()
     with explaining(InputError, record.id), generators.preserved():
         weights = checkpoints.weights(folder, context.observer.warn)
         stored = EarlierRun(folder, record, folder.data())
         import_model(experiment, generators)
-        model = make_model(experiment, stored.info, generators).cpu()
+        model = make_model(
+            experiment, stored.info, generators, model_files(experiment, stored)
+        ).cpu()
         digests = live_code.digests(experiment, model, parts=False)
         live_code.check(stored.data.get("live_code"), digests, experiment, context.observer.warn)
         restore_weights(model, weights, "the run's weights")
         return Trained(
+            folder=folder,
             experiment=experiment,
             model=model.eval(),
             info=stored.info,

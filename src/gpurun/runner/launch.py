@@ -45,6 +45,10 @@ def check(source: Source, context: RunContext) -> RunRecord:
 
 def start(source: Source, context: RunContext, profile: bool = False) -> RunRecord:
     experiment = resolve(source, context.registry)
+    if source.is_stored and experiment.model.component.defaults:
+        context.observer.note(
+            "The file's first line marks it as a run's own, so no model's defaults apply."
+        )
     if profile:
         if not experiment.trains:
             raise InputError(f"{source.label}: --profile needs [train], with epochs to time")
@@ -106,7 +110,7 @@ def stored_experiment(
                 f"a run cannot change {key} midway; only {', '.join(_CHANGEABLE)}. "
                 f"For that, {way_out}."
             )
-    source = open_source(folder.experiment_file)
+    source = replace(open_source(folder.experiment_file), is_stored=True)
     experiment = resolve(source.overridden(overrides), context.registry)
     trained = "train" in source.document and source.document["train"].get("epochs") != 0
     if trained and not experiment.trains:

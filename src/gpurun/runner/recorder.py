@@ -65,7 +65,7 @@ class Recorder:
         with ExitStack() as cleanup:
             if runtime.ranks.leads:
                 cleanup.callback(locks.acquire(folder.path).release)
-                folder.write_files(training.code.files)
+                folder.write_files({**training.code.files, **training.files})
                 folder.write_experiment(record.experiment)
                 with runtime.generators.preserved():
                     folder.write_part("data", summaries.data_part(training))

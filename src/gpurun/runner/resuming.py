@@ -43,7 +43,7 @@ def reopen(
         )
     refusal = f"cannot resume {record.id}"
     with explaining(InputError, refusal):
-        stored = EarlierRun(folder, record, folder.data(), is_resumed=True)
+        stored = EarlierRun(folder, record, folder.data(), is_resumed=True, has_weights=bool(state))
     resumed = stored if state or not experiment.start_from else None
     training = build(experiment, runtime, resumed=resumed, seeds=seeds, callbacks=callbacks)
     training.warnings += damage

@@ -22,6 +22,7 @@ _MAX_LISTED_INPUTS = 32
 _MAX_CONFUSED_CLASSES = 100
 _MISTAKES = 24
 _THUMBNAIL_SIDE = 96
+_TEXT_LENGTH = 400
 
 SEEDS_EACH_BATCH = "seeds_each_batch"
 """Absent from a checkpoint whose Dataset drew from the training's own generators."""
@@ -80,6 +81,7 @@ def conditions(training: Training) -> Json:
         "threads": torch.get_num_threads(),
         "ranks": training.runtime.ranks.size,
         "torch": str(torch.__version__),
+        "kept features": bool(training.batch_source.frozen_body),
         SEEDS_EACH_BATCH: True,
     }
 
@@ -88,17 +90,22 @@ def data_part(training: Training) -> Json:
     """All that rebuilding the model and reading new inputs takes, without the training data."""
     batch_source = training.batch_source
     inputs = _raw_inputs(batch_source.split, torch.arange(1))
-    row = None
-    # Rows that need a `collate` may differ in shape.
-    if inputs is not None and not training.loaded.data.collate:
+    rows: Json = {"row": None}
+    if inputs is not None:
         row = {"shape": list(inputs.shape[1:]), "dtype": str(inputs.dtype).removeprefix("torch.")}
+        # Rows that need a `collate` may differ in shape.
+        if not training.loaded.data.collate:
+            rows["row"] = row
+        elif inputs.ndim == 2 and not inputs.is_floating_point():
+            rows["tokens"] = row
     return {
         "info": asdict(training.info),
         "state": dict(training.loaded.data.state),
         "preprocess": batch_source.preprocessor.spec.stored(),
         "decoder": asdict(training.decoder),
-        "row": row,
+        **rows,
         **({"whole_batches": True} if batch_source.split.comes_whole else {}),
+        **({"keeps_features": True} if batch_source.frozen_body else {}),
         **training.lineage,
     }
 
@@ -161,20 +168,32 @@ def evaluation_part(training: Training) -> Json | None:
         part["confusion"] = cells.view(count, count).tolist()
     wrong = ((target != predicted) & labelled).nonzero().flatten()
     worst = wrong[rows["confidence"][wrong].argsort(descending=True, stable=True)[:_MISTAKES]]
-    split = training.splits[name]
-    images = _raw_inputs(split, worst) if len(worst) and split.finds_rows else None
-    if images is not None and images.ndim == 4 and images.shape[1] in (1, 3):
+    if len(worst) and (shown := _shown(training, name, worst)):
         part["mistakes"] = [
             {
                 "row": int(row),
                 "target": int(target[row]),
                 "prediction": int(predicted[row]),
                 "confidence": round(float(rows["confidence"][row]), 4),
-                "png": _thumbnail(image),
+                **content,
             }
-            for row, image in zip(worst, images, strict=True)
+            for row, content in zip(worst, shown, strict=True)
         ]
     return part
+
+
+def _shown(training: Training, name: str, positions: Tensor) -> list[Json]:
+    """These rows of a split as texts or as pictures, if they are either."""
+    split, loaded = training.splits[name], training.loaded
+    if not split.finds_rows:
+        return []
+    if texts := loaded.data.texts.get(name if name in loaded.splits else "train"):
+        whole = (str(texts[row]) for row in split.rows[positions].tolist())
+        return [{"text": t if len(t) <= _TEXT_LENGTH else f"{t[:_TEXT_LENGTH]}..."} for t in whole]
+    images = _raw_inputs(split, positions)
+    if images is None or images.ndim != 4 or images.shape[1] not in (1, 3):
+        return []
+    return [{"png": _thumbnail(image)} for image in images]
 
 
 def _thumbnail(image: Tensor) -> str:

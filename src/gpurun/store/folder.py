@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gpurun.experiment.source import STORED_MARK
 from gpurun.store import files, history, locks, saving
 from gpurun.store.records import FolderRecord, HistoryLine, Json, Metrics, RunRecord
 
@@ -60,7 +61,7 @@ class RunFolder:
     def write_experiment(self, document: Mapping[str, Any]) -> None:
         import tomli_w
 
-        text = f"# gpurun format {files.FORMAT}\n{tomli_w.dumps(document)}"
+        text = f"{STORED_MARK} {files.FORMAT}\n{tomli_w.dumps(document)}"
         saving.write_bytes(self.experiment_file, text.encode())
 
     def write_part(self, name: str, content: Mapping[str, Any]) -> None:

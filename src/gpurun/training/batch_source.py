@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpurun.contract.errors import RunError
 from gpurun.devices.active import ActiveDevice
 from gpurun.experiment.experiment import Experiment
 from gpurun.process.ranks import Ranks
 from gpurun.process.signals import Stop
-from gpurun.training import randomness, streams
+from gpurun.training import augmentation, randomness, streams
 from gpurun.training.batches import Batch, count_rows, join_batch, mapped, split_batch
+from gpurun.training.frozen_body import FrozenBody
 from gpurun.training.loader_workers import Request, Workers, fulfil, workers_for
 from gpurun.training.orders import Batching
-from gpurun.training.preprocessing import Preprocessor, PreprocessSpec, augment, draw_augmentation
+from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import CPU, DatasetSplit, Split
 
@@ -49,8 +51,9 @@ class BatchSource(ABC):
         self._scales_on = scaling_device(preprocessor.spec, runtime.device)
         self.preprocessor = preprocessor.to(self._scales_on)
         self._train, self._seed = experiment.train, experiment.seed
-        self._flip, self._crop = experiment.preprocess.flip, experiment.preprocess.crop
-        self._augments = self._flip or self._crop > 0
+        self._preprocess, self._augments = experiment.preprocess, experiment.preprocess.augments
+        self.frozen_body: FrozenBody | None = None
+        """While it serves a split, that split's batches hold its features."""
         self.has_failed = False
         """The latest step got no batches, so the run is as it was after the step before."""
         self.notes: list[str] = []
@@ -78,9 +81,27 @@ class BatchSource(ABC):
         while self._scoring_workers:
             self._scoring_workers.popitem()[1].close()
 
-    def sample(self) -> Any:
-        """One training row, as a batch."""
-        return self._prepared(self.split.take(self.split.rows[:1].to(self.split.device)))
+    def sample(self, rows: int = 1) -> Any:
+        """The first training rows, as a batch."""
+        return self._prepared(self.split.take(self.split.rows[:rows].to(self.split.device)))
+
+    def to_score(self, split: Split, size: int, by_workers: bool) -> Iterator[tuple[Tensor, Any]]:
+        """As `in_order`, but with a frozen body's features where those are kept."""
+        if not (self.frozen_body and self.frozen_body.serves(split)):
+            return self.in_order(split, size, self.ranks, by_workers)
+        batches = torch.arange(len(split)).split(split.batch_size(size))
+        return ((positions, self._features(split, split.rows[positions])) for positions in batches)
+
+    def _features(self, split: Split, rows: Tensor) -> Any:
+        def whole_pass() -> Iterator[Any]:
+            for _, data in self.in_order(split, self.batching.size, self.ranks, by_workers=True):
+                if self.stop.signal_number and split is self.split:
+                    raise RunError("stopped while the frozen body was running")
+                yield data
+            self.close()
+
+        assert self.frozen_body
+        return self.frozen_body.batch(split, rows, whole_pass)
 
     def in_order(
         self, split: Split, size: int, ranks: Ranks, by_workers: bool = False
@@ -151,7 +172,7 @@ class BatchSource(ABC):
 
     def _draw_augmentation(self, rows: int, purpose: str, index: int) -> Tensor:
         generator = randomness.generator(self._seed, purpose, index)
-        return draw_augmentation(rows, self._flip, self._crop, generator).to(self._scales_on)
+        return augmentation.draw(rows, self._preprocess, generator).to(self._scales_on)
 
     def _prepared(self, data: Any, draws: Tensor | None = None) -> Any:
         """`draws` augment it."""
@@ -159,7 +180,9 @@ class BatchSource(ABC):
             data = mapped(self._send, data)
         if draws is not None:
             images, target = split_batch(data)
-            data = join_batch(data, augment(images, draws, self._crop), target)
+            dtype, divisor = self.preprocessor.dtype, self.preprocessor.spec.divisor
+            images = augmentation.augment(images, draws, self._preprocess, dtype, divisor)
+            data = join_batch(data, images, target)
         data = self.preprocessor.batch(data)
         return data if self._scales_on == self.device else mapped(self._send, data)
 

@@ -15,6 +15,13 @@ class Batch(NamedTuple):
     """0 for the stand-in that a rank gets when a short batch leaves it no row."""
 
 
+class Features(NamedTuple):
+    """In place of a batch's inputs: what the frozen body makes of them."""
+
+    values: Tensor
+    head: nn.Module
+
+
 def split_batch(data: Any) -> tuple[Any, Any]:
     """(inputs, target). The inputs are one tensor where there is only one."""
     if isinstance(data, tuple | list):
@@ -79,6 +86,8 @@ def count_rows(data: Any) -> int:
 def forward(model: nn.Module, inputs: Any) -> Any:
     if isinstance(inputs, Tensor | PackedSequence):
         return model(inputs)
+    if isinstance(inputs, Features):
+        return inputs.head(inputs.values)
     if isinstance(inputs, Mapping):
         return model(**inputs)
     return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)

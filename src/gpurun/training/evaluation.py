@@ -106,8 +106,7 @@ class Evaluator:
     def _tally(self, split: Split, rows: int) -> _Tally:
         tally, state = _Tally(), dict[str, Any]()
         is_listed = split.finds_rows and len(split) <= MAX_LISTED_ROWS
-        batches = self.batch_source.in_order(split, rows, self.runtime.ranks, self.by_workers)
-        for positions, data in batches:
+        for positions, data in self.batch_source.to_score(split, rows, self.by_workers):
             scored = self.gradient_mode(self.learner.score, data, state)
             count = self.learner.objective.count(Batch(data, len(positions)))
             # A number stays on the host, as a tensor that any device's can be multiplied by.

@@ -1,5 +1,6 @@
 """Training batches from tensors, or from a Dataset whose rows have numbers."""
 
+import math
 import time
 from collections.abc import Iterator
 from itertools import count
@@ -62,7 +63,9 @@ class IndexedBatches(BatchSource):
         self._window, self._prepared_rows = range(0), tuple[Tensor, ...]()
         self._batches_at_once = 1
         if isinstance(split, TensorSplit) and self.ranks.size == 1:
-            values = self.batching.size * sum(tensor[0].numel() for tensor in split.tensors)
+            first, *others = (tuple(tensor.shape[1:]) for tensor in split.tensors)
+            shapes = (self.preprocessor.spec.resized(first), *others)
+            values = self.batching.size * sum(map(math.prod, shapes))
             self._batches_at_once = max(1, _VALUES_AT_ONCE // max(1, values))
         self._waiting = _Waiting()
         self._due: tuple[int, int] | None = None
@@ -82,7 +85,10 @@ class IndexedBatches(BatchSource):
             self._begin(number)
         within = step - self._order.first_step(number)
         numbers = self._numbers(within)
-        if self._batches_at_once > 1 and len(self._epoch.starts) > 2:
+        if self.frozen_body and self.frozen_body.serves(self.split):
+            shares = [self._share(self._epoch, batch, batch + 1) for batch in numbers]
+            batches = [Batch(self._features(self.split, self._epoch.rows[p]), n) for p, n in shares]
+        elif self._batches_at_once > 1 and len(self._epoch.starts) > 2:
             batches = [self._from_window(batch) for batch in numbers]
         else:
             batches = [self._batch(batch, batch + 1) for batch in numbers]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gpurun.contract.images import Resize
 from gpurun.training.batches import join_batch, mapped, split_batch
 from gpurun.training.splits import Split
 
@@ -16,6 +17,8 @@ STATISTICS = ("fill", "mean", "std", "target_mean", "target_std")
 @dataclass(frozen=True, kw_only=True)
 class PreprocessSpec:
     divisor: float | None = None
+    resize: dict[str, Any] | None = None
+    """A Resize's fields."""
     fill: list[float] | None = None
     """For each of a table's columns, what stands in for NaN."""
     mean: list[float] | None = None
@@ -25,6 +28,12 @@ class PreprocessSpec:
     target_std: list[float] | None = None
     wide: bool = False
     """Scale in float64, for raw columns that need the digits."""
+
+    def resized(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Of a row."""
+        if not self.resize:
+            return shape
+        return (self.resize.get("channels", 1) if shape[0] == 1 else shape[0], *self.resize["size"])
 
     def stored(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
@@ -46,6 +55,7 @@ class Preprocessor(nn.Module):
             values = getattr(spec, name)
             kind = torch.float64 if spec.wide else dtype
             self.register_buffer(name, None if values is None else torch.tensor(values, dtype=kind))
+        self._resize = Resize(**spec.resize) if spec.resize else None
         # Reading a module's buffer is slow enough to show in a small step.
         self._scales = spec.fill is not None or spec.mean is not None
 
@@ -57,6 +67,8 @@ class Preprocessor(nn.Module):
             return mapped(self._cast, inputs)
         if self.spec.divisor:
             inputs = inputs.to(self.dtype, copy=True).div_(self.spec.divisor)
+        if self._resize:
+            inputs = self._resized(inputs, self._resize)
         if self._scales:
             if self.fill is not None:
                 inputs = torch.where(inputs.isnan(), self.fill, inputs)
@@ -65,6 +77,17 @@ class Preprocessor(nn.Module):
                 inputs = (inputs - self.mean.view(along)) / self.std.view(along)
         inputs = self._cast(inputs)
         return inputs.flatten(1) if self.spec.flatten else inputs
+
+    def _resized(self, images: Tensor, resize: Resize) -> Tensor:
+        """An image that has the size already counts as done."""
+        if images.shape[2:] != resize.size:
+            *scaled, top, left = resize.geometry(*images.shape[2:])
+            images = F.interpolate(
+                images.to(self.dtype), scaled, mode=resize.interpolation, antialias=True
+            )[:, :, top : top + resize.size[0], left : left + resize.size[1]]
+            # A bicubic curve overshoots at edges.
+            images = images.clamp(0, 1) if self.spec.divisor else images.contiguous()
+        return images.repeat(1, 3, 1, 1) if (images.shape[1], resize.channels) == (1, 3) else images
 
     def batch(self, data: Any) -> Any:
         inputs, target = split_batch(data)
@@ -114,22 +137,3 @@ def statistics(
     mean = shift[:, 0] + offset
     std = (squares / count.clamp(min=1) - offset.square()).clamp(min=0).sqrt()
     return mean, torch.where(std > 1e-12 * mean.abs(), std, 1.0), others == 0
-
-
-def draw_augmentation(rows: int, flip: bool, crop: int, generator: torch.Generator) -> Tensor:
-    """(top, left, mirrored) for each position in an epoch."""
-    corners = torch.randint(2 * crop + 1, (rows, 2), generator=generator)
-    mirrored = torch.randint(2 if flip else 1, (rows, 1), generator=generator)
-    return torch.cat([corners, mirrored], dim=1)
-
-
-def augment(images: Tensor, draws: Tensor, crop: int) -> Tensor:
-    count, channels, height, width = images.shape
-    top, left, mirrored = draws.split(1, dim=1)
-    if crop:
-        images = F.pad(images, (crop,) * 4)
-        rows = top + torch.arange(height, device=images.device)
-        images = images.gather(2, rows[:, None, :, None].expand(-1, channels, -1, images.shape[3]))
-    columns = left + torch.arange(width, device=images.device)
-    columns = torch.where(mirrored.bool(), columns.flip(1), columns)
-    return images.gather(3, columns[:, None, None, :].expand(count, channels, height, width))

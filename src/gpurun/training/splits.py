@@ -258,6 +258,8 @@ class LoadedData:
     follows_state: bool
     """It has looked at the `Context.state` of an earlier run."""
     warnings: Sequence[str] = ()
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """What it keeps in the run."""
 
     def is_like(self, stored: Mapping[str, Any]) -> bool:
         """Whether it is a run's Dataset, as far as its random reading shows."""

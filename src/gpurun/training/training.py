@@ -47,6 +47,8 @@ class Training:
     """With the loss filled in."""
     runtime: Runtime
     code: CodeSnapshot
+    files: Mapping[str, bytes]
+    """What the model and the data set keep in the run."""
     loaded: LoadedData
     info: DataInfo
     """As the model got it."""
@@ -98,6 +100,7 @@ class Training:
         source = self.batch_source
         named = self.learner.checkpointed | {
             "stream": source if isinstance(source, StreamBatches) else None,
+            "frozen_body": source.frozen_body,
             "progress": self.progress,
             "early_stop": self.early_stop,
             "plateau": self.plateau,
@@ -129,7 +132,8 @@ class Training:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.losses.settle()
         for name, each in self.checkpointed.items():
-            each.load_state_dict(state[name])
+            # Whether features are kept may differ from one sitting to the next.
+            each.load_state_dict(state.get(name, {}) if name == "frozen_body" else state[name])
         # Kept no longer than needed, as it is as large as the model and the optimizer together.
         self._restored = state if self.callbacks.may_change_the_model else None
         self._has_started = False

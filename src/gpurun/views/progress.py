@@ -24,6 +24,7 @@ class Terminal(Observer):
         self._first_step = self._total_steps = self._total_epochs = 0
         self._began = self._redraw_at = 0.0
         self._is_by_steps = False
+        self._after_start: tuple[int, float] | None = None
 
     def _say(self, line: str) -> None:
         # A closed pipe or terminal must not cost the run.
@@ -73,6 +74,9 @@ class Terminal(Observer):
             self._bar.start()
 
     def stepped(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
+        if step == self._first_step + 1:
+            # It may have compiled, or run a frozen body, which says nothing of the steps to come.
+            self._after_start = step, time.perf_counter()
         if metrics and not self._quiet:
             self._show(step, epoch, metrics)
         if self._bar and time.perf_counter() >= self._redraw_at:
@@ -100,7 +104,10 @@ class Terminal(Observer):
             self._say(text.metrics(f"  step {step}/{self._total_steps}", recent | rest) + pace)
 
     def _pace(self, step: int) -> str:
-        rate = (step - self._first_step) / max(1e-9, time.perf_counter() - self._began)
+        first, began = self._first_step, self._began
+        if self._after_start and step > self._after_start[0]:
+            first, began = self._after_start
+        rate = (step - first) / max(1e-9, time.perf_counter() - began)
         left = text.duration(round(max(0, self._total_steps - step) / rate))
         return (
             f"{rate:,.0f} steps/s, {left} left"

@@ -192,3 +192,9 @@ def test_torchvision_download_failure(build, monkeypatch, capsys):
     with pytest.raises(gpurun.RunError, match="no route"):
         build("torchvision", source="CIFAR10", offline=False)
     assert capsys.readouterr().out == ""
+
+
+def test_a_torchvision_set_of_small_images_is_enlarged_by_the_batch(build, tmp_path):
+    fill(tmp_path / "root/eurosat/2750", classes=["Forest", "River"])
+    data = build("torchvision", source="EuroSAT", root=tmp_path / "root", size=32, fit="crop")
+    assert data.train[0].shape[1:] == (3, 6, 8) and data.resize.size == (32, 32)

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 
 import gpurun
-from gpurun_builtin.datasets import wording
+from gpurun_builtin.datasets import pictures, wording
 from gpurun_builtin.datasets.options import CsvOptions
-from gpurun_builtin.datasets.splits import Array, hold_out
 from gpurun_builtin.datasets.table import features, target
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
 from gpurun_builtin.datasets.table.grid import Grid, read_grid
+from gpurun_builtin.datasets.types import Array
 
 MAX_CATEGORIES = 1000
 _FEW_CATEGORIES = 20
@@ -124,7 +124,9 @@ def build(options: CsvOptions, context: gpurun.Context) -> gpurun.Data:
     rows, targets = goal.encode(column, notes)
     if goal.classes and (lone := np.flatnonzero(np.bincount(targets) == 1)).size:
         notes.append(f"Classes of one row: {wording.some([goal.classes[i] for i in lone], 5)}.")
-    parts = hold_out(targets, 0 if options.test_path else options.test_fraction, context, notes)
+    parts = gpurun.hold_out(
+        targets, 0 if options.test_path else options.test_fraction, context, notes
+    )
 
     used, described, dropped = _fit_features(parsed, rows, rows[parts["train"]], options, notes)
     dropped_notes = [f"Dropped as {why}: {wording.some(names)}." for why, names in dropped.items()]
@@ -222,6 +224,8 @@ def _why_useless(
         return "row numbers (dataset.features keeps them)" if distinct else None
     count = len({features.label_key(text, options.case_sensitive) for text in column.texts if text})
     filled = np.array([*map(bool, column.texts)])[column.codes].sum()
+    if not (forced or options.features) and count == filled > 1 and _names_images(column):
+        return 'names of images (to train on those, use "image-folder" with dataset.labels)'
     if forced or count <= min(MAX_CATEGORIES, max(_FEW_CATEGORIES, filled // 2)):
         return None
     if options.features:
@@ -230,6 +234,10 @@ def _why_useless(
             "texts, like a name or a date. Leave it out, or list it in dataset.categories."
         )
     return "names, dates or free text (dataset.categories keeps them)"
+
+
+def _names_images(column: Column) -> bool:
+    return all(pictures.is_picture(text) for text in column.texts if text)
 
 
 def _summary(

@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 
 from gpurun_builtin.datasets import wording
-from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table import numerals
 from gpurun_builtin.datasets.table.errors import TableError
 from gpurun_builtin.datasets.table.grid import Grid
 from gpurun_builtin.datasets.table.text import SEPARATOR
+from gpurun_builtin.datasets.types import Array
 
 _MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
 # Among words, these are words: "None" is a fine answer to "Garage type".

@@ -9,15 +9,16 @@ import numpy as np
 
 import gpurun
 from gpurun_builtin.datasets import wording
-from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
 from gpurun_builtin.datasets.table.errors import TableError
 from gpurun_builtin.datasets.table.grid import Grid
 from gpurun_builtin.datasets.table.text import MAX_CELLS
+from gpurun_builtin.datasets.types import Array
 
 State = Mapping[str, Any]
 """JSON. Its "features" are each a "name" with "categories", which are None for numbers,
 and the "range" of the training rows' numbers."""
+ABOUT_CASE = " (see dataset.case_sensitive)"
 
 
 def label_key(label: str, case_sensitive: bool) -> str:
@@ -37,7 +38,7 @@ def fit_labels(
             spellings[label_key(text, case_sensitive)][text] += count
     merged = [" = ".join(map(wording.quoted, s)) for s in spellings.values() if len(s) > 1]
     if merged and notes is not None:
-        notes.append(f"In {column.name!r}, {wording.some(merged, 3)} (see dataset.case_sensitive).")
+        notes.append(f"In {column.name!r}, {wording.some(merged, 3)}{ABOUT_CASE}.")
     return [max(group, key=group.__getitem__) for _, group in sorted(spellings.items())]
 
 

@@ -88,6 +88,7 @@ def read_grid(
     delimiter: str | None = None,
     encoding: str | None = None,
     keep_empty_rows: bool = False,
+    keep_totals: bool = False,
 ) -> Grid:
     """The header is the early row with the most `expected` names. With `header=None`, there is
     one unless the first row is all numbers."""
@@ -121,7 +122,7 @@ def read_grid(
         body.pop()
     if not keep_empty_rows:
         body = list(filter(_is_filled, body))
-    if summaries := _pop_summaries(body):
+    if not keep_totals and (summaries := _pop_summaries(body)):
         notes.append(f"Skipped as totals or averages: {path.name}, line {wording.some(summaries)}.")
     if not body:
         # Text in an unknown encoding may pass for one long line of UTF-16, as the notes then say.

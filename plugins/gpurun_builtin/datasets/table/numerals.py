@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gpurun_builtin.datasets.splits import Array
+from gpurun_builtin.datasets.types import Array
 
 # Not NFKC, which would turn 10³ into 103.
 _PLAIN_CHARACTERS = {

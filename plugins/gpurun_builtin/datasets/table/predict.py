@@ -9,12 +9,12 @@ import torch
 
 import gpurun
 from gpurun_builtin.datasets import wording
-from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table import features
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
 from gpurun_builtin.datasets.table.errors import TableError
 from gpurun_builtin.datasets.table.grid import Grid, name_key, read_grid
 from gpurun_builtin.datasets.table.text import DELIMITERS, SEPARATOR
+from gpurun_builtin.datasets.types import Array
 
 
 @contextlib.contextmanager

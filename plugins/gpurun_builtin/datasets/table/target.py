@@ -9,9 +9,9 @@ import gpurun
 from gpurun_builtin.datasets import wording
 from gpurun_builtin.datasets.labels import MAX_CLASSES, are_enough, earlier_task, looks_like_classes
 from gpurun_builtin.datasets.options import CsvOptions
-from gpurun_builtin.datasets.splits import Array
 from gpurun_builtin.datasets.table import features
 from gpurun_builtin.datasets.table.columns import Column
+from gpurun_builtin.datasets.types import Array
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,8 @@ class Plan:
     @classmethod
     def from_stored(cls, stored: Table) -> "Plan":
         overrides = tuple(Override(**each) for each in stored["source"]["overrides"])
-        source = replace(Source(**stored["source"]), overrides=overrides)
+        # A sweep of release 0.1.0 began without any model's defaults.
+        source = replace(Source(**{"is_stored": True} | stored["source"]), overrides=overrides)
         return replace(cls(**stored), source=source)
 
 

@@ -33,7 +33,8 @@ class _Mistake(Record):
     target: int = Field(ge=0)
     prediction: int = Field(ge=0)
     confidence: float = Field(ge=0, le=1)
-    png: str
+    png: str = ""
+    text: str | None = None
 
 
 class _Mistakes(Record):
@@ -83,7 +84,8 @@ def mistakes(stored: Json, path: Path) -> list[Json]:
             "target": classes[each.target],
             "prediction": classes[each.prediction],
             "confidence": each.confidence,
-            "uri": data_uri(partial(_decoded, each.png), path, _MAX_SIDE**2),
+            "text": each.text,
+            "uri": each.text is None and data_uri(partial(_decoded, each.png), path, _MAX_SIDE**2),
         }
         for each in listed
     ]

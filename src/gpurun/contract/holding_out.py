@@ -1,6 +1,6 @@
 """Sets test rows aside.
 
-The core draws its validation rows in another way. Sharing one would move stored runs' rows.
+`train.validation` draws its rows in another way. Sharing one would move stored runs' rows.
 """
 
 from typing import Any
@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-import gpurun
+from gpurun.contract.data import Context
 
 Array = NDArray[Any]
 
 
 def hold_out(
-    targets: Array, fraction: float, context: gpurun.Context, notes: list[str]
+    targets: Array, fraction: float, context: Context, notes: list[str]
 ) -> dict[str, Array]:
     """The row numbers of "train" and, if it gets any, "test", each in the original order.
 

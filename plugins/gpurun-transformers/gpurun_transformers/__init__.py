@@ -1,0 +1,82 @@
+"""The model `transformer` and the data set `text`. Listing them imports only their options."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+import gpurun
+
+
+def _folder_or_id(text: str | Path) -> str | Path:
+    """As a Path, gpurun makes it absolute."""
+    is_folder = str(text).startswith((".", "~")) or Path(text).is_absolute()
+    return Path(text) if is_folder or str(text).count("/") > 1 else text
+
+
+Name = Annotated[str, Field(min_length=1)]
+Checkpoint = Annotated[str | Path, AfterValidator(_folder_or_id)]
+
+
+class TransformerOptions(gpurun.Options):
+    checkpoint: Checkpoint
+    """A model's id on the Hugging Face hub, or its folder, such as "./my-bert"."""
+    freeze: bool = False
+    """Train only the head, without dropout."""
+
+
+class TextOptions(gpurun.Options):
+    path: Path
+    """A table with a text and its class in each row."""
+    text: Name = "text"
+    """The column of texts."""
+    target: Name = "label"
+    """The column of classes."""
+    test_path: Path | None = None
+    """A second table with the test rows."""
+    test_fraction: float = Field(0.2, ge=0, lt=1)
+    """The share of rows set aside for testing, when there is no test_path."""
+    max_tokens: int | None = Field(None, ge=4, le=1_000_000)
+    """Longer texts lose their end. Default: 256, or the checkpoint's limit if that is lower."""
+    checkpoint: Checkpoint | None = None
+    """Whose tokenizer to use. Default: the model's."""
+    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    """The character between cells. Default: detected."""
+    encoding: Name | None = None
+    """Such as "shift_jis". Default: detected."""
+
+
+def defaults(options: TransformerOptions) -> dict[str, Any]:
+    tokenizer = {"dataset": {"checkpoint": options.checkpoint}}
+    if options.freeze:
+        return tokenizer | {"optimizer": {"lr": 3e-3}}
+    return tokenizer | {
+        "train": {"epochs": 3, "clip_norm": 1.0},
+        "optimizer": {"name": "adamw", "lr": 5e-5},
+    }
+
+
+@gpurun.hookimpl
+def gpurun_models() -> list[gpurun.Component]:
+    return [
+        gpurun.Component(
+            name="transformer",
+            summary="A Hugging Face checkpoint, as a classifier of texts",
+            options=TransformerOptions,
+            defaults=defaults,
+            build="gpurun_transformers.model:build",
+        )
+    ]
+
+
+@gpurun.hookimpl
+def gpurun_datasets() -> list[gpurun.Component]:
+    return [
+        gpurun.Component(
+            name="text",
+            summary="A table's column of texts, as a Hugging Face tokenizer's ids",
+            options=TextOptions,
+            build="gpurun_transformers.text:build",
+            read="gpurun_transformers.text:read",
+        )
+    ]

@@ -1,0 +1,252 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import tomli_w
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+import gpurun
+from gpurun.testing import check_plugin
+
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+FILE = {
+    "model": {"name": "transformer", "checkpoint": "./tiny"},
+    "dataset": {"name": "text", "path": "reviews.csv"},
+    "device": "cpu",
+    "train": {"epochs": 2, "batch_size": 16},
+}
+
+
+def run(**overrides):
+    keys = {key.replace("__", "."): value for key, value in overrides.items()}
+    return gpurun.run(FILE, keys, quiet=True)
+
+
+def finished(*arguments, status=0):
+    call = [sys.executable, "-m", "gpurun", *map(str, arguments)]
+    done = subprocess.run(call, capture_output=True, text=True, check=False)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def command(*arguments):
+    return json.loads(finished(*arguments, "--json").stdout)
+
+
+def rows():
+    with Path("reviews.csv").open(newline="") as file:
+        return [(row["text"], row["label"]) for row in csv.DictReader(file)]
+
+
+def test_it_keeps_the_contract(checkpoint):
+    folder = checkpoint()
+    options = {
+        "transformer": {"checkpoint": folder},
+        "text": {"path": "reviews.csv", "checkpoint": folder},
+    }
+    batch = torch.tensor([[0, 5, 6, 2], [0, 7, 2, 1]]), torch.tensor([0, 1])
+    data = gpurun.DataInfo(input_shape=(4,), outputs=2)
+    check_plugin("gpurun-transformers", options=options, data=data, batch=batch)
+
+
+def test_it_trains_as_a_plain_loop_does(checkpoint):
+    folder = checkpoint(kind=AutoModelForSequenceClassification, **NO_DROPOUT)
+    result = run(dataset__test_fraction=0, train__shuffle=False, train__precision="fp64")
+
+    model = AutoModelForSequenceClassification.from_pretrained(folder).double().train()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+    for start in [0, 16, 32, 48] * 2:
+        texts, labels = zip(*rows()[start : start + 16], strict=True)
+        batch = tokenizer(list(texts), padding=True, return_tensors="pt")
+        optimizer.zero_grad()
+        model(
+            **batch, labels=torch.tensor([label == "sad" for label in labels]).long()
+        ).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    trained = load_file(result.path / "model.safetensors")
+    torch.testing.assert_close(trained, model.state_dict(), rtol=1e-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "gpt2", "t5"])
+def test_padding_changes_no_answer_in_any_family(checkpoint, family, freeze):
+    folder = checkpoint(family)
+    result, tokenizer = run(model__freeze=freeze), AutoTokenizer.from_pretrained(folder)
+    assert any("body runs once" in note for note in result.record["notes"]) == freeze
+    shutil.rmtree(folder)
+    model = gpurun.load(result)
+    short, long = (torch.tensor(tokenizer(text).input_ids) for text in ("bad", "a very good plot"))
+    padded = torch.nn.utils.rnn.pad_sequence([short, long], True, model.config.pad_token_id)
+    alone, together = (getattr(out := model(ids), "logits", out) for ids in (short[None], padded))
+    torch.testing.assert_close(alone[0], together[0])
+
+
+def test_kept_features_give_the_same_head_and_unfreeze_trains_the_body(checkpoint):
+    original = load_file(checkpoint() / "model.safetensors")
+    name = "encoder.layer.0.output.dense.weight"
+    for callbacks in ([], ["unfreeze"]):
+        kept, plain = (
+            load_file(
+                run(
+                    model__freeze=True,
+                    train__cache=cache,
+                    train__precision="fp64",
+                    callbacks=callbacks,
+                ).path
+                / "model.safetensors"
+            )
+            for cache in ("auto", False)
+        )
+        torch.testing.assert_close(kept, plain, rtol=1e-6, atol=1e-8)
+        assert torch.equal(kept[f"base_model.{name}"].float(), original[name]) == (not callbacks)
+
+
+def test_a_run_needs_nothing_of_its_checkpoint(checkpoint, folder):
+    original = checkpoint()
+    whole, first = run(train__epochs=3), run(train__epochs=1)
+    tokenizer = AutoTokenizer.from_pretrained(original)
+    shutil.rmtree(original)
+    moved = shutil.move(first.path, folder / "moved")
+
+    longer = command("resume", moved, "--set", "train.epochs=3")
+    assert longer["weights_sha256"] == whole.weights_sha256
+
+    sentence = "a good film , the plot is " + "very " * 80
+    answers = command("predict", moved, sentence, "reviews.csv")
+    assert [each["input"] for each in answers[:2]] == [sentence, "reviews.csv:2"]
+    texts = [sentence, *(text for text, _ in rows())]
+    batch = tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+    logits = gpurun.load(whole)(**batch).logits
+    chances = torch.tensor([each["probabilities"]["sad"] for each in answers])
+    torch.testing.assert_close(chances, logits.softmax(1)[:, 1])
+
+    command("export", moved, "-o", "model.pt2")
+    exported = torch.export.load("model.pt2").module()
+    torch.testing.assert_close(exported(batch.input_ids), logits)
+
+    scored = run(start_from=str(moved), train__epochs=0)
+    assert scored.metrics["test_loss"] == pytest.approx(whole.metrics["test_loss"])
+
+
+def test_a_frozen_run_is_a_start_for_the_whole_model(checkpoint):
+    checkpoint()
+    frozen = run(model__freeze=True)
+    scored = run(start_from=frozen.id, train__epochs=0)
+    assert scored.metrics["test_loss"] == pytest.approx(frozen.metrics["test_loss"])
+
+
+def test_a_head_that_knows_the_classes_keeps_their_meaning(checkpoint):
+    folder = checkpoint(kind=AutoModelForSequenceClassification, id2label={0: "SAD", 1: "GLAD"})
+    ids = torch.tensor([[0, 5, 6, 2]])
+    own = AutoModelForSequenceClassification.from_pretrained(folder)(ids).logits
+    torch.testing.assert_close(gpurun.load(run(train__epochs=0))(ids).logits, own.flip(1))
+
+
+def test_the_report_shows_the_worst_texts_as_text(checkpoint):
+    checkpoint()
+    Path("test.csv").write_text("text,label\n<b> good,glad\n<b> good,SAD\n" + "bad,sad\n" * 20)
+    result = run(dataset__test_path="test.csv")
+    command("report", result.id, "-o", "report.html")
+    assert "&lt;b&gt; good</p>" in Path("report.html").read_text()
+
+    held_out = run(dataset__test_fraction=0, train__validation=0.3)
+    part = json.loads((held_out.path / "evaluation.json").read_text())
+    assert part["mistakes"]
+    assert all((m["text"], part["classes"][m["target"]]) in rows() for m in part["mistakes"])
+
+
+def test_a_table_as_a_spreadsheet_saves_it_gives_the_same_weights(checkpoint):
+    checkpoint()
+    lines = ["Reviews 2024", "Label;Text", *(f"{label.title()} ;{text}" for text, label in rows())]
+    Path("saved.csv").write_text("\r\n".join([*lines, ";no class", ";"]), encoding="utf-16")
+    saved = run(dataset__path="saved.csv")
+    assert saved.weights_sha256 == run().weights_sha256
+    assert any("Dropped 1 of" in note for note in saved.record["notes"])
+
+
+def test_an_own_model_takes_the_ids(checkpoint):
+    checkpoint()
+    Path("bag.py").write_text(
+        "from torch import nn\n"
+        "def bag(data):\n"
+        "    tokens, padding = data.extra['tokens'], data.extra['padding_id']\n"
+        "    return nn.EmbeddingBag(tokens, 2, padding_idx=padding)\n"
+    )
+    own = {"model": "bag.py:bag", "optimizer.lr": 0.3, "train.epochs": 20}
+    result = gpurun.run(FILE, own | {"dataset.checkpoint": "./tiny"}, quiet=True)
+    assert result.metrics["test_accuracy"] > 0.9
+    with pytest.raises(gpurun.InputError, match=r"dataset\.checkpoint: is required"):
+        gpurun.run(FILE, own, quiet=True)
+
+
+def test_a_folder_is_relative_to_the_file_and_long_texts_are_counted(checkpoint, monkeypatch):
+    checkpoint()
+    (file := Path("here.toml").absolute()).write_text(tomli_w.dumps(FILE))
+    cut = sum(len(text.split()) + 2 > 8 for text, _ in rows())
+    monkeypatch.chdir("tiny")
+    result = gpurun.run(file, {"dataset.max_tokens": 8, "dataset.test_fraction": 0}, quiet=True)
+    assert f"{cut} of the 60 train texts are cut to 8" in " ".join(result.record["notes"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ({"model__checkpoint": "some/model"}, "GPURUN_OFFLINE.*hf download some/model"),
+        ({"model__checkpoint": "./tinny"}, "no folder .*tinny"),
+        ({"dataset__text": "txt"}, "Did you mean 'text'"),
+        ({"dataset__target": "id"}, "60 different values"),
+        ({"dataset__max_tokens": 25}, "at most 24"),
+    ],
+)
+def test_errors(checkpoint, overrides, cause):
+    checkpoint()
+    with pytest.raises(gpurun.InputError, match=cause):
+        run(**overrides)
+
+
+def test_offline_asks_the_hub_nothing_and_a_failed_download_says_what_to_fetch(folder, monkeypatch):
+    asked = []
+
+    class EmptyHub(SimpleHTTPRequestHandler):
+        def log_request(self, *arguments):
+            asked.append(self.path)
+
+    Path("hub.toml").write_text(tomli_w.dumps(FILE).replace("./tiny", "some/model"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(folder / "home"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert "GPURUN_OFFLINE forbids" in finished("exp", "hub.toml", status=2).stderr
+        assert not asked
+        monkeypatch.delenv("GPURUN_OFFLINE")
+        assert "hf download some/model" in finished("exp", "hub.toml", status=1).stderr
+        assert asked
+        hub.shutdown()
+
+
+def test_the_models_positions_limit_a_tokenizer_that_allows_more(checkpoint):
+    checkpoint("roberta", max_position_embeddings=10)
+    assert "cut to 8 tokens" in " ".join(run().record["notes"])
+
+
+def test_an_incomplete_checkpoint_is_refused(checkpoint):
+    folder = checkpoint()
+    transformers.AutoConfig.from_pretrained(folder, num_hidden_layers=2).save_pretrained(folder)
+    with pytest.raises(gpurun.InputError, match=r"lacks 16 of the weights"):
+        run()
+    for file in checkpoint().glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(gpurun.InputError, match="tokenizer"):
+        run()

@@ -1,0 +1,158 @@
+"""Lists the images that a table names, with the classes that it gives them."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import gpurun
+from gpurun_builtin.datasets import pictures, wording
+from gpurun_builtin.datasets.image_listing import Listing, check_count
+from gpurun_builtin.datasets.image_splits import SPLITS, class_key, split_of
+from gpurun_builtin.datasets.labels import are_enough
+from gpurun_builtin.datasets.options import ImageFolderOptions
+from gpurun_builtin.datasets.table import cells
+from gpurun_builtin.datasets.table.grid import Grid, read_grid
+
+
+class _Images:
+    """Finds a folder's images by how a table may name them."""
+
+    def __init__(self, root: Path) -> None:
+        self.count, self._root = 0, root
+        self._by_ending: dict[str, list[str]] = defaultdict(list)
+        for name in filter(pictures.is_picture, pictures.walk(root)):
+            self.count += 1
+            check_count(self.count, root)
+            file = class_key(name.rpartition("/")[2])
+            self._by_ending[file].append(name)
+            self._by_ending[file.rpartition(".")[0]].append(name)
+
+    def find(self, cell: str) -> list[str]:
+        """Those whose path agrees with the cell's furthest back, as the table may have moved."""
+        typed = cell.replace("\\", "/")
+        *folders, file = (part for part in class_key(typed).split("/") if part != ".")
+        found = self._by_ending.get(file, [])
+        if len(found) == 1 and not folders:
+            return found
+
+        def agreement(name: str) -> tuple[int, bool]:
+            own = class_key(name).split("/")[:-1]
+            pairs = list(zip(reversed(folders), reversed(own), strict=False))
+            return len(pairs) if all(a == b for a, b in pairs) else -1, typed == name
+
+        best = max(map(agreement, found), default=(-1, False))
+        return [name for name in found if agreement(name) == best and best[0] >= 0]
+
+
+def by_table(options: ImageFolderOptions, context: gpurun.Context) -> Listing:
+    listing, images = Listing(options.path), _Images(options.path)
+    grid, file_column = _read(options, images, listing.notes)
+    labels = cells.class_names(grid, _target_column(grid, file_column, options), listing.notes)
+    classes = _classes_by_image(grid, file_column, labels, images, options.path)
+    if unlabelled := images.count - len(classes):
+        count = wording.counted(unlabelled, "image")
+        listing.notes.append(f"Ignored {count} that {grid.origin} gives no class.")
+    spellings = {class_key(name): name for name in context.classes or ()}
+    if len(spellings) == len(context.classes or ()):
+        classes = {name: spellings.get(class_key(own), own) for name, own in classes.items()}
+    listing.classes = sorted(set(classes.values()), key=lambda name: (class_key(name), name))
+    is_free_text = len(listing.classes) > max(20, len(classes) // 2)
+    if is_free_text or not are_enough(listing.classes, context):
+        raise gpurun.InputError(
+            f"dataset.target: {grid.origin} gives {len(classes):,} images "
+            f"{wording.counted(len(listing.classes), 'different label')}. Classes are two or "
+            "more, and repeat."
+        )
+    splits = _splits(list(classes), listing.notes)
+    codes = {name: code for code, name in enumerate(listing.classes)}
+    order = list(SPLITS).index
+    listing.names = sorted(classes, key=lambda n: (order(splits[n]), codes[classes[n]], n))
+    listing.targets = [codes[classes[name]] for name in listing.names]
+    listing.counts = dict(Counter(splits[name] for name in listing.names))
+    return listing
+
+
+def _read(options: ImageFolderOptions, images: _Images, notes: list[str]) -> tuple[Grid, int]:
+    """The table, and its column of file names."""
+    assert options.labels
+    expected = [name for name in (options.file_column, options.target) if name]
+    grid = read_grid(options.labels, expected, said := list[str]())
+    if options.file_column:
+        column = grid.find(options.file_column, "dataset.file_column")
+    else:
+        column = _file_column(grid, images, options.path)
+    if images.find(grid.names[column]):
+        grid = read_grid(options.labels, (), said := [], header=False)
+    notes += said
+    return grid, column
+
+
+def _file_column(grid: Grid, images: _Images, root: Path) -> int:
+    # A column of row numbers finds 1.png too, so one that spells the ending out goes first.
+    scores = [
+        (sum(map(pictures.is_picture, found)), len(found))
+        for index in range(len(grid.names))
+        for found in [set(filter(images.find, cells.texts(grid, index)))]
+    ]
+    best = [index for index, score in enumerate(scores) if score == max(scores)]
+    if not any(max(scores)):
+        raise gpurun.InputError(
+            f"dataset.labels: no column of {grid.origin} names any of the {images.count:,} "
+            f"images in {root}."
+        )
+    if len(best) > 1:
+        raise gpurun.InputError(
+            f"dataset.labels: {wording.some([grid.names[index] for index in best])} in "
+            f"{grid.origin} could each name the images. Set dataset.file_column."
+        )
+    return best[0]
+
+
+def _target_column(grid: Grid, file_column: int, options: ImageFolderOptions) -> int:
+    if options.target:
+        return grid.find(options.target, "dataset.target")
+    others = [index for index, name in enumerate(grid.names) if name and index != file_column]
+    if len(others) != 1:
+        listed = wording.some([grid.names[index] for index in others]) or "no other column"
+        raise gpurun.InputError(
+            f"dataset.target: name the column of classes. Beside the images, {grid.origin} has "
+            f"{listed}."
+        )
+    return others[0]
+
+
+def _classes_by_image(
+    grid: Grid, column: int, labels: list[str], images: _Images, root: Path
+) -> dict[str, str]:
+    classes: dict[str, str] = {}
+    missing = []
+    for row, (cell, label) in enumerate(zip(cells.texts(grid, column), labels, strict=True)):
+        if not label:
+            continue
+        if not (found := images.find(cell)):
+            missing.append(f"{wording.quoted(cell)} (line {grid.lines[row]})")
+        elif len(found) > 1:
+            raise gpurun.InputError(
+                f"{grid.place(row, column)}: {cell!r} could be {wording.some(found, 3)}. Write "
+                "more of its path, or set dataset.path to the folder that is meant."
+            )
+        elif classes.setdefault(found[0], label) != label:
+            raise gpurun.InputError(
+                f"{grid.place(row, column)}: {cell!r} is {label!r} here, and "
+                f"{classes[found[0]]!r} further up. An image has one class."
+            )
+    if missing:
+        raise gpurun.InputError(
+            f"{grid.origin} names {wording.counted(len(missing), 'image')} that {root} lacks: "
+            f"{wording.some(missing, 20)}."
+        )
+    return classes
+
+
+def _splits(names: list[str], notes: list[str]) -> dict[str, str]:
+    """By the top folders, where those are all splits."""
+    tops = {name.partition("/")[0] if "/" in name else "" for name in names}
+    found = {top: split_of(top)[0] or "" for top in tops}
+    if "train" not in found.values() or not all(found.values()) or len(tops) == 1:
+        return dict.fromkeys(names, "train")
+    notes.append(f"The splits are the folders {wording.some(sorted(tops))}.")
+    return {name: found[name.partition("/")[0]] for name in names}

@@ -1,0 +1,34 @@
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    """Some columns of a file, as text."""
+
+    columns: Mapping[str, Sequence[str]]
+    """By the names that were asked for."""
+    lines: Sequence[int]
+    """Each row's line in the file."""
+    notes: Sequence[str]
+    """What was inferred or skipped."""
+
+
+def read_table(
+    path: Path,
+    columns: Sequence[str],
+    *,
+    labels: Sequence[str] = (),
+    delimiter: str | None = None,
+    encoding: str | None = None,
+) -> Table:
+    """Read columns as the `csv` data set would find them, whatever the file's dialect.
+
+    `labels` are more columns, of classes. Each class gets one spelling, and a missing one "".
+    """
+    # The reader belongs to the built-in data sets, which the core knows only by entry points.
+    reader = metadata.entry_points(group="gpurun.readers")["table"].load()
+    table: Table = reader(path, columns, labels, delimiter, encoding)
+    return table
