@@ -5,6 +5,7 @@ import torch
 
 import gpurun
 from support import (
+    TESTS,
     assert_resumes_exactly,
     built,
     callback,
@@ -142,3 +143,14 @@ def test_an_own_step_with_a_state_two_optimizers_and_an_average_resumes(precisio
 @pytest.mark.parametrize("dataset", [given("noisy"), given("Sharded")], ids=["rows", "stream"])
 def test_workers_pin_their_batches_and_resume(dataset):
     assert_resumes_exactly(on_cuda(dataset=dataset, train={"workers": 2}, **MLP), [8])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        CNN | {"preprocess": {"resized_crop": 0.5, "color_jitter": 0.2, "resize": 12}},
+        {"model": f"{TESTS / 'toy_frozen.py'}:Frozen", "callbacks": ["unfreeze"]},
+    ],
+)
+def test_augmented_images_and_kept_features_resume_exactly(changes):
+    assert_resumes_exactly(on_cuda(**changes), steps=[2, 7])

@@ -6,7 +6,7 @@ import torch
 
 import stand_ins
 from gpurun.training.loop import score
-from support import built, experiment, resume, run, stopped_at, toy, weights
+from support import TESTS, built, experiment, resume, run, stopped_at, toy, weights
 
 pytestmark = pytest.mark.usefixtures("stand_in_backends")
 
@@ -98,6 +98,7 @@ def own_code(here):
 
 
 WIDE = {"dataset": {"name": "csv", "path": "wide.csv", "target": "reading"}}
+ZOOMED = {"resized_crop": 0.5, "color_jitter": 0.2, "resize": 12}
 WEIGHTED = {"name": "cross-entropy", "class_weights": "balanced", "ignore_index": 1}
 
 
@@ -113,6 +114,8 @@ WEIGHTED = {"name": "cross-entropy", "class_weights": "balanced", "ignore_index"
         {"dataset": "own.py:rows", "preprocess": {"normalize": True}},
         {"train": {"loss": WEIGHTED, "accumulate": 2, "metrics": ["macro-f1"]}},
         {"dataset": toy("pictures"), "model": "cnn", "preprocess": {"flip": True, "crop": 1}},
+        {"dataset": toy("pictures"), "model": "cnn", "preprocess": ZOOMED},
+        {"model": f"{TESTS / 'toy_frozen.py'}:Frozen", "callbacks": ["unfreeze"]},
     ],
 )
 def test_a_device_with_or_without_float64_gives_what_the_cpu_gives(device, changes):
