@@ -29,7 +29,7 @@ def plain_loop(folder):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=2).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, weight_decay=0)
 
     def collate(rows):
         batch = tokenizer([row["text"] for row in rows], padding=True, return_tensors="pt")

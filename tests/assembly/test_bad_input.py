@@ -65,7 +65,7 @@ CASES = {
         {"dataset": toy("blobs", features=5), "model": linear(3)},
         "(3, 5) float32",
     ),
-    "flip on a table": ({"preprocess": {"flip": True}}, "need (channels, height, width)"),
+    "flip on a table": ({"preprocess": {"flip": True}}, "needs (channels, height, width)"),
     "nothing to train": ({"model": "threshold-net", "dataset": "preferences"}, "nothing to train"),
     "a precision that the device lacks": ({"train": {"precision": "tf32"}}, "it has no tf32"),
     "an engine that the device lacks": ({"train": {"engine": "graph"}}, "has no engine 'graph'"),

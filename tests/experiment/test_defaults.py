@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tomli
 
@@ -68,6 +69,23 @@ def test_false_removes_a_default(here):
     in_file = resolved(here, {"scheduler": False, "train": {"clip_norm": False}})
     assert "scheduler" not in in_file and "clip_norm" not in in_file["train"]
     assert resolved(here, {}, "scheduler=false", "train.clip_norm=false") == in_file
+
+
+def test_false_is_also_taken_where_there_is_no_default(here):
+    assert "scheduler" not in resolved(
+        here, {"model": "mlp"}, "scheduler=false", "train.clip_norm=false"
+    )
+
+
+def test_a_later_run_keeps_the_data_sets_options_that_the_first_had(here, install):
+    install(
+        "splits", PLUGIN.replace("opinions", "splits").replace('"size": 3', '"test_fraction": 0.5')
+    )
+    np.savez("a.npz", x=np.arange(40.0).reshape(20, 2), y=np.arange(20) % 2)
+    document = FILE | {"model": "splits", "dataset": {"name": "npz", "path": "a.npz"}}
+    first = run(document, **{"dataset.test_fraction": 0.3})
+    assert run(document).experiment["dataset"]["test_fraction"] == 0.5
+    assert run(document, start_from=first.id).experiment["dataset"]["test_fraction"] == 0.3
 
 
 def test_defaults_start_no_training():

@@ -6,6 +6,9 @@ from torch.nn import functional as F
 
 import gpurun
 import toys
+from gpurun.experiment.source import open_source
+from gpurun.studies.bench.contender import Contender
+from gpurun.training import frozen_body
 from gpurun.training.loop import fit
 from support import (
     TESTS,
@@ -15,6 +18,7 @@ from support import (
     built,
     experiment,
     first_model,
+    host,
     resume,
     run,
     runs_dir,
@@ -93,9 +97,17 @@ def test_it_resumes_exactly(callbacks):
     assert_resumes_exactly(frozen(train={"precision": "fp32"}, callbacks=callbacks), [2, 4, 7])
 
 
-def test_a_signal_ends_the_pass_over_the_rows(monkeypatch):
-    from gpurun.training import frozen_body
+def test_bench_counts_the_pass_in_each_timed_run():
+    with Contender(open_source(frozen()), host()) as contender:
+        contender.warm_up()
+        seen = contender._training.learner.model.seen
+        seen.clear()
+        contender.time_run()
+    blobs = toys.blobs()
+    assert sum(seen) == len(blobs.train[0]) + len(blobs.test[0])
 
+
+def test_a_signal_ends_the_pass_over_the_rows(monkeypatch):
     whole, real, calls = run(frozen()), frozen_body.head_inputs, []
 
     def signalling(*arguments):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, WithJsonSchema
 
 import gpurun
 
@@ -15,7 +15,9 @@ def _folder_or_id(text: str | Path) -> str | Path:
 
 
 Name = Annotated[str, Field(min_length=1)]
-Checkpoint = Annotated[str | Path, AfterValidator(_folder_or_id)]
+Checkpoint = Annotated[
+    str | Path, AfterValidator(_folder_or_id), WithJsonSchema({"type": "string"})
+]
 
 
 class TransformerOptions(gpurun.Options):
@@ -52,7 +54,7 @@ def defaults(options: TransformerOptions) -> dict[str, Any]:
         return tokenizer | {"optimizer": {"lr": 3e-3}}
     return tokenizer | {
         "train": {"epochs": 3, "clip_norm": 1.0},
-        "optimizer": {"name": "adamw", "lr": 5e-5},
+        "optimizer": {"lr": 5e-5},
     }
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import gpurun
-from gpurun_transformers import TransformerOptions, hub
+from gpurun_transformers import TransformerOptions, hub, tokens
 
 _KEY = "model.checkpoint"
 _ORIGIN = "origin.json"
@@ -47,10 +47,10 @@ def build(options: TransformerOptions, data: gpurun.DataInfo, context: gpurun.Co
         model = kind.from_config(config, dtype=torch.float32)
     else:
         model = _pretrained(kind, options, config, context.offline)
-    if (tokens := data.extra.get("tokens", 0)) > model.get_input_embeddings().num_embeddings:
+    if not _knows_the_tokens(model, options, data, context):
         raise gpurun.InputError(
-            f"dataset.checkpoint: its tokenizer has {tokens:,} tokens, more than "
-            f"{options.checkpoint} knows. Leave the key out, and it is the model's."
+            f"dataset.checkpoint: the tokenizer of {data.extra.get('tokenizer')} is not that of "
+            f"{options.checkpoint}. Leave the key out, and it is the model's."
         )
     if origin["is_mean_pooled"]:
         model = MeanPooled(model, data.outputs)
@@ -64,6 +64,20 @@ def build(options: TransformerOptions, data: gpurun.DataInfo, context: gpurun.Co
         _freeze(model)
     made: nn.Module = model.train()
     return made
+
+
+def _knows_the_tokens(
+    model: Any, options: TransformerOptions, data: gpurun.DataInfo, context: gpurun.Context
+) -> bool:
+    if data.extra.get("tokens", 0) > model.get_input_embeddings().num_embeddings:
+        return False
+    if context.restoring or data.extra.get("tokenizer") in (None, str(options.checkpoint)):
+        return True
+    try:
+        own = hub.load(AutoTokenizer, options.checkpoint, _KEY, context.offline)
+    except gpurun.Error:
+        return True  # A model that was saved without its tokenizer.
+    return bool(tokens.digest(own) == data.extra["vocabulary"])
 
 
 def _fit(config: Any, data: gpurun.DataInfo) -> Sequence[str]:

@@ -18,7 +18,7 @@ import gpurun
 from gpurun_transformers import TextOptions, tokens
 
 _FEW_CLASSES = 20
-_FILE_NAME = re.compile(r"\S+\.(csv|tsv|txt|gz|zip|xlsx?|jsonl?|parquet)", re.IGNORECASE)
+_FILE_NAME = re.compile(r".+\.(csv|tsv|txt|gz|zip|xlsx?)|\S+(\.[a-z]{2,7}|/)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -59,14 +59,22 @@ def build(options: TextOptions, context: gpurun.Context) -> gpurun.Data:
     ids = {split: tokenizer.encode(each, f"{split} texts", notes) for split, each in texts.items()}
     splits = {split: Texts(ids[split], torch.from_numpy(targets[split])) for split in ids}
     content = json.dumps([(split, ids[split], targets[split].tolist()) for split in ids])
+    extra, dialect = tokenizer.extra, options.model_dump(include={"delimiter", "encoding"})
+    is_recoded = context.state and context.state["vocabulary"] != extra["vocabulary"]
     return gpurun.Data(
         train=splits["train"],
         test=splits.get("test"),
         classes=classes,
         task="classification",
         collate=tokenizer.padding.with_targets,
-        extra={"tokens": len(tokenizer.inner), "padding_id": tokenizer.padding.id},
-        state={"text": options.text, "encoding": options.encoding, **tokenizer.state},
+        extra=extra,
+        state={
+            "text": options.text,
+            "vocabulary": extra["vocabulary"],
+            **dialect,
+            **tokenizer.state,
+        },
+        recoded="the tokenizer is another." if is_recoded else None,
         deterministic=True,
         texts=texts,
         notes=notes,
@@ -133,7 +141,8 @@ def read(
     for item in inputs:
         # os.path, since a Path raises on a sentence that is too long for a file's name.
         if isinstance(item, str) and (os.path.isfile(item) or _FILE_NAME.fullmatch(item)):  # noqa: PTH113
-            table = gpurun.read_table(Path(item), [state["text"]], encoding=state["encoding"])
+            dialect = {key: state[key] for key in ("delimiter", "encoding")}
+            table = gpurun.read_table(Path(item), [state["text"]], **dialect)
             texts += table.columns[state["text"]]
             names += [f"{item}:{line}" for line in table.lines]
             notes += table.notes

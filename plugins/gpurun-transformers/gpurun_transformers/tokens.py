@@ -1,5 +1,7 @@
 """A checkpoint's tokenizer, which the run keeps."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 import gpurun
 from gpurun_transformers import TextOptions, hub
 
-_KEY = "dataset.checkpoint"
+_KEY = "checkpoint"
 _USUAL_MAX_TOKENS = 256
 
 
@@ -40,7 +42,18 @@ class Tokenizer:
 
     @property
     def state(self) -> dict[str, Any]:
-        return {"checkpoint": self.checkpoint, "max_tokens": self.max_tokens}
+        side = self.inner.padding_side
+        return {"checkpoint": self.checkpoint, "max_tokens": self.max_tokens, "padding_side": side}
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        """What a model needs to know of it."""
+        return {
+            "tokens": len(self.inner),
+            "padding_id": self.padding.id,
+            "tokenizer": self.checkpoint,
+            "vocabulary": digest(self.inner),
+        }
 
     @property
     def padding(self) -> Padding:
@@ -48,7 +61,10 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], what: str, notes: list[str]) -> list[list[int]]:
         def ids(some: Sequence[str], most: int) -> list[list[int]]:
-            given = self.inner(list(some), truncation=True, max_length=most)
+            # A text that holds </s> means those characters.
+            given = self.inner(
+                list(some), truncation=True, max_length=most, split_special_tokens=True
+            )
             # GPT-2 gives an empty text no token at all.
             return [row or [self.inner.pad_token_id] for row in given["input_ids"]]
 
@@ -62,10 +78,15 @@ class Tokenizer:
         return rows
 
 
+def digest(inner: Any) -> str:
+    return hashlib.sha256(json.dumps(inner.get_vocab(), sort_keys=True).encode()).hexdigest()
+
+
 def kept(state: Mapping[str, Any], context: gpurun.Context) -> Tokenizer:
     if not (context.files and any(context.files.iterdir())):
         raise gpurun.InputError("the run has lost its tokenizer, the folder files/dataset.")
     inner = hub.load(AutoTokenizer, context.files, "the run's tokenizer", offline=True)
+    inner.padding_side = state["padding_side"]
     return Tokenizer(inner, state["checkpoint"], state["max_tokens"])
 
 
@@ -81,7 +102,9 @@ def for_training(options: TextOptions, context: gpurun.Context) -> Tokenizer:
         inner = _fetched(checkpoint, context)
         usual = min(_USUAL_MAX_TOKENS, inner.model_max_length)
     else:
-        raise gpurun.InputError(f"{_KEY}: is required, unless the model is a `transformer`.")
+        raise gpurun.InputError(
+            f"dataset.{_KEY}: is required, unless the model is a `transformer`."
+        )
     if (most := options.max_tokens or usual) > inner.model_max_length:
         raise gpurun.InputError(
             f"dataset.max_tokens: {checkpoint} takes at most {inner.model_max_length:,}."
@@ -91,8 +114,12 @@ def for_training(options: TextOptions, context: gpurun.Context) -> Tokenizer:
 
 def _fetched(checkpoint: str | Path, context: gpurun.Context) -> Any:
     inner = hub.load(AutoTokenizer, checkpoint, _KEY, context.offline)
+    # On the left, it would shift a text's positions by the length of its neighbours.
+    inner.padding_side = "right"
     with suppress(gpurun.Error):
         config = hub.load(AutoConfig, checkpoint, _KEY, context.offline)
+        if getattr(config, "summary_type", None) == "last":
+            inner.padding_side = "left"
         # Some tokenizers state no limit. RoBERTa's family keeps two positions for itself.
         if 2 < (places := getattr(config, "max_position_embeddings", 0)) < inner.model_max_length:
             inner.model_max_length = places - 2

@@ -64,7 +64,7 @@ def test_it_trains_as_a_plain_loop_does(checkpoint):
 
     model = AutoModelForSequenceClassification.from_pretrained(folder).double().train()
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+    optimizer = torch.optim.Adam(model.parameters(), lr=5e-5)
     for start in [0, 16, 32, 48] * 2:
         texts, labels = zip(*rows()[start : start + 16], strict=True)
         batch = tokenizer(list(texts), padding=True, return_tensors="pt")
@@ -173,6 +173,48 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_same_weights(checkpoint):
     saved = run(dataset__path="saved.csv")
     assert saved.weights_sha256 == run().weights_sha256
     assert any("Dropped 1 of" in note for note in saved.record["notes"])
+
+
+def test_quotes_between_tabs_and_commas_in_a_lone_column_are_text(folder):
+    texts = ['"a good film', "the plot", 'is very bad"', '"good" is poor', "a, b"]
+    lines = [f"{text}\t{number % 2}" for number, text in enumerate(texts)]
+    (folder / "a.tsv").write_text("\n".join(["text\tlabel", *lines, '"a ""fine"" b"\t1']))
+    table = gpurun.read_table(folder / "a.tsv", ["text"], labels=["label"])
+    assert table.columns["text"] == [*texts, 'a "fine" b']
+    (folder / "one.csv").write_text('text\na, b\n"c,\nd"\nTotal\n')
+    assert gpurun.read_table(folder / "one.csv", ["text"]).columns["text"] == [
+        "a, b",
+        "c, d",
+        "Total",
+    ]
+
+
+def test_another_checkpoints_tokenizer_is_noticed(checkpoint, folder):
+    other = shutil.copytree(checkpoint(), folder / "other") / "tokenizer.json"
+    other.write_text(other.read_text().replace('"good"', '"nice"'))
+    with pytest.raises(gpurun.InputError, match=r"other is not that of .*tiny"):
+        run(dataset__checkpoint="./other")
+    swapped = run(start_from=run().id, dataset__checkpoint="./other")
+    assert "the tokenizer is another" in " ".join(swapped.record["notes"])
+
+
+@pytest.mark.parametrize("family", ["roberta", "distilbert"])
+def test_a_whole_model_can_be_frozen_afterwards(checkpoint, family):
+    checkpoint(family)
+    later = run(start_from=run().id, model__freeze=True)
+    assert "runs at every step" in " ".join(later.record["notes"])
+
+
+def test_a_text_may_spell_a_special_token_and_padding_stays_on_the_right(checkpoint):
+    folder = checkpoint("t5")
+    AutoTokenizer.from_pretrained(folder, padding_side="left").save_pretrained(folder)
+    Path("more.csv").write_text(Path("reviews.csv").read_text() + "60,a [SEP] b,sad\n")
+    result = run(dataset__path="more.csv", dataset__test_fraction=0.1)
+    assert json.loads((result.path / "data.json").read_text())["state"]["padding_side"] == "right"
+    assert all(
+        (row["input"][0], row["target"]) in [*rows(), ("a [SEP] b", "sad")]
+        for row in result.predictions
+    )
 
 
 def test_an_own_model_takes_the_ids(checkpoint):

@@ -21,6 +21,8 @@ class Unfreeze(gpurun.Callback):
                 _set_frozen(layer, True)
         elif not run.step and all(p.requires_grad for p in run.model.parameters()):
             raise gpurun.InputError('nothing is frozen. Name what should be: modules = ["body"].')
+        elif not run.step and (head := getattr(run.model, "gpurun_head", None)):
+            _check_rate(run, head)
 
     def on_step(self, run: gpurun.Run) -> None:
         steps, epochs = self._options.after_steps, self._options.after_epochs
@@ -50,6 +52,16 @@ class Unfreeze(gpurun.Callback):
                 f"the model has no submodule {missing[0]!r}. It has: {children}."
             )
         return [layer for name in self._options.modules or [""] for layer in known[name].modules()]
+
+
+def _check_rate(run: gpurun.Run, head: str) -> None:
+    group = getattr(run.optimizers.get("default"), "param_groups", [{}])[0]
+    if len(run.optimizers) == 1 and "betas" in group and (rate := float(group["lr"])) >= 1e-3:
+        run.warn(
+            f"Once unfrozen, the body will train at the head's rate of {rate:g}, which can "
+            "wipe out what it has learnt. Set optimizer.lr = 5e-5, and "
+            f"optimizers.{head}.lr = {rate:g}."
+        )
 
 
 def _set_frozen(layer: nn.Module, is_frozen: bool) -> None:

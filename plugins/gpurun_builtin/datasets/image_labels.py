@@ -1,5 +1,6 @@
 """Lists the images that a table names, with the classes that it gives them."""
 
+import posixpath
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -17,10 +18,10 @@ class _Images:
     """Finds a folder's images by how a table may name them."""
 
     def __init__(self, root: Path) -> None:
-        self.count, self._root = 0, root
+        self.count, self.example = 0, "1.png"
         self._by_ending: dict[str, list[str]] = defaultdict(list)
         for name in filter(pictures.is_picture, pictures.walk(root)):
-            self.count += 1
+            self.count, self.example = self.count + 1, name
             check_count(self.count, root)
             file = class_key(name.rpartition("/")[2])
             self._by_ending[file].append(name)
@@ -29,7 +30,8 @@ class _Images:
     def find(self, cell: str) -> list[str]:
         """Those whose path agrees with the cell's furthest back, as the table may have moved."""
         typed = cell.replace("\\", "/")
-        *folders, file = (part for part in class_key(typed).split("/") if part != ".")
+        *folders, file = class_key(typed).split("/")
+        folders = [part for part in folders if part not in (".", "..")]
         found = self._by_ending.get(file, [])
         if len(found) == 1 and not folders:
             return found
@@ -46,7 +48,12 @@ class _Images:
 def by_table(options: ImageFolderOptions, context: gpurun.Context) -> Listing:
     listing, images = Listing(options.path), _Images(options.path)
     grid, file_column = _read(options, images, listing.notes)
-    labels = cells.class_names(grid, _target_column(grid, file_column, options), listing.notes)
+    target = _target_column(grid, file_column, options)
+    listing.notes.append(
+        f"The column {grid.names[file_column]!r} names the images, and {grid.names[target]!r} "
+        "their classes (dataset.file_column, dataset.target)."
+    )
+    labels = cells.class_names(grid, target, listing.notes)
     classes = _classes_by_image(grid, file_column, labels, images, options.path)
     if unlabelled := images.count - len(classes):
         count = wording.counted(unlabelled, "image")
@@ -63,6 +70,12 @@ def by_table(options: ImageFolderOptions, context: gpurun.Context) -> Listing:
             "more, and repeat."
         )
     splits = _splits(list(classes), listing.notes)
+    trained = {own for name, own in classes.items() if splits[name] == "train"}
+    if untrained := sorted(set(listing.classes) - trained):
+        raise gpurun.InputError(
+            f"{grid.origin} gives no training image the class {wording.some(untrained)}. For "
+            "images without a class, leave the cell empty."
+        )
     codes = {name: code for code, name in enumerate(listing.classes)}
     order = list(SPLITS).index
     listing.names = sorted(classes, key=lambda n: (order(splits[n]), codes[classes[n]], n))
@@ -80,25 +93,29 @@ def _read(options: ImageFolderOptions, images: _Images, notes: list[str]) -> tup
         column = grid.find(options.file_column, "dataset.file_column")
     else:
         column = _file_column(grid, images, options.path)
-    if images.find(grid.names[column]):
+    name = grid.names[column]
+    first = images.find(name)
+    if first and first not in map(images.find, cells.texts(grid, column)):
         grid = read_grid(options.labels, (), said := [], header=False)
     notes += said
     return grid, column
 
 
 def _file_column(grid: Grid, images: _Images, root: Path) -> int:
-    # A column of row numbers finds 1.png too, so one that spells the ending out goes first.
-    scores = [
-        (sum(map(pictures.is_picture, found)), len(found))
-        for index in range(len(grid.names))
-        for found in [set(filter(images.find, cells.texts(grid, index)))]
-    ]
-    best = [index for index, score in enumerate(scores) if score == max(scores)]
-    if not any(max(scores)):
+    found = {
+        index: set(filter(images.find, cells.texts(grid, index)))
+        for index, name in enumerate(grid.names)
+        if name
+    }
+    # A column of row numbers finds 1.png too, so those that spell the ending out go first.
+    found = {i: each for i, each in found.items() if any(map(pictures.is_picture, each))} or found
+    if not (most := max(map(len, found.values()), default=0)):
+        first_row = ", ".join(wording.quoted(cells.texts(grid, i)[0]) for i in list(found)[:5])
         raise gpurun.InputError(
-            f"dataset.labels: no column of {grid.origin} names any of the {images.count:,} "
-            f"images in {root}."
+            f"dataset.labels: no column of {grid.origin} names any of the {images.count:,} images "
+            f"in {root}. Its first row has {first_row}, and they have names like {images.example}."
         )
+    best = [index for index, each in found.items() if 2 * len(each) > most]
     if len(best) > 1:
         raise gpurun.InputError(
             f"dataset.labels: {wording.some([grid.names[index] for index in best])} in "
@@ -149,10 +166,12 @@ def _classes_by_image(
 
 
 def _splits(names: list[str], notes: list[str]) -> dict[str, str]:
-    """By the top folders, where those are all splits."""
-    tops = {name.partition("/")[0] if "/" in name else "" for name in names}
-    found = {top: split_of(top)[0] or "" for top in tops}
-    if "train" not in found.values() or not all(found.values()) or len(tops) == 1:
-        return dict.fromkeys(names, "train")
-    notes.append(f"The splits are the folders {wording.some(sorted(tops))}.")
-    return {name: found[name.partition("/")[0]] for name in names}
+    """By the first folders in which the paths differ, if those are named like splits."""
+    shared = len(posixpath.commonpath(names))
+    tops = {name: name[shared:].lstrip("/").rpartition("/")[0].partition("/")[0] for name in names}
+    named = {top: split_of(top) for top in set(tops.values())}
+    words = [own for split, own in named.values() if split == "train"]
+    held_out = {top: s for top, (s, own) in named.items() if s and s != "train" and own in words}
+    if held_out:
+        notes.append(f"The images in {wording.some(sorted(held_out))} are not trained on.")
+    return {name: held_out.get(top, "train") for name, top in tops.items()}

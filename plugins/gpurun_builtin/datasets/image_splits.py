@@ -58,18 +58,23 @@ def by_exact_names(root: Path, notes: list[str]) -> Layout:
 
 
 def find_layout(root: Path, known: Collection[str], notes: list[str]) -> Layout:
-    """A folder that is named like one of the `known` classes is a class."""
+    """`known` are an earlier run's classes."""
     root = _unwrapped(root, known)
     folders = children(root)[0]
     named: Layout = {split: [] for split in SPLITS}
     for folder in folders:
-        if (split := split_of(folder.name)[0]) and folder.name not in known:
+        if split := split_of(folder.name)[0]:
             named[split].append(folder)
-    if train := _training_folder(named, folders, known):
+    if train := _training_folder(named, folders):
         used, classes = [train], _class_folders(_unwrapped(train, known), notes)
+    elif whole := _holder_of_the_splits(folders):
+        others = wording.some([f"{folder.name}/" for folder in folders if folder != whole])
+        notes.append(f"Ignored the folders beside {whole.name}/, which has the splits: {others}.")
+        return find_layout(whole, known, notes)
     else:
-        held_out = [*named["validation"], *named["test"]]
+        held_out = [f for f in (*named["validation"], *named["test"]) if f.name not in known]
         apart = [f for f in held_out if _is_no_class(f, folders, bool(named["train"]))]
+        apart += [f for f in folders if len(_classes_inside(f, folders)) > 1]
         used = classes = [f for f in _class_folders(root, notes) if f not in apart]
         _note_shared_subfolders(classes, notes)
     layout, keys = {"train": classes}, {class_key(folder.name) for folder in classes}
@@ -85,8 +90,8 @@ def find_layout(root: Path, known: Collection[str], notes: list[str]) -> Layout:
         notes.append(
             f"Ignored the folders beside {train.name}/: {ignored}."
             if train
-            else f"Ignored {ignored}: named like a split, without the classes' folders in it. "
-            "If it is a class, rename it."
+            else f"Ignored {ignored}: it looks like unlabelled test images, or a copy of the "
+            "classes. If it is a class, rename it or its subfolders."
         )
     return layout
 
@@ -94,12 +99,33 @@ def find_layout(root: Path, known: Collection[str], notes: list[str]) -> Layout:
 def _unwrapped(folder: Path, classes: Collection[str]) -> Path:
     """Unpacking an archive often gives a folder that holds only another."""
     inner, images = children(folder)
-    if len(inner) != 1 or images or inner[0].name in classes or not children(inner[0])[0]:
+    if len(inner) != 1 or images or not (deeper := children(inner[0])[0]):
+        return folder
+    is_split = split_of(inner[0].name)[0] == "train"
+    if inner[0].name in classes and not (is_split or any(f.name in classes for f in deeper)):
         return folder
     return _unwrapped(inner[0], classes)
 
 
-def _training_folder(named: Layout, folders: Sequence[Path], known: Collection[str]) -> Path | None:
+def _holder_of_the_splits(folders: Sequence[Path]) -> Path | None:
+    def has_splits(folder: Path) -> bool:
+        inner = children(_unwrapped(folder, ()))[0]
+        return any(split_of(each.name)[0] == "train" and children(each)[0] for each in inner)
+
+    if len(found := list(filter(has_splits, folders))) > 1:
+        raise gpurun.InputError(
+            f"dataset.path: {wording.some([f.name for f in found])} in {found[0].parent} each "
+            "have training images in classes of their own. Make one of them the path."
+        )
+    return next(iter(found), None)
+
+
+def _classes_inside(folder: Path, siblings: Sequence[Path]) -> set[str]:
+    inner = {class_key(each.name) for each in children(_unwrapped(folder, ()))[0]}
+    return inner and inner & {class_key(each.name) for each in siblings if each != folder}
+
+
+def _training_folder(named: Layout, folders: Sequence[Path]) -> Path | None:
     """One that holds only pictures may be the vehicle."""
     nested = [folder for folder in named["train"] if children(folder)[0]]
     if exact := [folder for folder in nested if folder.name.lower() in SPLITS["train"]]:
@@ -118,13 +144,12 @@ def _training_folder(named: Layout, folders: Sequence[Path], known: Collection[s
 def _is_no_class(folder: Path, siblings: Sequence[Path], is_beside_train: bool) -> bool:
     """Classes are called test_tube too, or test beside control, or valid beside invalid."""
     others = [each for each in siblings if each != folder]
-    keys = {class_key(each.name) for each in others}
-    if keys & {class_key(each.name) for each in children(_unwrapped(folder, ()))[0]}:
+    if _classes_inside(folder, siblings):
         return True
     split, words = split_of(folder.name)
     if words:
         return ("train", words) in [split_of(each.name) for each in others]
-    is_opposite = split == "validation" and "invalid" in keys
+    is_opposite = split == "validation" and any(class_key(f.name) == "invalid" for f in others)
     return not is_opposite and (len(others) > 1 or is_beside_train)
 
 
@@ -139,7 +164,12 @@ def _class_folders(folder: Path, notes: list[str]) -> list[Path]:
 def _note_shared_subfolders(classes: Sequence[Path], notes: list[str]) -> None:
     """Splits under names that are not known, as in another language, look like this."""
     inner = {tuple(f.name for f in children(folder)[0]) for folder in classes}
-    if len(classes) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1:
+    if splits := sorted({name for names in inner for name in names if split_of(name)[0]}):
+        notes.append(
+            f"The folders {wording.some(splits)} within the classes are read as one. To keep them "
+            "apart, put the classes within the splits: train/cat, test/cat."
+        )
+    elif len(classes) > 1 and len(inner) == 1 and len(names := inner.pop()) > 1:
         notes.append(
             f"Each class has the folders {wording.some(names)}, which are read as one. If those "
             "are the classes, call the folders above them train, val and test."

@@ -62,8 +62,7 @@ def build(
     heads = found if isinstance(found := model.get_classifier(), tuple) else (found,)
     if options.freeze:
         pretrained.freeze_all_but(model, heads)
-    if len(heads) == 1:
-        model.gpurun_head = next(name for name, each in model.named_modules() if each is found)
+    model.gpurun_head = next(name for name, each in model.named_modules() if each is heads[0])
     made: nn.Module = model
     return made
 

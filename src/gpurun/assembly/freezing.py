@@ -39,16 +39,21 @@ def frozen_body(
         return None
     if (head := dict(model.named_modules()).get(name)) is None:
         raise InputError(f"model: its gpurun_head is {name!r}, and it has no such submodule")
-    if not set(learner.parameters.values()) <= set(head.parameters()):
+    in_head = set(head.parameters())
+    if all(p.requires_grad for p in model.parameters() if p not in in_head):
         return None
     splits = [source.split, *scored.values()]
     rows, mixed = sum(map(len, splits)), autocast(learner.device, learner.precision)
     try:
+        if not set(learner.parameters.values()) <= in_head:
+            raise Declined(f"more than {name} is trained")
         _check_run(experiment, learner, source)
         _check_rows(splits, loaded.data.deterministic)
         with runtime.generators.preserved(), mixed() if mixed else nullcontext():
-            row_bytes = _try(learner, head, source.sample(2), runtime)
-        if rows * row_bytes > (runtime.device.memory().free_bytes or float("inf")) / 4:
+            row = _try(learner, head, source.sample(2), runtime)
+        if row.ndim > 1 and not isinstance(source.split, TensorSplit):
+            raise Declined("its features may differ in shape from batch to batch")
+        if rows * row.nbytes > (runtime.device.memory().free_bytes or float("inf")) / 4:
             raise Declined("its features would fill the memory")
     except Declined as reason:
         note(f"The frozen body runs at every step, since {reason}.")
@@ -78,8 +83,8 @@ def _check_rows(splits: list[Split], are_deterministic: bool) -> None:
             raise Declined("the Dataset may draw at random. If it does not, set train.cache = true")
 
 
-def _try(learner: Learner, head: nn.Module, batch: Any, runtime: Runtime) -> int:
-    """Returns the bytes of a row's features."""
+def _try(learner: Learner, head: nn.Module, batch: Any, runtime: Runtime) -> Tensor:
+    """Returns a row's features."""
     model, (inputs, target) = learner.model, split_batch(batch)
     with evaluating(model), torch.no_grad():
         given = head_inputs(model, head, mapped(torch.clone, inputs))
@@ -101,4 +106,5 @@ def _try(learner: Learner, head: nn.Module, batch: Any, runtime: Runtime) -> int
     # Not bit for bit: attention takes a quicker path in eval mode.
     if after != before or not torch.allclose(in_training[0], given[0], rtol=1e-3, atol=1e-4):
         raise Declined("it acts otherwise in training, as dropout and BatchNorm do")
-    return int(given[0][0].nbytes)
+    row: Tensor = given[0][0]
+    return row

@@ -2,14 +2,17 @@
 
 import json
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+import pydantic
+
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import Data, DataInfo
 from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.parts import Code
+from gpurun.experiment.parts import Code, dump
 
 _OF_PIXELS = ("preprocess.resize", "preprocess.normalize")
 
@@ -18,14 +21,17 @@ def as_trained(experiment: Experiment, earlier: EarlierRun | None) -> Experiment
     """An earlier run's weights expect that run's inputs."""
     if not (earlier and experiment.defaults):
         return experiment
-    then, options = earlier.spec.resize or {}, experiment.dataset.options
+    options, is_same = experiment.dataset.options, earlier.has(experiment.dataset)
+    then = earlier.record.experiment["dataset"] if is_same else earlier.spec.resize or {}
     keys = [key for key in experiment.defaults if key.startswith("dataset.")]
     if names := [key.partition(".")[2] for key in keys]:
         assert not isinstance(options, Code)
-        fields = type(options).model_fields
-        update = {n: then.get(n, fields[n].default) for n in names if not fields[n].is_required()}
-        dataset = replace(experiment.dataset, options=options.model_copy(update=update))
-        experiment = replace(experiment, dataset=dataset)
+        table = {name: value for name, value in dump(options).items() if name not in names}
+        table |= {name: then[name] for name in names if name in then}
+        # Otherwise the data set requires what that run does not say.
+        with suppress(pydantic.ValidationError):
+            options = type(options).model_validate_json(json.dumps(table))
+        experiment = replace(experiment, dataset=replace(experiment.dataset, options=options))
     return _without(experiment, [*keys, *_OF_PIXELS])
 
 

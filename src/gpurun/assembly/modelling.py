@@ -153,18 +153,24 @@ class ModelBuilder:
             if not undecided or len(self.info.input_shape) < 2 or is_unrelated:
                 raise
             try:
-                return self._probed(replace(spec, flatten=True), warn)
+                return self._probed(replace(spec, flatten=True), warn, error)
             except InputError as flat_error:
                 raise (error if isinstance(error, InputError) else flat_error) from None
             except Exception:
                 raise error from None
 
     def _probed(
-        self, spec: PreprocessSpec, warn: Callable[[str], None]
+        self, spec: PreprocessSpec, warn: Callable[[str], None], first: Exception | None = None
     ) -> tuple[nn.Module, PreprocessSpec, Tried]:
+        """`first` is the error on images, which stands if the model refuses flat rows outright."""
         experiment, room = self.experiment, self.runtime.device.memory().free_bytes
         info = as_the_model_sees(self.info, spec)
-        model = make_model(experiment, info, self.runtime.generators, self.files, room)
+        try:
+            model = make_model(experiment, info, self.runtime.generators, self.files, room)
+        except InputError as refusal:
+            if first and not isinstance(refusal, TooLarge):
+                raise first from None
+            raise
         held = probe.held_in_eval_mode(model)
         if probe.has_lazy_layers(model):
             if not self.objective.can_score:

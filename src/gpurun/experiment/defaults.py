@@ -10,8 +10,12 @@ from gpurun.experiment.parts import Part
 from gpurun.experiment.settings import BY_STEPS
 from gpurun.experiment.source import Table, plain
 
+OptionKeys = Callable[[str, str], set[str]]
+"""Those of a component, by its kind and name."""
+
 _OF_TRAINING = ("train", "optimizer", "optimizers", "scheduler", "callbacks")
 _TABLES = ("dataset", "preprocess", *_OF_TRAINING)
+_OPTIONAL = ("clip_norm", "early_stop")
 _RIVALS = {**BY_STEPS, "loss": "objective"}
 _RIVALS |= {second: first for first, second in _RIVALS.items()}
 
@@ -21,31 +25,36 @@ def declared_by(model: Part) -> Table:
     tables: Table = plain(
         given if isinstance(given, Mapping) else load_callable(given)(model.options), "defaults"
     )
-    if others := tables.keys() - set(_TABLES):
-        raise InputError(
-            f"{model.name} has a default for {min(others)}. A model may have them for "
-            f"{', '.join(_TABLES)}."
-        )
+    for key, value in tables.items():
+        if key not in _TABLES or not isinstance(value, list if key == "callbacks" else dict | str):
+            raise InputError(
+                f"{model.name} has the default {key} = {value!r:.60}. A model may have a list of "
+                f"callbacks, and the tables {', '.join(_TABLES[:-1])}."
+            )
     return tables
 
 
-def apply(defaults: Table, tables: Table, dataset_keys: Callable[[str], set[str]]) -> Table:
+def apply(defaults: Table, tables: Table, option_keys: OptionKeys) -> Table:
     """Fills `tables` in, and returns the defaults that it has taken, by their dotted keys."""
     taken: Table = {}
     for key, default in defaults.items():
         given = tables.get(key)
-        if key in _OF_TRAINING and "train" not in tables:
+        if _is_off(given) or (key in _OF_TRAINING and "train" not in tables):
             continue
-        if _is_off(given) and key in ("scheduler", "optimizers", "callbacks"):
-            del tables[key]
-        elif isinstance(default, list):
+        if isinstance(default, list):
             if given is None:
                 tables[key] = taken[key] = default
         else:
             table, default = {} if given is None else _as_table(given), _as_table(default)
-            if isinstance(table, dict) and _suits(key, default, table, dataset_keys):
+            if isinstance(table, dict) and _suits(key, default, table, option_keys):
                 tables[key] = table
                 taken |= {f"{key}.{name}": table[name] for name in _fill(key, table, default)}
+    # With or without a default, so that one file serves a sweep over models.
+    train = tables.get("train")
+    for table, names in ((tables, ("scheduler", "optimizers", "callbacks")), (train, _OPTIONAL)):
+        for name in names if isinstance(table, dict) else ():
+            if table and _is_off(table.get(name)):
+                del table[name]
     return taken
 
 
@@ -58,12 +67,14 @@ def _is_off(value: Any) -> bool:
     return value is False or value == "false"
 
 
-def _suits(key: str, default: Table, table: Table, dataset_keys: Callable[[str], set[str]]) -> bool:
-    if key == "dataset":
-        # All or none: alone, a key such as `size` may mean anything.
-        return default.keys() <= dataset_keys(str(table.get("name")))
-    name = default.get("name", DEFAULT_OPTIMIZER if key == "optimizer" else None)
-    return name is None or table.get("name", name) == name
+def _suits(key: str, default: Table, table: Table, option_keys: OptionKeys) -> bool:
+    if "name" in default:
+        return bool(table.get("name", default["name"]) == default["name"])
+    if key not in ("dataset", "optimizer", "scheduler"):
+        return True
+    name = str(table.get("name", DEFAULT_OPTIMIZER))
+    # All or none: alone, a key such as `size` may mean anything.
+    return default.keys() <= ({"lr"} if name.startswith("torch.optim:") else option_keys(key, name))
 
 
 def _fill(key: str, table: Table, default: Table) -> list[str]:

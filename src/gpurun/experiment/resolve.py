@@ -1,7 +1,7 @@
 """The first phase of checking: syntax, names and declared options, with all problems at once."""
 
 import re
-from functools import partial
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from gpurun.experiment.flags import DEFAULT_OPTIMIZER
 from gpurun.experiment.naming import PartChecker
 from gpurun.experiment.parts import Part, dump, is_code
 from gpurun.experiment.registry import Registry
-from gpurun.experiment.source import Source, Table
+from gpurun.experiment.source import Source, Table, is_within
 
 _OF_TRAINING = ("optimizer", "optimizers", "scheduler")
 _TABLES = ("model", "dataset", "preprocess", "device", "train", *_OF_TRAINING, "sweep")
@@ -33,12 +33,15 @@ def resolve_executor(table: Table, registry: Registry) -> Part:
 
 
 class _Resolver(PartChecker):
+    taken: Collection[str] = ()
+    """The keys that the model's defaults have filled in."""
+
     def experiment(self) -> Experiment:
         document = self.source.merged()
         tables = {key: document.pop(key) for key in (*_TABLES, *_LISTS) if key in document}
         top = self.options("", settings.Top, document, (*_TABLES, *_LISTS))
         model = self.required("model", tables)
-        taken = self.take_defaults(model, tables) if model and model.component.defaults else {}
+        taken = self.taken = self.take_defaults(model, tables)
         parts: dict[str, Any] = {
             "model": model,
             "defaults": taken,
@@ -69,13 +72,16 @@ class _Resolver(PartChecker):
         self.add(key, f'is required: add [{key}] with name = "...". `gpurun plugins` lists them.')
         return None
 
-    def take_defaults(self, model: Part, tables: Table) -> Table:
-        if self.source.is_stored:
-            return {}
-        with self.at("model"):
-            declared = defaults.declared_by(model)
-            return defaults.apply(declared, tables, partial(self.option_keys, "dataset"))
-        return {}
+    def take_defaults(self, model: Part | None, tables: Table) -> Table:
+        declared = {}
+        if model and not self.source.is_stored:
+            with self.at("model"):
+                declared = defaults.declared_by(model)
+        return defaults.apply(declared, tables, self.option_keys)
+
+    def add(self, key: str, problem: str) -> None:
+        is_default = any(is_within(key, each) for each in self.taken)
+        super().add(key, f"{problem} (This is the model's default.)" if is_default else problem)
 
     def start_from(self, text: str) -> str:
         """A path where it is one; otherwise a run's id, which the runner looks up."""

@@ -23,6 +23,7 @@ _MAX_CONFUSED_CLASSES = 100
 _MISTAKES = 24
 _THUMBNAIL_SIDE = 96
 _TEXT_LENGTH = 400
+_LISTED_TEXT_LENGTH = 50
 
 SEEDS_EACH_BATCH = "seeds_each_batch"
 """Absent from a checkpoint whose Dataset drew from the training's own generators."""
@@ -139,13 +140,13 @@ def truth_table(training: Training) -> list[Prediction] | None:
         is_label = not value.is_floating_point() and 0 <= value < len(classes or ())
         return classes[int(value)] if classes and is_label else plain_values(value)
 
-    listed = [None] * len(split) if inputs is None or not small else inputs
+    listed: list[Any] = [None] * len(split)
+    if texts := _texts(training, "test", torch.arange(len(split)), _LISTED_TEXT_LENGTH):
+        listed = [[text] for text in texts]
+    elif inputs is not None and small:
+        listed = [[plain_values(value) for value in row.flatten()] for row in inputs]
     return [
-        Prediction(
-            input=None if row is None else [plain_values(value) for value in row.flatten()],
-            target=shown(target),
-            prediction=shown(prediction),
-        )
+        Prediction(input=row, target=shown(target), prediction=shown(prediction))
         for row, target, prediction in zip(
             listed, found.rows["target"], found.rows["prediction"], strict=True
         )
@@ -182,14 +183,20 @@ def evaluation_part(training: Training) -> Json | None:
     return part
 
 
+def _texts(training: Training, name: str, positions: Tensor, length: int) -> list[str]:
+    loaded = training.loaded
+    if not (texts := loaded.data.texts.get(name if name in loaded.splits else "train")):
+        return []
+    whole = (str(texts[row]) for row in training.splits[name].rows[positions].tolist())
+    return [text if len(text) <= length else f"{text[:length]}..." for text in whole]
+
+
 def _shown(training: Training, name: str, positions: Tensor) -> list[Json]:
     """These rows of a split as texts or as pictures, if they are either."""
-    split, loaded = training.splits[name], training.loaded
-    if not split.finds_rows:
+    if not (split := training.splits[name]).finds_rows:
         return []
-    if texts := loaded.data.texts.get(name if name in loaded.splits else "train"):
-        whole = (str(texts[row]) for row in split.rows[positions].tolist())
-        return [{"text": t if len(t) <= _TEXT_LENGTH else f"{t[:_TEXT_LENGTH]}..."} for t in whole]
+    if texts := _texts(training, name, positions, _TEXT_LENGTH):
+        return [{"text": text} for text in texts]
     images = _raw_inputs(split, positions)
     if images is None or images.ndim != 4 or images.shape[1] not in (1, 3):
         return []

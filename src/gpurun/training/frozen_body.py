@@ -72,6 +72,9 @@ class FrozenBody:
         index = places.index_select(0, rows.to(places.device))
         return Features(features.index_select(0, index), self._head), targets.index_select(0, index)
 
+    def forget(self) -> None:
+        self._kept, self._copies = {}, None
+
     def _compute(self, split: Split, whole_pass: Pass) -> tuple[Tensor, Tensor, Tensor]:
         """In the split's own order, since a row's last bits may depend on its batch."""
         if self._has_writers and self._copies is None:
@@ -112,4 +115,4 @@ class FrozenBody:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._is_dropped = state.get("is_dropped", False)
         if self._is_dropped:
-            self._kept, self._copies = {}, None
+            self.forget()

@@ -43,6 +43,12 @@ def crossed(tops, classes="cat dog"):
         (["cat", "freight_train", "test_tube"], "cat freight_train test_tube", (15, 0, 0), ""),
         (["blurry", "invalid", "valid"], "blurry invalid valid", (15, 0, 0), ""),
         (["control", "test"], "control test", (10, 0, 0), ""),
+        (crossed("train test", "bus train"), "bus train", (10, 0, 10), ""),
+        (crossed("train", "bus train"), "bus train", (10, 0, 0), ""),
+        (crossed("cat"), "cat dog", (10, 0, 0), ""),
+        ([*crossed("Aug/Aug/train Aug/Aug/valid"), "test/test"], "cat dog", (10, 10, 0), "test/"),
+        (["cat", "dog", *crossed("pets")], "cat dog", (10, 0, 0), "Ignored pets/"),
+        (crossed("cat dog", "train test"), "cat dog", (20, 0, 0), "test, train within the classes"),
         (crossed("entrenar probar"), "entrenar probar", (20, 0, 0), "has the folders cat, dog"),
     ],
 )
@@ -52,6 +58,10 @@ def test_splits_never_become_classes_in_silence(build, tmp_path, folders, classe
     assert tuple(len(s[0]) if s else 0 for s in (data.train, data.validation, data.test)) == rows
     assert f"classes: {', '.join(classes.split())}." in data.notes[0]
     assert said in " ".join(data.notes)
+    earlier = {"state": data.state, "classes": data.classes, "restoring": True}
+    options = ImageFolderOptions(path=tmp_path / "set", test_fraction=0)
+    again = image_folder.build(options, gpurun.Context(seed=0, data_dir=tmp_path, **earlier))
+    assert again.fingerprint == data.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -60,6 +70,7 @@ def test_splits_never_become_classes_in_silence(build, tmp_path, folders, classe
         (["seg_train", "seg_test"], r"at least two.*dataset\.labels"),
         (["train", "test"], r"at least two.*dataset\.labels"),
         (crossed("train_a train_b test"), "all look like the training images"),
+        (crossed("fold1/train fold2/train fold1/test fold2/test"), "Make one of them the path"),
     ],
 )
 def test_layouts_that_are_refused(build, tmp_path, folders, cause):
@@ -139,7 +150,7 @@ def test_a_table_gives_what_the_folders_would(build, tmp_path, header, row):
 
 
 def test_a_tables_images_keep_their_split_folders(build, tmp_path):
-    root = make(tmp_path / "pics", "train", "test", "unlisted", count=2)
+    root = make(tmp_path / "pics", "all/train", "all/test", "unlisted", count=2)
     (table := tmp_path / "labels.csv").write_text("f,y\n10,1.0\n11,0\n00,0\n01,1\n20,\n")
     data = build("image-folder", path=root, labels=table)
     assert data.classes == ["0", "1"] and "Ignored 2 images" in " ".join(data.notes)
@@ -155,7 +166,9 @@ def test_a_tables_images_keep_their_split_folders(build, tmp_path):
         ("f,y\nx/00.png,a\nz/01.png,b", r"1 image.*z/01\.png"),
         ("f,y,z\n00.png,a,1\n01.png,b,2", r"dataset\.target.*has y, z"),
         ("f,g,y\n00.png,10.png,a\n01.png,11.png,b", r"f, g .*dataset\.file_column"),
-        ("f,y\n7,a\n8,b", "no column"),
+        ("f,y\n7,a\n.,b", r"no column.*has '7', 'a'.*like y/same\.png"),
+        ("n,id,y\n10,01,a\n11,02,b\n12,99,b", r"n, id .*dataset\.file_column"),
+        (",id,y\n10,01,a\n11,02,b\n12,99,b", "1 image.*'99'"),
         ("f,y\n00.png,a\n01.png,a", "1 different label"),
     ],
 )

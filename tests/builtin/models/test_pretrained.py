@@ -45,7 +45,8 @@ def photo(size, seed=0):
 @pytest.fixture
 def cache(here, monkeypatch):
     """Puts a model's weights where its library would have downloaded them."""
-    monkeypatch.setenv("TORCH_HOME", str(here / "cache"))
+    for name in ("TORCH_HOME", "HF_HUB_CACHE"):
+        monkeypatch.setenv(name, str(here / "cache"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(here / "cache"))
     for number, size in enumerate(SIZES):
         (folder := here / "pics" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
@@ -212,6 +213,35 @@ def test_two_stages_end_as_without_kept_features(cache, model):
     torch.testing.assert_close(weights(kept.path), weights(plain.path), rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.parametrize("optimizer", [{}, "adamw", "torch.optim:NAdam"])
+def test_the_whole_model_trains_slowly_with_any_optimizer(cache, optimizer):
+    cache(TIMM)
+    with built(on_pictures(TIMM, optimizer=optimizer)) as training:
+        assert training.experiment.optimizer.arguments["lr"] == 1e-4
+
+
+def test_unfreezing_at_the_heads_rate_is_warned_of(cache):
+    cache(TIMM)
+    document = on_pictures(TIMM | {"freeze": True}, callbacks=["unfreeze"])
+    assert "optimizers.fc.lr = 0.001" in " ".join(run(document).record["notes"])
+    advised = run(document, **{"optimizer.lr": 5e-5, "optimizers.fc.lr": 1e-3})
+    assert "wipe out" not in " ".join(advised.record["notes"])
+
+
+def test_a_sweep_may_vary_what_prepares_the_images(cache, here):
+    cache(TIMM)
+    file = write(here, on_pictures(TIMM, train={"epochs": 1, "validation": 0.34}))
+    record = cli_json("sweep", file, "--vary", "model.pretrained=true,false", "--seeds", "2")
+    assert len({trial["fingerprint"] for trial in record["trials"]}) == 2
+    assert "data changed" not in record["verdict"]
+
+
+def test_an_image_smaller_than_a_patch_is_not_blamed_on_flat_rows(cache):
+    document = on_pictures({"name": "timm", "architecture": "test_vit"})
+    with pytest.raises(gpurun.InputError, match=r"first batch of \(3, 3, 8, 8\)"):
+        run(document, **{"dataset.size": 8})
+
+
 def test_augmentation_keeps_no_features(cache):
     cache(TIMM)
     _, notes = first_rows(on_pictures(TIMM | {"freeze": True}, preprocess={"color_jitter": 0.1}))
@@ -236,7 +266,7 @@ def test_a_failed_download_says_what_to_fetch(cache, here, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as empty_hub:
         threading.Thread(target=empty_hub.serve_forever, daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{empty_hub.server_port}")
-        monkeypatch.setenv("HF_HUB_CACHE", str(here / "cache"))
+        monkeypatch.setenv("HF_HOME", str(here / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         _, errors = finish(spawn("exp", write(here, on_pictures(TIMM))), status=1)
         empty_hub.shutdown()

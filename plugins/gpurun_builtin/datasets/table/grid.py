@@ -9,7 +9,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -89,11 +89,13 @@ def read_grid(
     encoding: str | None = None,
     keep_empty_rows: bool = False,
     keep_totals: bool = False,
+    mend: Callable[[list[str]], list[str]] | None = None,
 ) -> Grid:
     """The header is the early row with the most `expected` names. With `header=None`, there is
     one unless the first row is all numbers."""
     earlier_notes = len(notes)
     lines = read_lines(path, encoding, notes)
+    lines = mend(lines) if mend else lines
     keys = {name_key(name) for name in expected} if header else set()
     delimiter, first_line = _find_start(path, lines, keys, delimiter or DELIMITERS)
     records = _records(path, lines, delimiter)

@@ -1,7 +1,7 @@
 """Tables and `--values` as inputs for `predict`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,22 +11,13 @@ import gpurun
 from gpurun_builtin.datasets import wording
 from gpurun_builtin.datasets.table import features
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
-from gpurun_builtin.datasets.table.errors import TableError
+from gpurun_builtin.datasets.table.errors import without_advice
 from gpurun_builtin.datasets.table.grid import Grid, name_key, read_grid
 from gpurun_builtin.datasets.table.text import DELIMITERS, SEPARATOR
 from gpurun_builtin.datasets.types import Array
 
 
-@contextlib.contextmanager
-def _without_advice() -> Iterator[None]:
-    """Drops the advice to set an option, since `predict` can set none."""
-    try:
-        yield
-    except TableError as error:
-        raise gpurun.InputError(error.problem) from error
-
-
-@_without_advice()
+@without_advice()
 def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun.Rows:
     if not inputs:
         raise gpurun.InputError("There is nothing to predict: give a CSV file or --values.")
@@ -48,7 +39,7 @@ def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun
     return gpurun.Rows(inputs=torch.from_numpy(np.concatenate(blocks)), names=names, notes=notes)
 
 
-@_without_advice()
+@without_advice()
 def read_matrix(path: Path, width: int, notes: list[str]) -> tuple[Array, list[str]]:
     """A table of `width` numbers a row, with or without a header, and its rows' names."""
     grid = read_grid(path, (), notes, header=None)

@@ -89,6 +89,7 @@ class Contender:
         training = self._training
         first_loss = self._loss()
         self._restart()
+        body_seconds = self._time_frozen_body()
         warming = self.time_steps(1)
         step_rows = training.batch_source.rows(0)
         warming += self.time_steps(WARM_UP_STEPS - 1)
@@ -114,11 +115,20 @@ class Contender:
             "steps": training.total_steps or batches,
             "rows": rows,
             "startup_seconds": self._startup,
-            "evaluate_seconds": evaluating,
+            "evaluate_seconds": evaluating + body_seconds,
             "step_seconds": seconds / steps,
             "first_loss": first_loss,
             "loss": loss,
         }
+
+    def _time_frozen_body(self) -> float:
+        """Its one pass is most of such a run, so it counts as work, not as start-up."""
+        source, began = self._training.batch_source, self._clock()
+        if not source.frozen_body:
+            return 0.0
+        for split in (source.split, *self._training.splits.values()):
+            next(source.to_score(split, 1, by_workers=True))
+        return self._clock() - began
 
     def _time_evaluations(self) -> float:
         training = self._training
@@ -146,6 +156,8 @@ class Contender:
 
     def time_run(self) -> float:
         self._restart(evaluates=True)
+        if body := self._training.batch_source.frozen_body:
+            body.forget()
         began = self._clock()
         for _ in self._loop:
             pass

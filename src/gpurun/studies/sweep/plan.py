@@ -1,6 +1,7 @@
 """What a sweep will try: the [sweep] table and the flags, checked."""
 
 import itertools
+import json
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -31,6 +32,19 @@ class Plan:
     first_seed: int = 0
     code_folders: dict[str, str] = field(default_factory=dict)
     """The user's code folders, and their copies' names in the sweep's folder."""
+    model_prepares_data: bool = False
+    """Its defaults set options of the data set, which may so follow from any of the model's."""
+
+    def data_key(self, settings: Table) -> str:
+        """Equal for settings that share their data. The model's file may make the data as well."""
+        tables = ("dataset", "start_from", *(["model"] if self.model_prepares_data else []))
+        bearing = {
+            key: value
+            for key, value in settings.items()
+            if key.partition(".")[0] in tables
+            or key in ("model", "model.name", "device", "device.threads")
+        }
+        return json.dumps(bearing, sort_keys=True)
 
     def grid(self) -> list[Table]:
         return [

@@ -25,6 +25,8 @@ def resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapsho
         experiment = resolve(plan.source_for(settings), context.registry)
         if not experiment.trains:
             raise InputError(f"{experiment.label}: a sweep needs [train], with 1 epoch or more")
+        if any(key.startswith("dataset.") for key in experiment.defaults):
+            plan = replace(plan, model_prepares_data=True)
         code_files |= dict.fromkeys(experiment.code_files)
     # In a moment, the last will be this sweep.
     if "last" in (starts := plan.space.get("start_from", [experiment.start_from])):
@@ -78,7 +80,7 @@ def check_all(
             "ranked together. Set train.validation and sweep.metric."
         )
     unchecked = replace(next(iter(checks.values())), stacks=False)
-    return [checks.get(at, unchecked) for at in range(len(to_check))], agreed(repeated_too)
+    return [checks.get(at, unchecked) for at in range(len(to_check))], agreed(plan, repeated_too)
 
 
 def done_of(outcome: Outcome) -> Done:

@@ -26,7 +26,6 @@ from gpurun.studies.sweep.jobs import Job, pack
 from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.search import Search
 from gpurun.studies.sweep.state import ENDED, SweepState
-from gpurun.studies.sweep.witnesses import data_key
 from gpurun.studies.sweep.worker import work
 
 # Each seed in a stack holds a lock file open, and macOS allows 256 open files.
@@ -117,7 +116,7 @@ class SweepRunner:
 
     def look_for_random_data(self) -> None:
         """For a sweep of gpurun 0.1, whose only witnesses are its trials."""
-        distinct = {data_key(settings): settings for settings in self.plan.to_check()}
+        distinct = {self.plan.data_key(settings): settings for settings in self.plan.to_check()}
         checking = (self.job(0, settings, [], stacks=False) for settings in distinct.values())
         checks = (
             preparing.done_of(outcome).checked for outcome in self.executor.run(work, checking)

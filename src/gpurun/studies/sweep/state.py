@@ -27,7 +27,7 @@ class SweepState:
     def __init__(self, folder: Path, record: SweepRecord) -> None:
         self.folder, self.record, self.trials = folder, record, record.trials
         self.plan = Plan.from_stored(record.plan)
-        self.witnesses = Witnesses(record.witnesses)
+        self.witnesses = Witnesses(self.plan, record.witnesses)
         self._began = time.perf_counter() - record.seconds.total
         self._saved_at = 0.0
 
@@ -46,7 +46,7 @@ class SweepState:
             )
 
     def hold_to(self, witnesses: Sequence[Witness]) -> None:
-        self.record.witnesses, self.witnesses = list(witnesses), Witnesses(witnesses)
+        self.record.witnesses, self.witnesses = list(witnesses), Witnesses(self.plan, witnesses)
         if not all(witness.identity for witness in witnesses):
             self.record.notes.append(RANDOM_DATA)
 

@@ -17,7 +17,6 @@ from gpurun.process.explain import explain
 from gpurun.process.workers import Worker
 from gpurun.store.records import Witness
 from gpurun.studies.sweep.jobs import Job
-from gpurun.studies.sweep.witnesses import data_key
 from gpurun.training.runtime import Runtime, open_runtime
 from gpurun.training.splits import LoadedData
 
@@ -49,7 +48,7 @@ def seen(job: Job, seed: int, fingerprint: str | None) -> Witness:
 
 def first_witness(job: Job, own: Witness, runtime: Runtime) -> Witness:
     """`own`, without its fingerprint if the data is random in a way that no seed decides."""
-    if (key := data_key(job.settings)) not in _randomness:
+    if (key := job.plan.data_key(job.settings)) not in _randomness:
         again = _reloaded(job, own, runtime)
         # The third load tells such data from a file that has just been replaced.
         third = again if again.fingerprint == own.fingerprint else _reloaded(job, own, runtime)

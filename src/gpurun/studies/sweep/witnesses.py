@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterable, Sequence
 
-from gpurun.experiment.source import Table
 from gpurun.store.records import Trial, Witness
 from gpurun.studies.sweep.jobs import Checked
+from gpurun.studies.sweep.plan import Plan
 
 RANDOM_DATA = (
     "The data differs each time it is loaded, so a change to it would go unnoticed, and a stopped "
@@ -21,22 +21,11 @@ TRAINED_ROWS = (
 )
 
 
-def data_key(settings: Table) -> str:
-    """Equal for settings that share their data. The model's file may make the data as well."""
-    bearing = {
-        key: value
-        for key, value in settings.items()
-        if key.partition(".")[0] in ("dataset", "start_from")
-        or key in ("model", "model.name", "device", "device.threads")
-    }
-    return json.dumps(bearing, sort_keys=True)
-
-
-def agreed(checks: Iterable[Checked]) -> list[Witness]:
+def agreed(plan: Plan, checks: Iterable[Checked]) -> list[Witness]:
     """One for each data key. The user's data is also random if it differs between workers."""
     found: dict[str, Witness] = {}
     for check in checks:
-        first = found.setdefault(data_key(check.witness.settings), check.witness)
+        first = found.setdefault(plan.data_key(check.witness.settings), check.witness)
         if check.is_users_data and first.fingerprint != check.witness.fingerprint:
             first.fingerprint = None
         if first.steady_fingerprint != check.witness.steady_fingerprint:
@@ -45,14 +34,15 @@ def agreed(checks: Iterable[Checked]) -> list[Witness]:
 
 
 class Witnesses:
-    def __init__(self, checked: Sequence[Witness]) -> None:
+    def __init__(self, plan: Plan, checked: Sequence[Witness]) -> None:
         """`checked` are from before the first trial. Sweeps of gpurun 0.1 have none."""
+        self._key = plan.data_key
         self._threads = checked[0].threads if checked else None
-        self._first = {data_key(each.settings): each for each in checked}
+        self._first = {self._key(each.settings): each for each in checked}
         self._by_seed = {(key, each.seed): each for key, each in self._first.items()}
 
     def learn(self, trial: Trial) -> None:
-        key = data_key(trial.settings)
+        key = self._key(trial.settings)
         if (
             trial.fingerprint
             and (key, trial.seed) not in self._by_seed
@@ -74,11 +64,11 @@ class Witnesses:
 
     def nearest(self, trial: Trial) -> Witness | None:
         """With the trial's data and seed, or else with its data, or else the most like it."""
-        key = data_key(trial.settings)
+        key = self._key(trial.settings)
         return (
             self._by_seed.get((key, trial.seed))
             or self._first.get(key)
-            or max(self._first.values(), key=lambda each: _likeness(each, trial), default=None)
+            or max(self._first.values(), key=lambda each: self._likeness(each, trial), default=None)
         )
 
     def is_random(self, trial: Trial) -> bool:
@@ -88,14 +78,13 @@ class Witnesses:
     def are_contradicted(self, trials: Iterable[Trial]) -> bool:
         seen: dict[tuple[str, int], str] = {}
         return any(
-            seen.setdefault((data_key(trial.settings), trial.seed), trial.fingerprint)
+            seen.setdefault((self._key(trial.settings), trial.seed), trial.fingerprint)
             != trial.fingerprint
             and not self.is_random(trial)
             for trial in trials
             if trial.fingerprint and trial.status == "finished"
         )
 
-
-def _likeness(witness: Witness, trial: Trial) -> int:
-    own, other = (json.loads(data_key(each.settings)) for each in (trial, witness))
-    return sum(other.get(key) == value for key, value in own.items())
+    def _likeness(self, witness: Witness, trial: Trial) -> int:
+        own, other = (json.loads(self._key(each.settings)) for each in (trial, witness))
+        return sum(other.get(key) == value for key, value in own.items())
