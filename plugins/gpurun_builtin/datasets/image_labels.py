@@ -13,6 +13,9 @@ from gpurun_builtin.datasets.options import ImageFolderOptions
 from gpurun_builtin.datasets.table import cells
 from gpurun_builtin.datasets.table.grid import Grid, read_grid
 
+# To find the header below a title.
+_USUAL_COLUMNS = ("id", "image", "image_id", "filename", "label")
+
 
 class _Images:
     """Finds a folder's images by how a table may name them."""
@@ -88,7 +91,7 @@ def _read(options: ImageFolderOptions, images: _Images, notes: list[str]) -> tup
     """The table, and its column of file names."""
     assert options.labels
     expected = [name for name in (options.file_column, options.target) if name]
-    grid = read_grid(options.labels, expected, said := list[str]())
+    grid = read_grid(options.labels, expected or _USUAL_COLUMNS, said := list[str]())
     if options.file_column:
         column = grid.find(options.file_column, "dataset.file_column")
     else:

@@ -132,7 +132,7 @@ def test_predict_answers_for_the_sound_images(here):
     ("header", "row"),
     [
         ("image,y", "pics/{folder}/{stem}.png,{folder}"),
-        ("label;id", "{folder};{stem}"),
+        ("My pictures\nlabel;id", "{folder};{stem}"),
         ("", "{stem}.PNG\t{folder}"),
         (",file,kind", r"{number},C:\old\pics\{folder}\{stem}.png,{folder} "),
     ],

@@ -37,7 +37,10 @@ def read_table(
             keep_totals=not labels,
             mend=_quote_stray_quotes,
         )
-        found = {name: texts(grid, grid.find(name, "dataset")) for name in columns}
+        found = {
+            name: [" ".join(text.split()) for text in texts(grid, grid.find(name, "dataset"))]
+            for name in columns
+        }
         found |= {name: class_names(grid, grid.find(name, "dataset"), notes) for name in labels}
     return gpurun.Table(columns=found, lines=grid.lines, notes=notes)
 
