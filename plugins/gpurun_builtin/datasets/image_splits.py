@@ -74,7 +74,10 @@ def find_layout(root: Path, known: Collection[str], notes: list[str]) -> Layout:
     else:
         held_out = [f for f in (*named["validation"], *named["test"]) if f.name not in known]
         apart = [f for f in held_out if _is_no_class(f, folders, bool(named["train"]))]
-        apart += [f for f in folders if len(_classes_inside(f, folders)) > 1]
+        # Several such are numbered classes with numbered subfolders, and no copy.
+        copies = [f for f in folders if f not in apart and _classes_inside(f, folders)]
+        if len(copies) == 1 and len(_classes_inside(copies[0], folders)) > 1:
+            apart += copies
         used = classes = [f for f in _class_folders(root, notes) if f not in apart]
         _note_shared_subfolders(classes, notes)
     layout, keys = {"train": classes}, {class_key(folder.name) for folder in classes}

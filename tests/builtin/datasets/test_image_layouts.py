@@ -49,6 +49,7 @@ def crossed(tops, classes="cat dog"):
         ([*crossed("Aug/Aug/train Aug/Aug/valid"), "test/test"], "cat dog", (10, 10, 0), "test/"),
         (["cat", "dog", *crossed("pets")], "cat dog", (10, 0, 0), "Ignored pets/"),
         (crossed("cat dog", "train test"), "cat dog", (20, 0, 0), "test, train within the classes"),
+        (crossed("1 2 3", "1 2"), "1 2 3", (30, 0, 0), ""),
         (crossed("entrenar probar"), "entrenar probar", (20, 0, 0), "has the folders cat, dog"),
     ],
 )
