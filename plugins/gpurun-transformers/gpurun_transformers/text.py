@@ -18,7 +18,7 @@ import gpurun
 from gpurun_transformers import TextOptions, tokens
 
 _FEW_CLASSES = 20
-_FILE_NAME = re.compile(r".+\.(csv|tsv|txt|gz|zip|xlsx?)|\S+(\.[a-z]{2,7}|/)", re.IGNORECASE)
+_FILE_NAME = re.compile(r".+\.(csv|tsv|txt|gz|zip|xlsx?)|\S*\w(\.[a-z]{2,7}|/)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -141,8 +141,7 @@ def read(
     for item in inputs:
         # os.path, since a Path raises on a sentence that is too long for a file's name.
         if isinstance(item, str) and (os.path.isfile(item) or _FILE_NAME.fullmatch(item)):  # noqa: PTH113
-            dialect = {key: state[key] for key in ("delimiter", "encoding")}
-            table = gpurun.read_table(Path(item), [state["text"]], **dialect)
+            table = _table(item, state)
             texts += table.columns[state["text"]]
             names += [f"{item}:{line}" for line in table.lines]
             notes += table.notes
@@ -154,3 +153,13 @@ def read(
     tokenizer = tokens.kept(state, context)
     rows = [torch.tensor(ids) for ids in tokenizer.encode(texts, "texts", notes)]
     return gpurun.Rows(inputs=rows, collate=tokenizer.padding, names=names, notes=notes)
+
+
+def _table(name: str, state: Mapping[str, Any]) -> gpurun.Table:
+    """Its delimiter need not be the training file's, unless that is one which is not detected."""
+    if not os.path.exists(name):  # noqa: PTH110
+        raise gpurun.InputError(f"{name} does not exist. If it is a text, give it with --values.")
+    delimiter = None if (state["delimiter"] or ",") in ",;|\t" else state["delimiter"]
+    return gpurun.read_table(
+        Path(name), [state["text"]], delimiter=delimiter, encoding=state["encoding"]
+    )

@@ -16,7 +16,8 @@ from transformers import AutoConfig, AutoTokenizer
 import gpurun
 from gpurun_transformers import TextOptions, hub
 
-_KEY = "checkpoint"
+# Not a key: the user has usually written model.checkpoint alone.
+_KEY = "the tokenizer's checkpoint"
 _USUAL_MAX_TOKENS = 256
 
 
@@ -103,7 +104,7 @@ def for_training(options: TextOptions, context: gpurun.Context) -> Tokenizer:
         usual = min(_USUAL_MAX_TOKENS, inner.model_max_length)
     else:
         raise gpurun.InputError(
-            f"dataset.{_KEY}: is required, unless the model is a `transformer`."
+            "dataset.checkpoint: is required, unless the model is a `transformer`."
         )
     if (most := options.max_tokens or usual) > inner.model_max_length:
         raise gpurun.InputError(

@@ -178,7 +178,9 @@ def test_a_table_as_a_spreadsheet_saves_it_gives_the_same_weights(checkpoint):
 def test_quotes_between_tabs_and_commas_in_a_lone_column_are_text(folder):
     texts = ['"a good film', "the plot", 'is very bad"', '"good" is poor', "a, b"]
     lines = [f"{text}\t{number % 2}" for number, text in enumerate(texts)]
-    (folder / "a.tsv").write_text("\n".join(["text\tlabel", *lines, '"a ""fine"" b"\t1']))
+    (folder / "a.tsv").write_text(
+        "\n".join(["# reviews", "text\tlabel", *lines, '"a ""fine"" b"\t1'])
+    )
     table = gpurun.read_table(folder / "a.tsv", ["text"], labels=["label"])
     assert table.columns["text"] == [*texts, 'a "fine" b']
     (folder / "one.csv").write_text('text\na, b\n"c,\nd"\nTotal\n')
@@ -187,6 +189,15 @@ def test_quotes_between_tabs_and_commas_in_a_lone_column_are_text(folder):
         "c, d",
         "Total",
     ]
+
+
+def test_predict_reads_another_dialect_and_tells_a_missing_file_from_a_text(checkpoint):
+    checkpoint()
+    lines = ["text;label", *(f"{text};{label}" for text, label in rows())]
+    Path("semicolons.csv").write_text("\n".join(lines))
+    result = run(dataset__path="semicolons.csv", dataset__delimiter=";")
+    assert len(command("predict", result.id, "reviews.csv", "Hmm...okay")) == 61
+    assert "--values" in finished("predict", result.id, "my reviews.csv", status=2).stderr
 
 
 def test_another_checkpoints_tokenizer_is_noticed(checkpoint, folder):

@@ -1,6 +1,7 @@
 """Lists the images that a table names, with the classes that it gives them."""
 
 import posixpath
+import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -12,9 +13,7 @@ from gpurun_builtin.datasets.labels import are_enough
 from gpurun_builtin.datasets.options import ImageFolderOptions
 from gpurun_builtin.datasets.table import cells
 from gpurun_builtin.datasets.table.grid import Grid, read_grid
-
-# To find the header below a title.
-_USUAL_COLUMNS = ("id", "image", "image_id", "filename", "label")
+from gpurun_builtin.datasets.table.text import DELIMITERS
 
 
 class _Images:
@@ -91,7 +90,8 @@ def _read(options: ImageFolderOptions, images: _Images, notes: list[str]) -> tup
     """The table, and its column of file names."""
     assert options.labels
     expected = [name for name in (options.file_column, options.target) if name]
-    grid = read_grid(options.labels, expected or _USUAL_COLUMNS, said := list[str]())
+    mend = None if expected else _without_titles
+    grid = read_grid(options.labels, expected, said := list[str](), mend=mend)
     if options.file_column:
         column = grid.find(options.file_column, "dataset.file_column")
     else:
@@ -99,16 +99,24 @@ def _read(options: ImageFolderOptions, images: _Images, notes: list[str]) -> tup
     name = grid.names[column]
     first = images.find(name)
     if first and first not in map(images.find, cells.texts(grid, column)):
-        grid = read_grid(options.labels, (), said := [], header=False)
+        grid = read_grid(options.labels, (), said := [], header=False, mend=_without_titles)
     notes += said
     return grid, column
+
+
+def _without_titles(lines: list[str]) -> list[str]:
+    """No column's name marks the header here, but a row has at least a file and a class."""
+    for at, line in enumerate(lines):
+        filled = [cell for cell in re.split(f"[{DELIMITERS}]", line) if cell.strip()]
+        if len(filled) > 1 and not line.startswith("# "):
+            return [""] * at + lines[at:]
+    return lines
 
 
 def _file_column(grid: Grid, images: _Images, root: Path) -> int:
     found = {
         index: set(filter(images.find, cells.texts(grid, index)))
-        for index, name in enumerate(grid.names)
-        if name
+        for index in range(len(grid.names))
     }
     # A column of row numbers finds 1.png too, so those that spell the ending out go first.
     found = {i: each for i, each in found.items() if any(map(pictures.is_picture, each))} or found
@@ -119,6 +127,7 @@ def _file_column(grid: Grid, images: _Images, root: Path) -> int:
             f"in {root}. Its first row has {first_row}, and they have names like {images.example}."
         )
     best = [index for index, each in found.items() if 2 * len(each) > most]
+    best = [index for index in best if grid.names[index]] or best
     if len(best) > 1:
         raise gpurun.InputError(
             f"dataset.labels: {wording.some([grid.names[index] for index in best])} in "
@@ -172,9 +181,10 @@ def _splits(names: list[str], notes: list[str]) -> dict[str, str]:
     """By the first folders in which the paths differ, if those are named like splits."""
     shared = len(posixpath.commonpath(names))
     tops = {name: name[shared:].lstrip("/").rpartition("/")[0].partition("/")[0] for name in names}
-    named = {top: split_of(top) for top in set(tops.values())}
-    words = [own for split, own in named.values() if split == "train"]
-    held_out = {top: s for top, (s, own) in named.items() if s and s != "train" and own in words}
+    named = {top: split_of(top)[0] for top in set(tops.values())}
+    held_out = {top: s for top, s in named.items() if s and s != "train"}
+    if "train" not in named.values():
+        held_out = {}
     if held_out:
         notes.append(f"The images in {wording.some(sorted(held_out))} are not trained on.")
     return {name: held_out.get(top, "train") for name, top in tops.items()}

@@ -74,10 +74,8 @@ def find_layout(root: Path, known: Collection[str], notes: list[str]) -> Layout:
     else:
         held_out = [f for f in (*named["validation"], *named["test"]) if f.name not in known]
         apart = [f for f in held_out if _is_no_class(f, folders, bool(named["train"]))]
-        # Several such are numbered classes with numbered subfolders, and no copy.
-        copies = [f for f in folders if f not in apart and _classes_inside(f, folders)]
-        if len(copies) == 1 and len(_classes_inside(copies[0], folders)) > 1:
-            apart += copies
+        flat = [folder for folder in folders if children(folder)[1]]
+        apart += [f for f in folders if f.name not in known and len(_classes_inside(f, flat)) > 1]
         used = classes = [f for f in _class_folders(root, notes) if f not in apart]
         _note_shared_subfolders(classes, notes)
     layout, keys = {"train": classes}, {class_key(folder.name) for folder in classes}
@@ -102,18 +100,23 @@ def find_layout(root: Path, known: Collection[str], notes: list[str]) -> Layout:
 def _unwrapped(folder: Path, classes: Collection[str]) -> Path:
     """Unpacking an archive often gives a folder that holds only another."""
     inner, images = children(folder)
-    if len(inner) != 1 or images or not (deeper := children(inner[0])[0]):
+    if len(inner) != 1 or images or not children(inner[0])[0]:
         return folder
-    is_split = split_of(inner[0].name)[0] == "train"
-    if inner[0].name in classes and not (is_split or any(f.name in classes for f in deeper)):
-        return folder
-    return _unwrapped(inner[0], classes)
+    innermost = _unwrapped(inner[0], classes)
+    names = [each.name for each in children(innermost)[0]]
+    has_classes = any(name in classes or split_of(name)[0] == "train" for name in names)
+    return folder if inner[0].name in classes and not has_classes else innermost
 
 
 def _holder_of_the_splits(folders: Sequence[Path]) -> Path | None:
     def has_splits(folder: Path) -> bool:
+        """A class may have a train/ too, but no test/ beside that with the same folders."""
         inner = children(_unwrapped(folder, ()))[0]
-        return any(split_of(each.name)[0] == "train" and children(each)[0] for each in inner)
+        splits = {s: children(each)[0] for each in inner if (s := split_of(each.name)[0])}
+        classes = {each.name for each in splits.pop("train", ())}
+        has_partner = any(each.name in classes for found in splits.values() for each in found)
+        is_alone = all(split_of(other.name)[0] for other in folders if other != folder)
+        return len(classes) > 1 and (has_partner or is_alone)
 
     if len(found := list(filter(has_splits, folders))) > 1:
         raise gpurun.InputError(

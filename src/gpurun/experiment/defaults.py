@@ -51,7 +51,7 @@ def apply(defaults: Table, tables: Table, option_keys: OptionKeys) -> Table:
                 taken |= {f"{key}.{name}": table[name] for name in _fill(key, table, default)}
     # With or without a default, so that one file serves a sweep over models.
     train = tables.get("train")
-    for table, names in ((tables, ("scheduler", "optimizers", "callbacks")), (train, _OPTIONAL)):
+    for table, names in ((tables, _OF_TRAINING[1:]), (train, _OPTIONAL)):
         for name in names if isinstance(table, dict) else ():
             if table and _is_off(table.get(name)):
                 del table[name]

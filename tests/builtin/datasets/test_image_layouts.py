@@ -50,6 +50,11 @@ def crossed(tops, classes="cat dog"):
         (["cat", "dog", *crossed("pets")], "cat dog", (10, 0, 0), "Ignored pets/"),
         (crossed("cat dog", "train test"), "cat dog", (20, 0, 0), "test, train within the classes"),
         (crossed("1 2 3", "1 2"), "1 2 3", (30, 0, 0), ""),
+        (crossed("cat/dataset"), "cat dog", (10, 0, 0), ""),
+        (["air/jet", "land/car", *crossed("land/train")], "air land", (20, 0, 0), ""),
+        (crossed("a/training b/training", "day1"), "a b", (10, 0, 0), ""),
+        (["0/1", "0/2", "1/a", "2/a"], "0 1 2", (20, 0, 0), ""),
+        (["cat", "dog", *crossed("backup old")], "cat dog", (10, 0, 0), "Ignored backup/, old/"),
         (crossed("entrenar probar"), "entrenar probar", (20, 0, 0), "has the folders cat, dog"),
     ],
 )
@@ -134,6 +139,7 @@ def test_predict_answers_for_the_sound_images(here):
     [
         ("image,y", "pics/{folder}/{stem}.png,{folder}"),
         ("My pictures\nlabel;id", "{folder};{stem}"),
+        (",label", "{stem}.png,{folder}"),
         ("", "{stem}.PNG\t{folder}"),
         (",file,kind", r"{number},C:\old\pics\{folder}\{stem}.png,{folder} "),
     ],
@@ -151,7 +157,7 @@ def test_a_table_gives_what_the_folders_would(build, tmp_path, header, row):
 
 
 def test_a_tables_images_keep_their_split_folders(build, tmp_path):
-    root = make(tmp_path / "pics", "all/train", "all/test", "unlisted", count=2)
+    root = make(tmp_path / "pics", "all/train", "all/test_public", "unlisted", count=2)
     (table := tmp_path / "labels.csv").write_text("f,y\n10,1.0\n11,0\n00,0\n01,1\n20,\n")
     data = build("image-folder", path=root, labels=table)
     assert data.classes == ["0", "1"] and "Ignored 2 images" in " ".join(data.notes)

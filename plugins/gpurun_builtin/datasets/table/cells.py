@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
@@ -47,8 +48,8 @@ def read_table(
 
 def _quote_stray_quotes(lines: list[str]) -> list[str]:
     """Texts are often put between tabs as they are. Each line then has the same number of tabs."""
-    tabs = {line.count("\t") for line in lines if line.strip()}
-    if len(tabs) > 1 or not any(tabs):
+    below_titles = dropwhile(lambda line: "\t" not in line, lines)
+    if len({line.count("\t") for line in below_titles if line.strip()}) != 1:
         return lines
 
     def quoted(cell: str) -> str:
