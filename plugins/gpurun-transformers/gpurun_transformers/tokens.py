@@ -94,11 +94,8 @@ def kept(state: Mapping[str, Any], context: gpurun.Context) -> Tokenizer:
 def for_training(options: TextOptions, context: gpurun.Context) -> Tokenizer:
     state, checkpoint = context.state, options.checkpoint
     if state and (checkpoint is None or str(checkpoint) == state["checkpoint"]):
-        inner, checkpoint, usual = (
-            kept(state, context).inner,
-            state["checkpoint"],
-            state["max_tokens"],
-        )
+        earlier = kept(state, context)
+        inner, checkpoint, usual = earlier.inner, earlier.checkpoint, earlier.max_tokens
     elif checkpoint:
         inner = _fetched(checkpoint, context)
         usual = min(_USUAL_MAX_TOKENS, inner.model_max_length)

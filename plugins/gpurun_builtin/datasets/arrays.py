@@ -153,8 +153,9 @@ def read(state: Mapping[str, Any], inputs: Sequence[str | Sequence[str]]) -> gpu
             blocks.append(_fit(item, _load_npy(Path(item)), shape, image))
             names += [f"{item}[{row}]" for row in range(len(blocks[-1]))]
         elif image and suffix not in (".csv", ".tsv"):
+            resize = _resize(state)
             for path in pictures.find(Path(item)):
-                if isinstance(pixels := pictures.try_to_load(path, _resize(state)), str):
+                if isinstance(pixels := pictures.try_to_load(path, resize), str):
                     broken.append(pixels)
                 else:
                     blocks.append(pixels[None])

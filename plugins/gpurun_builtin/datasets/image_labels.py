@@ -182,9 +182,9 @@ def _splits(names: list[str], notes: list[str]) -> dict[str, str]:
     shared = len(posixpath.commonpath(names))
     tops = {name: name[shared:].lstrip("/").rpartition("/")[0].partition("/")[0] for name in names}
     named = {top: split_of(top)[0] for top in set(tops.values())}
-    held_out = {top: s for top, s in named.items() if s and s != "train"}
     if "train" not in named.values():
-        held_out = {}
+        return dict.fromkeys(names, "train")
+    held_out = {top: split for top, split in named.items() if split and split != "train"}
     if held_out:
         notes.append(f"The images in {wording.some(sorted(held_out))} are not trained on.")
     return {name: held_out.get(top, "train") for name, top in tops.items()}

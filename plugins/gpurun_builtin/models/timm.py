@@ -34,9 +34,7 @@ def defaults(options: TimmOptions) -> dict[str, Any]:
     return pretrained.defaults(resize, config.mean, config.std, options.freeze)
 
 
-def build(
-    options: TimmOptions, data: gpurun.DataInfo, context: gpurun.Context | None = None
-) -> "nn.Module":
+def build(options: TimmOptions, data: gpurun.DataInfo, context: gpurun.Context) -> "nn.Module":
     config, name = _config(options), _name(options)
     pretrained.require_images(name, data)
     channels, *size = data.input_shape
@@ -44,8 +42,8 @@ def build(
     if config and config.fixed_input_size and tuple(size) != tuple(config.input_size[1:]):
         arguments["img_size"] = tuple(size)
     file = None
-    if options.pretrained and not (context and context.restoring):
-        file = _weights_file(config, bool(context and context.offline))
+    if options.pretrained and not context.restoring:
+        file = _weights_file(config, context.offline)
         # A custom loader is for the weights' first home. The hub's copy is always a state_dict.
         overlay = {"file": file, "custom_load": False}
         arguments |= {"pretrained": True, "pretrained_cfg_overlay": overlay}

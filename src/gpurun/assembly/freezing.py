@@ -16,7 +16,7 @@ from gpurun.training.batches import count_rows, forward, mapped, split_batch
 from gpurun.training.decoding import logits_of
 from gpurun.training.frozen_body import FrozenBody, head_inputs
 from gpurun.training.learner import Learner
-from gpurun.training.model_state import evaluating
+from gpurun.training.model_state import evaluating, load_buffers
 from gpurun.training.precision import autocast
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import LoadedData, Split, TensorSplit
@@ -101,8 +101,7 @@ def _try(learner: Learner, head: nn.Module, batch: Any, runtime: Runtime) -> Ten
         in_training = head_inputs(model, head, mapped(torch.clone, inputs))
         after = sha256(runtime.generators.state() | dict(model.named_buffers()))
     finally:
-        for name, buffer in model.named_buffers():
-            buffer.data.copy_(buffers[name])
+        load_buffers(model, buffers)
     # Not bit for bit: attention takes a quicker path in eval mode.
     if after != before or not torch.allclose(in_training[0], given[0], rtol=1e-3, atol=1e-4):
         raise Declined("it acts otherwise in training, as dropout and BatchNorm do")

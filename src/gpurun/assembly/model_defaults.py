@@ -23,8 +23,7 @@ def as_trained(experiment: Experiment, earlier: EarlierRun | None) -> Experiment
         return experiment
     options, is_same = experiment.dataset.options, earlier.has(experiment.dataset)
     then = earlier.record.experiment["dataset"] if is_same else earlier.spec.resize or {}
-    keys = [key for key in experiment.defaults if key.startswith("dataset.")]
-    if names := [key.partition(".")[2] for key in keys]:
+    if names := experiment.dataset_defaults:
         assert not isinstance(options, Code)
         table = {name: value for name, value in dump(options).items() if name not in names}
         table |= {name: then[name] for name in names if name in then}
@@ -32,7 +31,7 @@ def as_trained(experiment: Experiment, earlier: EarlierRun | None) -> Experiment
         with suppress(pydantic.ValidationError):
             options = type(options).model_validate_json(json.dumps(table))
         experiment = replace(experiment, dataset=replace(experiment.dataset, options=options))
-    return _without(experiment, [*keys, *_OF_PIXELS])
+    return _without(experiment, [*(f"dataset.{name}" for name in names), *_OF_PIXELS])
 
 
 def for_the_data(

@@ -65,8 +65,7 @@ def _resize(
     # Otherwise gpurun.load's model takes any size as it comes, as a convolutional net can.
     is_chosen = data.resize != Resize(size=data.resize.size, channels=data.resize.channels)
     is_needed = is_chosen or then or data.resize.size != info.input_shape[1:]
-    is_asked_for = any(key.startswith("dataset.") for key in experiment.defaults)
-    return dump(data.resize) if is_needed or is_asked_for else None
+    return dump(data.resize) if is_needed or experiment.dataset_defaults else None
 
 
 def _with_input_scaling(

@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from gpurun.cli import common
-from gpurun.contract.images import Resize
 from gpurun.views import text
 
 
@@ -31,6 +30,8 @@ def command(call: common.Call, run: str, output: Path) -> None:
 
 
 def _sizing(written: dict[str, Any]) -> str:
+    from gpurun.contract.images import Resize
+
     if "resize" not in written:
         return ""
     resize = Resize(**written["resize"])

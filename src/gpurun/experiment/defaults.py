@@ -1,6 +1,6 @@
 """Lays a model's defaults under what the file and the flags say."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gpurun.contract.component import load_callable
@@ -13,7 +13,8 @@ from gpurun.experiment.source import Table, plain
 OptionKeys = Callable[[str, str], set[str]]
 """Those of a component, by its kind and name."""
 
-_OF_TRAINING = ("train", "optimizer", "optimizers", "scheduler", "callbacks")
+_BESIDE_TRAIN = ("optimizer", "optimizers", "scheduler", "callbacks")
+_OF_TRAINING = ("train", *_BESIDE_TRAIN)
 _TABLES = ("dataset", "preprocess", *_OF_TRAINING)
 _OPTIONAL = ("clip_norm", "early_stop")
 _RIVALS = {**BY_STEPS, "loss": "objective"}
@@ -50,12 +51,16 @@ def apply(defaults: Table, tables: Table, option_keys: OptionKeys) -> Table:
                 tables[key] = table
                 taken |= {f"{key}.{name}": table[name] for name in _fill(key, table, default)}
     # With or without a default, so that one file serves a sweep over models.
-    train = tables.get("train")
-    for table, names in ((tables, _OF_TRAINING[1:]), (train, _OPTIONAL)):
-        for name in names if isinstance(table, dict) else ():
-            if table and _is_off(table.get(name)):
-                del table[name]
+    _drop_what_is_off(tables, _BESIDE_TRAIN)
+    if isinstance(train := tables.get("train"), dict):
+        _drop_what_is_off(train, _OPTIONAL)
     return taken
+
+
+def _drop_what_is_off(table: Table, names: Iterable[str]) -> None:
+    for name in names:
+        if _is_off(table.get(name)):
+            del table[name]
 
 
 def _as_table(value: Any) -> Any:

@@ -69,6 +69,11 @@ class Experiment:
         )
 
     @property
+    def dataset_defaults(self) -> list[str]:
+        """The data set's options that the model's defaults have filled in."""
+        return [key.partition(".")[2] for key in self.defaults if key.startswith("dataset.")]
+
+    @property
     def code_files(self) -> list[Path]:
         places = (part.code.place for part in self._parts() if part.code)
         return list(dict.fromkeys(place for place in places if isinstance(place, Path)))

@@ -1,7 +1,6 @@
 """The first phase of checking: syntax, names and declared options, with all problems at once."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -33,24 +32,26 @@ def resolve_executor(table: Table, registry: Registry) -> Part:
 
 
 class _Resolver(PartChecker):
-    taken: Collection[str] = ()
-    """The keys that the model's defaults have filled in."""
+    def __init__(self, source: Source, registry: Registry) -> None:
+        super().__init__(source, registry)
+        self.taken: Table = {}
+        """What the model's defaults have filled in, by dotted key."""
 
     def experiment(self) -> Experiment:
         document = self.source.merged()
         tables = {key: document.pop(key) for key in (*_TABLES, *_LISTS) if key in document}
         top = self.options("", settings.Top, document, (*_TABLES, *_LISTS))
         model = self.required("model", tables)
-        taken = self.taken = self.take_defaults(model, tables)
+        self.taken = self.take_defaults(model, tables)
         parts: dict[str, Any] = {
             "model": model,
-            "defaults": taken,
+            "defaults": self.taken,
             "dataset": self.required("dataset", tables),
             "preprocess": self.preprocess(self.table("preprocess", tables.get("preprocess", {}))),
             "trackers": self.listed("trackers", "tracker", tables.get("trackers")),
             "callbacks": self.listed("callbacks", "callback", tables.get("callbacks")),
             **self.device(tables.get("device", {})),
-            **self.training(tables, taken),
+            **self.training(tables),
         }
         start_from = self.start_from(top.start_from) if top and top.start_from else None
         self.finish()
@@ -118,7 +119,7 @@ class _Resolver(PartChecker):
         device = self.options("device", settings.DeviceSettings, table)
         return {"device": device, "backend": backend}
 
-    def training(self, tables: Table, defaulted: Table) -> Table:
+    def training(self, tables: Table) -> Table:
         if "train" not in tables:
             for key in _OF_TRAINING:
                 if key in tables:
@@ -126,7 +127,7 @@ class _Resolver(PartChecker):
         table = self.table("train", tables.get("train", {}))
         for keys in settings.BY_STEPS.items():
             self.keep_one(table, keys)
-        written = frozenset(key for key in table if f"train.{key}" not in defaulted)
+        written = frozenset(key for key in table if f"train.{key}" not in self.taken)
         named = {key: table.pop(key, None) for key in _NAMED_IN_TRAIN}
         if named["loss"] is not None and named["objective"] is not None:
             self.add("train.loss", "train.objective replaces the loss: give only one of them")

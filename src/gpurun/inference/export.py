@@ -59,9 +59,8 @@ def export(trained: Trained, path: Path) -> Json:
         if not gap <= _TOLERANCE:
             raise RunError(f"its outputs differ from the model's by {gap:.2g} of their size")
     written = {"path": str(path), "bytes": path.stat().st_size, "largest_difference": gap}
-    if (resize := trained.spec.resize) and (trained.stored["row"] or {}).get("shape", [])[
-        1:
-    ] == resize["size"]:
+    row, resize = trained.stored["row"], trained.spec.resize
+    if row and resize and row["shape"][1:] == resize["size"]:
         # The file takes images of that size, so this is left to its caller.
         written["resize"] = resize
     return written

@@ -61,7 +61,8 @@ class FrozenBody:
 
     def serves(self, split: Split) -> bool:
         if not self._is_dropped and self._has_changed():
-            self.load_state_dict({"is_dropped": True})
+            self._is_dropped = True
+            self.forget()
         return not self._is_dropped and split in self._splits
 
     def batch(self, split: Split, rows: Tensor, whole_pass: Pass) -> tuple[Features, Tensor]:
@@ -94,7 +95,7 @@ class FrozenBody:
             return True
         if self._model.training and self._read_modes() != self._modes:
             return True
-        return bool(self._copies) and not all(map(torch.equal, self._copies or (), self._tensors()))
+        return self._copies is not None and not all(map(torch.equal, self._copies, self._tensors()))
 
     def _read_settings(self) -> list[Any]:
         return [

@@ -25,7 +25,7 @@ def resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapsho
         experiment = resolve(plan.source_for(settings), context.registry)
         if not experiment.trains:
             raise InputError(f"{experiment.label}: a sweep needs [train], with 1 epoch or more")
-        if any(key.startswith("dataset.") for key in experiment.defaults):
+        if experiment.dataset_defaults:
             plan = replace(plan, model_prepares_data=True)
         code_files |= dict.fromkeys(experiment.code_files)
     # In a moment, the last will be this sweep.
