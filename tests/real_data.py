@@ -15,7 +15,7 @@ def skip_or_fail(reason):
 
 
 def find(name):
-    """The path of "MNIST", "FashionMNIST" or "penguins.csv"."""
+    """The path of "FashionMNIST", or of one such as "MNIST" or "tables/mpg.csv"."""
     folder = os.environ.get("GPURUN_TEST_DATA")
     places = [Path(folder).resolve() / name] if folder else []
     if name == "FashionMNIST":

@@ -81,6 +81,11 @@ def write(folder, document, name="toy.toml"):
     return path
 
 
+def table(**columns):
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    return "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
 def run(document, **overrides):
     return gpurun.run(document, overrides, quiet=True)
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gpurun.contract.data import Context, Data, DataInfo, Rows
     from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require, suggest
     from gpurun.contract.executor import Executor, Outcome, Slot
+    from gpurun.contract.folds import Fold
     from gpurun.contract.holding_out import hold_out
     from gpurun.contract.hooks import hookimpl
     from gpurun.contract.images import Resize
@@ -33,6 +34,7 @@ __all__ = [
     "Error",
     "Executor",
     "Finding",
+    "Fold",
     "InputError",
     "Interrupted",
     "Memory",
@@ -76,6 +78,7 @@ _HOMES = (
     "contract.executor",
     "process.workers",
     "api",
+    "contract.folds",
     "contract.holding_out",
 )
 

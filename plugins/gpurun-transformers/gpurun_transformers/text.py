@@ -138,6 +138,7 @@ def read(
 ) -> gpurun.Rows:
     """Each input is a table's file, or else a text."""
     texts, names, notes = list[str](), list[str](), list[str]()
+    cells: Mapping[str, Sequence[str]] = {}
     for item in inputs:
         # os.path, since a Path raises on a sentence that is too long for a file's name.
         if isinstance(item, str) and (os.path.isfile(item) or _FILE_NAME.fullmatch(item)):  # noqa: PTH113
@@ -145,6 +146,7 @@ def read(
             texts += table.columns[state["text"]]
             names += [f"{item}:{line}" for line in table.lines]
             notes += table.notes
+            cells = table.cells if len(inputs) == 1 else {}
         else:
             texts.append(item if isinstance(item, str) else ", ".join(item))
             names.append(texts[-1])
@@ -152,7 +154,9 @@ def read(
         notes.append(f"{len(empty):,} of the texts are empty, such as {empty[0]!r}.")
     tokenizer = tokens.kept(state, context)
     rows = [torch.tensor(ids) for ids in tokenizer.encode(texts, "texts", notes)]
-    return gpurun.Rows(inputs=rows, collate=tokenizer.padding, names=names, notes=notes)
+    return gpurun.Rows(
+        inputs=rows, collate=tokenizer.padding, names=names, columns=cells, notes=notes
+    )
 
 
 def _table(name: str, state: Mapping[str, Any]) -> gpurun.Table:

@@ -50,10 +50,17 @@ def gpurun_datasets() -> list[gpurun.Component]:
             read=f"{__name__}.arrays:read",
         ),
         gpurun.Component(
-            name="csv",
-            summary="A table of numbers and categories, for classes or regression",
-            options=options.CsvOptions,
+            name="table",
+            summary="A CSV file, workbook or Parquet file of numbers, categories and dates",
+            options=options.TableOptions,
             build=f"{__name__}.table.build:build",
+            read=f"{__name__}.table.predict:read",
+        ),
+        gpurun.Component(
+            name="csv",
+            summary="Another name for table",
+            options=options.TableOptions,
+            build=f"{__name__}.table.build:build_csv",
             read=f"{__name__}.table.predict:read",
         ),
         gpurun.Component(

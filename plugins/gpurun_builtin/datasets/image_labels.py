@@ -98,7 +98,7 @@ def _read(options: ImageFolderOptions, images: _Images, notes: list[str]) -> tup
         column = _file_column(grid, images, options.path)
     name = grid.names[column]
     first = images.find(name)
-    if first and first not in map(images.find, cells.texts(grid, column)):
+    if first and first not in map(images.find, grid.texts(column)):
         grid = read_grid(options.labels, (), said := [], header=False, mend=_without_titles)
     notes += said
     return grid, column
@@ -114,14 +114,11 @@ def _without_titles(lines: list[str]) -> list[str]:
 
 
 def _file_column(grid: Grid, images: _Images, root: Path) -> int:
-    found = {
-        index: set(filter(images.find, cells.texts(grid, index)))
-        for index in range(len(grid.names))
-    }
+    found = {index: set(filter(images.find, grid.texts(index))) for index in range(len(grid.names))}
     # A column of row numbers finds 1.png too, so those that spell the ending out go first.
     found = {i: each for i, each in found.items() if any(map(pictures.is_picture, each))} or found
     if not (most := max(map(len, found.values()), default=0)):
-        first_row = ", ".join(wording.quoted(cells.texts(grid, i)[0]) for i in list(found)[:5])
+        first_row = ", ".join(wording.quoted(grid.texts(i)[0]) for i in list(found)[:5])
         raise gpurun.InputError(
             f"dataset.labels: no column of {grid.origin} names any of the {images.count:,} images "
             f"in {root}. Its first row has {first_row}, and they have names like {images.example}."
@@ -154,7 +151,7 @@ def _classes_by_image(
 ) -> dict[str, str]:
     classes: dict[str, str] = {}
     missing = []
-    for row, (cell, label) in enumerate(zip(cells.texts(grid, column), labels, strict=True)):
+    for row, (cell, label) in enumerate(zip(grid.texts(column), labels, strict=True)):
         if not label:
             continue
         if not (found := images.find(cell)):

@@ -56,23 +56,29 @@ class NpzOptions(TaskOptions):
     """The array of test targets. Default: one named like y_test, if there is one."""
 
 
-class CsvOptions(TaskOptions):
+class TableOptions(TaskOptions):
     path: Path
-    """The table, gzipped or not."""
-    target: Name
-    """The column to predict."""
+    """A file of text, which may be gzipped or zipped; a workbook; or a Parquet file."""
+    target: Name | Annotated[list[Name], Field(min_length=1)]
+    """The column to predict, or a list of columns of numbers."""
     features: Annotated[list[Name], Field(min_length=1)] | None = None
     """The input columns. Default: all others, except identifiers and free text."""
     ignore: list[Name] = Field(default=[])
     """Columns to leave out."""
     categories: list[Name] = Field(default=[])
     """Columns to read as categories even if they hold numbers."""
+    dates: list[Name] | None = None
+    """Columns to read as dates or times. Default: those that look so."""
+    date_format: Annotated[str, Field(pattern="%")] | None = None
+    """As for strptime, such as "%d/%m/%Y". Default: detected."""
     test_path: Path | None = None
     """A second table with the test rows."""
+    sheet: Name | None = None
+    """The workbook's sheet. Default: the first that has the target."""
     header: bool = True
     """Whether a row names the columns. If not, they are called "1", "2" and so on."""
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
-    """The character between cells. Default: detected among comma, semicolon, tab and bar."""
+    """The character between cells. Default: a comma, semicolon, tab, bar or spaces."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Default: detected."""
     encoding: Name | None = None
@@ -81,6 +87,10 @@ class CsvOptions(TaskOptions):
     """The words that mean an empty cell. Default: NA, N/A, NaN, null, ? and the like."""
     case_sensitive: bool = False
     """Whether labels that differ only in letter case are different labels."""
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else self.target
 
 
 class ImageOptions(SplitOptions):

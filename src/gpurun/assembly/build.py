@@ -185,12 +185,9 @@ class _Builder:
         self.reader = OutputReader(
             experiment, info, earlier.decoder if earlier else None, bool(loaded.data.task)
         )
-        self.splits = splits = dict(loaded.splits)
-        if self.settings.validation and "validation" in splits:
-            self.notes.append("train.validation is not used: the data has validation rows.")
-        elif share := self.settings.validation:
-            held = description.hold_out(splits["train"], share, info, experiment.seed)
-            splits["train"], splits["validation"] = held
+        self.splits = description.with_validation(
+            loaded.splits, experiment, info, self.notes.append
+        )
 
     def _model_builder(self, objective: Objective) -> ModelBuilder:
         known = self.experiment, self.runtime, self.info

@@ -20,6 +20,10 @@ def _refuse(what: str, others: Mapping[str, object]) -> None:
             raise InputError(f"{what} cannot be combined with {other}")
 
 
+def _holding_key(experiment: Experiment) -> str:
+    return "train.folds" if experiment.train.folds else "train.validation"
+
+
 def check_data(experiment: Experiment, splits: Mapping[str, Split], ranks: int) -> None:
     train, sampler = splits["train"], experiment.sampler
     own = train.loader.sampler if train.loader else None
@@ -46,12 +50,13 @@ def check_data(experiment: Experiment, splits: Mapping[str, Split], ranks: int) 
         }.items():
             if is_there:
                 raise InputError(f"train.{key}: {_UNSCORED}")
-    if experiment.train.validation and "validation" not in splits:
+    if experiment.train.holds_out and "validation" not in splits:
+        key = _holding_key(experiment)
         if not experiment.is_scored:
-            raise NoHoldOut(f"train.validation: {_UNSCORED}")
+            raise NoHoldOut(f"{key}: {_UNSCORED}")
         if train.stream or own is not None or sampler not in (None, "balanced"):
             what = "an IterableDataset" if train.stream else "a sampler of your own"
-            raise NoHoldOut(f"train.validation cannot be combined with {what}. {_GIVE_A_SPLIT}")
+            raise NoHoldOut(f"{key} cannot be combined with {what}. {_GIVE_A_SPLIT}")
 
 
 _UNSCORED = "a run with a step function is scored only if it names a train.loss or train.objective."
@@ -83,9 +88,10 @@ def check_step(
                 "train.shuffle: a `state` goes from one batch to the next, so write out whether "
                 "they are shuffled. A recurrent net's needs shuffle = false."
             )
-        if train.validation and "validation" not in splits:
+        if train.holds_out and "validation" not in splits:
             raise NoHoldOut(
-                f"train.validation would tear the rows that `state` runs through. {_GIVE_A_SPLIT}"
+                f"{_holding_key(experiment)} would tear the rows that `state` runs through. "
+                f"{_GIVE_A_SPLIT}"
             )
     if searching:
         others = {

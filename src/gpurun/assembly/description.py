@@ -1,6 +1,6 @@
 """What kind of problem the data poses, and which rows are held out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import get_args
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gpurun.contract.data import Data, DataInfo, Task
 from gpurun.contract.errors import InputError
+from gpurun.contract.folds import Fold
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Part
 from gpurun.training.batches import TARGET_KEYS, leaves, split_batch
@@ -117,7 +118,7 @@ def label_sample(experiment: Experiment, loaded: LoadedData) -> LoadedData | Non
         return None
     if not code or experiment.objective or experiment.step_function or experiment.start_from:
         return None
-    needs_labels = experiment.train.validation or experiment.sampler
+    needs_labels = experiment.train.holds_out or experiment.sampler
     if needs_labels or not all(split.finds_rows for split in loaded.splits.values()):
         return None
     if not isinstance(code.load(), nn.Module) and "data" in code.keywords(data=None):
@@ -138,6 +139,32 @@ def require_target(info: DataInfo, split: Split) -> None:
 
 def has_one_label_a_row(info: DataInfo) -> bool:
     return info.task in ("classification", "binary") and info.target_shape in ((), (1,))
+
+
+def fold_of(experiment: Experiment) -> Fold | None:
+    if not (count := experiment.train.folds):
+        return None
+    return Fold(index=experiment.seed % count, count=count, seed=experiment.data_seed)
+
+
+def with_validation(
+    splits: Mapping[str, Split], experiment: Experiment, info: DataInfo, note: Callable[[str], None]
+) -> dict[str, Split]:
+    train, share, fold = splits["train"], experiment.train.validation, fold_of(experiment)
+    if fold:
+        note(f"The validation rows are fold {fold.index + 1} of {fold.count}.")
+    if share and (fold or "validation" in splits):
+        cause = "train.folds takes its place" if fold else "the data has validation rows"
+        note(f"train.validation is not used: {cause}.")
+    if "validation" in splits or not (fold or share):
+        return dict(splits)
+    if fold:
+        labels = train.targets.flatten().long() if has_one_label_a_row(info) else train.rows * 0
+        held = torch.from_numpy(fold.validates(labels.numpy()))
+        rest, validation = train.subset(~held), train.subset(held)
+    else:
+        rest, validation = hold_out(train, share, info, experiment.seed)
+    return {**splits, "train": rest, "validation": validation}
 
 
 def hold_out(train: Split, share: float, info: DataInfo, seed: int) -> tuple[Split, Split]:

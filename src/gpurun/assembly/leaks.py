@@ -153,7 +153,7 @@ def _by_settings(
             is_certain=False,
         )
     share = experiment.train.validation
-    is_drawn = share and "validation" not in loaded.splits
+    is_drawn = experiment.train.holds_out and "validation" not in loaded.splits
     if (same_rows or same_source) and is_drawn and _held_out(then) != (experiment.seed, share):
         found["validation"] = Leak(
             f"{name} {'has' if same_rows else 'may have'} trained on rows that are now held out, "

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpurun.assembly.caching import Cache, may_swap_transforms
 from gpurun.assembly.classes import in_trained_places
+from gpurun.assembly.description import fold_of
 from gpurun.assembly.kept_files import KeptFiles
 from gpurun.assembly.model_defaults import as_trained
 from gpurun.assembly.modelling import import_model
@@ -19,9 +20,11 @@ from gpurun.assembly.splitting import as_data, checked_splits
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.assembly.surveying import Needs
 from gpurun.contract.data import Context
+from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
 from gpurun.store.tensors import sha256
 from gpurun.training.batches import leaves
+from gpurun.training.carried import takes
 from gpurun.training.randomness import Generators, derive
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import LoadedData, Split, TensorSplit
@@ -32,10 +35,10 @@ _MOST_CACHES = 2
 
 
 class _WatchedContext(Context):
-    """Notices whether the rows depend on the seed, and on an earlier run's state."""
+    """Notices whether the rows depend on the seed, the fold, and an earlier run's state."""
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("seed", "state"):
+        if name in ("seed", "fold", "state"):
             vars(self)[f"{name}_was_read"] = True
         return super().__getattribute__(name)
 
@@ -49,6 +52,8 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     earlier = earlier or EarlierRun.find(experiment, runtime.context.runs_dir)
     experiment = as_trained(experiment, earlier)
     import_model(experiment, generators)
+    fold, data_seed = fold_of(experiment), experiment.data_seed
+    given = {"fold": fold, "legacy": _needs_old_inputs(experiment)}
     seeded = bool(experiment.dataset.code and experiment.model.code)
     options = json.dumps(experiment.dataset.table())
     inherited, files = {}, KeptFiles("dataset")
@@ -56,9 +61,8 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
         inherited = {"state": copy.deepcopy(earlier.data["state"]), "classes": earlier.info.classes}
         files = KeptFiles("dataset", earlier.folder, restoring=earlier.is_resumed)
     reading = experiment.train.cache, experiment.train.workers, may_swap_transforms(experiment)
-    key = json.dumps(
-        [options, reading, inherited, files.restoring, earlier and earlier.data["info"]]
-    )
+    coding = inherited, files.restoring, experiment.train.folds, given["legacy"]
+    key = json.dumps([options, reading, coding, earlier and earlier.data["info"]])
     seeded_key = f"{key} {experiment.seed}"
     if found := (not seeded and cache.get(key)) or cache.get(seeded_key):
         assert isinstance(found, LoadedData)
@@ -66,17 +70,22 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
         generators.seed(0)
         return found
     cache.clear()
-    generators.seed(derive(experiment.seed, "data"))
+    generators.seed(derive(data_seed, "data"))
     untouched = sha256(generators.state())
     kept = _lasting_cache(runtime.context.data_caches, options)
-    new_context = partial(files.context, experiment.seed, _WatchedContext, cache=kept, **inherited)
+    new_context = partial(
+        files.context, data_seed, _WatchedContext, cache=kept, **inherited, **given
+    )
     with new_context() as context:
         data = as_data(experiment.dataset.build(context))
     seeded |= "seed_was_read" in vars(context) or sha256(generators.state()) != untouched
+    seeded |= (took_fold := bool(fold) and "fold_was_read" in vars(context))
+    if fold and data.validation is not None and not took_fold:
+        raise InputError("train.folds: the data has validation rows of its own. Use those alone.")
     splits: Mapping[str, Split] = checked_splits(data, _needs(experiment, earlier))
     if any(split.stream for split in splits.values()):
         import_model(experiment, generators)
-        generators.seed(derive(experiment.seed, "data"))
+        generators.seed(derive(data_seed, "data"))
         # The survey may have moved a stream. Every split is taken anew, since a second call may
         # also part the rows in another way.
         with new_context() as context:
@@ -106,6 +115,15 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     if not (may_change or any(split.stream or split.loader for split in splits.values())):
         cache[seeded_key if seeded else key] = loaded
     return loaded
+
+
+def _needs_old_inputs(experiment: Experiment) -> bool:
+    """Whether something in the file counts on how many inputs release 0.1.0 made of a table."""
+    code, normalize = experiment.model.code, experiment.preprocess.normalize
+    is_by_column = isinstance(normalize, dict) and max(map(len, normalize.values())) > 1
+    if experiment.is_legacy or is_by_column or not code:
+        return experiment.is_legacy or is_by_column
+    return isinstance(made := code.load(), nn.Module) or not takes("data", made, positional=0)
 
 
 def _lasting_cache(caches: dict[str, dict[Any, Any]] | None, options: str) -> dict[Any, Any]:

@@ -14,6 +14,7 @@ from gpurun.assembly import probe
 from gpurun.assembly.kept_files import KeptFiles
 from gpurun.assembly.outputs import OutputReader, Tried, model_output
 from gpurun.assembly.start_from import EarlierRun
+from gpurun.contract.component import load_callable
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError, RunError, TooLarge
 from gpurun.experiment.experiment import Experiment
@@ -26,6 +27,8 @@ from gpurun.training.runtime import Runtime
 from gpurun.training.splits import Split
 from gpurun.training.ties import keeping_ties, tied_views
 
+_CHUNK = 256
+
 
 def float_type(experiment: Experiment) -> torch.dtype:
     return torch.float64 if experiment.train.precision == "fp64" else torch.float32
@@ -33,7 +36,8 @@ def float_type(experiment: Experiment) -> torch.dtype:
 
 def import_model(experiment: Experiment, generators: Generators) -> None:
     """First of all the user's code: a model that the file makes at once gets its weights here."""
-    generators.seed(experiment.seed)
+    # The file may draw the data as well, which the folds of a cross-validation must share.
+    generators.seed(experiment.data_seed if experiment.dataset.code else experiment.seed)
     experiment.loader.start_afresh()
     if experiment.model.code:
         experiment.model.code.module()
@@ -171,6 +175,12 @@ class ModelBuilder:
             if first and not isinstance(refusal, TooLarge):
                 raise first from None
             raise
+        if (prepare := experiment.model.component.prepare) and not self.files.restoring:
+            if self.train.length is None:
+                raise InputError(f"model: {experiment.model.name} needs training rows that end")
+            preprocessor = Preprocessor(spec, float_type(experiment))
+            with torch.no_grad():
+                load_callable(prepare)(model, map(preprocessor.batch, self.train.chunks(_CHUNK)))
         held = probe.held_in_eval_mode(model)
         if probe.has_lazy_layers(model):
             if not self.objective.can_score:

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from gpurun.assembly.description import ignored_label
 from gpurun.contract.callback import Callback
 from gpurun.contract.component import load_callable
-from gpurun.contract.data import DataInfo
+from gpurun.contract.data import DataInfo, Task
 from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Part
 from gpurun.experiment.registry import Registry
 from gpurun.training import losses
 from gpurun.training.callbacks import HOOKS, Named, overrides
-from gpurun.training.carried import takes_state
+from gpurun.training.carried import takes
 from gpurun.training.metrics import DEFAULT_METRICS, Metric
 from gpurun.training.objective import Objective
 from gpurun.training.splits import Split
@@ -45,14 +45,12 @@ def make_objective(experiment: Experiment, info: DataInfo, train: Split, like: T
     part, task = experiment.loss, info.task
     if experiment.objective:
         function = make_function("train.objective", experiment.objective, info, like)
-        has_state = takes_state(function, positional=2)
-        return Objective(task=task, function=function, takes_state=has_state, ignored=_PADDING)
+        return _of_function(task, function, train)
     if not experiment.is_scored:
         return Objective(task=task)
     if part is None:
         assert experiment.model.component.objective
-        function = load_callable(experiment.model.component.objective)
-        return Objective(task=task, function=function, ignored=_PADDING)
+        return _of_function(task, load_callable(experiment.model.component.objective), train)
     loss = make_function("train.loss", part, info, like)
     if not isinstance(loss, losses.Loss):
         ignored = getattr(loss, "ignore_index", ignored_label(part))
@@ -60,6 +58,22 @@ def make_objective(experiment: Experiment, info: DataInfo, train: Split, like: T
     if weights := part.arguments.get("class_weights"):
         loss = losses.weighted(loss, weights, info, train, like)
     return Objective(task=task, loss=loss, ignored=loss.ignore_index)
+
+
+def _of_function(task: Task, function: Callable[..., Any], train: Split) -> Objective:
+    takes_state, takes_rows = (takes(name, function, positional=2) for name in ("state", "rows"))
+    if takes_rows and not train.finds_rows:
+        raise InputError(
+            "dataset: the objective takes `rows`, and those of a stream or of whole batches have "
+            "no numbers. Give tensors, or a Dataset with a length."
+        )
+    return Objective(
+        task=task,
+        function=function,
+        takes_state=takes_state,
+        takes_rows=takes_rows,
+        ignored=_PADDING,
+    )
 
 
 def make_metrics(experiment: Experiment, registry: Registry, info: DataInfo) -> list[Metric]:

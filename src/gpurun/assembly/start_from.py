@@ -11,7 +11,7 @@ from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Part
-from gpurun.experiment.registry import Registry
+from gpurun.experiment.registry import DISTRIBUTION, Registry
 from gpurun.process.explain import explaining
 from gpurun.store import catalog, checkpoints, tensors
 from gpurun.store.folder import RunFolder
@@ -62,7 +62,9 @@ class EarlierRun:
     def has(self, part: Part) -> bool:
         """The same model or data set, whatever its options and wherever its file lies."""
         then = str(self.record.experiment[part.entry.kind]["name"])
-        return then.rpartition("/")[2] == part.name.rpartition("/")[2]
+        names = {then.rpartition("/")[2], part.name.rpartition("/")[2]}
+        is_alias = names == {"csv", "table"} and "features" in self.data["state"]
+        return len(names) == 1 or (is_alias and part.entry.distribution == DISTRIBUTION)
 
     def loss(self, registry: Registry, note: Say) -> Part:
         """Another run's code is never run, so that has a stand-in."""

@@ -1,28 +1,49 @@
 import csv
+import os
+from pathlib import Path
 
 import click
 
 from gpurun.cli import common
 from gpurun.contract.errors import InputError
-from gpurun.views import text, vectors
+from gpurun.views import text
 
 
 @common.command
 @common.run_argument()
 @click.argument("inputs", nargs=-1, metavar="[INPUT]...", type=click.Path(readable=False))
 @click.option("--values", multiple=True, metavar="A,B,C", help="One row of inputs. Repeatable.")
+@click.option("--keep", multiple=True, metavar="COLUMN", help="Copy an input column. Repeatable.")
+@click.option("--probabilities", is_flag=True, help="Add a column for each class.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.csv",
+    help="Write the kept columns and the predictions there.",
+)
 @common.csv_option
 def command(
-    call: common.Call, run: str, inputs: tuple[str, ...], values: tuple[str, ...], as_csv: bool
+    call: common.Call,
+    run: str,
+    inputs: tuple[str, ...],
+    values: tuple[str, ...],
+    keep: tuple[str, ...],
+    probabilities: bool,
+    output: Path | None,
+    as_csv: bool,
 ) -> None:
     """Use RUN's model on new inputs. This runs the code that RUN names.
 
-    INPUT is what the run was trained on: an image, a folder of them, or a CSV file.
+    INPUT is what the run was trained on: an image, a folder of them, or a table.
     """
-    from gpurun.store import catalog
+    from gpurun.store import catalog, saving
+    from gpurun.views import predictions
 
     if bool(inputs) == bool(values):
         raise InputError("give either INPUT files or --values, such as --values 1,0")
+    if output:
+        _check_output(output, inputs)
     folder, context = catalog.find_run(call.runs_dir, run), call.context()
     context.import_torch()
     from gpurun.inference.predict import predict
@@ -30,23 +51,38 @@ def command(
 
     cells = [[cell.strip() for cell in next(csv.reader([row]), [])] for row in values]
     trained = open_trained(folder, context)
-    results = predict(trained, inputs or cells, context.observer.warn)
+    if output:
+        _check_output(output, _training_files(trained.experiment.dataset.arguments))
+    if not keep and output and any(map(os.path.isdir, inputs)):
+        # The order of a folder's files is not the user's, so an answer alone would mean nothing.
+        keep = ("input",)
+    rows = predict(trained, inputs or cells, context.observer.warn, keep)
+    if not output:
+        columns = predictions.shown(rows, probabilities)
+        call.result(rows, lambda: (predictions.as_csv if as_csv else predictions.as_table)(columns))
+        return
+    columns = predictions.to_hand_in(rows, trained.target_names, probabilities)
+    saving.write_bytes(output, f"{predictions.as_csv(columns)}\n".encode())
+    headers = [name for name, _ in columns]
+    call.result(
+        {"path": str(output), "rows": len(rows), "columns": headers},
+        lambda: text.wrapped(
+            f"Wrote {output}: {len(rows):,} row{'s' * (len(rows) != 1)} of "
+            f"{', '.join(headers[:8])}{', ...' * (len(headers) > 8)}."
+        ),
+    )
 
-    def as_text() -> str:
-        headers = (
-            [key for key in ("input", "prediction", "probability") if key in results[0]]
-            if results
-            else []
-        )
-        if as_csv:
-            return text.as_csv([[result[key] for key in headers] for result in results], headers)
-        rows = [
-            [
-                vectors.Cuttable(result["input"] or ""),
-                *(vectors.cell(result[k]) for k in headers[1:]),
-            ]
-            for result in results
-        ]
-        return vectors.table(rows, headers, "--json or --csv")
 
-    call.result(results, as_text)
+def _training_files(options: dict[str, object]) -> tuple[str, ...]:
+    return tuple(value for value in options.values() if isinstance(value, str))
+
+
+def _check_output(output: Path, inputs: tuple[str, ...]) -> None:
+    if output.suffix.lower() != ".csv":
+        raise InputError(f"{output}: the name must end in .csv")
+    if not output.parent.is_dir():
+        raise InputError(f"{output}: there is no folder {output.parent}")
+    # os.path, since a Path raises on a sentence that is too long for a file's name.
+    files = filter(os.path.isfile, inputs)
+    if output.exists() and any(map(output.samefile, files)):
+        raise InputError(f"{output} holds data, which the predictions would replace")

@@ -18,6 +18,7 @@ _DRY_RUN_FIELDS = ("name", "metric", "direction", "notes", "trials")
 @common.set_option
 @common.device_option
 @click.option("--seeds", type=int, help="Run each setting with so many seeds.")
+@click.option("--folds", type=int, help="Cross-validate each setting on so many folds.")
 @click.option("--trials", type=int, help="Search with Optuna, trying so many settings.")
 @click.option("--jobs", type=int, help="Trials at once.")
 @click.option("--executor", default="local", help="local, ray, or a plugin's.")
@@ -32,6 +33,7 @@ def command(
     assignments: tuple[str, ...],
     device: str | None,
     seeds: int | None,
+    folds: int | None,
     trials: int | None,
     jobs: int | None,
     executor: str,
@@ -49,6 +51,7 @@ def command(
 
     flags = common.overrides(assignments, device)
     flags |= common.shorthand("--seeds", "sweep.seeds", seeds)
+    flags |= common.shorthand("--folds", "sweep.folds", folds)
     flags |= common.shorthand("--trials", "sweep.trials", trials)
     context = call.context(quiet)
     source, alternatives = read_alternatives(

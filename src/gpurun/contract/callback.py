@@ -42,6 +42,10 @@ class Run(ABC):
         """The rows of "train", "validation" or "test" in order, prepared and on the device."""
 
     @abstractmethod
+    def row_numbers(self, split: str) -> torch.Tensor:
+        """Of the rows that `batches` gives, as an objective's `rows` has them."""
+
+    @abstractmethod
     def log(self, /, **scalars: SupportsFloat) -> None:
         """Add numbers to this step's line of the history."""
 

@@ -39,6 +39,8 @@ class Component:
     options: type[Options] = Options
     objective: Lazy | None = None
     """A model's own `objective(model, batch)`."""
+    prepare: Lazy | None = None
+    """A model's `prepare(model, batches)`, which sees the training rows once. Not on a restore."""
     loss: str | None = None
     """The loss that suits a model's outputs, where the task's default does not."""
     defaults: Mapping[str, Any] | Lazy | None = None

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.utils.data import DataLoader, Dataset
 
+    from gpurun.contract.folds import Fold
     from gpurun.contract.images import Resize
 
 Task = Literal["classification", "binary", "regression", "other"]
@@ -37,6 +38,11 @@ class Context:
     files: Path | None = None
     """A folder that lasts for this call. The run keeps what is left in it, and later calls for that
     run, or for one that starts from it, find it there."""
+    fold: Fold | None = None
+    """Under cross-validation. A data set that fits a coding to its training rows should take these
+    out first, and give them as its validation split. Otherwise gpurun takes them out afterwards."""
+    legacy: bool = False
+    """Give the inputs that release 0.1.0 gave: that began the sweep, or their number is fixed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +73,10 @@ class Data:
     """Its Datasets give the same rows each time that they are read."""
     texts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By split, each row as the report should show it."""
+    lines: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """By split, each row's line in its file, for the report."""
+    target_names: Sequence[str] | None = None
+    """For `predict -o` and the report. Default: the data set's option `target`, if any."""
     tabular: bool = False
     """Inputs are a table's raw columns. gpurun fills NaN with the training rows' mean, and
     standardizes the columns and a regression target."""
@@ -104,4 +114,6 @@ class Rows:
     """With it, `inputs` is a list of rows, and this turns some of them into a batch."""
     names: Sequence[str] | None = None
     """Where each row came from, such as its file."""
+    columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The input's columns as they were typed, for `predict --keep`."""
     notes: Sequence[str] = ()

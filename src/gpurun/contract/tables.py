@@ -10,6 +10,8 @@ class Table:
 
     columns: Mapping[str, Sequence[str]]
     """By the names that were asked for."""
+    cells: Mapping[str, Sequence[str]]
+    """Every column as it was typed, for `Rows.columns`."""
     lines: Sequence[int]
     """Each row's line in the file."""
     notes: Sequence[str]
@@ -24,7 +26,7 @@ def read_table(
     delimiter: str | None = None,
     encoding: str | None = None,
 ) -> Table:
-    """Read columns as the `csv` data set would find them, whatever the file's dialect.
+    """Read columns as the `table` data set would find them, whatever the file's dialect.
 
     `labels` are more columns, of classes. Each class gets one spelling, and a missing one "".
     """

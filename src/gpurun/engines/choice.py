@@ -44,6 +44,8 @@ def choose(
             raise Declined("there are several optimizers")
         if learner.carried:
             raise Declined("the objective carries a state")
+        if learner.objective.takes_rows:
+            raise Declined("the objective takes the rows' numbers")
         schedule = learner.optimizer.schedule
         if isinstance(schedule, Replayed) and not _is_torchs(schedule.scheduler):
             raise Declined("the scheduler is not one of torch's, and may change the model")

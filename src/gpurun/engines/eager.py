@@ -25,8 +25,8 @@ class _Scorer(nn.Module):
         super().__init__()
         self.model, self.score, self.carried = learner.model, learner.score, learner.carried
 
-    def forward(self, data: Any) -> Scalars:
-        return self.score(data, self.carried.values if self.carried else None).scalars
+    def forward(self, data: Any, rows: Tensor | None) -> Scalars:
+        return self.score(data, self.carried.values if self.carried else None, rows).scalars
 
 
 class Eager:
@@ -70,7 +70,7 @@ class Eager:
 
         def closure() -> Tensor:
             with torch.enable_grad():
-                copies = [Batch(mapped(torch.clone, each.data), each.rows) for each in batches]
+                copies = [each._replace(data=mapped(torch.clone, each.data)) for each in batches]
                 tried.append(self._differentiate(copies))
             return tried[-1]["loss"]
 
@@ -86,7 +86,7 @@ class Eager:
             waits = ranks > 1 and batch is not batches[-1]
             with self._score.no_sync() if waits else nullcontext():
                 with self.phase("forward"):
-                    scalars = self._score(batch.data)
+                    scalars = self._score(batch.data, batch.numbers)
                 if share is not None:
                     # A rank's stand-in batch must add nothing, not even a NaN.
                     scalars = {n: torch.where(share > 0, v * share, 0) for n, v in scalars.items()}

@@ -140,6 +140,7 @@ def gpurun_metrics() -> list[Component]:
         metric("accuracy", "The share of right labels", direction="max"),
         metric("balanced-accuracy", "The mean recall of the classes", direction="max"),
         metric("macro-f1", "The mean F1 score of the classes", direction="max"),
+        metric("auc", "The area under the ROC curve, a mean over the classes", direction="max"),
         metric("top-5-accuracy", "The share of labels among the five likeliest", direction="max"),
         metric("perplexity", "e to the mean cross-entropy of a label", direction="min"),
         metric("mae", "Mean absolute error", direction="min"),

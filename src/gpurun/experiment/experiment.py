@@ -46,6 +46,8 @@ class Experiment:
     """What the model's defaults have filled in, by dotted key."""
     notes: tuple[str, ...]
     """What the run should say about how the file and its names were read."""
+    is_legacy: bool
+    """It is a trial of a sweep which release 0.1.0 began."""
     loader: Loader = field(compare=False)
     """Imports the code that the parts name."""
 
@@ -54,6 +56,11 @@ class Experiment:
         every = (*single, *self.metrics, *self.trackers, self.scheduler, *self.callbacks)
         later = (self.step_function, self.sampler, *self.optimizers.values())
         return [part for part in (*every, *later) if isinstance(part, Part)]
+
+    @property
+    def data_seed(self) -> int:
+        """The folds of one cross-validation share it, and so their rows and their test split."""
+        return self.seed // (self.train.folds or 1)
 
     @property
     def is_scored(self) -> bool:

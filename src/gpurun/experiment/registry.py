@@ -25,11 +25,12 @@ _HOOKS = {
     "gpurun_trackers": "tracker",
     "gpurun_executors": "executor",
 }
-_DISTRIBUTION = "gpurun-torch"
+DISTRIBUTION = "gpurun-torch"
 _LATER_BUILT_INS = {
-    "model": ("timm",),
+    "model": ("table-net", "timm"),
+    "dataset": ("table",),
     "backend": ("mps",),
-    "metric": ("perplexity", "top-5-accuracy"),
+    "metric": ("auc", "perplexity", "top-5-accuracy"),
     "scheduler": ("constant", "linear"),
     "callback": ("ema", "unfreeze"),
 }
@@ -111,10 +112,8 @@ class Registry:
 def discover() -> Registry:
     """Load, check and call each entry point on its own, so that one cannot spoil another."""
     disabled = {name.strip() for name in os.environ.get("GPURUN_DISABLE_PLUGINS", "").split(",")}
-    version = metadata.version(_DISTRIBUTION)
-    entries = [
-        Entry(*each, _DISTRIBUTION, version, is_core=True) for each in components(core_parts)
-    ]
+    version = metadata.version(DISTRIBUTION)
+    entries = [Entry(*each, DISTRIBUTION, version, is_core=True) for each in components(core_parts)]
     failures: list[Failure] = []
     for point in sorted(metadata.entry_points(group="gpurun"), key=lambda point: point.name):
         about = point.dist.metadata if point.dist else None
@@ -149,7 +148,7 @@ def _gives_way(entry: Entry, entries: list[Entry]) -> bool:
     """A name stays with the component that files and stored runs already mean by it."""
     namesakes = [other for other in entries if _are_namesakes(entry, other)]
     if entry.component.name in _LATER_BUILT_INS.get(entry.kind, ()):
-        return bool(namesakes) and entry.distribution == _DISTRIBUTION
+        return bool(namesakes) and entry.distribution == DISTRIBUTION
     return any(other.is_core for other in namesakes)
 
 

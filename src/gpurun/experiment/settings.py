@@ -108,6 +108,8 @@ class Train(Options):
     """Draw a new order of rows each epoch."""
     validation: Fraction = 0.0
     """Share of the training rows held out, when the data has no such split."""
+    folds: int | None = Field(None, ge=2, le=1000)
+    """In place of validation: hold out fold number seed % folds. `sweep --folds` sets it."""
     precision: Literal["fp32", "tf32", "bf16", "fp16", "fp64"] = "fp32"
     """The arithmetic. bf16 and fp16 are mixed: the weights stay fp32."""
     engine: Literal["auto", "eager", "dense", "graph", "stacked", "compile"] = "auto"
@@ -133,6 +135,10 @@ class Train(Options):
     checkpoint_every_seconds: NotNegative = 60
     """How often the state is saved. 0 saves after every step."""
 
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.validation or self.folds)
+
 
 # Each key stands in place of the other.
 BY_STEPS = {"steps": "epochs", "evaluate_every_steps": "evaluate_every_epochs"}
@@ -154,6 +160,8 @@ class Sweep(Options):
 
     seeds: Count = 1
     """How many seeds each setting runs with, counting up from `seed`."""
+    folds: int | None = Field(None, ge=2, le=1000)
+    """Cross-validate: each seed runs so many times, and each training row validates once."""
     metric: str | None = None
     """What to rank by. Default: the validation rows' accuracy, rmse or else loss."""
     trials: Count | None = None

@@ -68,6 +68,8 @@ class Source:
     """For each key that a flag varies, that `flag`, and the `texts` of its values by their JSON."""
     is_stored: bool = False
     """A run has written it, so it is complete without the model's defaults."""
+    is_legacy: bool = False
+    """It is that of a sweep which release 0.1.0 began."""
 
     def overridden(self, values: Mapping[str, Any], folder: str | None = None) -> "Source":
         folder = folder or str(Path.cwd())

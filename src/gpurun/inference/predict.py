@@ -9,7 +9,7 @@ from torch import Tensor
 from gpurun.assembly.kept_files import KeptFiles
 from gpurun.contract.component import load_callable, takes_context
 from gpurun.contract.data import Rows
-from gpurun.contract.errors import InputError
+from gpurun.contract.errors import InputError, suggest
 from gpurun.inference.trained import Trained
 from gpurun.process.explain import explaining
 from gpurun.runner.summaries import plain_values
@@ -21,9 +21,12 @@ from gpurun.training.model_state import GradientMode
 Inputs = Sequence[str | Sequence[str]]
 
 
-def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> list[Json]:
+def predict(
+    trained: Trained, inputs: Inputs, warn: Callable[[str], None], keep: Sequence[str] = ()
+) -> list[Json]:
     with explaining(InputError):
         rows = _read(trained, inputs)
+        kept = {name: _kept(rows, name) for name in keep}
         for note in rows.notes:
             warn(note)
         if trained.stored.get("whole_batches"):
@@ -68,7 +71,20 @@ def predict(trained: Trained, inputs: Inputs, warn: Callable[[str], None]) -> li
             "train.outputs and train.class_axis tell a new run."
         )
     names: Sequence[str | None] = rows.names or [None] * len(results)
+    if kept:
+        results = [
+            {"kept": dict(zip(kept, cells, strict=True)), **result}
+            for result, *cells in zip(results, *kept.values(), strict=True)
+        ]
     return [{"input": name, **result} for name, result in zip(names, results, strict=True)]
+
+
+def _kept(rows: Rows, name: str) -> Sequence[str]:
+    if (cells := rows.columns.get(name, rows.names if name == "input" else None)) is not None:
+        return cells
+    known = [*filter(None, rows.columns), "input"]
+    problem = "several columns" if known.count(name) > 1 else "no column"
+    raise InputError(f"--keep: the input has {problem} {name!r}. {suggest(name, known)}")
 
 
 def _read(trained: Trained, inputs: Inputs) -> Rows:

@@ -45,6 +45,11 @@ class Trained:
     def dtype(self) -> torch.dtype:
         return float_type(self.experiment)
 
+    @property
+    def target_names(self) -> list[str]:
+        option = self.experiment.dataset.arguments.get("target")
+        return self.stored.get("target_names") or ([option] if isinstance(option, str) else [])
+
     def preprocessor(self, from_raw: bool) -> Preprocessor:
         """Not `from_raw`, it takes pixels as floats from 0 to 1, as other tools give them."""
         # Resizing keeps within the range that a divisor implies.

@@ -13,7 +13,8 @@ from gpurun.contract.errors import Error
 from gpurun.process.context import Observer
 from gpurun.process.explain import explain
 from gpurun.process.signals import Stop
-from gpurun.runner import summaries
+from gpurun.runner import summaries, worst_rows
+from gpurun.runner.baseline import baseline
 from gpurun.runner.trackers import Trackers
 from gpurun.store import catalog, checkpoints, locks, media, saving, tensors
 from gpurun.store.folder import RunFolder
@@ -202,7 +203,8 @@ class Recorder:
         if buffers := loose_buffers(training.learner.model):
             tensors.save(self.folder.path / checkpoints.BUFFERS, buffers)
         record.predictions = summaries.truth_table(training)
-        if part := summaries.evaluation_part(training):
+        record.baseline = baseline(training)
+        if part := worst_rows.evaluation_part(training):
             self.folder.write_part("evaluation", part)
 
     def save(self, status: str = "running") -> None:

@@ -1,6 +1,5 @@
-"""What a run writes down about itself: run.json, data.json and evaluation.json."""
+"""What a run writes down about itself: run.json and data.json."""
 
-import base64
 import hashlib
 import math
 import platform
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpurun.store import media, provenance
+from gpurun.store import provenance
 from gpurun.store.files import FORMAT
 from gpurun.store.records import DataIdentity, Json, MemoryUse, Prediction, RunRecord, Seconds
 from gpurun.training.batches import split_batch
@@ -19,10 +18,6 @@ from gpurun.training.splits import Split
 from gpurun.training.training import Training
 
 _MAX_LISTED_INPUTS = 32
-_MAX_CONFUSED_CLASSES = 100
-_MISTAKES = 24
-_THUMBNAIL_SIDE = 96
-_TEXT_LENGTH = 400
 _LISTED_TEXT_LENGTH = 50
 
 SEEDS_EACH_BATCH = "seeds_each_batch"
@@ -90,7 +85,7 @@ def conditions(training: Training) -> Json:
 def data_part(training: Training) -> Json:
     """All that rebuilding the model and reading new inputs takes, without the training data."""
     batch_source = training.batch_source
-    inputs = _raw_inputs(batch_source.split, torch.arange(1))
+    inputs = raw_inputs(batch_source.split, torch.arange(1))
     rows: Json = {"row": None}
     if inputs is not None:
         row = {"shape": list(inputs.shape[1:]), "dtype": str(inputs.dtype).removeprefix("torch.")}
@@ -107,11 +102,12 @@ def data_part(training: Training) -> Json:
         **rows,
         **({"whole_batches": True} if batch_source.split.comes_whole else {}),
         **({"keeps_features": True} if batch_source.frozen_body else {}),
+        **({"target_names": list(names)} if (names := training.loaded.data.target_names) else {}),
         **training.lineage,
     }
 
 
-def _raw_inputs(split: Split, positions: Tensor) -> Tensor | None:
+def raw_inputs(split: Split, positions: Tensor) -> Tensor | None:
     inputs = split_batch(split.take(split.rows[positions].to(split.device)))[0]
     return inputs.cpu() if isinstance(inputs, Tensor) else None
 
@@ -133,7 +129,7 @@ def truth_table(training: Training) -> list[Prediction] | None:
         return None
     if not split.finds_rows:
         return None
-    inputs, classes = _raw_inputs(split, torch.arange(len(split))), training.info.classes
+    inputs, classes = raw_inputs(split, torch.arange(len(split))), training.info.classes
     small = inputs is not None and inputs[0].numel() <= _MAX_LISTED_INPUTS
 
     def shown(value: Tensor) -> Any:
@@ -141,7 +137,7 @@ def truth_table(training: Training) -> list[Prediction] | None:
         return classes[int(value)] if classes and is_label else plain_values(value)
 
     listed: list[Any] = [None] * len(split)
-    if texts := _texts(training, "test", torch.arange(len(split)), _LISTED_TEXT_LENGTH):
+    if texts := texts_of(training, "test", torch.arange(len(split)), _LISTED_TEXT_LENGTH):
         listed = [[text] for text in texts]
     elif inputs is not None and small:
         listed = [[plain_values(value) for value in row.flatten()] for row in inputs]
@@ -153,55 +149,9 @@ def truth_table(training: Training) -> list[Prediction] | None:
     ]
 
 
-def evaluation_part(training: Training) -> Json | None:
-    """What `report` shows of a classifier, stored so that it needs neither the model nor data."""
-    info = training.info
-    name = next((n for n in ("test", "validation") if n in training.evaluations), None)
-    if not name or "confidence" not in (rows := training.evaluations[name].rows):
-        return None
-    target, predicted = rows["target"], rows["prediction"]
-    count = max(2, info.outputs, int(predicted.max()) + 1)
-    names = [*(info.classes or ()), *map(str, range(len(info.classes or ()), count))]
-    labelled = (target >= 0) & (target < count)
-    part: Json = {"split": name, "classes": names}
-    if count <= _MAX_CONFUSED_CLASSES:
-        cells = torch.bincount((target * count + predicted)[labelled], minlength=count * count)
-        part["confusion"] = cells.view(count, count).tolist()
-    wrong = ((target != predicted) & labelled).nonzero().flatten()
-    worst = wrong[rows["confidence"][wrong].argsort(descending=True, stable=True)[:_MISTAKES]]
-    if len(worst) and (shown := _shown(training, name, worst)):
-        part["mistakes"] = [
-            {
-                "row": int(row),
-                "target": int(target[row]),
-                "prediction": int(predicted[row]),
-                "confidence": round(float(rows["confidence"][row]), 4),
-                **content,
-            }
-            for row, content in zip(worst, shown, strict=True)
-        ]
-    return part
-
-
-def _texts(training: Training, name: str, positions: Tensor, length: int) -> list[str]:
+def texts_of(training: Training, name: str, positions: Tensor, length: int) -> list[str]:
     loaded = training.loaded
     if not (texts := loaded.data.texts.get(name if name in loaded.splits else "train")):
         return []
     whole = (str(texts[row]) for row in training.splits[name].rows[positions].tolist())
     return [text if len(text) <= length else f"{text[:length]}..." for text in whole]
-
-
-def _shown(training: Training, name: str, positions: Tensor) -> list[Json]:
-    """These rows of a split as texts or as pictures, if they are either."""
-    if not (split := training.splits[name]).finds_rows:
-        return []
-    if texts := _texts(training, name, positions, _TEXT_LENGTH):
-        return [{"text": text} for text in texts]
-    images = _raw_inputs(split, positions)
-    if images is None or images.ndim != 4 or images.shape[1] not in (1, 3):
-        return []
-    return [{"png": _thumbnail(image)} for image in images]
-
-
-def _thumbnail(image: Tensor) -> str:
-    return base64.b64encode(media.png(media.as_pixels(image[None]), _THUMBNAIL_SIDE)).decode()

@@ -100,6 +100,8 @@ class RunRecord(FolderRecord):
     command: list[str] | None = None
     git: Git | None = None
     predictions: list[Prediction] | None = None
+    baseline: Metrics | None = None
+    """For a table: the metrics of always answering the commonest class, or the mean."""
     profile: dict[str, float] | None = None
     error: str | None = None
     stopped_by: str | None = None
@@ -133,6 +135,8 @@ class Trial(Record):
     seed: int
     status: str
     metrics: Metrics
+    fold: int | None = None
+    """From 1."""
     engine: str | None = None
     error: str | None = None
     fingerprint: str | None = None

@@ -25,10 +25,13 @@ def _around(centre: float, squared_error: float, freedom: float) -> Interval:
     return centre - margin, centre + margin
 
 
-def mean_interval(values: Sequence[float]) -> Interval | None:
+def mean_interval(values: Sequence[float], folds: int = 0) -> Interval | None:
+    """Folds share most of their training rows, so they vary less than new data would. Nadeau and
+    Bengio's correction (2003) widens their interval for that."""
     if len(values) < 2:
         return None
-    return _around(fmean(values), variance(values) / len(values), len(values) - 1)
+    share = 1 / len(values) + (1 / (folds - 1) if folds else 0)
+    return _around(fmean(values), variance(values) * share, len(values) - 1)
 
 
 def difference_interval(first: Sequence[float], second: Sequence[float]) -> Interval | None:

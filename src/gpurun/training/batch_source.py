@@ -58,6 +58,7 @@ class BatchSource(ABC):
         """The latest step got no batches, so the run is as it was after the step before."""
         self.notes: list[str] = []
         self.warnings: list[str] = []
+        self.numbers_rows = False
         self.stop = Stop()
         """Once it has a signal's number, a worker is no longer waited for."""
         self._scoring_workers: dict[Split, Generator[Any]] = {}

@@ -13,6 +13,8 @@ class Batch(NamedTuple):
     data: Any
     rows: int
     """0 for the stand-in that a rank gets when a short batch leaves it no row."""
+    numbers: Tensor | None = None
+    """Of its rows in the data set's split, for an objective that takes them."""
 
 
 class Features(NamedTuple):

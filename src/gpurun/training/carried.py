@@ -11,13 +11,13 @@ from gpurun.contract.errors import InputError
 from gpurun.store.checkpoints import pack, unpack
 
 
-def takes_state(function: Callable[..., Any], positional: int) -> bool:
-    """Whether it has a parameter called `state`, after those that every such function gets."""
-    if "state" in getattr(function, "keywords", ()):
+def takes(name: str, function: Callable[..., Any], positional: int) -> bool:
+    """Whether it has a parameter of that name, after those that every such function gets."""
+    if name in getattr(function, "keywords", ()):
         return False
     called = function.forward if isinstance(function, nn.Module) else function
     try:
-        return "state" in list(inspect.signature(called).parameters)[positional:]
+        return name in list(inspect.signature(called).parameters)[positional:]
     except (TypeError, ValueError):
         return False
 

@@ -105,9 +105,12 @@ class Evaluator:
 
     def _tally(self, split: Split, rows: int) -> _Tally:
         tally, state = _Tally(), dict[str, Any]()
-        is_listed = split.finds_rows and len(split) <= MAX_LISTED_ROWS
+        is_table = self.batch_source.preprocessor.spec.fill is not None
+        is_listed = split.finds_rows and (is_table or len(split) <= MAX_LISTED_ROWS)
         for positions, data in self.batch_source.to_score(split, rows, self.by_workers):
-            scored = self.gradient_mode(self.learner.score, data, state)
+            is_numbered = self.learner.objective.takes_rows and split.finds_rows
+            numbers = split.rows[positions] if is_numbered else None
+            scored = self.gradient_mode(self.learner.score, data, state, numbers)
             count = self.learner.objective.count(Batch(data, len(positions)))
             # A number stays on the host, as a tensor that any device's can be multiplied by.
             weight = self._for_sums(torch.as_tensor(count)).double()
@@ -148,6 +151,8 @@ class Evaluator:
             are_probabilities = bool(self.decoder.gives_probabilities)
             if task == "classification":
                 tally.add(metrics.class_sums(wanted, output, labels, counted, are_probabilities))
+            if "auc" in wanted and output.ndim <= 2:
+                keep |= metrics.to_rank(self.decoder, output.cpu(), labels.cpu(), counted.cpu())
             if labels.numel() == len(positions):
                 sure = self.decoder.probabilities(output)
                 sure = sure.amax(1) if task == "classification" else torch.maximum(sure, 1 - sure)
@@ -178,6 +183,8 @@ class Evaluator:
             order = positions.argsort()
             rows = {key: v[order] if len(v) == len(order) else v for key, v in rows.items()}
         computed = metrics.from_sums(sums)
+        if "scores" in rows:
+            computed["auc"] = metrics.auc(rows.pop("scores"), rows.pop("truths"))
         if self.exponentiates_loss and "loss" in found:
             computed["perplexity"] = float(means["loss"].exp())
         outputs, targets = rows.pop("outputs", None), rows.pop("targets", None)

@@ -92,6 +92,10 @@ class IndexedBatches(BatchSource):
             batches = [self._from_window(batch) for batch in numbers]
         else:
             batches = [self._batch(batch, batch + 1) for batch in numbers]
+        if self.numbers_rows:
+            shares = [self._share(self._epoch, batch, batch + 1) for batch in numbers]
+            own = (self._epoch.rows[positions].clone() for positions, _ in shares)
+            batches = [b._replace(numbers=rows) for b, rows in zip(batches, own, strict=True)]
         if not self.is_regular:
             self._rows = (
                 sum(b.rows for b in batches) if self.split.comes_whole else self._rows_in(within)

@@ -84,9 +84,13 @@ class Learner:
         """The only one, or else the first."""
         return self.optimizers.first
 
-    def score(self, data: Any, state: dict[str, Any] | None = None) -> Scored:
+    def score(
+        self, data: Any, state: dict[str, Any] | None = None, rows: Tensor | None = None
+    ) -> Scored:
         with RowMajorMasks() if self.orders_masks and self.model.training else nullcontext():
-            return self.objective(self.model, data, autocast(self.device, self.precision), state)
+            return self.objective(
+                self.model, data, autocast(self.device, self.precision), state, rows
+            )
 
     def adopt(self, names: Iterable[str]) -> None:
         """Has the optimizer train these too, as it would in a loop that gave it every parameter."""

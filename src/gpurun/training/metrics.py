@@ -14,7 +14,7 @@ from gpurun.training.decoding import Decoder
 
 Sums = dict[str, Tensor]
 
-_FOR_LABELS = ("accuracy", "balanced-accuracy", "macro-f1")
+_FOR_LABELS = ("accuracy", "balanced-accuracy", "macro-f1", "auc")
 _FOR_CLASSES = ("top-5-accuracy", "perplexity")
 _FOR_NUMBERS = ("mae", "rmse", "r2")
 DEFAULT_METRICS = {
@@ -48,7 +48,10 @@ def build(name: str, options: Options, data: DataInfo) -> Callable[[Tensor, Tens
                 {name.replace("-", "_")}, outputs, targets.long(), targets >= 0, False
             )
         elif has_labels:
-            predicted = Decoder(task=data.task, gives_probabilities=False).predictions(outputs)
+            decoder = Decoder(task=data.task, gives_probabilities=False)
+            if name == "auc":
+                return auc(**to_rank(decoder, outputs, targets.long(), targets >= 0))
+            predicted = decoder.predictions(outputs)
             sums = label_sums(predicted, targets.long(), targets >= 0, max(2, data.outputs))
         else:
             sums = number_sums(outputs.double(), targets.double(), float(targets.mean()))
@@ -90,6 +93,28 @@ def class_sums(
             -torch.where(counted, logs.gather(1, labels).squeeze(1), 0).double().sum()
         )
     return sums and sums | {"labels": counted.sum().double()}
+
+
+def to_rank(decoder: Decoder, output: Tensor, target: Tensor, counted: Tensor) -> Sums:
+    """What `auc` takes. It needs every row at once, so these are kept and not added up."""
+    scores = output.double().reshape(len(output), -1)
+    target, counted = target.reshape(len(output), -1), counted.reshape(len(output), -1)
+    if decoder.task == "classification":
+        if not decoder.gives_probabilities:
+            scores = scores.log_softmax(1)
+        target = (target == torch.arange(scores.shape[1], device=target.device)).long()
+    return {"scores": scores, "truths": torch.where(counted, target, -1).to(torch.int8)}
+
+
+def auc(scores: Tensor, truths: Tensor) -> float:
+    """The mean over the columns of how often a 1 scores above a 0. A tie counts half."""
+    areas = []
+    for score, truth in zip(scores.T, truths.T, strict=True):
+        ones, zeros = score[truth == 1], score[truth == 0].sort().values
+        if len(ones) and len(zeros):
+            below = sum(torch.searchsorted(zeros, ones, right=tie).sum() for tie in (False, True))
+            areas.append(int(below) / (2 * len(ones) * len(zeros)))
+    return sum(areas) / len(areas) if areas else math.nan
 
 
 def number_sums(output: Tensor, target: Tensor, shift: float) -> Sums:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gpurun.contract.data import Task
 from gpurun.contract.errors import InputError
-from gpurun.training.batches import Batch, forward, split_batch
+from gpurun.training.batches import Batch, forward, leaves, split_batch
 from gpurun.training.carried import detach_all
 from gpurun.training.decoding import align, classes_second, logits_of
 from gpurun.training.losses import Loss
@@ -35,6 +35,7 @@ class Objective:
     function: Callable[..., Any] | None = None
     """The user's or the model's own `objective(model, batch)`, in place of a loss."""
     takes_state: bool = False
+    takes_rows: bool = False
     ignored: int | None = None
     """The label that the loss skips, and so the metrics too."""
     class_axis: int | None = None
@@ -61,8 +62,16 @@ class Objective:
         data: Any,
         mixed: Autocast | None = None,
         state: dict[str, Any] | None = None,
+        rows: Tensor | None = None,
     ) -> Scored:
-        scored = self._score(model, data, mixed, {} if state is None else state)
+        """A probe gives no `rows`, and its batch then counts from 0."""
+        asked: dict[str, Any] = (
+            {"state": {} if state is None else state} if self.takes_state else {}
+        )
+        if self.takes_rows:
+            first = leaves(data)[0]
+            asked["rows"] = (torch.arange(len(first)) if rows is None else rows).to(first.device)
+        scored = self._score(model, data, mixed, asked)
         if self.task != "classification" or self.ignored is None:
             return scored
         labels = split_batch(data)[1] if scored.target is None else scored.target
@@ -77,14 +86,12 @@ class Objective:
         return scored._replace(scalars=scalars | {COUNTED: (~is_empty).to(loss.dtype)})
 
     def _score(
-        self, model: nn.Module, data: Any, mixed: Autocast | None, state: dict[str, Any]
+        self, model: nn.Module, data: Any, mixed: Autocast | None, asked: dict[str, Any]
     ) -> Scored:
         if self.function:
             with around_a_loss(mixed) if mixed else nullcontext():
-                returned = self.function(
-                    model, data, **{"state": state} if self.takes_state else {}
-                )
-                if state:
+                returned = self.function(model, data, **asked)
+                if state := asked.get("state"):
                     detach_all(state)
                 return _unpack(returned)
         inputs, target = split_batch(data)

@@ -54,11 +54,19 @@ class RunView(Run):
         return {name: value for name, value in latest.items() if not name.startswith("test_")}
 
     def batches(self, split: str) -> Iterator[Any]:
-        if split not in self._splits:
-            raise InputError(f"the data has no {split!r} rows. {suggest(split, self._splits)}")
         source = self._batch_source
-        every = source.in_order(self._splits[split], source.batching.size, Ranks())
+        every = source.in_order(self._split(split), source.batching.size, Ranks())
         return (batch for _, batch in every)
+
+    def row_numbers(self, split: str) -> Tensor:
+        if not (found := self._split(split)).finds_rows:
+            raise InputError(f"the {split} rows come from a stream or in whole batches: no numbers")
+        return found.rows.to(self.device, copy=True)
+
+    def _split(self, name: str) -> Split:
+        if name not in self._splits:
+            raise InputError(f"the data has no {name!r} rows. {suggest(name, self._splits)}")
+        return self._splits[name]
 
     def log(self, /, **scalars: SupportsFloat) -> None:
         own = {"loss", *self._metric_names, *self._progress.epoch}

@@ -41,7 +41,7 @@ class Reading(NamedTuple):
             found = _drawing(draws, read())
         seen = 0
         with closing(found):
-            for data, rows in found:
+            for data, rows, _ in found:
                 seen += 1 if is_whole else rows
                 if self.must_end and stream.length is not None and seen > 10 * stream.length + 1000:
                     raise InputError(

@@ -29,6 +29,18 @@ def what_was_kept(record: RunRecord) -> str:
     )
 
 
+def trivial_answer(record: RunRecord) -> str:
+    of_classes = any(name.endswith("accuracy") for name in record.baseline or ())
+    return "always the commonest class" if of_classes else "always the mean"
+
+
+def _baseline(record: RunRecord) -> list[tuple[str, str]]:
+    if not record.baseline:
+        return []
+    scores = ", ".join(f"{name} {text.number(value)}" for name, value in record.baseline.items())
+    return [("baseline", f"{scores} ({trivial_answer(record)})")]
+
+
 def summary(record: RunRecord) -> str:
     seconds, memory, device = record.seconds, record.memory, record.device
     phases = ", ".join(f"{k} {text.duration(s)}" for k, s in seconds if k in PHASES)
@@ -48,6 +60,7 @@ def summary(record: RunRecord) -> str:
         ("status", status),
         ("device", f"{device.id} ({device.name}), engine {record.engine}"),
         *((name, text.number(value)) for name, value in record.metrics.items()),
+        *_baseline(record),
         ("time", f"{text.duration(seconds.total)} ({phases})"),
         ("memory", f"{allocated} allocated, {peak} at peak"),
         ("folder", record.path),

@@ -75,14 +75,22 @@ def _test_result(record: SweepRecord, best: Group) -> list[str]:
     )
 
 
+def _repeats(record: SweepRecord) -> list[str]:
+    """What sets a setting's trials apart."""
+    return ["seed", "fold"] if record.plan.get("folds") else ["seed"]
+
+
 def listed(record: SweepRecord) -> str:
     """For --dry-run."""
     plan = record.plan
     if plan["budget"]:
         table = text.table([(k, text.value(v)) for k, v in plan["space"].items()], ("key", "from"))
     else:
-        rows = [[i, *map(_shown, t.settings.values()), t.seed] for i, t in enumerate(record.trials)]
-        table = text.table(rows, ["trial", *plan["space"], "seed"])
+        rows = [
+            [i, *map(_shown, t.settings.values()), *(getattr(t, key) for key in _repeats(record))]
+            for i, t in enumerate(record.trials)
+        ]
+        table = text.table(rows, ["trial", *plan["space"], *_repeats(record)])
     count = plan["budget"] * plan["seeds"] if plan["budget"] else len(record.trials)
     lines = [f"{count:,} trials would be ranked by {record.metric}.", *record.notes]
     return f"{table}\n\n{text.wrapped(' '.join(lines))}"
@@ -96,11 +104,11 @@ def trials_csv(record: SweepRecord) -> str:
         [
             t.id,
             *map(t.settings.get, keys),
-            t.seed,
+            *(getattr(t, key) for key in _repeats(record)),
             t.status,
             *map(t.metrics.get, names),
             t.error,
         ]
         for t in trials
     ]
-    return text.as_csv(rows, ["id", *keys, "seed", "status", *names, "error"])
+    return text.as_csv(rows, ["id", *keys, *_repeats(record), "status", *names, "error"])

@@ -45,3 +45,20 @@ def idx_bytes():
         return header + array.tobytes()
 
     return idx_bytes
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="table.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def load(build, write):
+    def load(content, **options):
+        return build("csv", path=write(content), **{"target": "kind", "test_fraction": 0} | options)
+
+    return load

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import gpurun
 import real_data
 from gpurun_builtin.datasets.table import features, grid, text
+from support import table
 
 seeded = settings(
     derandomize=True,
@@ -30,28 +31,6 @@ dog,,-4,1000
 INPUTS = [[0, 1, 1.5, 3750], [1, 0, 2.25, 950], [1, 0, nan, 12000], [0, 0, -4, 1000]]
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 HEADER, *LINES = CLEAN.splitlines()
-
-
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="table.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
-
-
-@pytest.fixture
-def load(build, write):
-    def load(content, **options):
-        return build("csv", path=write(content), **{"target": "kind", "test_fraction": 0} | options)
-
-    return load
-
-
-def table(**columns):
-    rows = [columns, *zip(*columns.values(), strict=True)]
-    return "".join(",".join(map(str, row)) + "\n" for row in rows)
 
 
 DIALECTS = {

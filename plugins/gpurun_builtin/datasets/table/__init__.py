@@ -1,1 +1,1 @@
-"""The csv data set: text -> grid of cells -> typed columns -> features."""
+"""The table data set: a file -> grid of cells -> typed columns -> features."""

@@ -1,7 +1,7 @@
 """A table's cells as text: `gpurun.read_table`, and the labels of images."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import dropwhile
 from pathlib import Path
@@ -10,11 +10,30 @@ import numpy as np
 
 import gpurun
 from gpurun_builtin.datasets import wording
-from gpurun_builtin.datasets.table import features
+from gpurun_builtin.datasets.table.categories import ABOUT_CASE, Matcher
 from gpurun_builtin.datasets.table.columns import Notation, read_columns
 from gpurun_builtin.datasets.table.errors import without_advice
 from gpurun_builtin.datasets.table.grid import Grid, read_grid
-from gpurun_builtin.datasets.table.text import DELIMITERS, SEPARATOR
+from gpurun_builtin.datasets.table.text import DELIMITERS
+
+
+class TypedColumns(Mapping[str, Sequence[str]]):
+    """The columns of tables that follow each other, each read when it is asked for."""
+
+    def __init__(self, grids: Sequence[Grid]) -> None:
+        self._grids = grids
+
+    def __getitem__(self, name: str) -> list[str]:
+        try:
+            return [cell for grid in self._grids for cell in grid.texts(grid.find(name, ""))]
+        except gpurun.InputError:
+            raise KeyError(name) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return (n for n in self._grids[0].names if all(n in grid.names for grid in self._grids))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def read_table(
@@ -39,11 +58,11 @@ def read_table(
             mend=_quote_stray_quotes,
         )
         found = {
-            name: [" ".join(text.split()) for text in texts(grid, grid.find(name, "dataset"))]
+            name: [" ".join(text.split()) for text in grid.texts(grid.find(name, "dataset"))]
             for name in columns
         }
         found |= {name: class_names(grid, grid.find(name, "dataset"), notes) for name in labels}
-    return gpurun.Table(columns=found, lines=grid.lines, notes=notes)
+    return gpurun.Table(columns=found, cells=TypedColumns([grid]), lines=grid.lines, notes=notes)
 
 
 def _quote_stray_quotes(lines: list[str]) -> list[str]:
@@ -59,21 +78,17 @@ def _quote_stray_quotes(lines: list[str]) -> list[str]:
     return ["\t".join(map(quoted, line.split("\t"))) for line in lines]
 
 
-def texts(grid: Grid, index: int) -> list[str]:
-    return [row.split(SEPARATOR, index + 1)[index].strip() for row in grid.rows]
-
-
 def class_names(grid: Grid, index: int, notes: list[str]) -> list[str]:
     """Each class in its commonest spelling, and "" for a missing one."""
     column = read_columns(grid, [index], [index], Notation())[0][index]
     column.texts = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) for text in column.texts]
-    are_letters = all(len(text) <= 1 for text in column.texts)
+    matcher = Matcher(case_sensitive=all(len(text) <= 1 for text in column.texts), by_value=False)
     said: list[str] = []
-    classes = features.fit_labels(column, np.arange(len(grid.rows)), are_letters, said)
-    notes += [note.replace(features.ABOUT_CASE, "") for note in said]
-    codes = features.label_codes(column, classes, are_letters)
+    classes = matcher.fit(column, np.arange(len(grid.rows)), said)
+    notes += [note.replace(ABOUT_CASE, "") for note in said]
+    codes = matcher.codes(column, classes)
     if words := sorted(
-        {c for c, code in zip(texts(grid, index), codes, strict=True) if c and code < 0}
+        {c for c, code in zip(grid.texts(index), codes, strict=True) if c and code < 0}
     ):
         notes.append(
             f"In {column.name!r}, {wording.some(words)} means no class. If it is one, rename it."

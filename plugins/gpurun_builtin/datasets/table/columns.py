@@ -1,11 +1,12 @@
 """A grid's columns as numbers or text. pandas reads the plain numbers; the rest is checked here."""
 
 import io
+import re
 import unicodedata
 import warnings
 from collections.abc import Collection, Sequence
 from csv import QUOTE_NONE
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -48,21 +49,32 @@ class Column:
     is_word: Array = field(default_factory=lambda: np.empty(0, bool))
     is_ambiguous: Array = field(default_factory=lambda: np.empty(0, bool))
     """Like `is_word`, one for each of `texts`."""
+    as_dates: dict[str | None, Any] = field(default_factory=dict)
+    """Kept by format, since each split and each seed asks for them."""
 
     @property
     def name(self) -> str:
         return self.grid.names[self.index]
 
     @property
+    def words(self) -> list[str]:
+        return [self.texts[code] for code in np.flatnonzero(self.is_word)]
+
+    @property
     def has_unit(self) -> bool:
         """Whether it holds amounts of one unit, however few."""
-        words = [self.texts[code] for code in np.flatnonzero(self.is_word)]
-        return sum(map(bool, self.texts)) > 1 and numerals.share_a_unit(words)
+        return sum(map(bool, self.texts)) > 1 and numerals.share_a_unit(self.words)
+
+    @property
+    def is_empty(self) -> Array:
+        """For each row of a column that was read as text."""
+        is_empty: Array = np.array([not text for text in self.texts])[self.codes]
+        return is_empty
 
     def numbers(self) -> Array:
         """`values`, or an error that names the first cell that is not clearly a number."""
         if self.is_word.any():
-            place, cell = self._first(self.is_word)
+            place, cell = self.first(self.is_word)
             unit = " Remove any unit from the column." if numerals.has_unit(cell) else ""
             raise TableError(
                 f"{place}: {wording.quoted(cell)} is not a finite number, in a column of numbers."
@@ -71,7 +83,7 @@ class Column:
                 "the column in dataset.categories or dataset.ignore.",
             )
         if self.is_ambiguous.any():
-            place, cell = self._first(self.is_ambiguous)
+            place, cell = self.first(self.is_ambiguous)
             point, comma = (wording.number(numerals.parse([cell], mark)[0]) for mark in ".,")
             raise TableError(
                 f"{place}: {cell!r} could be {point} or {comma}. Write it as one of those.",
@@ -79,7 +91,8 @@ class Column:
             )
         return self.values
 
-    def _first(self, flags: Array) -> tuple[str, str]:
+    def first(self, flags: Array) -> tuple[str, str]:
+        """The place and the text of the first cell that is flagged among `texts`."""
         row = int(flags[self.codes].argmax())
         return self.grid.place(row, self.index), self.texts[self.codes[row]]
 
@@ -88,7 +101,7 @@ def read_columns(
     grid: Grid, wanted: Collection[int], as_text: Collection[int], notation: Notation
 ) -> tuple[dict[int, Column], str | None]:
     """The wanted columns, and the file's decimal mark if it shows one."""
-    body = "\n".join([*grid.rows, ""]).encode(errors="replace")
+    body, notation = _body(grid), replace(notation, decimal=grid.decimal or notation.decimal)
     missing = _MISSING if notation.missing is None else notation.missing
     commas_about = grid.delimiter != "," or notation.likely_decimal == "," or b"," in body
     points_in_doubt = commas_about and notation.decimal != "."
@@ -121,6 +134,22 @@ def read_columns(
             mark = "."
         columns[index] = reading.column(grid, index, mark)
     return columns, decimal
+
+
+def zero_padded(grid: Grid) -> set[int]:
+    """The columns with a cell such as 007, whose zeros pandas would drop."""
+    body = b"\n" + _body(grid).replace(b" ", b"")
+    if not re.search(rb"0(?<=[\n\x1f]0)\d", body):
+        return set()
+    content = np.frombuffer(body + b"\0", np.uint8)
+    starts = np.flatnonzero((content == ord("\n")) | (content == ord(SEPARATOR)))[:-1] + 1
+    second = content[starts + 1]
+    is_padded = (content[starts] == ord("0")) & (second >= ord("0")) & (second <= ord("9"))
+    return set(np.flatnonzero(is_padded.reshape(-1, len(grid.names)).any(0)).tolist())
+
+
+def _body(grid: Grid) -> bytes:
+    return "\n".join([*grid.rows, ""]).encode(errors="replace")
 
 
 def _parse(body: bytes, grid: Grid, columns: set[int], **settings: Any) -> dict[int, Array]:

@@ -1,7 +1,8 @@
-"""An error whose advice `predict` can leave out."""
+"""What is wrong with a table. `predict` can leave the advice out."""
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import gpurun
 
@@ -12,6 +13,11 @@ class TableError(gpurun.InputError):
     def __init__(self, problem: str, advice: str = "") -> None:
         super().__init__(f"{problem} {advice}".rstrip())
         self.problem = problem
+
+
+def check_limit(path: Path, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise gpurun.InputError(f"{path} is over the limit of {limit:,} {unit}.")
 
 
 @contextlib.contextmanager

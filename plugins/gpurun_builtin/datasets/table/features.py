@@ -1,7 +1,5 @@
 """Typed columns as the model's inputs. Training, the test file and `predict` all come here."""
 
-import unicodedata
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +7,8 @@ import numpy as np
 
 import gpurun
 from gpurun_builtin.datasets import wording
+from gpurun_builtin.datasets.table import calendar, dates
+from gpurun_builtin.datasets.table.categories import UNKNOWN, Matcher
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
 from gpurun_builtin.datasets.table.errors import TableError
 from gpurun_builtin.datasets.table.grid import Grid
@@ -16,43 +16,23 @@ from gpurun_builtin.datasets.table.text import MAX_CELLS
 from gpurun_builtin.datasets.types import Array
 
 State = Mapping[str, Any]
-"""JSON. Its "features" are each a "name" with "categories", which are None for numbers,
-and the "range" of the training rows' numbers."""
-ABOUT_CASE = " (see dataset.case_sensitive)"
+"""JSON. Each of its "features" has a "name", and is one of these:
+
+- numbers, whose "categories" are None, with the "range" of the training rows;
+- "categories", which are none where only emptiness counts;
+- a "date", with its calendar "parts", its "origin" in seconds, and what comes "first" in it.
+
+"marks_empty" adds an input that is 1 for an empty cell. A state of release 0.1.0 has no "coding".
+"""
+CODING = 2
 
 
-def label_key(label: str, case_sensitive: bool) -> str:
-    key = unicodedata.normalize("NFKC", label)
-    key = key.removesuffix(".") or key
-    return key if case_sensitive else key.casefold()
+def is_numbers(feature: State) -> bool:
+    return feature["categories"] is None and "date" not in feature
 
 
-def fit_labels(
-    column: Column, rows: Array, case_sensitive: bool, notes: list[str] | None = None
-) -> list[str]:
-    """The labels in these rows, in order, each in its commonest spelling."""
-    counts = np.bincount(column.codes[rows], minlength=len(column.texts))
-    spellings: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    for text, count in zip(column.texts, counts.tolist(), strict=True):
-        if text and count:
-            spellings[label_key(text, case_sensitive)][text] += count
-    merged = [" = ".join(map(wording.quoted, s)) for s in spellings.values() if len(s) > 1]
-    if merged and notes is not None:
-        notes.append(f"In {column.name!r}, {wording.some(merged, 3)}{ABOUT_CASE}.")
-    return [max(group, key=group.__getitem__) for _, group in sorted(spellings.items())]
-
-
-def fit_range(values: Array) -> list[float] | None:
-    values = values[~np.isnan(values)]
-    return [float(values.min()), float(values.max())] if len(values) else None
-
-
-def label_codes(column: Column, labels: Sequence[str], case_sensitive: bool) -> Array:
-    """Each row's place in `labels`: -1 for an empty cell, -2 for another label."""
-    places = {label_key(label, case_sensitive): place for place, label in enumerate(labels)}
-    known = [places.get(label_key(t, case_sensitive), -2) if t else -1 for t in column.texts]
-    codes: Array = np.array(known, np.int64)[column.codes]
-    return codes
+def matcher_of(state: State) -> Matcher:
+    return Matcher(state["case_sensitive"], by_value="coding" in state)
 
 
 def notation_like(
@@ -72,14 +52,27 @@ def read_like_training(
 ) -> list[Column]:
     """Another table's columns, found by name and read as training's were."""
     found = [grid.find(feature["name"], wanted_by) for feature in described]
-    as_text = {i for i, f in zip(found, described, strict=True) if f["categories"] is not None}
+    as_text = {i for i, feature in zip(found, described, strict=True) if not is_numbers(feature)}
     columns, _ = read_columns(grid, found, as_text, notation_like(grid, state, decimal))
     return [columns[index] for index in found]
 
 
+def _layout(feature: State) -> list[bool]:
+    """For each of its inputs, whether that is a number, or else only 0 or 1."""
+    if date := feature.get("date"):
+        own = [part != "weekday" for part in date["parts"] for _ in range(calendar.WIDTHS[part])]
+    else:
+        own = [True] if is_numbers(feature) else [False] * len(feature["categories"])
+    return [*own, False] if feature.get("marks_empty") else own
+
+
+def number_inputs(state: State) -> list[int]:
+    return np.flatnonzero([each for f in state["features"] for each in _layout(f)]).tolist()
+
+
 def encode(columns: Sequence[Column], rows: Array, state: State, notes: list[str]) -> Array:
     """Numbers as they are, with NaN for empty cells, and categories one-hot."""
-    widths = [1 if f["categories"] is None else len(f["categories"]) for f in state["features"]]
+    widths = [len(_layout(feature)) for feature in state["features"]]
     grid = columns[0].grid
     if len(grid.rows) * sum(widths) > MAX_CELLS:  # All splits are in memory together.
         raise TableError(
@@ -91,19 +84,28 @@ def encode(columns: Sequence[Column], rows: Array, state: State, notes: list[str
     inputs = np.zeros((sum(widths), len(rows)), state["dtype"])
     start, unseen = 0, []
     for column, feature, width in zip(columns, state["features"], widths, strict=True):
-        if feature["categories"] is None:
+        own, start = inputs[start : start + width], start + width
+        if date := feature.get("date"):
+            seconds = dates.read(column, state["date_format"], date["first"]).seconds[rows]
+            parts = calendar.inputs(seconds, date["origin"], date["parts"])
+            own[: len(parts)], is_empty = parts, np.isnan(seconds)
+        elif is_numbers(feature):
             with np.errstate(over="ignore"):
-                inputs[start] = column.numbers()[rows]
-            if (too_large := np.isinf(inputs[start])).any():
+                own[0] = column.numbers()[rows]
+            if (too_large := np.isinf(own[0])).any():
                 place = column.grid.place(rows[too_large.argmax()], column.index)
                 raise gpurun.InputError(f"{place}: the number is too large for {state['dtype']}.")
-        else:
-            codes = label_codes(column, feature["categories"], state["case_sensitive"])[rows]
+            is_empty = np.isnan(own[0])
+        elif feature["categories"]:
+            codes = matcher_of(state).codes(column, feature["categories"])[rows]
             known = np.flatnonzero(codes >= 0)
-            inputs[start + codes[known], known] = 1
-            new = np.unique(column.codes[rows[codes == -2]])
+            own[codes[known], known] = 1
+            new = np.unique(column.codes[rows[codes == UNKNOWN]])
             unseen += [f"{column.name} = {wording.quoted(column.texts[code])}" for code in new]
-        start += width
+        else:
+            is_empty = column.is_empty[rows]
+        if feature.get("marks_empty"):
+            own[-1] = is_empty
     if unseen:
         notes.append(f"Not in the training rows, so read as empty: {wording.some(unseen, 5)}.")
     return np.ascontiguousarray(inputs.T)

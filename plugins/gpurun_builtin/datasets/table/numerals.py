@@ -16,7 +16,7 @@ _PLAIN_CHARACTERS = {
 }
 _WITH_UNIT = re.compile(
     r"[-(]?([$€£¥₹]|EUR|USD|GBP|CHF) ?-?\d[\d.,' ]*\)?"
-    r"|[-+]?\d[\d.,' ]*([^\d\s.,' ][^\d\s]{0,11}|[ck]?m[23])"
+    r"|[-+]?\d[\d.,' ]*(?![-_]\w)([^\d\s.,' ][^\d\s]{0,11}|[ck]?m[23])"
 )
 
 
@@ -47,17 +47,22 @@ def parse(texts: Sequence[str], decimal: str) -> Array:
     return values
 
 
+def is_numeral(cell: str) -> bool:
+    return re.fullmatch(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*", cell) is not None
+
+
 def has_unit(text: str) -> bool:
-    """Such as "$5", "12%" or "3.5 kg"."""
+    """Such as "$5", "12%" or "3.5 kg", but not "7590-VHVEG"."""
     return _WITH_UNIT.fullmatch(text) is not None
+
+
+def units(texts: Sequence[str]) -> set[str]:
+    return {re.sub(r"[-+()\d.,' ]", "", text).casefold() for text in texts}
 
 
 def share_a_unit(texts: Sequence[str]) -> bool:
     """Such as "5 kg" and "12kg", but not "1st" and "2nd", or "18+" and "65+"."""
-    if not all(map(has_unit, texts)):
-        return False
-    units = {re.sub(r"[-+()\d.,' ]", "", text).casefold() for text in texts}
-    return len(units) == 1 and "" not in units
+    return all(map(has_unit, texts)) and len(found := units(texts)) == 1 and "" not in found
 
 
 def could_be_thousands(values: Array) -> bool:

@@ -1,7 +1,9 @@
 """Tables and `--values` as inputs for `predict`."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,11 @@ import torch
 import gpurun
 from gpurun_builtin.datasets import wording
 from gpurun_builtin.datasets.table import features
+from gpurun_builtin.datasets.table.cells import TypedColumns
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
+from gpurun_builtin.datasets.table.dialect import name_key
 from gpurun_builtin.datasets.table.errors import without_advice
-from gpurun_builtin.datasets.table.grid import Grid, name_key, read_grid
+from gpurun_builtin.datasets.table.grid import Grid, read_grid
 from gpurun_builtin.datasets.table.text import DELIMITERS, SEPARATOR
 from gpurun_builtin.datasets.types import Array
 
@@ -20,9 +24,9 @@ from gpurun_builtin.datasets.types import Array
 @without_advice()
 def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun.Rows:
     if not inputs:
-        raise gpurun.InputError("There is nothing to predict: give a CSV file or --values.")
+        raise gpurun.InputError("There is nothing to predict: give a table or --values.")
     expected = [feature["name"] for feature in state["features"]]
-    blocks, names = [], []
+    blocks, names, grids = [], [], []
     notes: list[str] = []
     for item in inputs:
         if isinstance(item, str):
@@ -33,10 +37,17 @@ def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun
             names.append(",".join(item))
         columns = features.read_like_training(grid, state["features"], state, "The model's inputs")
         blocks.append(features.encode(columns, np.arange(len(grid.rows)), state, notes))
+        grids.append(grid)
+        notes += _without_inputs(grid, columns)
         for column, feature in zip(columns, state["features"], strict=True):
             if span := feature.get("range"):
                 notes += _far_outside(column, *span)
-    return gpurun.Rows(inputs=torch.from_numpy(np.concatenate(blocks)), names=names, notes=notes)
+    return gpurun.Rows(
+        inputs=torch.from_numpy(np.concatenate(blocks)),
+        names=names,
+        columns=TypedColumns(grids),
+        notes=[note.replace(" (dataset.sheet)", "") for note in notes],
+    )
 
 
 @without_advice()
@@ -52,6 +63,16 @@ def read_matrix(path: Path, width: int, notes: list[str]) -> tuple[Array, list[s
     if len(empty := np.argwhere(np.isnan(matrix))):
         raise gpurun.InputError(f"{grid.place(*empty[0])} is empty.")
     return matrix, _row_names(grid)
+
+
+def _without_inputs(grid: Grid, columns: Sequence[Column]) -> list[str]:
+    """Such as a row of units below the header. It is answered, so that the others stay in line."""
+    gaps = (column.is_empty if column.texts else np.isnan(column.values) for column in columns)
+    rows = np.flatnonzero(functools.reduce(np.logical_and, gaps)).tolist()
+    if not (rows and grid.lines):
+        return []
+    lines = wording.some([grid.lines[row] for row in rows], 5)
+    return [f"Every input is empty in {Path(grid.origin).name}, line {lines}."]
 
 
 def _far_outside(column: Column, low: float, high: float) -> list[str]:
@@ -83,7 +104,7 @@ def _values_grid(cells: Sequence[str], expected: list[str]) -> Grid:
 
 def _file_grid(path: Path, expected: list[str], state: features.State, notes: list[str]) -> Grid:
     """In the training file's dialect if that finds an input, and otherwise in its own."""
-    if state["delimiter"] not in DELIMITERS:
+    if state["delimiter"] not in f"{DELIMITERS} ":
         return _grid(path, expected, state, state["delimiter"], notes)
     own_notes: list[str] = []
     with contextlib.suppress(gpurun.InputError):
@@ -106,8 +127,6 @@ def _grid(
         encoding=state["encoding"],
         keep_empty_rows=True,  # So that predictions line up with the table's rows.
     )
-    if empty := [line for line, row in zip(grid.lines, grid.rows, strict=True) if not row.strip()]:
-        notes.append(f"Every cell is empty in {path.name}, line {wording.some(empty, 5)}.")
     if state["columns"] in (None, len(grid.names)):
         return grid
     # With no header to go by, the file has either all of training's columns or just the inputs.
@@ -116,4 +135,4 @@ def _grid(
             f"{path} has {wording.counted(len(grid.names), 'column')}. It needs the training "
             f"file's {state['columns']}, or the model's {len(expected)} inputs."
         )
-    return Grid(grid.origin, sorted(expected, key=int), grid.rows, grid.lines, grid.delimiter)
+    return replace(grid, names=sorted(expected, key=int))

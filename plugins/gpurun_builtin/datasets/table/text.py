@@ -1,13 +1,16 @@
 """A table's file as lines of text, whatever its encoding and line ends."""
 
 import re
+import zipfile
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import charset_normalizer
 
 import gpurun
-from gpurun_builtin.datasets import files
-from gpurun_builtin.datasets.table.errors import TableError
+from gpurun_builtin.datasets import files, wording
+from gpurun_builtin.datasets.table.errors import TableError, check_limit
 
 MAX_BYTES = 2 * files.GIB
 MAX_LINES = 20_000_000
@@ -19,34 +22,50 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def read_lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
-    text = _decode(path, _read_bytes(path), encoding, notes)
+    return as_lines(path, _decode(path, _read_bytes(path), encoding, notes))
+
+
+def as_lines(path: Path, text: str) -> list[str]:
     for old, new in (("\r\n", "\n"), ("\r", "\n"), (SEPARATOR, " ")):
         text = text.replace(old, new)
     for invisible in "\0\x1a\ufeff\u200b":  # Padding, DOS's end mark, and zero-width spaces.
         text = text.replace(invisible, "")
     text = re.sub(r"\x1b\[[\d;]*m", "", text)  # Colours, in text copied from a terminal.
-    if text.count("\n") > MAX_LINES:
-        raise gpurun.InputError(f"{path} is over the limit of {MAX_LINES:,} lines.")
+    check_limit(path, text.count("\n"), MAX_LINES, "lines")
     return text.split("\n")
 
 
 def _read_bytes(path: Path) -> bytes:
+    chunks = _unzipped if path.suffix.lower() == ".zip" else files.chunks
     # Measured before it is kept, so that what is over a limit takes no memory.
     size = 0
-    for chunk in files.chunks(path):
+    for chunk in chunks(path):
         size += len(chunk)
-        if max(size, path.stat().st_size) > MAX_BYTES:
-            raise gpurun.InputError(f"{path} is over the limit of {MAX_BYTES:,} bytes of text.")
+        check_limit(path, max(size, path.stat().st_size), MAX_BYTES, "bytes of text")
     if size > MAX_CELLS:
         lines = cells = 0
-        for chunk in files.chunks(path):
+        for chunk in chunks(path):
             lines += chunk.count(b"\n")
             cells += max(map(chunk.count, DELIMITERS.encode()))
-        if lines > MAX_LINES:
-            raise gpurun.InputError(f"{path} is over the limit of {MAX_LINES:,} lines.")
-        if lines + cells > MAX_CELLS:
-            raise gpurun.InputError(f"{path} is over the limit of {MAX_CELLS:,} cells.")
-    return b"".join(files.chunks(path))
+        check_limit(path, lines, MAX_LINES, "lines")
+        check_limit(path, lines + cells, MAX_CELLS, "cells")
+    return b"".join(chunks(path))
+
+
+def _unzipped(path: Path) -> Iterator[bytes]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # macOS packs a hidden twin of each file.
+            names = [n for n in archive.namelist() if not re.search(r"/$|(^|/)\.[^./]", n)]
+            if len(names) != 1:
+                raise gpurun.InputError(
+                    f"{path} holds {wording.some(names) or 'no file'}. Unpack it, and name one."
+                )
+            check_limit(path, archive.getinfo(names[0]).file_size, MAX_BYTES, "bytes of text")
+            with archive.open(names[0]) as file:
+                yield from iter(lambda: file.read(2**22), b"")
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+        raise gpurun.InputError(f"{path} can't be unpacked: {error}.") from error
 
 
 def _decode(path: Path, content: bytes, encoding: str | None, notes: list[str]) -> str:

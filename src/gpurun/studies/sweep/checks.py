@@ -30,7 +30,7 @@ def check(job: Job, context: RunContext) -> Checked:
         witness = surroundings.first_witness(job, own, runtime)
         holds_out = (
             "validation" not in splits
-            and not experiment.train.validation
+            and not experiment.train.holds_out
             and len(splits["train"]) >= _FEWEST_ROWS_TO_SPARE
             and plan.metric != "train_loss"
         )
@@ -38,7 +38,7 @@ def check(job: Job, context: RunContext) -> Checked:
         if earlier and earlier.record.experiment["seed"] == experiment.seed:
             # Another seed, to see whether the earlier run has trained on rows that it holds out.
             experiment = replace(experiment, seed=experiment.seed + plan.seeds - 1)
-        may_stack = plan.seeds >= _FEWEST_STACKED_SEEDS and plan.budget is None
+        may_stack = plan.seeds >= _FEWEST_STACKED_SEEDS and not (plan.budget or plan.folds)
         seeds, training = plan.seeds if may_stack else 1, None
         why = "There are too few rows to spare for validation"
         if not experiment.is_scored:
@@ -53,7 +53,7 @@ def check(job: Job, context: RunContext) -> Checked:
         usual = next((m.name for m in metrics if m.name in ("accuracy", "rmse")), "loss")
         wanted = plan.metric or (usual if "validation" in training.splits else "train_loss")
         metric, direction = selectable("sweep.metric", wanted, training.splits, metrics)
-        stacks = training.engine.name == "stacked" and plan.budget is None
+        stacks = training.engine.name == "stacked" and not (plan.budget or plan.folds)
         is_users = bool(experiment.dataset.code)
         # Their advice, to change the seed, is no use to a sweep.
         leaked = [leak.warning for leak in training.leaks.values()]

@@ -24,11 +24,13 @@ class Plan:
     folders: dict[str, str]
     """For each key, what its relative paths are relative to."""
     seeds: int
+    """Trials of each setting. With folds, each of the user's seeds counts once for every fold."""
     metric: str | None
     budget: int | None
     """Settings to try in a search. None for a grid."""
     prune: bool
     executor: Table
+    folds: int = 0
     first_seed: int = 0
     code_folders: dict[str, str] = field(default_factory=dict)
     """The user's code folders, and their copies' names in the sweep's folder."""
@@ -88,8 +90,9 @@ class Plan:
     @classmethod
     def from_stored(cls, stored: Table) -> "Plan":
         overrides = tuple(Override(**each) for each in stored["source"]["overrides"])
-        # A sweep of release 0.1.0 began without any model's defaults.
-        source = replace(Source(**{"is_stored": True} | stored["source"]), overrides=overrides)
+        # A sweep of release 0.1.0 began without any model's defaults, and coded tables its own way.
+        then = {"is_stored": True, "is_legacy": True}
+        source = replace(Source(**then | stored["source"]), overrides=overrides)
         return replace(cls(**stored), source=source)
 
 
@@ -112,7 +115,17 @@ def make_plan(source: Source, vary: Mapping[str, list[Any]], executor: Table) ->
         raise InputError("a search needs something to vary: give --vary or keys in [sweep]")
     distinct = math.prod(map(_choices, space.values()))
     budget = options.trials and int(min(options.trials, distinct))
-    count = options.seeds * (budget or distinct)
+    train = source.merged().get("train")
+    if "train.folds" in space or (
+        isinstance(train, dict) and "folds" in train and not options.folds
+    ):
+        raise InputError(
+            "to cross-validate, give --folds K or folds = K in [sweep], not train.folds"
+        )
+    if options.folds and train is not None:
+        source = source.overridden({"train.folds": options.folds})
+    seeds = options.seeds * (options.folds or 1)
+    count = seeds * (budget or distinct)
     if count > MAX_TRIALS:
         raise InputError(
             f"that is {count:,} trials, and a sweep has at most {MAX_TRIALS:,}. "
@@ -122,7 +135,8 @@ def make_plan(source: Source, vary: Mapping[str, list[Any]], executor: Table) ->
         source=source,
         space=space,
         folders=folders,
-        seeds=options.seeds,
+        seeds=seeds,
+        folds=options.folds or 0,
         metric=options.metric,
         budget=budget,
         prune=options.prune,

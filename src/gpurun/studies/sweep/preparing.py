@@ -38,7 +38,10 @@ def resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapsho
             plan = replace(plan, source=plan.source.overridden({"start_from": last}))
     code = snapshot(code_files)
     folders = {str(folder): name for folder, name in code.folders.items()}
-    return replace(plan, first_seed=experiment.seed, code_folders=folders), experiment.name, code
+    first_seed = experiment.seed * (plan.folds or 1)
+    if first_seed != experiment.seed:
+        plan = replace(plan, source=plan.source.overridden({"seed": first_seed}))
+    return replace(plan, first_seed=first_seed, code_folders=folders), experiment.name, code
 
 
 def check_all(
@@ -98,6 +101,8 @@ def new_record(plan: Plan, name: str, checks: Sequence[Checked]) -> SweepRecord:
     if first.holds_out:
         plan = replace(plan, source=plan.source.overridden({"train.validation": HELD_OUT}))
         notes.append("A tenth of the training rows is held out to rank on.")
+    if plan.folds:
+        notes.append(f"Each setting is cross-validated on {plan.folds} folds of the training rows.")
     if first.metric == "train_loss" and not plan.metric:
         notes.append(f"{first.why_unvalidated}, so this ranks on training loss.")
     return SweepRecord(

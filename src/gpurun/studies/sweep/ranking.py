@@ -16,22 +16,25 @@ class Ranking(NamedTuple):
     verdict: str
 
 
-def rank(trials: Sequence[Trial], seeds: int, metric: str, direction: str) -> Ranking:
+def rank(
+    trials: Sequence[Trial], seeds: int, metric: str, direction: str, folds: int = 0
+) -> Ranking:
     """The settings, best first. `trials` has each setting's seeds next to each other."""
     sign = -1 if direction == "max" else 1
     settings = (trials[at : at + seeds] for at in range(0, len(trials), seeds))
-    ranked = [(_group(own, metric, sign), _finished(own, metric)) for own in settings]
+    ranked = [(_group(own, metric, sign, folds), _finished(own, metric)) for own in settings]
     ranked.sort(key=lambda each: (each[0].mean is None, sign * (each[0].mean or 0)))
     groups, scored = [group for group, _ in ranked], [own for _, own in ranked if own]
     best = groups[0] if scored else None
-    ahead, text = judge(scored, metric, direction)
+    ahead, text = judge(scored, metric, direction, folds)
     if not scored and any(trial.status == "finished" for trial in trials):
         text = (
             f"No trial has a {metric} to be ranked by. Have the step function return a "
             '"loss", or name a train.objective to score by.'
         )
     if best and best.failed:
-        text += f" The best's mean leaves out the {best.failed} of its seeds that failed."
+        units = "folds" if folds else "seeds"
+        text += f" The best's mean leaves out the {best.failed} of its {units} that failed."
     if ahead and (unscored := len(groups) - len(scored)):
         text += f" It was not tested against the {unscored:,} with no result."
     return Ranking(groups, best, ahead, text)
@@ -45,12 +48,12 @@ def _finished(trials: Sequence[Trial], metric: str) -> Finished:
     }
 
 
-def _group(trials: Sequence[Trial], metric: str, sign: int) -> Group:
+def _group(trials: Sequence[Trial], metric: str, sign: int, folds: int) -> Group:
     scores = {
         trial.id: trial.metrics[metric] or 0.0 for trial in _finished(trials, metric).values()
     }
     values = list(scores.values())
-    interval = statistics.mean_interval(values)
+    interval = statistics.mean_interval(values, folds)
     return Group(
         settings=trials[0].settings,
         n=len(values),

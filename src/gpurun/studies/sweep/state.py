@@ -41,8 +41,11 @@ class SweepState:
     def add(self, settings: Table) -> None:
         for seed in range(self.plan.first_seed, self.plan.first_seed + self.plan.seeds):
             name = catalog.trial_folder(self.folder, len(self.trials)).name
+            fold = seed % self.plan.folds + 1 if self.plan.folds else None
             self.trials.append(
-                Trial(id=name, settings=settings, seed=seed, status="waiting", metrics={})
+                Trial(
+                    id=name, settings=settings, seed=seed, fold=fold, status="waiting", metrics={}
+                )
             )
 
     def hold_to(self, witnesses: Sequence[Witness]) -> None:
@@ -114,7 +117,9 @@ class SweepState:
         if not now and time.perf_counter() - self._saved_at < _SAVE_EVERY_SECONDS:
             return
         record = self.record
-        ranked = ranking.rank(self.trials, self.plan.seeds, record.metric, record.direction)
+        ranked = ranking.rank(
+            self.trials, self.plan.seeds, record.metric, record.direction, self.plan.folds
+        )
         record.groups, record.best, record.ahead, record.verdict = ranked
         if status in ("running", "interrupted") and record.best:
             record.ahead, record.verdict = None, "No lead is claimed until every trial has ended."

@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
     text: str
 
 
-def judge(ranked: Sequence[Finished], metric: str, direction: str) -> Verdict:
+def judge(ranked: Sequence[Finished], metric: str, direction: str, folds: int = 0) -> Verdict:
     """`ranked` has the settings with a result, best first.
 
     The best must beat every other. That needs no correction for their number, since a false claim
@@ -37,7 +37,7 @@ def judge(ranked: Sequence[Finished], metric: str, direction: str) -> Verdict:
     if not ranked:
         return Verdict(None, "No trial has finished.")
     best, *rivals = ranked
-    if shared := _shared_start(ranked):
+    if not folds and (shared := _shared_start(ranked)):
         return Verdict(None, shared)
     if not rivals:
         alone = "Only one setting has a result, so there is nothing to rank."
@@ -48,7 +48,8 @@ def judge(ranked: Sequence[Finished], metric: str, direction: str) -> Verdict:
             "With a single seed, the best cannot be told from noise. Start a sweep with --seeds 5.",
         )
     duels = [
-        _duel(best, rival, f"#{place}", metric, direction) for place, rival in enumerate(rivals, 2)
+        _duel(best, rival, f"#{place}", metric, direction, folds)
+        for place, rival in enumerate(rivals, 2)
     ]
     if unbeaten := next((duel for duel in duels if not duel.ahead), None):
         return unbeaten
@@ -81,11 +82,13 @@ def _varies_nothing(setting: Finished) -> bool:
     )
 
 
-def _duel(best: Finished, rival: Finished, name: str, metric: str, direction: str) -> Verdict:
-    seeds = sorted(best.keys() & rival.keys())
+def _duel(
+    best: Finished, rival: Finished, name: str, metric: str, direction: str, folds: int
+) -> Verdict:
+    seeds, unit = sorted(best.keys() & rival.keys()), "fold" if folds else "seed"
     if len(seeds) < 2:
         return Verdict(
-            None, f"The best cannot be told from {name}: fewer than two seeds finished in both."
+            None, f"The best cannot be told from {name}: fewer than two {unit}s finished in both."
         )
     own, other = ([each[seed].metrics[metric] or 0 for seed in seeds] for each in (best, rival))
     rounding = _ROUNDING * max(map(abs, own + other))
@@ -98,29 +101,29 @@ def _duel(best: Finished, rival: Finished, name: str, metric: str, direction: st
         return Verdict(None, f"No lead over {name} is claimed. {_SAME_RESULTS}")
     sign, mean = 1 if direction == "max" else -1, fmean(differences)
     if stdev(differences) > rounding / 10:
-        interval, test = statistics.mean_interval(differences), "paired"
+        interval, test = statistics.mean_interval(differences, folds), "paired"
     elif len(seeds) >= _FEWEST_EQUAL_LEADS:
         interval, test = None, ""
     else:
         # The spread between the seeds is all that is left to measure the noise by.
         interval, test = statistics.difference_interval(own, other), "unpaired"
     ahead = sign * mean > rounding and all(sign * end > 0 for end in interval or ())
-    evidence = f"their difference is {mean:.3g} on each of {len(seeds)} seeds"
-    if test == "unpaired" and not (ahead and stdev(own) > rounding):
+    evidence = f"their difference is {mean:.3g} on each of {len(seeds)} {unit}s"
+    if test == "unpaired" and (folds or not (ahead and stdev(own) > rounding)):
         return Verdict(
             None,
             f"The best cannot be told from {name}: {evidence}, which a coarse score can give by "
-            f"chance. It takes {_FEWEST_EQUAL_LEADS} such seeds.",
+            f"chance. It takes {_FEWEST_EQUAL_LEADS} such {unit}s.",
         )
     if interval:
         evidence = (
-            f"{test} over {len(seeds)} seeds, the 95% interval of their difference is "
+            f"{test} over {len(seeds)} {unit}s, the 95% interval of their difference is "
             f"{interval[0]:.3g} to {interval[1]:.3g}"
         )
     if ahead and rival.keys() - best.keys():
         return Verdict(
             None,
-            f"No lead is claimed: the best has no result for a seed that {name} finished, and "
+            f"No lead is claimed: the best has no result for a {unit} that {name} finished, and "
             f"may have lost its worst. Of the rest, {evidence}.",
         )
     return Verdict(

@@ -35,6 +35,7 @@ class _Mistake(Record):
     confidence: float = Field(ge=0, le=1)
     png: str = ""
     text: str | None = None
+    line: Whole | None = None
 
 
 class _Mistakes(Record):
@@ -85,7 +86,10 @@ def mistakes(stored: Json, path: Path) -> list[Json]:
             "prediction": classes[each.prediction],
             "confidence": each.confidence,
             "text": each.text,
-            "uri": each.text is None and data_uri(partial(_decoded, each.png), path, _MAX_SIDE**2),
+            "line": each.line,
+            "uri": each.text is None
+            and each.line is None
+            and data_uri(partial(_decoded, each.png), path, _MAX_SIDE**2),
         }
         for each in listed
     ]

@@ -14,7 +14,7 @@ from gpurun.store import catalog, history
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, is_by_steps
 from gpurun.views import runs, text, vectors
-from gpurun.views.report import classifier, curves, drawing, logged, ranking, series
+from gpurun.views.report import classifier, curves, drawing, logged, ranking, regression, series
 
 _MAX_LEGEND_SETTINGS = 3
 
@@ -46,6 +46,7 @@ def _render(folders: Sequence[Path]) -> tuple[str, list[str]]:
         notes=_notes(shown),
         shared={key: value for key, value in facts.items() if key not in compared["settings"]},
         phases=runs.PHASES,
+        trivial_answer=runs.trivial_answer,
         longest=max((sum(run["phases"]) for run in shown), default=0) or 1,
         warnings=warnings,
     )
@@ -65,7 +66,7 @@ def _run(folder: RunFolder, warnings: list[str]) -> dict[str, Any]:
     record, path, part = folder.record(), folder.path / "evaluation.json", None
     phases = [min(max(getattr(record.seconds, phase), 0), drawing.LARGEST) for phase in runs.PHASES]
     run: dict[str, Any] = {"record": record, "phases": phases}
-    run |= {"history": None, "confusion": None, "mistakes": [], "logged": []}
+    run |= {"history": None, "confusion": None, "mistakes": [], "outputs": [], "logged": []}
     with optional("the curves"):
         run["history"] = series.read(
             history.lines(folder.history_file), is_by_steps(record.experiment), record.metrics
@@ -76,7 +77,10 @@ def _run(folder: RunFolder, warnings: list[str]) -> dict[str, Any]:
         run["logged"], run["logged_not_shown"] = logged.series(folder)
     with optional("the confusion matrix and the mistakes"):
         part = folder.part("evaluation")
-    if part:
+    if part and "outputs" in part:
+        with optional("the predictions"):
+            run["outputs"] = regression.outputs(part, path)
+    elif part:
         with optional("the confusion matrix"):
             run["confusion"] = classifier.confusion(part, path)
         with optional("the mistakes"):

@@ -26,6 +26,7 @@ def section(record: SweepRecord) -> Json:
     counts = Counter(trial.status for trial in record.trials)
     return record.as_json() | {
         "rows": rows,
+        "unit": "fold" if record.plan.get("folds") else "seed",
         "plotted": len(plotted),
         "svg": plotted and drawing.svg(partial(_draw, plotted), 0.5 + 0.52 * len(plotted)),
         "counts": ", ".join(f"{count:,} {status}" for status, count in counts.items()),
