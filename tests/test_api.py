@@ -17,8 +17,8 @@ from support import XOR, experiment, run, toy
 def test_the_public_names_are_pinned():
     assert " ".join(gpurun.__all__) == (
         "Activation Backend Callback Component Context Data DataInfo Device Error Executor "
-        "Finding InputError Interrupted Memory Options Outcome Resize Result Rows Run RunError "
-        "Slot Table Tracker Worker hold_out hookimpl load read_table require run suggest"
+        "Finding Fold InputError Interrupted Memory Options Outcome Resize Result Rows Run "
+        "RunError Slot Table Tracker Worker hold_out hookimpl load read_table require run suggest"
     )
     for name in gpurun.__all__:
         if not dataclasses.is_dataclass(getattr(gpurun, name)):

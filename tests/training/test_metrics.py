@@ -128,3 +128,17 @@ def test_under_an_objective_with_no_output_the_perplexity_is_of_its_loss():
     assert any("e to your loss" in note for note in result.record["notes"])
     with pytest.raises(gpurun.InputError, match="does not suit a regression"):
         run(experiment(dataset=toy("numbers"), train={"metrics": ["perplexity"]}))
+
+
+@pytest.mark.parametrize(("classes", "loss"), [(2, None), (2, "bce-with-logits"), (4, None)])
+def test_auc_is_scikit_learns(here, reference, classes, loss):
+    random = np.random.default_rng(0)
+    # Few different rows, so that many scores tie.
+    x, y = random.integers(0, 3, (200, 2)).astype("float32"), random.integers(0, classes, 200)
+    np.savez(here / "rows.npz", x_train=x[:100], y_train=y[:100], x_test=x[100:], y_test=y[100:])
+    train = {"metrics": ["auc"], "batch_size": 100, **({"loss": loss} if loss else {})}
+    result = run(experiment(dataset={"name": "npz", "path": "rows.npz"}, train=train))
+    output = gpurun.load(result)(torch.from_numpy(x[100:])).detach().double()
+    scores = output[:, 0] if loss else output.softmax(1)[:, 1 if classes == 2 else slice(None)]
+    expected = reference.roc_auc_score(y[100:], scores.numpy(), multi_class="ovr")
+    assert result.metrics["test_auc"] == pytest.approx(expected)

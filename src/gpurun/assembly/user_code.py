@@ -73,25 +73,25 @@ def loss(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
 
 
 def objective(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
-    return _function(code, 2, data, dtype, later="state")
+    return _function(code, 2, data, dtype, later=("state", "rows"))
 
 
 def step_function(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
-    return _function(code, 3, data, dtype, later="state")
+    return _function(code, 3, data, dtype, later=("state",))
 
 
 def _function(
-    code: Code, positional: int, data: DataInfo, dtype: torch.dtype, later: str = ""
+    code: Code, positional: int, data: DataInfo, dtype: torch.dtype, later: tuple[str, ...] = ()
 ) -> Any:
-    """A class is made, and a function gets its options. Calls may give the parameter `later`."""
+    """A class is made, and a function gets its options. Calls may give those named `later`."""
     found = code.load()
     if isinstance(found, nn.Module):
         code.refuse_arguments()
         return _copy(found)
     if not inspect.isclass(found):
-        arguments = code.keywords(positional, data=data, **{later: None})
-        if later not in code.arguments:
-            arguments.pop(later, None)
+        arguments = code.keywords(positional, data=data, **dict.fromkeys(later))
+        for name in set(later) - code.arguments.keys():
+            arguments.pop(name, None)
         return functools.partial(found, **arguments)
     arguments = code.keywords(data=data)
     for name, parameter in inspect.signature(found).parameters.items():

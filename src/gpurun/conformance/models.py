@@ -16,6 +16,7 @@ from gpurun.experiment.parts import Part
 from gpurun.experiment.registry import discover
 from gpurun.store.tensors import sha256
 from gpurun.training.batches import leaves, mapped
+from gpurun.training.carried import takes
 from gpurun.training.losses import DEFAULT_LOSSES
 from gpurun.training.objective import Objective
 
@@ -39,13 +40,14 @@ def faults(build: Any, component: Component, given: Sample | None) -> Iterator[s
         sample_of(DataInfo(input_shape=(12,), outputs=7), tokens=True),
     ]
     own = load_callable(component.objective) if component.objective else None
+    takes_rows = bool(own and takes("rows", own, positional=2))
     errors: list[Exception] = []
     tried, registry = 0, discover()
     for info, batch in [given] if given else usual:
         try:
             name = component.loss or DEFAULT_LOSSES[info.task]
             loss = None if own else Part.with_defaults(registry, "loss", name).build(info)
-            objective = Objective(task=info.task, loss=loss, function=own)
+            objective = Objective(task=info.task, loss=loss, function=own, takes_rows=takes_rows)
             model = build(info)
             output = probe.try_batch(model, objective, mapped(torch.clone, batch)).output
         except Exception as error:

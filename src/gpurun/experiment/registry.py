@@ -32,7 +32,7 @@ _LATER_BUILT_INS = {
     "backend": ("mps",),
     "metric": ("auc", "perplexity", "top-5-accuracy"),
     "scheduler": ("constant", "linear"),
-    "callback": ("ema", "unfreeze"),
+    "callback": ("best-members", "ema", "unfreeze"),
 }
 
 

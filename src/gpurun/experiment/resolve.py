@@ -79,6 +79,14 @@ class _Resolver(PartChecker):
         if model and not self.source.is_stored:
             with self.at("model"):
                 declared = defaults.declared_by(model)
+        if isinstance(given := tables.get("callbacks"), list) and given and "train" in tables:
+            named = [each.get("name") if isinstance(each, dict) else each for each in given]
+            own = [each for each in declared.get("callbacks", ()) if isinstance(each, str)]
+            self.notes += [
+                f"callbacks leaves out the model's default, {name!r}. List that too to keep it."
+                for name in own
+                if name not in named
+            ]
         return defaults.apply(declared, tables, self.option_keys)
 
     def add(self, key: str, problem: str) -> None:

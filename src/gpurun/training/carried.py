@@ -17,9 +17,11 @@ def takes(name: str, function: Callable[..., Any], positional: int) -> bool:
         return False
     called = function.forward if isinstance(function, nn.Module) else function
     try:
-        return name in list(inspect.signature(called).parameters)[positional:]
+        parameters = list(inspect.signature(called).parameters.values())[positional:]
     except (TypeError, ValueError):
         return False
+    # With a number for its default, it is an option of the user's.
+    return any(p.name == name and not isinstance(p.default, int | float) for p in parameters)
 
 
 def detach_all(state: dict[str, Any]) -> None:

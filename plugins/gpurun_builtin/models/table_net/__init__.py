@@ -1,0 +1,36 @@
+"""An ensemble of small nets for tables, after RealMLP (Holzmüller and others, 2024)."""
+
+from pydantic import Field
+
+import gpurun
+
+
+class TableNetOptions(gpurun.Options):
+    members: int = Field(5, ge=1, le=1000)
+    """Nets that train side by side, each on its own four fifths of the rows."""
+    width: int = Field(128, ge=1, le=100_000)
+    """Units in each hidden layer."""
+    layers: int = Field(3, ge=0, le=100)
+    """Hidden layers."""
+
+
+COMPONENT = gpurun.Component(
+    name="table-net",
+    summary="An ensemble of small nets for tables, which needs no settings",
+    options=TableNetOptions,
+    build=f"{__name__}.network:TableNet",
+    prepare=f"{__name__}.network:TableNet.prepare",
+    objective=f"{__name__}.members:objective",
+    defaults={
+        "train": {"steps": 2000, "batch_size": 128, "evaluate_every_steps": 400},
+        "optimizer": {"name": "adamw", "lr": 0.08, "betas": [0.9, 0.95], "weight_decay": 0.02},
+        "scheduler": {"name": "cosine", "warmup_steps": 50},
+        "callbacks": ["best-members"],
+    },
+)
+
+CALLBACK = gpurun.Component(
+    name="best-members",
+    summary="Keeps each member of a table-net at its best on the rows that it holds out",
+    build=f"{__name__}.members:BestMembers",
+)
