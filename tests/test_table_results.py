@@ -59,6 +59,12 @@ def test_a_file_to_hand_in(here):
     assert printed.startswith("ID,prediction,probability,probability_=high,probability_low\n007,")
 
 
+def test_a_lone_sign_is_no_formula(here):
+    train(here, "y", y=np.where(X > 0, "+", "-"))
+    cli("predict", "last", "data.csv", "-o", "out.csv")
+    assert {row[0] for row in rows_of(here / "out.csv")[1:]} == {"+", "-"}
+
+
 def test_several_targets_get_a_column_each(here):
     train(here, ["y", "z"], y=Y, z=-Y)
     cli("predict", "last", "data.csv", "--keep", "y", "-o", "out.csv")

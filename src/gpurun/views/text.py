@@ -130,5 +130,5 @@ def _inert(cell: Any) -> Any:
     if cell is None or type(cell) in (int, float):
         return cell
     text = printable(value(cell))
-    is_number = re.fullmatch(r"[-+]?\d+(\.\d+)?", text)
+    is_number = re.fullmatch(r"[-+](\d+([.,]\d+)?([eE][-+]?\d+)?)?", text)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not is_number else text

@@ -75,6 +75,7 @@ def test_numbers_that_are_categories_match_by_value(load, read, write):
         ("Average,31,170,b", 4),
         ("Min,20,160,\nMax,40,185,", 5),
         ("Min,20,150,", 3),
+        ("Count,3,3,all", 3),
         ("Max,40,180,", 3),
         ("Min,31,170,a\nTotal,121,665,", 4),
     ],
@@ -82,6 +83,16 @@ def test_numbers_that_are_categories_match_by_value(load, read, write):
 def test_a_last_row_is_a_summary_only_if_it_looks_like_one(load, last, rows):
     content = f"name,age,height,kind\nAnn,20,165,a\nBo,30,150,b\nCy,40,180,a\n{last}\n"
     assert len(load(content, target="age", task="regression").train[0]) == rows
+
+
+def test_predict_answers_a_last_row_that_only_resembles_a_summary(load, read, write):
+    data = load(table(grade=["Good", "Average", "Poor", "Good"], x=range(4), kind="abab"))
+    for content, rows in {
+        "grade,x\nGood,1\nAverage,2\n": 2,
+        "name,grade,x\nMax,Poor,2\n": 1,
+        "grade,x\nGood,1\nTotal,1\n": 1,
+    }.items():
+        assert len(read("table", data, write(content, "new.csv")).inputs) == rows
 
 
 def test_unnamed_last_columns(load):

@@ -35,7 +35,13 @@ def test_the_inputs_are_those_of_the_calendar(load):
     [
         *("%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%y", "%m/%d/%y", "%Y%m%d"),
         *("%d %B %Y", "%B %d, %Y", "%d-%b-%y", "%a, %d %b %Y", "%d%b%Y", "%Y年%m月%d日"),
-        *("%Y-%m-%d 00:00:00", "%Y%m%dT000000", "{0.month}/{0.day}/{0.year}", "%b. %dth, %Y"),
+        *(
+            "%Y-%m-%d 00:00:00",
+            "%Y%m%dT000000",
+            "{0.month}/{0.day}/{0.year}",
+            "{0.day}.{0.month}.%y",
+            "%b. %dth, %Y",
+        ),
     ],
 )
 def test_spellings_of_a_day_agree(load, form):
@@ -76,13 +82,18 @@ def test_predict_takes_the_order_from_training_unless_the_file_shows_its_own(loa
     data = load(dated(["01/01/2020", "01/13/2020"]))
     assert read("table", data, ["02/01/2020"]).inputs.tolist() == [[31]]
     rows = read("table", data, write("when\n02/01/2020\n14/01/2020\n", "new.csv"))
-    assert rows.inputs.tolist() == [[1], [13]]
+    assert rows.inputs.tolist() == [[1], [13]] and "Training had the month first" in rows.notes[0]
+    (far,) = read("table", data, ["2035-01-01"]).notes
+    assert "far outside the training rows' dates, 2020-01-01 to 2020-01-13" in far
     with pytest.raises(gpurun.InputError, match="day or the month") as caught:
         read("table", load(dated(["2020-01-01", "2020-01-05"])), ["02/01/2020"])
     assert "dataset." not in str(caught.value)
 
 
-@pytest.mark.parametrize("wrong", ["soon", "today", "2021-02-30", "13/25/2020", "2020-01-01 25:00"])
+@pytest.mark.parametrize(
+    "wrong",
+    ["soon", "today", "17:45", "9999-12-31", "2021-02-30", "13/25/2020", "2020-01-01 25:00"],
+)
 def test_a_cell_that_is_no_date_is_named(load, wrong):
     with pytest.raises(gpurun.InputError, match=r"line 42, column 'when'.*is not a date"):
         load(dated([*DAYS, wrong]))
@@ -95,7 +106,15 @@ def test_two_orders_in_one_column_are_an_error(load):
 
 @pytest.mark.parametrize(
     "cells",
-    ["1.2.10 1.3.11", "10-12 11-13", "May June", "2019-20 2020-21", "2019.5 2020.1", "1/2 3/4"],
+    [
+        "1.2.10 1.3.11",
+        "10-12 11-13",
+        "10-10-10 20-10-10 5-10-5",
+        "May June",
+        "2019-20 2020-21",
+        "2019.5 2020.1",
+        "1/2 3/4",
+    ],
 )
 def test_what_only_resembles_dates(load, cells):
     assert "date" not in load(dated(cells.split())).state["features"][0]
@@ -121,6 +140,11 @@ def test_the_options_name_dates(load):
     assert load(content, dates=[]).train[0].shape == (2, 3)
     with pytest.raises(gpurun.InputError, match=r"dataset\.date_format.*bad directive"):
         load(content, date_format="%Q")
+
+
+def test_years_of_two_digits(load):
+    assert "1968-12-31 to 1969-01-13" in "".join(load(dated(["12/31/68", "01/13/69"])).notes)
+    assert load(dated(["Jan-15", "Feb-15"]), date_format="%b-%y").train[0].tolist() == [[0], [31]]
 
 
 def test_an_empty_date(load):

@@ -56,7 +56,8 @@ def test_every_format_gives_the_same_weights_and_predicts_the_others(saved, buil
 
 def test_a_workbooks_sheets_and_lines(build, tmp_path):
     book = openpyxl.Workbook()
-    book.active.append(["About these figures"])
+    for row in (["column", "meaning"], ["kind", "what it is"], ["x", "its size"]):
+        book.active.append(row)
     for name, last in (("2023", 1.234), ("2024", "1,5")):
         sheet = book.create_sheet(name)
         for row in (["Homes"], [], ["x", "note", "kind"], [2, "two\nlines", "a"], [last, "", "b"]):
@@ -67,6 +68,9 @@ def test_a_workbooks_sheets_and_lines(build, tmp_path):
     assert "Read the sheet '2023'" in data.notes[0]
     with pytest.raises(gpurun.InputError, match="line 5, column 'x': '1,5'"):
         build("table", path=path, target="kind", sheet="2024")
+    for sheet, last in {"2023": 1.234, "2024": 1.5}.items():
+        data = build("table", path=path, target="kind", sheet=sheet, decimal=",")
+        assert data.train[0][1, 0] == pytest.approx(last)
     with pytest.raises(gpurun.InputError, match="no sheet '2025'"):
         build("table", path=path, target="kind", sheet="2025")
 

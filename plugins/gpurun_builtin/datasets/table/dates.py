@@ -34,6 +34,8 @@ _ORDERS = {
     "month": ("%m %d %Y", "%m %d %y"),
     "year": ("%y %m %d",),
 }
+_VERSION = re.compile(r"(\d\.\d+|\d+\.\d)\.\d\d?")
+_FEW_VERSIONS = 20
 _SAMPLED_TEXTS = 50
 
 
@@ -51,6 +53,8 @@ class _Readings:
 
     certain: Array
     doubtful: Array
+    is_clock: Array
+    """It has no day."""
     by_first: dict[str, Array]
 
     @property
@@ -66,10 +70,14 @@ def are_dates(column: Column, date_format: str | None) -> bool:
     are_numbers = not column.is_word.any()
     if not texts or (are_numbers and not all(map(_is_compact, texts))):
         return False
-    if np.mean([sum(map(str.isdigit, text)) >= 3 for text in texts]) < 0.5:
-        return False
+    if not date_format:
+        are_versions = len(texts) <= _FEW_VERSIONS and any(map(_VERSION.fullmatch, texts))
+        if are_versions or np.mean([sum(map(str.isdigit, text)) >= 3 for text in texts]) < 0.5:
+            return False
     readings = _read(texts, date_format)
-    if not are_numbers and readings.is_likely.mean() >= 0.5:
+    # Three short numbers, as in 10-10-10, may be a code.
+    are_short = not any(re.search(r"\d{4}|[^\W\d]|:", text) for text in texts)
+    if not are_numbers and readings.is_likely.mean() >= (0.9 if are_short else 0.5):
         return True
     if not np.isfinite(readings.doubtful).all():
         return False
@@ -83,6 +91,8 @@ def read(column: Column, date_format: str | None, first: str | None = None) -> D
     readings: _Readings = column.as_dates[date_format]
     is_filled = np.array([_is_filled(text) for text in column.texts])
     seconds = np.where(np.isnan(readings.certain), readings.doubtful, readings.certain)
+    if (is_filled & ~readings.is_clock).any():
+        seconds = np.where(readings.is_clock, np.nan, seconds)
     is_open = np.isnan(seconds) & readings.is_likely
     if is_open.any():
         first = _named_first(date_format) or _first(column, readings, is_open, first)
@@ -90,12 +100,18 @@ def read(column: Column, date_format: str | None, first: str | None = None) -> D
     if (is_wrong := np.isnan(seconds) & is_filled).any():
         place, cell = column.first(is_wrong)
         like = f" with the {first} first, as the others are" if is_open.any() else ""
+        if re.search(r"\b(9999|0000|0001)\b", cell):
+            like = " of the years 1678 to 2261"
         raise TableError(
             f"{place}: {wording.quoted(cell)} is not a date{like}. Correct the cell.",
             "Or list it in dataset.missing if it means no value; or set dataset.date_format; or "
             "list the column in dataset.categories or dataset.ignore.",
         )
     return Dates(seconds[column.codes], first if is_open.any() else None)
+
+
+def as_day(seconds: float) -> str:
+    return str(np.datetime64(int(seconds // 86_400), "D"))
 
 
 def _named_first(date_format: str | None) -> str | None:
@@ -149,17 +165,13 @@ def _read(texts: Sequence[str], date_format: str | None) -> _Readings:
     compact = under(["%Y%m%d"], [day if _is_compact(day) else "" for day in distinct])
     certain = np.fmin(under(_CERTAIN), np.where(np.isnan(clock), np.nan, compact))
     doubtful = np.fmin(under(_OF_MONTHS), compact)
-    doubtful = np.where(np.array(written) == "", clock, doubtful)
+    is_clock = (distinct == "")[codes]
+    doubtful = np.where(is_clock, clock, doubtful)
     if date_format:
         named = _seconds(texts, date_format)
         certain = np.where(np.isnan(named), certain, named)
-    # A version such as 1.2.10 is no date.
-    dated = [
-        "" if re.fullmatch(r"(\d\.\d+|\d+\.\d)\.\d\d", d) else t
-        for d, t in zip(distinct, days, strict=True)
-    ]
-    by_first = {first: under(formats, dated) for first, formats in _ORDERS.items()}
-    return _Readings(certain, doubtful, by_first)
+    by_first = {first: under(formats) for first, formats in _ORDERS.items()}
+    return _Readings(certain, doubtful, is_clock, by_first)
 
 
 def _day_and_clock(text: str) -> tuple[str, float]:
@@ -186,5 +198,7 @@ def _seconds(texts: Sequence[str], date_format: str) -> Array:
     except (ValueError, re.error) as error:
         raise gpurun.InputError(f"dataset.date_format: {error}.") from error
     moments = moments.where(moments.dt.year.between(1678, 2261))
+    if "%y" in date_format:  # strptime takes 68 for 2068, and data is mostly of the past.
+        moments = moments.where(moments.dt.year < 2050, moments - pd.DateOffset(years=100))
     seconds: Array = (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
     return seconds

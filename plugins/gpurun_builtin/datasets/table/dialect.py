@@ -98,14 +98,14 @@ def are_aligned(path: Path, lines: list[str], keys: set[str], delimiter: str | N
         )
         return by_runs >= by_each
     head = list(itertools.islice(filter(str.strip, lines), _HEADER_WITHIN_ROWS))
-    if delimiter or names_in(path, head, keys, DELIMITERS):
+    if delimiter or _names_in(path, head, keys, DELIMITERS):
         return False
     rows = [_QUOTED.sub("text", line).split() for line in head]
     width, count = max(Counter(map(len, rows)).items(), key=lambda each: each[1], default=(0, 0))
     if width < 2 or count < 0.7 * len(rows):
         return False
     if keys:
-        return names_in(path, squeezed(head), keys, " ")
+        return _names_in(path, squeezed(head), keys, " ")
     cells = [cell for row in rows for cell in row]
     is_parted = any(re.search(r"[;|]|\D,|,\D|,$|,.*,", cell) for cell in cells)
     return not is_parted and "\t" not in head[0] and any(map(is_numeral, cells))
@@ -115,5 +115,12 @@ def squeezed(lines: list[str]) -> list[str]:
     return [" ".join(line.split()) for line in lines]
 
 
-def names_in(path: Path, lines: list[str], keys: set[str], delimiters: str) -> bool:
+def header_fit(path: Path, lines: list[str], keys: set[str]) -> tuple[int, bool]:
+    """How many `keys` the header has; and whether it leads, as it does not in a list of names."""
+    _, start, matches = find_start(path, lines, keys, ",")
+    filled = [len([*filter(None, line.split(","))]) for line in lines[:start]]
+    return matches, bool(filled) and max(filled[:-1], default=0) < filled[-1]
+
+
+def _names_in(path: Path, lines: list[str], keys: set[str], delimiters: str) -> bool:
     return find_start(path, lines, keys, delimiters)[2] > 0

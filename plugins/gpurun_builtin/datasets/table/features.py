@@ -20,7 +20,7 @@ State = Mapping[str, Any]
 
 - numbers, whose "categories" are None, with the "range" of the training rows;
 - "categories", which are none where only emptiness counts;
-- a "date", with its calendar "parts", its "origin" in seconds, and what comes "first" in it.
+- a "date", with its calendar "parts", "origin" and "end" in seconds, and what comes "first".
 
 "marks_empty" adds an input that is 1 for an empty cell. A state of release 0.1.0 has no "coding".
 """
@@ -86,7 +86,13 @@ def encode(columns: Sequence[Column], rows: Array, state: State, notes: list[str
     for column, feature, width in zip(columns, state["features"], widths, strict=True):
         own, start = inputs[start : start + width], start + width
         if date := feature.get("date"):
-            seconds = dates.read(column, state["date_format"], date["first"]).seconds[rows]
+            found = dates.read(column, state["date_format"], date["first"])
+            if found.first and date["first"] not in (None, found.first):
+                notes.append(
+                    f"In {grid.origin}, {column.name!r} is read with the {found.first} first, "
+                    f"since a cell needs that. Training had the {date['first']} first."
+                )
+            seconds = found.seconds[rows]
             parts = calendar.inputs(seconds, date["origin"], date["parts"])
             own[: len(parts)], is_empty = parts, np.isnan(seconds)
         elif is_numbers(feature):

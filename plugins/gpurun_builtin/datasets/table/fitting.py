@@ -72,7 +72,8 @@ class Fitter:
         if not len(filled):
             return self._drop(column, "empty")
         parts = calendar.parts_for(filled) or ["trend"]
-        date = {"parts": parts, "origin": float(filled.min()), "first": found.first}
+        origin, end = float(filled.min()), float(filled.max())
+        date = {"parts": parts, "origin": origin, "end": end, "first": found.first}
         return {"date": date, **self._marks(np.isnan(seconds))}
 
     def _categories(self, column: Column) -> features.State | None:
@@ -139,5 +140,7 @@ class Fitter:
 
 
 def _described(name: str, date: features.State) -> str:
+    ends = [dates.as_day(date[key]) for key in ("origin", "end")]
+    span = "" if ends[1] == dates.as_day(0) else f"{ends[0]} to {ends[1]}; "
     first = f"{date['first']} first; " if date["first"] else ""
-    return f"{name} ({first}{', '.join(date['parts'])})"
+    return f"{name} ({span}{first}{', '.join(date['parts'])})"

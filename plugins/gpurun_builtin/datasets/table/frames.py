@@ -4,7 +4,7 @@ import datetime
 import importlib
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import pandas as pd
 
 import gpurun
 from gpurun_builtin.datasets import files, wording
-from gpurun_builtin.datasets.table import text
+from gpurun_builtin.datasets.table import dialect, text
 from gpurun_builtin.datasets.table.errors import TableError, check_limit
 
 MAX_SHEET_CELLS = 50_000_000
@@ -23,7 +23,7 @@ _ROW_END = "\x1e"
 
 
 def read_lines(
-    path: Path, sheet: str | None, has_header: Callable[[list[str]], bool], notes: list[str]
+    path: Path, sheet: str | None, keys: set[str], decimal: str, notes: list[str]
 ) -> list[str] | None:
     """None for a file of text, which many a program exports under the name .xls."""
     start, suffix = next(files.chunks(path), b"")[:4], path.suffix.lower()
@@ -32,8 +32,8 @@ def read_lines(
         return None
     try:
         if is_workbook:
-            return _workbook_lines(path, sheet, has_header, notes)
-        return _parquet_lines(path)
+            return _workbook_lines(path, sheet, keys, decimal, notes)
+        return _parquet_lines(path, decimal)
     except (gpurun.Error, MemoryError):
         raise
     except Exception as error:  # Each reader has its own kinds.
@@ -43,7 +43,7 @@ def read_lines(
 
 
 def _workbook_lines(
-    path: Path, sheet: str | None, has_header: Callable[[list[str]], bool], notes: list[str]
+    path: Path, sheet: str | None, keys: set[str], decimal: str, notes: list[str]
 ) -> list[str]:
     if zipfile.is_zipfile(path):
         _measure_sheets(path)
@@ -52,7 +52,9 @@ def _workbook_lines(
 
         def lines_of(name: str) -> list[str]:
             cells = pd.read_excel(book, name, header=None, dtype=object, na_filter=False)
-            return _lines(path, iter([cells.map(_as_shown)]), header=False)
+            return _lines(
+                path, iter([cells.map(_as_shown, decimal=decimal)]), decimal, header=False
+            )
 
         if sheet is not None:
             alike = [name for name in names if name.strip().casefold() == sheet.strip().casefold()]
@@ -60,9 +62,12 @@ def _workbook_lines(
                 hint = gpurun.suggest(sheet, names)
                 raise TableError(f"dataset.sheet: {path} has no sheet {sheet!r}. {hint}")
             return lines_of(alike[0])
-        sheets = ((name, lines_of(name)) for name in names)
-        found = next((each for each in sheets if has_header(each[1])), None)
-        name, lines = found or (names[0], lines_of(names[0]))
+        name, lines, best = "", list[str](), (-1, False)
+        for other in names:
+            if (fit := dialect.header_fit(path, own := lines_of(other), keys)) > best:
+                name, lines, best = other, own, fit
+            if best == (len(keys), True):
+                break
     if len(names) > 1:
         notes.append(
             f"Read the sheet {name!r} of {path.name}, which has {wording.some(names, 5)} "
@@ -71,7 +76,9 @@ def _workbook_lines(
     return lines
 
 
-def _as_shown(cell: Any) -> Any:
+def _as_shown(cell: Any, decimal: str) -> Any:
+    if isinstance(cell, float):
+        return str(cell).replace(".", decimal)
     is_day = isinstance(cell, datetime.datetime) and cell.time() == datetime.time()
     return cell.date().isoformat() if is_day else str(cell)
 
@@ -98,7 +105,7 @@ def _column_number(letters: bytes) -> int:
     return sum((letter - 64) * 26**place for place, letter in enumerate(reversed(letters)))
 
 
-def _parquet_lines(path: Path) -> list[str]:
+def _parquet_lines(path: Path, decimal: str) -> list[str]:
     gpurun.require("pyarrow", "a Parquet file")
     with importlib.import_module("pyarrow.parquet").ParquetFile(path) as file:
         about = file.metadata
@@ -108,16 +115,19 @@ def _parquet_lines(path: Path) -> list[str]:
         check_limit(path, about.num_rows * about.num_columns, text.MAX_CELLS, "cells")
         batches = file.iter_batches(max(1, _CELLS_AT_ONCE // max(1, about.num_columns)))
         frames = (batch.to_pandas(integer_object_nulls=True) for batch in batches)
-        return _lines(path, frames, header=True)
+        return _lines(path, frames, decimal, header=True)
 
 
-def _lines(path: Path, frames: Iterator[pd.DataFrame], header: bool) -> list[str]:
+def _lines(path: Path, frames: Iterator[pd.DataFrame], decimal: str, header: bool) -> list[str]:
     """One for each row, whatever its cells hold, so that line numbers are row numbers."""
     pieces, size = list[str](), 0
     for frame in frames:
         pieces.append(
             frame.to_csv(
-                header=header and not pieces, index=any(frame.index.names), lineterminator=_ROW_END
+                header=header and not pieces,
+                index=any(frame.index.names),
+                decimal=decimal,
+                lineterminator=_ROW_END,
             )
         )
         size += len(pieces[-1])

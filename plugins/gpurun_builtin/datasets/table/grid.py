@@ -75,20 +75,19 @@ def read_grid(
     delimiter: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
+    decimal: str | None = None,
     legacy: bool = False,
+    categories: Collection[str] = (),
     keep_empty_rows: bool = False,
     keep_totals: bool = False,
     mend: Callable[[list[str]], list[str]] | None = None,
 ) -> Grid:
     """The header is the early row with the most `expected` names. With `header=None`, there is
-    one unless the first row is all numbers."""
+    one unless the first row is all numbers. `decimal` is for the texts in a workbook."""
     earlier_notes = len(notes)
     keys = {name_key(name) for name in expected} if header else set()
 
-    def has_header(lines: list[str]) -> bool:
-        return dialect.names_in(path, lines, keys, ",") if keys else any(lines)
-
-    typed = frames.read_lines(path, sheet, has_header, notes)
+    typed = frames.read_lines(path, sheet, keys, decimal or ".", notes)
     lines = read_lines(path, encoding, notes) if typed is None else typed
     lines = mend(lines) if mend else lines
     if typed is not None:
@@ -120,7 +119,7 @@ def read_grid(
         body.pop()
     if not keep_empty_rows:
         body = list(filter(is_filled, body))
-    if not keep_totals and (places := totals.find([row for _, row in body], legacy)):
+    if not keep_totals and (places := totals.find([row for _, row in body], legacy, categories)):
         summaries, body = [body[place][0] for place in places], body[: places[0]]
         while body and not is_filled(body[-1]):
             body.pop()
@@ -131,7 +130,7 @@ def read_grid(
         raise TableError(problem, " ".join(notes[earlier_notes:]))
     check_limit(path, len(body) * len(names), MAX_CELLS, "cells")
     rows = [_fit_width(path, record, len(names), first[0], delimiter) for record in body]
-    decimal = None if typed is None else "."
+    decimal = None if typed is None else decimal or "."
     return Grid(str(path), names, rows, [line for line, _ in body], delimiter, decimal)
 
 

@@ -115,6 +115,7 @@ def read_once(
             delimiter=options.delimiter,
             encoding=options.encoding,
             sheet=options.sheet if path == options.path else None,
+            decimal=options.decimal,
             legacy=legacy,
         )
         context.cache[key] = grid, said

@@ -11,7 +11,7 @@ import torch
 
 import gpurun
 from gpurun_builtin.datasets import wording
-from gpurun_builtin.datasets.table import features
+from gpurun_builtin.datasets.table import dates, features
 from gpurun_builtin.datasets.table.cells import TypedColumns
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns
 from gpurun_builtin.datasets.table.dialect import name_key
@@ -42,6 +42,8 @@ def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun
         for column, feature in zip(columns, state["features"], strict=True):
             if span := feature.get("range"):
                 notes += _far_outside(column, *span)
+            elif "trend" in feature.get("date", {}).get("parts", ()):
+                notes += _far_in_time(column, feature["date"], state["date_format"])
     return gpurun.Rows(
         inputs=torch.from_numpy(np.concatenate(blocks)),
         names=names,
@@ -82,11 +84,26 @@ def _far_outside(column: Column, low: float, high: float) -> list[str]:
     far = np.flatnonzero((values < low - margin) | (values > high + margin) | tiny)
     if not far.size:
         return []
-    more = f", as in {wording.counted(far.size - 1, 'more row')}" if far.size > 1 else ""
     return [
         f"{column.grid.place(far[0], column.index)}: {values[far[0]]:.12g} is far outside the "
-        f"training rows' range, {low:.12g} to {high:.12g}{more}."
+        f"training rows' range, {low:.12g} to {high:.12g}{_and_more(far)}."
     ]
+
+
+def _far_in_time(column: Column, date: features.State, date_format: str | None) -> list[str]:
+    seconds = dates.read(column, date_format, date["first"]).seconds
+    middle, width = (date["origin"] + date["end"]) / 2, date["end"] - date["origin"]
+    if not (far := np.flatnonzero(np.abs(seconds - middle) > width)).size:
+        return []
+    first, last = (dates.as_day(date[key]) for key in ("origin", "end"))
+    return [
+        f"{column.grid.place(far[0], column.index)}: {column.texts[column.codes[far[0]]]} is far "
+        f"outside the training rows' dates, {first} to {last}{_and_more(far)}."
+    ]
+
+
+def _and_more(rows: Array) -> str:
+    return f", as in {wording.counted(rows.size - 1, 'more row')}" if rows.size > 1 else ""
 
 
 def _row_names(grid: Grid) -> list[str]:
@@ -125,6 +142,8 @@ def _grid(
         header=state["columns"] is None,
         delimiter=delimiter,
         encoding=state["encoding"],
+        decimal=state["decimal"],
+        categories={c.casefold() for f in state["features"] for c in f["categories"] or ()},
         keep_empty_rows=True,  # So that predictions line up with the table's rows.
     )
     if state["columns"] in (None, len(grid.names)):

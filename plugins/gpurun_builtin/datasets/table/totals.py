@@ -1,7 +1,7 @@
 """Recognizes the closing rows of a table that sum up the others."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -18,8 +18,8 @@ _STATISTIC = re.compile(
 _EXTREMES = {"min": np.min, "minimum": np.min, "max": np.max, "maximum": np.max}
 
 
-def find(rows: Sequence[str], legacy: bool) -> list[int]:
-    """Their places, in order."""
+def find(rows: Sequence[str], legacy: bool, categories: Collection[str] = ()) -> list[int]:
+    """Their places, in order. `categories` are known to be data, in lower case."""
     found: list[tuple[int, int, str]] = []
     for place in reversed(range(len(rows))):
         if not rows[place].strip():
@@ -27,7 +27,11 @@ def find(rows: Sequence[str], legacy: bool) -> list[int]:
         column, cell = next((i, c) for i, c in enumerate(rows[place].split(SEPARATOR)) if c.strip())
         word = cell.strip().rstrip(".:").casefold()
         is_label = _TOTAL.fullmatch(word) or _STATISTIC.fullmatch(word)
-        if not is_label or any(_cell(row, column) == cell for row in rows[:place]):
+        if (
+            not is_label
+            or word in categories
+            or any(_cell(row, column) == cell for row in rows[:place])
+        ):
             break
         found.append((place, column, word))
     if legacy:
@@ -46,10 +50,15 @@ def _cell(row: str, column: int) -> str:
 def _is_real(rows: Sequence[str], place: int, label: int, word: str) -> bool:
     """Min and Max are also names, and Average is a grade."""
     above = [row for row in rows[:place] if row.strip()]
+    if not above:
+        return True
     if _TOTAL.fullmatch(word) or not any(_is_word(_cell(row, label)) for row in above[-50:]):
         return False
     cells = {i: c.strip() for i, c in enumerate(rows[place].split(SEPARATOR)) if i > label}
-    if any(map(_is_word, cells.values())):
+    words = {column: cell for column, cell in cells.items() if _is_word(cell)}
+    if words and word in _EXTREMES:
+        return True
+    if any(_cell(row, column).strip() == cell for column, cell in words.items() for row in above):
         return True
     return word in _EXTREMES and not all(
         _is_extreme(cell, [_cell(row, column).strip() for row in above], word)
