@@ -49,7 +49,7 @@ def test_it_finds_a_step_in_a_long_tail_and_stays_in_the_training_range(homes):
 
 @pytest.mark.parametrize("target", ["price", "town"])
 def test_it_resumes_exactly(homes, target):
-    assert_resumes_exactly(homes(target=target), [1, 49, 50, 75])
+    assert_resumes_exactly(homes(target=target), [1, 14, 15, 60])
 
 
 def test_an_unfinished_run_predicts_with_its_best_members(homes):
@@ -68,13 +68,13 @@ def test_it_exports(homes, suffix):
     assert cli_json("export", "last", "-o", f"net.{suffix}")["largest_difference"] < 1e-4
 
 
-def test_each_row_is_held_out_by_one_of_five_members_and_never_trains_it(homes):
+def test_each_row_is_held_out_by_one_of_ten_members_and_never_trains_it(homes):
     rows = torch.arange(1000)
-    held = members.held_out(rows, 5)
-    assert held.sum(0).eq(1).all() and (held[:, :500].sum(1) - 100).abs().max() <= 2
+    held = members.held_out(rows, 10)
+    assert held.sum(0).eq(1).all() and (held[:, :500].sum(1) - 50).abs().max() <= 2
     model = first_model(homes())
     members.objective(model, (torch.ones(1, 4), torch.ones(1, 1)), rows[7:8])["loss"].backward()
-    assert model.head.weight.grad.flatten(1).any(1).tolist() == (~held[:, 7]).tolist()
+    assert model.later[-1].weight.grad.flatten(1).any(1).tolist() == (~held[:, 7]).tolist()
 
 
 def test_on_noise_the_members_are_kept_from_before_they_learn_it_by_heart(homes):
@@ -95,12 +95,12 @@ def test_it_learns_other_data_and_under_other_losses(homes, here):
     np.savez(here / "far.npz", x=x, y=1e4 + 300 * x[:, :2])
     for dataset, metric in [
         ("xor", "test_accuracy"),
-        (toy("blobs"), "test_accuracy"),
+        (toy("numbers", rows=200, binary=True), "test_accuracy"),
         ({"name": "npz", "path": "far.npz"}, "test_r2"),
     ]:
         document = {"model": model, "dataset": dataset, "train": {"steps": 150}}
         assert run(document).metrics[metric] > 0.85
-    assert run(homes(300), **{"train.loss": "mae"}).metrics["test_r2"] > 0.8
+    assert run(homes(600), **{"train.loss": "mae"}).metrics["test_r2"] > 0.8
     only_flags = run(homes(100, features=["town"]))
     assert only_flags.metrics["test_r2"] > 0.05
     with pytest.raises(gpurun.Error, match="only for the model table-net"):

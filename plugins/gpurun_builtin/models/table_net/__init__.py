@@ -6,11 +6,11 @@ import gpurun
 
 
 class TableNetOptions(gpurun.Options):
-    members: int = Field(5, ge=1, le=1000)
-    """Nets that train side by side, each on its own four fifths of the rows."""
+    members: int = Field(10, ge=1, le=1000)
+    """Nets that train side by side, each on its own nine tenths of the rows."""
     width: int = Field(128, ge=1, le=100_000)
     """Units in each hidden layer."""
-    layers: int = Field(3, ge=0, le=100)
+    layers: int = Field(2, ge=1, le=100)
     """Hidden layers."""
 
 
@@ -22,8 +22,8 @@ COMPONENT = gpurun.Component(
     prepare=f"{__name__}.network:TableNet.prepare",
     objective=f"{__name__}.members:objective",
     defaults={
-        "train": {"steps": 2000, "batch_size": 128, "evaluate_every_steps": 400},
-        "optimizer": {"name": "adamw", "lr": 0.08, "betas": [0.9, 0.95], "weight_decay": 0.02},
+        "train": {"steps": 1800, "batch_size": 128, "evaluate_every_steps": 200},
+        "optimizer": {"name": "adamw", "lr": 0.12, "betas": [0.9, 0.95], "weight_decay": 0.01},
         "scheduler": {"name": "cosine", "warmup_steps": 50},
         "callbacks": ["best-members"],
     },

@@ -1,4 +1,4 @@
-"""Each member trains on its own four fifths of the rows, and is judged on the other fifth."""
+"""Each member trains on its own nine tenths of the rows, and is judged on the other tenth."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,18 +13,18 @@ from gpurun_builtin.models.table_net.network import TableNet
 
 _LABEL_SMOOTHING = 0.1
 _DECAY = 0.98
-_STEPS_APART = 50
-_ROWS_AT_THAT_PACE = 6400
-_MOST_JUDGED_ROWS = 4 * _ROWS_AT_THAT_PACE
+# A small table may be learned by heart within the first hundred steps.
+_EARLY_STEPS = (15, 30, 75)
+_MOST_JUDGED_ROWS = 25_000
 _GOLDEN, _CIRCLE = 2654435769, 2**32
 
 Weights = dict[str, Tensor]
 
 
 def held_out(rows: Tensor, members: int) -> Tensor:
-    """(members, rows). The golden ratio spreads each fifth evenly, however the file is sorted."""
+    """(members, rows). The golden ratio spreads each tenth evenly, however the file is sorted."""
     starts = torch.arange(members, device=rows.device).unsqueeze(1) * _CIRCLE // members
-    return (rows * _GOLDEN - starts) % _CIRCLE < _CIRCLE // 5
+    return (rows * _GOLDEN - starts) % _CIRCLE < _CIRCLE // 10
 
 
 def objective(model: TableNet, batch: Any, rows: Tensor) -> dict[str, Tensor]:
@@ -67,7 +67,7 @@ def _errors(model: TableNet, inputs: Tensor, target: Tensor) -> Tensor:
         return (outputs - wanted).square().mean(2)
     if model.task == "binary":
         gaps = (outputs.sigmoid() - wanted).abs()
-        return ((gaps > 0.5) + gaps.square()).mean(2)
+        return gaps.square().add(gaps > 0.5).mean(2)
     is_wrong = outputs.argmax(2) != wanted.argmax(1)
     return is_wrong + (outputs.softmax(2) - wanted).square().sum(2) / 2
 
@@ -86,6 +86,9 @@ class BestMembers(gpurun.Callback):
         self._model = run.model
         self._live = {name: weight.detach() for name, weight in run.model.named_parameters()}
         self._judged: list[tuple[Tensor, ...]] = []
+        # Further apart for many rows, so that judging takes a small share of the time.
+        rows = len(run.row_numbers("train"))
+        self._steps_apart = 50 if rows <= 2_500 else 100 if rows <= 10_000 else 200
 
     @torch.no_grad()
     def on_step(self, run: gpurun.Run) -> None:
@@ -95,12 +98,9 @@ class BestMembers(gpurun.Callback):
         self._average = self._average or {name: w.clone() for name, w in self._live.items()}
         share = max(1 - _DECAY, 9 / (9 + run.step))
         torch._foreach_lerp_([self._average[n] for n in self._live], [*self._live.values()], share)
-        if run.step % _STEPS_APART == 0:
+        if run.step % self._steps_apart == 0 or run.step in _EARLY_STEPS:
             self._judged = self._judged or self._gather(run)
-            rows = sum(len(inputs) for inputs, *_ in self._judged)
-            # So that judging takes a small share of the time.
-            if run.step // _STEPS_APART % 2 ** ((rows - 1) // _ROWS_AT_THAT_PACE).bit_length() == 0:
-                self._judge()
+            self._judge()
 
     def _gather(self, run: gpurun.Run) -> list[tuple[Tensor, ...]]:
         rows = run.row_numbers("train")
@@ -111,7 +111,7 @@ class BestMembers(gpurun.Callback):
             kept.append((inputs[own].clone(), target[own].clone()))
             seen += len(inputs)
         columns = (*map(torch.cat, zip(*kept, strict=True)), rows[::stride])
-        return list(zip(*(column.split(512) for column in columns), strict=True))
+        return list(zip(*(column.split(256) for column in columns), strict=True))
 
     def _judge(self) -> None:
         model = self._model

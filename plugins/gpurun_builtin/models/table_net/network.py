@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from itertools import pairwise
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,28 +14,29 @@ from gpurun_builtin.models.table_net import TableNetOptions
 
 _QUANTILES = 24
 _EMBEDDING = 3
-_DROPOUT = 0.1
+_DROPOUT = 0.05
+_ROWS_FOR_FULL_PACE = 10_000
 _MOST_SAMPLED_VALUES = 2**23
 # Adam moves every parameter at one pace, so these factors act as rates of their own.
 _SCALE_PACE, _BIAS_PACE = 6.0, 0.1
 
 
 class Numbers(nn.Module):
-    """Each number, scaled by its quartiles, and a few learned curves of its rank.
+    """Each number, scaled by its quartiles, and a few learned curves that bend at its quantiles.
 
     The curves let a net cut a number anywhere, as a tree does, and a long tail does not upset them.
     """
 
     quantiles: Tensor
-    amplitudes: Tensor
+    mean_ramps: Tensor
+    pace: Tensor
+    """Of the curves. It is low for few rows, which they would learn by heart."""
 
     def __init__(self, members: int, count: int) -> None:
         super().__init__()
         self.register_buffer("quantiles", torch.linspace(-2, 2, _QUANTILES + 1).repeat(count, 1))
-        # Quick waves start small and learn slowly, so a curve is smooth unless the rows insist.
-        self.register_buffer(
-            "amplitudes", F.normalize(1 / torch.arange(1.0, _QUANTILES + 1), dim=0)
-        )
+        self.register_buffer("mean_ramps", 1 - (torch.arange(_QUANTILES) + 0.5) / _QUANTILES)
+        self.register_buffer("pace", torch.ones(()))
         self.weight = nn.Parameter(0.3 * torch.randn(members, count, _QUANTILES, _EMBEDDING))
 
     def forward(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,11 +48,10 @@ class Numbers(nn.Module):
         clipped = scaled * torch.rsqrt(1 + (scaled / 3).square())
 
         beyond, gaps = values.unsqueeze(2) - self.quantiles[:, :-1], self.quantiles.diff(dim=1)
-        # A value that fills several quantiles ranks in the middle of them.
+        # A value that fills several quantiles lies halfway up their ramps.
         passed = torch.where(gaps > 0, beyond / gaps, beyond.sign() / 2 + 0.5).clamp(0, 1)
-        turns = torch.arange(1, _QUANTILES + 1, device=values.device, dtype=values.dtype) * math.pi
-        waves = torch.cos(passed.mean(2, keepdim=True) * turns) * (1.4 * self.amplitudes)
-        curves = torch.bmm(waves.transpose(0, 1), self.weight.permute(1, 2, 0, 3).flatten(2))
+        ramps = (passed - self.mean_ramps) * (self.pace * 2 * _QUANTILES**-0.5)
+        curves = torch.bmm(ramps.transpose(0, 1), self.weight.permute(1, 2, 0, 3).flatten(2))
         by_member = curves.view(count, -1, members, _EMBEDDING).permute(2, 1, 0, 3)
         return clipped, by_member.flatten(2)
 
@@ -65,7 +65,22 @@ class Linear(nn.Module):
         self.factor = inputs**-0.5
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.bmm(inputs, self.weight * self.factor) + _BIAS_PACE * self.bias
+        return torch.baddbmm(self.bias, inputs, self.weight, beta=_BIAS_PACE, alpha=self.factor)
+
+
+class FirstLayer(nn.Module):
+    """With a learned scale for each input, by which a member turns the useless ones down."""
+
+    def __init__(self, members: int, inputs: int, outputs: int, factor: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(members, inputs, outputs))
+        self.scale = nn.Parameter(torch.zeros(members, inputs, 1))
+        self.factor = factor
+
+    def forward(self, inputs: Tensor, added: Tensor) -> Tensor:
+        # Scaling the weights spares the backward pass a gradient for the inputs.
+        weight = self.weight * (1 + _SCALE_PACE * self.scale)
+        return torch.baddbmm(added, inputs.expand(len(weight), -1, -1), weight, alpha=self.factor)
 
 
 class TableNet(nn.Module):
@@ -91,10 +106,12 @@ class TableNet(nn.Module):
         unknown = torch.tensor([0, 1, -1e30, 1e30]).unsqueeze(1).repeat(1, data.outputs)
         self.register_buffer("target_statistics", unknown)
         self.numbers = Numbers(self.members, len(numbers)) if numbers else None
-        widths = [width + _EMBEDDING * len(numbers), *[options.width] * options.layers]
-        self.scale = nn.Parameter(torch.zeros(self.members, 1, widths[0]))
-        self.hidden = nn.ModuleList(Linear(self.members, *pair) for pair in pairwise(widths))
-        self.head = Linear(self.members, widths[-1], data.outputs, size=0.1)
+        units, curves = options.width, _EMBEDDING * len(numbers)
+        first = partial(FirstLayer, self.members, outputs=units, factor=(width + curves) ** -0.5)
+        self.of_inputs, self.of_curves = first(width), first(curves) if numbers else None
+        self.bias = nn.Parameter(torch.zeros(self.members, 1, units))
+        hidden = [Linear(self.members, units, units) for _ in range(options.layers - 1)]
+        self.later = nn.ModuleList([*hidden, Linear(self.members, units, data.outputs, size=0.1)])
 
     def prepare(self, batches: Iterable[Any]) -> None:
         sample, targets, stride = list[Tensor](), list[Tensor](), 1
@@ -108,6 +125,7 @@ class TableNet(nn.Module):
         if self.numbers:
             places = torch.linspace(0, len(rows) - 1, _QUANTILES + 1).round().long()
             self.numbers.quantiles.copy_(rows[:, self.number_inputs].sort(0).values[places].T)
+            self.numbers.pace.fill_(min(1, sum(map(len, targets)) / _ROWS_FOR_FULL_PACE) ** 0.5)
         if self.task == "regression":
             values = torch.cat(targets).double()
             spread = values.std(0, correction=0)
@@ -118,19 +136,19 @@ class TableNet(nn.Module):
         """(members, rows, outputs): logits, or standardized numbers."""
         inputs = inputs.flatten(1) if inputs.ndim > 1 else inputs.unsqueeze(1)
         inputs = inputs.to(self.flag_means.dtype)
-        shared, own = [inputs.index_select(1, self.flag_inputs) - self.flag_means], []
-        if self.numbers:
+        shared = inputs.index_select(1, self.flag_inputs) - self.flag_means
+        hidden: Tensor = _BIAS_PACE * self.bias
+        if self.numbers and self.of_curves:
             scaled, curves = self.numbers(inputs.index_select(1, self.number_inputs))
-            shared, own = [*shared, scaled], [curves]
-        every = torch.cat([*own, torch.cat(shared, 1).expand(self.members, -1, -1)], 2)
-        hidden = every * (1 + _SCALE_PACE * self.scale)
-        for layer in self.hidden:
-            hidden = F.silu(layer(hidden))
+            shared, hidden = torch.cat([shared, scaled], 1), self.of_curves(curves, hidden)
+        hidden = self.of_inputs(shared, hidden)
+        for layer in self.later:
+            hidden = F.silu(hidden)
             if self.training:
                 # One mask for all members, since drawing it costs more than the layer does.
                 hidden = hidden * ((torch.rand_like(hidden[0]) > _DROPOUT) / (1 - _DROPOUT))
-        output: Tensor = self.head(hidden).to(inputs.dtype)
-        return output
+            hidden = layer(hidden)
+        return hidden.to(inputs.dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The members' mean: of probabilities, as logits; or of numbers, in the training range."""
