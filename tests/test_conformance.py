@@ -41,6 +41,7 @@ def data_options(tmp_path):
         Image.fromarray(image).save(folder / f"{row}.png")
     return {
         "dataset:csv": {"path": tmp_path / "a.csv", "target": "kind"},
+        "dataset:table": {"path": tmp_path / "a.csv", "target": "kind"},
         "dataset:npz": {"path": tmp_path / "a.npz"},
         "dataset:image-folder": {"path": tmp_path / "images"},
         "dataset:torchvision": {"source": "KMNIST", "root": tmp_path},

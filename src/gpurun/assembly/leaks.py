@@ -122,6 +122,8 @@ def _held_out(experiment: Mapping[str, Any]) -> tuple[int, float]:
 
 def _way_out(earlier: EarlierRun, experiment: Experiment, split: str) -> str:
     seed, share = _held_out(earlier.record.experiment)
+    if experiment.train.folds or earlier.record.experiment.get("train", {}).get("folds"):
+        return "Folds draw their own rows: keep those to score on in a file of their own."
     if seed != experiment.seed:
         return f"Set seed = {seed}."
     if split == "validation" and share != experiment.train.validation:

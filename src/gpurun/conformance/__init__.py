@@ -93,7 +93,7 @@ def _check_defaults(part: Part) -> None:
 
 
 def _declaration(kind: str, component: Component) -> Iterator[str]:
-    for field in ("build", "objective", "read", "prefetch"):
+    for field in ("build", "objective", "prepare", "read", "prefetch"):
         if target := getattr(component, field):
             count = 1 if field == "build" and kind not in _TAKES_AN_ARGUMENT else 2
             signature = inspect.signature(load_callable(target))
@@ -101,6 +101,8 @@ def _declaration(kind: str, component: Component) -> Iterator[str]:
             more = {"model": None} if takes_model else {}
             if (field == "read" or kind == "model") and takes_context(load_callable(target)):
                 more["context"] = None
+            if field == "objective":
+                more |= dict.fromkeys({"rows", "state"} & {*list(signature.parameters)[2:]})
             try:
                 signature.bind(*range(count), **more)
             except TypeError:

@@ -91,6 +91,7 @@ def test_predict_answers_a_last_row_that_only_resembles_a_summary(load, read, wr
         "grade,x\nGood,1\nAverage,2\n": 2,
         "name,grade,x\nMax,Poor,2\n": 1,
         "grade,x\nGood,1\nTotal,1\n": 1,
+        "name,grade,x\nAnn,Good,1\nAverage,,1\n": 1,
     }.items():
         assert len(read("table", data, write(content, "new.csv")).inputs) == rows
 

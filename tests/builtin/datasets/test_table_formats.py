@@ -2,6 +2,7 @@
 
 import sys
 import zipfile
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -114,6 +115,13 @@ def test_a_zip_file_holds_one_table(build, tmp_path):
         archive.writestr("test.csv", "x\n1\n")
     with pytest.raises(gpurun.InputError, match=r"holds data/train\.csv, test\.csv\. Unpack"):
         build("table", path=path, target="y")
+
+
+@pytest.mark.parametrize("training", ["x;kind\n1,5;a\n2;b\n", 'x,kind\n"1,5",a\n2,b\n'])
+def test_typed_numbers_do_not_follow_a_decimal_comma(load, read, tmp_path, training):
+    for number in (1.234, Decimal("1.234")):
+        pd.DataFrame({"x": [number]}).to_parquet(path := tmp_path / "new.parquet")
+        assert read("table", load(training), path).inputs.item() == pytest.approx(1.234)
 
 
 def test_parquet_says_what_to_install(saved, build, monkeypatch):

@@ -103,8 +103,23 @@ def test_it_learns_other_data_and_under_other_losses(homes, here):
     assert run(homes(600), **{"train.loss": "mae"}).metrics["test_r2"] > 0.8
     only_flags = run(homes(100, features=["town"]))
     assert only_flags.metrics["test_r2"] > 0.05
-    with pytest.raises(gpurun.Error, match="only for the model table-net"):
-        run(experiment(callbacks=["best-members"]))
+    notes = run(experiment(callbacks=["best-members"])).record["notes"]
+    assert any("only for the model table-net" in note for note in notes)
+
+
+def test_the_last_steps_count(homes):
+    scores = [run(homes(steps) | {"scheduler": False}).metrics["test_rmse"] for steps in (15, 29)]
+    assert scores[1] < scores[0]
+
+
+def test_start_from_may_leave_the_earlier_targets_range(homes, here):
+    first = run(homes(2))
+    (here / "homes.csv").write_text(table(size=SIZE, town=TOWN, price=PRICE + 3000, noise=SIZE))
+    assert run(homes(200) | {"start_from": first.id}).metrics["test_r2"] > 0.8
+
+
+def test_it_keeps_the_plugin_contract():
+    assert "Failed" not in cli("plugins", "--check", "table-net").output
 
 
 def test_start_from_keeps_the_quantiles(homes):

@@ -5,6 +5,7 @@ import importlib
 import re
 import zipfile
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -52,9 +53,7 @@ def _workbook_lines(
 
         def lines_of(name: str) -> list[str]:
             cells = pd.read_excel(book, name, header=None, dtype=object, na_filter=False)
-            return _lines(
-                path, iter([cells.map(_as_shown, decimal=decimal)]), decimal, header=False
-            )
+            return _lines(path, iter([cells.map(_as_shown, decimal=decimal)]), header=False)
 
         if sheet is not None:
             alike = [name for name in names if name.strip().casefold() == sheet.strip().casefold()]
@@ -77,7 +76,7 @@ def _workbook_lines(
 
 
 def _as_shown(cell: Any, decimal: str) -> Any:
-    if isinstance(cell, float):
+    if isinstance(cell, float | Decimal):
         return str(cell).replace(".", decimal)
     is_day = isinstance(cell, datetime.datetime) and cell.time() == datetime.time()
     return cell.date().isoformat() if is_day else str(cell)
@@ -115,10 +114,12 @@ def _parquet_lines(path: Path, decimal: str) -> list[str]:
         check_limit(path, about.num_rows * about.num_columns, text.MAX_CELLS, "cells")
         batches = file.iter_batches(max(1, _CELLS_AT_ONCE // max(1, about.num_columns)))
         frames = (batch.to_pandas(integer_object_nulls=True) for batch in batches)
-        return _lines(path, frames, decimal, header=True)
+        if decimal != ".":
+            frames = (frame.map(_as_shown, na_action="ignore", decimal=decimal) for frame in frames)
+        return _lines(path, frames, header=True)
 
 
-def _lines(path: Path, frames: Iterator[pd.DataFrame], decimal: str, header: bool) -> list[str]:
+def _lines(path: Path, frames: Iterator[pd.DataFrame], header: bool) -> list[str]:
     """One for each row, whatever its cells hold, so that line numbers are row numbers."""
     pieces, size = list[str](), 0
     for frame in frames:
@@ -126,7 +127,6 @@ def _lines(path: Path, frames: Iterator[pd.DataFrame], decimal: str, header: boo
             frame.to_csv(
                 header=header and not pieces,
                 index=any(frame.index.names),
-                decimal=decimal,
                 lineterminator=_ROW_END,
             )
         )

@@ -5,7 +5,7 @@ pandas can't do this part. It fills a short row up in silence, and keeps no line
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -77,13 +77,14 @@ def read_grid(
     sheet: str | None = None,
     decimal: str | None = None,
     legacy: bool = False,
-    categories: Collection[str] = (),
+    categories: Mapping[str, Collection[str]] | None = None,
     keep_empty_rows: bool = False,
     keep_totals: bool = False,
     mend: Callable[[list[str]], list[str]] | None = None,
 ) -> Grid:
     """The header is the early row with the most `expected` names. With `header=None`, there is
-    one unless the first row is all numbers. `decimal` is for the texts in a workbook."""
+    one unless the first row is all numbers. `decimal` is for the texts in a workbook, and
+    `categories`, by a column's key, are no labels of totals."""
     earlier_notes = len(notes)
     keys = {name_key(name) for name in expected} if header else set()
 
@@ -119,7 +120,8 @@ def read_grid(
         body.pop()
     if not keep_empty_rows:
         body = list(filter(is_filled, body))
-    if not keep_totals and (places := totals.find([row for _, row in body], legacy, categories)):
+    known = [(categories or {}).get(name_key(name), ()) for name in names]
+    if not keep_totals and (places := totals.find([row for _, row in body], legacy, known)):
         summaries, body = [body[place][0] for place in places], body[: places[0]]
         while body and not is_filled(body[-1]):
             body.pop()

@@ -142,8 +142,9 @@ def _grid(
         header=state["columns"] is None,
         delimiter=delimiter,
         encoding=state["encoding"],
-        decimal=state["decimal"],
-        categories={c.casefold() for f in state["features"] for c in f["categories"] or ()},
+        # For a workbook's texts. What a file of semicolons showed says nothing of those.
+        decimal=state["decimal"] if state["delimiter"] == "," else None,
+        categories={name_key(f["name"]): f["categories"] or () for f in state["features"]},
         keep_empty_rows=True,  # So that predictions line up with the table's rows.
     )
     if state["columns"] in (None, len(grid.names)):

@@ -18,18 +18,19 @@ _STATISTIC = re.compile(
 _EXTREMES = {"min": np.min, "minimum": np.min, "max": np.max, "maximum": np.max}
 
 
-def find(rows: Sequence[str], legacy: bool, categories: Collection[str] = ()) -> list[int]:
-    """Their places, in order. `categories` are known to be data, in lower case."""
+def find(rows: Sequence[str], legacy: bool, categories: Sequence[Collection[str]]) -> list[int]:
+    """Their places, in order. Each column's `categories` are known to be data."""
     found: list[tuple[int, int, str]] = []
     for place in reversed(range(len(rows))):
         if not rows[place].strip():
             continue
         column, cell = next((i, c) for i, c in enumerate(rows[place].split(SEPARATOR)) if c.strip())
         word = cell.strip().rstrip(".:").casefold()
+        known = categories[column] if column < len(categories) else ()
         is_label = _TOTAL.fullmatch(word) or _STATISTIC.fullmatch(word)
         if (
             not is_label
-            or word in categories
+            or word in map(str.casefold, known)
             or any(_cell(row, column) == cell for row in rows[:place])
         ):
             break

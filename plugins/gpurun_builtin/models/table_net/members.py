@@ -56,7 +56,8 @@ def _wanted(model: TableNet, target: Tensor, outputs: Tensor) -> Tensor:
     if model.task == "classification":
         return (target == torch.arange(outputs.shape[2], device=target.device)).to(outputs)
     mean, spread = model.target_statistics[:2]
-    return (target.to(outputs) - mean) / spread
+    standardized: Tensor = (target.to(outputs) - mean) / spread
+    return standardized
 
 
 def _errors(model: TableNet, inputs: Tensor, target: Tensor) -> Tensor:
@@ -79,10 +80,12 @@ class BestMembers(gpurun.Callback):
         self._average: Weights = {}
         self._best: Weights = {}
         self._least_errors: Tensor | None = None
+        self._judged_step = 0
 
     def on_start(self, run: gpurun.Run) -> None:
         if not isinstance(run.model, TableNet):
-            raise gpurun.InputError("best-members is only for the model table-net")
+            run.warn("The callback best-members does nothing: it is only for the model table-net.")
+            return
         self._model = run.model
         self._live = {name: weight.detach() for name, weight in run.model.named_parameters()}
         self._judged: list[tuple[Tensor, ...]] = []
@@ -92,6 +95,12 @@ class BestMembers(gpurun.Callback):
 
     @torch.no_grad()
     def on_step(self, run: gpurun.Run) -> None:
+        if not isinstance(run.model, TableNet):
+            return
+        if run.step == 1 and self._model.task == "regression":
+            # Weights from start_from have brought the range of their own targets.
+            for _, target in run.batches("train"):
+                self._model.widen_range(target)
         # Under another loss the members train as one, and each is no good alone.
         if not self._model.held_rows_out:
             return
@@ -99,8 +108,7 @@ class BestMembers(gpurun.Callback):
         share = max(1 - _DECAY, 9 / (9 + run.step))
         torch._foreach_lerp_([self._average[n] for n in self._live], [*self._live.values()], share)
         if run.step % self._steps_apart == 0 or run.step in _EARLY_STEPS:
-            self._judged = self._judged or self._gather(run)
-            self._judge()
+            self._judge(run)
 
     def _gather(self, run: gpurun.Run) -> list[tuple[Tensor, ...]]:
         rows = run.row_numbers("train")
@@ -113,8 +121,12 @@ class BestMembers(gpurun.Callback):
         columns = (*map(torch.cat, zip(*kept, strict=True)), rows[::stride])
         return list(zip(*(column.split(256) for column in columns), strict=True))
 
-    def _judge(self) -> None:
-        model = self._model
+    @torch.no_grad()
+    def _judge(self, run: gpurun.Run) -> None:
+        if not self._average or self._judged_step == run.step:
+            return
+        self._judged, self._judged_step = self._judged or self._gather(run), run.step
+        model, was_training = self._model, self._model.training
         with self._swapped_in(self._average):
             model.eval()
             errors = torch.stack(
@@ -123,7 +135,7 @@ class BestMembers(gpurun.Callback):
                     for inputs, target, rows in self._judged
                 ]
             ).sum(0)
-            model.train()
+            model.train(was_training)
         least = errors if self._least_errors is None else self._least_errors
         self._least_errors = torch.fmin(errors, least)
         for name, average in self._average.items():
@@ -132,7 +144,8 @@ class BestMembers(gpurun.Callback):
 
     @contextmanager
     def scoring(self, run: gpurun.Run) -> Iterator[None]:
-        with self._swapped_in(self._best or self._average):
+        self._judge(run)
+        with self._swapped_in(self._best):
             yield
 
     @contextmanager

@@ -132,12 +132,18 @@ class TableNet(nn.Module):
             found = values.mean(0), torch.where(spread > 0, spread, 1), *values.aminmax(dim=0)
             self.target_statistics.copy_(torch.stack(found))
 
+    def widen_range(self, target: Tensor) -> None:
+        least, most = self.target_statistics[2:]
+        own = target.reshape(len(target), -1).to(least).aminmax(dim=0)
+        least.clamp_(max=own.min)
+        most.clamp_(min=own.max)
+
     def each_member(self, inputs: Tensor) -> Tensor:
         """(members, rows, outputs): logits, or standardized numbers."""
         inputs = inputs.flatten(1) if inputs.ndim > 1 else inputs.unsqueeze(1)
         inputs = inputs.to(self.flag_means.dtype)
         shared = inputs.index_select(1, self.flag_inputs) - self.flag_means
-        hidden: Tensor = _BIAS_PACE * self.bias
+        hidden = _BIAS_PACE * self.bias
         if self.numbers and self.of_curves:
             scaled, curves = self.numbers(inputs.index_select(1, self.number_inputs))
             shared, hidden = torch.cat([shared, scaled], 1), self.of_curves(curves, hidden)
@@ -148,7 +154,8 @@ class TableNet(nn.Module):
                 # One mask for all members, since drawing it costs more than the layer does.
                 hidden = hidden * ((torch.rand_like(hidden[0]) > _DROPOUT) / (1 - _DROPOUT))
             hidden = layer(hidden)
-        return hidden.to(inputs.dtype)
+        outputs: Tensor = hidden.to(inputs.dtype)
+        return outputs
 
     def forward(self, inputs: Tensor) -> Tensor:
         """The members' mean: of probabilities, as logits; or of numbers, in the training range."""
@@ -159,4 +166,4 @@ class TableNet(nn.Module):
             return F.logsigmoid(outputs).logsumexp(0) - F.logsigmoid(-outputs).logsumexp(0)
         mean, spread, least, most = self.target_statistics.unbind()
         numbers = outputs * spread + mean
-        return (numbers if self.training else numbers.clamp(least, most)).mean(0)
+        return torch.mean(numbers if self.training else numbers.clamp(least, most), 0)
