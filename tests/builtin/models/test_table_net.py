@@ -20,13 +20,12 @@ from support import (
 RANDOM = np.random.default_rng(0)
 SIZE, TOWN = np.exp(RANDOM.normal(0, 2, 300)), RANDOM.choice(["a", "b"], 300)
 PRICE = 1000 * (SIZE > 0.3) + 500 * (TOWN == "a") + RANDOM.normal(0, 10, 300)
+NOISE = RANDOM.random(300)
 
 
 @pytest.fixture
 def homes(here):
-    (here / "homes.csv").write_text(
-        table(size=SIZE, town=TOWN, price=PRICE, noise=RANDOM.random(300))
-    )
+    (here / "homes.csv").write_text(table(size=SIZE, town=TOWN, price=PRICE, noise=NOISE))
 
     def homes(steps=110, **options):
         return {
@@ -91,7 +90,7 @@ def test_other_callbacks_get_a_note(homes):
 
 def test_it_learns_other_data_and_under_other_losses(homes, here):
     model = {"name": "table-net", "width": 16}
-    x = RANDOM.normal(size=(200, 3))
+    x = np.random.default_rng(0).normal(size=(200, 3))
     np.savez(here / "far.npz", x=x, y=1e4 + 300 * x[:, :2])
     for dataset, metric in [
         ("xor", "test_accuracy"),
@@ -100,7 +99,8 @@ def test_it_learns_other_data_and_under_other_losses(homes, here):
     ]:
         document = {"model": model, "dataset": dataset, "train": {"steps": 150}}
         assert run(document).metrics[metric] > 0.85
-    assert run(homes(600), **{"train.loss": "mae"}).metrics["test_r2"] > 0.8
+    by_mae = run(homes(600), **{"train.loss": "mae"}).metrics
+    assert by_mae["test_r2"] > 0.8 and by_mae["test_mae"] < 60
     only_flags = run(homes(100, features=["town"]))
     assert only_flags.metrics["test_r2"] > 0.05
     notes = run(experiment(callbacks=["best-members"])).record["notes"]

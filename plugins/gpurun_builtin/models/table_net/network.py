@@ -165,5 +165,5 @@ class TableNet(nn.Module):
         if self.task == "binary":
             return F.logsigmoid(outputs).logsumexp(0) - F.logsigmoid(-outputs).logsumexp(0)
         mean, spread, least, most = self.target_statistics.unbind()
-        numbers = outputs * spread + mean
-        return torch.mean(numbers if self.training else numbers.clamp(least, most), 0)
+        # In training too: under another loss, members would learn to offset each other's excess.
+        return torch.mean((outputs * spread + mean).clamp(least, most), 0)
