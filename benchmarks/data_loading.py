@@ -48,7 +48,7 @@ def load_csv(path: Path) -> None:
     from gpurun_builtin.datasets.table.build import build
 
     context = gpurun.Context(seed=0, data_dir=path.parent)
-    data = build(options.CsvOptions(path=path, target="label"), context)
+    data = build(options.TableOptions(path=path, target="label"), context)
     assert data.train[0].shape == (48_000, 784)
 
 

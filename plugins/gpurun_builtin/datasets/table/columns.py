@@ -1,7 +1,6 @@
 """A grid's columns as numbers or text. pandas reads the plain numbers; the rest is checked here."""
 
 import io
-import re
 import unicodedata
 import warnings
 from collections.abc import Collection, Sequence
@@ -138,14 +137,14 @@ def read_columns(
 
 def zero_padded(grid: Grid) -> set[int]:
     """The columns with a cell such as 007, whose zeros pandas would drop."""
-    body = b"\n" + _body(grid).replace(b" ", b"")
-    if not re.search(rb"0(?<=[\n\x1f]0)\d", body):
+    content = np.frombuffer(b"\n" + _body(grid).replace(b" ", b"") + b"\0\0", np.uint8)
+    before, first, second = content[:-2], content[1:-1], content[2:]
+    begins_cell = (before == ord("\n")) | (before == ord(SEPARATOR))
+    is_padded = begins_cell & (first == ord("0")) & (second >= ord("0")) & (second <= ord("9"))
+    if not is_padded.any():
         return set()
-    content = np.frombuffer(body + b"\0", np.uint8)
-    starts = np.flatnonzero((content == ord("\n")) | (content == ord(SEPARATOR)))[:-1] + 1
-    second = content[starts + 1]
-    is_padded = (content[starts] == ord("0")) & (second >= ord("0")) & (second <= ord("9"))
-    return set(np.flatnonzero(is_padded.reshape(-1, len(grid.names)).any(0)).tolist())
+    by_cell = is_padded[begins_cell][:-1].reshape(-1, len(grid.names))
+    return set(np.flatnonzero(by_cell.any(0)).tolist())
 
 
 def _body(grid: Grid) -> bytes:

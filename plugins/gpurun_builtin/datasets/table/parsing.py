@@ -88,8 +88,8 @@ def _read_with_spellings(
     grid: Grid, wanted: list[int], as_text: set[int], notation: Notation
 ) -> tuple[dict[int, Column], str | None]:
     """Also as text, for the whole numbers that may be codes or dates."""
-    columns, decimal = read_columns(grid, wanted, as_text, notation)
     padded = zero_padded(grid)
+    columns, decimal = read_columns(grid, wanted, as_text, notation)
     again = [
         index
         for index, column in columns.items()
