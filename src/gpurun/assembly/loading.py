@@ -16,6 +16,7 @@ from gpurun.assembly.kept_files import KeptFiles
 from gpurun.assembly.model_defaults import as_trained
 from gpurun.assembly.modelling import import_model
 from gpurun.assembly.optimizing import counts_epochs, to_count_steps
+from gpurun.assembly.parts import takes
 from gpurun.assembly.splitting import as_data, checked_splits
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.assembly.surveying import Needs
@@ -24,7 +25,6 @@ from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
 from gpurun.store.tensors import sha256
 from gpurun.training.batches import leaves
-from gpurun.training.carried import takes
 from gpurun.training.randomness import Generators, derive
 from gpurun.training.runtime import Runtime
 from gpurun.training.splits import LoadedData, Split, TensorSplit
@@ -121,8 +121,10 @@ def _needs_old_inputs(experiment: Experiment) -> bool:
     """Whether something in the file counts on how many inputs release 0.1.0 made of a table."""
     code, normalize = experiment.model.code, experiment.preprocess.normalize
     is_by_column = isinstance(normalize, dict) and max(map(len, normalize.values())) > 1
-    if experiment.is_legacy or is_by_column or not code:
-        return experiment.is_legacy or is_by_column
+    if experiment.is_legacy or is_by_column:
+        return True
+    if not code:
+        return False
     return isinstance(made := code.load(), nn.Module) or not takes("data", made, positional=0)
 
 

@@ -1,5 +1,6 @@
 """Builds the objective, metrics and callbacks, and checks what comes back."""
 
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,6 @@ from gpurun.experiment.parts import Part
 from gpurun.experiment.registry import Registry
 from gpurun.training import losses
 from gpurun.training.callbacks import HOOKS, Named, overrides
-from gpurun.training.carried import takes
 from gpurun.training.metrics import DEFAULT_METRICS, Metric
 from gpurun.training.objective import Objective
 from gpurun.training.splits import Split
@@ -39,6 +39,19 @@ def make_function(key: str, part: Part, argument: Any, like: Tensor) -> Callable
             )
         function.to(like.device)
     return function
+
+
+def takes(name: str, function: Callable[..., Any], positional: int) -> bool:
+    """Whether it has a parameter of that name, after those that every such function gets."""
+    if name in getattr(function, "keywords", ()):
+        return False
+    called = function.forward if isinstance(function, nn.Module) else function
+    try:
+        parameters = list(inspect.signature(called).parameters.values())[positional:]
+    except (TypeError, ValueError):
+        return False
+    # With a number for its default, it is an option of the user's.
+    return any(p.name == name and not isinstance(p.default, int | float) for p in parameters)
 
 
 def make_objective(experiment: Experiment, info: DataInfo, train: Split, like: Tensor) -> Objective:

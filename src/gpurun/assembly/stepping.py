@@ -23,7 +23,7 @@ from gpurun.experiment.experiment import Experiment
 from gpurun.store.records import RunRecord
 from gpurun.training.batch_source import BatchSource
 from gpurun.training.callbacks import Named
-from gpurun.training.carried import Carried, takes
+from gpurun.training.carried import Carried
 from gpurun.training.decoding import Decoder
 from gpurun.training.evaluation import Evaluator
 from gpurun.training.learner import Learner
@@ -82,7 +82,7 @@ class StepBuilder:
                 'Set train.batch_size = "all".'
             )
         source.numbers_rows = objective.takes_rows
-        has_state = takes("state", step, positional=3) if step else objective.takes_state
+        has_state = parts.takes("state", step, positional=3) if step else objective.takes_state
         return Learner(
             model=model,
             objective=objective,

@@ -1,5 +1,6 @@
 import csv
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import click
@@ -43,7 +44,8 @@ def command(
     if bool(inputs) == bool(values):
         raise InputError("give either INPUT files or --values, such as --values 1,0")
     if output:
-        _check_output(output, inputs)
+        _check_name(output)
+        _refuse_to_replace(output, inputs)
     folder, context = catalog.find_run(call.runs_dir, run), call.context()
     context.import_torch()
     from gpurun.inference.predict import predict
@@ -52,7 +54,7 @@ def command(
     cells = [[cell.strip() for cell in next(csv.reader([row]), [])] for row in values]
     trained = open_trained(folder, context)
     if output:
-        _check_output(output, _training_files(trained.experiment.dataset.arguments))
+        _refuse_to_replace(output, trained.experiment.dataset.arguments.values())
     if not keep and output and any(map(os.path.isdir, inputs)):
         # The order of a folder's files is not the user's, so an answer alone would mean nothing.
         keep = ("input",)
@@ -73,16 +75,15 @@ def command(
     )
 
 
-def _training_files(options: dict[str, object]) -> tuple[str, ...]:
-    return tuple(value for value in options.values() if isinstance(value, str))
-
-
-def _check_output(output: Path, inputs: tuple[str, ...]) -> None:
+def _check_name(output: Path) -> None:
     if output.suffix.lower() != ".csv":
         raise InputError(f"{output}: the name must end in .csv")
     if not output.parent.is_dir():
         raise InputError(f"{output}: there is no folder {output.parent}")
+
+
+def _refuse_to_replace(output: Path, values: Iterable[object]) -> None:
     # os.path, since a Path raises on a sentence that is too long for a file's name.
-    files = filter(os.path.isfile, inputs)
+    files = filter(os.path.isfile, (value for value in values if isinstance(value, str)))
     if output.exists() and any(map(output.samefile, files)):
         raise InputError(f"{output} holds data, which the predictions would replace")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpurun.assembly import probe
+from gpurun.assembly.parts import takes
 from gpurun.conformance.building import GENERATORS, Unbuilt
 from gpurun.contract.component import Component, load_callable
 from gpurun.contract.data import DataInfo
@@ -16,7 +17,6 @@ from gpurun.experiment.parts import Part
 from gpurun.experiment.registry import discover
 from gpurun.store.tensors import sha256
 from gpurun.training.batches import leaves, mapped
-from gpurun.training.carried import takes
 from gpurun.training.losses import DEFAULT_LOSSES
 from gpurun.training.objective import Objective
 

@@ -7,22 +7,21 @@ import torch
 from gpurun.contract.component import Options
 from gpurun.store.records import Metrics
 from gpurun.training import metrics
-from gpurun.training.batches import split_batch
-from gpurun.training.splits import Split, TensorSplit
+from gpurun.training.splits import TensorSplit
 from gpurun.training.training import Training
 
-_COMPARED = ("accuracy", "balanced-accuracy", "macro-f1", "auc", "mae", "rmse", "r2")
+_COMPARED = (*metrics.FOR_LABELS, *metrics.FOR_NUMBERS)
 
 
 def baseline(training: Training) -> Metrics | None:
-    info, train = training.info, training.batch_source.split
-    name = next((name for name in ("test", "validation") if name in training.evaluations), None)
+    info, train, name = training.info, training.batch_source.split, training.reported_split
     is_plain = info.task == "regression" or (info.task != "other" and not info.target_shape)
     if not (name and is_plain and training.loaded.data.tabular and isinstance(train, TensorSplit)):
         return None
-    trained, scored = _targets(train), _targets(training.splits[name])
+    split = training.splits[name]
+    trained, scored = train.targets.double(), split.targets.double()
     if info.task == "regression":
-        scored = scored.reshape(len(scored), -1)
+        scored = scored.reshape(len(split), -1)
         answer = trained.reshape(len(trained), -1).mean(0).expand_as(scored)
     elif info.task == "binary":
         answer = (trained.mean() - 0.5).expand_as(scored)
@@ -35,7 +34,3 @@ def baseline(training: Training) -> Metrics | None:
             value = metrics.build(core, Options(), info)(answer, scored)
             found[f"{name}_{metric.name}"] = value if math.isfinite(value) else None
     return found or None
-
-
-def _targets(split: Split) -> torch.Tensor:
-    return torch.cat([split_batch(chunk)[1].cpu() for chunk in split.chunks(2**14)]).double()

@@ -20,7 +20,7 @@ _PLOTTED_TARGETS = 6
 
 
 def evaluation_part(training: Training) -> Json | None:
-    name = next((n for n in ("test", "validation") if n in training.evaluations), None)
+    name = training.reported_split
     if not name or "prediction" not in (rows := training.evaluations[name].rows):
         return None
     if "confidence" in rows:

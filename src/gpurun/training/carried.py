@@ -1,27 +1,13 @@
 """The user's own state, such as the `state` that goes from batch to batch, in a checkpoint."""
 
-import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpurun.contract.errors import InputError
 from gpurun.store.checkpoints import pack, unpack
-
-
-def takes(name: str, function: Callable[..., Any], positional: int) -> bool:
-    """Whether it has a parameter of that name, after those that every such function gets."""
-    if name in getattr(function, "keywords", ()):
-        return False
-    called = function.forward if isinstance(function, nn.Module) else function
-    try:
-        parameters = list(inspect.signature(called).parameters.values())[positional:]
-    except (TypeError, ValueError):
-        return False
-    # With a number for its default, it is an option of the user's.
-    return any(p.name == name and not isinstance(p.default, int | float) for p in parameters)
 
 
 def detach_all(state: dict[str, Any]) -> None:

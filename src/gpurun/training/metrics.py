@@ -14,13 +14,13 @@ from gpurun.training.decoding import Decoder
 
 Sums = dict[str, Tensor]
 
-_FOR_LABELS = ("accuracy", "balanced-accuracy", "macro-f1", "auc")
+FOR_LABELS = ("accuracy", "balanced-accuracy", "macro-f1", "auc")
 _FOR_CLASSES = ("top-5-accuracy", "perplexity")
-_FOR_NUMBERS = ("mae", "rmse", "r2")
+FOR_NUMBERS = ("mae", "rmse", "r2")
 DEFAULT_METRICS = {
-    "classification": _FOR_LABELS[:1],
-    "binary": _FOR_LABELS[:1],
-    "regression": _FOR_NUMBERS,
+    "classification": FOR_LABELS[:1],
+    "binary": FOR_LABELS[:1],
+    "regression": FOR_NUMBERS,
     "other": (),
 }
 
@@ -37,7 +37,7 @@ class Metric:
 def build(name: str, options: Options, data: DataInfo) -> Callable[[Tensor, Tensor], float]:
     """The metric as a function of a whole split's logits or numbers, as a plugin's is."""
     has_labels = data.task in ("classification", "binary")
-    suits = name in (_FOR_LABELS if has_labels else _FOR_NUMBERS)
+    suits = name in (FOR_LABELS if has_labels else FOR_NUMBERS)
     # Rows of tokens may have no target, since an objective shifts them itself.
     if not (suits or (name in _FOR_CLASSES and data.task in ("classification", "other"))):
         raise InputError(f"train.metrics: {name} does not suit a {data.task} task")

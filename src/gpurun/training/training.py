@@ -95,6 +95,11 @@ class Training:
         return self.took_last_step and self.progress.unscored is None
 
     @property
+    def reported_split(self) -> str | None:
+        """The one that the baseline and the worst rows are of."""
+        return next((name for name in ("test", "validation") if name in self.evaluations), None)
+
+    @property
     def checkpointed(self) -> dict[str, Stateful]:
         """All that a resumed run needs. New state gets a name here, and nothing else."""
         source = self.batch_source

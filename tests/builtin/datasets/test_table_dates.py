@@ -69,10 +69,10 @@ def test_where_day_and_month_cannot_be_told_apart(load, read):
     content = dated(["01/02/2020", "01/03/2020"])
     with pytest.raises(gpurun.InputError, match=r"line 2.*day or the month.*dataset\.date_format"):
         load(content)
-    for form, gap in {"%d/%m/%Y": 29, "%m/%d/%Y": 1}.items():
+    for form, gap, to_march in [("%d/%m/%Y", 29, 29), ("%m/%d/%Y", 1, 59)]:
         data = load(content, date_format=form)
         assert data.train[0][1, 0] == read("table", data, ["1/3/2020"]).inputs[0, 0] == gap
-        assert read("table", data, ["2020-03-01"]).inputs[0, 0] in (29, 59)
+        assert read("table", data, ["2020-03-01"]).inputs[0, 0] == to_march
     assert load(dated(["01.02.2020", "01.03.2020"])).train[0][1, 0] == 29
     with pytest.raises(gpurun.InputError, match="or the year first"):
         load(dated(["19-03-23", "19-03-14", "19-04-01"]))

@@ -59,9 +59,9 @@ def holds_codes(column: Column) -> bool:
     repeats = counts[column.is_word].min() >= max(3, filled / 50)
     if repeats and distinct <= _FEW_CATEGORIES:
         return True
-    coded = [word for word in words if re.search(r"\d", word) and not numerals.has_unit(word)]
     if is_named_like_codes(column.name) or _ROW_NUMBERS.fullmatch(column.name):
         return len(words) > 1
+    coded = [word for word in words if re.search(r"\d", word) and not numerals.has_unit(word)]
     lettered = [word for word in coded if re.search(r"^[^\W\d]|\d[^\W\d]+\d", word)]
     return len(lettered) >= max(3, len(words) / 2, distinct / 20)
 

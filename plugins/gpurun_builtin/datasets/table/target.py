@@ -62,11 +62,11 @@ def infer(
     column, *others = columns = [parsed.columns[index] for index in parsed.targets]
     if others:
         return _several(parsed, columns, options, notes)
-    # Zero-padded amounts are nearly all different.
-    are_amounts = column.is_numeric and not column.is_word.any() and not _repeat(column.values)
-    is_named = column.index in parsed.named_kinds
-    is_numbers = parsed.holds_numbers(column.index) or (are_amounts and not is_named)
-    if options.task == "regression" or is_numbers:
+    if (
+        options.task == "regression"
+        or parsed.holds_numbers(column.index)
+        or (column.index not in parsed.named_kinds and _are_padded_amounts(column))
+    ):
         target = _of_numbers(column, options.task, context, parsed.legacy, notes)
     else:
         matcher = Matcher(options.case_sensitive, by_value=not parsed.legacy)
@@ -88,9 +88,12 @@ def infer(
     return target
 
 
-def _repeat(values: Array) -> bool:
-    values = values[~np.isnan(values)]
-    return kinds.are_few(len(np.unique(values)), len(values))
+def _are_padded_amounts(column: Column) -> bool:
+    """Unlike zero-padded codes, they are nearly all different."""
+    if not column.is_numeric or column.is_word.any():
+        return False
+    values = column.values[~np.isnan(column.values)]
+    return not kinds.are_few(len(np.unique(values)), len(values))
 
 
 def _of_numbers(
