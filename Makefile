@@ -13,7 +13,7 @@ setup: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml plugins/gpurun-transformers/pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test,dev,onnx,optuna,parquet,ray,tensorboard,timm]" \
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test,dev,mlflow,onnx,optuna,parquet,ray,tensorboard,timm,wandb]" \
 		--editable plugins/gpurun-transformers
 	touch $@
 

@@ -1,9 +1,15 @@
+import itertools
+import linecache
 import os
 import signal
 import sys
+from types import ModuleType
 
 # Before torch loads. Tests run side by side, and idle OpenMP threads would spin on the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline"
+)
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -31,6 +37,8 @@ def isolated(request, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GPURUN_RUNS_DIR", str(home / "runs"))
     monkeypatch.setenv("GPURUN_DATA_DIR", str(home / "data"))
     monkeypatch.setenv("GPURUN_OFFLINE", "1")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(home / "wandb"))
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.delenv("GPURUN_DISABLE_PLUGINS", raising=False)
     if request.node.get_closest_marker("gpu"):
@@ -48,6 +56,23 @@ def isolated(request, tmp_path_factory, monkeypatch):
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+_cell_numbers = itertools.count()
+
+
+@pytest.fixture
+def cell(monkeypatch):
+    """Runs text in a new __main__, and keeps its source as IPython does. Returns that module."""
+    monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
+
+    def execute(text):
+        name = f"/no/such/folder/cell-{next(_cell_numbers)}.py"
+        linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+        exec(compile(text, name, "exec"), vars(notebook))
+        return notebook
+
+    return execute
 
 
 @pytest.fixture

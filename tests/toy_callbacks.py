@@ -2,7 +2,9 @@
 
 import os
 import random
+import signal
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -121,3 +123,15 @@ class Raises(gpurun.Callback):
 
     def on_finish(self, run):
         self.attempt("on_finish", run)
+
+
+class KillsOnce(gpurun.Callback):
+    reads_only = True
+
+    def __init__(self, step, mark_path):
+        self.step, self.mark = step, Path(mark_path)
+
+    def on_step(self, run):
+        if run.step == self.step and not self.mark.exists():
+            self.mark.touch()
+            signal.raise_signal(signal.SIGKILL)

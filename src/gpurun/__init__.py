@@ -5,7 +5,21 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gpurun.api import Result, load, run
+    from gpurun.api import (
+        Result,
+        Study,
+        bench,
+        compare,
+        export,
+        load,
+        predict,
+        report,
+        resume,
+        run,
+        runs,
+        show,
+        sweep,
+    )
     from gpurun.contract.backend import Activation, Backend, Device, Finding, Memory
     from gpurun.contract.callback import Callback, Run
     from gpurun.contract.component import Component, Options
@@ -46,16 +60,26 @@ __all__ = [
     "Run",
     "RunError",
     "Slot",
+    "Study",
     "Table",
     "Tracker",
     "Worker",
+    "bench",
+    "compare",
+    "export",
     "hold_out",
     "hookimpl",
     "load",
+    "predict",
     "read_table",
+    "report",
     "require",
+    "resume",
     "run",
+    "runs",
+    "show",
     "suggest",
+    "sweep",
 ]
 
 # OpenMP's threads spin while they wait for each other, which takes the cores from the one that they

@@ -1,8 +1,5 @@
 """A notebook's classes cannot be copied into a run, so an edit of them must be noticed."""
 
-import sys
-from types import ModuleType
-
 import pytest
 import torch
 
@@ -28,10 +25,9 @@ class Net(torch.nn.Module):
 
 
 @pytest.fixture
-def execute(monkeypatch):
-    monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
-    exec(CELL, vars(notebook))
-    return lambda cell: exec(cell, vars(notebook))
+def execute(cell):
+    cell(CELL)
+    return cell
 
 
 @pytest.mark.parametrize(

@@ -57,8 +57,10 @@ class NpzOptions(TaskOptions):
 
 
 class TableOptions(TaskOptions):
-    path: Path
+    path: Path | None = None
     """A file of text, which may be gzipped or zipped; a workbook; or a Parquet file."""
+    frame: Any = None
+    """From Python, in place of path: a pandas DataFrame."""
     target: Name | Annotated[list[Name], Field(min_length=1)]
     """The column to predict, or a list of columns of numbers."""
     features: Annotated[list[Name], Field(min_length=1)] | None = None
@@ -87,6 +89,10 @@ class TableOptions(TaskOptions):
     """The words that mean an empty cell. Default: NA, N/A, NaN, null, ? and the like."""
     case_sensitive: bool = False
     """Whether labels that differ only in letter case are different labels."""
+
+    def model_post_init(self, context: Any, /) -> None:
+        if (self.path is None) == (self.frame is None):
+            raise ValueError("needs a `path`, or from Python a `frame`, and only one of them")
 
     @property
     def targets(self) -> list[str]:

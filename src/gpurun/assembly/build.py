@@ -32,7 +32,7 @@ from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
 from gpurun.engines import Declined, layout
 from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.usercode import CodeSnapshot, snapshot
+from gpurun.experiment.usercode import CodeSnapshot
 from gpurun.process.explain import explaining
 from gpurun.training.batch_source import BatchSource
 from gpurun.training.callbacks import Callbacks
@@ -74,7 +74,7 @@ def build(
     with explaining(InputError, experiment.label):
         earlier = resumed or EarlierRun.find(experiment, runtime.context.runs_dir)
         experiment = model_defaults.as_trained(experiment, earlier)
-        code = snapshot(experiment.code_files)
+        code = experiment.snapshot()
         loaded = loading.load(experiment, runtime, earlier)
         builder, (model, objective, spec, decoders) = _begin(experiment, runtime, loaded, earlier)
         experiment, info, warn = builder.experiment, builder.info, builder.warnings.append

@@ -1,23 +1,24 @@
 """Digests of the code that a run cannot copy, such as a notebook's, to notice when it is edited."""
 
-import dis
 import hashlib
 import inspect
 import sys
-import sysconfig
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from torch import nn
 
 from gpurun.contract.errors import InputError
+from gpurun.experiment.definitions import instructions_of, is_editable
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Part
 from gpurun.store.records import Json
+from gpurun.store.tensors import sha256
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _MODULES_OWN = set(dir(nn.Module)) - {"forward", "__init__"}
+# A lazy layer learns these from its first batch. The weights' shapes show them anyway.
+_SIZES = ("in_features", "in_channels", "num_features")
 
 
 def digests(experiment: Experiment, model: nn.Module, parts: bool = True) -> Json | None:
@@ -44,7 +45,8 @@ def check(
         return
     for key, own in now["parts"].items():
         changed = [name for name, was in then["parts"].get(key, {}).items() if own.get(name) != was]
-        if changed and key == "model" and experiment.model.name.startswith("__main__:"):
+        code = experiment.model.code
+        if changed and key == "model" and code and (code.is_live or code.place == "__main__"):
             raise InputError(
                 f"{experiment.model.name} has changed since this run, in {changed[0]}, so its "
                 "answers would be wrong. Define it again as it was. To put the weights into "
@@ -55,21 +57,37 @@ def check(
 
 
 def _of_part(part: Part, model: nn.Module | None) -> dict[str, str]:
-    if not part.code or not isinstance(part.code.place, str) or not _is_editable(part.code.place):
+    code = part.code
+    if not (code and isinstance(code.place, str) and (code.is_live or is_editable(code.place))):
         return {}
+    return _of_value(code.attribute, code.load(), model)
+
+
+def digest_of(value: Any) -> str:
+    """Of an object's code, and of a module's layers and weights."""
+    if not isinstance(value, nn.Module):
+        return _digest(_of_value("", value if callable(value) else type(value), None))
+    weights = {k: v for k, v in value.state_dict().items() if not nn.parameter.is_lazy(v)}
+    return _digest([_of_value("", value, value), sha256(weights)])
+
+
+def _of_value(name: str, value: Any, model: nn.Module | None) -> dict[str, str]:
     found: dict[str, str] = {}
     seen: set[int] = set()
-    _add(part.code.attribute, part.code.load(), found, seen)
+    _add(name, value, found, seen)
     if model is not None:
         for layer in model.modules():
             _add(type(layer).__name__, type(layer), found, seen)
-        found["its layers"] = _digest([(n, type(m).__name__) for n, m in model.named_modules()])
+        found["its layers"] = _digest([(n, _outline(m)) for n, m in model.named_modules()])
     return found
 
 
-def _is_editable(module: str | None) -> bool:
-    file = getattr(sys.modules.get(module or ""), "__file__", None)
-    return module == "__main__" or bool(file and not file.startswith(_INSTALLED))
+def _outline(layer: nn.Module) -> list[Any]:
+    """Its kind, and the settings that no weight shows, such as a stride."""
+    kind = getattr(layer, "cls_to_become", None) or type(layer)
+    settings = [name for name in getattr(kind, "__constants__", ()) if name not in _SIZES]
+    values = (getattr(layer, name, None) for name in settings)
+    return [kind.__name__, *(v for v in values if isinstance(v, int | float | str | tuple))]
 
 
 def _add(name: str, value: Any, found: dict[str, str], seen: set[int]) -> None:
@@ -80,7 +98,7 @@ def _add(name: str, value: Any, found: dict[str, str], seen: set[int]) -> None:
     if not isinstance(value, type | FunctionType) or id(value) in seen:
         return
     seen.add(id(value))
-    if not _is_editable(value.__module__) or value.__module__.partition(".")[0] == "gpurun":
+    if not is_editable(value.__module__) or value.__module__.partition(".")[0] == "gpurun":
         return
     if isinstance(value, type):
         # By the name that is called, so that a subclass's new `forward` counts as a change.
@@ -90,7 +108,7 @@ def _add(name: str, value: Any, found: dict[str, str], seen: set[int]) -> None:
                 function = getattr(each, "__func__", None) or getattr(each, "fget", each)
                 _add(f"{name}.{member}{'^' * depth}", function, found, seen)
         return
-    instructions = list(_instructions(value.__code__))
+    instructions = instructions_of(value.__code__)
     numbers = [each for each in value.__defaults__ or () if isinstance(each, int | float)]
     found[name] = _digest([instructions, numbers])
     # A number that the function sets itself, such as a counter, is no part of its definition.
@@ -100,18 +118,6 @@ def _add(name: str, value: Any, found: dict[str, str], seen: set[int]) -> None:
             if isinstance(used := value.__globals__.get(argument), int | float):
                 found[argument] = _digest(used)
             _add(argument, used, found, seen)
-
-
-def _instructions(code: CodeType) -> Iterator[tuple[str, Any]]:
-    """Without lines, comments and docstrings."""
-    for instruction in dis.get_instructions(code):
-        if isinstance(value := instruction.argval, CodeType):
-            yield from _instructions(value)
-        elif instruction.opname != "NOP":
-            yield (
-                instruction.opname,
-                sorted(map(repr, value)) if type(value) is frozenset else value,
-            )
 
 
 def _digest(value: Any) -> str:

@@ -54,7 +54,8 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     import_model(experiment, generators)
     fold, data_seed = fold_of(experiment), experiment.data_seed
     given = {"fold": fold, "legacy": _needs_old_inputs(experiment)}
-    seeded = bool(experiment.dataset.code and experiment.model.code)
+    # The model's file may make the data, under the seed.
+    seeded = all(p.code and not p.code.is_live for p in (experiment.dataset, experiment.model))
     options = json.dumps(experiment.dataset.table())
     inherited, files = {}, KeptFiles("dataset")
     if earlier and earlier.has(experiment.dataset):

@@ -16,14 +16,16 @@ from gpurun.training.ties import tie_like, tied_views
 
 
 def _made(code: Code, kind: type, **offered: Any) -> Any:
-    """A copy of an instance, so that each run starts from the same one; or the result of a call."""
     if isinstance(found := code.load(), kind):
-        code.refuse_arguments()
-        return _copy(found)
+        return _instance(code, found)
     return found(**code.keywords(**offered))
 
 
-def _copy(instance: Any) -> Any:
+def _instance(code: Code, instance: Any) -> Any:
+    """A copy, so that each run starts from the same one, unless the caller has lent it."""
+    code.refuse_arguments()
+    if code.is_live and code.loader.objects.in_place:
+        return instance
     made = copy.deepcopy(instance)
     if isinstance(instance, nn.Module):
         tie_like(made, tied_views(instance))
@@ -86,8 +88,7 @@ def _function(
     """A class is made, and a function gets its options. Calls may give those named `later`."""
     found = code.load()
     if isinstance(found, nn.Module):
-        code.refuse_arguments()
-        return _copy(found)
+        return _instance(code, found)
     if not inspect.isclass(found):
         arguments = code.keywords(positional, data=data, **dict.fromkeys(later))
         for name in set(later) - code.arguments.keys():

@@ -3,7 +3,6 @@ from pathlib import Path
 import click
 
 from gpurun.cli import common
-from gpurun.contract.errors import InputError, Interrupted
 
 
 @common.command
@@ -16,9 +15,7 @@ from gpurun.contract.errors import InputError, Interrupted
 )
 @click.option("--vary", multiple=True, metavar="KEY=A,B,C", help="The sizes to compare them at.")
 @common.set_option
-@click.option(
-    "--repeats", type=click.IntRange(1, 1000), help="Turns each. Default: 9; with --full, 3."
-)
+@click.option("--repeats", type=int, help="Turns each. Default: 9; with --full, 3.")
 @click.option("--full", is_flag=True, help="Time whole runs, and project nothing.")
 @click.option("--save", type=common.FILE, help="Write the result, for --against.")
 @click.option("--against", type=common.FILE, help="Add another machine's saved result.")
@@ -40,49 +37,22 @@ def command(
     """Time the experiment in FILE on each device, and say which is faster."""
     from gpurun.experiment.flags import read_alternatives
     from gpurun.experiment.source import open_source
-    from gpurun.store import saving
-    from gpurun.studies.bench.cells import read_saved
     from gpurun.studies.bench.runner import BenchRunner
     from gpurun.views import bench as views
 
-    if len(contenders) > 1 or len(vary) > 1:
-        raise InputError("bench takes one --contenders and one --vary")
-    if plot and plot.suffix.lower() not in views.PLOT_ENDINGS:
-        raise InputError(f"--plot {plot}: the name must end in {' or '.join(views.PLOT_ENDINGS)}")
-    if save and save.suffix.lower() != ".json":
-        raise InputError(f"--save {save}: the name must end in .json")
-    for path in filter(None, (save, plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(f"{path}: give a file's name, in a folder that exists")
+    files = views.Files(save, plot)
+    files.check()
     context = call.context(quiet)
     source, alternatives = read_alternatives(
         open_source(file).overridden(common.overrides(assignments)),
         context.registry,
         [*(("--contenders", text) for text in contenders), *(("--vary", text) for text in vary)],
     )
-    bench = BenchRunner(
-        source=source,
-        context=context,
-        contenders=alternatives[0] if contenders else None,
-        vary=alternatives[-1] if vary else None,
-        repeats=repeats or (3 if full else 9),
-        full=full,
-        saved=read_saved(against) if against else [],
-    )
+    rivals, sizes = alternatives[: len(contenders)], alternatives[len(contenders) :]
+    bench = BenchRunner.of(source, context, rivals, sizes, repeats, full, against)
     result = bench.run()
     if bench.stopped_by:
         common.say("")
-    call.result(result, lambda: views.summary(result))
-    measured = any(cell.is_measured for cell in bench.cells)
-    if save and measured:
-        saving.write_json(save, result)
-    if plot and measured:
-        views.plot(result, plot)
-    if bench.stopped_by:
-        raise Interrupted("Stopped. That is what was measured so far.", bench.stopped_by)
-    if not measured:
-        raise (
-            type(bench.errors[0])("no contender could run")
-            if bench.errors
-            else InputError("no device is usable")
-        )
+    call.result(result, lambda: views.view(result).as_text())
+    files.write(result)
+    bench.raise_unless_measured()

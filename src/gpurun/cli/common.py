@@ -69,6 +69,10 @@ def say(message: str) -> None:
     print(shown, file=sys.stderr, flush=True)
 
 
+def warn(message: str) -> None:
+    say(f"Warning: {message}")
+
+
 def command(function: Callable[..., None]) -> click.Command:
     """Makes a click command of a function whose first argument is a Call."""
 

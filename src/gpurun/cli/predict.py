@@ -1,6 +1,4 @@
 import csv
-import os
-from collections.abc import Iterable
 from pathlib import Path
 
 import click
@@ -38,14 +36,13 @@ def command(
 
     INPUT is what the run was trained on: an image, a folder of them, or a table.
     """
-    from gpurun.store import catalog, saving
+    from gpurun.store import catalog
     from gpurun.views import predictions
 
     if bool(inputs) == bool(values):
         raise InputError("give either INPUT files or --values, such as --values 1,0")
     if output:
-        _check_name(output)
-        _refuse_to_replace(output, inputs)
+        predictions.check_output(output, inputs)
     folder, context = catalog.find_run(call.runs_dir, run), call.context()
     context.import_torch()
     from gpurun.inference.predict import predict
@@ -54,18 +51,14 @@ def command(
     cells = [[cell.strip() for cell in next(csv.reader([row]), [])] for row in values]
     trained = open_trained(folder, context)
     if output:
-        _refuse_to_replace(output, trained.experiment.dataset.arguments.values())
-    if not keep and output and any(map(os.path.isdir, inputs)):
-        # The order of a folder's files is not the user's, so an answer alone would mean nothing.
-        keep = ("input",)
+        predictions.check_output(output, trained.experiment.dataset.arguments.values())
+        keep = predictions.to_keep(keep, inputs)
     rows = predict(trained, inputs or cells, context.observer.warn, keep)
     if not output:
         columns = predictions.shown(rows, probabilities)
         call.result(rows, lambda: (predictions.as_csv if as_csv else predictions.as_table)(columns))
         return
-    columns = predictions.to_hand_in(rows, trained.target_names, probabilities)
-    saving.write_bytes(output, f"{predictions.as_csv(columns)}\n".encode())
-    headers = [name for name, _ in columns]
+    headers = predictions.write(output, rows, trained.target_names, probabilities)
     call.result(
         {"path": str(output), "rows": len(rows), "columns": headers},
         lambda: text.wrapped(
@@ -73,17 +66,3 @@ def command(
             f"{', '.join(headers[:8])}{', ...' * (len(headers) > 8)}."
         ),
     )
-
-
-def _check_name(output: Path) -> None:
-    if output.suffix.lower() != ".csv":
-        raise InputError(f"{output}: the name must end in .csv")
-    if not output.parent.is_dir():
-        raise InputError(f"{output}: there is no folder {output.parent}")
-
-
-def _refuse_to_replace(output: Path, values: Iterable[object]) -> None:
-    # os.path, since a Path raises on a sentence that is too long for a file's name.
-    files = filter(os.path.isfile, (value for value in values if isinstance(value, str)))
-    if output.exists() and any(map(output.samefile, files)):
-        raise InputError(f"{output} holds data, which the predictions would replace")

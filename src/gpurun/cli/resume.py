@@ -24,28 +24,18 @@ def command(
     RUN is an id, the start of one, a folder, or `last`. With --set train.epochs=N or
     train.steps=N, a finished run trains on.
     """
-    from gpurun.contract.errors import InputError
     from gpurun.runner import launch
     from gpurun.store import catalog
     from gpurun.store.folder import RunFolder
     from gpurun.views import runs
 
     folder, context = catalog.find(call.runs_dir, run), call.context(quiet)
+    launch.check_resume_options(catalog.read(folder), bool(assignments), jobs, retry_failed)
     if catalog.is_sweep(folder):
         from gpurun.cli.sweep import show_outcome
         from gpurun.studies.sweep import runner
 
-        if assignments:
-            raise InputError("a sweep's settings cannot change midway. Start a new sweep.")
-        record = runner.resume(folder, device, jobs, context, retry_failed)
-        show_outcome(call, record, as_csv=False)
+        show_outcome(call, runner.resume(folder, device, jobs, context, retry_failed), as_csv=False)
         return
-    if jobs:
-        raise InputError(f"--jobs is for sweeps, and {folder.name} is one run")
-    if retry_failed:
-        raise InputError(
-            f"--retry-failed is for sweeps, and {folder.name} is one run. Leave the flag out: "
-            "a failed run resumes like a stopped one."
-        )
     ended = launch.resume(RunFolder(folder), common.overrides(assignments, device), context)
     call.result(ended.as_json(), lambda: runs.summary(ended))

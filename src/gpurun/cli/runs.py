@@ -1,17 +1,8 @@
-import fnmatch
-from pathlib import Path
-from typing import Any
-
 import click
 
 from gpurun.cli import common
-from gpurun.contract.errors import InputError, suggest
-from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.store.records import STATUSES
 from gpurun.views import text
-
-Listed = RunRecord | SweepRecord
-
-STATUSES = ("running", "finished", "interrupted", "failed")
 
 
 @common.command
@@ -36,67 +27,16 @@ def command(
 ) -> None:
     """List the runs, oldest first. A sweep is one line."""
     from gpurun.experiment.source import parse_settings
-    from gpurun.store import catalog
-    from gpurun.views import runs
+    from gpurun.views import listing, runs
 
-    records, problems = catalog.listing(call.runs_dir)
-    if trials:
-        unfolded = []
-        for record in records:
-            is_sweep = isinstance(record, SweepRecord)
-            found = catalog.listing(Path(record.path)) if is_sweep else ([record], [])
-            unfolded += found[0]
-            problems += found[1]
-        records = unfolded
-    for problem in problems:
-        common.say(f"Warning: left out: {problem}")
-    wanted = parse_settings(where)
-    if records and (wanted or sort):
-        known = {key for record in records for key in _fields(record)}
-        if unknown := next((key for key in (*wanted, sort) if key and key not in known), None):
-            raise InputError(f"no run has {unknown!r}. {suggest(unknown, known)}")
-    records = [
-        record
-        for record in records
-        if (not name or fnmatch.fnmatchcase(record.name, name))
-        and status in (None, record.status)
-        and all(_fields(record).get(key) == value for key, value in wanted.items())
-    ]
-    records = _sorted(records, sort, reverse)[:limit]
+    found = listing.records_in(call.runs_dir, trials, common.warn)
+    records = listing.select(found, name, status, parse_settings(where), sort, reverse, limit)
     if not records:
         common.say(f"No runs to list in {call.runs_dir}.")
-    as_json = [record.as_json() for record in records] if call.as_json else None
-    call.result(as_json, lambda: _csv(records) if as_csv else runs.listing(records, sort))
 
+    def as_text() -> str:
+        if as_csv:
+            return text.dicts_as_csv([listing.fields(record) for record in records])
+        return runs.listing(records, sort)
 
-def _fields(record: Listed) -> dict[str, Any]:
-    from gpurun.experiment.source import flatten
-
-    about = {
-        key: getattr(record, key, None)
-        for key in ("id", "name", "created", "status", "engine", "steps")
-    }
-    about["seconds"] = record.seconds.total
-    if isinstance(record, SweepRecord):
-        return about
-    return about | dict(record.metrics) | flatten(record.experiment) | about
-
-
-def _sorted(records: list[Listed], key: str | None, reverse: bool) -> list[Listed]:
-    """Runs that lack the key come last either way."""
-    if not key:
-        return records[::-1] if reverse else records
-    reverse ^= key.endswith(("_accuracy", "_macro_f1", "_r2"))
-    valued = [(_fields(record).get(key), record) for record in records]
-    present = sorted(
-        (pair for pair in valued if pair[0] is not None),
-        key=lambda pair: (0, pair[0]) if isinstance(pair[0], int | float) else (1, str(pair[0])),
-        reverse=reverse,
-    )
-    return [record for _, record in present] + [r for value, r in valued if value is None]
-
-
-def _csv(records: list[Listed]) -> str:
-    rows = [_fields(record) for record in records]
-    headers = list(dict.fromkeys(key for row in rows for key in row))
-    return text.as_csv([[row.get(key) for key in headers] for row in rows], headers)
+    call.result([record.as_json() for record in records] if call.as_json else None, as_text)

@@ -21,7 +21,7 @@ def command(call: common.Call, run: str, as_csv: bool) -> None:
     if isinstance(record, SweepRecord):
         call.result(
             record.as_json(),
-            lambda: sweeps.trials_csv(record) if as_csv else sweeps.summary(record),
+            lambda: sweeps.trials_csv(record) if as_csv else sweeps.view(record).as_text(),
         )
     elif as_csv:
         pieces = csv_pieces(history.lines(RunFolder(folder).history_file))

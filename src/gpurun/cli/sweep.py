@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 import click
 
 from gpurun.cli import common
-from gpurun.contract.errors import InputError, RunError
+from gpurun.contract.errors import InputError
 
 if TYPE_CHECKING:
     from gpurun.store.records import SweepRecord
@@ -65,19 +65,19 @@ def command(
         record = runner.start(plan, context, dry_run)
     if dry_run:
         shown = {key: record.as_json()[key] for key in _DRY_RUN_FIELDS}
-        call.result(shown, lambda: sweeps.trials_csv(record) if as_csv else sweeps.listed(record))
+        call.result(
+            shown, lambda: sweeps.trials_csv(record) if as_csv else sweeps.planned(record).as_text()
+        )
     else:
         show_outcome(call, record, as_csv)
 
 
 def show_outcome(call: common.Call, record: "SweepRecord", as_csv: bool) -> None:
-    from gpurun.store.catalog import how_to_resume
+    from gpurun.studies.sweep import runner
     from gpurun.views import sweeps
 
     call.result(
-        record.as_json(), lambda: sweeps.trials_csv(record) if as_csv else sweeps.summary(record)
+        record.as_json(),
+        lambda: sweeps.trials_csv(record) if as_csv else sweeps.view(record).as_text(),
     )
-    if record.status == "failed":
-        raise RunError("every trial failed")
-    if record.status == "interrupted":
-        raise RunError(f"some trials were stopped. {how_to_resume(record)}")
+    runner.raise_unless_ended(record)

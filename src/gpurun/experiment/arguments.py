@@ -9,6 +9,7 @@ from typing import Any
 
 from gpurun.contract.errors import InputError
 from gpurun.experiment import literals, shapes
+from gpurun.experiment.live import is_live
 from gpurun.experiment.shapes import Shape
 from gpurun.experiment.source import absolute, plain
 
@@ -19,7 +20,11 @@ def located(name: str, value: Any, folder: Path) -> Any:
     """The value, made absolute if it is a path."""
     # A name like `name_or_path` or `repo_or_dir` takes a hub's id too.
     are_paths = [bool(_PATH_ARGUMENT.fullmatch(each)) for each in name.split("_or_")]
-    if not (isinstance(value, str) and value and any(are_paths)) or "://" in value:
+    if (
+        not (isinstance(value, str) and value and any(are_paths))
+        or "://" in value
+        or is_live(value)
+    ):
         return value
     # Path.exists raises on some text that is no path.
     exists = os.path.exists(folder / value)  # noqa: PTH110

@@ -9,7 +9,7 @@ from gpurun.experiment.parts import Part, dump
 from gpurun.experiment.registry import Entry
 from gpurun.experiment.settings import BY_STEPS, DeviceSettings, Preprocess, Scheduling, Train
 from gpurun.experiment.source import Table
-from gpurun.experiment.usercode import Loader
+from gpurun.experiment.usercode import CodeSnapshot, Loader, snapshot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +84,9 @@ class Experiment:
     def code_files(self) -> list[Path]:
         places = (part.code.place for part in self._parts() if part.code)
         return list(dict.fromkeys(place for place in places if isinstance(place, Path)))
+
+    def snapshot(self) -> CodeSnapshot:
+        return snapshot(self.code_files, self.loader.objects)
 
     @property
     def plugins(self) -> list[Entry]:

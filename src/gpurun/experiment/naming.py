@@ -3,13 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment.arguments import FlagArgument, located
 from gpurun.experiment.checking import Checker, keys_of
 from gpurun.experiment.flags import read_flags
+from gpurun.experiment.live import DEFINITIONS, is_live, names_in
 from gpurun.experiment.parts import Code, Part, is_code
 from gpurun.experiment.registry import Registry
-from gpurun.experiment.source import Source, Table, is_within, lookup
+from gpurun.experiment.source import Source, Table, absolute, is_within, lookup
 from gpurun.experiment.usercode import Loader
 
 # The kinds that no plugin offers, and how one is named.
@@ -27,7 +29,8 @@ MAY_BE_CODE = (
 class PartChecker(Checker):
     def __init__(self, source: Source, registry: Registry) -> None:
         super().__init__(*read_flags(source, registry))
-        self.registry, self.loader, self.notes = registry, Loader(), list(source.notes)
+        self.registry, self.notes = registry, list(source.notes)
+        self.loader = Loader(source.objects)
 
     def listed(self, key: str, kind: str, value: Any) -> tuple[Part | None, ...]:
         if not isinstance(value, list | str | None):
@@ -62,9 +65,21 @@ class PartChecker(Checker):
             entry = self.registry.find(kind, name)
             if name != entry.full_name:
                 self.notes += self.registry.clash_notes([entry])
+            if self.refuses_objects(key, entry.component.options, table):
+                return None
             options = self.options(key, entry.component.options, table, ("name",))
-            return None if options is None else Part(name, entry, options)
+            objects = self.source.objects if any(map(is_live, table.values())) else None
+            return None if options is None else Part(name, entry, options, objects)
         return None
+
+    def refuses_objects(self, key: str, kind: type[Options], table: Table) -> bool:
+        """Only an option of the type Any takes an object."""
+        takers = [name for name, field in kind.model_fields.items() if field.annotation is Any]
+        wrong = [(at, name) for at, name in names_in(table) if at not in takers]
+        for option, name in wrong:
+            way_out = f" {' or '.join(takers)} takes one." if takers else ""
+            self.add(f"{key}.{option}", f"takes no object, such as {name}.{way_out}")
+        return bool(wrong)
 
     def option_keys(self, kind: str, name: str) -> set[str]:
         found = self.registry.named(name, kind)
@@ -103,8 +118,10 @@ class PartChecker(Checker):
         direction = arguments.pop("direction", None) if kind == "metric" else None
         if direction not in (None, "max", "min"):
             self.add(f"{key}.direction", f'should be "max" or "min", not {direction!r}')
-        file = self.code_file(f"{key}.name", place) if place.lower().endswith(".py") else None
-        if not file and not all(part.isidentifier() for part in place.split(".")):
+        is_object = is_live(name) or name in self.source.objects
+        is_file = place.lower().endswith(".py") and not is_object
+        file = self.code_file(f"{key}.name", place) if is_file else None
+        if not (file or is_object or all(part.isidentifier() for part in place.split("."))):
             raise InputError(f"{place!r} is neither a .py file nor the name of a module")
         from_flags = tuple(filter(None, (self.flag_argument(key, each) for each in arguments)))
         code = Code(key, file or place, attribute, arguments, self.loader, from_flags, if_taken)
@@ -120,7 +137,8 @@ class PartChecker(Checker):
         )
 
     def code_file(self, key: str, text: str) -> Path:
-        file = self.path(key, text)
+        is_definitions = text == DEFINITIONS
+        file = absolute(text, Path(self.source.folder)) if is_definitions else self.path(key, text)
         file = Path(self.source.code_copies.get(str(file.parent), file.parent)) / file.name
         try:
             if file.is_file():

@@ -11,6 +11,7 @@ from gpurun.contract.component import Component, Options, load_callable, takes_c
 from gpurun.contract.data import Context
 from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment.arguments import FlagArgument
+from gpurun.experiment.live import LiveObjects, is_live
 from gpurun.experiment.registry import Entry, Registry
 from gpurun.experiment.source import Table
 from gpurun.experiment.usercode import Loader
@@ -43,7 +44,16 @@ class Code:
         place = self.place
         return f"{place.name if isinstance(place, Path) else place}:{self.attribute}"
 
+    @property
+    def is_live(self) -> bool:
+        """It is an object that a Python caller gives, not one that is imported."""
+        return isinstance(self.place, str) and (
+            is_live(self.name) or self.name in self.loader.objects
+        )
+
     def module(self) -> ModuleType:
+        if self.is_live:
+            return ModuleType("live")
         try:
             return self.loader.module(self.place)
         except ModuleNotFoundError as error:
@@ -55,6 +65,8 @@ class Code:
             ) from error
 
     def load(self) -> Any:
+        if self.is_live:
+            return self.loader.objects.get(self.name, self.key)
         found: Any = self.module()
         for name in self.attribute.split("."):
             if not hasattr(found, name):
@@ -79,11 +91,11 @@ class Code:
             parameters = list(inspect.signature(target).parameters.values())
         except (TypeError, ValueError):
             self._settle({})
-            return dict(self.arguments)
+            return self._given()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._settle({parameter.name: parameter for parameter in named})
         defaults = {parameter.name: parameter.default for parameter in named[positional:]}
-        arguments = {name: offered[name] for name in offered if name in defaults} | self.arguments
+        arguments = {name: offered[name] for name in offered if name in defaults} | self._given()
         problems = [
             f"{self.key}.{name}: is required by {self.name}"
             for name, default in defaults.items()
@@ -98,6 +110,10 @@ class Code:
         if problems:
             raise InputError("\n".join(problems))
         return arguments
+
+    def _given(self) -> dict[str, Any]:
+        given: dict[str, Any] = self.loader.objects.with_objects(self.arguments, self.key)
+        return given
 
     def _settle(self, parameters: Mapping[str, inspect.Parameter]) -> None:
         """In place, so that the run stores the values that the code was given."""
@@ -116,6 +132,8 @@ class Part:
     """As it was written."""
     entry: Entry
     options: Options | Code
+    objects: LiveObjects | None = field(default=None, compare=False)
+    """Where some of a component's options name objects, such as a DataFrame."""
 
     @classmethod
     def with_defaults(cls, registry: Registry, kind: str, name: str) -> "Part":
@@ -150,7 +168,11 @@ class Part:
         """Of `offered`, the component's build gets what it has parameters for."""
         build = load_callable(self.component.build)
         wanted = list(inspect.signature(build).parameters)[len(arguments) + 1 :] if offered else []
-        return build(self.options, *arguments, **{k: offered[k] for k in wanted if k in offered})
+        options = self.options
+        if self.objects is not None and isinstance(options, Options):
+            named = {key: name for key, name in options if is_live(name)}
+            options = options.model_copy(update=self.objects.with_objects(named, self.entry.kind))
+        return build(options, *arguments, **{k: offered[k] for k in wanted if k in offered})
 
     def asks_for(self, context: Context) -> dict[str, Context]:
         """The keywords that give a model's build its context, if it takes one."""

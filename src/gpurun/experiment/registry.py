@@ -30,6 +30,7 @@ _LATER_BUILT_INS = {
     "model": ("table-net", "timm"),
     "dataset": ("table",),
     "backend": ("mps",),
+    "tracker": ("mlflow", "wandb"),
     "metric": ("auc", "perplexity", "top-5-accuracy"),
     "scheduler": ("constant", "linear"),
     "callback": ("best-members", "ema", "unfreeze"),

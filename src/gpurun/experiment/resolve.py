@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.contract.images import Resize
-from gpurun.experiment import defaults, settings
+from gpurun.experiment import defaults, live, settings
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.flags import DEFAULT_OPTIMIZER
 from gpurun.experiment.naming import PartChecker
@@ -56,6 +56,8 @@ class _Resolver(PartChecker):
         start_from = self.start_from(top.start_from) if top and top.start_from else None
         self.finish()
         assert top
+        if not self.source.is_stored:
+            self.notes += live.notes_on(self.source.merged())
         return Experiment(
             label=self.source.label,
             name=top.name,

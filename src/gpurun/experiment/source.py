@@ -5,26 +5,19 @@ import json
 import math
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-import tomli
-
-from gpurun.contract.errors import InputError, suggest
-from gpurun.experiment import literals
+from gpurun.contract.errors import InputError
+from gpurun.experiment import literals, toml_file
+from gpurun.experiment.live import LiveObjects
 
 Table = dict[str, Any]
 
-MAX_FILE_BYTES = 1 << 20
 STORED_MARK = "# gpurun format"
 _MAX_DEPTH = 32
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_PATH_HINT = "A backslash in double quotes starts an escape: put a Windows path in 'single quotes'."
-_SPACE_HINT = "The line holds a no-break or other special space: type it again with plain spaces."
 # `model = "mlp"` is short for a table with that name.
 _NAMED_TABLES = (
     *("model", "dataset", "device", "optimizer", "scheduler"),
@@ -70,6 +63,12 @@ class Source:
     """A run has written it, so it is complete without the model's defaults."""
     is_legacy: bool = False
     """It is that of a sweep which release 0.1.0 began."""
+    objects: LiveObjects = field(default_factory=LiveObjects, compare=False)
+    """Those that a Python caller gave, whose names stand in the document and the overrides."""
+
+    def as_written(self, value: Any, key: str = "") -> Any:
+        """A Python caller's value, as a file would have it."""
+        return plain(self.objects.with_names(value, key), key)
 
     def overridden(self, values: Mapping[str, Any], folder: str | None = None) -> "Source":
         folder = folder or str(Path.cwd())
@@ -80,7 +79,7 @@ class Source:
         if isinstance(value, Flag):
             text = plain(value.text, key)
             return Override(key, plain(literals.guess(text), key), folder, value.shown, text)
-        value = plain(value, key)
+        value = self.as_written(value, key)
         if varied := self.varied.get(key):
             return Override(
                 key, value, folder, varied["flag"], varied["texts"].get(json.dumps(value))
@@ -141,83 +140,30 @@ def lookup(document: Table, key: str) -> Any:
 
 def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
     if isinstance(experiment, Mapping):
-        return Source("experiment", str(Path.cwd()), {"name": "experiment", **plain(experiment)})
+        source = Source("experiment", str(Path.cwd()), {})
+        return replace(source, document={"name": "experiment", **source.as_written(experiment)})
+    if not isinstance(experiment, str | os.PathLike):
+        raise InputError(
+            f"the experiment is a {type(experiment).__name__}. Give a file's name, or a dict such "
+            'as {"model": net, "dataset": (x, y), "train": {}}.'
+        )
     path = Path(experiment)
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".py", ".ipynb"):
         raise InputError(
             f"{path}: give an experiment file, which names this one. "
             "`gpurun new experiment NAME` writes one to start from."
         )
-    text, encoding = _read_text(path)
+    text, encoding = toml_file.read_text(path)
     notes = () if encoding == "utf_8" else (f"{path.name} is not UTF-8: read as {encoding}.",)
-    document = {"name": path.stem, **_parse_toml(text, path, notes)}
+    parsed = toml_file.parse(text, path, notes)
+    try:
+        document = {"name": path.stem, **plain(parsed)}
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
     is_stored = text.startswith(STORED_MARK)
     return Source(
         str(path), str(path.absolute().parent), document, notes=notes, is_stored=is_stored
     )
-
-
-def _read_text(path: Path) -> tuple[str, str]:
-    """The file's text, and the encoding that it was in."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except FileNotFoundError:
-        beside = [str(other) for other in path.parent.glob("*.toml")]
-        way_out = suggest(str(path), beside) if beside else "`gpurun new experiment` writes one."
-        raise InputError(f"{path}: there is no such file. {way_out}") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-    if len(raw) > MAX_FILE_BYTES:
-        raise InputError(f"{path}: an experiment file has at most 1 MiB. Is this the right file?")
-    # All the readings that are not mostly control characters. The library's own favourite would
-    # now and then take UTF-8 that is full of symbols for something else.
-    readings = charset_normalizer.from_bytes(
-        raw, cp_isolation=_ENCODINGS, threshold=2, preemptive_behaviour=False
-    )
-    match = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
-    if match is None:
-        raise InputError(f"{path}: this is not text in a known encoding. Save it as UTF-8.")
-    return re.sub("\r\n?", "\n", str(match)), match.encoding
-
-
-def _parse_toml(text: str, path: Path, notes: Sequence[str]) -> Table:
-    try:
-        document: Table = plain(tomli.loads(text))
-    except tomli.TOMLDecodeError as error:
-        line = text.split("\n")[error.lineno - 1]
-        hint = _hint(line, error.colno) or "".join(f"{note} Save it as UTF-8." for note in notes)
-        raise InputError(
-            f"{path}, line {error.lineno}: not valid TOML: {error.msg}\n"
-            f"  {line.strip():.200}\n{hint}".rstrip()
-        ) from error
-    except (InputError, RecursionError, ValueError) as error:
-        raise InputError(f"{path}: {error}") from error
-    return document
-
-
-def _is_odd_space(character: str) -> bool:
-    return character != " " and unicodedata.category(character) in ("Zs", "Zl", "Zp", "Cf")
-
-
-def _hint(line: str, column: int) -> str:
-    if any(map(_is_odd_space, line[column - 1 : column])):
-        return _SPACE_HINT
-    if line.lstrip().startswith("```"):
-        return "That is a Markdown fence: remove the lines that start with ```."
-    if re.search(r'"[^"]*\\', line):
-        return _PATH_HINT
-    if re.search("[\u201c\u201d\u2018\u2019]", line):
-        return 'Those are typographic quotes: use plain " ones.'
-    if any(map(_is_odd_space, re.sub(r""""[^"]*"|'[^']*'|#.*""", "", line))):
-        return _SPACE_HINT
-    if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
-        return "TOML writes true and false in lower case."
-    if re.search(r"=\s*-?(\d+,\d|\.\d)", line):
-        return "Write a number with a point and a digit before it, such as 0.5."
-    if re.search(r"=\s*[A-Za-z]", line):
-        return 'Text needs "quotes".'
-    return ""
 
 
 def plain(value: Any, key: str = "", depth: int = 0) -> Any:
@@ -248,7 +194,7 @@ def plain(value: Any, key: str = "", depth: int = 0) -> Any:
 def absolute(text: str, folder: Path) -> Path:
     # TOML reads "C:\temp\new" without complaint, as a tab and a line break.
     if re.search("[\x00-\x1f]", text):
-        raise InputError(f"{text!r} holds a control character. {_PATH_HINT}")
+        raise InputError(f"{text!r} holds a control character. {toml_file.PATH_HINT}")
     try:
         return (folder / Path(text).expanduser()).resolve()
     except (OSError, RuntimeError) as error:

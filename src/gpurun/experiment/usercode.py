@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
+from gpurun.experiment.live import DEFINITIONS, LiveObjects
 from gpurun.experiment.screening import local_files, refuse_work_on_import
 
 ORIGIN_FILE = ".origin"
@@ -29,11 +30,14 @@ class CodeSnapshot:
     files: dict[str, bytes] = field(default_factory=dict)
 
 
-def snapshot(named_files: Iterable[Path]) -> CodeSnapshot:
-    taken = CodeSnapshot()
+def snapshot(named_files: Iterable[Path], objects: LiveObjects) -> CodeSnapshot:
+    taken = CodeSnapshot(files=dict(objects.files))
     for file in named_files:
-        count = len(taken.folders)
-        name = taken.folders.setdefault(file.parent, f"code-{count + 1}" if count else "code")
+        count = sum(name.startswith("code") for name in taken.folders.values())
+        name = f"code-{count + 1}" if count else "code"
+        if file.match(DEFINITIONS) and DEFINITIONS not in taken.files:
+            name = file.parent.name
+        name = taken.folders.setdefault(file.parent, name)
         taken.files[f"{name}/{ORIGIN_FILE}"] = str(_origin(file.parent)).encode()
         for path in local_files(file):
             taken.files[f"{name}/{path.relative_to(file.parent).as_posix()}"] = path.read_bytes()
@@ -48,7 +52,8 @@ def _origin(folder: Path) -> Path:
 class Loader:
     """Loads each file afresh, so that an edit counts and two runs' `net.py` never mix."""
 
-    def __init__(self) -> None:
+    def __init__(self, objects: LiveObjects) -> None:
+        self.objects = objects
         self._modules: dict[Path | str, ModuleType] = {}
         self._imported: set[int] = set()
 

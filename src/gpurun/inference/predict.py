@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gpurun.assembly.kept_files import KeptFiles
-from gpurun.contract.component import load_callable, takes_context
+from gpurun.contract.component import Lazy, load_callable, takes_context
 from gpurun.contract.data import Rows
 from gpurun.contract.errors import InputError, suggest
 from gpurun.inference.trained import Trained
@@ -22,10 +22,10 @@ Inputs = Sequence[str | Sequence[str]]
 
 
 def predict(
-    trained: Trained, inputs: Inputs, warn: Callable[[str], None], keep: Sequence[str] = ()
+    trained: Trained, inputs: Inputs | Rows, warn: Callable[[str], None], keep: Sequence[str] = ()
 ) -> list[Json]:
     with explaining(InputError):
-        rows = _read(trained, inputs)
+        rows = inputs if isinstance(inputs, Rows) else _read(trained, inputs)
         kept = {name: _kept(rows, name) for name in keep}
         for note in rows.notes:
             warn(note)
@@ -87,10 +87,14 @@ def _kept(rows: Rows, name: str) -> Sequence[str]:
     raise InputError(f"--keep: the input has {problem} {name!r}. {suggest(name, known)}")
 
 
+def reader_of(trained: Trained) -> Lazy | None:
+    dataset = trained.experiment.dataset
+    return getattr(dataset.code.module(), "read", None) if dataset.code else dataset.component.read
+
+
 def _read(trained: Trained, inputs: Inputs) -> Rows:
     dataset = trained.experiment.dataset
-    read = getattr(dataset.code.module(), "read", None) if dataset.code else dataset.component.read
-    if not read:
+    if not (read := reader_of(trained)):
         return _read_values(trained, inputs)
     read, files = load_callable(read), KeptFiles("dataset", trained.folder, restoring=True)
     with files.context(trained.experiment.seed) as context:

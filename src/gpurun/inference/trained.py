@@ -12,6 +12,7 @@ from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
+from gpurun.experiment.live import LiveObjects
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import open_source
 from gpurun.process.context import RunContext
@@ -59,14 +60,17 @@ class Trained:
         )
 
 
-def open_trained(folder: RunFolder, context: RunContext) -> Trained:
+def open_trained(
+    folder: RunFolder, context: RunContext, objects: LiveObjects | None = None
+) -> Trained:
     record = folder.record()
     source = open_source(folder.experiment_file)
     # The machine that uses a model need not have the device or the plugins that trained it.
     kept = {key: value for key, value in source.document.items() if key not in _FOR_TRAINING}
     if "train" in kept:
         kept["train"] = {k: v for k, v in kept["train"].items() if k not in _FOR_TRAINING}
-    experiment = resolve(replace(source, document=kept, is_stored=True), context.registry)
+    source = replace(source, document=kept, is_stored=True, objects=objects or LiveObjects())
+    experiment = resolve(source, context.registry)
     generators = Generators()
     with explaining(InputError, record.id), generators.preserved():
         weights = checkpoints.weights(folder, context.observer.warn)

@@ -59,8 +59,7 @@ def explain(error: BaseException, kind: type[Error] = RunError, module: str = ""
             "says why."
         ]
     else:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_file(f.filename)]
-        frames = frames or _plugin_frames(error, module)
+        frames = _users_frames(error) or _plugin_frames(error, module)
         lines = [
             *getattr(error, "__notes__", ()),
             f"{type(error).__name__}: {error}",
@@ -71,6 +70,16 @@ def explain(error: BaseException, kind: type[Error] = RunError, module: str = ""
     explained = kind("\n".join(lines))
     explained.__cause__ = error
     return explained
+
+
+def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """In the files that an experiment names, and in a notebook's cells."""
+    own = (
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if is_user_file(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "__main__"
+    )
+    return list(traceback.StackSummary.extract(own))
 
 
 def _plugin_frames(error: BaseException, module: str) -> list[traceback.FrameSummary]:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from gpurun.contract.errors import Error, RanOutOfMemory, RunError
+from gpurun.experiment import by_value
 
 _GRACE_SECONDS = 20
 _POLL_SECONDS = 0.5
@@ -35,7 +36,8 @@ class Worker:
         # Closing this asks the worker to stop, on any system and even if this process is killed.
         lifeline, self._lifeline = context.Pipe(duplex=False)
         self._process = context.Process(target=_serve, args=(theirs, lifeline))
-        self._process.start()
+        with by_value.main_hidden():
+            self._process.start()
         theirs.close()
         lifeline.close()
 
@@ -45,7 +47,7 @@ class Worker:
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
         try:
-            self._connection.send((function, arguments))
+            self._connection.send_bytes(by_value.dumps((function, arguments)))
         except OSError:
             # It has died, which `result` reports.
             return
@@ -118,7 +120,9 @@ def _serve(connection: Any, lifeline: Any) -> None:
     try:
         while True:
             # In no variable, where an error's traceback would keep a model through the next call.
-            connection.send((*_answer(*connection.recv()), Worker.is_retiring))
+            connection.send_bytes(
+                by_value.dumps((*_answer(*connection.recv()), Worker.is_retiring))
+            )
     except (EOFError, OSError):
         os._exit(0)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpurun.contract.errors import InputError, RunError
 from gpurun.experiment.experiment import Experiment
+from gpurun.experiment.live import LiveObjects
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import Source, open_source
 from gpurun.process.context import RunContext
@@ -16,7 +17,7 @@ from gpurun.process.ranks import Ranks
 from gpurun.store import locks, provenance
 from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import RunRecord
+from gpurun.store.records import RunRecord, SweepRecord
 
 # The data's options too, since its fingerprint guards the rows: the files may have moved.
 _CHANGEABLE = (
@@ -61,14 +62,35 @@ def start(source: Source, context: RunContext, profile: bool = False) -> RunReco
         return run(experiment, context, origin, profile)
 
 
-def resume(folder: RunFolder, overrides: Mapping[str, Any], context: RunContext) -> RunRecord:
+def check_resume_options(
+    record: RunRecord | SweepRecord, has_overrides: bool, jobs: int | None, retry_failed: bool
+) -> None:
+    if isinstance(record, SweepRecord):
+        if has_overrides:
+            raise InputError("a sweep's settings cannot change midway. Start a new sweep.")
+    elif jobs:
+        raise InputError(f"--jobs is for sweeps, and {record.id} is one run")
+    elif retry_failed:
+        raise InputError(
+            f"--retry-failed is for sweeps, and {record.id} is one run. Leave that out: "
+            "a failed run resumes like a stopped one."
+        )
+
+
+def resume(
+    folder: RunFolder,
+    overrides: Mapping[str, Any],
+    context: RunContext,
+    objects: LiveObjects | None = None,
+) -> RunRecord:
     with explaining(RunError), ExitStack() as cleanup:
         # An unreadable or newer record is refused before the folder is touched.
         record = folder.record()
         if Ranks.from_environment().leads:
             cleanup.callback(locks.acquire(folder.path).release)
             record = folder.record()
-        experiment = stored_experiment(folder, overrides, context)
+        objects = objects or LiveObjects()
+        experiment = stored_experiment(folder, overrides, context, objects)
         if record.status == "finished":
             train, way_out = experiment.train, how_to_start_from(record)
             unit = "steps" if train.steps else "epochs"
@@ -87,6 +109,7 @@ def resume(folder: RunFolder, overrides: Mapping[str, Any], context: RunContext)
                     advice = f"--set train.{unit}=N, if higher, extends it."
                 context.observer.note(f"It has finished. {advice}")
                 return record
+        objects.require(experiment.document())
         context.import_torch(experiment)
         from gpurun.runner import run
 
@@ -101,7 +124,7 @@ def with_threads_of(record: RunRecord, context: RunContext) -> RunContext:
 
 
 def stored_experiment(
-    folder: RunFolder, overrides: Mapping[str, Any], context: RunContext
+    folder: RunFolder, overrides: Mapping[str, Any], context: RunContext, objects: LiveObjects
 ) -> Experiment:
     way_out = how_to_start_from(folder.record())
     for key in overrides:
@@ -110,7 +133,7 @@ def stored_experiment(
                 f"a run cannot change {key} midway; only {', '.join(_CHANGEABLE)}. "
                 f"For that, {way_out}."
             )
-    source = replace(open_source(folder.experiment_file), is_stored=True)
+    source = replace(open_source(folder.experiment_file), is_stored=True, objects=objects)
     experiment = resolve(source.overridden(overrides), context.registry)
     trained = "train" in source.document and source.document["train"].get("epochs") != 0
     if trained and not experiment.trains:

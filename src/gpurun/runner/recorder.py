@@ -26,6 +26,12 @@ from gpurun.training.progress import Diverged
 from gpurun.training.training import Training
 
 
+def _has_given_weights(training: Training) -> bool:
+    code = training.experiment.model.code
+    is_instance = code and code.is_live and isinstance(code.load(), torch.nn.Module)
+    return bool(training.experiment.start_from or is_instance)
+
+
 class Recorder:
     """A context manager: entering starts the run, and an exception marks it as failed.
 
@@ -44,7 +50,8 @@ class Recorder:
         self._seconds, setup = record.seconds.as_json(), self._clock() - began
         self._seconds["setup"] += setup
         self._seconds["total"] += setup
-        self._trackers = Trackers(training.experiment.trackers if self._writes else ())
+        trackers = training.experiment.trackers if self._writes else ()
+        self._trackers = Trackers(trackers, training.runtime.generators)
         self._cleanup = ExitStack()
         self._timed_since: float | None = None
         self._sharing = 1
@@ -101,8 +108,8 @@ class Recorder:
         self._trackers.call("start", self.record.as_json())
         training.start()
         self._write_logged(training.progress.step, training.callbacks.run.epoch, {})
-        if training.experiment.start_from and training.total_steps and not training.progress.step:
-            # From here on, resuming no longer needs the file that it started from.
+        if training.total_steps and not training.progress.step and _has_given_weights(training):
+            # From here on, resuming no longer needs the weights that it started from.
             self.save()
         self._is_stepping = True
         self.start_clock()

@@ -9,6 +9,7 @@ from gpurun.contract.errors import InputError
 
 Json = dict[str, Any]
 Metrics = dict[str, float | None]
+STATUSES = ("running", "finished", "interrupted", "failed")
 Whole = Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)]
 
 

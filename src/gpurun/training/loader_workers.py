@@ -2,13 +2,14 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from gpurun.contract.errors import RunError
+from gpurun.experiment import by_value
 from gpurun.experiment.settings import Train
 from gpurun.process.explain import explain
 from gpurun.process.signals import STOPPING
@@ -48,7 +50,20 @@ class _Failure:
     message: str
 
 
-class _Rows(Dataset[Any]):
+class _SentByValue:
+    """A spawned worker cannot import the classes of a notebook."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (type(self), by_value.dumps(vars(self), to_a_new_child=True))
+
+
+def _received(kind: type, pickled: bytes) -> Any:
+    made: object = object.__new__(kind)
+    vars(made).update(pickle.loads(pickled))
+    return made
+
+
+class _Rows(_SentByValue, Dataset[Any]):
     def __init__(self, split: DatasetSplit, prepare: Callable[[], None]) -> None:
         # The training process checks the batches, with a function that may not pickle.
         self._split, self._prepare = (
@@ -67,7 +82,7 @@ class _Rows(Dataset[Any]):
             return _Failure(str(explain(error)))
 
 
-class _Pass(IterableDataset[Any]):
+class _Pass(_SentByValue, IterableDataset[Any]):
     def __init__(self, read: Callable[[], Iterable[Any]], prepare: Callable[[], None]) -> None:
         self._read, self._prepare = read, prepare
 
@@ -101,7 +116,7 @@ class Workers:
         usual = "fork" if sys.platform == "linux" else "spawn"
         method = self.settings.start_method or multiprocessing.get_context(usual)
         forks = method.get_start_method() == "fork"
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), nullcontext() if forks else by_value.main_hidden():
             warnings.filterwarnings("ignore", "This DataLoader will create|.*use of fork")
             reading: Any = iter(
                 DataLoader(

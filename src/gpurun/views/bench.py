@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from gpurun.contract.errors import InputError
 from gpurun.store import saving
 from gpurun.views import text
 
 Result = Mapping[str, Any]
-
-PLOT_ENDINGS = (".png", ".svg")
 
 
 def _size(cell: Result) -> Any:
@@ -43,17 +42,15 @@ def _abbreviated(rate: float) -> str:
     return f"{rate / 1e3:.3g}k" if rate >= 999.5 else f"{rate:.3g}"
 
 
-def summary(result: Result) -> str:
+def view(result: Result) -> text.View:
     cells, key = result["cells"], _varied(result)
     if not cells:
-        return "Nothing was measured."
-    compares = len({cell["contender"] for cell in cells}) > 1
+        return text.View("Nothing was measured.", (), (), "")
     headers = {"size": key.rpartition(".")[2]} if key else {}
     headers |= {name: name for name in ("who", "median", "rows/s", "peak", "start")}
-    if compares:
+    if _compares(result):
         headers["speed-up"] = "speed-up"
     rows = [[row.get(name) for name in headers] for row in map(_row, cells)]
-    table = text.table(rows, list(headers.values()))
     legend = "The median is the whole run without its start-up; ± holds half the samples."
     if any(cell["projected"] for cell in cells):
         legend += "\n* Projected from a part of the run; --full times all of it."
@@ -62,18 +59,62 @@ def summary(result: Result) -> str:
         for c in cells
         if c["device"]
     }
+    below = "\n".join([legend, *sorted(about), "", *conclusions(result)]).rstrip()
+    return text.View("", list(headers.values()), rows, below)
+
+
+def _compares(result: Result) -> bool:
+    return len({cell["contender"] for cell in result["cells"]}) > 1
+
+
+def conclusions(result: Result) -> list[str]:
+    key = _varied(result)
     failures = [
         f"{c['contender']} failed{f' at {key} = {_size(c)}' if key else ''}: {c['error']}"
-        for c in cells
+        for c in result["cells"]
         if c["error"]
     ]
     words = [*(verdict["text"] for verdict in result["verdicts"]), *failures, *result["missing"]]
-    if not compares:
+    if not _compares(result):
         words.append("With one contender there is nothing to compare: see --contenders, --against.")
-    paragraphs = ([legend, *sorted(about)], words)
-    return "\n\n".join(
-        [table, *("\n".join(text.wrapped(line, "  ") for line in p) for p in paragraphs if p)]
-    )
+    return words
+
+
+def measured_rows(result: Result) -> list[dict[str, Any]]:
+    figures = ("median_seconds", "spread", "rows_per_second", "peak_bytes", "speedup")
+    return [
+        {
+            **cell["vary"],
+            "contender": cell["contender"],
+            **{name: cell[name] for name in figures},
+            "startup_seconds": sum(cell["startup_seconds"].values()),
+            **{name: cell[name] for name in ("engine", "projected", "error")},
+        }
+        for cell in result["cells"]
+    ]
+
+
+class Files(NamedTuple):
+    """Where a result is to be saved and plotted."""
+
+    save: Path | None
+    plot: Path | None
+
+    def check(self) -> None:
+        if self.plot and self.plot.suffix.lower() not in (".png", ".svg"):
+            raise InputError(f"--plot {self.plot}: the name must end in .png or .svg")
+        if self.save and self.save.suffix.lower() != ".json":
+            raise InputError(f"--save {self.save}: the name must end in .json")
+        for path in filter(None, self):
+            if path.is_dir() or not path.parent.is_dir():
+                raise InputError(f"{path}: give a file's name, in a folder that exists")
+
+    def write(self, result: Result) -> None:
+        if any(cell["median_seconds"] and not cell["saved_in"] for cell in result["cells"]):
+            if self.save:
+                saving.write_json(self.save, result)
+            if self.plot:
+                plot(result, self.plot)
 
 
 def plot(result: Result, path: Path) -> None:

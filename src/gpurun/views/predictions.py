@@ -1,9 +1,12 @@
 """The answers of `predict` as columns: for the terminal, and for a file to hand in."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from gpurun.contract.errors import InputError
+from gpurun.store import saving
 from gpurun.store.records import Json
 from gpurun.views import text, vectors
 
@@ -20,7 +23,33 @@ def shown(rows: Sequence[Json], probabilities: bool) -> Columns:
     return lead + own + (_probabilities(rows) if probabilities else [])
 
 
-def to_hand_in(rows: Sequence[Json], target_names: Sequence[str], probabilities: bool) -> Columns:
+def check_output(output: Path, others: Iterable[object]) -> None:
+    """`others` may name files of data."""
+    if output.suffix.lower() != ".csv":
+        raise InputError(f"{output}: the name must end in .csv")
+    if not output.parent.is_dir():
+        raise InputError(f"{output}: there is no folder {output.parent}")
+    # os.path, since a Path raises on a sentence that is too long for a file's name.
+    files = filter(os.path.isfile, (each for each in others if isinstance(each, str)))
+    if output.exists() and any(map(output.samefile, files)):
+        raise InputError(f"{output} holds data, which the predictions would replace")
+
+
+def to_keep(asked: Sequence[str], inputs: Iterable[str]) -> tuple[str, ...]:
+    """The order of a folder's files is not the user's, so an answer alone would mean nothing."""
+    return tuple(asked) or (("input",) if any(map(os.path.isdir, inputs)) else ())
+
+
+def write(
+    output: Path, rows: Sequence[Json], target_names: Sequence[str], probabilities: bool
+) -> list[str]:
+    """Returns the file's headers."""
+    columns = _to_hand_in(rows, target_names, probabilities)
+    saving.write_bytes(output, f"{as_csv(columns)}\n".encode())
+    return [name for name, _ in columns]
+
+
+def _to_hand_in(rows: Sequence[Json], target_names: Sequence[str], probabilities: bool) -> Columns:
     answers, names = [row["prediction"] for row in rows], list(target_names) or ["prediction"]
     own = [(names[0], answers)]
     if len(names) > 1:

@@ -18,13 +18,14 @@ _REDRAW_SECONDS = 0.2
 
 
 class Terminal(Observer):
-    def __init__(self, quiet: bool = False) -> None:
-        self._quiet = quiet
+    def __init__(self, quiet: bool = False, reword: Callable[[str], str] = str) -> None:
+        self._quiet, self._reword = quiet, reword
         self._bar: Progress | None = None
         self._first_step = self._total_steps = self._total_epochs = 0
         self._began = self._redraw_at = 0.0
-        self._is_by_steps = False
+        self._is_by_steps = self._has_bar = False
         self._after_start: tuple[int, float] | None = None
+        self._latest: tuple[int, int] | None = None
 
     def _say(self, line: str) -> None:
         # A closed pipe or terminal must not cost the run.
@@ -36,10 +37,10 @@ class Terminal(Observer):
 
     def note(self, message: str) -> None:
         if not self._quiet:
-            self._say(text.wrapped(message, "  "))
+            self._say(text.wrapped(self._reword(message), "  "))
 
     def warn(self, message: str) -> None:
-        self._say(text.wrapped(f"Warning: {message}", "  "))
+        self._say(text.wrapped(f"Warning: {self._reword(message)}", "  "))
 
     def started(
         self,
@@ -56,38 +57,48 @@ class Terminal(Observer):
         resumed = f", from step {record.steps:,}" if record.steps else ""
         self.note(f"{record.id} on {device.id} ({device.name}){resumed}")
         self.note(f"{record.parameters:,} parameters; rows: {rows}; engine: {record.engine}")
-        if total_steps and not self._quiet and sys.stderr.isatty():
-            from rich.console import Console
-            from rich.progress import BarColumn, Progress, TaskProgressColumn
+        self._has_bar = bool(total_steps) and not self._quiet and self._open_bar()
 
-            self._bar = Progress(
-                "{task.description}",
-                BarColumn(None),
-                TaskProgressColumn(),
-                "{task.fields[pace]}",
-                console=Console(stderr=True),
-                auto_refresh=False,
-                transient=True,
-                expand=True,
-            )
-            self._task = self._bar.add_task("", total=total_steps, pace="")
-            self._bar.start()
+    def _open_bar(self) -> bool:
+        if not sys.stderr.isatty():
+            return False
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TaskProgressColumn
+
+        self._bar = Progress(
+            "{task.description}",
+            BarColumn(None),
+            TaskProgressColumn(),
+            "{task.fields[pace]}",
+            console=Console(stderr=True),
+            auto_refresh=False,
+            transient=True,
+            expand=True,
+        )
+        self._task = self._bar.add_task("", total=self._total_steps, pace="")
+        self._bar.start()
+        return True
 
     def stepped(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
+        self._latest = step, epoch
         if step == self._first_step + 1:
             # It may have compiled, or run a frozen body, which says nothing of the steps to come.
             self._after_start = step, time.perf_counter()
         if metrics and not self._quiet:
             self._show(step, epoch, metrics)
-        if self._bar and time.perf_counter() >= self._redraw_at:
-            self._redraw_at = time.perf_counter() + _REDRAW_SECONDS
-            title, pace = self._title(step, epoch), self._pace(step)
+        if self._has_bar and time.perf_counter() >= self._redraw_at:
+            pace = self._pace(step)
             if (loss := self._loss()) is not None:
                 pace = f"loss {text.number(loss)}, {pace}"
-            with suppress(OSError):
-                self._bar.update(
-                    self._task, completed=step, description=title, pace=pace, refresh=True
-                )
+            self._draw(step, self._total_steps, self._title(step, epoch), pace)
+            self._redraw_at = time.perf_counter() + _REDRAW_SECONDS
+
+    def _draw(self, done: int, total: int, title: str, detail: str) -> None:
+        assert self._bar
+        with suppress(OSError):
+            self._bar.update(
+                self._task, completed=done, description=title, pace=detail, refresh=True
+            )
 
     def _title(self, step: int, epoch: int) -> str:
         if self._total_epochs and not self._is_by_steps:
@@ -116,20 +127,22 @@ class Terminal(Observer):
         )
 
     def trials_ended(self, trials: Sequence[Trial], ended: int, total: int, metric: str) -> None:
-        first = trials[0]
-        if len(trials) > 1:
-            counts = Counter(trial.status for trial in trials)
-            result = ", ".join(f"{count} {status}" for status, count in counts.items())
-        elif first.status == "finished":
-            result = f"seed {first.seed}: {text.number(first.metrics.get(metric))}"
-        else:
-            result = f"seed {first.seed}: {first.status}"
-        self.note(
-            "  ".join(filter(None, (f"{ended}/{total}", text.settings(first.settings), result)))
-        )
+        self.note(f"{ended}/{total}  {trial_line(trials, metric)}")
 
     def ended(self) -> None:
         if self._bar:
             with suppress(OSError):
                 self._bar.stop()
-            self._bar = None
+        self._bar, self._has_bar = None, False
+
+
+def trial_line(trials: Sequence[Trial], metric: str) -> str:
+    first = trials[0]
+    if len(trials) > 1:
+        counts = Counter(trial.status for trial in trials)
+        result = ", ".join(f"{count} {status}" for status, count in counts.items())
+    elif first.status == "finished":
+        result = f"seed {first.seed}: {text.number(first.metrics.get(metric))}"
+    else:
+        result = f"seed {first.seed}: {first.status}"
+    return "  ".join(filter(None, (text.settings(first.settings), result)))

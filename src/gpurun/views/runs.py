@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
+from gpurun.contract.errors import InputError
 from gpurun.experiment.source import flatten
+from gpurun.store import catalog
 from gpurun.store.records import Json, Prediction, RunRecord, SweepRecord, is_by_steps
 from gpurun.views import text, vectors
 
@@ -41,7 +44,7 @@ def _baseline(record: RunRecord) -> list[tuple[str, str]]:
     return [("baseline", f"{scores} ({trivial_answer(record)})")]
 
 
-def summary(record: RunRecord) -> str:
+def summary_rows(record: RunRecord) -> list[tuple[str, str]]:
     seconds, memory, device = record.seconds, record.memory, record.device
     phases = ", ".join(f"{k} {text.duration(s)}" for k, s in seconds if k in PHASES)
     allocated, peak = text.size(memory.allocated_bytes), text.size(memory.peak_bytes)
@@ -67,7 +70,11 @@ def summary(record: RunRecord) -> str:
     ]
     if record.error:
         rows.append(("error", record.error))
-    blocks = [text.table(rows, wrap_last=True)]
+    return rows
+
+
+def summary(record: RunRecord) -> str:
+    blocks = [text.table(summary_rows(record), wrap_last=True)]
     if record.predictions:
         blocks.append(_truth_table(record.predictions))
     if profile := record.profile:
@@ -155,6 +162,12 @@ def facts(record: RunRecord) -> dict[str, Any]:
         "code fingerprint": (record.code_sha256 or "-")[:12],
         "torch": record.versions.get("torch"),
     }
+
+
+def compare(root: Path, references: Sequence[str]) -> dict[str, Any]:
+    if len(references) < 2:
+        raise InputError("compare needs two runs or more. `gpurun show` inspects one.")
+    return comparison([catalog.find_run(root, each).record() for each in references])
 
 
 def comparison(records: Sequence[RunRecord]) -> dict[str, Any]:

@@ -1,11 +1,12 @@
 """A sweep as text: its ranking, its plan, and its trials as CSV."""
 
+import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from gpurun.store import catalog
-from gpurun.store.records import Group, SweepRecord
+from gpurun.store.records import Group, Json, SweepRecord
 from gpurun.views import text
 
 _SHOWN_SETTINGS = 20
@@ -15,7 +16,7 @@ def _shown(value: Any) -> str:
     return text.number(value) if isinstance(value, float) else text.value(value)
 
 
-def summary(record: SweepRecord) -> str:
+def view(record: SweepRecord) -> text.View:
     groups, counts = record.groups, Counter(trial.status for trial in record.trials)
     keys = list(groups[0].settings) if groups else []
     extras = [name for name in ("failed", "pruned") if name == "failed" or counts[name]]
@@ -50,10 +51,20 @@ def summary(record: SweepRecord) -> str:
     if groups and groups[0].run:
         lines += _test_result(record, groups[0])
         lines.append(f"Its best run:{_how_to_show(record, groups[0].run)}")
-    table = text.table(rows, ["#", *keys, "mean", "95% interval", "n", *extras])
-    return "\n\n".join(
-        [text.wrapped(heading), table, "\n".join(text.wrapped(line, "  ") for line in lines)]
-    )
+    headers = ["#", *keys, "mean", "95% interval", "n", *extras]
+    return text.View(heading, headers, rows, "\n".join(lines))
+
+
+def ranking_rows(record: SweepRecord) -> list[Json]:
+    return [
+        {
+            **group.settings,
+            "mean": group.mean,
+            **dict(zip(("low", "high"), group.interval or (math.nan, math.nan), strict=True)),
+            **group.model_dump(include={"n", "failed", "pruned", "run"}),
+        }
+        for group in record.groups
+    ]
 
 
 def _how_to_show(record: SweepRecord, run: str) -> str:
@@ -80,23 +91,27 @@ def _repeats(record: SweepRecord) -> list[str]:
     return ["seed", "fold"] if record.plan.get("folds") else ["seed"]
 
 
-def listed(record: SweepRecord) -> str:
+def planned(record: SweepRecord) -> text.View:
     """For --dry-run."""
     plan = record.plan
     if plan["budget"]:
-        table = text.table([(k, text.value(v)) for k, v in plan["space"].items()], ("key", "from"))
+        headers, rows = ["key", "from"], [[k, text.value(v)] for k, v in plan["space"].items()]
     else:
         rows = [
-            [i, *map(_shown, t.settings.values()), *(getattr(t, key) for key in _repeats(record))]
+            [
+                str(i),
+                *map(_shown, t.settings.values()),
+                *(getattr(t, key) for key in _repeats(record)),
+            ]
             for i, t in enumerate(record.trials)
         ]
-        table = text.table(rows, ["trial", *plan["space"], *_repeats(record)])
+        headers = ["trial", *plan["space"], *_repeats(record)]
     count = plan["budget"] * plan["seeds"] if plan["budget"] else len(record.trials)
     lines = [f"{count:,} trials would be ranked by {record.metric}.", *record.notes]
-    return f"{table}\n\n{text.wrapped(' '.join(lines))}"
+    return text.View("", headers, rows, " ".join(lines))
 
 
-def trials_csv(record: SweepRecord) -> str:
+def _trial_table(record: SweepRecord) -> tuple[list[list[Any]], list[str]]:
     trials = record.trials
     keys = list(dict.fromkeys(key for trial in trials for key in trial.settings))
     names = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
@@ -111,4 +126,13 @@ def trials_csv(record: SweepRecord) -> str:
         ]
         for t in trials
     ]
-    return text.as_csv(rows, ["id", *keys, *_repeats(record), "status", *names, "error"])
+    return rows, ["id", *keys, *_repeats(record), "status", *names, "error"]
+
+
+def trial_rows(record: SweepRecord) -> list[Json]:
+    rows, headers = _trial_table(record)
+    return [dict(zip(headers, row, strict=True)) for row in rows]
+
+
+def trials_csv(record: SweepRecord) -> str:
+    return text.as_csv(*_trial_table(record))

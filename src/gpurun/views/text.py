@@ -9,7 +9,7 @@ import re
 import shutil
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -106,6 +106,19 @@ def table(
     )
 
 
+class View(NamedTuple):
+    """A table between two texts, for a terminal or a notebook."""
+
+    above: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    below: str
+
+    def as_text(self) -> str:
+        middle = table(self.rows, self.headers) if self.headers else ""
+        return "\n\n".join(filter(None, (wrapped(self.above), middle, wrapped(self.below, "  "))))
+
+
 def _column_blocks(widths: Sequence[int], room: float) -> list[list[int]]:
     """Groups of columns that each fit, all led by the first. tabulate would cut numbers apart."""
     blocks = [[0]] if widths else []
@@ -123,6 +136,11 @@ def as_csv(rows: Iterable[Sequence[Any]], headers: Sequence[str]) -> str:
         [_inert(cell) for cell in row] for row in (headers, *rows)
     )
     return buffer.getvalue().rstrip("\n")
+
+
+def dicts_as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    headers = list(dict.fromkeys(key for row in rows for key in row))
+    return as_csv([[row.get(key) for key in headers] for row in rows], headers)
 
 
 def _inert(cell: Any) -> Any:

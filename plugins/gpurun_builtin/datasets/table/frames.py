@@ -1,4 +1,4 @@
-"""A workbook or a Parquet file as the lines of the same table's CSV file."""
+"""A workbook, a Parquet file or a DataFrame as the lines of the same table's CSV file."""
 
 import datetime
 import importlib
@@ -114,9 +114,22 @@ def _parquet_lines(path: Path, decimal: str) -> list[str]:
         check_limit(path, about.num_rows * about.num_columns, text.MAX_CELLS, "cells")
         batches = file.iter_batches(max(1, _CELLS_AT_ONCE // max(1, about.num_columns)))
         frames = (batch.to_pandas(integer_object_nulls=True) for batch in batches)
-        if decimal != ".":
-            frames = (frame.map(_as_shown, na_action="ignore", decimal=decimal) for frame in frames)
-        return _lines(path, frames, header=True)
+        return _lines(path, (_with_mark(frame, decimal) for frame in frames), header=True)
+
+
+def lines_of(name: Path, frame: Any, header: bool, decimal: str | None) -> list[str]:
+    if not isinstance(frame, pd.DataFrame):
+        raise gpurun.InputError(
+            f"dataset.frame should be a pandas DataFrame, not a {type(frame).__name__}."
+        )
+    if frame.columns.nlevels > 1:
+        raise gpurun.InputError("dataset.frame has several levels of column names. Keep one.")
+    check_limit(name, frame.size, text.MAX_CELLS, "cells")
+    return _lines(name, iter([_with_mark(frame, decimal or ".")]), header)
+
+
+def _with_mark(frame: pd.DataFrame, decimal: str) -> pd.DataFrame:
+    return frame if decimal == "." else frame.map(_as_shown, na_action="ignore", decimal=decimal)
 
 
 def _lines(path: Path, frames: Iterator[pd.DataFrame], header: bool) -> list[str]:

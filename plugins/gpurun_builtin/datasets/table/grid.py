@@ -81,14 +81,16 @@ def read_grid(
     keep_empty_rows: bool = False,
     keep_totals: bool = False,
     mend: Callable[[list[str]], list[str]] | None = None,
+    typed: list[str] | None = None,
 ) -> Grid:
     """The header is the early row with the most `expected` names. With `header=None`, there is
     one unless the first row is all numbers. `decimal` is for the texts in a workbook, and
-    `categories`, by a column's key, are no labels of totals."""
+    `categories`, by a column's key, are no labels of totals. `typed` replaces the file."""
     earlier_notes = len(notes)
     keys = {name_key(name) for name in expected} if header else set()
 
-    typed = frames.read_lines(path, sheet, keys, decimal or ".", notes)
+    if typed is None:
+        typed = frames.read_lines(path, sheet, keys, decimal or ".", notes)
     lines = read_lines(path, encoding, notes) if typed is None else typed
     lines = mend(lines) if mend else lines
     if typed is not None:

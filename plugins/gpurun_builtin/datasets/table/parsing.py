@@ -8,11 +8,13 @@ from pathlib import Path
 import gpurun
 from gpurun_builtin.datasets import wording
 from gpurun_builtin.datasets.options import TableOptions
-from gpurun_builtin.datasets.table import dates, features, kinds
+from gpurun_builtin.datasets.table import dates, features, frames, kinds
 from gpurun_builtin.datasets.table.columns import Column, Notation, read_columns, zero_padded
 from gpurun_builtin.datasets.table.grid import Grid, read_grid
 
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
+_FRAME = Path("frame.to_csv()")
+"""What messages call a DataFrame, whose lines they count as in that text."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,7 @@ class Parsed:
 
 def parse(options: TableOptions, context: gpurun.Context, legacy: bool, notes: list[str]) -> Parsed:
     state = context.state
-    grid = read_once(options.path, options, context, legacy, notes)
+    grid = read_once(options.path or _FRAME, options, context, legacy, notes)
     targets = [grid.find(name, "dataset.target") for name in options.targets]
     if len(set(targets)) < len(targets):
         raise gpurun.InputError("dataset.target names a column twice.")
@@ -117,6 +119,9 @@ def read_once(
             sheet=options.sheet if path == options.path else None,
             decimal=options.decimal,
             legacy=legacy,
+            typed=frames.lines_of(path, options.frame, options.header, options.decimal)
+            if path is _FRAME
+            else None,
         )
         context.cache[key] = grid, said
     kept: tuple[Grid, list[str]] = context.cache[key]

@@ -11,7 +11,6 @@ import pydantic
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.source import flatten
-from gpurun.experiment.usercode import snapshot
 from gpurun.store import files
 
 # These change how the work is done or shown, not what it is. The data has its fingerprint.
@@ -91,7 +90,7 @@ class Cell:
 
 def work_of(experiment: Experiment) -> dict[str, Any]:
     """What two machines must share for their times to be comparable."""
-    code = snapshot(experiment.code_files)
+    code = experiment.snapshot()
     settings = flatten(experiment.document(code.folders))
     work = {
         key: value
@@ -100,7 +99,8 @@ def work_of(experiment: Experiment) -> dict[str, Any]:
         if value or key not in _ABSENT_WHEN_OFF
     }
     # Line endings differ between two clones of one repository.
-    texts = [c.replace(b"\r\n", b"\n") for n, c in sorted(code.files.items()) if n.endswith(".py")]
+    sources = (text for name, text in sorted(code.files.items()) if name.endswith((".py", ".txt")))
+    texts = [text.replace(b"\r\n", b"\n") for text in sources]
     digest = {"code": hashlib.sha256(b"\0".join(texts)).hexdigest()[:12]} if texts else {}
     return work | {"dataset.name": experiment.dataset.name} | digest
 

@@ -4,9 +4,10 @@ import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
-from gpurun.contract.errors import Error, InputError, OutOfMemory
+from gpurun.contract.errors import Error, InputError, Interrupted, OutOfMemory
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import Source
 from gpurun.process import signals
@@ -14,11 +15,12 @@ from gpurun.process.context import RunContext
 from gpurun.process.workers import Worker
 from gpurun.store import files, provenance
 from gpurun.studies.bench import remote, verdicts
-from gpurun.studies.bench.cells import Cell, refuse_other_work, work_of
+from gpurun.studies.bench.cells import Cell, read_saved, refuse_other_work, work_of
 
 Alternatives = tuple[str, Sequence[Any]]
 
 MAX_CONTENDERS = 16
+MAX_REPEATS = 1000
 _TURN_SECONDS = 0.25
 _SHORTEST_TURN_SECONDS = 0.03
 _LONGEST_TURN_SECONDS = 2.0
@@ -40,6 +42,43 @@ class BenchRunner:
     stopped_by: int = 0
     """A signal's number."""
     _idle: list[Worker] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        source: Source,
+        context: RunContext,
+        contenders: Sequence[Alternatives],
+        vary: Sequence[Alternatives],
+        repeats: int | None,
+        full: bool,
+        against: Path | None,
+    ) -> Self:
+        if len(contenders) > 1 or len(vary) > 1:
+            raise InputError("bench takes one --contenders and one --vary")
+        if repeats is not None and not (type(repeats) is int and 1 <= repeats <= MAX_REPEATS):
+            raise InputError(f"repeats: should be from 1 to {MAX_REPEATS:,}, not {repeats!r}")
+        return cls(
+            source=source,
+            context=context,
+            contenders=next(iter(contenders), None),
+            vary=next(iter(vary), None),
+            repeats=repeats or (3 if full else 9),
+            full=full,
+            saved=read_saved(against) if against else [],
+        )
+
+    @property
+    def has_measured(self) -> bool:
+        return any(cell.is_measured for cell in self.cells)
+
+    def raise_unless_measured(self) -> None:
+        if self.stopped_by:
+            raise Interrupted("Stopped. That is what was measured so far.", self.stopped_by)
+        if self.errors and not self.has_measured:
+            raise type(self.errors[0])("no contender could run")
+        if not self.has_measured:
+            raise InputError("no device is usable")
 
     def run(self) -> dict[str, Any]:
         """What was measured, even if a signal cut it short."""

@@ -11,7 +11,8 @@ from typing import Any
 from gpurun.contract.errors import InputError
 from gpurun.experiment import settings
 from gpurun.experiment.checking import Checker
-from gpurun.experiment.source import Override, Source, Table
+from gpurun.experiment.live import LiveObjects
+from gpurun.experiment.source import Override, Source, Table, flatten, is_within
 
 MAX_TRIALS = 10_000
 
@@ -36,6 +37,8 @@ class Plan:
     """The user's code folders, and their copies' names in the sweep's folder."""
     model_prepares_data: bool = False
     """Its defaults set options of the data set, which may so follow from any of the model's."""
+    object_digests: dict[str, str] = field(default_factory=dict)
+    """Of the Python caller's objects, by name, so that a resume gets the same ones."""
 
     def data_key(self, settings: Table) -> str:
         """Equal for settings that share their data. The model's file may make the data as well."""
@@ -85,14 +88,24 @@ class Plan:
         return replace(source, code_copies=copies)
 
     def stored(self) -> Table:
-        return asdict(self)
+        stored = asdict(replace(self, source=replace(self.source, objects=LiveObjects())))
+        del stored["source"]["objects"]
+        return stored
+
+    def choices(self) -> Table:
+        """The experiment, with all that its varied keys may be, by dotted key."""
+        fixed = flatten({k: v for k, v in self.source.merged().items() if k != "sweep"})
+        kept = [key for key in fixed if not any(is_within(key, each) for each in self.space)]
+        return {key: fixed[key] for key in kept} | self.space
 
     @classmethod
-    def from_stored(cls, stored: Table) -> "Plan":
+    def from_stored(cls, stored: Table, objects: LiveObjects | None = None) -> "Plan":
         overrides = tuple(Override(**each) for each in stored["source"]["overrides"])
         # A sweep of release 0.1.0 began without any model's defaults, and coded tables its own way.
         then = {"is_stored": True, "is_legacy": True}
-        source = replace(Source(**then | stored["source"]), overrides=overrides)
+        source = replace(
+            Source(**then | stored["source"]), overrides=overrides, objects=objects or LiveObjects()
+        )
         return replace(cls(**stored), source=source)
 
 

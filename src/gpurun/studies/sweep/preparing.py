@@ -6,7 +6,9 @@ from pathlib import Path
 
 from gpurun.contract.errors import InputError, OutOfMemory, RunError
 from gpurun.contract.executor import Executor, Outcome
+from gpurun.experiment import live
 from gpurun.experiment.resolve import resolve
+from gpurun.experiment.source import absolute, is_within
 from gpurun.experiment.usercode import CodeSnapshot, snapshot
 from gpurun.process.context import RunContext
 from gpurun.store import catalog, provenance
@@ -36,12 +38,37 @@ def resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapsho
             plan = replace(plan, space=plan.space | {"start_from": pinned})
         else:
             plan = replace(plan, source=plan.source.overridden({"start_from": last}))
-    code = snapshot(code_files)
+    code = snapshot(code_files, plan.source.objects)
     folders = {str(folder): name for folder, name in code.folders.items()}
+    if live.DEFINITIONS in plan.source.objects.files:
+        place = absolute(live.DEFINITIONS, Path(plan.source.folder)).parent
+        folders[str(place)] = place.name
+    plan = replace(plan, object_digests=_object_digests(plan))
     first_seed = experiment.seed * (plan.folds or 1)
     if first_seed != experiment.seed:
         plan = replace(plan, source=plan.source.overridden({"seed": first_seed}))
     return replace(plan, first_seed=first_seed, code_folders=folders), experiment.name, code
+
+
+def _object_digests(plan: Plan) -> dict[str, str]:
+    """The data has its witnesses instead."""
+    objects, names = plan.source.objects, live.names_in(plan.choices())
+    given = {name: key for key, name in names if name in objects and not is_within(key, "dataset")}
+    if not given:
+        return {}
+    from gpurun.assembly.live_code import digest_of
+
+    return {name: digest_of(objects.get(name, key)) for name, key in given.items()}
+
+
+def require_same_objects(plan: Plan) -> None:
+    plan.source.objects.require(plan.choices())
+    for name, digest in _object_digests(plan).items():
+        if plan.object_digests.get(name, digest) != digest:
+            raise InputError(
+                f"{name} has other code or weights than when the sweep began, so its trials "
+                "could not be ranked together. Pass it as it was, or start a new sweep."
+            )
 
 
 def check_all(
@@ -98,6 +125,7 @@ def counted(number: int, noun: str) -> str:
 def new_record(plan: Plan, name: str, checks: Sequence[Checked]) -> SweepRecord:
     first = checks[0]
     notes = list(dict.fromkeys(f"Warning: {text}" for c in checks for text in c.warnings))
+    notes += live.notes_on(plan.choices())
     if first.holds_out:
         plan = replace(plan, source=plan.source.overridden({"train.validation": HELD_OUT}))
         notes.append("A tenth of the training rows is held out to rank on.")

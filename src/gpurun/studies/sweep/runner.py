@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require
 from gpurun.contract.executor import Executor, Outcome
+from gpurun.experiment.live import LiveObjects
 from gpurun.experiment.resolve import resolve_executor
 from gpurun.experiment.source import Table
 from gpurun.process import signals
@@ -42,7 +43,7 @@ def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord
         record = preparing.new_record(plan, name, checks)
         folder = Path(name) if dry_run else catalog.create(context.runs_dir, name)
         record.ranks_on_trained_rows = any(check.ranks_on_trained_rows for check in checks)
-        state = SweepState(folder, record)
+        state = SweepState(folder, record, plan.source.objects)
         state.hold_to(witnesses)
         for settings in [] if plan.budget else plan.grid():
             state.add(settings)
@@ -59,14 +60,17 @@ def resume(
     slots: int | None,
     context: RunContext,
     retry_failed: bool = False,
+    objects: LiveObjects | None = None,
 ) -> SweepRecord:
     catalog.read_sweep(folder)
     with ExitStack() as cleanup:
         cleanup.callback(locks.acquire(folder).release)
         with explaining(InputError, f"{folder / catalog.SWEEP_FILE} is damaged"):
-            state = SweepState(folder, catalog.read_sweep(folder))
+            state = SweepState(folder, catalog.read_sweep(folder), objects)
             if any(Path(trial.id).name != trial.id for trial in state.trials):
                 raise InputError("a trial's id is not a folder's name")
+        if retry_failed or state.record.status != "finished":
+            preparing.require_same_objects(state.plan)
         plan = replace(
             state.plan, executor=state.plan.executor | ({"jobs": slots} if slots else {})
         )
@@ -82,6 +86,13 @@ def resume(
             context.observer.note("Failed trials run again only with --retry-failed.")
         state.set_aside_unrepeatable()
         return runner.run()
+
+
+def raise_unless_ended(record: SweepRecord) -> None:
+    if record.status == "failed":
+        raise RunError("every trial failed")
+    if record.status == "interrupted":
+        raise RunError(f"some trials were stopped. {catalog.how_to_resume(record)}")
 
 
 @contextmanager

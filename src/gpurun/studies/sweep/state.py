@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpurun.contract.errors import Error
+from gpurun.experiment.live import LiveObjects
 from gpurun.experiment.source import Table
 from gpurun.store import catalog, saving
 from gpurun.store.folder import RunFolder
@@ -24,9 +25,9 @@ _SAVE_EVERY_SECONDS = 2.0
 
 
 class SweepState:
-    def __init__(self, folder: Path, record: SweepRecord) -> None:
+    def __init__(self, folder: Path, record: SweepRecord, objects: LiveObjects | None) -> None:
         self.folder, self.record, self.trials = folder, record, record.trials
-        self.plan = Plan.from_stored(record.plan)
+        self.plan = Plan.from_stored(record.plan, objects)
         self.witnesses = Witnesses(self.plan, record.witnesses)
         self._began = time.perf_counter() - record.seconds.total
         self._saved_at = 0.0

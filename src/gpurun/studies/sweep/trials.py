@@ -142,7 +142,9 @@ class _Group:
             if folder.record().status == "finished":
                 return None
             changes = {key: value for key, value in job.changes.items() if key.startswith("device")}
-            stored = launch.stored_experiment(folder, changes, runtime.context)
+            stored = launch.stored_experiment(
+                folder, changes, runtime.context, job.plan.source.objects
+            )
             recorder = reopen(stored, runtime, folder, seeds, callbacks)
             self._hold_to_the_data(trial, own, recorder.training)
             return recorder

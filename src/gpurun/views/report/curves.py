@@ -1,6 +1,6 @@
 """Loss, accuracy and the learning rate over the course of training, overlaid across runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -24,14 +24,18 @@ class _Line(NamedTuple):
     points: Points
 
 
-class Panel(NamedTuple):
+class Plot(NamedTuple):
     title: str
     splits: list[str]
     """Those that are told apart by their dashes."""
-    svg: Markup
+    draw: Callable[[Axes], None]
+
+    @property
+    def svg(self) -> Markup:
+        return drawing.svg(self.draw)
 
 
-def panels(runs: Sequence[Series | None]) -> list[Panel]:
+def plots(runs: Sequence[Series | None]) -> list[Plot]:
     drawn = {run: series for run, series in enumerate(runs) if series}
     # Epochs compare fairly across batch sizes, but only a run that ended one knows their length.
     in_epochs = all(series.epoch_length for series in drawn.values())
@@ -62,7 +66,7 @@ def panels(runs: Sequence[Series | None]) -> list[Panel]:
             log = metric in ("loss", "perplexity") and _spans_decades(shown)
             draw = partial(_draw, shown, metric, unit, dashed, log)
             title += ", log scale" if log else ""
-            made.append(Panel(title, splits if dashed else [], drawing.svg(draw)))
+            made.append(Plot(title, splits if dashed else [], draw))
     for owner in dict.fromkeys(owner for series in drawn.values() for owner in series.rates):
         rates = [
             line(run, "train", s.rates[owner]) for run, s in drawn.items() if s.rates.get(owner)
@@ -70,9 +74,7 @@ def panels(runs: Sequence[Series | None]) -> list[Panel]:
         # One rate throughout is among the settings already.
         if len({rate for each in rates for _, rate in each.points}) > 1:
             title = f"learning rate of {owner}" if owner else "learning rate"
-            made.append(
-                Panel(title, [], drawing.svg(partial(_draw, rates, "lr", unit, False, False)))
-            )
+            made.append(Plot(title, [], partial(_draw, rates, "lr", unit, False, False)))
     return made
 
 
@@ -86,6 +88,7 @@ def _draw(lines: list[_Line], metric: str, unit: str, dashed: bool, log: bool, a
         marked = len(points) == 1 or (split != "train" and len(points) <= _MAX_MARKED_POINTS)
         axes.plot(
             *zip(*points, strict=True),
+            label=split,
             color=drawing.hue(run),
             linestyle=_DASHES[split] if dashed else "-",
             linewidth=1.5,

@@ -40,7 +40,7 @@ def _render(folders: Sequence[Path]) -> tuple[str, list[str]]:
         names=list(dict.fromkeys([*(s["name"] for s in sweeps), *(r.name for r in records)])),
         sweeps=sweeps,
         runs=shown,
-        panels=curves.panels([run["history"] for run in shown]),
+        panels=curves.plots([run["history"] for run in shown]),
         metrics=compared["metrics"],
         differing=dict(sorted(compared["settings"].items(), key=_by_table)),
         notes=_notes(shown),

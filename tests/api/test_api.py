@@ -10,17 +10,18 @@ import pytest
 import torch
 
 import gpurun
-from real_data import skip_or_fail
-from support import XOR, experiment, run, toy
+from support import experiment, run, toy
 
 
 def test_the_public_names_are_pinned():
     assert " ".join(gpurun.__all__) == (
         "Activation Backend Callback Component Context Data DataInfo Device Error Executor "
         "Finding Fold InputError Interrupted Memory Options Outcome Resize Result Rows Run "
-        "RunError Slot Table Tracker Worker hold_out hookimpl load read_table require run suggest"
+        "RunError Slot Study Table Tracker Worker bench compare export hold_out hookimpl load "
+        "predict read_table report require resume run runs show suggest sweep"
     )
     for name in gpurun.__all__:
+        assert getattr(gpurun, name).__doc__ or name == "hookimpl"
         if not dataclasses.is_dataclass(getattr(gpurun, name)):
             continue
         parameters = inspect.signature(getattr(gpurun, name)).parameters.values()
@@ -63,34 +64,3 @@ def test_it_runs_outside_the_main_thread():
     (thread := threading.Thread(target=lambda: results.append(run(experiment())))).start()
     thread.join()
     assert results[0].status == "finished"
-
-
-def test_two_runs_in_a_real_notebook_kernel():
-    try:
-        import ipykernel  # noqa: F401
-        from jupyter_client.manager import start_new_kernel
-    except ImportError:
-        skip_or_fail("ipykernel is not installed")
-    cells = [
-        "import gpurun, torch\n"
-        "class Net(torch.nn.Module):\n"
-        "    def __init__(self):\n"
-        "        super().__init__()\n"
-        "        self.a, self.b = torch.nn.Linear(2, 32), torch.nn.Linear(32, 1)\n"
-        "    def forward(self, x):\n"
-        "        return self.b(torch.relu(self.a(x)))",
-        f"train = lambda: gpurun.run({str(XOR)!r}, {{'model': '__main__:Net', 'device': 'cpu'}})",
-        "first = train()",
-        "second = train()",
-        "assert first.weights_sha256 == second.weights_sha256 and first.id != second.id",
-        "assert (first.engine, first.metrics['test_accuracy']) == ('dense', 1)",
-        "assert type(gpurun.load(second.id)) is Net",
-    ]
-    manager, client = start_new_kernel(kernel_name="python3")
-    try:
-        for cell in cells:
-            reply = client.execute_interactive(cell, timeout=120, output_hook=lambda message: None)
-            assert reply["content"]["status"] == "ok", reply["content"]
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)

@@ -1,0 +1,82 @@
+"""gpurun.runs, show, compare and report, which run no code from a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpurun.api.calls import PathLike, Reference, Settings, calling, reference
+from gpurun.api.results import Result, Study, result_of, study_of
+from gpurun.store import catalog
+from gpurun.store.records import SweepRecord
+from gpurun.views import listing
+from gpurun.views import runs as views
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def runs(
+    *,
+    name: str | None = None,
+    status: str | None = None,
+    where: Settings | None = None,
+    sort: str | None = None,
+    reverse: bool = False,
+    limit: int | None = None,
+    trials: bool = False,
+    runs_dir: PathLike | None = None,
+) -> pd.DataFrame:
+    """A row for each run or sweep, oldest first, with its metrics and settings.
+
+    In `name`, * matches anything. `where` has dotted keys, such as {"optimizer.lr": 0.1}. `sort` is
+    a metric (best first), a setting or "seconds". With `trials`, a sweep's trials stand for it.
+    """
+    import pandas as pd
+
+    with calling(runs_dir) as call:
+        found = listing.records_in(call.context.runs_dir, trials, call.context.observer.warn)
+        chosen = listing.select(found, name, status, where or {}, sort, reverse, limit)
+    rows = [listing.fields(record) for record in chosen]
+    return pd.DataFrame(rows, columns=None if rows else [*listing.ABOUT, "seconds"])
+
+
+def show(run: Reference, *, runs_dir: PathLike | None = None) -> Result | Study:
+    """A stored run, or a sweep as a Study. `run` is an id, the start of one, a folder or "last"."""
+    with calling(runs_dir) as call:
+        record = catalog.read(call.find(run))
+    return study_of(record) if isinstance(record, SweepRecord) else result_of(record)
+
+
+def compare(
+    *runs: Reference | Sequence[Reference], runs_dir: PathLike | None = None
+) -> pd.DataFrame:
+    """A column for each run: the settings in which they differ, their metrics and their times."""
+    import pandas as pd
+
+    with calling(runs_dir) as call:
+        compared = views.compare(call.context.runs_dir, list(_references(runs)))
+    rows = views.comparison_rows(compared, formatted=False)
+    return pd.DataFrame([row[1:] for row in rows], [row[0] for row in rows], compared["runs"])
+
+
+def report(
+    *runs: Reference | Sequence[Reference], output: PathLike, runs_dir: PathLike | None = None
+) -> Path:
+    """Write one HTML page about runs and sweeps, and return its path."""
+    from gpurun.views.report import writing
+
+    with calling(runs_dir) as call:
+        context = call.context
+        writing.write(
+            context.runs_dir, list(_references(runs)), Path(output), context.observer.warn
+        )
+    return Path(output).absolute()
+
+
+def _references(given: Sequence[Reference | Sequence[Reference]]) -> Iterator[str]:
+    """A list, or a column of gpurun.runs(), stands for its items."""
+    for each in given:
+        is_several = hasattr(each, "__iter__") and not isinstance(each, str)
+        yield from map(reference, each if is_several else [each])  # type: ignore[arg-type]

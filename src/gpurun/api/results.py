@@ -1,0 +1,138 @@
+"""What the functions return, and how a notebook shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gpurun.experiment import live
+from gpurun.store import history
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.views import bench, notebook, runs, sweeps, text
+from gpurun.views.keywords import as_keywords
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+Made = TypeVar("Made")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """A run. The fields are run.json's, and `record` is the whole of it."""
+
+    id: str
+    name: str
+    path: Path = field(repr=False)
+    status: str
+    experiment: Mapping[str, Any] = field(repr=False)
+    device: Mapping[str, str]
+    engine: str
+    epochs: int
+    steps: int
+    metrics: Mapping[str, float | None]
+    seconds: Mapping[str, float] = field(repr=False)
+    memory: Mapping[str, int] = field(repr=False)
+    weights_sha256: str = field(repr=False)
+    """Empty until the run has finished."""
+    predictions: list[dict[str, Any]] | None = field(default=None, repr=False)
+    record: Mapping[str, Any] = field(repr=False)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row for each logged step: `step`, `epoch`, and the metrics that were logged then."""
+        import pandas as pd
+
+        rows: dict[int, dict[str, Any]] = {}
+        for line in history.lines(RunFolder(self.path).history_file):
+            rows.setdefault(line.step, {"step": line.step, "epoch": line.epoch}).update(
+                line.metrics
+            )
+        table = pd.DataFrame(list(rows.values()) or {"step": [], "epoch": []})
+        return table.astype(dict.fromkeys(table.columns[2:], float))
+
+    def plot(self) -> Figure:
+        """The curves of the loss, the metrics and a changing learning rate."""
+        from gpurun.views.report.figure import curves_of
+
+        return curves_of(RunFolder(self.path))
+
+    def predict(
+        self, rows: Any, *, keep: str | Sequence[str] = (), probabilities: bool = False, **more: Any
+    ) -> pd.DataFrame:
+        """The model's answers, as `gpurun.predict(result, rows)` gives them."""
+        import gpurun
+
+        return gpurun.predict(self, rows, keep=keep, probabilities=probabilities, **more)
+
+    def _repr_html_(self) -> str:
+        return notebook.html(runs.summary_rows(RunRecord.model_validate(dict(self.record))))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Study:
+    """A sweep or a bench."""
+
+    table: pd.DataFrame
+    """A sweep's settings, best first; or a bench's contenders at each size."""
+    verdict: str
+    """What may be concluded, in words."""
+    record: Mapping[str, Any]
+    """What the command prints with --json."""
+    path: Path | None = None
+    """A sweep's folder."""
+
+    def __repr__(self) -> str:
+        return as_keywords(self._view().as_text(), self._unstored())
+
+    def _repr_html_(self) -> str:
+        view = self._view()
+        above, below = (as_keywords(each, self._unstored()) for each in (view.above, view.below))
+        return notebook.html(view.rows, view.headers, above, below)
+
+    def _view(self) -> text.View:
+        if self.record.get("kind") != "sweep":
+            return bench.view(self.record)
+        record = SweepRecord.model_validate(dict(self.record))
+        return sweeps.view(record) if self.path else sweeps.planned(record)
+
+    def _unstored(self) -> list[str]:
+        return live.unstored(choices_of(self.record)) if self.path else []
+
+
+def choices_of(sweep: Mapping[str, Any]) -> dict[str, Any]:
+    from gpurun.studies.sweep.plan import Plan
+
+    return Plan.from_stored(sweep["plan"]).choices() if sweep["plan"] else {}
+
+
+def result_of(record: RunRecord, objects: live.LiveObjects | None = None) -> Result:
+    whole = record.as_json()
+    known = {each.name: whole[each.name] for each in fields(Result) if each.name in whole}
+    known |= {"path": Path(record.path), "weights_sha256": record.weights_sha256 or ""}
+    return _remembering(Result(record=whole, **known), objects)
+
+
+def study_of(record: SweepRecord, objects: live.LiveObjects | None = None) -> Study:
+    import pandas as pd
+
+    rows = sweeps.ranking_rows(record) if record.path else sweeps.trial_rows(record)
+    study = Study(
+        table=pd.DataFrame(rows),
+        verdict=as_keywords(record.verdict),
+        record=record.as_json(),
+        path=Path(record.path) if record.path else None,
+    )
+    return _remembering(study, objects)
+
+
+def _remembering(made: Made, objects: live.LiveObjects | None) -> Made:
+    """What the run has no copy of. It is no field, so that `asdict` gives only the record."""
+    unstored = {n: o for n, o in objects.by_name.items() if live.is_live(n)} if objects else {}
+    if unstored:
+        vars(made)["_objects"] = unstored
+    return made

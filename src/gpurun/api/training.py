@@ -1,0 +1,74 @@
+"""gpurun.run and gpurun.resume."""
+
+from typing import Any
+
+from gpurun.api.calls import PathLike, Reference, Settings, calling, with_shorthands
+from gpurun.api.objects import lending, passed_again
+from gpurun.api.results import Result, Study, choices_of, result_of, study_of
+from gpurun.experiment import live
+from gpurun.experiment.source import open_source
+from gpurun.runner import launch
+from gpurun.store import catalog
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import SweepRecord
+
+
+def run(
+    experiment: PathLike | Settings,
+    overrides: Settings | None = None,
+    *,
+    device: str | None = None,
+    seed: int | None = None,
+    profile: bool = False,
+    runs_dir: PathLike | None = None,
+    quiet: bool = False,
+) -> Result:
+    """Run an experiment file, or a dict of the same shape.
+
+        gpurun.run({"model": net, "dataset": (x, y), "train": {"epochs": 5}})
+
+    A module, a class, a function, tensors, a Dataset, a DataLoader, a Data or a Callback may stand
+    in place of a name. A module is trained in place. `overrides` has dotted keys, such as
+    {"optimizer.lr": 0.1}. Ctrl-C saves the run, and raises gpurun.Interrupted.
+    """
+    with calling(runs_dir, quiet) as call:
+        changes = with_shorthands(overrides, {"device.name": device, "seed": seed})
+        source = open_source(experiment).overridden(changes).as_one_run()
+        call.unstored = live.unstored(source.merged())
+        with lending(source.objects):
+            return result_of(launch.start(source, call.context, profile), source.objects)
+
+
+def resume(
+    run: Reference,
+    overrides: Settings | None = None,
+    *,
+    device: str | None = None,
+    jobs: int | None = None,
+    retry_failed: bool = False,
+    runs_dir: PathLike | None = None,
+    quiet: bool = False,
+    **objects: Any,
+) -> Result | Study:
+    """Go on with a stopped run, or with a sweep, which gives a Study. This runs the run's code.
+
+    `run` is a Result, an id, the start of one, a folder, or "last". With {"train.epochs": N} for
+    `overrides`, a finished run trains on. Pass again what the run has no copy of, by its key:
+    `model=`, `dataset=`, `loss=`, `callbacks=` and so on. `jobs` and `retry_failed` are for sweeps.
+    """
+    with calling(runs_dir, quiet) as call:
+        folder = call.find(run)
+        record = catalog.read(folder)
+        is_sweep = isinstance(record, SweepRecord)
+        launch.check_resume_options(record, bool(overrides), jobs, retry_failed)
+        document = choices_of(record.as_json()) if is_sweep else record.as_json()["experiment"]
+        call.unstored, given = live.unstored(document), passed_again(document, objects, run)
+        if is_sweep:
+            from gpurun.studies.sweep import runner
+
+            swept = runner.resume(folder, device, jobs, call.context, retry_failed, given)
+            runner.raise_unless_ended(swept)
+            return study_of(swept, given)
+        changes = with_shorthands(overrides, {"device.name": device})
+        with lending(given):
+            return result_of(launch.resume(RunFolder(folder), changes, call.context, given), given)

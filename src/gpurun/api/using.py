@@ -1,0 +1,108 @@
+"""gpurun.load, predict and export, which run the code that a run names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpurun.api.calls import Call, PathLike, Reference, calling, reference
+from gpurun.api.objects import passed_again
+from gpurun.store import catalog
+from gpurun.views import predictions
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import nn
+
+    from gpurun.inference.trained import Trained
+
+
+def _open(call: Call, run: Reference, model: Any, dataset: Any = None) -> Trained:
+    from gpurun.inference.trained import open_trained
+
+    folder = catalog.find_run(call.context.runs_dir, reference(run))
+    given = {"model": model, "dataset": dataset}
+    return open_trained(folder, call.context, passed_again(folder.record().experiment, given, run))
+
+
+def load(
+    run: Reference,
+    *,
+    runs_dir: PathLike | None = None,
+    preprocess: bool = True,
+    model: Any = None,
+    dataset: Any = None,
+) -> nn.Module:
+    """A run's model, on the CPU and in eval mode. This runs the code that the run names.
+
+    With `preprocess`, the model flattens and normalizes its input as in training, and gives a
+    regression's output in the target's units. Pixels go in as floats from 0 to 1.
+
+    `model` is for a run that has no copy of its model: a module made as that one was, which is
+    copied and left as it is. `dataset` is taken as by `resume`, and never needed.
+    """
+    from gpurun.inference.trained import with_preprocessing
+
+    with calling(runs_dir, quiet=True) as call:
+        trained = _open(call, run, model, dataset)
+    return with_preprocessing(trained) if preprocess else trained.model
+
+
+def predict(
+    run: Reference,
+    rows: Any,
+    *,
+    keep: str | Sequence[str] = (),
+    probabilities: bool = False,
+    output: PathLike | None = None,
+    model: Any = None,
+    runs_dir: PathLike | None = None,
+) -> pd.DataFrame:
+    """A run's answers: `prediction`, and for a class its `probability`. This runs the run's code.
+
+    `rows` is a DataFrame, whose index the answers get; a tensor, an array or a list of rows, in the
+    form of the training inputs; or files, folders or texts, as the command takes them.
+
+    `keep` copies input columns, and `probabilities` adds a column for each class. `output` names a
+    CSV file to write, with the prediction under the target's name. `model` is as for `load`.
+    """
+    import pandas as pd
+
+    from gpurun.inference import given_rows
+    from gpurun.inference.predict import predict
+
+    with calling(runs_dir) as call:
+        trained, file = _open(call, run, model), None if output is None else Path(output)
+        warn, keep = call.context.observer.warn, [keep] if isinstance(keep, str) else keep
+        with given_rows.as_inputs(trained, rows, warn) as given:
+            if file:
+                options = trained.experiment.dataset.arguments.values()
+                predictions.check_output(file, [*given.names, *options])
+                keep = predictions.to_keep(keep, given.names)
+            answers = predict(trained, given.inputs, given.warn, keep)
+        given.check_count(len(answers))
+        if file:
+            predictions.write(file, answers, trained.target_names, probabilities)
+        columns = predictions.shown(answers, probabilities)
+    if not (keep or given.names):
+        del columns[0]
+    table = pd.DataFrame(dict(enumerate(cells for _, cells in columns)), index=given.index)
+    table = table.set_axis([name for name, _ in columns], axis=1)
+    if isinstance(rows, pd.DataFrame):
+        # As they were, not as text.
+        table = table.assign(**{name: rows[name].array for name in keep if name in rows})
+    return table
+
+
+def export(
+    run: Reference, output: PathLike, *, model: Any = None, runs_dir: PathLike | None = None
+) -> dict[str, Any]:
+    """Write a run's model as .safetensors, .pt2 or .onnx, and check the file against the model.
+
+    Returns its `path`, `bytes` and `largest_difference`. `model` is as for `load`.
+    """
+    from gpurun.inference.export import export
+
+    with calling(runs_dir) as call:
+        return export(_open(call, run, model), Path(output))

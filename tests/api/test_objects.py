@@ -1,0 +1,268 @@
+"""Objects in place of names: what trains, what the run keeps, and what must be passed again."""
+
+import copy
+import functools
+import multiprocessing
+import signal
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import gpurun
+from support import cli, cli_json, experiment, run, weights
+
+NET = """
+import torch
+from torch import nn
+import torch.nn.functional as F
+WIDTH = 8
+x = torch.ones(3)
+
+def squash(x):
+    return F.relu(x)
+
+class Block(nn.Linear):
+    def forward(self, x):
+        return squash(super().forward(x))
+
+class Net(nn.Module):
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.first, self.second = Block(4, width), nn.Linear(width, 3)
+
+    def forward(self, x):
+        return self.second(self.first(x))
+"""
+
+
+def rows(count=48):
+    inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(1))
+    return inputs, inputs[:, :3].argmax(1)
+
+
+def layers(dropout=0.0):
+    return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(dropout), nn.Linear(8, 3))
+
+
+class Stops(gpurun.Callback):
+    def __init__(self, step):
+        self.step, self.seen = step, []
+
+    def on_step(self, run):
+        self.seen.append(run.step)
+        if run.step == self.step:
+            signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("loss", "data"),
+    [
+        (nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]).double(), label_smoothing=0.1), tuple),
+        (F.cross_entropy, lambda pair: tuple(each.numpy() for each in pair)),
+        (lambda out, y: F.cross_entropy(out, y) * 2, lambda pair: TensorDataset(*pair)),
+        (
+            functools.partial(F.cross_entropy, label_smoothing=0.2),
+            lambda pair: DataLoader(TensorDataset(*pair), batch_size=16),
+        ),
+        (F.cross_entropy, lambda pair: gpurun.Data(train=pair, test=pair)),
+    ],
+)
+def test_a_module_is_trained_in_place_as_a_plain_loop_would(loss, data):
+    net, (x, y) = layers().double().eval(), rows()
+    plain = copy.deepcopy(net)
+    net(x.double()).sum().backward()
+    train = {"loss": loss, "shuffle": False, "precision": "fp64"}
+    optimizer = {"name": torch.optim.RMSprop, "lr": 0.01}
+    result = run(experiment(model=net, dataset=data((x, y)), train=train, optimizer=optimizer))
+    stepper = torch.optim.RMSprop(plain.parameters(), lr=0.01)
+    for inputs, targets in [*zip(x.double().split(16), y.split(16), strict=True)] * 2:
+        stepper.zero_grad()
+        loss(plain(inputs), targets).backward()
+        stepper.step()
+    torch.testing.assert_close(net.state_dict(), plain.state_dict(), rtol=1e-9, atol=1e-11)
+    torch.testing.assert_close(net.state_dict(), weights(result.path), rtol=0, atol=0)
+    assert not net.training
+    assert result.experiment["optimizer"]["name"] == "torch.optim:RMSprop"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"callbacks": [{"name": "ema", "decay": 0.5}]},
+        {"train": {"validation": 0.3, "epochs": 30, "early_stop": {"patience": 1}}},
+    ],
+)
+def test_the_module_ends_with_the_runs_result(changes):
+    net = layers()
+    result = run(experiment(model=net, dataset=rows(), optimizer={"lr": 0.5}, **changes))
+    torch.testing.assert_close(net.state_dict(), weights(result.path), rtol=0, atol=0)
+
+
+def test_a_convolution_comes_back_in_its_own_layout():
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.LazyLinear(3))
+    result = run(experiment(model=net, dataset=(torch.randn(48, 3, 6, 6), rows()[1])))
+    assert net[0].weight.view(-1).shape == (108,)
+    fresh = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.LazyLinear(3))
+    assert gpurun.load(result.id, model=fresh)[3].weight.equal(net[3].weight)
+
+
+def test_a_step_function_may_use_the_module_by_its_own_name():
+    def step(model, batch, update):
+        update(loss := F.cross_entropy(net(batch[0]), batch[1]))
+        return loss
+
+    twin = copy.deepcopy(net := layers())
+    run(experiment(model=net, dataset=rows(), train={"step_function": step}))
+    run(experiment(model=twin, dataset=rows(), train={"engine": "eager"}))
+    torch.testing.assert_close(net.state_dict(), twin.state_dict())
+
+
+def test_a_stopped_run_says_what_to_pass_and_resumes_exactly_with_it(capsys):
+    net, data, stops = layers(0.2), rows(), Stops(4)
+    document = functools.partial(experiment, dataset=data)
+    whole = run(document(model=copy.deepcopy(net), callbacks=[Stops(0)]))
+    with pytest.raises(gpurun.Interrupted) as stopped:
+        gpurun.run(document(model=net, callbacks=[stops]))
+    assert "No copy can be kept of the model and the dataset" in capsys.readouterr().err
+    last = gpurun.show("last")
+    assert f'gpurun.resume("{last.id}", model=..., dataset=..., callbacks=...)' in str(
+        stopped.value
+    )
+    assert (last.status, stops.seen) == ("interrupted", [1, 2, 3, 4])
+    assert "model=..., dataset=... again" in cli("resume", "last", status=2).stderr
+    given = {"model": layers(0.2), "dataset": data, "callbacks": Stops(0), "quiet": True}
+    for wrong, cause in [
+        ({"dataset": None}, "no copy of the dataset"),
+        ({"dataset": (data[0] + 1, data[1])}, "the data has changed"),
+        ({"model": layers(0.5)}, "has changed since this run"),
+        ({"loss": lambda out, y: 0}, "it has its own"),
+        ({"modle": net}, "Did you mean 'model'"),
+    ]:
+        with pytest.raises(gpurun.InputError, match=cause):
+            gpurun.resume("last", **given | wrong)
+    assert gpurun.resume("last", **given).weights_sha256 == whole.weights_sha256
+    torch.testing.assert_close(given["model"].state_dict(), weights(whole.path), rtol=0, atol=0)
+
+
+def test_a_run_that_fails_at_once_has_kept_the_modules_first_weights():
+    class Fails(gpurun.Callback):
+        fails = True
+
+        def on_step(self, run):
+            if self.fails:
+                raise KeyboardInterrupt
+
+    net = layers()
+    whole = run(experiment(model=copy.deepcopy(net), train={"engine": "eager"}))
+    with pytest.raises(KeyboardInterrupt):
+        run(experiment(model=net, callbacks=[Fails()]))
+    Fails.fails = False
+    resumed = gpurun.resume("last", model=layers(), callbacks=[Fails()], quiet=True)
+    assert resumed.weights_sha256 == whole.weights_sha256
+
+
+def test_a_result_brings_its_objects_and_loading_leaves_them_alone():
+    net = layers()
+    first = run(experiment(model=net, dataset=rows(), preprocess={"normalize": True}))
+    longer = gpurun.resume(first, {"train.epochs": 3}, quiet=True)
+    net[0].weight.data.zero_()
+    assert gpurun.load(longer)[0].weight.equal(weights(first.path)["0.weight"])
+    assert not net[0].weight.any()
+    assert not net._forward_pre_hooks
+    with pytest.raises(gpurun.InputError, match=r"pass model=\.\.\. again"):
+        gpurun.load(first.id)
+
+
+def test_a_cells_class_is_kept_and_never_replaced_by_its_namesake(cell):
+    notebook, inputs = cell(NET), rows()[0]
+    model = {"name": notebook.Net, "width": 6}
+    whole = run(experiment(model=model, train={"epochs": 3}))
+    result = run(experiment(model=model))
+    assert result.engine == run(experiment(model="__main__:Net")).engine
+    assert not any("No copy" in note for note in result.record["notes"])
+    outputs = gpurun.load(result)(inputs)
+    cell(NET.replace("F.relu", "F.gelu"))
+    assert gpurun.load(result.id)(inputs).equal(outputs)
+    with pytest.raises(gpurun.InputError, match="has changed since this run, in squash"):
+        gpurun.load(result.id, model=notebook.Net)
+    with pytest.raises(gpurun.InputError, match="the run has 6, and that cannot change to 7"):
+        gpurun.load(result.id, model=model | {"width": 7})
+    again = cli_json("exp", result.path / "experiment.toml")
+    assert again["weights_sha256"] == result.weights_sha256
+    cli("resume", result.id, "--set", "train.epochs=3")
+    assert gpurun.show(result).weights_sha256 == whole.weights_sha256
+    assert cli_json("predict", result.id, "--values", "9,0,0,0")[0]["probability"] > 0.33
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "WIDTH = 9",
+        "Net.forward = lambda self, x: self.second(self.first(x)) * 2",
+        "Net.scale = 2",
+        "def squash(y):\n    return y * x[0]",
+        "squash = lambda x: x.tanh()",
+        "old = Block\nclass Block(old):\n    def size(self): pass",
+    ],
+)
+def test_a_class_that_its_text_no_longer_defines_must_be_passed_again(cell, change):
+    cell(NET)
+    notebook, inputs = cell(change), rows()[0]
+    result = run(experiment(model=notebook.Net))
+    assert result.experiment["model"]["name"] == "<live>:Net"
+    assert "class Net(nn.Module)" in (result.path / "live/others.txt").read_text()
+    with pytest.raises(gpurun.InputError, match="no copy of the model"):
+        gpurun.load(result.id)
+    net = notebook.Net()
+    net.load_state_dict(weights(result.path))
+    assert gpurun.load(result.id, model=notebook.Net)(inputs).equal(net(inputs))
+
+
+def test_an_option_may_be_an_object_and_metrics_go_by_their_names():
+    def make(activation):
+        return nn.Sequential(nn.Linear(4, 3), activation())
+
+    def ones(outputs, targets):
+        return 1.0
+
+    metrics = [ones, lambda outputs, targets: 2.0, lambda outputs, targets: 3.0, "macro-f1"]
+    model = {"name": make, "activation": nn.Tanh}
+    result = run(experiment(model=model, train={"metrics": metrics}))
+    assert [result.metrics[f"test_{n}"] for n in ("ones", "lambda", "lambda_2")] == [1, 2, 3]
+    assert isinstance(gpurun.load(result.id, model=model)[1], nn.Tanh)
+
+
+def test_spawned_data_workers_get_a_cells_dataset(cell):
+    notebook = cell(
+        "import torch\n"
+        "class Rows(torch.utils.data.Dataset):\n"
+        "    def __len__(self):\n        return 32\n"
+        "    def __getitem__(self, row):\n        return torch.rand(4) + row % 3, row % 3\n"
+    )
+    spawning = {"num_workers": 1, "multiprocessing_context": multiprocessing.get_context("spawn")}
+    hashes = {
+        run(
+            experiment(dataset=DataLoader(notebook.Rows(), 16, **each), train={"epochs": 1})
+        ).weights_sha256
+        for each in ({}, spawning)
+    }
+    assert len(hashes) == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"optimizer": torch.optim.SGD(layers().parameters())}, "give the class and its options"),
+        ({"dataset": {"train": rows(), "test": rows()}}, r"gpurun\.Data\(train="),
+        ({"dataset": DataLoader(TensorDataset(*rows()), 8)}, "batch_size"),
+        ({"model": {"name": "mlp", "activation": nn.ReLU}}, "model.activation: takes no object"),
+        ({"model": {"name": layers(), "width": 3}}, "already made"),
+        ({"seed": object()}, "seed: .* is not text"),
+    ],
+)
+def test_a_wrong_object_is_explained(changes, cause):
+    with pytest.raises(gpurun.InputError, match=cause):
+        run(experiment(**changes))
