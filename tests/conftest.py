@@ -1,9 +1,13 @@
+import functools
+import gc
 import itertools
 import linecache
 import os
 import signal
 import sys
-from types import ModuleType
+from importlib import metadata
+from multiprocessing import connection
+from types import ModuleType, SimpleNamespace
 
 # Before torch loads. Tests run side by side, and idle OpenMP threads would spin on the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -50,6 +54,35 @@ def isolated(request, tmp_path_factory, monkeypatch):
     # A test that fails midway must not leave its run training.
     while support.spawned:
         support.spawned.pop().kill()
+
+
+@pytest.fixture(autouse=True)
+def quick_starts(request, monkeypatch):
+    import warm
+
+    is_cold = any(map(request.node.get_closest_marker, ("cold", "gpu")))
+    monkeypatch.setattr(warm, "is_on", warm.IS_POSSIBLE and not is_cold)
+    if warm.is_on:
+        forking = SimpleNamespace(get_context=lambda method: warm.Context(), connection=connection)
+        monkeypatch.setattr("gpurun.process.workers.multiprocessing", forking)
+        monkeypatch.setattr(metadata, "entry_points", _entry_points)
+
+
+def _entry_points(scan=metadata.entry_points, **selection):
+    """Reading all distributions takes longer than a toy's run, and only a new one changes it."""
+    folders = filter(os.path.isdir, sys.path)
+    installed = [(f, n) for f in folders for n in os.listdir(f) if n.endswith("-info")]  # noqa: PTH208
+    return _scanned(scan, tuple(installed), **selection)
+
+
+@functools.lru_cache(maxsize=4)
+def _scanned(scan, installed, **selection):
+    return scan(**selection)
+
+
+def pytest_collection_finish():
+    # Or each full collection would walk through all that the libraries have imported.
+    gc.freeze()
 
 
 @pytest.fixture

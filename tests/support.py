@@ -18,6 +18,7 @@ import torch
 from click.testing import CliRunner
 
 import gpurun
+import warm
 from gpurun.cli import cli as root_command
 from gpurun.experiment.registry import discover
 from gpurun.experiment.resolve import resolve
@@ -190,6 +191,9 @@ def cli_json(*arguments, status=0):
 
 def spawn(*arguments, program=PROGRAM, **options):
     """A real process, leading its own process group, as a shell would start it."""
+    if warm.is_on and program is PROGRAM and not options:
+        spawned.append(process := warm.Command(list(map(str, arguments))))
+        return process
     process = subprocess.Popen(
         [*program, *map(str, arguments)],
         stdout=subprocess.PIPE,

@@ -57,6 +57,7 @@ def test_built_ins_pass(plugin, data_options, tmp_path, monkeypatch):
     monkeypatch.setenv("GPURUN_DATA_DIR", str(tmp_path / "cache"))
     if plugin == "builtin-trackers":
         pytest.importorskip("tensorboard")
+        monkeypatch.chdir(tmp_path)
     if plugin == "builtin-executors":
         pytest.importorskip("ray")
         check_plugin(plugin, options={"ray": {"address": "127.0.0.1:1"}})
@@ -87,7 +88,7 @@ def test_options_go_to_one_kind_of_a_shared_name(data_options):
     assert "'dataset:csv', which is not a component" in stray
 
 
-@pytest.mark.parametrize(("name", "cause"), [("csv", "path: is required"), ("mnist", "is not in")])
+@pytest.mark.parametrize(("name", "cause"), [("npz", "path: is required"), ("mnist", "is not in")])
 def test_what_cannot_be_built_fails_only_its_author(name, cause, tmp_path, monkeypatch):
     monkeypatch.setenv("GPURUN_DATA_DIR", str(tmp_path))
     assert faults("dataset", discover().find("dataset", name).component, None) == []

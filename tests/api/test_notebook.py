@@ -1,5 +1,8 @@
 """In a real kernel."""
 
+import os
+import sysconfig
+
 import pytest
 
 import real_data
@@ -73,6 +76,7 @@ def test_the_tour_runs(here, monkeypatch):
     for name in ("MNIST", "FashionMNIST"):
         (here / name).symlink_to(real_data.find(name))
     monkeypatch.setenv("GPURUN_DATA_DIR", str(here))
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     tour = nbformat.read(TESTS.parent / "docs" / "tour.ipynb", as_version=4)
     NotebookClient(tour, timeout=240, kernel_name="python3").execute()
     outputs = [output for cell in tour.cells for output in cell.get("outputs", ())]

@@ -31,6 +31,7 @@ class Moody(gpurun.Callback):
 """
 
 
+@pytest.mark.cold
 def test_a_sweep_of_a_cells_objects_gives_the_single_runs_and_resumes(cell, monkeypatch):
     notebook = cell(f"import gpurun\n{CELL}")
     data, linear = (notebook.x, notebook.y), notebook.nn.Linear(4, 3)

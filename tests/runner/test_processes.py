@@ -1,5 +1,6 @@
 """Real processes: killed, interrupted, doubled and starved of disk."""
 
+import functools
 import json
 import os
 import random
@@ -9,14 +10,17 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from gpurun.store import catalog
 from support import (
+    callback,
     cli,
     cli_json,
     experiment,
     finish,
+    given,
     history,
     logged_steps,
     posix_only,
@@ -25,6 +29,7 @@ from support import (
     runs_dir,
     spawn,
     started,
+    stepping,
     stopped_at,
     toy,
     wait_until,
@@ -32,7 +37,7 @@ from support import (
 )
 
 pytestmark = posix_only
-KILLS = int(os.environ.get("GPURUN_TEST_KILLS", "3"))
+KILLS = int(os.environ.get("GPURUN_TEST_KILLS", "6"))
 
 
 def always_saving(epochs):
@@ -45,12 +50,37 @@ def always_saving(epochs):
     )
 
 
+def with_two_optimizers(epochs):
+    train = {"step_function": stepping("in_turns"), "loss": "cross-entropy", "workers": 2}
+    return always_saving(epochs) | {
+        "model": stepping("TwoParts"),
+        "dataset": given("noisy"),
+        "preprocess": {},
+        "optimizers": {"head": {"name": "sgd", "lr": 0.1, "momentum": 0.9}},
+        "callbacks": [{"name": "ema", "decay": 0.9}, callback("Sampler")],
+        "train": always_saving(epochs)["train"] | train,
+    }
+
+
+def with_callbacks(epochs):
+    return always_saving(epochs) | {"callbacks": [callback("Averaged"), callback("HalvesTheRate")]}
+
+
+@functools.cache
+def never_stopped(job):
+    whole = run(job(20), **{"train.checkpoint_every_seconds": 60})
+    return whole.weights_sha256, history(whole.path)
+
+
 @pytest.mark.parametrize("seed", range(KILLS))
 def test_killed_at_a_random_point_a_run_resumes_to_the_same_weights(
     tmp_path, seed, record_property
 ):
-    chance, document = random.Random(seed), always_saving(20)
-    process, folder = started("exp", write(tmp_path, document), "--quiet")
+    chance, job = (
+        random.Random(seed),
+        (always_saving, with_two_optimizers, with_callbacks)[seed % 3],
+    )
+    process, folder = started("exp", write(tmp_path, job(20)), "--quiet")
     step = chance.randrange(40)
     wait_until(lambda: logged_steps(folder) >= step, process)
     time.sleep(chance.uniform(0, 0.01))
@@ -59,7 +89,7 @@ def test_killed_at_a_random_point_a_run_resumes_to_the_same_weights(
     while seed % 2 and process.poll() is None:
         if partial.exists():
             process.send_signal(signal.SIGSTOP)
-            os.waitpid(process.pid, os.WUNTRACED)
+            wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
             if partial.exists():
                 break
             process.send_signal(signal.SIGCONT)
@@ -67,9 +97,8 @@ def test_killed_at_a_random_point_a_run_resumes_to_the_same_weights(
     finish(process, -signal.SIGKILL)
     record_property("killed_while_writing", partial.exists())
     assert cli_json("show", folder)["status"] == "interrupted"
-    record, whole = resume(folder), run(document)
-    assert record["weights_sha256"] == whole.weights_sha256
-    assert history(folder) == history(whole.path)
+    record = resume(folder, **{"train.checkpoint_every_seconds": 60})
+    assert (record["weights_sha256"], history(folder)) == never_stopped(job)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
@@ -88,6 +117,7 @@ def test_a_signal_saves_and_says_how_to_go_on_and_a_run_has_one_owner(tmp_path, 
     assert resume(folder, **epochs)["weights_sha256"] == run(experiment(), **epochs).weights_sha256
 
 
+@pytest.mark.cold
 def test_what_a_library_writes_to_the_descriptor_stays_out_of_the_json(tmp_path):
     (tmp_path / "net.py").write_text(
         "import os, torch\n"
@@ -101,6 +131,7 @@ def test_what_a_library_writes_to_the_descriptor_stays_out_of_the_json(tmp_path)
     assert "from C" in errors
 
 
+@pytest.mark.cold
 def test_a_closed_pipe_does_not_cost_the_run(tmp_path):
     process = spawn("exp", write(tmp_path, experiment()))
     process.stderr.close()

@@ -146,6 +146,7 @@ def test_one_device_inference_and_another_machines_result(here, monkeypatch):
 
 
 @posix_only
+@pytest.mark.cold
 def test_ctrl_c_prints_what_was_measured_and_leaves_no_process(tmp_path):
     flags = [
         "--contenders",

@@ -173,6 +173,7 @@ def test_a_missing_plugin_fails_no_trial_of_a_search(prepare, stand_in_backends,
 
 @posix_only
 @pytest.mark.parametrize(("name", "is_noted"), [("unseeded", True), ("in_a_sets_order", False)])
+@pytest.mark.cold
 def test_data_that_is_random_without_a_seed_still_runs_and_resumes(prepare, name, is_noted):
     path = prepare(f"net.py:{name}", "1 stop")
     cli("sweep", path, "--vary", "optimizer.lr=0.1,0.2", "--seeds", 2, status=143)

@@ -115,6 +115,7 @@ def test_nothing_starts_unless_every_trial_is_valid(here, flags, expected):
 
 
 @posix_only
+@pytest.mark.cold
 def test_a_dead_workers_child_does_not_hang_the_sweep(here):
     (here / "net.py").write_text(
         "import os, time\n"

@@ -11,10 +11,12 @@ import pytest
 import tomli_w
 import torch
 import transformers
+from click.testing import CliRunner
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import gpurun
+from gpurun.cli import cli
 from gpurun.testing import check_plugin
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
@@ -32,9 +34,8 @@ def run(**overrides):
 
 
 def finished(*arguments, status=0):
-    call = [sys.executable, "-m", "gpurun", *map(str, arguments)]
-    done = subprocess.run(call, capture_output=True, text=True, check=False)
-    assert done.returncode == status, done.stderr
+    done = CliRunner().invoke(cli, list(map(str, arguments)))
+    assert done.exit_code == status, done.stderr
     return done
 
 
@@ -119,7 +120,9 @@ def test_a_run_needs_nothing_of_its_checkpoint(checkpoint, folder):
     shutil.rmtree(original)
     moved = shutil.move(first.path, folder / "moved")
 
-    longer = command("resume", moved, "--set", "train.epochs=3")
+    # In a new process, which has nothing of the checkpoint in memory either.
+    call = [sys.executable, "-m", "gpurun", "resume", moved, "--set", "train.epochs=3", "--json"]
+    longer = json.loads(subprocess.run(call, capture_output=True, check=True).stdout)
     assert longer["weights_sha256"] == whole.weights_sha256
 
     sentence = "a good film , the plot is " + "very " * 80

@@ -1,6 +1,7 @@
 """Reads the user's files without running them: what they import, and whether importing is safe."""
 
 import ast
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from gpurun.contract.errors import InputError
 
+_FILES_REMEMBERED = 256
 _TRAINS = "start training"
 _SAVES = "overwrite a saved file"
 _PARSES = "parse gpurun's command line"
@@ -19,14 +21,21 @@ _Found = Iterator[tuple[ast.Call, str]]
 """Calls, each with the work that it does."""
 
 
-def _parse(file: Path) -> ast.Module:
+def _read(file: Path) -> bytes:
     try:
-        return ast.parse(file.read_bytes(), str(file))
+        return file.read_bytes()
+    except OSError as error:
+        raise InputError(f"{file}: cannot be read as Python: {error}") from error
+
+
+def _parse(file: Path, content: bytes) -> ast.Module:
+    try:
+        return ast.parse(content, str(file))
     except SyntaxError as error:
         line = (error.text or "").strip()
         hint = "\nThat is a notebook command: remove it." if line.startswith(("%", "!")) else ""
         raise InputError(f"{file}, line {error.lineno}: {error.msg}\n  {line}{hint}") from error
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         raise InputError(f"{file}: cannot be read as Python: {error}") from error
 
 
@@ -34,22 +43,27 @@ def local_files(file: Path) -> list[Path]:
     """The file, and every file beside it that it imports, directly or not."""
     found = [file]
     for current in found:
-        for node in ast.walk(_parse(current)):
+        for node in _imports(current, _read(current)):
             for path in _imported(node, current, file.parent):
                 if path not in found and path.is_file() and path.is_relative_to(file.parent):
                     found.append(path)
     return found
 
 
-def _imported(node: ast.AST, importer: Path, root: Path) -> Iterator[Path]:
+# By content, since a sweep reads the same files several times for each trial.
+@functools.lru_cache(maxsize=_FILES_REMEMBERED)
+def _imports(file: Path, content: bytes) -> list[ast.Import | ast.ImportFrom]:
+    nodes = ast.walk(_parse(file, content))
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+def _imported(node: ast.Import | ast.ImportFrom, importer: Path, root: Path) -> Iterator[Path]:
     if isinstance(node, ast.Import):
         names = [alias.name for alias in node.names]
-    elif isinstance(node, ast.ImportFrom):
+    else:
         names = [f"{node.module or ''}.{alias.name}" for alias in node.names]
         if node.level:
             root = importer.parents[min(node.level, len(importer.parents)) - 1]
-    else:
-        return
     for name in names:
         folder = root
         for part in filter(None, name.split(".")):
@@ -60,7 +74,12 @@ def _imported(node: ast.AST, importer: Path, root: Path) -> Iterator[Path]:
 
 def refuse_work_on_import(file: Path) -> None:
     """Refuses a file whose import is sure to train, save its model or parse the command line."""
-    tree = _parse(file)
+    _screen(file, _read(file))
+
+
+@functools.lru_cache(maxsize=_FILES_REMEMBERED)
+def _screen(file: Path, content: bytes) -> None:
+    tree = _parse(file, content)
     for call, work in _Script(tree).find_work(tree.body, in_loop=False):
         raise InputError(
             f"{file}, line {call.lineno}: importing this file would {work}:\n"
