@@ -3,21 +3,28 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KIT ?= gpu-kit
 OUT ?= out
+EXTRAS := test,dev,mlflow,onnx,optuna,parquet,ray,tensorboard,timm,wandb
 
 # Setup leaves the compiling to each module's first import, so the bytecode must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint benchmarks gpu-kit gpu-check
+.PHONY: setup demo test lint lowest benchmarks gpu-kit gpu-check
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml plugins/gpurun-transformers/pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[test,dev,mlflow,onnx,optuna,parquet,ray,tensorboard,timm,wandb]" \
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml plugins/gpurun-transformers/pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]" \
 		--editable plugins/gpurun-transformers
+	touch $@ $(VENV)/.core
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable .
 	touch $@
 
-demo: setup
+demo: $(VENV)/.core
 	$(BIN)/gpurun exp experiments/xor.toml
 
 test: setup
@@ -28,6 +35,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+lowest:
+	PYTHON=$(PYTHON) EXTRAS=$(EXTRAS) bash .ci/lowest-check $(ARGS)
 
 benchmarks: setup
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"

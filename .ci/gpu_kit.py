@@ -11,7 +11,10 @@ from pathlib import Path
 
 from speed import unpack
 
-WHEELS = ("hatchling", "platformdirs", "pydantic", "tomli", "tomli-w")
+WHEELS = (
+    *("cloudpickle", "hatchling", "platformdirs", "pydantic"),
+    *("python-calamine", "tomli", "tomli-w"),
+)
 LIMIT_MIB = 60
 
 kit, version = Path(sys.argv[1]), sys.argv[2:]

@@ -1,10 +1,13 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
+import runpy
 import shlex
 
+import pandas as pd
 import pytest
 import tomli
+import torch
 
 import gpurun
 import real_data
@@ -12,7 +15,7 @@ from gpurun.experiment.registry import discover
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import open_source
 from gpurun.studies.sweep.plan import make_plan
-from support import TESTS, cli
+from support import TESTS, cli, experiment, run
 
 ROOT = TESTS.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -32,8 +35,6 @@ def test_a_pages_commands_files_and_python_work_in_an_empty_folder(here, name):
     for program, *arguments in commands:
         assert program == "gpurun"
         cli(*arguments)
-    for code in blocks(page, "python"):
-        exec(code, {})
     for text in blocks(page, "toml"):
         source = open_source(tomli.loads(text))
         plan = make_plan(source, {}, {})
@@ -59,14 +60,45 @@ def test_the_documented_defaults_are_the_defaults():
 
 
 @pytest.mark.real_data
-def test_the_readmes_example(here):
+def test_the_readmes_table(here):
     (here / "penguins.csv").write_bytes(real_data.find("penguins.csv").read_bytes())
     (here / "penguins.toml").write_text(blocks(ROOT / "README.md", "toml")[0])
-    (transcript,) = blocks(ROOT / "README.md", "console")
-    outputs = [
-        cli(*shlex.split(line)).stdout for line in re.findall(r"^\$ gpurun (.*)", transcript, re.M)
-    ]
-    assert outputs[-1].split()[-2] == transcript.split()[-2] == "Gentoo"
+    for line in blocks(ROOT / "README.md", "sh")[0].splitlines():
+        cli(*line.split()[1:])
+    answers, truth = (pd.read_csv(name) for name in ("answers.csv", "penguins.csv"))
+    assert answers.island.equals(truth.island)
+    assert (answers.species == truth.species).mean() > 0.98
+
+
+def test_the_readmes_plugin(install):
+    (source,) = blocks(ROOT / "README.md", "python")
+    install("halving", source)
+    result = run(experiment(scheduler="halving", train={"log_every_steps": 4}))
+    assert list(result.history.lr) == [0.01, 0.005]
+
+
+def test_the_script_and_its_experiment_learn_alike(here, capsys):
+    page = ROOT / "docs" / "from-a-script.md"
+    kept, loop = blocks(page, "python")
+    (here / "digits.py").write_text(f"{kept}\n\n{loop}")
+    (here / "digits.toml").write_text(blocks(page, "toml")[0])
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        runpy.run_path("digits.py", run_name="__main__")
+    scripts = float(capsys.readouterr().out.split()[-1])
+    for line in blocks(page, "sh")[0].splitlines():
+        cli(*shlex.split(line, comments=True)[1:])
+    assert gpurun.show("last").metrics["test_accuracy"] == pytest.approx(scripts, abs=0.03)
+    assert scripts > 0.85
+
+
+@pytest.mark.real_data
+def test_the_python_page(here, cell):
+    (here / "penguins.csv").write_bytes(real_data.find("penguins.csv").read_bytes())
+    for code in blocks(ROOT / "docs" / "python.md", "python"):
+        notebook = cell(code)
+    assert notebook.result.metrics["validation_accuracy"] > 0.9
+    assert len(notebook.study.table) == 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -113,4 +113,5 @@ def test_the_tutorial_shows_the_example_and_every_public_type():
     shown = dict(re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE))
     files = [*EXAMPLE.glob("*.toml"), *EXAMPLE.glob("*/*.py")]
     assert shown == {file.relative_to(EXAMPLE).as_posix(): file.read_text() for file in files}
+    page += (ROOT / "docs/python.md").read_text(encoding="utf-8")
     assert [name for name in gpurun.__all__ if not re.search(rf"[`.]{name}\b", page)] == []

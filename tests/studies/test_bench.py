@@ -119,7 +119,7 @@ def test_contenders_that_fail_are_marked_and_the_rest_go_on(here):
     )
     assert "out of memory" in full["error"]
     assert "signal 9" in dead["error"]
-    assert "no memory" in views.summary(result)
+    assert "no memory" in views.view(result).as_text()
     assert json.loads((here / "out.json").read_text()) == result
     assert (here / "p.png").read_bytes().startswith(b"\x89PNG")
     assert not runs_dir().exists()
@@ -178,5 +178,5 @@ def test_only_exhaustion_is_marked_as_no_memory(here):
     )
     path = write(here, experiment(model={"name": "net.py:net", "fault": "none"}))
     result = cli_json("bench", path, "--contenders", "model.fault=none,access,size", "--repeats", 1)
-    rows = [line.split(maxsplit=1) for line in views.summary(result).splitlines()[3:5]]
+    rows = [line.split(maxsplit=1) for line in views.view(result).as_text().splitlines()[3:5]]
     assert rows == [["access", "failed"], ["size", "no memory"]]

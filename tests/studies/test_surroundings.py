@@ -12,7 +12,7 @@ from support import TESTS, cli, cli_json, experiment, posix_only, run, runs_dir,
 
 # A seed's first step does what the file cue-SEED says.
 NET = """
-import os, pathlib, shutil, signal
+import multiprocessing, os, pathlib, shutil, signal
 import numpy as np
 import torch
 
@@ -35,7 +35,7 @@ def act(cue):
         raise ValueError("the model gave up")
     cue.unlink()
     if action == "stop":
-        os.kill(os.getppid(), signal.SIGTERM)
+        os.kill(multiprocessing.parent_process().pid, signal.SIGTERM)
         signal.raise_signal(signal.SIGTERM)
     else:
         (HERE / "data").rename(HERE / "old")

@@ -26,7 +26,7 @@ def test_a_long_curve_is_thinned_and_keeps_its_ends_its_spikes_and_its_outline()
         stretch = losses[start : start + 1000]
         assert min(near) <= stretch.min() and stretch.max() <= max(near)
     assert found.points["validation", "loss"] == list(validation.items())
-    assert len(curves.panels([found])[0].svg) < 50_000
+    assert len(curves.plots([found])[0].svg) < 50_000
 
 
 def test_points_far_apart_outlast_a_dense_start():

@@ -39,6 +39,14 @@ def finished(*arguments, status=0):
     return done
 
 
+def in_a_new_process(*arguments, status=0):
+    """This one has read the hub's address already, and may hold a checkpoint in memory."""
+    call = [sys.executable, "-m", "gpurun", *map(str, arguments)]
+    done = subprocess.run(call, capture_output=True, text=True, check=False)
+    assert done.returncode == status, done.stderr
+    return done
+
+
 def command(*arguments):
     return json.loads(finished(*arguments, "--json").stdout)
 
@@ -120,10 +128,8 @@ def test_a_run_needs_nothing_of_its_checkpoint(checkpoint, folder):
     shutil.rmtree(original)
     moved = shutil.move(first.path, folder / "moved")
 
-    # In a new process, which has nothing of the checkpoint in memory either.
-    call = [sys.executable, "-m", "gpurun", "resume", moved, "--set", "train.epochs=3", "--json"]
-    longer = json.loads(subprocess.run(call, capture_output=True, check=True).stdout)
-    assert longer["weights_sha256"] == whole.weights_sha256
+    longer = in_a_new_process("resume", moved, "--set", "train.epochs=3", "--json").stdout
+    assert json.loads(longer)["weights_sha256"] == whole.weights_sha256
 
     sentence = "a good film , the plot is " + "very " * 80
     answers = command("predict", moved, sentence, "reviews.csv")
@@ -284,10 +290,10 @@ def test_offline_asks_the_hub_nothing_and_a_failed_download_says_what_to_fetch(f
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
         monkeypatch.setenv("HF_HOME", str(folder / "home"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        assert "GPURUN_OFFLINE forbids" in finished("exp", "hub.toml", status=2).stderr
+        assert "GPURUN_OFFLINE forbids" in in_a_new_process("exp", "hub.toml", status=2).stderr
         assert not asked
         monkeypatch.delenv("GPURUN_OFFLINE")
-        assert "hf download some/model" in finished("exp", "hub.toml", status=1).stderr
+        assert "hf download some/model" in in_a_new_process("exp", "hub.toml", status=1).stderr
         assert asked
         hub.shutdown()
 

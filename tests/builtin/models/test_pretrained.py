@@ -261,6 +261,7 @@ def test_errors(cache, architecture, cause):
         run(on_pictures(TIMM | {"architecture": architecture}))
 
 
+@pytest.mark.cold
 def test_a_failed_download_says_what_to_fetch(cache, here, monkeypatch):
     monkeypatch.delenv("GPURUN_OFFLINE")
     with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as empty_hub:
