@@ -188,7 +188,7 @@ def test_a_cells_class_is_kept_and_never_replaced_by_its_namesake(cell):
     assert gpurun.load(result.id)(inputs).equal(outputs)
     with pytest.raises(gpurun.InputError, match="has changed since this run, in squash"):
         gpurun.load(result.id, model=notebook.Net)
-    with pytest.raises(gpurun.InputError, match="the run has 6, and that cannot change to 7"):
+    with pytest.raises(gpurun.InputError, match="the run has 6, not 7"):
         gpurun.load(result.id, model=model | {"width": 7})
     again = cli_json("exp", result.path / "experiment.toml")
     assert again["weights_sha256"] == result.weights_sha256
@@ -266,3 +266,119 @@ def test_spawned_data_workers_get_a_cells_dataset(cell):
 def test_a_wrong_object_is_explained(changes, cause):
     with pytest.raises(gpurun.InputError, match=cause):
         run(experiment(**changes))
+
+
+SETTINGS = """
+import dataclasses, functools, torch
+from torch import nn
+
+@dataclasses.dataclass
+class Settings:
+    heat: float = 1.0
+
+def scaled(factor):
+    def wrap(function):
+        return functools.wraps(function)(lambda *arguments: factor * function(*arguments))
+    return wrap
+
+K, act, settings, modes, seen = 2.0, torch.relu, Settings(), {"a": 1}, []
+device = torch.device("cpu")
+
+class Base(nn.Linear):
+    @scaled(K)
+    def forward(self, x):
+        return super().forward(x).tanh() / Settings().heat
+
+class Kept(Base):
+    def __init__(self):
+        super().__init__(4, 3)
+
+class Reading(nn.Linear):
+    def forward(self, x):
+        seen.append(len(x))
+        return act(super().forward(x.to(device))) * modes["a"] / settings.heat * self.gain
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "is_kept"),
+    [
+        ("", True),
+        ("K = -5.0", False),
+        ("Settings.heat = 3.0", False),
+        (SETTINGS[: SETTINGS.index("class Kept")].replace("tanh", "cos"), False),
+    ],
+)
+def test_what_is_kept_is_what_was_trained(cell, change, is_kept):
+    cell(SETTINGS)
+    notebook, inputs = cell(change), rows()[0]
+    result, net = run(experiment(model=notebook.Kept)), notebook.Kept()
+    net.load_state_dict(weights(result.path))
+    assert gpurun.load(result)(inputs).equal(net(inputs))
+    assert result.experiment["model"]["name"].startswith("live/") == is_kept
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ("device = torch.device('cuda:1')", None),
+        ("settings = Settings(2.0)", "the value of settings"),
+        ("modes['a'] = 2", "the value of modes"),
+        ("net.gain = 2", "an attribute of Reading"),
+        ("act = torch.cos", "has changed since this run, in act"),
+    ],
+)
+def test_a_change_to_what_a_module_reads_is_never_silent(cell, capsys, change, said):
+    result = run(experiment(model=cell(f"{SETTINGS}\nnet = Reading(4, 3)\nnet.gain = 1").net))
+    capsys.readouterr()
+    cell(change)
+    try:
+        gpurun.load(result)
+        message = capsys.readouterr().err
+    except gpurun.InputError as error:
+        message = str(error)
+    assert said in message if said else not message
+
+
+def test_options_are_passed_again_by_their_keys_and_a_module_among_them_is_left_alone():
+    def make(body, first, second):
+        return nn.Sequential(body, first(), nn.Linear(8, 3), second())
+
+    body, inputs = nn.Linear(4, 8), rows()[0]
+    model = {"name": make, "body": body, "first": nn.ReLU, "second": nn.Tanh}
+    result = run(experiment(model=model))
+    outputs = gpurun.load(result)(inputs)
+    later = weights(run(experiment(model=model)).path)
+    assert gpurun.load(result.id, model=dict(reversed(model.items())))(inputs).equal(outputs)
+    assert body.weight.equal(later["0.weight"])
+
+
+def test_resume_ignores_nothing_that_it_is_given(cell, capsys):
+    notebook = cell(
+        "import gpurun\nlog = []\n"
+        "class Logs(gpurun.Callback):\n    def on_evaluation(self, run): log.append(run.epoch)"
+    )
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))
+    result = run(experiment(model=layers(), callbacks=[notebook.Logs], train={"loss": loss}))
+    gpurun.resume(result.id, model=(fresh := layers()), loss=loss)
+    torch.testing.assert_close(fresh.state_dict(), weights(result.path), rtol=0, atol=0)
+    with pytest.raises(gpurun.InputError, match=r"train\.loss\.weight: the run has"):
+        gpurun.resume(result, loss=nn.CrossEntropyLoss(torch.ones(3)))
+    gpurun.resume(result, {"train.epochs": 3})
+    assert notebook.log == [1, 2, 3]
+    capsys.readouterr()
+    run({"model": fresh, "dataset": rows()})
+    assert "untrained" not in capsys.readouterr().err
+
+
+def test_data_as_a_notebook_has_it():
+    x, y = rows()
+    weighted = {"loss": nn.BCEWithLogitsLoss(pos_weight=torch.tensor(3.0))}
+    assert run(experiment(dataset=(x, (y > 0).float()), train=weighted)).status == "finished"
+    listed = run(experiment(dataset=(x.numpy(), y.tolist())))
+    assert listed.weights_sha256 == run(experiment(dataset=(x, y))).weights_sha256
+    amounts = run(experiment(dataset=(x, torch.arange(48) * 3)))
+    assert "taken for 142 classes" in " ".join(amounts.record["notes"])
+    for data, cause in [((x, y, x[:9], y[:9]), "x_test"), ((x, y.numpy().astype(str)), "from 0")]:
+        with pytest.raises(gpurun.InputError, match=cause):
+            run(experiment(dataset=data))

@@ -141,3 +141,23 @@ def test_pixels_on_another_scale_are_refused():
 )
 def test_messages_name_keywords(message, wanted):
     assert as_keywords(message).endswith(wanted)
+
+
+@pytest.mark.parametrize("kind", [int, bool, float, str, "category"])
+def test_predictions_compare_with_the_targets(frame, kind):
+    frame["sold"] = (frame["size"] > 0).astype(int).astype(kind)
+    result = run(on_table(frame=frame), **{"train.epochs": 20})
+    assert (result.predict(frame).prediction == frame.sold).mean() > 0.8
+
+
+def test_a_frames_columns_go_by_their_names():
+    inputs = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3)))
+    labels = (inputs[0] > 0).astype(int)
+    for dataset in (
+        (inputs, labels),
+        {"name": "table", "frame": pd.concat([inputs, labels.rename(3)], axis=1), "target": "3"},
+    ):
+        result = run(experiment(dataset=dataset))
+        assert result.predict(inputs[[2, 0, 1]]).equals(result.predict(inputs))
+        with pytest.raises(gpurun.InputError, match="column '1'"):
+            result.predict(inputs[[0, 2]])

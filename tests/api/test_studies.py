@@ -87,3 +87,25 @@ def test_a_script_without_a_main_guard_benches_its_own_class_once(here):
 def test_a_wrong_call_is_refused_in_its_own_terms(call, cause):
     with pytest.raises(gpurun.InputError, match=cause):
         call()
+
+
+@pytest.mark.parametrize("options", ["{'body': body}", "{}"])
+def test_no_trial_trains_the_next_ones_module(cell, options):
+    notebook = cell(
+        f"import gpurun\n{CELL}\nbody = nn.Linear(4, 8)\n"
+        "def make(tag, body=None):\n"
+        "    return nn.Sequential(body or shared(), nn.ReLU(), nn.Linear(8, 3))\n"
+        f"def shared():\n    return body\nmodel = {{'name': make}} | {options}"
+    )
+    document = experiment(model=notebook.model, train={"validation": 0.1})
+    study = gpurun.sweep(document, vary={"model.tag": [0, 1, 2]}, seeds=2)
+    assert study.table["mean"].nunique() == 1
+    assert (
+        gpurun.show(f"{study.path.name}.1").weights_sha256
+        == (run(document, **{"model.tag": 0, "seed": 1})).weights_sha256
+    )
+
+
+def test_a_bench_that_cannot_run_says_why():
+    with pytest.raises(gpurun.InputError, match=r"no contender could run: .*does not suit"):
+        gpurun.bench(experiment(train={"loss": "bce-with-logits"}), contenders=["cpu"])

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ from gpurun.contract.errors import InputError, suggest
 from gpurun.experiment import live
 from gpurun.experiment.live import LiveObjects
 from gpurun.experiment.source import flatten, plain
+from gpurun.store.folder import RunFolder
 
 if TYPE_CHECKING:
     from torch import nn
@@ -17,44 +18,63 @@ if TYPE_CHECKING:
 
 def passed_again(document: Mapping[str, Any], given: Mapping[str, Any], run: Any) -> LiveObjects:
     """`given` under the names that the stored document has for them. A Result brings its own."""
-    objects = LiveObjects(dict(getattr(run, "_objects", {})))
-    stored = list(dict.fromkeys(live.names_in(document)))
+    objects, stored = LiveObjects(), _by_key(document)
+    known = getattr(run, "_objects", {})
+    for key, names in stored.items():
+        for name in known.keys() & names:
+            objects.put(name, known[name], key)
     for keyword, value in given.items():
         if keyword not in live.KEYWORDS:
             raise InputError(f"there is no keyword {keyword!r}. {suggest(keyword, live.KEYWORDS)}")
         if value is None:
             continue
-        own = [(key, name) for key, name in stored if live.keyword_of(key) == keyword]
-        found = _objects_in(value, keyword, document, takes_frame=("dataset.frame" in dict(own)))
-        names = list(dict.fromkeys(name for _, name in own))
-        if len(found) != len(names):
-            names = list(filter(live.is_live, names))
-        if len(found) != len(names):
-            wanted = ", ".join(name.partition(":")[2] for name in names)
-            way_out = f"give {wanted}" if names else "it has its own, so leave that out"
-            raise InputError(f"{keyword}: this is not what the run was given: {way_out}.")
-        objects.by_name |= dict(zip(names, found, strict=True))
+        if keyword == "dataset" and "dataset.frame" in stored and not isinstance(value, Mapping):
+            value = {"frame": value}
+        key = keyword if live.keyword_of(keyword) else f"train.{keyword}"
+        taken = LiveObjects()
+        # A sweep's varied key has a list of choices, as under [sweep].
+        is_choices = isinstance(document.get(key), list) and isinstance(value, list)
+        written = {key: plain(taken.with_names(value, f"sweep.{key}" if is_choices else key), key)}
+        _refuse_changes(flatten(document), flatten(written))
+        for at, found in _by_key(written).items():
+            for name, own in zip(_paired(at, stored.get(at, []), found), found, strict=True):
+                objects.put(name, taken.by_name[own], at)
     return objects
 
 
-def _objects_in(
-    value: Any, keyword: str, document: Mapping[str, Any], takes_frame: bool
-) -> list[Any]:
-    if takes_frame and not isinstance(value, Mapping | list):
-        value = {"frame": value}
-    key = keyword if live.keyword_of(keyword) else f"train.{keyword}"
-    # Under `sweep.`, a list is one of choices.
-    is_choices = key in document and isinstance(document[key], list) and isinstance(value, list)
-    taken = LiveObjects()
-    written = plain(taken.with_names(value, f"sweep.{key}" if is_choices else key), key)
-    stored = flatten(document)
-    for at, item in flatten({key: written}).items():
-        then = stored.get(at, stored.get(f"{at}.name"))
-        # A path is stored absolute, and an object under the name that it had then.
-        is_comparable = not isinstance(item, list) and not any(live.names_in([item, then]))
-        if is_comparable and item != then and not os.path.isabs(str(then)):  # noqa: PTH117
-            raise InputError(f"{at}: the run has {then!r}, and that cannot change to {item!r}")
-    return list(taken.by_name.values())
+def _by_key(document: Mapping[str, Any]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for key, name in live.names_in(document):
+        found.setdefault(key.removesuffix(".name"), []).append(name)
+    return found
+
+
+def _paired(key: str, stored: list[str], given: list[str]) -> list[str]:
+    """A list may be given whole, or only with what the run has no copy of."""
+    for names in (stored, list(filter(live.is_live, stored))):
+        if len(names) == len(given):
+            return names
+    wanted = ", ".join(name.partition(":")[2] for name in stored)
+    way_out = f"give {wanted}" if stored else "it has its own, so leave that out"
+    raise InputError(f"{key}: this is not what the run was given: {way_out}.")
+
+
+def _refuse_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    for key, value in given.items():
+        then = stored.get(key, stored.get(f"{key}.name"))
+        # A run stores a path absolute, and a list of parts with their defaults.
+        is_rewritten = os.path.isabs(str(then)) or key in ("callbacks", "train.metrics")  # noqa: PTH117
+        if value != then and not (is_rewritten or any(live.names_in(value, key))):
+            raise InputError(f"{key}: the run has {then!r:.60}, not {value!r:.60}")
+
+
+def give_weights(model: Any, folder: RunFolder, warn: Callable[[str], None]) -> None:
+    """For a finished run, which `resume` leaves as it is."""
+    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        from gpurun.store import checkpoints
+        from gpurun.training.model_state import restore_weights
+
+        restore_weights(model, checkpoints.weights(folder, warn), "the run's weights")
 
 
 @contextmanager
@@ -80,8 +100,6 @@ def _lent(module: "nn.Module") -> Iterator[None]:
         (p, p.requires_grad, not is_lazy(p) and p.is_contiguous()) for p in module.parameters()
     ]
     device = next((t.device for t in (*module.parameters(), *module.buffers())), None)
-    # Or the first step would add to the gradients of the caller's last one.
-    module.zero_grad()
     try:
         yield
     finally:

@@ -132,7 +132,10 @@ def study_of(record: SweepRecord, objects: live.LiveObjects | None = None) -> St
 
 def _remembering(made: Made, objects: live.LiveObjects | None) -> Made:
     """What the run has no copy of. It is no field, so that `asdict` gives only the record."""
-    unstored = {n: o for n, o in objects.by_name.items() if live.is_live(n)} if objects else {}
-    if unstored:
-        vars(made)["_objects"] = unstored
+    # A callback's copy would no longer fill the caller's lists.
+    callbacks = getattr(made, "experiment", {}).get("callbacks")
+    named = {name for _, name in live.names_in(callbacks)}
+    every = objects.by_name.items() if objects else ()
+    if kept := {name: each for name, each in every if live.is_live(name) or name in named}:
+        vars(made)["_objects"] = kept
     return made

@@ -104,8 +104,8 @@ def bench(
             verdict=as_keywords("\n".join(views.conclusions(record))),
             record=record,
         )
-        if runner.stopped_by or not runner.has_measured:
-            call.context.observer.warn(views.view(record).as_text())
+        if runner.stopped_by:
+            call.context.observer.warn(f"So far:\n{views.view(record).as_text()}")
         files.write(record)
         runner.raise_unless_measured()
         return study
@@ -113,10 +113,11 @@ def bench(
 
 def _source(experiment: PathLike | Settings, overrides: Settings) -> Source:
     source = open_source(experiment).overridden(overrides)
-    for name in _strings(flatten(source.merged())):
-        # A worker has no such module, so the object goes along.
-        if name.startswith("__main__:"):
-            source.objects.take_from_main(name)
+    for key, value in flatten(source.merged()).items():
+        for name in _strings(value):
+            # A worker has no such module, so the object goes along.
+            if name.startswith("__main__:"):
+                source.objects.take_from_main(name, key.removeprefix("sweep."))
     return source
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpurun.api.calls import PathLike, Reference, Settings, calling, with_shorthands
-from gpurun.api.objects import lending, passed_again
+from gpurun.api.objects import give_weights, lending, passed_again
 from gpurun.api.results import Result, Study, choices_of, result_of, study_of
 from gpurun.experiment import live
 from gpurun.experiment.source import open_source
@@ -71,4 +71,7 @@ def resume(
             return study_of(swept, given)
         changes = with_shorthands(overrides, {"device.name": device})
         with lending(given):
-            return result_of(launch.resume(RunFolder(folder), changes, call.context, given), given)
+            resumed = launch.resume(RunFolder(folder), changes, call.context, given)
+        if resumed == record:
+            give_weights(objects.get("model"), RunFolder(folder), call.context.observer.warn)
+        return result_of(resumed, given)

@@ -89,6 +89,7 @@ def predict(
         del columns[0]
     table = pd.DataFrame(dict(enumerate(cells for _, cells in columns)), index=given.index)
     table = table.set_axis([name for name, _ in columns], axis=1)
+    table["prediction"] = given_rows.typed(table["prediction"], trained, rows)
     if isinstance(rows, pd.DataFrame):
         # As they were, not as text.
         table = table.assign(**{name: rows[name].array for name in keep if name in rows})

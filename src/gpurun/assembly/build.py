@@ -23,7 +23,13 @@ from gpurun.assembly import (
     rehearsal,
     settling,
 )
-from gpurun.assembly.modelling import ModelBuilder, as_the_model_sees, float_type, model_files
+from gpurun.assembly.modelling import (
+    ModelBuilder,
+    as_the_model_sees,
+    float_type,
+    has_given_weights,
+    model_files,
+)
 from gpurun.assembly.outputs import Decoders, OutputReader
 from gpurun.assembly.preprocess import fit_preprocessing
 from gpurun.assembly.start_from import EarlierRun, load_first_weights
@@ -242,7 +248,7 @@ class _Builder:
                 model, objective, tried.scored, partial(model_builder.sample, spec), warn
             )
         is_trainable = any(parameter.requires_grad for parameter in model.parameters())
-        if is_trainable and not (experiment.trains or experiment.start_from):
+        if is_trainable and not (experiment.trains or has_given_weights(experiment)):
             warn("There is no training and no start_from, so the weights are untrained.")
         promises_bits = experiment.trains and experiment.deterministic
         if promises_bits and (lost := self.device.backend.unsaved_state(model)):

@@ -1,22 +1,18 @@
 """Digests of the code that a run cannot copy, such as a notebook's, to notice when it is edited."""
 
-import hashlib
-import inspect
 import sys
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from gpurun.contract.errors import InputError
-from gpurun.experiment.definitions import instructions_of, is_editable
+from gpurun.experiment.code_digests import VALUE, Digests, digest, is_editable
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Part
 from gpurun.store.records import Json
 from gpurun.store.tensors import sha256
 
-_MODULES_OWN = set(dir(nn.Module)) - {"forward", "__init__"}
 # A lazy layer learns these from its first batch. The weights' shapes show them anyway.
 _SIZES = ("in_features", "in_channels", "num_features")
 
@@ -45,15 +41,20 @@ def check(
         return
     for key, own in now["parts"].items():
         changed = [name for name, was in then["parts"].get(key, {}).items() if own.get(name) != was]
-        code = experiment.model.code
-        if changed and key == "model" and code and (code.is_live or code.place == "__main__"):
+        code, edited = experiment.model.code, [n for n in changed if not n.startswith(VALUE)]
+        if edited and key == "model" and code and (code.is_live or code.place == "__main__"):
             raise InputError(
-                f"{experiment.model.name} has changed since this run, in {changed[0]}, so its "
+                f"{experiment.model.name} has changed since this run, in {edited[0]}, so its "
                 "answers would be wrong. Define it again as it was. To put the weights into "
                 "today's model, begin a new run with start_from."
             )
-        if changed:
-            warn(f"The {key}'s code has changed since this run began, in {changed[0]}.")
+        if edited:
+            warn(f"The {key}'s code has changed since this run began, in {edited[0]}.")
+        elif changed:
+            warn(
+                f"The {key} may not be the run's: {changed[0]} has changed since the run began. "
+                "Unless the training changed that itself, put it back."
+            )
 
 
 def _of_part(part: Part, model: nn.Module | None) -> dict[str, str]:
@@ -66,20 +67,32 @@ def _of_part(part: Part, model: nn.Module | None) -> dict[str, str]:
 def digest_of(value: Any) -> str:
     """Of an object's code, and of a module's layers and weights."""
     if not isinstance(value, nn.Module):
-        return _digest(_of_value("", value if callable(value) else type(value), None))
+        return digest(_of_value("", value, None))
     weights = {k: v for k, v in value.state_dict().items() if not nn.parameter.is_lazy(v)}
-    return _digest([_of_value("", value, value), sha256(weights)])
+    return digest([_of_value("", value, value), sha256(weights)])
 
 
 def _of_value(name: str, value: Any, model: nn.Module | None) -> dict[str, str]:
-    found: dict[str, str] = {}
-    seen: set[int] = set()
-    _add(name, value, found, seen)
+    found = Digests()
+    if not isinstance(value, nn.Module):
+        found.add(name, value)
+    elif model is None:
+        model = value
     if model is not None:
-        for layer in model.modules():
-            _add(type(layer).__name__, type(layer), found, seen)
-        found["its layers"] = _digest([(n, _outline(m)) for n, m in model.named_modules()])
-    return found
+        for path, layer in model.named_modules():
+            if is_editable(type(layer).__module__):
+                found.add(type(layer).__name__, type(layer))
+            attributes = sorted(filter(_is_a_setting, vars(layer).items()))
+            found.put(f"{VALUE}an attribute of {path or name}", found.outline(path, attributes))
+        found.put("its layers", [(path, _outline(layer)) for path, layer in model.named_modules()])
+    return found.by_name
+
+
+def _is_a_setting(attribute: tuple[str, Any]) -> bool:
+    """Not a tensor or None, under which `forward` may keep its latest result."""
+    name, value = attribute
+    is_fixed = not isinstance(value, Tensor | list | dict | None)
+    return is_fixed and not name.startswith("_") and name not in (*_SIZES, "training")
 
 
 def _outline(layer: nn.Module) -> list[Any]:
@@ -88,37 +101,3 @@ def _outline(layer: nn.Module) -> list[Any]:
     settings = [name for name in getattr(kind, "__constants__", ()) if name not in _SIZES]
     values = (getattr(layer, name, None) for name in settings)
     return [kind.__name__, *(v for v in values if isinstance(v, int | float | str | tuple))]
-
-
-def _add(name: str, value: Any, found: dict[str, str], seen: set[int]) -> None:
-    """The value's functions, and the classes, functions and numbers that those name."""
-    if isinstance(value, nn.Module):
-        value = type(value)
-    value = inspect.unwrap(value) if isinstance(value, FunctionType) else value
-    if not isinstance(value, type | FunctionType) or id(value) in seen:
-        return
-    seen.add(id(value))
-    if not is_editable(value.__module__) or value.__module__.partition(".")[0] == "gpurun":
-        return
-    if isinstance(value, type):
-        # By the name that is called, so that a subclass's new `forward` counts as a change.
-        for member in sorted({m for base in value.__mro__[:-1] for m in vars(base)} - _MODULES_OWN):
-            defined = [vars(base)[member] for base in value.__mro__ if member in vars(base)]
-            for depth, each in enumerate(defined):
-                function = getattr(each, "__func__", None) or getattr(each, "fget", each)
-                _add(f"{name}.{member}{'^' * depth}", function, found, seen)
-        return
-    instructions = instructions_of(value.__code__)
-    numbers = [each for each in value.__defaults__ or () if isinstance(each, int | float)]
-    found[name] = _digest([instructions, numbers])
-    # A number that the function sets itself, such as a counter, is no part of its definition.
-    written = {argument for operation, argument in instructions if operation == "STORE_GLOBAL"}
-    for operation, argument in instructions:
-        if operation == "LOAD_GLOBAL" and argument not in written:
-            if isinstance(used := value.__globals__.get(argument), int | float):
-                found[argument] = _digest(used)
-            _add(argument, used, found, seen)
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -43,6 +43,13 @@ def import_model(experiment: Experiment, generators: Generators) -> None:
         experiment.model.code.module()
 
 
+def has_given_weights(experiment: Experiment) -> bool:
+    """By start_from, or in a module of the caller's."""
+    code = experiment.model.code
+    is_instance = code and code.is_live and isinstance(code.load(), nn.Module)
+    return bool(experiment.start_from or is_instance)
+
+
 def model_files(experiment: Experiment, earlier: EarlierRun | None) -> KeptFiles:
     folder = earlier.folder if earlier and earlier.has(experiment.model) else None
     return KeptFiles(
@@ -65,6 +72,8 @@ def make_model(
         raise InputError(
             f"model: {experiment.model.name} gave {model!r:.60}, not a torch.nn.Module"
         )
+    # Or the first step would add to the gradients of the caller's last one.
+    model.zero_grad()
     tied = {name for group in tied_views(model) for name in group}
     for name, parameter in model.named_parameters():
         # Fused optimizers silently misread a parameter that is a slice of something larger.

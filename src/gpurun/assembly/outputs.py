@@ -193,7 +193,7 @@ class OutputReader:
             if tried.objective.built_in:
                 raise InputError(
                     "model: it has one output, which gives no choice between classes. "
-                    'For two classes, set train.loss = "bce-with-logits".'
+                    'For two classes, set train.loss = "bce-with-logits"; for amounts, "mse".'
                 )
             if output.numel() != target.numel():
                 return Decoder(task="classification", gives_probabilities=None)

@@ -25,6 +25,9 @@ from gpurun.training.schedules import Schedule
 from gpurun.training.splits import LoadedData
 from gpurun.training.torch_schedulers import Replayed
 
+_MANY_CLASSES = 20
+_FEW_ROWS_A_CLASS = 10
+
 
 def settle(
     experiment: Experiment,
@@ -64,6 +67,13 @@ def settle(
             f"The data is taken to have {info.outputs:,} classes, though only the stream's first "
             f"{stream.surveyed:,} {items} were read. If it has more, list them in a gpurun.Data's "
             "`classes`."
+        )
+    rows = len(loaded.splits["train"])
+    is_sparse = info.outputs > max(_MANY_CLASSES, rows / _FEW_ROWS_A_CLASS)
+    if is_counted and is_sparse and not (loss or stream or loaded.data.task or info.target_shape):
+        note(
+            f"The whole-number targets are taken for {info.outputs:,} classes, in only {rows:,} "
+            'rows. If they are amounts, set train.loss = "mse".'
         )
     if not by_objective:
         description.require_target(info, loaded.splits["train"])

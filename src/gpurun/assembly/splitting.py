@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sized
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
@@ -73,6 +74,8 @@ def _split(name: str, given: Given, needs: Needs, surveyed: Split | None) -> Spl
         source = source.tensors
     elif loader:
         source = None
+    elif isinstance(source, tuple) and source and _is_array(source[0]):
+        source = tuple(np.array(each) if isinstance(each, list) else each for each in source)
     if (
         isinstance(source, tuple | list)
         and source
@@ -82,7 +85,11 @@ def _split(name: str, given: Given, needs: Needs, surveyed: Split | None) -> Spl
         tensors = tuple(_tensor(array) for array in source)
         counts = [len(tensor) if tensor.ndim else 0 for tensor in tensors]
         if len(set(counts)) > 1:
-            raise InputError(f"dataset: the {name} inputs and targets differ in rows: {counts}")
+            pairs = ". Give two splits as ((x_train, y_train), (x_test, y_test))."
+            raise InputError(
+                f"dataset: the {name} inputs and targets differ in rows: {counts}"
+                f"{pairs if len(counts) == 4 else ''}"
+            )
         if given.rows is not None and not torch.equal(given.rows, torch.arange(counts[0])):
             tensors = tuple(tensor[given.rows] for tensor in tensors)
         return TensorSplit(
@@ -106,4 +113,11 @@ def _split(name: str, given: Given, needs: Needs, surveyed: Split | None) -> Spl
 
 
 def _tensor(array: Any) -> Tensor:
-    return (array if isinstance(array, Tensor) else torch.tensor(array.__array__())).detach().cpu()
+    if isinstance(array, Tensor):
+        return array.detach().cpu()
+    if (values := array.__array__()).dtype.kind not in "biufc":
+        raise InputError(
+            f"dataset: an array holds {values.dtype} values, not numbers of one type. Number the "
+            'classes from 0, or give a table with text as the data set "table".'
+        )
+    return torch.tensor(values)

@@ -26,6 +26,10 @@ def _instance(code: Code, instance: Any) -> Any:
     code.refuse_arguments()
     if code.is_live and code.loader.objects.in_place:
         return instance
+    return copy_of(instance)
+
+
+def copy_of(instance: Any) -> Any:
     made = copy.deepcopy(instance)
     if isinstance(instance, nn.Module):
         tie_like(made, tied_views(instance))

@@ -19,6 +19,7 @@ from typing import Any
 
 from gpurun.contract.errors import InputError
 from gpurun.experiment import by_value, definitions
+from gpurun.experiment.code_digests import installed_name, is_editable
 
 DEFINITIONS = "live/definitions.py"
 _OTHERS = "live/others.txt"
@@ -26,13 +27,13 @@ _LIVE = "<live>"
 _IN_TRAIN = ("loss", "objective", "metrics", "step_function", "sampler")
 KEYWORDS = ("model", "dataset", "optimizer", "optimizers", "scheduler", "callbacks", *_IN_TRAIN)
 """Those by which a caller passes objects again."""
-_MAX_DEPTH = 32
+MAX_DEPTH = 32
 _MUST_BE_A_CLASS = {
     "torch.optim.optimizer.Optimizer": '{"name": torch.optim.Adam, "lr": 0.001}',
     "torch.optim.lr_scheduler.LRScheduler": '{"name": StepLR, "step_size": 10}',
 }
 
-# A worker gets the same objects with each job.
+# A worker gets the same data with each job.
 _received: dict[str, dict[str, Any]] = {}
 
 
@@ -83,7 +84,9 @@ class LiveObjects:
     files: dict[str, bytes] = field(default_factory=dict)
     """What a run keeps of them."""
     _statements: definitions.Statements = field(default_factory=dict)
-    _packed: tuple[str, bytes] | None = None
+    _data: set[str] = field(default_factory=set)
+    _packed: tuple[str, bytes, bytes] | None = None
+    _to_renew: bytes | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self.by_name
@@ -112,7 +115,7 @@ class LiveObjects:
         """Takes in the value's objects, and gives it with their names in their places."""
         own = key.removeprefix("sweep.")
         is_choices = own != key and isinstance(value, list | tuple)
-        if depth > _MAX_DEPTH or isinstance(value, str | int | float | os.PathLike | None):
+        if depth > MAX_DEPTH or isinstance(value, str | int | float | os.PathLike | None):
             return value
         if isinstance(value, Mapping):
             _refuse_splits(value, own)
@@ -129,7 +132,7 @@ class LiveObjects:
             return [self.with_names(item, own, depth + 1) for item in value]
         if not keyword or (hasattr(value, "tolist") and not is_name):
             return value
-        return self._part(value, own) if is_name else self._add(value, is_kept=False)
+        return self._part(value, own) if is_name else self._add(value, own, is_kept=False)
 
     def _part(self, value: Any, key: str) -> Any:
         for kind, example in _MUST_BE_A_CLASS.items():
@@ -141,9 +144,9 @@ class LiveObjects:
             )
         if type(value).__module__ == "torch.nn.modules.loss" and not key.endswith(".name"):
             return self.with_names(_as_table(value), key)
-        return definitions.installed_name(value) or self._add(value, is_kept=self._keep(value))
+        return installed_name(value) or self._add(value, key, is_kept=self._keep(value))
 
-    def _add(self, value: Any, is_kept: bool) -> str:
+    def _add(self, value: Any, key: str, is_kept: bool) -> str:
         place = DEFINITIONS if is_kept else _LIVE
         inner = value.func if isinstance(value, functools.partial) else value
         own = getattr(inner, "__name__", None) if callable(inner) else None
@@ -151,8 +154,13 @@ class LiveObjects:
         first = f"{place}:{'data' if type(value) in (tuple, list) else own}"
         names = itertools.chain([first], (f"{first}_{number}" for number in itertools.count(2)))
         name = next(each for each in names if self.by_name.get(each, value) is value)
-        self.by_name[name], self._packed = value, None
+        self.put(name, value, key)
         return name
+
+    def put(self, name: str, value: Any, key: str) -> None:
+        self.by_name[name], self._packed = value, None
+        if keyword_of(key) == "dataset":
+            self._data.add(name)
 
     def _keep(self, value: Any) -> bool:
         """Files what source it has. Returns whether that is all that it takes."""
@@ -167,25 +175,28 @@ class LiveObjects:
             return False
         is_module = _is_a(value, "torch.nn.modules.module.Module")
         for kind in dict.fromkeys(map(type, value.modules() if is_module else [value])):
-            if definitions.is_editable(kind.__module__) and not definitions.installed_name(kind):
+            if is_editable(kind.__module__) and not installed_name(kind):
                 self._keep(kind)
         self._remark(repr(value) if is_module else None)
         return False
 
-    def take_from_main(self, name: str) -> None:
+    def take_from_main(self, name: str, key: str) -> None:
         """What a name such as __main__:Net stands for now. Loading it says if there is none."""
         with suppress(AttributeError, ValueError):
-            self.by_name[name] = pkgutil.resolve_name(name)
+            self.put(name, pkgutil.resolve_name(name), key)
 
     def _remark(self, text: str | None) -> None:
         earlier = self.files.get(_OTHERS, b"")
         if text and (added := f"{text}\n\n".encode(errors="replace")) not in earlier:
             self.files[_OTHERS] = earlier + added
 
-    def pack(self) -> tuple[str, bytes]:
-        """For other processes: a key, and the objects as they are at the first call."""
+    def pack(self) -> tuple[str, bytes, bytes]:
+        """For other processes: a key, the data and the rest, as they are at the first call."""
+        data = {name: each for name, each in self.by_name.items() if name in self._data}
+        rest = {name: each for name, each in self.by_name.items() if name not in data}
         try:
-            self._packed = self._packed or (secrets.token_hex(), by_value.dumps(self.by_name))
+            if not self._packed:
+                self._packed = secrets.token_hex(), by_value.dumps(data), by_value.dumps(rest)
         except Exception as error:
             raise InputError(
                 f"{', '.join(self.by_name)}: one of these, or a global that it uses, cannot be "
@@ -193,15 +204,20 @@ class LiveObjects:
             ) from error
         return self._packed
 
+    def renew(self) -> None:
+        """In a worker. The last trial may have trained a module among the options or globals."""
+        if self._to_renew:
+            self.by_name |= pickle.loads(self._to_renew)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return (_unpack, (*self.pack(), self.files)) if self.by_name else (LiveObjects, ())
 
 
-def _unpack(key: str, packed: bytes, files: dict[str, bytes]) -> LiveObjects:
+def _unpack(key: str, data: bytes, rest: bytes, files: dict[str, bytes]) -> LiveObjects:
     if key not in _received:
         _received.clear()
-        _received[key] = pickle.loads(packed)
-    return LiveObjects(_received[key], files=files)
+        _received[key] = pickle.loads(data)
+    return LiveObjects(_received[key] | pickle.loads(rest), files=files, _to_renew=rest)
 
 
 def _is_a(value: Any, *kinds: str) -> bool:
@@ -213,6 +229,8 @@ def _as_table(loss: Any) -> dict[str, Any]:
     """One of torch's losses by its class and options, so that a run can store it."""
     parameters = inspect.signature(type(loss)).parameters.values()
     given = {each.name: getattr(loss, each.name, each.default) for each in parameters}
+    # A list is made a tensor again, and a lone number is not.
+    given = {n: v[None] if getattr(v, "ndim", 1) == 0 else v for n, v in given.items()}
     changed = (each.name for each in parameters if repr(given[each.name]) != repr(each.default))
     return {"name": type(loss), **{name: given[name] for name in changed}}
 

@@ -12,12 +12,11 @@ from typing import Any
 
 from gpurun.contract.errors import InputError
 from gpurun.experiment import literals, toml_file
-from gpurun.experiment.live import LiveObjects
+from gpurun.experiment.live import MAX_DEPTH, LiveObjects
 
 Table = dict[str, Any]
 
 STORED_MARK = "# gpurun format"
-_MAX_DEPTH = 32
 # `model = "mlp"` is short for a table with that name.
 _NAMED_TABLES = (
     *("model", "dataset", "device", "optimizer", "scheduler"),
@@ -168,8 +167,8 @@ def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
 
 def plain(value: Any, key: str = "", depth: int = 0) -> Any:
     """The value in types that both TOML and strict JSON can hold."""
-    if depth > _MAX_DEPTH:
-        raise InputError(f"{key:.60}: nested more than {_MAX_DEPTH} deep")
+    if depth > MAX_DEPTH:
+        raise InputError(f"{key:.60}: nested more than {MAX_DEPTH} deep")
     if isinstance(value, Mapping):
         return {
             plain(str(name), key): plain(item, f"{key}.{name}".lstrip("."), depth + 1)
@@ -203,7 +202,7 @@ def absolute(text: str, folder: Path) -> Path:
 
 def _assign(document: Table, key: str, value: Any) -> None:
     *parents, last = parts = key.split(".")
-    if not all(parts) or len(parts) > _MAX_DEPTH:
+    if not all(parts) or len(parts) > MAX_DEPTH:
         raise InputError(f"{key!r:.60} is not a key. Write one like train.epochs")
     table = document
     for parent in parents:

@@ -58,6 +58,7 @@ class Loader:
         self._imported: set[int] = set()
 
     def start_afresh(self) -> None:
+        self.objects.renew()
         self._modules.clear()
         self._imported.clear()
 

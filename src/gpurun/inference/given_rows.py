@@ -1,6 +1,8 @@
 """Turns what a Python caller gives `predict` into the inputs that the command has."""
 
+import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_integer_dtype, is_string_dtype
 from torch import Tensor
 
 from gpurun.contract.data import Rows
@@ -41,10 +44,10 @@ class Given:
 
 @contextmanager
 def as_inputs(trained: Trained, rows: Any, warn: Callable[[str], None]) -> Iterator[Given]:
-    if isinstance(rows, pd.Series) and pd.api.types.is_string_dtype(rows):
-        rows = list(rows)
+    if isinstance(rows, pd.Series) and is_string_dtype(rows.index):
+        rows = rows.to_frame().T.infer_objects()
     elif isinstance(rows, pd.Series):
-        rows = rows.to_frame().T
+        rows = list(rows) if is_string_dtype(rows) else rows.to_frame()
     if isinstance(rows, list) and rows and all(isinstance(each, Mapping) for each in rows):
         rows = pd.DataFrame(rows)
     if isinstance(rows, str | os.PathLike):
@@ -57,15 +60,45 @@ def as_inputs(trained: Trained, rows: Any, warn: Callable[[str], None]) -> Itera
     elif not isinstance(rows, pd.DataFrame):
         yield Given(_of_values(trained, rows), warn)
     elif reader_of(trained):
-        with _as_file(rows, warn) as given:
+        options = trained.experiment.dataset.arguments
+        with _as_file(
+            rows, options.get("header", not is_integer_dtype(rows.columns)), warn
+        ) as given:
             yield given
     else:
         columns = {str(name): list(map(str, cells)) for name, cells in rows.items()}
-        yield Given(Rows(inputs=_fitted(trained, rows), columns=columns), warn, rows.index)
+        inputs = _fitted(trained, _in_trained_order(trained, rows))
+        yield Given(Rows(inputs=inputs, columns=columns), warn, rows.index)
+
+
+def _in_trained_order(trained: Trained, frame: pd.DataFrame) -> pd.DataFrame:
+    names, frame = trained.stored.get("input_columns"), frame.rename(columns=str)
+    if missing := [name for name in names or () if name not in frame]:
+        raise InputError(f"rows: the run trained on the column {missing[0]!r}, which these lack")
+    return frame[names] if names and names != list(frame) else frame
+
+
+def typed(answers: pd.Series, trained: Trained, rows: Any) -> pd.Series:
+    """A run names its classes as text. Numbers and booleans become such again, to be compared."""
+    classes, targets = trained.info.classes or (), trained.target_names
+    is_text = isinstance(rows, pd.DataFrame) and any(
+        name in rows and is_string_dtype(rows[name].dropna().astype(object)) for name in targets
+    )
+    values = [_literal(name) for name in classes]
+    if is_text or not classes or None in values or not is_string_dtype(answers):
+        return answers
+    return answers.map(dict(zip(classes, values, strict=True)))
+
+
+def _literal(text: str) -> bool | float | None:
+    if text in ("True", "False"):
+        return text == "True"
+    # Not "007", which is a code.
+    return json.loads(text) if re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?", text) else None
 
 
 @contextmanager
-def _as_file(frame: pd.DataFrame, warn: Callable[[str], None]) -> Iterator[Given]:
+def _as_file(frame: pd.DataFrame, has_header: bool, warn: Callable[[str], None]) -> Iterator[Given]:
     """A data set's `read` takes files. Its messages then speak of the DataFrame."""
     with tempfile.TemporaryDirectory(prefix="gpurun-") as folder:
         path = Path(folder, "given-rows.csv")
@@ -73,7 +106,6 @@ def _as_file(frame: pd.DataFrame, warn: Callable[[str], None]) -> Iterator[Given
         def reworded(message: str) -> str:
             return message.replace(str(path), path.name).replace(path.name, "rows.to_csv()")
 
-        has_header = not pd.api.types.is_integer_dtype(frame.columns)
         # With the mark, it is UTF-8 whatever the training file was.
         frame.to_csv(path, index=any(frame.index.names), header=has_header, encoding="utf-8-sig")
         try:

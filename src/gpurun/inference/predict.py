@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -112,9 +113,14 @@ def _read(trained: Trained, inputs: Inputs) -> Rows:
 def _read_values(trained: Trained, inputs: Inputs) -> Rows:
     row = trained.stored["row"]
     if row is None or any(isinstance(item, str) for item in inputs):
+        dataset = trained.experiment.dataset
+        place = dataset.code and dataset.code.place
+        way_out = f"Add one to the run's copy, {place}" if isinstance(place, Path) else "Add one"
+        if dataset.code and dataset.code.is_live:
+            way_out = "From Python, give tensors in the form of the training inputs"
         raise InputError(
-            f"{trained.experiment.dataset.name} has no `read(state, inputs)` beside it to turn "
-            f"this into rows. Add one{', or give numbers with --values' if row else ''}."
+            f"{dataset.name} has no `read(state, inputs)` beside it to turn this into rows. "
+            f"{way_out}{', or give numbers with --values' if row else ''}."
         )
     dtype, count = getattr(torch, row["dtype"]), math.prod(row["shape"])
     rows = []

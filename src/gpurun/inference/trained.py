@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpurun.assembly import live_code
+from gpurun.assembly import live_code, user_code
 from gpurun.assembly.modelling import float_type, import_model, make_model, model_files
 from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import DataInfo
@@ -76,9 +76,11 @@ def open_trained(
         weights = checkpoints.weights(folder, context.observer.warn)
         stored = EarlierRun(folder, record, folder.data())
         import_model(experiment, generators)
-        model = make_model(
-            experiment, stored.info, generators, model_files(experiment, stored)
-        ).cpu()
+        model = make_model(experiment, stored.info, generators, model_files(experiment, stored))
+        if source.objects.by_name:
+            # It may hold a module of the caller's, which must keep its own weights.
+            model = user_code.copy_of(model)
+        model.cpu()
         digests = live_code.digests(experiment, model, parts=False)
         live_code.check(stored.data.get("live_code"), digests, experiment, context.observer.warn)
         restore_weights(model, weights, "the run's weights")

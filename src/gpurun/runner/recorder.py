@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from gpurun.assembly.modelling import has_given_weights
 from gpurun.assembly.rehearsal import check_saving
 from gpurun.contract.errors import Error
 from gpurun.process.context import Observer
@@ -24,12 +25,6 @@ from gpurun.training.loop import Event, evaluate, final_weights
 from gpurun.training.model_state import loose_buffers
 from gpurun.training.progress import Diverged
 from gpurun.training.training import Training
-
-
-def _has_given_weights(training: Training) -> bool:
-    code = training.experiment.model.code
-    is_instance = code and code.is_live and isinstance(code.load(), torch.nn.Module)
-    return bool(training.experiment.start_from or is_instance)
 
 
 class Recorder:
@@ -108,7 +103,8 @@ class Recorder:
         self._trackers.call("start", self.record.as_json())
         training.start()
         self._write_logged(training.progress.step, training.callbacks.run.epoch, {})
-        if training.total_steps and not training.progress.step and _has_given_weights(training):
+        is_fresh = training.total_steps and not training.progress.step
+        if is_fresh and has_given_weights(training.experiment):
             # From here on, resuming no longer needs the weights that it started from.
             self.save()
         self._is_stepping = True

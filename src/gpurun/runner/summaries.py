@@ -94,6 +94,9 @@ def data_part(training: Training) -> Json:
             rows["row"] = row
         elif inputs.ndim == 2 and not inputs.is_floating_point():
             rows["tokens"] = row
+    pair = training.loaded.data.train
+    if isinstance(pair, tuple | list) and hasattr(pair[0], "columns"):
+        rows["input_columns"] = list(map(str, pair[0].columns))
     return {
         "info": asdict(training.info),
         "state": dict(training.loaded.data.state),

@@ -134,7 +134,9 @@ def _result(record: RunRecord | SweepRecord, metric: str | None) -> str:
     if isinstance(record, SweepRecord):
         done = sum(trial.status in ("finished", "pruned") for trial in record.trials)
         return f"sweep: {done}/{len(record.trials)} trials"
-    name = next((name for name in (metric, *_HEADLINES) if name in record.metrics), None)
+    name = next(
+        (name for name in (metric, *_HEADLINES, *record.metrics) if name in record.metrics), None
+    )
     return f"{name} {text.number(record.metrics[name])}" if name else ""
 
 

@@ -68,17 +68,14 @@ class BenchRunner:
             saved=read_saved(against) if against else [],
         )
 
-    @property
-    def has_measured(self) -> bool:
-        return any(cell.is_measured for cell in self.cells)
-
     def raise_unless_measured(self) -> None:
         if self.stopped_by:
             raise Interrupted("Stopped. That is what was measured so far.", self.stopped_by)
-        if self.errors and not self.has_measured:
-            raise type(self.errors[0])("no contender could run")
-        if not self.has_measured:
-            raise InputError("no device is usable")
+        if any(cell.is_measured for cell in self.cells):
+            return
+        if self.errors:
+            raise type(self.errors[0])(f"no contender could run: {self.cells[0].error}")
+        raise InputError("no device is usable")
 
     def run(self) -> dict[str, Any]:
         """What was measured, even if a signal cut it short."""

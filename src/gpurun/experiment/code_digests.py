@@ -1,0 +1,186 @@
+"""Digests of the user's classes and functions as they are in memory, and of what those read."""
+
+import dis
+import functools
+import hashlib
+import math
+import re
+import sys
+import sysconfig
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+VALUE = "the value of "
+"""Starts the key of something that the code may itself change, such as a list or an attribute."""
+
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# How a method is called depends on whether its module was imported in the same cell.
+_CALL_SET_UP = ("NOP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG")
+_DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
+_APPENDS = ([("LOAD_ATTR", "append")], [("LOAD_ATTR", "extend")])
+_BAGS = ("Namespace", "SimpleNamespace")
+_MOST_ITEMS, _MOST_NUMBERS, _MOST_LEVELS = 1000, 10**5, 4
+
+
+def is_editable(module: str | None) -> bool:
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    is_installed = not file or file.startswith(_INSTALLED) or "site-packages" in file
+    return module == "__main__" or not is_installed
+
+
+def installed_name(value: Any) -> str | None:
+    """Such as torch.optim:SGD, for what an installed library defines."""
+    module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
+    if not (isinstance(module, str) and isinstance(name, str)):
+        return None
+    if is_editable(module) and module.partition(".")[0] != "gpurun":
+        return None
+    parts = module.split(".")
+    homes = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+    found = (home for home in homes if getattr(sys.modules.get(home), name, None) is value)
+    return next((f"{home}:{name}" for home in found), None)
+
+
+def instructions_of(code: CodeType) -> list[tuple[str, Any]]:
+    """What a function does, without its lines, comments and docstring."""
+    kept = [each for each in dis.get_instructions(code) if each.opname not in _CALL_SET_UP]
+    offsets, found = [each.offset for each in kept], []
+    for each in kept:
+        if isinstance(value := each.argval, CodeType):
+            found += instructions_of(value)
+            continue
+        if each.opcode in dis.hasjrel:
+            value = bisect_left(offsets, value)
+        elif type(value) is frozenset:
+            value = sorted(map(repr, value))
+        elif each.opname == "KW_NAMES":
+            value = code.co_consts[each.arg or 0]
+        found.append((each.opname.replace("LOAD_METHOD", "LOAD_ATTR"), value))
+    return found
+
+
+def function_behind(member: Any) -> Any:
+    """That of a static method, a class method or a property."""
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    return member.fget if isinstance(member, property) else member
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def digests_of(name: str, value: Any) -> dict[str, str]:
+    (found := Digests()).add(name, value)
+    return found.by_name
+
+
+def _is_users(module: str | None) -> bool:
+    return is_editable(module) and str(module).partition(".")[0] != "gpurun"
+
+
+def _written_by(instructions: list[tuple[str, Any]]) -> Iterator[str]:
+    """What a function sets or fills itself, such as a counter or a log, does not define it."""
+    for at, (does, name) in enumerate(instructions):
+        is_appended_to = instructions[at + 1 : at + 2] in _APPENDS
+        is_assigned_into = instructions[at + 2 : at + 3] == [("STORE_SUBSCR", None)]
+        is_filled = does in ("LOAD_GLOBAL", "LOAD_DEREF") and (is_appended_to or is_assigned_into)
+        if is_filled or does in ("STORE_GLOBAL", "STORE_DEREF"):
+            yield name
+
+
+class Digests:
+    def __init__(self) -> None:
+        self.by_name: dict[str, str] = {}
+        self._seen: set[int] = set()
+
+    def put(self, name: str, value: Any) -> None:
+        # Two things may go by one name, as when a cell has been run again.
+        while self.by_name.setdefault(name, digest(value)) != digest(value):
+            name += "'"
+
+    def add(self, name: str, value: Any) -> None:
+        if isinstance(value, functools.partial):
+            self.add(name, value.func)
+            for key, argument in (*enumerate(value.args), *sorted(value.keywords.items())):
+                self.add(f"{name}({key})", argument)
+        elif isinstance(value, type | FunctionType) and not installed_name(value):
+            if id(value) not in self._seen:
+                self._seen.add(id(value))
+                (self._add_class if isinstance(value, type) else self._add_function)(name, value)
+        elif isinstance(value, int | float | str | None) or installed_name(value):
+            self.put(name, self.outline(name, value))
+        else:
+            self.put(VALUE + name, self.outline(name, value))
+
+    def _add_class(self, name: str, kind: Any) -> None:
+        """By the name that is called, so that a subclass's new `forward` counts as a change."""
+        own = [base for base in kind.__mro__ if _is_users(base.__module__)]
+        self.put(name, [base.__name__ for base in kind.__mro__ if base not in own][:1])
+        for member in sorted({each for base in own for each in vars(base)}):
+            defined = [function_behind(vars(base)[member]) for base in own if member in vars(base)]
+            for depth, each in enumerate(defined):
+                key = f"{name}.{member}{'^' * depth}"
+                if isinstance(each, FunctionType):
+                    self.add(key, each)
+                elif not member.startswith(("__", "_abc_")):
+                    self.put(VALUE + key, self.outline(key, each))
+
+    def _add_function(self, name: str, function: Any) -> None:
+        code, namespace = function.__code__, function.__globals__
+        if not _is_users(namespace.get("__name__")):
+            # A library's decorator, or a method that dataclasses has written.
+            self.add(name, getattr(function, "__wrapped__", function.__name__))
+            return
+        self.put(name, instructions := instructions_of(code))
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        for place, default in enumerate(defaults, 1):
+            self.add(f"default {place} of {name}", default)
+        written = set(_written_by(instructions))
+        for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):
+                if variable not in (*written, "__class__"):
+                    self.add(variable, cell.cell_contents)
+        for used in dict.fromkeys(of for does, of in instructions if does == "LOAD_GLOBAL"):
+            if used in namespace and used not in written:
+                self.add(used, namespace[used])
+
+    def outline(self, name: str, value: Any, levels: int = _MOST_LEVELS) -> Any:
+        """What a digest of the value covers. A device does not count, as a run may move."""
+
+        def inner(item: Any) -> Any:
+            return self.outline(name, item, levels - 1)
+
+        kind = type(value)
+        if isinstance(value, str) or f"{kind.__module__}.{kind.__name__}" == "torch.device":
+            return "a device" if _DEVICE.fullmatch(str(value)) else str(value)
+        if isinstance(value, int | float | None):
+            return value
+        if isinstance(value, ModuleType) or installed_name(value):
+            return value.__name__
+        if isinstance(value, type | FunctionType | functools.partial):
+            self.add(getattr(value, "__name__", name), value)
+            return getattr(value, "__name__", "")
+        if hasattr(kind, "tolist") and hasattr(kind, "shape"):
+            # A lazy or a sparse tensor has no such list.
+            with suppress(Exception):
+                is_small = math.prod(value.shape) <= _MOST_NUMBERS
+                return tuple(value.shape), is_small and digest(value.tolist())
+        if _is_users(kind.__module__):
+            self.add(kind.__name__, kind)
+        if not levels or (
+            isinstance(value, list | tuple | set | dict) and len(value) > _MOST_ITEMS
+        ):
+            return kind.__name__
+        if isinstance(value, Mapping):
+            return sorted((repr(inner(key)), repr(inner(item))) for key, item in value.items())
+        if isinstance(value, list | tuple | set | frozenset):
+            items = [repr(inner(item)) for item in value]
+            return items if isinstance(value, list | tuple) else sorted(items)
+        if _is_users(kind.__module__) or kind.__name__ in _BAGS:
+            public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"}
+            return kind.__name__, inner({k: v for k, v in public.items() if k != "training"})
+        return kind.__name__
