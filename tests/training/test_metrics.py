@@ -54,7 +54,7 @@ def test_a_tables_regression_is_scaled_on_training_rows_and_scored_in_its_units(
         np.savetxt(name, part, "%.4f", ",", header="size,price", comments="")
     dataset = {"name": "csv", "path": "train.csv", "test_path": "test.csv", "target": "price"}
     result = run(experiment(dataset=dataset, train={"epochs": 30, "validation": 0.2}))
-    predicted = gpurun.load(result)(torch.tensor(rows[200:, :1])).detach()
+    predicted = gpurun.load(result)(torch.tensor(rows[200:, :1])).detach().numpy()
     prices = rows[200:, 1]
     assert result.metrics["validation_r2"] > 0.99
     assert [result.metrics[f"test_{name}"] for name in ("mae", "rmse", "r2")] == pytest.approx(
