@@ -96,6 +96,9 @@ class Loader:
             path.relative_to(files[0].parent).parts[0].removesuffix(".py") for path in files[1:]
         }
         names -= {files[0].stem, *sys.stdlib_module_names}
+        if not names:
+            yield
+            return
         aside = {
             name: module
             for name, module in list(sys.modules.items())
@@ -128,7 +131,8 @@ def _forget_earlier_code() -> None:
         for name, module in list(sys.modules.items())
         if _loaded_from(module) in _files_in_use and name != "__main__"
     }
-    for name in [name for name in list(sys.modules) if name.partition(".")[0] in earlier]:
+    inside = tuple(f"{name}." for name in earlier)
+    for name in [name for name in list(sys.modules) if name in earlier or name.startswith(inside)]:
         del sys.modules[name]
     sys.path[:] = [folder for folder in sys.path if folder not in _folders_on_path]
     _folders_on_path.clear()
