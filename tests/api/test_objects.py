@@ -324,7 +324,7 @@ def test_what_is_kept_is_what_was_trained(cell, change, is_kept):
         ("device = torch.device('cuda:1')", None),
         ("settings = Settings(2.0)", "the value of settings"),
         ("modes['a'] = 2", "the value of modes"),
-        ("net.gain = 2", "an attribute of Reading"),
+        ("net.gain = 2", "the value of Reading.gain"),
         ("act = torch.cos", "has changed since this run, in act"),
     ],
 )
@@ -382,3 +382,59 @@ def test_data_as_a_notebook_has_it():
     for data, cause in [((x, y, x[:9], y[:9]), "x_test"), ((x, y.numpy().astype(str)), "from 0")]:
         with pytest.raises(gpurun.InputError, match=cause):
             run(experiment(dataset=data))
+
+
+KEEPING = """
+import types, gpurun, torch
+from torch import nn
+tau, shift = 2.0, nn.LeakyReLU(0.1)
+
+class Keeping(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.total, self.drop = config, 0, nn.Dropout(0.5)
+        self.out = nn.Sequential(nn.LazyLinear(hidden), nn.LazyBatchNorm1d(), nn.LazyLinear(3))
+
+    def forward(self, x):
+        self.rows, self.last = len(x), self.out(self.drop(shift(x)))
+        self.total = self.last.sum()
+        return self.last * self.config.scale / tau
+
+class Scaled(nn.Linear):
+    def __init__(self, config):
+        super().__init__(4, 3)
+        self.config = config
+
+    def forward(self, x):
+        return super().forward(x) * self.config.scale
+
+class Anneals(gpurun.Callback):
+    def on_step(self, run):
+        global tau
+        tau *= 0.9
+        run.model.drop.p *= 0.9
+
+hidden, config = 5, types.SimpleNamespace(scale=1.0)
+"""
+
+
+def test_what_the_training_itself_changes_or_keeps_is_no_change(cell, capsys):
+    notebook, inputs = cell(KEEPING), rows()[0]
+    net, fresh = notebook.Keeping(notebook.config), notebook.Keeping(notebook.config)
+    result = run(experiment(model=net, dataset=rows(), callbacks=[notebook.Anneals()]))
+    cell("hidden = 6")
+    capsys.readouterr()
+    for model in (gpurun.load(result), gpurun.load(result.id, model=fresh)):
+        assert model(inputs).equal(net.eval()(inputs))
+    assert not capsys.readouterr().err
+    cell("shift = nn.LeakyReLU(0.9)")
+    gpurun.load(result)
+    assert "the value of shift" in capsys.readouterr().err
+
+
+def test_a_kept_class_notices_an_edit_of_the_object_among_its_options(cell, capsys):
+    notebook = cell(KEEPING)
+    result = run(experiment(model={"name": notebook.Scaled, "config": notebook.config}))
+    notebook.config.scale = -1.0
+    gpurun.load(result)
+    assert "the value of config" in capsys.readouterr().err

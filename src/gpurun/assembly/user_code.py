@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from gpurun.contract.callback import Callback
 from gpurun.contract.data import Context, DataInfo
@@ -29,8 +30,20 @@ def _instance(code: Code, instance: Any) -> Any:
     return copy_of(instance)
 
 
+class _CopyingAnyTensor(TorchFunctionMode):
+    """torch would refuse a result that `forward` has kept, and a lazy layer's buffers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and nn.parameter.is_lazy(args[0]):
+            return type(args[0])(device=args[0].device, dtype=args[0].dtype)
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def copy_of(instance: Any) -> Any:
-    made = copy.deepcopy(instance)
+    with _CopyingAnyTensor():
+        made = copy.deepcopy(instance)
     if isinstance(instance, nn.Module):
         tie_like(made, tied_views(instance))
     return made

@@ -93,7 +93,9 @@ def _written_by(instructions: list[tuple[str, Any]]) -> Iterator[str]:
 
 
 class Digests:
-    def __init__(self) -> None:
+    def __init__(self, are_made: bool = False) -> None:
+        """For objects that `are_made` already, what their `__init__` would do now is no matter."""
+        self._skipped = {"__init__"} if are_made else set()
         self.by_name: dict[str, str] = {}
         self._seen: set[int] = set()
 
@@ -120,7 +122,7 @@ class Digests:
         """By the name that is called, so that a subclass's new `forward` counts as a change."""
         own = [base for base in kind.__mro__ if _is_users(base.__module__)]
         self.put(name, [base.__name__ for base in kind.__mro__ if base not in own][:1])
-        for member in sorted({each for base in own for each in vars(base)}):
+        for member in sorted({each for base in own for each in vars(base)} - self._skipped):
             defined = [function_behind(vars(base)[member]) for base in own if member in vars(base)]
             for depth, each in enumerate(defined):
                 key = f"{name}.{member}{'^' * depth}"
@@ -175,6 +177,10 @@ class Digests:
             isinstance(value, list | tuple | set | dict) and len(value) > _MOST_ITEMS
         ):
             return kind.__name__
+        if hasattr(kind, "named_parameters"):
+            # Any other weights may be among those that the run trains.
+            frozen = [each for each in value.parameters() if not each.requires_grad]
+            return repr(value), inner(frozen)
         if isinstance(value, Mapping):
             return sorted((repr(inner(key)), repr(inner(item))) for key, item in value.items())
         if isinstance(value, list | tuple | set | frozenset):

@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from gpurun.assembly.live_code import note_the_end
 from gpurun.assembly.modelling import has_given_weights
 from gpurun.assembly.rehearsal import check_saving
 from gpurun.contract.errors import Error
@@ -178,6 +179,7 @@ class Recorder:
         """Finishes the run, or saves it as interrupted if it has steps left."""
         if not self.training.is_done:
             self.save("interrupted")
+            self._note_live_code()
             return self.record
         self.stop_clock()
         training, began = self.training, time.perf_counter()
@@ -194,10 +196,15 @@ class Recorder:
                 self._write_results()
         self._write_logged(training.progress.step, training.callbacks.run.epoch, {})
         training.callbacks.raise_failure()
+        self._note_live_code()
         if self._writes:
             saving.remove(self.folder.path / checkpoints.PREVIOUS)
         self._write_status("finished", began)
         return self.record
+
+    def _note_live_code(self) -> None:
+        if self._writes:
+            note_the_end(self.folder, self.training.experiment, self.training.learner.model)
 
     def _write_results(self) -> None:
         training, record = self.training, self.record
