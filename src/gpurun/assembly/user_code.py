@@ -35,7 +35,9 @@ class _CopyingAnyTensor(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and nn.parameter.is_lazy(args[0]):
-            return type(args[0])(device=args[0].device, dtype=args[0].dtype)
+            buffer: Any = args[0]
+            kind: Any = type(buffer)
+            return kind(device=buffer.device, dtype=buffer.dtype)
         if func is Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
         return func(*args, **(kwargs or {}))
