@@ -10,6 +10,8 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
+from gpurun_builtin.datasets.files import replacing
+
 
 class Bookmark:
     """A few values in the run's folder."""
@@ -22,9 +24,8 @@ class Bookmark:
 
     def update(self, **values: Any) -> None:
         self.values |= values
-        unfinished = self._path.with_suffix(".new")
-        unfinished.write_text(json.dumps(self.values), encoding="utf-8")
-        unfinished.replace(self._path)
+        with replacing(self._path) as partial:
+            partial.write_text(json.dumps(self.values), encoding="utf-8")
 
 
 def logged_so_far(record: Mapping[str, Any]) -> Iterator[tuple[int, dict[str, float]]]:

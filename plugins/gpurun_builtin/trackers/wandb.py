@@ -28,9 +28,8 @@ class Wandb(gpurun.Tracker):
         if "id" not in bookmark.values:
             bookmark.update(id=secrets.token_hex(6), step=-1)
         folder = Path(record["path"], "wandb")
-        if (piece := Path(bookmark.values.get("open_piece") or "").name) and (
-            folder / piece
-        ).is_dir():
+        piece = Path(bookmark.values.get("open_piece") or "").name
+        if piece and (folder / piece).is_dir():
             # A kill has cut it at an unknown step, so its steps are written anew.
             (folder / piece).rename(folder / f"killed-{secrets.token_hex(3)}")
         options = self._options.model_dump(exclude_defaults=True)

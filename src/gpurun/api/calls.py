@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from gpurun.contract.errors import Error, InputError, Interrupted
 from gpurun.experiment.registry import discover
-from gpurun.process.context import RunContext
+from gpurun.process.context import Observer, RunContext
 from gpurun.store import catalog
 from gpurun.views import notebook, text
 from gpurun.views.keywords import as_keywords
@@ -32,12 +32,18 @@ Reference = PathLike | Stored
 
 @dataclass
 class Call:
-    context: RunContext
+    runs_dir: Path
+    observer: Observer
     unstored: list[str] = field(default_factory=list)
     """The keywords that a resume would need."""
 
+    @cached_property
+    def context(self) -> RunContext:
+        """Loads the plugins, which a look at stored runs can do without."""
+        return RunContext(registry=discover(), runs_dir=self.runs_dir, observer=self.observer)
+
     def find(self, run: Reference) -> Path:
-        return catalog.find(self.context.runs_dir, reference(run))
+        return catalog.find(self.runs_dir, reference(run))
 
 
 def reference(run: Reference) -> str:
@@ -51,9 +57,7 @@ def reference(run: Reference) -> str:
 def calling(runs_dir: PathLike | None, quiet: bool = False) -> Iterator[Call]:
     kind = notebook.Notebook if notebook.is_running() else Terminal
     observer = kind(quiet, as_keywords)
-    call = Call(
-        RunContext(registry=discover(), runs_dir=catalog.runs_dir(runs_dir), observer=observer)
-    )
+    call = Call(catalog.runs_dir(runs_dir), observer)
     try:
         yield call
     except (Error, Interrupted) as error:

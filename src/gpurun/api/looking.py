@@ -36,7 +36,7 @@ def runs(
     import pandas as pd
 
     with calling(runs_dir) as call:
-        found = listing.records_in(call.context.runs_dir, trials, call.context.observer.warn)
+        found = listing.records_in(call.runs_dir, trials, call.observer.warn)
         chosen = listing.select(found, name, status, where or {}, sort, reverse, limit)
     rows = [listing.fields(record) for record in chosen]
     return pd.DataFrame(rows, columns=None if rows else [*listing.ABOUT, "seconds"])
@@ -56,7 +56,7 @@ def compare(
     import pandas as pd
 
     with calling(runs_dir) as call:
-        compared = views.compare(call.context.runs_dir, list(_references(runs)))
+        compared = views.compare(call.runs_dir, list(_references(runs)))
     rows = views.comparison_rows(compared, formatted=False)
     return pd.DataFrame([row[1:] for row in rows], [row[0] for row in rows], compared["runs"])
 
@@ -68,10 +68,7 @@ def report(
     from gpurun.views.report import writing
 
     with calling(runs_dir) as call:
-        context = call.context
-        writing.write(
-            context.runs_dir, list(_references(runs)), Path(output), context.observer.warn
-        )
+        writing.write(call.runs_dir, list(_references(runs)), Path(output), call.observer.warn)
     return Path(output).absolute()
 
 

@@ -8,7 +8,7 @@ from gpurun.api.calls import PathLike, Settings, calling, with_shorthands
 from gpurun.api.results import Study, study_of
 from gpurun.contract.errors import InputError
 from gpurun.experiment import live
-from gpurun.experiment.source import Source, flatten, open_source, plain
+from gpurun.experiment.source import Source, open_source, plain
 from gpurun.views import bench as views
 from gpurun.views.keywords import as_keywords
 
@@ -51,7 +51,7 @@ def sweep(
         source.objects.pack()
         record = runner.start(plan, call.context, dry_run)
         if record.status == "failed":
-            call.context.observer.warn(f"{record.trials[0].id} failed: {record.trials[0].error}")
+            call.observer.warn(f"{record.trials[0].id} failed: {record.trials[0].error}")
         runner.raise_unless_ended(record)
         return study_of(record, source.objects)
 
@@ -105,27 +105,19 @@ def bench(
             record=record,
         )
         if runner.stopped_by:
-            call.context.observer.warn(f"So far:\n{views.view(record).as_text()}")
-        files.write(record)
+            call.observer.warn(f"So far:\n{views.view(record).as_text()}")
+        if runner.has_measured:
+            files.write(record)
         runner.raise_unless_measured()
         return study
 
 
 def _source(experiment: PathLike | Settings, overrides: Settings) -> Source:
     source = open_source(experiment).overridden(overrides)
-    for key, value in flatten(source.merged()).items():
-        for name in _strings(value):
-            # A worker has no such module, so the object goes along.
-            if name.startswith("__main__:"):
-                source.objects.take_from_main(name, key.removeprefix("sweep."))
+    # A worker has no such module, so the object goes along.
+    for key, name in live.names_in(source.merged(), places=("__main__",)):
+        source.objects.take_from_main(name, key.removeprefix("sweep."))
     return source
-
-
-def _strings(value: Any) -> Iterable[str]:
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [each for item in items for each in _strings(item)]
-    return [value] if isinstance(value, str) else []
 
 
 def _alternatives(source: Source, keyword: str, given: Any) -> dict[str, Any]:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def _open(call: Call, run: Reference, model: Any, dataset: Any = None) -> Trained:
     from gpurun.inference.trained import open_trained
 
-    folder = catalog.find_run(call.context.runs_dir, reference(run))
+    folder = catalog.find_run(call.runs_dir, reference(run))
     given = {"model": model, "dataset": dataset}
     return open_trained(folder, call.context, passed_again(folder.record().experiment, given, run))
 
@@ -74,8 +74,8 @@ def predict(
 
     with calling(runs_dir) as call:
         trained, file = _open(call, run, model), None if output is None else Path(output)
-        warn, keep = call.context.observer.warn, [keep] if isinstance(keep, str) else keep
-        with given_rows.as_inputs(trained, rows, warn) as given:
+        warn, keep = call.observer.warn, [keep] if isinstance(keep, str) else keep
+        with given_rows.as_inputs(trained, rows, keep, warn) as given:
             if file:
                 options = trained.experiment.dataset.arguments.values()
                 predictions.check_output(file, [*given.names, *options])

@@ -54,5 +54,6 @@ def command(
     if bench.stopped_by:
         common.say("")
     call.result(result, lambda: views.view(result).as_text())
-    files.write(result)
+    if bench.has_measured:
+        files.write(result)
     bench.raise_unless_measured()

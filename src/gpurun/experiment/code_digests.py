@@ -31,12 +31,16 @@ def is_editable(module: str | None) -> bool:
     return module == "__main__" or not is_installed
 
 
+def is_users(module: str | None) -> bool:
+    return is_editable(module) and str(module).partition(".")[0] != "gpurun"
+
+
 def installed_name(value: Any) -> str | None:
     """Such as torch.optim:SGD, for what an installed library defines."""
     module, name = getattr(value, "__module__", None), getattr(value, "__name__", None)
     if not (isinstance(module, str) and isinstance(name, str)):
         return None
-    if is_editable(module) and module.partition(".")[0] != "gpurun":
+    if is_users(module):
         return None
     parts = module.split(".")
     homes = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
@@ -78,10 +82,6 @@ def digests_of(name: str, value: Any) -> dict[str, str]:
     return found.by_name
 
 
-def _is_users(module: str | None) -> bool:
-    return is_editable(module) and str(module).partition(".")[0] != "gpurun"
-
-
 def _written_by(instructions: list[tuple[str, Any]]) -> Iterator[str]:
     """What a function sets or fills itself, such as a counter or a log, does not define it."""
     for at, (does, name) in enumerate(instructions):
@@ -120,7 +120,7 @@ class Digests:
 
     def _add_class(self, name: str, kind: Any) -> None:
         """By the name that is called, so that a subclass's new `forward` counts as a change."""
-        own = [base for base in kind.__mro__ if _is_users(base.__module__)]
+        own = [base for base in kind.__mro__ if is_users(base.__module__)]
         self.put(name, [base.__name__ for base in kind.__mro__ if base not in own][:1])
         for member in sorted({each for base in own for each in vars(base)} - self._skipped):
             defined = [function_behind(vars(base)[member]) for base in own if member in vars(base)]
@@ -133,7 +133,7 @@ class Digests:
 
     def _add_function(self, name: str, function: Any) -> None:
         code, namespace = function.__code__, function.__globals__
-        if not _is_users(namespace.get("__name__")):
+        if not is_users(namespace.get("__name__")):
             # A library's decorator, or a method that dataclasses has written.
             self.add(name, getattr(function, "__wrapped__", function.__name__))
             return
@@ -171,11 +171,10 @@ class Digests:
             with suppress(Exception):
                 is_small = math.prod(value.shape) <= _MOST_NUMBERS
                 return tuple(value.shape), is_small and digest(value.tolist())
-        if _is_users(kind.__module__):
+        if is_users(kind.__module__):
             self.add(kind.__name__, kind)
-        if not levels or (
-            isinstance(value, list | tuple | set | dict) and len(value) > _MOST_ITEMS
-        ):
+        is_long = isinstance(value, list | tuple | set | dict) and len(value) > _MOST_ITEMS
+        if is_long or not levels:
             return kind.__name__
         if hasattr(kind, "named_parameters"):
             # Any other weights may be among those that the run trains.
@@ -186,7 +185,7 @@ class Digests:
         if isinstance(value, list | tuple | set | frozenset):
             items = [repr(inner(item)) for item in value]
             return items if isinstance(value, list | tuple) else sorted(items)
-        if _is_users(kind.__module__) or kind.__name__ in _BAGS:
+        if is_users(kind.__module__) or kind.__name__ in _BAGS:
             public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"}
             return kind.__name__, inner({k: v for k, v in public.items() if k != "training"})
         return kind.__name__

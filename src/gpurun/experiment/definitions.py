@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from gpurun.experiment.code_digests import digests_of, function_behind, installed_name, is_editable
+from gpurun.experiment.code_digests import digests_of, function_behind, installed_name, is_users
 
 Statements = dict[str, str]
 """By the global name that each defines, in an order in which they can run."""
@@ -100,7 +100,7 @@ class _Collector:
             self._define(name, value)
 
     def _import(self, name: str, module: str, user: str) -> None:
-        if is_editable(module) and module != "gpurun":
+        if is_users(module):
             raise _Incomplete
         self.statements[name] = f"import {module}{_alias(module, name)}"
         for node in ast.walk(ast.parse(user)) if name == module else ():

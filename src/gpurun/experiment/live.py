@@ -24,8 +24,17 @@ from gpurun.experiment.code_digests import installed_name, is_editable
 DEFINITIONS = "live/definitions.py"
 _OTHERS = "live/others.txt"
 _LIVE = "<live>"
-_IN_TRAIN = ("loss", "objective", "metrics", "step_function", "sampler")
-KEYWORDS = ("model", "dataset", "optimizer", "optimizers", "scheduler", "callbacks", *_IN_TRAIN)
+NAMED_IN_TRAIN = ("loss", "objective", "metrics", "step_function", "sampler")
+"""The keys of [train] that name a component or code."""
+KEYWORDS = (
+    "model",
+    "dataset",
+    "optimizer",
+    "optimizers",
+    "scheduler",
+    "callbacks",
+    *NAMED_IN_TRAIN,
+)
 """Those by which a caller passes objects again."""
 MAX_DEPTH = 32
 _MUST_BE_A_CLASS = {
@@ -44,19 +53,21 @@ def is_live(value: object) -> bool:
 def keyword_of(key: str) -> str | None:
     first, second, *_ = *key.split("."), ""
     if first == "train":
-        return second if second in _IN_TRAIN else None
-    return first if first in KEYWORDS and first not in _IN_TRAIN else None
+        return second if second in NAMED_IN_TRAIN else None
+    return first if first in KEYWORDS and first not in NAMED_IN_TRAIN else None
 
 
-def names_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """The keys that name a caller's object, and those names."""
+def names_in(
+    value: Any, key: str = "", places: tuple[str, ...] = (_LIVE, DEFINITIONS)
+) -> Iterator[tuple[str, str]]:
+    """The keys that name a caller's object, and those names. `places` come before the colon."""
     if isinstance(value, Mapping):
         for name, item in value.items():
-            yield from names_in(item, f"{key}.{name}".lstrip("."))
+            yield from names_in(item, f"{key}.{name}".lstrip("."), places)
     elif isinstance(value, list):
         for item in value:
-            yield from names_in(item, key)
-    elif is_live(value) or (isinstance(value, str) and value.startswith(f"{DEFINITIONS}:")):
+            yield from names_in(item, key, places)
+    elif isinstance(value, str) and any(value.startswith(f"{place}:") for place in places):
         yield key, value
 
 

@@ -16,7 +16,6 @@ from gpurun.experiment.source import Source, Table, is_within
 _OF_TRAINING = ("optimizer", "optimizers", "scheduler")
 _TABLES = ("model", "dataset", "preprocess", "device", "train", *_OF_TRAINING, "sweep")
 _LISTS = ("trackers", "callbacks")
-_NAMED_IN_TRAIN = ("loss", "objective", "metrics", "step_function", "sampler")
 
 
 def resolve(source: Source, registry: Registry) -> Experiment:
@@ -139,7 +138,7 @@ class _Resolver(PartChecker):
         for keys in settings.BY_STEPS.items():
             self.keep_one(table, keys)
         written = frozenset(key for key in table if f"train.{key}" not in self.taken)
-        named = {key: table.pop(key, None) for key in _NAMED_IN_TRAIN}
+        named = {key: table.pop(key, None) for key in live.NAMED_IN_TRAIN}
         if named["loss"] is not None and named["objective"] is not None:
             self.add("train.loss", "train.objective replaces the loss: give only one of them")
         train = self.options("train", settings.Train, table, named)

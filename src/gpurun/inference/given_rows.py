@@ -43,7 +43,9 @@ class Given:
 
 
 @contextmanager
-def as_inputs(trained: Trained, rows: Any, warn: Callable[[str], None]) -> Iterator[Given]:
+def as_inputs(
+    trained: Trained, rows: Any, keep: Sequence[str], warn: Callable[[str], None]
+) -> Iterator[Given]:
     if isinstance(rows, pd.Series) and is_string_dtype(rows.index):
         rows = rows.to_frame().T.infer_objects()
     elif isinstance(rows, pd.Series):
@@ -61,12 +63,13 @@ def as_inputs(trained: Trained, rows: Any, warn: Callable[[str], None]) -> Itera
         yield Given(_of_values(trained, rows), warn)
     elif reader_of(trained):
         options = trained.experiment.dataset.arguments
-        with _as_file(
-            rows, options.get("header", not is_integer_dtype(rows.columns)), warn
-        ) as given:
+        has_header = options.get("header", not is_integer_dtype(rows.columns))
+        with _as_file(rows, has_header, warn) as given:
             yield given
     else:
-        columns = {str(name): list(map(str, cells)) for name, cells in rows.items()}
+        columns = {
+            str(n): list(map(str, cells)) if str(n) in keep else [] for n, cells in rows.items()
+        }
         inputs = _fitted(trained, _in_trained_order(trained, rows))
         yield Given(Rows(inputs=inputs, columns=columns), warn, rows.index)
 

@@ -12,7 +12,7 @@ from gpurun.assembly.start_from import EarlierRun
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.live import LiveObjects
+from gpurun.experiment.live import NAMED_IN_TRAIN, LiveObjects
 from gpurun.experiment.resolve import resolve
 from gpurun.experiment.source import open_source
 from gpurun.process.context import RunContext
@@ -27,7 +27,7 @@ from gpurun.training.randomness import Generators
 
 _FOR_TRAINING = (
     *("device", "trackers", "callbacks", "optimizer", "optimizers", "scheduler"),
-    *("loss", "objective", "metrics", "step_function", "sampler"),
+    *NAMED_IN_TRAIN,
 )
 
 

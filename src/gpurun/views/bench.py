@@ -110,11 +110,10 @@ class Files(NamedTuple):
                 raise InputError(f"{path}: give a file's name, in a folder that exists")
 
     def write(self, result: Result) -> None:
-        if any(cell["median_seconds"] and not cell["saved_in"] for cell in result["cells"]):
-            if self.save:
-                saving.write_json(self.save, result)
-            if self.plot:
-                plot(result, self.plot)
+        if self.save:
+            saving.write_json(self.save, result)
+        if self.plot:
+            plot(result, self.plot)
 
 
 def plot(result: Result, path: Path) -> None:
@@ -122,14 +121,14 @@ def plot(result: Result, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+    from gpurun.views.report.drawing import PLAIN_STYLE
+
     cells = [cell for cell in result["cells"] if cell["median_seconds"]]
     sizes = list({text.value(_size(cell)): _size(cell) for cell in cells}.values())
     numeric = all(type(size) in (int, float) and size > 0 for size in sizes)
     places = sizes if numeric else list(range(len(sizes)))
     names = list(dict.fromkeys(cell["contender"] for cell in cells))
-    with mpl.rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
+    with mpl.rc_context(PLAIN_STYLE):
         figure = Figure(figsize=(7, 4), dpi=130, layout="constrained")
         axes = figure.subplots()
         lines = []

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpurun.store.records import Trial
 from gpurun.views import text
-from gpurun.views.progress import Terminal, trial_line
+from gpurun.views.progress import Terminal, scores_in, trial_line
 
 # Or text between two dollar signs would be set as a formula.
 _PLAIN = 'class="tex2jax_ignore mathjax_ignore"'
@@ -49,8 +49,7 @@ class Notebook(Terminal):
         return True
 
     def _show(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
-        scores = {k: v for k, v in metrics.items() if k.partition("_")[0] not in ("lr", "recent")}
-        self._scores = text.metrics("", scores).strip() or self._scores
+        self._scores = text.metrics("", scores_in(metrics)).strip() or self._scores
         if not self._total_steps:
             super()._show(step, epoch, metrics)
 

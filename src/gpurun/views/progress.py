@@ -107,7 +107,7 @@ class Terminal(Observer):
 
     def _show(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
         recent = {k[7:]: v for k, v in metrics.items() if k.startswith("recent_")}
-        rest = {k: v for k, v in metrics.items() if k.partition("_")[0] not in ("lr", "recent")}
+        rest = scores_in(metrics)
         if any(name.startswith("train_") for name in rest) or (rest and not recent):
             self._say(text.metrics(self._title(step, epoch), rest))
         elif recent:
@@ -134,6 +134,10 @@ class Terminal(Observer):
             with suppress(OSError):
                 self._bar.stop()
         self._bar, self._has_bar = None, False
+
+
+def scores_in(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
+    return {k: v for k, v in metrics.items() if k.partition("_")[0] not in ("lr", "recent")}
 
 
 def trial_line(trials: Sequence[Trial], metric: str) -> str:

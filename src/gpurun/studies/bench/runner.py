@@ -68,10 +68,14 @@ class BenchRunner:
             saved=read_saved(against) if against else [],
         )
 
+    @property
+    def has_measured(self) -> bool:
+        return any(cell.is_measured for cell in self.cells)
+
     def raise_unless_measured(self) -> None:
         if self.stopped_by:
             raise Interrupted("Stopped. That is what was measured so far.", self.stopped_by)
-        if any(cell.is_measured for cell in self.cells):
+        if self.has_measured:
             return
         if self.errors:
             raise type(self.errors[0])(f"no contender could run: {self.cells[0].error}")

@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 from markupsafe import Markup
 from matplotlib import style
@@ -17,17 +18,21 @@ LARGEST = 1e100
 # Stand-ins, each swapped for the CSS variable --cNN, so that one plot suits light and dark.
 INK, MUTED, RULE = "#abcd10", "#abcd11", "#abcd12"
 
-_STYLE = {
-    "svg.fonttype": "none",  # the browser has fonts for every script
+PLAIN_STYLE: dict[Any, Any] = {
     "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+"""For every plot. A name between two dollar signs stays text."""
+_STYLE = {
+    **PLAIN_STYLE,
+    "svg.fonttype": "none",  # the browser has fonts for every script
     "font.size": 9.5,
     "xtick.major.pad": 6,
     "text.color": INK,
     "axes.labelcolor": MUTED,
     "axes.edgecolor": RULE,
     "axes.spines.left": False,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "grid.color": RULE,

@@ -10,7 +10,7 @@ from gpurun.contract.errors import InputError
 from gpurun.store import history
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import is_by_steps
-from gpurun.views.report import curves, series
+from gpurun.views.report import curves, drawing, series
 
 _COLOURS = {"train": "C0", "validation": "C1", "test": "C2"}
 _MOST_COLUMNS = 3
@@ -31,9 +31,7 @@ def curves_of(folder: RunFolder) -> Figure:
         raise InputError(f"{record.id} has logged no step, so there is nothing to plot")
     rows = math.ceil(len(plots) / _MOST_COLUMNS)
     columns = math.ceil(len(plots) / rows)
-    with mpl.rc_context(
-        {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    ):
+    with mpl.rc_context(drawing.PLAIN_STYLE):
         figure = _Shown((4.2 * columns, 3.2 * rows), layout="constrained")
         for place, plot in enumerate(plots, 1):
             plot.draw(axes := figure.add_subplot(rows, columns, place))
