@@ -223,18 +223,35 @@ def finish(process, status=0):
     return output, errors
 
 
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 def torchrun(*arguments, ranks=2, status=0):
     """Real ranks, which talk over Linux's loopback device."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     program = [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
-        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}"),
+        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={_free_port()}"),
         *("-m", "gpurun"),
     ]
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return finish(spawn(*arguments, "--json", program=program, env=environment), status)
+
+
+def two_ranks(*arguments, status=0):
+    """The processes that torchrun would start, without its seconds of start-up."""
+    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port()}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo"}
+    processes = []
+    for rank in (0, 1):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items():
+                patch.setenv(name, str(value))
+            processes.append(spawn(*arguments, "--json"))
+    outputs, errors = zip(*(finish(process, status) for process in processes), strict=True)
+    return "".join(outputs), "".join(errors)
 
 
 def wait_until(condition, process=None):

@@ -6,7 +6,18 @@ import sys
 import pytest
 import torch
 
-from support import cli_json, experiment, history, run, runs_dir, torchrun, toy, weights, write
+from support import (
+    cli_json,
+    experiment,
+    history,
+    run,
+    runs_dir,
+    torchrun,
+    toy,
+    two_ranks,
+    weights,
+    write,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
 
@@ -50,11 +61,10 @@ def test_two_ranks_match_one_process(tmp_path, rows, train):
         optimizer={"name": "sgd", "lr": 0.1, "momentum": 0.9},
         train=same | train,
     )
-    output, _ = torchrun("exp", write(tmp_path, document))
+    output, _ = two_ranks("exp", write(tmp_path, document))
     two = json.loads(output)
     assert [folder.name for folder in runs_dir().iterdir()] == [two["id"]]
     assert (two["status"], two["steps"], two["ranks"]) == ("finished", 20, 2)
-    assert two["threads"] == 1
 
     one = cli_json("show", run(document).id)
     torch.testing.assert_close(weights(two["path"]), weights(one["path"]), rtol=0, atol=1e-12)
@@ -72,7 +82,7 @@ def test_a_model_without_weights_is_scored_on_fewer_rows_than_ranks(tmp_path):
         "dataset": toy("blobs", features=3, test_rows=1),
         "device": {"name": "cpu"},
     }
-    two = json.loads(torchrun("exp", write(tmp_path, document))[0])
+    two = json.loads(two_ranks("exp", write(tmp_path, document))[0])
     assert two["metrics"] == run(document).metrics
 
 
@@ -80,6 +90,7 @@ def test_a_signal_to_one_rank_stops_both_and_resuming_changes_no_bit(tmp_path, m
     (tmp_path / "net.py").write_text(STOPPABLE)
     file = write(tmp_path, experiment(model={"name": "net.py:Net"}, train={"epochs": 4}))
     straight = json.loads(torchrun("exp", file)[0])
+    assert (straight["ranks"], straight["threads"]) == (2, 1)
 
     with monkeypatch.context() as patch:
         patch.setenv("STOP_AT", "5")
@@ -115,20 +126,20 @@ def test_a_killed_rank_ends_the_run(tmp_path):
 def test_ranks_need_a_card_each(tmp_path, stand_in_backends, monkeypatch, cards, expected):
     monkeypatch.setenv("CARDS", cards)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    _, errors = torchrun("exp", write(tmp_path, experiment(device="auto")), status=1)
+    _, errors = two_ranks("exp", write(tmp_path, experiment(device="auto")), status=2)
     assert expected in errors
     assert not list(runs_dir().glob("*"))
 
 
 def test_each_rank_takes_its_own_card(tmp_path, stand_in_backends, monkeypatch):
     monkeypatch.setenv("CARDS", "2,2")
-    record = json.loads(torchrun("exp", write(tmp_path, experiment(device="auto")))[0])
+    record = json.loads(two_ranks("exp", write(tmp_path, experiment(device="auto")))[0])
     assert (record["status"], record["device"]["id"], record["ranks"]) == ("finished", "cards:0", 2)
 
 
 def test_wrong_input_is_explained_and_leaves_no_folder(tmp_path):
     document = experiment(train={"loss": {"name": "cross-entropy", "class_weights": [1, 2]}})
-    output, errors = torchrun("exp", file := write(tmp_path, document), status=1)
+    output, errors = two_ranks("exp", file := write(tmp_path, document), status=2)
     assert output == ""
     assert f"Error: {file}: train.loss.class_weights: 2 numbers, 3 classes" in errors
     assert not list(runs_dir().glob("*"))

@@ -25,8 +25,8 @@ from support import (
     runs_dir,
     spawn,
     stopped_at,
-    torchrun,
     toy,
+    two_ranks,
     wait_until,
     weights,
     write,
@@ -498,10 +498,10 @@ def test_under_two_ranks_one_logs_and_either_can_fail_or_stop_both(tmp_path, mon
     ]
     document = experiment(callbacks=callbacks, train={"precision": "fp64"})
     monkeypatch.setenv("RAISE", "1")
-    _, errors = torchrun("exp", write(tmp_path, document), status=1)
+    _, errors = two_ranks("exp", write(tmp_path, document), status=1)
     assert "a typo" in errors and "a typo" in cli_json("show", "last")["error"]
     monkeypatch.delenv("RAISE")
-    assert "from step 3" in torchrun("resume", "last")[1]
+    assert "from step 3" in two_ranks("resume", "last")[1]
     (folder,) = runs_dir().glob("*")
     alone = run(document, callbacks=[callback("Sampler"), callback("Stops", step=6)])
     torch.testing.assert_close(weights(folder), weights(alone.path))

@@ -24,8 +24,8 @@ from support import (
     resume,
     run,
     stepping,
-    torchrun,
     toy,
+    two_ranks,
     weights,
     write,
 )
@@ -222,7 +222,7 @@ def test_a_step_that_loses_work_gets_a_warning(fault, warning):
 
 @pytest.mark.parametrize("train", [STEP, STATE], ids=["step", "state"])
 def test_several_ranks_are_refused(here, train):
-    assert "several ranks" in torchrun("exp", write(here, two_parts(train)), status=1)[1]
+    assert "several ranks" in two_ranks("exp", write(here, two_parts(train)), status=2)[1]
 
 
 def test_two_ranks_with_two_optimizers_a_sampler_and_workers_equal_one(here):
@@ -231,7 +231,7 @@ def test_two_ranks_with_two_optimizers_a_sampler_and_workers_equal_one(here):
         optimizers={"1": {"lr": 0.1}},
     )
     document["train"] = {"epochs": 2, "precision": "fp64"}
-    record = json.loads(torchrun("exp", write(here, document))[0])
+    record = json.loads(two_ranks("exp", write(here, document))[0])
     torch.testing.assert_close(weights(record["path"]), weights(run(document).path))
 
 
