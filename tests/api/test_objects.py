@@ -432,6 +432,79 @@ def test_what_the_training_itself_changes_or_keeps_is_no_change(cell, capsys):
     assert "the value of shift" in capsys.readouterr().err
 
 
+TEMPERED = """
+import functools, gpurun, torch
+from torch import nn
+
+class Scale:
+    def __init__(self):
+        self.factor = 1.0
+
+class Tempered(nn.Linear):
+    def __init__(self, temperature=1.0):
+        super().__init__(4, 3)
+        self.set_temperature(temperature)
+        self.counts, self.tree = {"calls": 0}, {}
+        self.tree["child"] = {"parent": self.tree}
+
+    def set_temperature(self, temperature):
+        self.temperature = temperature
+
+    @functools.wraps(torch.relu)
+    def count(self):
+        pass
+
+    def record(self, x):
+        self.counts["calls"] += 1
+        self.rows = len(x)
+
+    def forward(self, x):
+        self.count(), self.record(x)
+        return super().forward(x) * Scale().factor / self.temperature
+
+class Cools(gpurun.Callback):
+    def on_step(self, run):
+        run.model.temperature *= 0.9
+"""
+
+
+def test_only_what_forward_writes_is_taken_for_a_result(cell, capsys):
+    notebook = cell(TEMPERED)
+    result = run(experiment(model=(net := notebook.Tempered()), dataset=rows()))
+    net(rows()[0][:3])
+    capsys.readouterr()
+    gpurun.load(result)
+    assert not capsys.readouterr().err
+    gpurun.load(result.id, model=notebook.Tempered(10.0))
+    assert "Tempered.temperature has changed" in capsys.readouterr().err
+
+
+def test_an_edited_class_that_forward_makes_is_refused(cell):
+    result = run(experiment(model=cell(TEMPERED).Tempered(), dataset=rows()))
+    cell("class Scale:\n    def __init__(self):\n        self.factor = -5.0")
+    with pytest.raises(gpurun.InputError, match=r"in Scale\.__init__"):
+        gpurun.load(result)
+
+
+def test_the_first_value_of_what_the_training_changed_gets_a_warning(cell, capsys):
+    notebook = cell(TEMPERED)
+    net, fresh = notebook.Tempered(), notebook.Tempered()
+    result = run(experiment(model=net, dataset=rows(), callbacks=[notebook.Cools()]))
+    gpurun.load(result.id, model=fresh)
+    assert "Tempered.temperature changed during the training" in capsys.readouterr().err
+    fresh.temperature = net.temperature
+    gpurun.load(result.id, model=fresh)
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:The .grad attribute")
+def test_a_scripted_module_is_not_taken_for_changed(capsys):
+    result = run(experiment(model=torch.jit.script(torch.nn.Linear(4, 3)), dataset=rows()))
+    capsys.readouterr()
+    gpurun.load(result)
+    assert not capsys.readouterr().err
+
+
 def test_a_kept_class_notices_an_edit_of_the_object_among_its_options(cell, capsys):
     notebook = cell(KEEPING)
     result = run(experiment(model={"name": notebook.Scaled, "config": notebook.config}))

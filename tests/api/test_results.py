@@ -161,3 +161,17 @@ def test_a_frames_columns_go_by_their_names():
         assert result.predict(inputs[[2, 0, 1]]).equals(result.predict(inputs))
         with pytest.raises(gpurun.InputError, match="column '1'"):
             result.predict(inputs[[0, 2]])
+
+
+def test_keep_takes_any_collection_of_names_and_the_index():
+    inputs = torch.randn(12, 2)
+    result = run(experiment(dataset=(inputs, (inputs[:, 0] > 0).long())))
+    frame = pd.DataFrame(
+        inputs[:3].numpy(), columns=["a", "b"], index=pd.Index([7, 8, 9], name="id")
+    )
+    for keep in (iter(["a"]), frame.columns[:1], pd.Series(["a"]), {"a"}):
+        assert result.predict(frame, keep=keep)["a"].equals(frame["a"])
+    numbered = frame.set_axis([0, 1], axis=1)
+    assert result.predict(numbered, keep=0)["0"].equals(numbered[0])
+    assert list(result.predict(frame, keep="id")["id"]) == [7, 8, 9]
+    assert list(result.predict(frame, keep=None)) == ["prediction", "probability"]

@@ -74,8 +74,8 @@ def predict(
 
     with calling(runs_dir) as call:
         trained, file = _open(call, run, model), None if output is None else Path(output)
-        warn, keep = call.observer.warn, [keep] if isinstance(keep, str) else keep
-        with given_rows.as_inputs(trained, rows, keep, warn) as given:
+        keep = given_rows.column_names(keep)
+        with given_rows.as_inputs(trained, rows, keep, call.observer.warn) as given:
             if file:
                 options = trained.experiment.dataset.arguments.values()
                 predictions.check_output(file, [*given.names, *options])
@@ -92,7 +92,7 @@ def predict(
     table["prediction"] = given_rows.typed(table["prediction"], trained, rows)
     if isinstance(rows, pd.DataFrame):
         # As they were, not as text.
-        table = table.assign(**{name: rows[name].array for name in keep if name in rows})
+        table = table.assign(**{n: c for n, c in given_rows.columns_of(rows).items() if n in keep})
     return table
 
 

@@ -3,14 +3,23 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from torch import nn
+from torch import ScriptMethod, nn
 
 from gpurun.contract.errors import InputError
 from gpurun.experiment import live
-from gpurun.experiment.code_digests import VALUE, Digests, digest, instructions_of, is_editable
+from gpurun.experiment.code_digests import (
+    VALUE,
+    Digests,
+    digest,
+    function_behind,
+    instructions_of,
+    is_editable,
+    written_by,
+)
 from gpurun.experiment.experiment import Experiment
 from gpurun.experiment.parts import Code, Part
 from gpurun.store.folder import RunFolder
@@ -20,6 +29,7 @@ from gpurun.training.batches import leaves
 
 # A lazy layer learns these from its first batch. The weights' shapes show them anyway.
 _SIZES = ("in_features", "in_channels", "num_features")
+_LAYERS = "its layers"
 
 
 def digests(experiment: Experiment, model: nn.Module, parts: bool = True) -> Json | None:
@@ -38,10 +48,14 @@ def digests(experiment: Experiment, model: nn.Module, parts: bool = True) -> Jso
 
 def note_the_end(folder: RunFolder, experiment: Experiment, model: nn.Module) -> None:
     """The training may have changed a setting itself, as when a callback lowers a temperature."""
-    if not (now := digests(experiment, model)):
+    now = None
+    # Whatever the training has left in the model, the run has done its work.
+    with suppress(Exception):
+        now = digests(experiment, model)
+    if not now:
         return
     then = (data := folder.data()).get("live_code")
-    if then and then["parts"] != now["parts"]:
+    if then and then.get("at_the_end", then["parts"]) != now["parts"]:
         folder.write_part("data", data | {"live_code": then | {"at_the_end": now["parts"]}})
 
 
@@ -71,6 +85,12 @@ def check(
                 f"The {key} may not be the run's: {changed[0]} has changed since the run began. "
                 "Unless the training changed that itself, put it back."
             )
+        # Of the layers' settings, schedules change dropout and momentum, which alter no answer.
+        elif stale := [n for n in first if n != _LAYERS and own.get(n) != last.get(n, own.get(n))]:
+            warn(
+                f"The {key} is not as the run left it: {stale[0]} changed during the training, and "
+                "is now as at its start. Set it as it was at the end."
+            )
 
 
 def _of_part(part: Part, model: nn.Module | None) -> dict[str, str]:
@@ -98,37 +118,49 @@ def digest_of(value: Any) -> str:
 
 
 def _of_value(name: str, value: Any, model: nn.Module | None) -> dict[str, str]:
-    found = Digests(are_made=isinstance(value, nn.Module))
-    if not isinstance(value, nn.Module):
-        found.add(name, value)
-    elif model is None:
-        model = value
+    if isinstance(value, nn.Module):
+        model = value if model is None else model
+        found = Digests(made=model.modules())
+    else:
+        (found := Digests()).add(name, value)
     if model is not None:
         for path, layer in model.named_modules(prefix=name):
             if is_editable(type(layer).__module__):
                 found.add(type(layer).__name__, type(layer))
             for key, setting in _settings(layer):
                 found.put(f"{VALUE}{path}.{key}", found.outline(key, setting))
-        found.put("its layers", [(path, _outline(layer)) for path, layer in model.named_modules()])
+        found.put(_LAYERS, [(path, _outline(layer)) for path, layer in model.named_modules()])
     return found.by_name
 
 
 def _settings(layer: nn.Module) -> Iterator[tuple[str, Any]]:
     """Its attributes, but for those in which it or a hook may keep a result."""
     skipped = {*_SIZES, "training", *getattr(layer, "__constants__", ())}
-    for kind in type(layer).__mro__:
-        for name, method in vars(kind).items() if is_editable(kind.__module__) else ():
-            if isinstance(method, FunctionType) and name != "__init__":
-                instructions = instructions_of(inspect.unwrap(method).__code__)
-                skipped |= {of for does, of in instructions if does == "STORE_ATTR"}
+    skipped.update(_written_in_forward(type(layer)))
     for name, value in vars(layer).items():
-        is_result = isinstance(value, list | None) or leaves(value) or _is_empty(value)
-        if not (name.startswith("_") or name in skipped or is_result):
+        if not (name.startswith("_") or name in skipped or _is_result(value)):
             yield name, value
 
 
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, dict) and not value
+def _written_in_forward(kind: type) -> Iterator[str]:
+    """The attributes that `forward` sets or fills, itself or through other methods."""
+    own = [vars(base) for base in kind.__mro__ if is_editable(base.__module__)]
+    reached = ["forward", "__call__"]
+    for name in reached:
+        for method in (function_behind(members[name]) for members in own if name in members):
+            if isinstance(function := inspect.unwrap(method), FunctionType):
+                instructions = instructions_of(function.__code__)
+                yield from written_by(instructions, "ATTR")
+                reached += {of for does, of in instructions if does == "LOAD_ATTR"} - {*reached}
+
+
+def _is_result(value: Any) -> bool:
+    if isinstance(value, list | ScriptMethod | None) or (isinstance(value, dict) and not value):
+        return True
+    # A dict may hold itself.
+    with suppress(RecursionError):
+        return bool(leaves(value))
+    return False
 
 
 def _outline(layer: nn.Module) -> list[Any]:

@@ -8,7 +8,7 @@ import re
 import sys
 import sysconfig
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -21,6 +21,7 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 _CALL_SET_UP = ("NOP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG")
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
 _APPENDS = ([("LOAD_ATTR", "append")], [("LOAD_ATTR", "extend")])
+_ASSIGNS_INTO = ([("STORE_SUBSCR", None)], [("COPY", 2)], [("DUP_TOP_TWO", None)])
 _BAGS = ("Namespace", "SimpleNamespace")
 _MOST_ITEMS, _MOST_NUMBERS, _MOST_LEVELS = 1000, 10**5, 4
 
@@ -82,20 +83,24 @@ def digests_of(name: str, value: Any) -> dict[str, str]:
     return found.by_name
 
 
-def _written_by(instructions: list[tuple[str, Any]]) -> Iterator[str]:
-    """What a function sets or fills itself, such as a counter or a log, does not define it."""
+def written_by(instructions: list[tuple[str, Any]], *places: str) -> Iterator[str]:
+    """What a function sets or fills itself, such as a counter or a log, does not define it.
+
+    `places` are the ends of the instructions' names, such as GLOBAL or ATTR.
+    """
     for at, (does, name) in enumerate(instructions):
         is_appended_to = instructions[at + 1 : at + 2] in _APPENDS
-        is_assigned_into = instructions[at + 2 : at + 3] == [("STORE_SUBSCR", None)]
-        is_filled = does in ("LOAD_GLOBAL", "LOAD_DEREF") and (is_appended_to or is_assigned_into)
-        if is_filled or does in ("STORE_GLOBAL", "STORE_DEREF"):
+        is_assigned_into = instructions[at + 2 : at + 3] in _ASSIGNS_INTO
+        verb, _, place = does.partition("_")
+        is_filled = verb == "LOAD" and (is_appended_to or is_assigned_into)
+        if place in places and (is_filled or verb == "STORE"):
             yield name
 
 
 class Digests:
-    def __init__(self, are_made: bool = False) -> None:
-        """For objects that `are_made` already, what their `__init__` would do now is no matter."""
-        self._skipped = {"__init__"} if are_made else set()
+    def __init__(self, made: Iterable[object] = ()) -> None:
+        """For objects that are `made` already, what their `__init__` would do now is no matter."""
+        self._made = {base for each in made for base in type(each).__mro__}
         self.by_name: dict[str, str] = {}
         self._seen: set[int] = set()
 
@@ -122,7 +127,8 @@ class Digests:
         """By the name that is called, so that a subclass's new `forward` counts as a change."""
         own = [base for base in kind.__mro__ if is_users(base.__module__)]
         self.put(name, [base.__name__ for base in kind.__mro__ if base not in own][:1])
-        for member in sorted({each for base in own for each in vars(base)} - self._skipped):
+        skipped = {"__init__"} if kind in self._made else set()
+        for member in sorted({each for base in own for each in vars(base)} - skipped):
             defined = [function_behind(vars(base)[member]) for base in own if member in vars(base)]
             for depth, each in enumerate(defined):
                 key = f"{name}.{member}{'^' * depth}"
@@ -141,7 +147,7 @@ class Digests:
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
         for place, default in enumerate(defaults, 1):
             self.add(f"default {place} of {name}", default)
-        written = set(_written_by(instructions))
+        written = set(written_by(instructions, "GLOBAL", "DEREF"))
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
                 if variable not in (*written, "__class__"):
@@ -172,6 +178,8 @@ class Digests:
                 is_small = math.prod(value.shape) <= _MOST_NUMBERS
                 return tuple(value.shape), is_small and digest(value.tolist())
         if is_users(kind.__module__):
+            if self._made:
+                self._made.add(kind)
             self.add(kind.__name__, kind)
         is_long = isinstance(value, list | tuple | set | dict) and len(value) > _MOST_ITEMS
         if is_long or not levels:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api.types import is_integer_dtype, is_string_dtype
+from pandas.api.types import is_integer_dtype, is_list_like, is_string_dtype
 from torch import Tensor
 
 from gpurun.contract.data import Rows
@@ -42,6 +42,18 @@ class Given:
             )
 
 
+def column_names(keep: Any) -> list[str]:
+    if is_list_like(keep):
+        return [str(name) for name in keep]
+    return [] if keep is None else [str(keep)]
+
+
+def columns_of(frame: pd.DataFrame) -> dict[str, Any]:
+    """By name, with the levels of a named index."""
+    index = [(n, frame.index.get_level_values(at)) for at, n in enumerate(frame.index.names) if n]
+    return {str(name): cells.array for name, cells in (*index, *frame.items())}
+
+
 @contextmanager
 def as_inputs(
     trained: Trained, rows: Any, keep: Sequence[str], warn: Callable[[str], None]
@@ -67,9 +79,7 @@ def as_inputs(
         with _as_file(rows, has_header, warn) as given:
             yield given
     else:
-        columns = {
-            str(n): list(map(str, cells)) if str(n) in keep else [] for n, cells in rows.items()
-        }
+        columns = {n: list(map(str, c)) if n in keep else [] for n, c in columns_of(rows).items()}
         inputs = _fitted(trained, _in_trained_order(trained, rows))
         yield Given(Rows(inputs=inputs, columns=columns), warn, rows.index)
 
