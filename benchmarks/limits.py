@@ -107,7 +107,7 @@ def is_refused(name, limit, arguments):
         env=os.environ | {"GPURUN_RUNS_DIR": "runs", "GPURUN_DATA_DIR": "data"},
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY)),
     ) as process:
-        error = process.stderr.read().partition("\n")[0]
+        error = process.stderr.read().strip()
         _, status, usage = os.wait4(process.pid, 0)
     seconds, status = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
