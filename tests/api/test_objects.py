@@ -497,6 +497,69 @@ def test_the_first_value_of_what_the_training_changed_gets_a_warning(cell, capsy
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "line",
+    ["out[:, self.pad] = -20", "out[:, self.pad] -= 20", "assert 0 <= self.pad < 3"],
+)
+def test_a_setting_in_an_index_or_a_comparison_is_only_read(cell, capsys, line):
+    notebook = cell(f"""
+from torch import nn
+class Masking(nn.Linear):
+    def forward(self, x):
+        out = super().forward(x)
+        {line}
+        return out
+""")
+    net = notebook.Masking(4, 3)
+    net.pad = 0
+    result = run(experiment(model=net, dataset=rows()))
+    net.pad = 1
+    gpurun.load(result)
+    assert "Masking.pad has changed" in capsys.readouterr().err
+
+
+CONFIGURED = """
+from torch import nn
+class Config:
+    def __init__(self, width=8):
+        self.width = width
+
+class Block(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+
+class Configured(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.block, self.position = config, Block(), 0
+
+    @classmethod
+    def small(cls):
+        return cls(Config(4))
+
+    def blocks(self):
+        return [each for each in self.modules() if isinstance(each, Block)]
+
+    def generate(self):
+        self.position += 1
+
+    def forward(self, x):
+        return self.block(x)
+"""
+
+
+def test_what_no_answer_depends_on_is_no_change(cell, capsys):
+    notebook = cell(CONFIGURED)
+    net = notebook.Configured(notebook.Config(8))
+    cell(CONFIGURED)
+    result = run(experiment(model=net, dataset=rows()))
+    cell(CONFIGURED.replace("width=8", "width=16"))
+    (fresh := notebook.Configured(notebook.Config(8))).generate()
+    capsys.readouterr()
+    assert gpurun.load(result.id, model=fresh)(rows()[0]).equal(net(rows()[0]))
+    assert not capsys.readouterr().err
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:The .grad attribute")
 def test_a_scripted_module_is_not_taken_for_changed(capsys):
     result = run(experiment(model=torch.jit.script(torch.nn.Linear(4, 3)), dataset=rows()))

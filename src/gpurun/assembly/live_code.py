@@ -89,7 +89,7 @@ def check(
         elif stale := [n for n in first if n != _LAYERS and own.get(n) != last.get(n, own.get(n))]:
             warn(
                 f"The {key} is not as the run left it: {stale[0]} changed during the training, and "
-                "is now as at its start. Set it as it was at the end."
+                "is now as at its start. Set it as it was at the end, or train with it in a buffer."
             )
 
 
@@ -120,38 +120,55 @@ def digest_of(value: Any) -> str:
 def _of_value(name: str, value: Any, model: nn.Module | None) -> dict[str, str]:
     if isinstance(value, nn.Module):
         model = value if model is None else model
-        found = Digests(made=model.modules())
+        held = [each for layer in model.modules() for each in (layer, *vars(layer).values())]
+        found = Digests(made=held)
     else:
         (found := Digests()).add(name, value)
     if model is not None:
+        written = _written_attributes(model)
         for path, layer in model.named_modules(prefix=name):
             if is_editable(type(layer).__module__):
                 found.add(type(layer).__name__, type(layer))
-            for key, setting in _settings(layer):
+            for key, setting in _settings(layer, written[type(layer)]):
                 found.put(f"{VALUE}{path}.{key}", found.outline(key, setting))
         found.put(_LAYERS, [(path, _outline(layer)) for path, layer in model.named_modules()])
     return found.by_name
 
 
-def _settings(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+def _settings(layer: nn.Module, written: set[str]) -> Iterator[tuple[str, Any]]:
     """Its attributes, but for those in which it or a hook may keep a result."""
-    skipped = {*_SIZES, "training", *getattr(layer, "__constants__", ())}
-    skipped.update(_written_in_forward(type(layer)))
+    skipped = {*_SIZES, "training", *getattr(layer, "__constants__", ()), *written}
     for name, value in vars(layer).items():
         if not (name.startswith("_") or name in skipped or _is_result(value)):
             yield name, value
 
 
-def _written_in_forward(kind: type) -> Iterator[str]:
-    """The attributes that `forward` sets or fills, itself or through other methods."""
-    own = [vars(base) for base in kind.__mro__ if is_editable(base.__module__)]
-    reached = ["forward", "__call__"]
-    for name in reached:
+def _written_attributes(model: nn.Module) -> dict[type, set[str]]:
+    """By class: those that `forward` writes, and those that only other methods write and read."""
+    kinds = {type(layer) for layer in model.modules()}
+    forward = {kind: _reached(kind, ["forward", "__call__"]) for kind in kinds}
+    read = {of for each in forward.values() for does, of in each if does == "LOAD_ATTR"}
+    found = {}
+    for kind in kinds:
+        anywhere = _reached(kind, [name for name in dir(kind) if name != "__init__"])
+        found[kind] = {
+            *written_by(forward[kind], "ATTR"),
+            *({*written_by(anywhere, "ATTR")} - read),
+        }
+    return found
+
+
+def _reached(kind: type, names: list[str]) -> list[tuple[str, Any]]:
+    """The instructions of these methods, and of those that they call."""
+    own, found = [vars(base) for base in kind.__mro__ if is_editable(base.__module__)], []
+    for name in names:
         for method in (function_behind(members[name]) for members in own if name in members):
-            if isinstance(function := inspect.unwrap(method), FunctionType):
-                instructions = instructions_of(function.__code__)
-                yield from written_by(instructions, "ATTR")
-                reached += {of for does, of in instructions if does == "LOAD_ATTR"} - {*reached}
+            function = inspect.unwrap(method) if isinstance(method, FunctionType) else None
+            if isinstance(function, FunctionType):
+                found += (instructions := instructions_of(function.__code__))
+                called = {of for does, of in instructions if does == "LOAD_ATTR"}
+                names += called - {*names, "__init__"}
+    return found
 
 
 def _is_result(value: Any) -> bool:

@@ -22,6 +22,7 @@ _CALL_SET_UP = ("NOP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG")
 _DEVICE = re.compile(r"cpu|mps|cuda(:\d+)?")
 _APPENDS = ([("LOAD_ATTR", "append")], [("LOAD_ATTR", "extend")])
 _ASSIGNS_INTO = ([("STORE_SUBSCR", None)], [("COPY", 2)], [("DUP_TOP_TWO", None)])
+_LOADS_A_KEY = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
 _BAGS = ("Namespace", "SimpleNamespace")
 _MOST_ITEMS, _MOST_NUMBERS, _MOST_LEVELS = 1000, 10**5, 4
 
@@ -90,7 +91,10 @@ def written_by(instructions: list[tuple[str, Any]], *places: str) -> Iterator[st
     """
     for at, (does, name) in enumerate(instructions):
         is_appended_to = instructions[at + 1 : at + 2] in _APPENDS
-        is_assigned_into = instructions[at + 2 : at + 3] in _ASSIGNS_INTO
+        # With anything but a whole key in between, it may be part of the index itself.
+        is_assigned_into = instructions[at + 2 : at + 3] in _ASSIGNS_INTO and (
+            instructions[at + 1][0].startswith(_LOADS_A_KEY)
+        )
         verb, _, place = does.partition("_")
         is_filled = verb == "LOAD" and (is_appended_to or is_assigned_into)
         if place in places and (is_filled or verb == "STORE"):
@@ -100,7 +104,8 @@ def written_by(instructions: list[tuple[str, Any]], *places: str) -> Iterator[st
 class Digests:
     def __init__(self, made: Iterable[object] = ()) -> None:
         """For objects that are `made` already, what their `__init__` would do now is no matter."""
-        self._made = {base for each in made for base in type(each).__mro__}
+        # By name, since a cell that is run again makes its classes anew.
+        self._made = {base.__name__ for each in made for base in type(each).__mro__}
         self.by_name: dict[str, str] = {}
         self._seen: set[int] = set()
 
@@ -127,7 +132,7 @@ class Digests:
         """By the name that is called, so that a subclass's new `forward` counts as a change."""
         own = [base for base in kind.__mro__ if is_users(base.__module__)]
         self.put(name, [base.__name__ for base in kind.__mro__ if base not in own][:1])
-        skipped = {"__init__"} if kind in self._made else set()
+        skipped = {"__init__"} if kind.__name__ in self._made else set()
         for member in sorted({each for base in own for each in vars(base)} - skipped):
             defined = [function_behind(vars(base)[member]) for base in own if member in vars(base)]
             for depth, each in enumerate(defined):
@@ -179,7 +184,7 @@ class Digests:
                 return tuple(value.shape), is_small and digest(value.tolist())
         if is_users(kind.__module__):
             if self._made:
-                self._made.add(kind)
+                self._made.add(kind.__name__)
             self.add(kind.__name__, kind)
         is_long = isinstance(value, list | tuple | set | dict) and len(value) > _MOST_ITEMS
         if is_long or not levels:
