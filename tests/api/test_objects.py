@@ -528,20 +528,21 @@ class Block(nn.Linear):
     def __init__(self):
         super().__init__(4, 3)
 
+class Cache:
+    def __init__(self):
+        self.keys = []
+
 class Configured(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.config, self.block, self.position = config, Block(), 0
-
-    @classmethod
-    def small(cls):
-        return cls(Config(4))
 
     def blocks(self):
         return [each for each in self.modules() if isinstance(each, Block)]
 
     def generate(self):
         self.position += 1
+        self.cache = Cache()
 
     def forward(self, x):
         return self.block(x)

@@ -120,15 +120,16 @@ def digest_of(value: Any) -> str:
 def _of_value(name: str, value: Any, model: nn.Module | None) -> dict[str, str]:
     if isinstance(value, nn.Module):
         model = value if model is None else model
-        held = [each for layer in model.modules() for each in (layer, *vars(layer).values())]
-        found = Digests(made=held)
+        found = Digests(made=model.modules())
     else:
         (found := Digests()).add(name, value)
     if model is not None:
         written = _written_attributes(model)
-        for path, layer in model.named_modules(prefix=name):
+        # The code first, so that what it covers does not depend on what the layers hold today.
+        for layer in model.modules():
             if is_editable(type(layer).__module__):
                 found.add(type(layer).__name__, type(layer))
+        for path, layer in model.named_modules(prefix=name):
             for key, setting in _settings(layer, written[type(layer)]):
                 found.put(f"{VALUE}{path}.{key}", found.outline(key, setting))
         found.put(_LAYERS, [(path, _outline(layer)) for path, layer in model.named_modules()])
