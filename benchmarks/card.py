@@ -15,8 +15,8 @@ from tabulate import tabulate
 import card_loops
 import gpurun
 import peer
+from gpurun.components.registry import discover
 from gpurun.devices.selection import list_candidates
-from gpurun.experiment.registry import discover
 from own_work import code
 from speed import unpack
 from timing import EXPERIMENTS

@@ -21,7 +21,8 @@ from PIL import Image
 from tabulate import tabulate
 
 import gpurun
-from gpurun_builtin.datasets import image_folder, mnist, options
+from gpurun_builtin.datasets import mnist, options
+from gpurun_builtin.images import folder
 
 
 def write_csv(path: Path, mnist_folder: Path | None) -> None:
@@ -45,7 +46,7 @@ def write_images(root: Path, count: int) -> None:
 
 
 def load_csv(path: Path) -> None:
-    from gpurun_builtin.datasets.table.build import build
+    from gpurun_builtin.tables.build import build
 
     context = gpurun.Context(seed=0, data_dir=path.parent)
     data = build(options.TableOptions(path=path, target="label"), context)
@@ -54,7 +55,7 @@ def load_csv(path: Path) -> None:
 
 def stream_one_epoch(root: Path) -> None:
     settings = options.ImageFolderOptions(path=root, max_memory_mb=0)
-    train = image_folder.build(settings, gpurun.Context(seed=0, data_dir=root.parent)).train
+    train = folder.build(settings, gpurun.Context(seed=0, data_dir=root.parent)).train
     for start in range(0, len(train), 100):
         train.__getitems__(range(start, min(start + 100, len(train))))
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from gpurun.components.registry import discover
+from gpurun.config.source import open_source
 from gpurun.devices.selection import list_candidates
-from gpurun.experiment.registry import discover
-from gpurun.experiment.source import open_source
 from gpurun.process.context import RunContext
 from gpurun.studies.bench.contender import WARM_UP_STEPS, Contender
 from timing import EXPERIMENTS

@@ -49,13 +49,13 @@ def long_history(root):
 
 def train_alone(file):
     """The same run through the same loop, with no recorder."""
-    from gpurun.assembly.build import build
-    from gpurun.experiment.registry import discover
-    from gpurun.experiment.resolve import resolve
-    from gpurun.experiment.source import open_source
+    from gpurun.components.registry import discover
+    from gpurun.config.resolve import resolve
+    from gpurun.config.source import open_source
     from gpurun.process.context import Observer, RunContext
+    from gpurun.runtime.runtime import open_runtime
+    from gpurun.training.build import build
     from gpurun.training.loop import fit
-    from gpurun.training.runtime import open_runtime
 
     context = RunContext(registry=discover(), runs_dir=file.parent, observer=Observer())
     experiment = resolve(open_source(file), context.registry)

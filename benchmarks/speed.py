@@ -20,8 +20,8 @@ PEERS = ("plain", "lightning", "tuned", "compiled", "eager")
 
 def unpack(names, root):
     """Everyone reads the same files, unpacked, in torchvision's layout."""
+    from gpurun.components.registry import discover
     from gpurun.contract.component import load_callable
-    from gpurun.experiment.registry import discover
     from gpurun.process.context import data_context
 
     for name in names:

@@ -18,8 +18,8 @@ from tabulate import tabulate
 from threadpoolctl import threadpool_limits
 
 import gpurun
-from gpurun_builtin.datasets.options import TableOptions
-from gpurun_builtin.datasets.table.build import build
+from gpurun_builtin.tables.build import build
+from gpurun_builtin.tables.options import TableOptions
 from timing import GPURUN, timed
 
 # Each file's target, and the columns that give it away.

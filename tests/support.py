@@ -21,9 +21,9 @@ from click.testing import CliRunner
 import gpurun
 import warm
 from gpurun.cli import cli as root_command
-from gpurun.experiment.registry import discover
-from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import open_source
+from gpurun.components.registry import discover
+from gpurun.config.resolve import resolve
+from gpurun.config.source import open_source
 from gpurun.process.context import Observer, RunContext
 from gpurun.runner import launch
 from gpurun.store.folder import RunFolder
@@ -120,8 +120,8 @@ def weights(path):
 
 @contextmanager
 def built(document, seeds=1, overrides=None):
-    from gpurun.assembly.build import build
-    from gpurun.training.runtime import open_runtime
+    from gpurun.runtime.runtime import open_runtime
+    from gpurun.training.build import build
 
     own = host()
     resolved = resolve(open_source(document).overridden(overrides or {}), own.registry)

@@ -11,9 +11,9 @@ import torch
 
 import gpurun
 import real_data
-from gpurun.experiment.registry import discover
-from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import open_source
+from gpurun.components.registry import discover
+from gpurun.config.resolve import resolve
+from gpurun.config.source import open_source
 from gpurun.studies.sweep.plan import make_plan
 from support import TESTS, cli, experiment, run
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import gpurun
-from gpurun.experiment.registry import discover
+from gpurun.components.registry import discover
 from gpurun.inference.predict import predict
 from gpurun.inference.trained import open_trained
 from gpurun.process.context import RunContext

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from gpurun.components.registry import discover
+from gpurun.config.source import open_source
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import suggest
-from gpurun.experiment.registry import discover
-from gpurun.experiment.source import open_source
 
 __all__ = ["check_plugin"]
 
@@ -17,7 +17,7 @@ _IMPORTS_TORCH = """
 import sys
 from importlib.metadata import entry_points
 plugin, sys.path = sys.argv[1], sys.argv[2:]
-from gpurun.experiment.registry import components
+from gpurun.components.registry import components
 for point in entry_points(group="gpurun", name=plugin):
     components(point.load())
 sys.exit(42 if "torch" in sys.modules else 0)

@@ -62,7 +62,7 @@ def test_every_kind_of_state_survives(document):
 
 
 def test_the_loss_scale_survives(stand_in_backends, monkeypatch):
-    monkeypatch.setattr("gpurun.training.learner.LossScale.GROWTH_INTERVAL", 2)
+    monkeypatch.setattr("gpurun.optim.learner.LossScale.GROWTH_INTERVAL", 2)
     document = experiment(device="plain", train={"precision": "fp16", "epochs": 5})
     assert_same_run(resume(stopped_at(document, 11)), run(document))
 

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from gpurun.experiment.source import open_source
+from gpurun.config.source import open_source
 from gpurun.studies.bench import verdicts
 from gpurun.studies.bench.cells import Cell
 from gpurun.views import bench as views

@@ -111,7 +111,7 @@ def test_accumulating_equals_one_large_batch_with_weights_and_clipping():
 
 @pytest.mark.parametrize("backend", ["plain", "recorder"])
 def test_fp16_scales_and_skips_as_gradscaler_does(stand_in_backends, backend, monkeypatch):
-    monkeypatch.setattr("gpurun.training.learner.LossScale.GROWTH_INTERVAL", 3)
+    monkeypatch.setattr("gpurun.optim.learner.LossScale.GROWTH_INTERVAL", 3)
     model, (inputs, labels) = plain_model().float(), toys.blobs().train
     plain, scaler = (
         optim.SGD(model.parameters(), 0.1, 0.5),

@@ -1,4 +1,4 @@
-"""The built-in data sets. Listing them imports only their options."""
+"""The built-in data sets that are arrays. Listing them imports only their options."""
 
 import gpurun
 from gpurun_builtin.datasets import options
@@ -47,34 +47,6 @@ def gpurun_datasets() -> list[gpurun.Component]:
             summary="Arrays saved with numpy.savez",
             options=options.NpzOptions,
             build=f"{__name__}.npz:build",
-            read=f"{__name__}.arrays:read",
-        ),
-        gpurun.Component(
-            name="table",
-            summary="A CSV file, workbook or Parquet file of numbers, categories and dates",
-            options=options.TableOptions,
-            build=f"{__name__}.table.build:build",
-            read=f"{__name__}.table.predict:read",
-        ),
-        gpurun.Component(
-            name="csv",
-            summary="Another name for table",
-            options=options.TableOptions,
-            build=f"{__name__}.table.build:build_csv",
-            read=f"{__name__}.table.predict:read",
-        ),
-        gpurun.Component(
-            name="image-folder",
-            summary="Image files, a folder a class or labelled by a table",
-            options=options.ImageFolderOptions,
-            build=f"{__name__}.image_folder:build",
-            read=f"{__name__}.arrays:read",
-        ),
-        gpurun.Component(
-            name="torchvision",
-            summary="CIFAR-10, KMNIST and torchvision's other classification sets",
-            options=options.TorchvisionOptions,
-            build=f"{__name__}.torchvision_sets:build",
             read=f"{__name__}.arrays:read",
         ),
     ]

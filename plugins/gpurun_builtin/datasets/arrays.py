@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 import gpurun
-from gpurun_builtin.datasets import files, pictures, wording
-from gpurun_builtin.datasets.labels import MAX_CLASSES, are_enough, earlier_task, looks_like_classes
-from gpurun_builtin.datasets.options import TaskOptions
-from gpurun_builtin.datasets.types import Array
+from gpurun_builtin.common import files, wording
+from gpurun_builtin.common.labels import MAX_CLASSES, are_enough, earlier_task, looks_like_classes
+from gpurun_builtin.common.options import TaskOptions
+from gpurun_builtin.common.types import Array
+from gpurun_builtin.images import pictures
 
 Named = tuple[str, Array]
 """An array, after the words that name it in a message."""
@@ -161,7 +162,7 @@ def read(state: Mapping[str, Any], inputs: Sequence[str | Sequence[str]]) -> gpu
                     blocks.append(pixels[None])
                     names.append(str(path))
         else:
-            from gpurun_builtin.datasets.table.predict import read_matrix
+            from gpurun_builtin.tables.predict import read_matrix
 
             matrix, lines = read_matrix(Path(item), math.prod(shape), notes)
             blocks.append(_fit(item, matrix, shape, image))

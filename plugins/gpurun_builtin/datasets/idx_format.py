@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gpurun
-from gpurun_builtin.datasets import files
+from gpurun_builtin.common import files
 
 MAX_BYTES = 8 * files.GIB
 _MAX_DIMENSIONS = 8

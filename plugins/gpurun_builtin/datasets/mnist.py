@@ -196,7 +196,7 @@ def _download(
             f"{source.title} is not in {' or '.join(map(str, places))}, and {why}.{way_out}"
         )
 
-    from gpurun_builtin.datasets.download import download
+    from gpurun_builtin.common.download import download
 
     try:
         return {

@@ -5,7 +5,8 @@ import re
 import numpy as np
 
 import gpurun
-from gpurun_builtin.datasets import arrays, files, wording
+from gpurun_builtin.common import files, wording
+from gpurun_builtin.datasets import arrays
 from gpurun_builtin.datasets.options import NpzOptions
 
 MAX_BYTES = 8 * files.GIB

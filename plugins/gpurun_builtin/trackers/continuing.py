@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from gpurun_builtin.datasets.files import replacing
+from gpurun_builtin.common.files import replacing
 
 
 class Bookmark:

@@ -8,8 +8,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from gpurun.components.registry import discover
 from gpurun.contract.errors import Error, InputError, Interrupted
-from gpurun.experiment.registry import discover
 from gpurun.process.context import Observer, RunContext
 from gpurun.store import catalog
 from gpurun.views import notebook, text

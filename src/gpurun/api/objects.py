@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from gpurun.config.source import flatten, plain
 from gpurun.contract.errors import InputError, suggest
-from gpurun.experiment import live
-from gpurun.experiment.live import LiveObjects
-from gpurun.experiment.source import flatten, plain
 from gpurun.store.folder import RunFolder
+from gpurun.usercode import live
+from gpurun.usercode.live import LiveObjects
 
 if TYPE_CHECKING:
     from torch import nn
@@ -71,8 +71,8 @@ def _refuse_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None
 def give_weights(model: Any, folder: RunFolder, warn: Callable[[str], None]) -> None:
     """For a finished run, which `resume` leaves as it is."""
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        from gpurun.model.state import restore_weights
         from gpurun.store import checkpoints
-        from gpurun.training.model_state import restore_weights
 
         restore_weights(model, checkpoints.weights(folder, warn), "the run's weights")
 
@@ -93,7 +93,7 @@ def lending(objects: LiveObjects) -> Iterator[None]:
 def _lent(module: "nn.Module") -> Iterator[None]:
     from torch.nn.parameter import is_lazy
 
-    from gpurun.training.ties import keeping_ties
+    from gpurun.model.ties import keeping_ties
 
     modes = [(each, each.training) for each in module.modules()]
     flags = [

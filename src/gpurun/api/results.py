@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gpurun.experiment import live
 from gpurun.store import history
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.usercode import live
 from gpurun.views import bench, notebook, runs, sweeps, text
 from gpurun.views.keywords import as_keywords
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from gpurun.api.calls import PathLike, Settings, calling, with_shorthands
 from gpurun.api.results import Study, study_of
+from gpurun.config.source import Source, open_source, plain
 from gpurun.contract.errors import InputError
-from gpurun.experiment import live
-from gpurun.experiment.source import Source, open_source, plain
+from gpurun.usercode import live
 from gpurun.views import bench as views
 from gpurun.views.keywords import as_keywords
 

@@ -5,12 +5,12 @@ from typing import Any
 from gpurun.api.calls import PathLike, Reference, Settings, calling, with_shorthands
 from gpurun.api.objects import give_weights, lending, passed_again
 from gpurun.api.results import Result, Study, choices_of, result_of, study_of
-from gpurun.experiment import live
-from gpurun.experiment.source import open_source
+from gpurun.config.source import open_source
 from gpurun.runner import launch
 from gpurun.store import catalog
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import SweepRecord
+from gpurun.usercode import live
 
 
 def run(

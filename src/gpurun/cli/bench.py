@@ -35,8 +35,8 @@ def command(
     quiet: bool,
 ) -> None:
     """Time the experiment in FILE on each device, and say which is faster."""
-    from gpurun.experiment.flags import read_alternatives
-    from gpurun.experiment.source import open_source
+    from gpurun.config.flags import read_alternatives
+    from gpurun.config.source import open_source
     from gpurun.studies.bench.runner import BenchRunner
     from gpurun.views import bench as views
 

@@ -21,7 +21,7 @@ from gpurun.process.ranks import Ranks
 from gpurun.views import text
 
 if TYPE_CHECKING:
-    from gpurun.experiment.source import Flag, Source
+    from gpurun.config.source import Flag, Source
     from gpurun.process.context import RunContext
 
 Decorator = Callable[[Callable[..., Any]], Any]
@@ -49,7 +49,7 @@ class Call:
         return catalog.runs_dir(self.given_runs_dir)
 
     def context(self, quiet: bool = False) -> "RunContext":
-        from gpurun.experiment.registry import discover
+        from gpurun.components.registry import discover
         from gpurun.process.context import RunContext
         from gpurun.views.progress import Terminal
 
@@ -137,7 +137,7 @@ def _exit_status(debug: bool) -> Iterator[None]:
 
 
 def overrides(assignments: Iterable[str], device: str | None = None) -> dict[str, "Flag"]:
-    from gpurun.experiment.source import Flag, split_assignment
+    from gpurun.config.source import Flag, split_assignment
 
     pairs = (split_assignment(assignment, "--set") for assignment in assignments)
     flags = {key: Flag(f"--set {key}={value:.200}", value) for key, value in pairs}
@@ -146,7 +146,7 @@ def overrides(assignments: Iterable[str], device: str | None = None) -> dict[str
 
 def shorthand(flag: str, key: str, value: object) -> dict[str, "Flag"]:
     """The override for a flag that stands for a key, if it was given."""
-    from gpurun.experiment.source import Flag
+    from gpurun.config.source import Flag
 
     return {} if value is None else {key: Flag(f"{flag} {value}", str(value))}
 

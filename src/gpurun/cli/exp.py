@@ -26,7 +26,7 @@ def command(
     """Run the experiment in FILE. To change a key for one run: --set train.epochs=3"""
     import tomli_w
 
-    from gpurun.experiment.source import open_source
+    from gpurun.config.source import open_source
     from gpurun.runner import launch
     from gpurun.views import runs
 

@@ -4,7 +4,7 @@ import click
 
 from gpurun import scaffold
 from gpurun.cli import common
-from gpurun.experiment.registry import discover
+from gpurun.components.registry import discover
 
 
 @common.command

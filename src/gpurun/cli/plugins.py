@@ -9,7 +9,7 @@ from gpurun.contract.errors import InputError, suggest
 from gpurun.views import text
 
 if TYPE_CHECKING:
-    from gpurun.experiment.registry import Entry, Registry
+    from gpurun.components.registry import Entry, Registry
 
 
 @common.command
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 )
 def command(call: common.Call, name: str | None, check: bool) -> None:
     """List every component and failed plugin; with NAME, that component's options."""
-    from gpurun.experiment.registry import discover
+    from gpurun.components.registry import discover
 
     registry = discover()
     if name and not check:
@@ -72,7 +72,7 @@ def _named(registry: "Registry", name: str) -> list["Entry"]:
 
 
 def _described(registry: "Registry", name: str) -> list[dict[str, Any]]:
-    from gpurun.experiment.schema import describe_options
+    from gpurun.config.schema import describe_options
 
     entries = _named(registry, name)
     return [_about(e) | {"options": describe_options(e.component.options)} for e in entries]

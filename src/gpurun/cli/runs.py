@@ -26,7 +26,7 @@ def command(
     as_csv: bool,
 ) -> None:
     """List the runs, oldest first. A sweep is one line."""
-    from gpurun.experiment.source import parse_settings
+    from gpurun.config.source import parse_settings
     from gpurun.views import listing, runs
 
     found = listing.records_in(call.runs_dir, trials, common.warn)

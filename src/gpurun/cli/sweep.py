@@ -43,8 +43,8 @@ def command(
     quiet: bool,
 ) -> None:
     """Run the experiment in FILE with many settings and seeds, and rank the settings."""
-    from gpurun.experiment.flags import read_alternatives
-    from gpurun.experiment.source import open_source, plain
+    from gpurun.config.flags import read_alternatives
+    from gpurun.config.source import open_source, plain
     from gpurun.studies.sweep import runner
     from gpurun.studies.sweep.plan import make_plan
     from gpurun.views import sweeps

@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from gpurun.assembly.kept_files import KeptFiles
+from gpurun.components.registry import Entry, discover
+from gpurun.config import defaults
+from gpurun.config.parts import Part
+from gpurun.config.resolve import resolve
+from gpurun.config.source import Source, open_source
 from gpurun.conformance import models, others, training_parts
 from gpurun.conformance.building import GENERATORS, Unbuilt, built, checked_options
 from gpurun.contract.component import Component, load_callable, takes_context
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import Error
-from gpurun.experiment import defaults
-from gpurun.experiment.parts import Part
-from gpurun.experiment.registry import Entry, discover
-from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import Source, open_source
+from gpurun.data.kept_files import KeptFiles
 
 # Those whose build gets more than its options.
 _TAKES_AN_ARGUMENT = ("model", "dataset", "loss", "metric", "optimizer", "scheduler")

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpurun.config.parts import Part, dump
+from gpurun.config.source import open_source
+from gpurun.config.validation import Checker
 from gpurun.contract.backend import Backend
 from gpurun.contract.callback import Callback
 from gpurun.contract.component import Component
@@ -14,10 +17,7 @@ from gpurun.contract.data import Data
 from gpurun.contract.errors import Error
 from gpurun.contract.executor import Executor
 from gpurun.contract.tracker import Tracker
-from gpurun.experiment.checking import Checker
-from gpurun.experiment.parts import Part, dump
-from gpurun.experiment.source import open_source
-from gpurun.training.randomness import Generators
+from gpurun.runtime.randomness import Generators
 
 _MADE: dict[str, Any] = {
     "model": nn.Module,

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpurun.assembly import probe
-from gpurun.assembly.parts import takes
+from gpurun.checks import first_batch
+from gpurun.components.registry import discover
+from gpurun.config.parts import Part
 from gpurun.conformance.building import GENERATORS, Unbuilt
 from gpurun.contract.component import Component, load_callable
 from gpurun.contract.data import DataInfo
-from gpurun.experiment.parts import Part
-from gpurun.experiment.registry import discover
+from gpurun.data.batches import leaves, mapped
+from gpurun.model.functions import takes
+from gpurun.model.losses import DEFAULT_LOSSES
+from gpurun.model.objective import Objective
 from gpurun.store.tensors import sha256
-from gpurun.training.batches import leaves, mapped
-from gpurun.training.losses import DEFAULT_LOSSES
-from gpurun.training.objective import Objective
 
 Sample = tuple[DataInfo, Any]
 
@@ -49,7 +49,7 @@ def faults(build: Any, component: Component, given: Sample | None) -> Iterator[s
             loss = None if own else Part.with_defaults(registry, "loss", name).build(info)
             objective = Objective(task=info.task, loss=loss, function=own, takes_rows=takes_rows)
             model = build(info)
-            output = probe.try_batch(model, objective, mapped(torch.clone, batch)).output
+            output = first_batch.try_batch(model, objective, mapped(torch.clone, batch)).output
         except Exception as error:
             errors.append(error)
             continue
@@ -72,7 +72,7 @@ def _in_training(build: Any, objective: Objective, batch: Any) -> Iterator[str]:
     model, twin, other = build(), build(), build(seed=2)
     for each in (model, twin, other):
         score(each, False)  # Gives lazy layers their shapes.
-    probe.check_state(model)
+    first_batch.check_state(model)
     loss, twin_loss = score(model, True), score(twin, True)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not loss.isfinite():

@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-from gpurun.assembly import description, loading
-from gpurun.assembly.kept_files import KeptFiles
-from gpurun.assembly.splitting import checked_splits
 from gpurun.contract.backend import Activation, Backend, Finding, Memory
 from gpurun.contract.executor import Executor
 from gpurun.contract.tracker import Tracker
+from gpurun.data import loading
+from gpurun.data.batches import leaves, split_batch
+from gpurun.data.kept_files import KeptFiles
+from gpurun.data.making_splits import checked_splits
 from gpurun.devices.active import ActiveDevice
-from gpurun.training.batches import leaves, split_batch
-from gpurun.training.randomness import Generators
+from gpurun.runtime.randomness import Generators
+from gpurun.setup import task
 
 
 def dataset_faults(build: Any) -> Iterator[str]:
@@ -27,7 +28,7 @@ def dataset_faults(build: Any) -> Iterator[str]:
     splits = checked_splits(data := built())
     if loading.fingerprint(splits) != first:
         yield "one seed gives two sets of rows: draw from context.seed"
-    info = description.describe(data, splits, None)
+    info = task.describe(data, splits, None)
     for name, split in splits.items():
         inputs, target = split_batch(split.take(split.rows[:256]))
         shape = tuple(leaves(inputs)[0].shape[1:])
@@ -37,7 +38,7 @@ def dataset_faults(build: Any) -> Iterator[str]:
             t.isfinite().all() for t in leaves(target if data.tabular else [inputs, target])
         ):
             yield f"its {name} rows hold NaN or infinity"
-        if info.task == "classification" and description.has_one_label_a_row(info):
+        if info.task == "classification" and task.has_one_label_a_row(info):
             wrong = split.targets[(split.targets < 0) | (split.targets >= info.outputs)]
             if len(wrong):
                 yield f"its {name} rows have the label {wrong[0]}, outside its classes"

@@ -11,26 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpurun.assembly.build import build as build_training
+from gpurun.components.registry import Registry, discover
+from gpurun.config.experiment import Experiment
+from gpurun.config.parts import Part
+from gpurun.config.resolve import resolve
+from gpurun.config.source import Source, open_source
 from gpurun.conformance.building import Unbuilt
 from gpurun.conformance.models import Sample, sample_of
 from gpurun.contract.component import Component
 from gpurun.contract.data import DataInfo
-from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.parts import Part
-from gpurun.experiment.registry import Registry, discover
-from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import Source, open_source
+from gpurun.data.batches import mapped, split_batch
+from gpurun.model.decoding import align
+from gpurun.optim.own_optimizer import Adapted
+from gpurun.optim.schedules import Plan
 from gpurun.process.context import RunContext
+from gpurun.runtime.runtime import open_runtime
 from gpurun.store.checkpoints import digest, pack, unpack
 from gpurun.store.tensors import sha256
 from gpurun.studies import device_check
-from gpurun.training.batches import mapped, split_batch
-from gpurun.training.decoding import align
+from gpurun.training.build import build as build_training
 from gpurun.training.loop import final_weights, fit
-from gpurun.training.own_optimizer import Adapted
-from gpurun.training.runtime import open_runtime
-from gpurun.training.schedules import Plan
 from gpurun.training.training import Training
 
 _USUAL_DATA = (

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from gpurun.components.registry import Entry, Registry
+from gpurun.config.experiment import Experiment
 from gpurun.contract.backend import Activation, Backend, Device
 from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError, suggest
-from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.registry import Entry, Registry
 
 
 @dataclass(frozen=True)

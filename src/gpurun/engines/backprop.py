@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from gpurun.engines.layers import Activation, Affine, Dropping, Layer, Normalizing
-from gpurun.training.losses import Loss
+from gpurun.model.losses import Loss
 
 _FEW_ROWS = 16
 _MOST_JOINED_ROWS = 256

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from gpurun.callbacks.dispatch import Named
 from gpurun.contract.errors import InputError
+from gpurun.data.batch_source import BatchSource
 from gpurun.devices.active import ActiveDevice
 from gpurun.engines import Declined, Mendable
 from gpurun.engines.dense import Dense
 from gpurun.engines.eager import Compiled, Eager
+from gpurun.engines.engine import Engine
 from gpurun.engines.graph import Graph
 from gpurun.engines.stacked import Stacked
 from gpurun.engines.static import check_static
-from gpurun.training.batch_source import BatchSource
-from gpurun.training.callbacks import Named
-from gpurun.training.learner import Learner
-from gpurun.training.torch_schedulers import Replayed
-from gpurun.training.training import Engine
+from gpurun.optim.learner import Learner
+from gpurun.optim.torch_schedulers import Replayed
 
 # Above this, one model's products already fill the cores, and a stack leaves the cache.
 MAX_STACKED_PARAMETERS = 100_000

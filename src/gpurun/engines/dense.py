@@ -6,14 +6,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from gpurun.data.batch_source import BatchSource
+from gpurun.data.batches import split_batch
 from gpurun.engines import Declined
 from gpurun.engines.backprop import Backprop, stage_for
+from gpurun.engines.engine import Engine
 from gpurun.engines.layers import Activation, Affine, recognise
-from gpurun.training.batch_source import BatchSource
-from gpurun.training.batches import split_batch
-from gpurun.training.learner import Learner
-from gpurun.training.optimizers import Functional, Sgd
-from gpurun.training.training import Engine
+from gpurun.optim.learner import Learner
+from gpurun.optim.optimizers import Functional, Sgd
 
 
 def _is_plain_sgd(learner: Learner) -> bool:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.contract.errors import InputError
-from gpurun.training.batch_source import BatchSource
-from gpurun.training.batches import Batch, mapped
-from gpurun.training.learner import Learner
-from gpurun.training.own_optimizer import Adapted
-from gpurun.training.training import Engine
+from gpurun.data.batch_source import BatchSource
+from gpurun.data.batches import Batch, mapped
+from gpurun.engines.engine import Engine
+from gpurun.optim.learner import Learner
+from gpurun.optim.own_optimizer import Adapted
 
 Scalars = dict[str, Tensor]
 Phase = Callable[[str], AbstractContextManager[object]]

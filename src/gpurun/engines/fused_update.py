@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 
+from gpurun.components import core_parts
 from gpurun.engines import Declined, Mendable
-from gpurun.experiment import core_parts
-from gpurun.training.learner import Learner
-from gpurun.training.optimizers import Functional, Named, Optimizer, functional
-from gpurun.training.owners import Optimizers
-from gpurun.training.ties import tied_views
+from gpurun.model.ties import tied_views
+from gpurun.optim.learner import Learner
+from gpurun.optim.named_optimizers import Optimizers
+from gpurun.optim.optimizers import Functional, Named, Optimizer, functional
 
 _TORCHS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from gpurun.data.batch_source import BatchSource
+from gpurun.data.batches import Batch, leaves, mapped
 from gpurun.devices.active import ActiveDevice
 from gpurun.engines import Declined
 from gpurun.engines.eager import Eager, Scalars
+from gpurun.engines.engine import Engine
 from gpurun.engines.fused_update import FusedUpdate
 from gpurun.engines.guards import Guards
 from gpurun.engines.host_work import refusing_host_work
-from gpurun.training.batch_source import BatchSource
-from gpurun.training.batches import Batch, leaves, mapped
-from gpurun.training.learner import Learner
-from gpurun.training.randomness import Generators
-from gpurun.training.training import Engine
+from gpurun.optim.learner import Learner
+from gpurun.runtime.randomness import Generators
 
 WARM_UP_STEPS = 3
 CHECKED_REPLAYS = 2

@@ -14,12 +14,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from gpurun.data.batches import mapped
 from gpurun.engines import Declined
 from gpurun.engines.static import has_global_hooks
+from gpurun.optim.learner import Learner
 from gpurun.process.silence import silenced
-from gpurun.training.batches import mapped
-from gpurun.training.learner import Learner
-from gpurun.training.randomness import Generators
+from gpurun.runtime.randomness import Generators
 
 
 class _Reached(Exception):

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from gpurun.data.batch_source import BatchSource
+from gpurun.data.batches import split_batch
 from gpurun.engines import Declined
 from gpurun.engines.static import STOCK_MODULES, check_static
-from gpurun.training.batch_source import BatchSource
-from gpurun.training.batches import split_batch
-from gpurun.training.learner import Learner
-from gpurun.training.ties import tied_views
+from gpurun.model.ties import tied_views
+from gpurun.optim.learner import Learner
 
 aten = torch.ops.aten
 _WITH_EFFECTS = ("dropout", "dropout2d", "batch_norm")

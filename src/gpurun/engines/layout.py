@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from gpurun.engines import Declined
 from gpurun.engines.static import is_static
-from gpurun.training.dropout import DropoutInputs
-from gpurun.training.ties import tied_views
+from gpurun.model.dropout import DropoutInputs
+from gpurun.model.ties import tied_views
 
 
 def could_gain(model: nn.Module) -> bool:

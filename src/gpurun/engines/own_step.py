@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from gpurun.contract.errors import InputError, suggest
+from gpurun.data.batch_source import BatchSource
 from gpurun.engines.eager import Phase, Scalars
-from gpurun.training.batch_source import BatchSource
-from gpurun.training.carried import detach_all
-from gpurun.training.learner import Learner
-from gpurun.training.objective import one_number
-from gpurun.training.precision import around_a_loss, autocast
-from gpurun.training.training import Engine
+from gpurun.engines.engine import Engine
+from gpurun.model.carried import detach_all
+from gpurun.model.objective import one_number
+from gpurun.model.precision import around_a_loss, autocast
+from gpurun.optim.learner import Learner
 
 # A GAN may update its generator only every few steps.
 _MOST_IDLE_STEPS = 100

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from gpurun.contract.errors import RunError
+from gpurun.data.batch_source import BatchSource
+from gpurun.data.splits import TensorSplit
 from gpurun.engines import Declined
 from gpurun.engines.dense import Dense
-from gpurun.training.batch_source import BatchSource
-from gpurun.training.learner import Learner
-from gpurun.training.optimizers import Functional
-from gpurun.training.splits import TensorSplit
-from gpurun.training.training import Engine
+from gpurun.engines.engine import Engine
+from gpurun.optim.learner import Learner
+from gpurun.optim.optimizers import Functional
 
 
 class Stacked(Engine):

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.contract.errors import InputError, RunError, require
+from gpurun.data.batches import leaves
 from gpurun.inference.trained import Trained
+from gpurun.model.decoding import logits_of
 from gpurun.process.explain import explaining
 from gpurun.process.silence import silenced
 from gpurun.store import saving, tensors
 from gpurun.store.records import Json
-from gpurun.training.batches import leaves
-from gpurun.training.decoding import logits_of
 
 _TOLERANCE = 1e-3
 _FEWEST_TOKENS = 2

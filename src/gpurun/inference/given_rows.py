@@ -18,9 +18,9 @@ from torch import Tensor
 
 from gpurun.contract.data import Rows
 from gpurun.contract.errors import InputError
+from gpurun.data.batches import leaves
 from gpurun.inference.predict import Inputs, reader_of
 from gpurun.inference.trained import Trained
-from gpurun.training.batches import leaves
 
 _KINDS = "a DataFrame, a tensor, an array, a list of rows, or the names of files"
 

@@ -7,17 +7,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from gpurun.assembly.kept_files import KeptFiles
 from gpurun.contract.component import Lazy, load_callable, takes_context
 from gpurun.contract.data import Rows
 from gpurun.contract.errors import InputError, suggest
+from gpurun.data.batches import forward, leaves, mapped
+from gpurun.data.kept_files import KeptFiles
 from gpurun.inference.trained import Trained
+from gpurun.model.decoding import main_tensor
+from gpurun.model.state import GradientMode
 from gpurun.process.explain import explaining
 from gpurun.runner.summaries import plain_values
 from gpurun.store.records import Json
-from gpurun.training.batches import forward, leaves, mapped
-from gpurun.training.decoding import main_tensor
-from gpurun.training.model_state import GradientMode
 
 Inputs = Sequence[str | Sequence[str]]
 

@@ -6,24 +6,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpurun.assembly import live_code, user_code
-from gpurun.assembly.modelling import float_type, import_model, make_model, model_files
-from gpurun.assembly.start_from import EarlierRun
+from gpurun.checks import code_edits
+from gpurun.config.experiment import Experiment
+from gpurun.config.resolve import resolve
+from gpurun.config.source import open_source
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
-from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.live import NAMED_IN_TRAIN, LiveObjects
-from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import open_source
+from gpurun.data.preprocessing import Preprocessor, PreprocessSpec
+from gpurun.model.building import float_type, import_model, make_model, model_files
+from gpurun.model.decoding import Decoder, logits_of
+from gpurun.model.state import restore_weights
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
+from gpurun.runtime.randomness import Generators
+from gpurun.start_from.weights import EarlierRun
 from gpurun.store import checkpoints
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json
-from gpurun.training.decoding import Decoder, logits_of
-from gpurun.training.model_state import restore_weights
-from gpurun.training.preprocessing import Preprocessor, PreprocessSpec
-from gpurun.training.randomness import Generators
+from gpurun.training import user_parts
+from gpurun.usercode.live import NAMED_IN_TRAIN, LiveObjects
 
 _FOR_TRAINING = (
     *("device", "trackers", "callbacks", "optimizer", "optimizers", "scheduler"),
@@ -79,10 +80,10 @@ def open_trained(
         model = make_model(experiment, stored.info, generators, model_files(experiment, stored))
         if source.objects.by_name:
             # It may hold a module of the caller's, which must keep its own weights.
-            model = user_code.copy_of(model)
+            model = user_parts.copy_of(model)
         model.cpu()
-        digests = live_code.digests(experiment, model, parts=False)
-        live_code.check(stored.data.get("live_code"), digests, experiment, context.observer.warn)
+        digests = code_edits.digests(experiment, model, parts=False)
+        code_edits.check(stored.data.get("live_code"), digests, experiment, context.observer.warn)
         restore_weights(model, weights, "the run's weights")
         return Trained(
             folder=folder,

@@ -13,12 +13,12 @@ from typing import Any
 
 import platformdirs
 
+from gpurun.components.registry import Registry
+from gpurun.config.experiment import Experiment
 from gpurun.contract.component import load_callable
 from gpurun.contract.data import Context
 from gpurun.contract.errors import RunError
 from gpurun.contract.executor import Slot
-from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.registry import Registry
 from gpurun.store.records import RunRecord, Trial
 
 

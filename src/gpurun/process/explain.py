@@ -13,7 +13,7 @@ from gpurun.contract.errors import (
     RunError,
     TooLarge,
 )
-from gpurun.experiment.usercode import is_user_file
+from gpurun.usercode.loader import is_user_file
 
 # torch has no one type for these.
 _EXHAUSTION = ("out of memory", "DefaultCPUAllocator", "ALLOC_FAILED", "size calculation overflow")

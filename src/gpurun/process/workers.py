@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from gpurun.contract.errors import Error, RanOutOfMemory, RunError
-from gpurun.experiment import by_value
 from gpurun.process.signals import FROM_KEYBOARD
+from gpurun.usercode import by_value
 
 _GRACE_SECONDS = 20
 _POLL_SECONDS = 0.5

@@ -5,9 +5,9 @@ import math
 import torch
 
 from gpurun.contract.component import Options
+from gpurun.data.splits import TensorSplit
+from gpurun.evaluation import metrics
 from gpurun.store.records import Metrics
-from gpurun.training import metrics
-from gpurun.training.splits import TensorSplit
 from gpurun.training.training import Training
 
 _COMPARED = (*metrics.FOR_LABELS, *metrics.FOR_NUMBERS)

@@ -6,11 +6,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from gpurun.config.experiment import Experiment
+from gpurun.config.resolve import resolve
+from gpurun.config.source import Source, open_source
 from gpurun.contract.errors import InputError, RunError
-from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.live import LiveObjects
-from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import Source, open_source
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
@@ -18,6 +17,7 @@ from gpurun.store import locks, provenance
 from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.usercode.live import LiveObjects
 
 # The data's options too, since its fingerprint guards the rows: the files may have moved.
 _CHANGEABLE = (

@@ -8,10 +8,13 @@ from typing import Self
 
 import torch
 
-from gpurun.assembly.live_code import note_the_end
-from gpurun.assembly.modelling import has_given_weights
-from gpurun.assembly.rehearsal import check_saving
+from gpurun.callbacks.dispatch import CallbackFailed, Rebuilt
+from gpurun.checks.code_edits import note_the_end
+from gpurun.checks.first_evaluation import check_saving
 from gpurun.contract.errors import Error
+from gpurun.model.building import has_given_weights
+from gpurun.model.state import loose_buffers
+from gpurun.optim.progress import Diverged
 from gpurun.process.context import Observer
 from gpurun.process.explain import explain
 from gpurun.process.signals import Stop
@@ -21,10 +24,7 @@ from gpurun.runner.trackers import Trackers
 from gpurun.store import catalog, checkpoints, locks, media, saving, tensors
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, MemoryUse, Metrics, RunRecord, Seconds, is_by_steps
-from gpurun.training.callbacks import CallbackFailed, Rebuilt
 from gpurun.training.loop import Event, evaluate, final_weights
-from gpurun.training.model_state import loose_buffers
-from gpurun.training.progress import Diverged
 from gpurun.training.training import Training
 
 

@@ -5,23 +5,23 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from gpurun.assembly.build import build
-from gpurun.assembly.optimizing import schedule_maker
-from gpurun.assembly.start_from import EarlierRun
+from gpurun.config.experiment import Experiment
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
-from gpurun.experiment.experiment import Experiment
+from gpurun.data.splits import DatasetSplit
+from gpurun.data.stream_batches import StreamBatches
+from gpurun.data.streams import has_state
+from gpurun.optim.building import schedule_maker
 from gpurun.process.explain import explaining
 from gpurun.runner import summaries
 from gpurun.runner.recorder import Recorder
+from gpurun.runtime.runtime import Runtime
+from gpurun.start_from.weights import EarlierRun
 from gpurun.store import checkpoints, media
 from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
-from gpurun.training.runtime import Runtime
-from gpurun.training.splits import DatasetSplit
-from gpurun.training.stream_batches import StreamBatches
-from gpurun.training.streams import has_state
+from gpurun.training.build import build
 from gpurun.training.training import Training
 
 _COMPARED_RATES = 1000

@@ -1,11 +1,10 @@
 """One run, from its checked experiment to its record."""
 
-from gpurun.assembly.build import build
-from gpurun.assembly.rehearsal import check_saving
+from gpurun.checks.first_evaluation import check_saving
+from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import InputError, Interrupted
 from gpurun.engines.eager import Eager
 from gpurun.engines.own_step import OwnStep
-from gpurun.experiment.experiment import Experiment
 from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
@@ -13,11 +12,12 @@ from gpurun.process.ranks import Ranks
 from gpurun.runner.recorder import Recorder
 from gpurun.runner.resuming import reopen
 from gpurun.runner.summaries import new_record
+from gpurun.runtime.runtime import open_runtime
 from gpurun.store.catalog import how_to_resume
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
+from gpurun.training.build import build
 from gpurun.training.loop import fit
-from gpurun.training.runtime import open_runtime
 
 
 def run(experiment: Experiment, context: RunContext, origin: Json, profile: bool) -> RunRecord:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpurun.data.batches import split_batch
+from gpurun.data.splits import Split
+from gpurun.evaluation.evaluator import MAX_LISTED_ROWS
 from gpurun.store import provenance
 from gpurun.store.files import FORMAT
 from gpurun.store.records import DataIdentity, Json, MemoryUse, Prediction, RunRecord, Seconds
-from gpurun.training.batches import split_batch
-from gpurun.training.evaluation import MAX_LISTED_ROWS
-from gpurun.training.splits import Split
 from gpurun.training.training import Training
 
 _MAX_LISTED_INPUTS = 32

@@ -2,8 +2,8 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from gpurun.experiment.parts import Part
-from gpurun.training.randomness import Generators
+from gpurun.config.parts import Part
+from gpurun.runtime.randomness import Generators
 
 
 class Trackers:

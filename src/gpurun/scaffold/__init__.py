@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from string import Template
 
+from gpurun.components.registry import Registry
 from gpurun.contract.errors import InputError, suggest
-from gpurun.experiment.registry import Registry
 
 _HERE = Path(__file__).parent
 _PLUGIN_FILES = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpurun.experiment.source import STORED_MARK
+from gpurun.config.source import STORED_MARK
 from gpurun.store import files, history, locks, saving
 from gpurun.store.records import FolderRecord, HistoryLine, Json, Metrics, RunRecord
 

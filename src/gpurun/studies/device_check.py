@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpurun.assembly.build import build
+from gpurun.config.resolve import resolve
+from gpurun.config.source import open_source
 from gpurun.contract.backend import Finding
 from gpurun.contract.errors import Error, RunError
 from gpurun.devices.selection import DeviceCandidate, list_candidates
-from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import open_source
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
+from gpurun.runtime.runtime import open_runtime
+from gpurun.training.build import build
 from gpurun.training.loop import fit
-from gpurun.training.runtime import open_runtime
 
 # Enough to get past the graph engine's warm-up and checks.
 _STEPS, _BATCH, _CLASSES = 8, 16, 4

@@ -3,8 +3,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from gpurun.components.registry import discover
 from gpurun.contract.executor import Slot
-from gpurun.experiment.registry import discover
 from gpurun.process.context import RunContext
 
 

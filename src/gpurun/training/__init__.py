@@ -1,1 +1,1 @@
-"""The learner, its batches and metrics, and the loop. Nothing here prints or opens a file."""
+"""Builds a run, and has its loop. Nothing here prints or writes a file."""

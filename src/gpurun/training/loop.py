@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from gpurun.model.state import copy_of_weights, load_weights
+from gpurun.optim.progress import diverged, means
 from gpurun.store.records import Metrics
-from gpurun.training.model_state import copy_of_weights, load_weights
-from gpurun.training.progress import diverged, means
 from gpurun.training.training import Training
 
 

@@ -1,8 +1,8 @@
 """How long a run is, and when it is scored: by epochs, or by steps."""
 
-from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.settings import Train
-from gpurun.training.batch_source import BatchSource
+from gpurun.config.experiment import Experiment
+from gpurun.config.settings import Train
+from gpurun.data.batch_source import BatchSource
 
 
 class Timetable:

@@ -2,40 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
+from gpurun.callbacks.dispatch import Callbacks
+from gpurun.callbacks.monitors import EarlyStop, PlateauHistory, ReduceOnPlateau
+from gpurun.callbacks.profiling import Profiler
+from gpurun.config.experiment import Experiment
 from gpurun.contract.data import DataInfo
-from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.usercode import CodeSnapshot
-from gpurun.training.batch_source import BatchSource
-from gpurun.training.callbacks import Callbacks
-from gpurun.training.decoding import Decoder
-from gpurun.training.evaluation import Evaluation, Evaluator
-from gpurun.training.learner import Learner, Stateful
-from gpurun.training.monitors import EarlyStop, PlateauHistory, ReduceOnPlateau
-from gpurun.training.profiling import Profiler
-from gpurun.training.progress import LossBuffer, Progress, diverged
-from gpurun.training.randomness import RandomState
-from gpurun.training.runtime import Runtime
-from gpurun.training.splits import LoadedData, Split
-from gpurun.training.stream_batches import StreamBatches
+from gpurun.data.batch_source import BatchSource
+from gpurun.data.splits import LoadedData, Split
+from gpurun.data.stream_batches import StreamBatches
+from gpurun.engines.engine import Engine
+from gpurun.evaluation.evaluator import Evaluation, Evaluator
+from gpurun.model.decoding import Decoder
+from gpurun.optim.learner import Learner, Stateful
+from gpurun.optim.progress import LossBuffer, Progress, diverged
+from gpurun.runtime.randomness import RandomState
+from gpurun.runtime.runtime import Runtime
 from gpurun.training.timetable import Timetable
-
-
-class Engine(Protocol):
-    """A way to compute a step. It owns no state that a checkpoint would need."""
-
-    name: str
-    notes: list[str]
-
-    def step(self, step: int) -> Mapping[str, Tensor | float]:
-        """Update the learner with this step's batches. Returns the loss, and waits for no GPU."""
-
-    def notice_changes(self) -> None:
-        """Becomes eager now, if a change since the last step would make the next one eager."""
-        return
+from gpurun.usercode.loader import CodeSnapshot
 
 
 class Leak(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from gpurun.config.source import flatten
 from gpurun.contract.errors import InputError, suggest
-from gpurun.experiment.source import flatten
 from gpurun.store import catalog
 from gpurun.store.records import STATUSES, RunRecord, SweepRecord
 

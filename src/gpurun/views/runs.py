@@ -5,8 +5,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from gpurun.config.source import flatten
 from gpurun.contract.errors import InputError
-from gpurun.experiment.source import flatten
 from gpurun.store import catalog
 from gpurun.store.records import Json, Prediction, RunRecord, SweepRecord, is_by_steps
 from gpurun.views import text, vectors

@@ -13,7 +13,8 @@ from PIL import Image, ImageOps
 
 import gpurun
 import real_data
-from gpurun_builtin.datasets import download, mnist
+from gpurun_builtin.common import download
+from gpurun_builtin.datasets import mnist
 from gpurun_builtin.datasets.options import MnistOptions
 
 DIGITS = np.pad(np.random.default_rng(0).integers(0, 256, (10, 20, 20), np.uint8), 4)[4:-4]

@@ -16,7 +16,7 @@ from torchvision import models
 from torchvision.transforms.functional import to_tensor
 
 import gpurun
-from gpurun_builtin.datasets import pictures
+from gpurun_builtin.images import pictures
 from gpurun_builtin.models import torchvision as torchvision_model
 from support import (
     assert_same_run,

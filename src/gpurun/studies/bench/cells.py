@@ -8,9 +8,9 @@ from typing import Any
 
 import pydantic
 
+from gpurun.config.experiment import Experiment
+from gpurun.config.source import flatten
 from gpurun.contract.errors import InputError
-from gpurun.experiment.experiment import Experiment
-from gpurun.experiment.source import flatten
 from gpurun.store import files
 
 # These change how the work is done or shown, not what it is. The data has its fingerprint.

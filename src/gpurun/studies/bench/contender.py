@@ -9,17 +9,17 @@ from typing import Any, Self
 
 import torch
 
-from gpurun.assembly import loading
-from gpurun.assembly.build import build
+from gpurun.config.resolve import resolve
+from gpurun.config.source import Source
 from gpurun.contract.errors import InputError
-from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import Source
+from gpurun.data import loading
+from gpurun.data.batches import forward, mapped, split_batch
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
+from gpurun.runtime.runtime import open_runtime
 from gpurun.store.checkpoints import pack, unpack
-from gpurun.training.batches import forward, mapped, split_batch
+from gpurun.training.build import build
 from gpurun.training.loop import evaluate, fit
-from gpurun.training.runtime import open_runtime
 
 # Enough for the graph engine's warm-up, capture and checked replays.
 WARM_UP_STEPS = 12

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from gpurun.config.source import Source
 from gpurun.contract.backend import Device
 from gpurun.devices.selection import list_candidates
-from gpurun.experiment.source import Source
 from gpurun.studies.worker_context import worker_context
 
 _contenders: list[Any] = []

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from gpurun.config.resolve import resolve
+from gpurun.config.source import Source
 from gpurun.contract.errors import Error, InputError, Interrupted, OutOfMemory
-from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import Source
 from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.workers import Worker

@@ -3,17 +3,17 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from gpurun.assembly import loading
-from gpurun.assembly.build import build
-from gpurun.assembly.conflicts import NoHoldOut
-from gpurun.assembly.start_from import EarlierRun, source_digest
+from gpurun.callbacks.monitors import selectable
+from gpurun.checks.conflicts import NoHoldOut
 from gpurun.contract.errors import InputError
+from gpurun.data import loading
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
-from gpurun.studies.sweep import surroundings
+from gpurun.runtime.runtime import open_runtime
+from gpurun.start_from.weights import EarlierRun, source_digest
+from gpurun.studies.sweep import input_checks
 from gpurun.studies.sweep.jobs import HELD_OUT, Checked, Job
-from gpurun.training.monitors import selectable
-from gpurun.training.runtime import open_runtime
+from gpurun.training.build import build
 
 _FEWEST_ROWS_TO_SPARE = 50
 _FEWEST_STACKED_SEEDS = 4
@@ -22,12 +22,12 @@ _LEAK = "start_from may have trained on a seed's {0} rows, so the {0} scores may
 
 def check(job: Job, context: RunContext) -> Checked:
     """Builds the setting, and says how it would be trained and ranked."""
-    experiment, plan = surroundings.experiment_of(job, job.settings, context), job.plan
+    experiment, plan = input_checks.experiment_of(job, job.settings, context), job.plan
     with open_runtime(experiment, context) as runtime, explaining(InputError, experiment.label):
         loaded = loading.load(experiment, runtime)
-        splits, own = loaded.splits, surroundings.seen(job, experiment.seed, loaded.fingerprint)
+        splits, own = loaded.splits, input_checks.seen(job, experiment.seed, loaded.fingerprint)
         own.start_from_sha256 = source_digest(experiment, context.runs_dir)
-        witness = surroundings.first_witness(job, own, runtime)
+        witness = input_checks.first_witness(job, own, runtime)
         holds_out = (
             "validation" not in splits
             and not experiment.train.holds_out

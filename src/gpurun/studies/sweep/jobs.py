@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpurun.config.source import Table
 from gpurun.contract.errors import Error
-from gpurun.experiment.source import Table
 from gpurun.store.records import Trial, Witness
 from gpurun.studies.sweep.plan import Plan
 

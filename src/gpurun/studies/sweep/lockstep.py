@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
+from gpurun.config.experiment import Experiment
 from gpurun.engines import stacked
-from gpurun.experiment.experiment import Experiment
 from gpurun.process.signals import Stop
 from gpurun.runner.recorder import Recorder
 from gpurun.store import saving

@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gpurun.config import settings
+from gpurun.config.source import Override, Source, Table, flatten, is_within
+from gpurun.config.validation import Checker
 from gpurun.contract.errors import InputError
-from gpurun.experiment import settings
-from gpurun.experiment.checking import Checker
-from gpurun.experiment.live import LiveObjects
-from gpurun.experiment.source import Override, Source, Table, flatten, is_within
+from gpurun.usercode.live import LiveObjects
 
 MAX_TRIALS = 10_000
 

@@ -4,20 +4,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gpurun.config.resolve import resolve
+from gpurun.config.source import absolute, is_within
 from gpurun.contract.errors import InputError, OutOfMemory, RunError
 from gpurun.contract.executor import Executor, Outcome
-from gpurun.experiment import live
-from gpurun.experiment.resolve import resolve
-from gpurun.experiment.source import absolute, is_within
-from gpurun.experiment.usercode import CodeSnapshot, snapshot
 from gpurun.process.context import RunContext
 from gpurun.store import catalog, provenance
 from gpurun.store.files import FORMAT
 from gpurun.store.records import SweepRecord, Total, Witness
+from gpurun.studies.sweep.data_identity import agreed
 from gpurun.studies.sweep.jobs import HELD_OUT, Checked, Done, Job
 from gpurun.studies.sweep.plan import Plan
-from gpurun.studies.sweep.witnesses import agreed
 from gpurun.studies.sweep.worker import work
+from gpurun.usercode import live
+from gpurun.usercode.loader import CodeSnapshot, snapshot
 
 
 def resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapshot]:
@@ -56,7 +56,7 @@ def _object_digests(plan: Plan) -> dict[str, str]:
     given = {name: key for key, name in names if name in objects and not is_within(key, "dataset")}
     if not given:
         return {}
-    from gpurun.assembly.live_code import digest_of
+    from gpurun.checks.code_edits import digest_of
 
     return {name: digest_of(objects.get(name, key)) for name, key in given.items()}
 

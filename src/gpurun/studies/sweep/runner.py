@@ -10,11 +10,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import NoReturn
 
+from gpurun.config.resolve import resolve_executor
+from gpurun.config.source import Table
 from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require
 from gpurun.contract.executor import Executor, Outcome
-from gpurun.experiment.live import LiveObjects
-from gpurun.experiment.resolve import resolve_executor
-from gpurun.experiment.source import Table
 from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
@@ -28,6 +27,7 @@ from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.search import Search
 from gpurun.studies.sweep.state import ENDED, SweepState
 from gpurun.studies.sweep.worker import work
+from gpurun.usercode.live import LiveObjects
 
 # Each seed in a stack holds a lock file open, and macOS allows 256 open files.
 _LARGEST_STACK = 128

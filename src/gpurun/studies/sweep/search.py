@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from gpurun.config.source import Table
 from gpurun.contract.errors import require
-from gpurun.experiment.source import Table
 from gpurun.studies.sweep.plan import Plan
 
 _DRAWS = 200

@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpurun.config.source import Table
 from gpurun.contract.errors import Error
-from gpurun.experiment.live import LiveObjects
-from gpurun.experiment.source import Table
 from gpurun.store import catalog, saving
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import SweepRecord, Trial, Witness, is_by_steps
-from gpurun.studies.sweep import ranking, redoing
-from gpurun.studies.sweep.plan import Plan
-from gpurun.studies.sweep.witnesses import (
+from gpurun.studies.sweep import ranking, retries
+from gpurun.studies.sweep.data_identity import (
     MIXED_DATA,
     RANDOM_DATA,
     TRAINED_ROWS,
     Witnesses,
 )
+from gpurun.studies.sweep.plan import Plan
+from gpurun.usercode.live import LiveObjects
 
 ENDED = ("finished", "pruned", "failed")
 _SAVE_EVERY_SECONDS = 2.0
@@ -57,7 +57,7 @@ class SweepState:
     def retry_failed(self) -> None:
         for trial in self.trials:
             if trial.status == "failed":
-                redoing.forget_failure(RunFolder(self.folder / trial.id))
+                retries.forget_failure(RunFolder(self.folder / trial.id))
                 trial.status, trial.error = "waiting", None
 
     def set_aside_unrepeatable(self) -> None:
@@ -65,7 +65,7 @@ class SweepState:
         for trial in self.trials:
             witness = self.witnesses.nearest(trial)
             if trial.status not in ENDED and witness and not witness.identity:
-                redoing.set_aside(RunFolder(self.folder / trial.id))
+                retries.set_aside(RunFolder(self.folder / trial.id))
                 self.refresh([trial], {})
 
     def refresh_all(self) -> None:

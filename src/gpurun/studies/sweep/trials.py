@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from gpurun.assembly.build import build
+from gpurun.callbacks.monitors import Pruning
+from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import Error, InputError, RunError
-from gpurun.experiment.experiment import Experiment
+from gpurun.data.splits import TensorSplit
 from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explain
@@ -16,17 +17,16 @@ from gpurun.process.workers import Worker
 from gpurun.runner import launch
 from gpurun.runner.recorder import Recorder
 from gpurun.runner.resuming import reopen
+from gpurun.runtime.runtime import Runtime, open_runtime
 from gpurun.store import checkpoints, locks, saving
 from gpurun.store.files import NewerFormat
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, Trial, Witness
 from gpurun.store.tensors import sha256
-from gpurun.studies.sweep import lockstep, surroundings
+from gpurun.studies.sweep import input_checks, lockstep
 from gpurun.studies.sweep.jobs import Done, Job
-from gpurun.studies.sweep.redoing import LOCK_WAIT_SECONDS, SHELF, forget_failure, set_aside
-from gpurun.training.monitors import Pruning
-from gpurun.training.runtime import Runtime, open_runtime
-from gpurun.training.splits import TensorSplit
+from gpurun.studies.sweep.retries import LOCK_WAIT_SECONDS, SHELF, forget_failure, set_aside
+from gpurun.training.build import build
 from gpurun.training.training import Training
 
 
@@ -68,7 +68,7 @@ class _Group:
             for folder in map(self._folder, self._trials if self._job.retries else ()):
                 if folder.exists() and _is_damaged(folder):
                     set_aside(folder)
-            experiment = surroundings.experiment_of(self._job, self._job.settings, context)
+            experiment = input_checks.experiment_of(self._job, self._job.settings, context)
             if (first := self._folder(self._trials[0])).exists():
                 context = launch.with_threads_of(first.record(), context)
             with open_runtime(experiment, context) as runtime:
@@ -105,7 +105,7 @@ class _Group:
     def _blame(self, trials: Sequence[Trial], error: BaseException, context: RunContext) -> None:
         seed = trials[0].seed
         if not Worker.is_retiring and (
-            fault := surroundings.to_blame(self._job, seed, error, context)
+            fault := input_checks.to_blame(self._job, seed, error, context)
         ):
             self.fault = str(fault)
             self._spared += trials
@@ -116,11 +116,11 @@ class _Group:
         """A Dataset may read its files at each step, so they could change under the trial."""
         for trial, own in self._streamed:
             try:
-                surroundings.require_unchanged(self._job, own, runtime)
-            except surroundings.Unfit as fault:
+                input_checks.require_unchanged(self._job, own, runtime)
+            except input_checks.Unfit as fault:
                 self.fault = str(fault)
                 self._spared.append(trial)
-                if isinstance(fault, surroundings.DataChanged):
+                if isinstance(fault, input_checks.DataChanged):
                     set_aside(self._folder(trial))
                     self.fault += f" {trial.id} may have read both, and is moved to {SHELF}/."
 
@@ -133,12 +133,12 @@ class _Group:
         seeds, callbacks = job.plan.seeds if job.stacks else 1, []
         if job.is_hopeless and trial.seed == job.plan.first_seed:
             callbacks.append(Pruning(job.is_hopeless, experiment.train))
-        own = surroundings.seen(job, trial.seed, None)
+        own = input_checks.seen(job, trial.seed, None)
         if folder.exists():
             try:
                 cleanup.callback(locks.acquire(folder.path, LOCK_WAIT_SECONDS).release)
             except Error as error:
-                raise surroundings.Unfit(str(error)) from None
+                raise input_checks.Unfit(str(error)) from None
             if folder.record().status == "finished":
                 return None
             changes = {key: value for key, value in job.changes.items() if key.startswith("device")}
@@ -151,7 +151,7 @@ class _Group:
         seeded = replace(experiment, seed=trial.seed)
         training = build(seeded, runtime, seeds=seeds, callbacks=callbacks)
         self._hold_to_the_data(trial, own, training)
-        surroundings.require_same_start(job, seeded, runtime.context)
+        input_checks.require_same_start(job, seeded, runtime.context)
         with saving.writing(folder.path):
             folder.path.mkdir(exist_ok=True)
         return Recorder.create(training, job.origin | _first_weights(training), began, folder.path)
@@ -162,7 +162,7 @@ class _Group:
             own.fingerprint = training.loaded.fingerprint
         elif witness.steady_fingerprint:
             own.steady_fingerprint = training.loaded.steady_fingerprint
-        surroundings.require_same_data(self._job, own, training.runtime)
+        input_checks.require_same_data(self._job, own, training.runtime)
         if not all(isinstance(split, TensorSplit) for split in training.loaded.splits.values()):
             self._streamed.append((trial, own))
 

@@ -1,1 +1,0 @@
-"""The table data set: a file -> grid of cells -> typed columns -> features."""

@@ -1,0 +1,80 @@
+"""What a column holds, judged by all of its cells and its name."""
+
+import re
+from typing import Literal
+
+import numpy as np
+
+from gpurun_builtin.common.types import Array
+from gpurun_builtin.tables import numerals
+from gpurun_builtin.tables.columns import Column
+
+Kind = Literal["numbers", "categories", "dates"]
+MAX_CATEGORIES = 1000
+_FEW_CATEGORIES = 20
+_MOST_UNITS = 10
+_ROW_NUMBERS = re.compile(
+    r"(?i:(.*[ _.-])?(id|no\.?|n[°º]|#)|.*(nr\.?|nummer)|index|num(ber)?"
+    r"|row[ _]?(id|names?|number)?)|.*[a-z]I[dD]"
+)
+_CODES = re.compile(
+    r"(?i:(.*[ _.-])?(id|code|class|label|category|ticket|sku|zip|(zip|post)code))"
+    r"|.*[a-z](I[dD]|Code|Class)"
+)
+
+
+def is_named_like_codes(name: str) -> bool:
+    return _CODES.fullmatch(name) is not None
+
+
+def are_row_numbers(name: str, values: Array) -> bool:
+    """Of numbers without NaN."""
+    if not _ROW_NUMBERS.fullmatch(name):
+        return False
+    return len(np.unique(values)) == len(values) and not (values % 1).any()
+
+
+def are_few(count: int, filled: int) -> bool:
+    """Whether so many different texts in so many cells can be learned as categories."""
+    return count <= min(MAX_CATEGORIES, max(_FEW_CATEGORIES, filled // 2))
+
+
+def holds_codes(column: Column) -> bool:
+    """Whether a column that has mostly numbers, or amounts with units, is not meant as such."""
+    if not column.texts:
+        return False
+    words, counts = column.words, np.bincount(column.codes)
+    numbers = list(set(column.texts).difference(words, [""]))
+    if not all(re.fullmatch(r"\d+|\W+", text) for text in numbers):
+        return False
+    filled, distinct = int((~column.is_empty).sum()), len(numbers) + len(words)
+    if not words:
+        is_telling = are_few(distinct, filled) or distinct == filled
+        return is_telling and _are_zero_padded(numbers)
+    if len(words) > _MOST_UNITS and all(map(numerals.has_unit, words)):
+        return len(numerals.units(words)) > _MOST_UNITS
+    if numerals.share_a_unit(words):
+        return False
+    # As in 0, 1, 2 and 3+. A slip of the finger does not repeat.
+    repeats = counts[column.is_word].min() >= max(3, filled / 50)
+    if repeats and distinct <= _FEW_CATEGORIES:
+        return True
+    if is_named_like_codes(column.name) or _ROW_NUMBERS.fullmatch(column.name):
+        return len(words) > 1
+    coded = [word for word in words if re.search(r"\d", word) and not numerals.has_unit(word)]
+    lettered = [word for word in coded if re.search(r"^[^\W\d]|\d[^\W\d]+\d", word)]
+    return len(lettered) >= max(3, len(words) / 2, distinct / 20)
+
+
+def _are_zero_padded(numbers: list[str]) -> bool:
+    """A lone 07 beside 7 and 8 is only a way to write a number."""
+    digits = [text for text in numbers if text.isdigit()]
+    padded = [len(text) for text in digits if text[0] == "0" and len(text) > 1]
+    return bool(padded) and min(map(len, digits)) >= min(padded)
+
+
+def may_be_compact_dates(column: Column) -> bool:
+    """Such as 20241231, among what pandas has read as plain numbers."""
+    if column.texts or not len(values := column.values[~np.isnan(column.values)]):
+        return False
+    return bool(values.min() >= 19_000_101 and values.max() <= 20_991_231)

@@ -1,0 +1,72 @@
+"""Numbers as people write them: either decimal mark, with or without thousands separators."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpurun_builtin.common.types import Array
+
+# Not NFKC, which would turn 10³ into 103.
+_PLAIN_CHARACTERS = {
+    **{code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)},  # Full-width forms.
+    0x2212: ord("-"),
+    0x2019: ord("'"),
+}
+_WITH_UNIT = re.compile(
+    r"[-(]?([$€£¥₹]|EUR|USD|GBP|CHF) ?-?\d[\d.,' ]*\)?"
+    r"|[-+]?\d[\d.,' ]*(?![-_]\w)([^\d\s.,' ][^\d\s]{0,11}|[ck]?m[23])"
+)
+
+
+def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?P<mark>[{thousands}' ])(?:\d{{3}}(?P=mark))*\d{{3}}"
+    indian = rf"[1-9]\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}}" if decimal == "." else "(?!)"
+    whole = rf"(?:\d+|{grouped}|{indian})"
+    return re.compile(rf"[+-]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?")
+
+
+_NOTATIONS = {
+    ".": (_pattern(".", ","), str.maketrans("", "", ",' ")),
+    ",": (_pattern(",", "."), str.maketrans(",", ".", ".' ")),
+}
+
+
+def parse(texts: Sequence[str], decimal: str) -> Array:
+    """Each text's value under one decimal mark, and NaN for what is not a finite number."""
+    pattern, to_python = _NOTATIONS[decimal]
+    plain = (text if text.isascii() else text.translate(_PLAIN_CHARACTERS) for text in texts)
+    values = np.array(
+        [
+            float(text.translate(to_python)) if pattern.fullmatch(text) else math.nan
+            for text in plain
+        ]
+    )
+    values[np.isinf(values)] = math.nan
+    return values
+
+
+def is_numeral(cell: str) -> bool:
+    return re.fullmatch(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*", cell) is not None
+
+
+def has_unit(text: str) -> bool:
+    """Such as "$5", "12%" or "3.5 kg", but not "7590-VHVEG"."""
+    return _WITH_UNIT.fullmatch(text) is not None
+
+
+def units(texts: Sequence[str]) -> set[str]:
+    return {re.sub(r"[-+()\d.,' ]", "", text).casefold() for text in texts}
+
+
+def share_a_unit(texts: Sequence[str]) -> bool:
+    """Such as "5 kg" and "12kg", but not "1st" and "2nd", or "18+" and "65+"."""
+    return all(map(has_unit, texts)) and len(found := units(texts)) == 1 and "" not in found
+
+
+def could_be_thousands(values: Array) -> bool:
+    """Whether a column that was read with decimal points may have meant 1.234 as 1234."""
+    size = np.abs(values[values % 1 > 0])
+    in_range = ((size >= 1) & (size < 1000)).all()
+    return bool(in_range and np.allclose(size.round(3), size, rtol=0, atol=1e-10))

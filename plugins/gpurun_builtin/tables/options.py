@@ -1,0 +1,51 @@
+"""The keys of the table data set."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from gpurun_builtin.common.options import Name, TaskOptions
+
+
+class TableOptions(TaskOptions):
+    path: Path | None = None
+    """A file of text, which may be gzipped or zipped; a workbook; or a Parquet file."""
+    frame: Any = None
+    """From Python, in place of path: a pandas DataFrame."""
+    target: Name | Annotated[list[Name], Field(min_length=1)]
+    """The column to predict, or a list of columns of numbers."""
+    features: Annotated[list[Name], Field(min_length=1)] | None = None
+    """The input columns. Default: all others, except identifiers and free text."""
+    ignore: list[Name] = Field(default=[])
+    """Columns to leave out."""
+    categories: list[Name] = Field(default=[])
+    """Columns to read as categories even if they hold numbers."""
+    dates: list[Name] | None = None
+    """Columns to read as dates or times. Default: those that look so."""
+    date_format: Annotated[str, Field(pattern="%")] | None = None
+    """As for strptime, such as "%d/%m/%Y". Default: detected."""
+    test_path: Path | None = None
+    """A second table with the test rows."""
+    sheet: Name | None = None
+    """The workbook's sheet. Default: the first that has the target."""
+    header: bool = True
+    """Whether a row names the columns. If not, they are called "1", "2" and so on."""
+    delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    """The character between cells. Default: a comma, semicolon, tab, bar or spaces."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. Default: detected."""
+    encoding: Name | None = None
+    """Such as "shift_jis". Default: detected among UTF-8, UTF-16, UTF-32 and Windows-1252."""
+    missing: list[str] | None = None
+    """The words that mean an empty cell. Default: NA, N/A, NaN, null, ? and the like."""
+    case_sensitive: bool = False
+    """Whether labels that differ only in letter case are different labels."""
+
+    def model_post_init(self, context: Any, /) -> None:
+        if (self.path is None) == (self.frame is None):
+            raise ValueError("needs a `path`, or from Python a `frame`, and only one of them")
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else self.target

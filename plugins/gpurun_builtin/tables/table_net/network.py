@@ -1,0 +1,169 @@
+"""The members as one module. Every parameter has the members along its first axis."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import gpurun
+from gpurun_builtin.tables.table_net import TableNetOptions
+
+_QUANTILES = 24
+_EMBEDDING = 3
+_DROPOUT = 0.05
+_ROWS_FOR_FULL_PACE = 10_000
+_MOST_SAMPLED_VALUES = 2**23
+# Adam moves every parameter at one pace, so these factors act as rates of their own.
+_SCALE_PACE, _BIAS_PACE = 6.0, 0.1
+
+
+class Numbers(nn.Module):
+    """Each number, scaled by its quartiles, and a few learned curves that bend at its quantiles.
+
+    The curves let a net cut a number anywhere, as a tree does, and a long tail does not upset them.
+    """
+
+    quantiles: Tensor
+    mean_ramps: Tensor
+    pace: Tensor
+    """Of the curves. It is low for few rows, which they would learn by heart."""
+
+    def __init__(self, members: int, count: int) -> None:
+        super().__init__()
+        self.register_buffer("quantiles", torch.linspace(-2, 2, _QUANTILES + 1).repeat(count, 1))
+        self.register_buffer("mean_ramps", 1 - (torch.arange(_QUANTILES) + 0.5) / _QUANTILES)
+        self.register_buffer("pace", torch.ones(()))
+        self.weight = nn.Parameter(0.3 * torch.randn(members, count, _QUANTILES, _EMBEDDING))
+
+    def forward(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The scaled numbers, and each member's curves."""
+        members, count = self.weight.shape[:2]
+        least, lower, median, upper, most = self.quantiles[:, :: _QUANTILES // 4].unbind(1)
+        spread = torch.where(upper > lower, upper - lower, (most - least) / 2)
+        scaled = ((values - median) / torch.where(spread > 0, spread, torch.inf)).clamp(-1e4, 1e4)
+        clipped = scaled * torch.rsqrt(1 + (scaled / 3).square())
+
+        beyond, gaps = values.unsqueeze(2) - self.quantiles[:, :-1], self.quantiles.diff(dim=1)
+        # A value that fills several quantiles lies halfway up their ramps.
+        passed = torch.where(gaps > 0, beyond / gaps, beyond.sign() / 2 + 0.5).clamp(0, 1)
+        ramps = (passed - self.mean_ramps) * (self.pace * 2 * _QUANTILES**-0.5)
+        curves = torch.bmm(ramps.transpose(0, 1), self.weight.permute(1, 2, 0, 3).flatten(2))
+        by_member = curves.view(count, -1, members, _EMBEDDING).permute(2, 1, 0, 3)
+        return clipped, by_member.flatten(2)
+
+
+class Linear(nn.Module):
+    def __init__(self, members: int, inputs: int, outputs: int, size: float = 1.0) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(size * torch.randn(members, inputs, outputs))
+        self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
+        # Here and not in the first weights, so that one rate suits any width.
+        self.factor = inputs**-0.5
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, inputs, self.weight, beta=_BIAS_PACE, alpha=self.factor)
+
+
+class FirstLayer(nn.Module):
+    """With a learned scale for each input, by which a member turns the useless ones down."""
+
+    def __init__(self, members: int, inputs: int, outputs: int, factor: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(members, inputs, outputs))
+        self.scale = nn.Parameter(torch.zeros(members, inputs, 1))
+        self.factor = factor
+
+    def forward(self, inputs: Tensor, added: Tensor) -> Tensor:
+        # Scaling the weights spares the backward pass a gradient for the inputs.
+        weight = self.weight * (1 + _SCALE_PACE * self.scale)
+        return torch.baddbmm(added, inputs.expand(len(weight), -1, -1), weight, alpha=self.factor)
+
+
+class TableNet(nn.Module):
+    number_inputs: Tensor
+    flag_inputs: Tensor
+    flag_means: Tensor
+    target_statistics: Tensor
+    """The mean, standard deviation, least and most of each output."""
+
+    def __init__(self, options: TableNetOptions, data: gpurun.DataInfo) -> None:
+        super().__init__()
+        has_one_label = data.task == "classification" and math.prod(data.target_shape) == 1
+        if not has_one_label and data.task not in ("regression", "binary"):
+            raise gpurun.InputError("table-net needs one class, or numbers, as each row's target.")
+        self.task, self.members = data.task, options.members
+        self.held_rows_out = False
+        width = math.prod(data.input_shape)
+        numbers = data.extra.get("numbers", range(width))
+        flags = sorted(set(range(width)).difference(numbers))
+        self.register_buffer("number_inputs", torch.tensor(numbers, dtype=torch.long))
+        self.register_buffer("flag_inputs", torch.tensor(flags, dtype=torch.long))
+        self.register_buffer("flag_means", torch.zeros(len(flags)))
+        unknown = torch.tensor([0, 1, -1e30, 1e30]).unsqueeze(1).repeat(1, data.outputs)
+        self.register_buffer("target_statistics", unknown)
+        self.numbers = Numbers(self.members, len(numbers)) if numbers else None
+        units, curves = options.width, _EMBEDDING * len(numbers)
+        first = partial(FirstLayer, self.members, outputs=units, factor=(width + curves) ** -0.5)
+        self.of_inputs, self.of_curves = first(width), first(curves) if numbers else None
+        self.bias = nn.Parameter(torch.zeros(self.members, 1, units))
+        hidden = [Linear(self.members, units, units) for _ in range(options.layers - 1)]
+        self.later = nn.ModuleList([*hidden, Linear(self.members, units, data.outputs, size=0.1)])
+
+    def prepare(self, batches: Iterable[Any]) -> None:
+        sample, targets, stride = list[Tensor](), list[Tensor](), 1
+        for inputs, target in batches:
+            sample.append(inputs.reshape(len(inputs), -1)[::stride].clone())
+            targets.append(target.reshape(len(target), -1))
+            if sum(map(torch.numel, sample)) > _MOST_SAMPLED_VALUES:
+                sample, stride = [torch.cat(sample)[::2]], 2 * stride
+        rows = torch.cat(sample)
+        self.flag_means.copy_(rows[:, self.flag_inputs].mean(0))
+        if self.numbers:
+            places = torch.linspace(0, len(rows) - 1, _QUANTILES + 1).round().long()
+            self.numbers.quantiles.copy_(rows[:, self.number_inputs].sort(0).values[places].T)
+            self.numbers.pace.fill_(min(1, sum(map(len, targets)) / _ROWS_FOR_FULL_PACE) ** 0.5)
+        if self.task == "regression":
+            values = torch.cat(targets).double()
+            spread = values.std(0, correction=0)
+            found = values.mean(0), torch.where(spread > 0, spread, 1), *values.aminmax(dim=0)
+            self.target_statistics.copy_(torch.stack(found))
+
+    def widen_range(self, target: Tensor) -> None:
+        least, most = self.target_statistics[2:]
+        own = target.reshape(len(target), -1).to(least).aminmax(dim=0)
+        least.clamp_(max=own.min)
+        most.clamp_(min=own.max)
+
+    def each_member(self, inputs: Tensor) -> Tensor:
+        """(members, rows, outputs): logits, or standardized numbers."""
+        inputs = inputs.flatten(1) if inputs.ndim > 1 else inputs.unsqueeze(1)
+        inputs = inputs.to(self.flag_means.dtype)
+        shared = inputs.index_select(1, self.flag_inputs) - self.flag_means
+        hidden = _BIAS_PACE * self.bias
+        if self.numbers and self.of_curves:
+            scaled, curves = self.numbers(inputs.index_select(1, self.number_inputs))
+            shared, hidden = torch.cat([shared, scaled], 1), self.of_curves(curves, hidden)
+        hidden = self.of_inputs(shared, hidden)
+        for layer in self.later:
+            hidden = F.silu(hidden)
+            if self.training:
+                # One mask for all members, since drawing it costs more than the layer does.
+                hidden = hidden * ((torch.rand_like(hidden[0]) > _DROPOUT) / (1 - _DROPOUT))
+            hidden = layer(hidden)
+        outputs: Tensor = hidden.to(inputs.dtype)
+        return outputs
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The members' mean: of probabilities, as logits; or of numbers, in the training range."""
+        outputs = self.each_member(inputs)
+        if self.task == "classification":
+            return outputs.log_softmax(2).logsumexp(0) - math.log(self.members)
+        if self.task == "binary":
+            return F.logsigmoid(outputs).logsumexp(0) - F.logsigmoid(-outputs).logsumexp(0)
+        mean, spread, least, most = self.target_statistics.unbind()
+        # In training too: under another loss, members would learn to offset each other's excess.
+        return torch.mean((outputs * spread + mean).clamp(least, most), 0)

@@ -1,1 +1,0 @@
-"""Experiment -> everything built, checked and on its device. Writes nothing."""

@@ -1,0 +1,116 @@
+"""The gpurun.Run that callbacks get. What they log waits here for the recorder."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor
+
+from gpurun.contract.callback import Run
+from gpurun.contract.errors import InputError, suggest
+from gpurun.data.batch_source import BatchSource
+from gpurun.data.splits import Split
+from gpurun.optim.learner import Learner
+from gpurun.optim.progress import Progress
+from gpurun.process.ranks import Ranks
+from gpurun.store import media
+from gpurun.store.records import Metrics
+
+
+class RunView(Run):
+    def __init__(
+        self,
+        learner: Learner,
+        batch_source: BatchSource,
+        splits: Mapping[str, Split],
+        progress: Progress,
+        metric_names: Collection[str],
+    ) -> None:
+        self.model, self.device = learner.model, learner.device
+        self.optimizers = {name: each.public for name, each in learner.optimizers.by_name.items()}
+        self._batch_source = batch_source
+        self._splits = {"train": batch_source.split, **splits}
+        self._progress, self._metric_names = progress, metric_names
+        self.warnings: list[str] = []
+        self.logged_scalars: Metrics = {}
+        self.logged_media: list[tuple[str, str | Tensor]] = []
+
+    @property
+    def step(self) -> int:
+        return self._progress.step
+
+    @property
+    def epoch(self) -> int:
+        return self._batch_source.epochs_after(self.step - 1) + 1 if self.step else 0
+
+    @property
+    def finished_epochs(self) -> int:
+        return self._batch_source.epochs_after(self.step)
+
+    @property
+    def metrics(self) -> Metrics:
+        latest = self._progress.metrics
+        return {name: value for name, value in latest.items() if not name.startswith("test_")}
+
+    def batches(self, split: str) -> Iterator[Any]:
+        source = self._batch_source
+        every = source.in_order(self._split(split), source.batching.size, Ranks())
+        return (batch for _, batch in every)
+
+    def row_numbers(self, split: str) -> Tensor:
+        if not (found := self._split(split)).finds_rows:
+            raise InputError(f"the {split} rows come from a stream or in whole batches: no numbers")
+        return found.rows.to(self.device, copy=True)
+
+    def _split(self, name: str) -> Split:
+        if name not in self._splits:
+            raise InputError(f"the data has no {name!r} rows. {suggest(name, self._splits)}")
+        return self._splits[name]
+
+    def log(self, /, **scalars: SupportsFloat) -> None:
+        own = {"loss", *self._metric_names, *self._progress.epoch}
+        for name, value in scalars.items():
+            media.check_name(name)
+            split, _, metric = name.partition("_")
+            is_own = split in ("train", "validation", "test", "recent") and metric in own
+            if is_own or name in ("step", "epoch"):
+                raise InputError(f"{name} is one of the run's own metrics. Log under another name.")
+            try:
+                number = float(value.detach() if isinstance(value, Tensor) else value)
+            except (TypeError, ValueError, RuntimeError):
+                raise InputError(f"run.log: {name} must be one number: {value!r:.60}") from None
+            self.logged_scalars[name] = number if math.isfinite(number) else None
+
+    def log_text(self, name: str, text: str) -> None:
+        media.check_name(name)
+        if not isinstance(text, str):
+            raise InputError(f"run.log_text: {name} must be text, not a {type(text).__name__}")
+        self.logged_media.append((name, text))
+
+    def log_images(self, name: str, batch: Any) -> None:
+        media.check_name(name)
+        is_listed = isinstance(batch, list | tuple) and batch
+        given = torch.stack(list(map(torch.as_tensor, batch))) if is_listed else batch
+        images = torch.as_tensor(given).detach().to("cpu", copy=True)
+        if images.ndim != 4 or images.shape[1] not in (1, 3) or not images.numel():
+            raise InputError(
+                f"run.log_images: {name} has shape {tuple(images.shape)}, and must be (rows, 1 or "
+                "3 channels, height, width). For one image, such as a grid, give image[None]."
+            )
+        self.logged_media.append((name, media.as_pixels(images)))
+
+    def warn(self, text: str) -> None:
+        self.warnings.append(str(text))
+
+    def take_logged(self) -> tuple[Metrics, list[tuple[str, str | Tensor]]]:
+        logged = self.logged_scalars, self.logged_media
+        self.logged_scalars, self.logged_media = {}, []
+        return logged
+
+    @property
+    def stopped_by(self) -> str | None:
+        return self._progress.stopped_by
+
+    def stop(self, reason: str) -> None:
+        self._progress.stopped_by = self._progress.stopped_by or str(reason) or "a callback"

@@ -1,0 +1,1 @@
+"""Finds before the first step what would fail later, or be silently wrong."""

@@ -1,0 +1,1 @@
+"""Finds the installed components, the core's own among them. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Reads a TOML file and its overrides into one frozen Experiment. Imports no torch."""

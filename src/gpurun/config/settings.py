@@ -1,0 +1,166 @@
+"""The keys that the core owns. A table with a `name` is checked in resolve.py."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
+
+from gpurun.components.bounds import Count, Fraction, NotNegative, Positive
+from gpurun.contract.component import Options
+from gpurun.contract.images import Resize
+
+
+def _count_or_all(value: Any, check: Any) -> Any:
+    """One complaint, where pydantic would make one for each side of the union."""
+    try:
+        return check(value)
+    except ValidationError as error:
+        wanted = error.errors()[0]["msg"].removeprefix("Input ")
+        other = "" if isinstance(value, int) else ' or "all"'
+        raise ValueError(f"{wanted}{other}, not {json.dumps(value):.60}") from None
+
+
+def _switch_or_auto(value: Any) -> Any:
+    if value != "auto" and not isinstance(value, bool):
+        raise ValueError(f'should be true, false or "auto", not {json.dumps(value):.60}')
+    return value
+
+
+Switch = Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)]
+BatchSize = Annotated[Count | Literal["all"] | None, WrapValidator(_count_or_all)]
+
+
+class Top(Options):
+    name: str = Field(min_length=1, max_length=200)
+    """The run's name. Default: the file's stem."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the first weights, the splits, the order of rows and the augmentation."""
+    deterministic: bool = False
+    """Use only deterministic kernels, which a GPU needs to repeat a run bit for bit."""
+    start_from: str | None = Field(None, min_length=1)
+    """A weights file or an earlier run to take the first weights from."""
+
+
+class Preprocess(Options):
+    flatten: bool | None = None
+    """Make each row a vector. Default: only if the model needs it."""
+    normalize: Any = None
+    """true standardizes by the training rows; or {mean = ..., std = ...}. Default: for tables."""
+    resize: Any = None
+    """For images: a square's side, [height, width], or a table. false: not as the model asks."""
+    flip: bool = False
+    """Mirror half of the training images, left to right."""
+    crop: int = Field(0, ge=0, le=1024)
+    """Pad training images with this many black pixels, and crop back at a random place."""
+    resized_crop: float | None = Field(None, gt=0, le=1)
+    """Enlarge a random part of each training image, with at least this share of its area."""
+    color_jitter: float | None = Field(None, ge=0, le=1)
+    """Change each training image's brightness, contrast and saturation by up to this share."""
+
+    @property
+    def augments(self) -> bool:
+        return bool(self.flip or self.crop or self.resized_crop or self.color_jitter)
+
+    @property
+    def resizing(self) -> Resize | None:
+        return Resize(**self.resize) if self.resize else None
+
+
+class Normalize(Options):
+    mean: list[float] = Field(min_length=1)
+    std: list[Positive] = Field(min_length=1)
+
+
+class DeviceSettings(Options):
+    name: str = "auto"
+    """auto, cpu, cuda, cuda:1, mps, or a plugin's backend."""
+    threads: int | None = Field(None, ge=1, le=1024)
+    """CPU threads. Default: the cores that this process may use."""
+
+
+class EarlyStop(Options):
+    metric: str = "validation_loss"
+    """A validation metric."""
+    patience: Count = 5
+    """Stop after this many scorings without a new best."""
+
+
+class Train(Options):
+    epochs: int = Field(10, ge=0, le=10**9)
+    """Passes over the training rows. With 0, the model is only evaluated."""
+    steps: Count | None = None
+    """The run's length, in place of epochs."""
+    batch_size: BatchSize = 32
+    """Rows in a batch, over all ranks; or "all"."""
+    drop_last: bool = False
+    """Leave out an epoch's last batch if it is short."""
+    workers: int | None = Field(None, ge=0, le=256)
+    """Processes that read a Dataset. Default: a DataLoader's own, or else 0."""
+    worker_timeout_seconds: Positive | None = None
+    """How long to wait for a worker's batch. Default: a DataLoader's timeout, or 120."""
+    cache: Switch = "auto"
+    """Keep a Dataset's rows, and a frozen body's features. auto: where nothing can be random."""
+    shuffle: bool = True
+    """Draw a new order of rows each epoch."""
+    validation: Fraction = 0.0
+    """Share of the training rows held out, when the data has no such split."""
+    folds: int | None = Field(None, ge=2, le=1000)
+    """In place of validation: hold out fold number seed % folds. `sweep --folds` sets it."""
+    precision: Literal["fp32", "tf32", "bf16", "fp16", "fp64"] = "fp32"
+    """The arithmetic. bf16 and fp16 are mixed: the weights stay fp32."""
+    engine: Literal["auto", "eager", "dense", "graph", "stacked", "compile"] = "auto"
+    """How a step is computed. auto takes the fastest that is known to be safe."""
+    accumulate: Count = 1
+    """Batches in one step."""
+    clip_norm: Positive | None = None
+    """Scale the gradients down to at most this norm."""
+    early_stop: EarlyStop | None = None
+    """{metric, patience}: stop when a validation metric stalls, and keep the best weights."""
+    outputs: Literal["logits", "probabilities"] | None = None
+    """What the model gives, under a loss of your own. Default: found by trying the loss."""
+    class_axis: int | None = Field(None, ge=-8, le=8)
+    """Where an output of three or more dimensions has its classes. Default: by its shape."""
+    log_every_steps: Count = 200
+    """How often the training loss is shown and recorded."""
+    evaluate_every_epochs: Count = 1
+    """How often the validation and test rows are scored; always after the last epoch."""
+    evaluate_every_steps: Count | None = None
+    """In place of evaluate_every_epochs."""
+    evaluate_batches: Count | None = None
+    """Score only so many batches of each split. A stream with no end needs it."""
+    checkpoint_every_seconds: NotNegative = 60
+    """How often the state is saved. 0 saves after every step."""
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.validation or self.folds)
+
+
+# Each key stands in place of the other.
+BY_STEPS = {"steps": "epochs", "evaluate_every_steps": "evaluate_every_epochs"}
+
+
+class Scheduling(Options):
+    """The keys of [scheduler] that are not the scheduler's own."""
+
+    warmup_steps: int | None = Field(None, ge=0, le=10**9)
+    """Steps in which the rate rises evenly to the schedule's."""
+    interval: Literal["epoch", "step"] | None = None
+    """For a class of torch's kind: how often it is stepped. Default: each epoch."""
+    metric: str | None = None
+    """For ReduceLROnPlateau. Default: validation_loss, or train_loss without validation rows."""
+
+
+class Sweep(Options):
+    """The table's other keys are the settings to vary."""
+
+    seeds: Count = 1
+    """How many seeds each setting runs with, counting up from `seed`."""
+    folds: int | None = Field(None, ge=2, le=1000)
+    """Cross-validate: each seed runs so many times, and each training row validates once."""
+    metric: str | None = None
+    """What to rank by. Default: the validation rows' accuracy, rmse or else loss."""
+    trials: Count | None = None
+    """Search with Optuna, trying this many settings, in place of a grid."""
+    prune: bool = True
+    """In a search, stop the trials that lag behind the median."""

@@ -1,0 +1,139 @@
+"""Raw rows -> what the model sees. The run stores it, so that `predict` does the same."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gpurun.contract.images import Resize
+from gpurun.data.batches import join_batch, mapped, split_batch
+from gpurun.data.splits import Split
+
+STATISTICS = ("fill", "mean", "std", "target_mean", "target_std")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessSpec:
+    divisor: float | None = None
+    resize: dict[str, Any] | None = None
+    """A Resize's fields."""
+    fill: list[float] | None = None
+    """For each of a table's columns, what stands in for NaN."""
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    flatten: bool = False
+    target_mean: list[float] | None = None
+    target_std: list[float] | None = None
+    wide: bool = False
+    """Scale in float64, for raw columns that need the digits."""
+
+    def resized(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Of a row."""
+        if not self.resize:
+            return shape
+        return (self.resize.get("channels", 1) if shape[0] == 1 else shape[0], *self.resize["size"])
+
+    def stored(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+
+class Preprocessor(nn.Module):
+    """A module, so that an export can carry it."""
+
+    fill: Tensor | None
+    mean: Tensor | None
+    std: Tensor | None
+    target_mean: Tensor | None
+    target_std: Tensor | None
+
+    def __init__(self, spec: PreprocessSpec, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.spec, self.dtype = spec, dtype
+        for name in STATISTICS:
+            values = getattr(spec, name)
+            kind = torch.float64 if spec.wide else dtype
+            self.register_buffer(name, None if values is None else torch.tensor(values, dtype=kind))
+        self._resize = Resize(**spec.resize) if spec.resize else None
+        # Reading a module's buffer is slow enough to show in a small step.
+        self._scales = spec.fill is not None or spec.mean is not None
+
+    def forward(self, inputs: Any) -> Any:
+        return self.inputs(inputs)
+
+    def inputs(self, inputs: Any) -> Any:
+        if not isinstance(inputs, Tensor):
+            return mapped(self._cast, inputs)
+        if self.spec.divisor:
+            inputs = inputs.to(self.dtype, copy=True).div_(self.spec.divisor)
+        if self._resize:
+            inputs = self._resized(inputs, self._resize)
+        if self._scales:
+            if self.fill is not None:
+                inputs = torch.where(inputs.isnan(), self.fill, inputs)
+            if self.mean is not None and self.std is not None:
+                along = (-1,) + (1,) * (inputs.ndim - 2)
+                inputs = (inputs - self.mean.view(along)) / self.std.view(along)
+        inputs = self._cast(inputs)
+        return inputs.flatten(1) if self.spec.flatten else inputs
+
+    def _resized(self, images: Tensor, resize: Resize) -> Tensor:
+        """An image that has the size already counts as done."""
+        if images.shape[2:] != resize.size:
+            *scaled, top, left = resize.geometry(*images.shape[2:])
+            images = F.interpolate(
+                images.to(self.dtype), scaled, mode=resize.interpolation, antialias=True
+            )[:, :, top : top + resize.size[0], left : left + resize.size[1]]
+            # A bicubic curve overshoots at edges.
+            images = images.clamp(0, 1) if self.spec.divisor else images.contiguous()
+        return images.repeat(1, 3, 1, 1) if (images.shape[1], resize.channels) == (1, 3) else images
+
+    def batch(self, data: Any) -> Any:
+        inputs, target = split_batch(data)
+        if self.spec.target_mean is not None:
+            target = (target - self.target_mean) / self.target_std
+        return join_batch(data, self.inputs(inputs), mapped(self._cast, target))
+
+    def in_target_units(self, values: Tensor) -> Tensor:
+        mean, std = self.spec.target_mean, self.spec.target_std
+        if mean is None or std is None:
+            return values
+
+        def beside_values(numbers: list[float]) -> Tensor:
+            # Copying a list to the device would wait for it.
+            return torch.stack([values.new_full((), number) for number in numbers])
+
+        return values * beside_values(std) + beside_values(mean)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype != self.dtype and tensor.is_floating_point():
+            return tensor.to(self.dtype)
+        return tensor
+
+
+def statistics(
+    split: Split, part: int, divisor: float | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Mean, deviation and "holds only 0 and 1", for each column or channel. NaN is left out.
+
+    `part` is 0 for the inputs and 1 for the target.
+    """
+    sums, shift = torch.zeros(()), None
+    for chunk in split.chunks(512):
+        values = split_batch(chunk)[part].cpu().double() / (divisor or 1)
+        by_column = values.ndim == 2 or values.ndim >= 4
+        values = values.transpose(0, 1).flatten(1) if by_column else values.reshape(1, -1)
+        if shift is None:
+            # Centred early, so that squaring a large offset does not eat the variance.
+            shift = values.nanmean(1, keepdim=True).nan_to_num()
+        known, centred = ~values.isnan(), values - shift
+        other = known & (values != 0) & (values != 1)
+        terms = (known.sum(1), centred.nansum(1), centred.square().nansum(1), other.sum(1))
+        sums = sums + torch.stack([term.double() for term in terms])
+    assert shift is not None
+    count, total, squares, others = sums
+    offset = total / count.clamp(min=1)
+    mean = shift[:, 0] + offset
+    std = (squares / count.clamp(min=1) - offset.square()).clamp(min=0).sqrt()
+    return mean, torch.where(std > 1e-12 * mean.abs(), std, 1.0), others == 0

@@ -1,0 +1,1 @@
+"""Computes a split's loss and metrics."""

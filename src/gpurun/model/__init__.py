@@ -1,0 +1,1 @@
+"""Builds the model and its loss, and saves and restores their state."""

@@ -1,0 +1,1 @@
+"""Prepares the process for a run: its device, threads and random generators."""

@@ -1,0 +1,1 @@
+"""Imports, copies and sends the user's code and objects. Imports no torch."""

@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+import torch
+
+import gpurun
+from gpurun_builtin.tables.table_net import members
+from support import (
+    assert_resumes_exactly,
+    cli,
+    cli_json,
+    experiment,
+    first_model,
+    run,
+    stopped_at,
+    table,
+    toy,
+    weights,
+)
+
+RANDOM = np.random.default_rng(0)
+SIZE, TOWN = np.exp(RANDOM.normal(0, 2, 300)), RANDOM.choice(["a", "b"], 300)
+PRICE = 1000 * (SIZE > 0.3) + 500 * (TOWN == "a") + RANDOM.normal(0, 10, 300)
+NOISE = RANDOM.random(300)
+
+
+@pytest.fixture
+def homes(here):
+    (here / "homes.csv").write_text(table(size=SIZE, town=TOWN, price=PRICE, noise=NOISE))
+
+    def homes(steps=110, **options):
+        return {
+            "model": {"name": "table-net", "width": 16, "layers": 2},
+            "dataset": {"name": "table", "path": "homes.csv", "target": "price", **options},
+            "train": {"steps": steps},
+            "device": {"name": "cpu"},
+        }
+
+    return homes
+
+
+def test_it_finds_a_step_in_a_long_tail_and_stays_in_the_training_range(homes):
+    result = run(homes(400))
+    assert result.metrics["test_r2"] > 0.93
+    assert result.record["experiment"]["callbacks"] == ["best-members"]
+    (far,) = cli_json("predict", "last", "--values", "1e12,a,1e9")
+    assert PRICE.min() <= far["prediction"] <= PRICE.max() + 0.01
+
+
+@pytest.mark.parametrize("target", ["price", "town"])
+def test_it_resumes_exactly(homes, target):
+    assert_resumes_exactly(homes(target=target), [1, 14, 15, 60])
+
+
+def test_an_unfinished_run_predicts_with_its_best_members(homes):
+    stopped, shorter = stopped_at(homes() | {"scheduler": False}, 70), homes(50)
+    model = gpurun.load(stopped)
+    torch.testing.assert_close(
+        model.state_dict(), weights(run(shorter | {"scheduler": False}).path)
+    )
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pt2", "onnx"])
+def test_it_exports(homes, suffix):
+    if suffix == "onnx":
+        pytest.importorskip("onnxscript")
+    run(homes(5, target="town"))
+    assert cli_json("export", "last", "-o", f"net.{suffix}")["largest_difference"] < 1e-4
+
+
+def test_each_row_is_held_out_by_one_of_ten_members_and_never_trains_it(homes):
+    rows = torch.arange(1000)
+    held = members.held_out(rows, 10)
+    assert held.sum(0).eq(1).all() and (held[:, :500].sum(1) - 50).abs().max() <= 2
+    model = first_model(homes())
+    members.objective(model, (torch.ones(1, 4), torch.ones(1, 1)), rows[7:8])["loss"].backward()
+    assert model.later[-1].weight.grad.flatten(1).any(1).tolist() == (~held[:, 7]).tolist()
+
+
+def test_on_noise_the_members_are_kept_from_before_they_learn_it_by_heart(homes):
+    document = homes(600, target="noise", test_fraction=0.6)
+    document["model"]["width"] = 64
+    kept, last = run(document), run(document | {"callbacks": False})
+    assert kept.metrics["test_rmse"] < 0.92 * last.metrics["test_rmse"]
+
+
+def test_other_callbacks_get_a_note(homes):
+    notes = run(homes(2) | {"callbacks": ["ema"]}).record["notes"]
+    assert any("leaves out the model's default, 'best-members'" in note for note in notes)
+
+
+def test_it_learns_other_data_and_under_other_losses(homes, here):
+    model = {"name": "table-net", "width": 16}
+    x = np.random.default_rng(0).normal(size=(200, 3))
+    np.savez(here / "far.npz", x=x, y=1e4 + 300 * x[:, :2])
+    for dataset, metric in [
+        ("xor", "test_accuracy"),
+        (toy("numbers", rows=200, binary=True), "test_accuracy"),
+        ({"name": "npz", "path": "far.npz"}, "test_r2"),
+    ]:
+        document = {"model": model, "dataset": dataset, "train": {"steps": 150}}
+        assert run(document).metrics[metric] > 0.85
+    by_mae = run(homes(600), **{"train.loss": "mae"}).metrics
+    assert by_mae["test_r2"] > 0.8 and by_mae["test_mae"] < 60
+    only_flags = run(homes(100, features=["town"]))
+    assert only_flags.metrics["test_r2"] > 0.05
+    notes = run(experiment(callbacks=["best-members"])).record["notes"]
+    assert any("only for the model table-net" in note for note in notes)
+
+
+def test_the_last_steps_count(homes):
+    scores = [run(homes(steps) | {"scheduler": False}).metrics["test_rmse"] for steps in (15, 29)]
+    assert scores[1] < scores[0]
+
+
+def test_start_from_may_leave_the_earlier_targets_range(homes, here):
+    first = run(homes(2))
+    (here / "homes.csv").write_text(table(size=SIZE, town=TOWN, price=PRICE + 3000, noise=SIZE))
+    assert run(homes(200) | {"start_from": first.id}).metrics["test_r2"] > 0.8
+
+
+def test_it_keeps_the_plugin_contract():
+    assert "Failed" not in cli("plugins", "--check", "table-net").output
+
+
+def test_start_from_keeps_the_quantiles(homes):
+    first = run(homes(2))
+    later = run(homes(2, test_fraction=0.5) | {"start_from": first.id})
+    name = "numbers.quantiles"
+    assert weights(first.path)[name].equal(weights(later.path)[name])
+    assert not weights(run(homes(2, test_fraction=0.5)).path)[name].equal(weights(first.path)[name])
+    cli("report", later.id, "-o", "page.html")
