@@ -1,14 +1,45 @@
+"""The errors that gpurun can explain, and two helpers that word them."""
+
 import difflib
 import importlib
 import signal
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Self
+
+_MOST_CHOICES = 30
 
 
 class Error(Exception):
-    """A failure that gpurun can explain. The message names the cause and the way out."""
+    """A failure that gpurun can explain. The message names the cause and the way out.
+
+    It is shown as `place: key: problem`. The parts stay apart until then, so that the command line
+    can name the flag that set the key, in place of the file.
+    """
 
     exit_status = 1
+    key: str | None = None
+    """The experiment's key that is at fault, such as "train.epochs"."""
+    places: tuple[str, ...] = ()
+    """Where it happened, such as the experiment's file. The outermost comes first."""
+
+    def __init__(self, *args: object, key: str | None = None) -> None:
+        super().__init__(*args)
+        self.key = key
+
+    def __str__(self) -> str:
+        parts = (*self.places, self.key, super().__str__())
+        return ": ".join(str(part) for part in parts if part)
+
+    def at(self, place: str) -> Self:
+        """Adds a place in front of the others, unless it is among them."""
+        if place not in self.places:
+            self.places = (place, *self.places)
+        return self
+
+    def add_line(self, line: str) -> None:
+        """Adds a line to the end of the message."""
+        self.args = (f"{super().__str__()}\n{line}",)
 
 
 class InputError(Error):
@@ -42,18 +73,21 @@ class Interrupted(KeyboardInterrupt):
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the closest choice, or else lists them."""
+    """Returns a sentence that offers the closest choice, or else lists them."""
     names = sorted(choices)
     by_lower_case = {name.lower(): name for name in names}
-    if close := difflib.get_close_matches(wrong.lower(), by_lower_case, n=1):
+    close = difflib.get_close_matches(wrong.lower(), by_lower_case, n=1)
+    if close:
         return f"Did you mean {by_lower_case[close[0]]!r}?"
     if not names:
         return "There are none to choose from."
-    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else '.'}"
+    if len(names) > _MOST_CHOICES:
+        return f"Choose from: {', '.join(names[:_MOST_CHOICES])}, ..."
+    return f"Choose from: {', '.join(names)}."
 
 
 def require(library: str, purpose: str) -> ModuleType:
-    """Import an optional library, or say how to install it."""
+    """Imports an optional library, or says how to install it."""
     try:
         return importlib.import_module(library)
     except ModuleNotFoundError as error:

@@ -91,7 +91,7 @@ class Recorder:
                 self.training.profiler.write_trace(self.folder.path)
             if isinstance(error, Exception | SystemExit):
                 explained = self.fail(error)
-                explained.args = (f"{explained}\nThe run so far is in {self.folder.path}",)
+                explained.add_line(f"The run so far is in {self.folder.path}")
                 raise explained from explained.__cause__
 
     def _start(self) -> None:
@@ -242,7 +242,7 @@ class Recorder:
                 )
             with suppress(Exception):
                 self._checkpoint()
-                error.args = (f"{error}\nThe run is saved. {advice}",)
+                error.add_line(f"The run is saved. {advice}")
         self.record.error = str(error)
         with suppress(Error):
             self._write_status("failed", time.perf_counter())
