@@ -21,7 +21,7 @@ def gpurun_datasets() -> list[gpurun.Component]:
             name="csv",
             summary="Another name for table",
             options=options.TableOptions,
-            build=f"{__name__}.build:build_csv",
+            build=f"{__name__}.build:build",
             read=f"{__name__}.predict:read",
         ),
     ]

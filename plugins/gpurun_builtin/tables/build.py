@@ -15,21 +15,12 @@ from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed, parse, read_once
 
 
-def build_csv(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
-    """The name that release 0.1.0 had, whose files may count on the inputs that it gave."""
-    return build(options, context, context.legacy)
-
-
-def build(options: TableOptions, context: gpurun.Context, legacy: bool = False) -> gpurun.Data:
+def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
     notes: list[str] = []
+    coding = options.coding or features.CODING
     if context.state:
-        legacy = "coding" not in context.state
-    elif legacy:
-        notes.append(
-            "As in release 0.1.0, dates, empty cells and zero-padded codes get no inputs of their "
-            'own, so that their number stays. With dataset.name = "table" they do.'
-        )
-    parsed = parse(options, context, legacy, notes)
+        coding = context.state.get("coding", 1)
+    parsed = parse(options, context, coding, notes)
     goal = target.infer(parsed, options, context, notes)
     rows, targets = goal.encode([parsed.columns[index] for index in parsed.targets], notes)
     if goal.classes and (lone := np.flatnonzero(np.bincount(targets) == 1)).size:
@@ -47,7 +38,7 @@ def build(options: TableOptions, context: gpurun.Context, legacy: bool = False) 
     notes += giveaways.find(used, state["features"], train_rows, splits["train"][1])
     lines = {split: np.array(parsed.grid.lines)[rows[part]] for split, part in parts.items()}
     if options.test_path:
-        grid = read_once(options.test_path, options, context, legacy, notes)
+        grid = read_once(options.test_path, options, context, coding, notes)
         splits["test"], lines["test"] = _test_rows(grid, goal, state, options, notes)
     pairs = {s: (torch.from_numpy(x), torch.from_numpy(y)) for s, (x, y) in splits.items()}
     return gpurun.Data(
@@ -56,7 +47,7 @@ def build(options: TableOptions, context: gpurun.Context, legacy: bool = False) 
         test=pairs.get("test"),
         classes=goal.classes,
         task="classification" if goal.classes else "regression",
-        extra={} if legacy else {"numbers": features.number_inputs(state)},
+        extra={} if coding == 1 else {"numbers": features.number_inputs(state)},
         tabular=True,
         state=state,
         lines={split: numbers.tolist() for split, numbers in lines.items()},
@@ -96,7 +87,7 @@ def _state(
         "missing": earlier.get("missing") if options.missing is None else options.missing,
         "case_sensitive": earlier.get("case_sensitive", options.case_sensitive),
     }
-    if parsed.legacy:
+    if parsed.coding == 1:
         return state
     date_format = options.date_format or earlier.get("date_format")
     return state | {"coding": features.CODING, "date_format": date_format}

@@ -78,7 +78,7 @@ class Fitter:
         return {"date": date, **self._marks(np.isnan(seconds))}
 
     def _categories(self, column: Column) -> features.State | None:
-        matcher = Matcher(self.options.case_sensitive, by_value=not self.parsed.legacy)
+        matcher = Matcher(self.options.case_sensitive, by_value=self.parsed.coding > 1)
         if column.index not in self.parsed.named_kinds:
             texts, filled = [*filter(None, column.texts)], int((~column.is_empty).sum())
             count = len({*map(matcher.key, texts)})
@@ -101,7 +101,7 @@ class Fitter:
 
     def _marks(self, is_empty: Array) -> dict[str, bool]:
         is_telling = min(is_empty.sum(), (~is_empty).sum()) >= _FEWEST_TO_MARK
-        return {"marks_empty": True} if is_telling and not self.parsed.legacy else {}
+        return {"marks_empty": True} if is_telling and self.parsed.coding > 1 else {}
 
     def _drop(self, column: Column, why: str) -> features.State | None:
         self.dropped[why].append(column.name)

@@ -76,7 +76,7 @@ def read_grid(
     encoding: str | None = None,
     sheet: str | None = None,
     decimal: str | None = None,
-    legacy: bool = False,
+    coding: int = 2,
     categories: Mapping[str, Collection[str]] | None = None,
     keep_empty_rows: bool = False,
     keep_totals: bool = False,
@@ -123,7 +123,7 @@ def read_grid(
     if not keep_empty_rows:
         body = list(filter(is_filled, body))
     known = [(categories or {}).get(name_key(name), ()) for name in names]
-    if not keep_totals and (places := totals.find([row for _, row in body], legacy, known)):
+    if not keep_totals and (places := totals.find([row for _, row in body], coding, known)):
         summaries, body = [body[place][0] for place in places], body[: places[0]]
         while body and not is_filled(body[-1]):
             body.pop()

@@ -41,6 +41,8 @@ class TableOptions(TaskOptions):
     """The words that mean an empty cell. Default: NA, N/A, NaN, null, ? and the like."""
     case_sensitive: bool = False
     """Whether labels that differ only in letter case are different labels."""
+    coding: Literal[1] | None = None
+    """1 gives the inputs of release 0.1.0, with none for dates or for empty cells."""
 
     def model_post_init(self, context: Any, /) -> None:
         if (self.path is None) == (self.frame is None):

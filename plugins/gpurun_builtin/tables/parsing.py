@@ -20,8 +20,8 @@ _FRAME = Path("frame.to_csv()")
 @dataclass(frozen=True, kw_only=True)
 class Parsed:
     grid: Grid
-    legacy: bool
-    """Read and coded as release 0.1.0 did."""
+    coding: int
+    """1 to read and code it as release 0.1.0 did."""
     targets: list[int]
     candidates: list[int]
     named_kinds: dict[int, kinds.Kind]
@@ -37,7 +37,7 @@ class Parsed:
         column = self.columns[index]
         if named := self.named_kinds.get(index):
             return named
-        finds_dates = options.dates is None and not self.legacy
+        finds_dates = options.dates is None and self.coding > 1
         if finds_dates and column.texts and dates.are_dates(column, options.date_format):
             return "dates"
         return "numbers" if self.holds_numbers(index, column.has_unit) else "categories"
@@ -47,12 +47,12 @@ class Parsed:
         if index in self.named_kinds or not (column.is_numeric or has_unit):
             return False
         # Release 0.1.0 read zero-padded codes as numbers, and refused the others.
-        return (self.legacy and not column.is_word.any()) or not kinds.holds_codes(column)
+        return (self.coding == 1 and not column.is_word.any()) or not kinds.holds_codes(column)
 
 
-def parse(options: TableOptions, context: gpurun.Context, legacy: bool, notes: list[str]) -> Parsed:
+def parse(options: TableOptions, context: gpurun.Context, coding: int, notes: list[str]) -> Parsed:
     state = context.state
-    grid = read_once(options.path or _FRAME, options, context, legacy, notes)
+    grid = read_once(options.path or _FRAME, options, context, coding, notes)
     targets = [grid.find(name, "dataset.target") for name in options.targets]
     if len(set(targets)) < len(targets):
         raise gpurun.InputError("dataset.target names a column twice.")
@@ -66,15 +66,15 @@ def parse(options: TableOptions, context: gpurun.Context, legacy: bool, notes: l
         as_text |= {index for index, f in earlier.items() if not features.is_numbers(f)}
         notation = features.notation_like(grid, state, options.decimal, options.missing)
     wanted = [*(earlier or candidates), *targets]
-    if (key := repr((wanted, sorted(as_text), notation, legacy))) not in context.cache:
-        read = read_columns if legacy else _read_with_spellings
+    if (key := repr((wanted, sorted(as_text), notation, coding))) not in context.cache:
+        read = read_columns if coding == 1 else _read_with_spellings
         context.cache[key] = read(grid, wanted, as_text, notation)
     columns, decimal = context.cache[key]
     if decimal == ",":
         notes.append("Numbers have a decimal comma (dataset.decimal).")
     return Parsed(
         grid=grid,
-        legacy=legacy,
+        coding=coding,
         targets=targets,
         candidates=candidates,
         named_kinds=named_kinds,
@@ -105,9 +105,9 @@ def _read_with_spellings(
 
 
 def read_once(
-    path: Path, options: TableOptions, context: gpurun.Context, legacy: bool, notes: list[str]
+    path: Path, options: TableOptions, context: gpurun.Context, coding: int, notes: list[str]
 ) -> Grid:
-    if (key := (path, legacy)) not in context.cache:
+    if (key := (path, coding)) not in context.cache:
         said: list[str] = []
         grid = read_grid(
             path,
@@ -118,7 +118,7 @@ def read_once(
             encoding=options.encoding,
             sheet=options.sheet if path == options.path else None,
             decimal=options.decimal,
-            legacy=legacy,
+            coding=coding,
             typed=frames.lines_of(path, options.frame, options.header, options.decimal)
             if path is _FRAME
             else None,

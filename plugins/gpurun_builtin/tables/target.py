@@ -67,9 +67,9 @@ def infer(
         or parsed.holds_numbers(column.index)
         or (column.index not in parsed.named_kinds and _are_padded_amounts(column))
     ):
-        target = _of_numbers(column, options.task, context, parsed.legacy, notes)
+        target = _of_numbers(column, options.task, context, parsed.coding, notes)
     else:
-        matcher = Matcher(options.case_sensitive, by_value=not parsed.legacy)
+        matcher = Matcher(options.case_sensitive, by_value=parsed.coding > 1)
         labels = matcher.fit(column, np.arange(len(column.codes)), notes)
         spellings = {matcher.key(name): name for name in context.classes or ()}
         target = Target([spellings.get(matcher.key(n), n) for n in labels], matcher=matcher)
@@ -97,14 +97,14 @@ def _are_padded_amounts(column: Column) -> bool:
 
 
 def _of_numbers(
-    column: Column, task: str | None, context: gpurun.Context, legacy: bool, notes: list[str]
+    column: Column, task: str | None, context: gpurun.Context, coding: int, notes: list[str]
 ) -> Target:
     values = column.numbers().astype(np.float64)
     values = values[~np.isnan(values)]
     distinct, given = np.unique(values), task or earlier_task(values, context)
     are_few = 0 < len(distinct) <= min(kinds.MAX_CATEGORIES, len(values) / _ROWS_A_CODE)
     may_be_codes = are_few and not (distinct % 1).any()
-    are_codes = may_be_codes and kinds.is_named_like_codes(column.name) and not legacy
+    are_codes = may_be_codes and kinds.is_named_like_codes(column.name) and coding > 1
     if len(values) and given != "regression" and (given or are_codes or looks_like_classes(values)):
         return Target([wording.number(value) for value in distinct.tolist()], distinct)
     notes.append(f"Task: regression on {column.name!r} (dataset.task).")

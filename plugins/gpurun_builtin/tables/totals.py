@@ -18,7 +18,7 @@ _STATISTIC = re.compile(
 _EXTREMES = {"min": np.min, "minimum": np.min, "max": np.max, "maximum": np.max}
 
 
-def find(rows: Sequence[str], legacy: bool, categories: Sequence[Collection[str]]) -> list[int]:
+def find(rows: Sequence[str], coding: int, categories: Sequence[Collection[str]]) -> list[int]:
     """Their places, in order. Each column's `categories` are known to be data."""
     found: list[tuple[int, int, str]] = []
     for place in reversed(range(len(rows))):
@@ -35,7 +35,7 @@ def find(rows: Sequence[str], legacy: bool, categories: Sequence[Collection[str]
         ):
             break
         found.append((place, column, word))
-    if legacy:
+    if coding == 1:
         if found and found[-1][2] == "max" and all(word != "min" for *_, word in found):
             found.pop()
     else:

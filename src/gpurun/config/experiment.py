@@ -46,8 +46,6 @@ class Experiment:
     """What the model's defaults have filled in, by dotted key."""
     notes: tuple[str, ...]
     """What the run should say about how the file and its names were read."""
-    is_legacy: bool
-    """It is a trial of a sweep which release 0.1.0 began."""
     loader: Loader = field(compare=False)
     """Imports the code that the parts name."""
 

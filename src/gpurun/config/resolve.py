@@ -65,7 +65,6 @@ class _Resolver(PartChecker):
             deterministic=top.deterministic,
             start_from=start_from,
             notes=tuple(dict.fromkeys(self.notes)),
-            is_legacy=self.source.is_legacy,
             loader=self.loader,
             **parts,
         )

@@ -60,8 +60,6 @@ class Source:
     """For each key that a flag varies, that `flag`, and the `texts` of its values by their JSON."""
     is_stored: bool = False
     """A run has written it, so it is complete without the model's defaults."""
-    is_legacy: bool = False
-    """It is that of a sweep which release 0.1.0 began."""
     objects: LiveObjects = field(default_factory=LiveObjects, compare=False)
     """Those that a Python caller gave, whose names stand in the document and the overrides."""
 

@@ -41,8 +41,6 @@ class Context:
     fold: Fold | None = None
     """Under cross-validation. A data set that fits a coding to its training rows should take these
     out first, and give them as its validation split. Otherwise gpurun takes them out afterwards."""
-    legacy: bool = False
-    """Give the inputs that release 0.1.0 gave: that began the sweep, or their number is fixed."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gpurun.config.experiment import Experiment
 from gpurun.contract.data import Context
@@ -20,7 +20,6 @@ from gpurun.data.making_splits import as_data, checked_splits
 from gpurun.data.splits import LoadedData, Split, TensorSplit
 from gpurun.data.stream_preview import Needs
 from gpurun.model.building import import_model
-from gpurun.model.functions import takes
 from gpurun.optim.building import counts_epochs, to_count_steps
 from gpurun.runtime.randomness import Generators, derive
 from gpurun.runtime.runtime import Runtime
@@ -53,7 +52,6 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     experiment = as_trained(experiment, earlier)
     import_model(experiment, generators)
     fold, data_seed = fold_of(experiment), experiment.data_seed
-    given = {"fold": fold, "legacy": _needs_old_inputs(experiment)}
     # The model's file may make the data, under the seed.
     seeded = all(p.code and not p.code.is_live for p in (experiment.dataset, experiment.model))
     options = json.dumps(experiment.dataset.table())
@@ -62,7 +60,7 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
         inherited = {"state": copy.deepcopy(earlier.data["state"]), "classes": earlier.info.classes}
         files = KeptFiles("dataset", earlier.folder, restoring=earlier.is_resumed)
     reading = experiment.train.cache, experiment.train.workers, may_swap_transforms(experiment)
-    coding = inherited, files.restoring, experiment.train.folds, given["legacy"]
+    coding = inherited, files.restoring, experiment.train.folds
     key = json.dumps([options, reading, coding, earlier and earlier.data["info"]])
     seeded_key = f"{key} {experiment.seed}"
     if found := (not seeded and cache.get(key)) or cache.get(seeded_key):
@@ -75,7 +73,7 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     untouched = sha256(generators.state())
     kept = _lasting_cache(runtime.context.data_caches, options)
     new_context = partial(
-        files.context, data_seed, _WatchedContext, cache=kept, **inherited, **given
+        files.context, data_seed, _WatchedContext, cache=kept, fold=fold, **inherited
     )
     with new_context() as context:
         data = as_data(experiment.dataset.build(context))
@@ -116,17 +114,6 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     if not (may_change or any(split.stream or split.loader for split in splits.values())):
         cache[seeded_key if seeded else key] = loaded
     return loaded
-
-
-def _needs_old_inputs(experiment: Experiment) -> bool:
-    """Whether something in the file counts on how many inputs release 0.1.0 made of a table."""
-    code, normalize = experiment.model.code, experiment.preprocess.normalize
-    is_by_column = isinstance(normalize, dict) and max(map(len, normalize.values())) > 1
-    if experiment.is_legacy or is_by_column:
-        return True
-    if not code:
-        return False
-    return isinstance(made := code.load(), nn.Module) or not takes("data", made, positional=0)
 
 
 def _lasting_cache(caches: dict[str, dict[Any, Any]] | None, options: str) -> dict[Any, Any]:

@@ -125,15 +125,22 @@ def test_the_report_names_the_worst_rows_by_their_line(here):
     assert all(f"<tr><td>{row['line']}<td" in page for row in (output["worst"][0], mistake))
 
 
-def test_a_model_of_a_fixed_width_still_gets_the_inputs_of_release_0_1_0(here):
-    columns = {
-        "y": Y,
-        "gappy": [1, "", 2] * 20,
-        "day": [f"2020-01-{n % 3 + 1:02}" for n in range(60)],
-    }
+GAPPY = {"y": Y, "gappy": [1, "", 2] * 20, "day": [f"2020-01-{n % 3 + 1:02}" for n in range(60)]}
+
+
+@pytest.mark.parametrize(
+    "model", ["mlp", {"name": "torch.nn:Linear", "in_features": 4, "out_features": 1}]
+)
+def test_csv_is_another_name_for_table_whatever_the_model(here, model):
+    as_csv = train(here, "y", "csv", model, **GAPPY)
+    as_table = train(here, "y", "table", model, **GAPPY)
+    assert as_csv.weights_sha256 == as_table.weights_sha256
+    assert "coding" not in as_csv.experiment["dataset"]
+
+
+def test_coding_1_gives_the_inputs_of_release_0_1_0(here):
+    (here / "data.csv").write_text(table(x=X, **GAPPY))
     linear = {"name": "torch.nn:Linear", "in_features": 5, "out_features": 1}
-    assert "release 0.1.0" in "".join(train(here, "y", "csv", linear, **columns).record["notes"])
+    dataset = {"name": "table", "path": "data.csv", "target": "y", "coding": 1}
+    run({"model": linear, "dataset": dataset, "train": {"epochs": 3}})
     assert len(cli_json("predict", "last", "data.csv")) == 60
-    train(here, "y", "table", linear | {"in_features": 4}, **columns)
-    names = (train(here, "y", name, **columns).weights_sha256 for name in ("csv", "table"))
-    assert len(set(names)) == 1

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from gpurun.config import settings
 from gpurun.config.source import Override, Source, Table, flatten, is_within
 from gpurun.config.validation import Checker
 from gpurun.contract.errors import InputError
+from gpurun.store import migrations
+from gpurun.store.folder import RunFolder
 from gpurun.usercode.live import LiveObjects
 
 MAX_TRIALS = 10_000
@@ -39,6 +41,8 @@ class Plan:
     """Its defaults set options of the data set, which may so follow from any of the model's."""
     object_digests: dict[str, str] = field(default_factory=dict)
     """Of the Python caller's objects, by name, so that a resume gets the same ones."""
+    csv_coding: int | None = None
+    """The table coding that an earlier release began the sweep with. Found when it is read."""
 
     def data_key(self, settings: Table) -> str:
         """Equal for settings that share their data. The model's file may make the data as well."""
@@ -82,6 +86,8 @@ class Plan:
         source = self.source
         for key, value in chosen.items():
             source = source.overridden({key: value}, self.folders.get(key))
+        if self.csv_coding:
+            source = migrations.with_csv_coding(source, self.csv_coding)
         if sweep_folder is None:
             return source
         copies = {old: str(sweep_folder / name) for old, name in self.code_folders.items()}
@@ -90,6 +96,7 @@ class Plan:
     def stored(self) -> Table:
         stored = asdict(replace(self, source=replace(self.source, objects=LiveObjects())))
         del stored["source"]["objects"]
+        del stored["csv_coding"]
         return stored
 
     def choices(self) -> Table:
@@ -99,12 +106,13 @@ class Plan:
         return {key: fixed[key] for key in kept} | self.space
 
     @classmethod
-    def from_stored(cls, stored: Table, objects: LiveObjects | None = None) -> "Plan":
+    def from_stored(
+        cls, stored: Table, objects: LiveObjects | None = None, trials: Iterable[RunFolder] = ()
+    ) -> "Plan":
+        stored = migrations.upgrade_plan(stored, trials)
         overrides = tuple(Override(**each) for each in stored["source"]["overrides"])
-        # A sweep of release 0.1.0 began without any model's defaults, and coded tables its own way.
-        then = {"is_stored": True, "is_legacy": True}
         source = replace(
-            Source(**then | stored["source"]), overrides=overrides, objects=objects or LiveObjects()
+            Source(**stored["source"]), overrides=overrides, objects=objects or LiveObjects()
         )
         return replace(cls(**stored), source=source)
 

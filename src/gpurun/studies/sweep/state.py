@@ -27,7 +27,8 @@ _SAVE_EVERY_SECONDS = 2.0
 class SweepState:
     def __init__(self, folder: Path, record: SweepRecord, objects: LiveObjects | None) -> None:
         self.folder, self.record, self.trials = folder, record, record.trials
-        self.plan = Plan.from_stored(record.plan, objects)
+        trial_folders = (RunFolder(folder / trial.id) for trial in record.trials)
+        self.plan = Plan.from_stored(record.plan, objects, trial_folders)
         self.witnesses = Witnesses(self.plan, record.witnesses)
         self._began = time.perf_counter() - record.seconds.total
         self._saved_at = 0.0
