@@ -135,6 +135,10 @@ class Train(Options):
     def holds_out(self) -> bool:
         return bool(self.validation or self.folds)
 
+    def total_steps(self, steps_per_epoch: int | None) -> int:
+        """Returns the run's length in steps, or 0 for a run by epochs of unknown length."""
+        return self.steps or self.epochs * (steps_per_epoch or 0)
+
 
 # Each key stands in place of the other.
 BY_STEPS = {"steps": "epochs", "evaluate_every_steps": "evaluate_every_epochs"}
