@@ -135,10 +135,16 @@ def test_every_split_is_of_the_same_call_so_that_none_shares_rows():
 )
 def test_a_validation_stream_that_does_not_begin_anew_gets_a_warning(kind, batches, warns):
     with built(on("Finite", kind, **{"evaluate_batches": batches} if batches else {})) as training:
-        assert any("begins with other rows" in each for each in training.warnings) == warns
+        assert (
+            any("begins with other rows" in each for each in training.inbox.texts("warning"))
+            == warns
+        )
 
 
 @pytest.mark.parametrize(("name", "warns"), [("READY_MADE", True), ("Wandering", False)])
 def test_a_ready_made_stream_that_the_checks_have_moved_gets_a_warning(name, warns):
     with built(experiment(dataset=f"toy_data:{name}", train={"steps": 2})) as training:
-        assert any("checks have read the start" in each for each in training.warnings) == warns
+        assert (
+            any("checks have read the start" in each for each in training.inbox.texts("warning"))
+            == warns
+        )

@@ -25,7 +25,7 @@ def test_channels_last_is_used_where_it_works_and_changes_no_answer(here, flatte
     document = experiment(model="net.py:Net", dataset=toy("pictures"), train={"precision": "fp64"})
     with built(document) as training:
         assert training.learner.model.conv.weight.is_contiguous() != converted
-        assert ("`.view` rejects it" in " ".join(training.notes)) != converted
+        assert ("`.view` rejects it" in " ".join(training.inbox.texts("note"))) != converted
     auto, eager = run(document), run(document, **{"train.engine": "eager"})
     torch.testing.assert_close(weights(auto.path), weights(eager.path), rtol=1e-8, atol=1e-10)
 

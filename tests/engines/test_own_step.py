@@ -276,14 +276,17 @@ def test_a_sweep_says_why_it_ranks_a_step_function_on_its_training_loss(here):
 
 def test_a_contrastive_loss_is_not_taken_for_a_sum():
     with built(experiment(train={"objective": stepping("contrastive")})) as training:
-        assert not any("a sum over the batch" in each for each in training.warnings)
+        assert not any("a sum over the batch" in each for each in training.inbox.texts("warning"))
 
 
 @pytest.mark.parametrize("holds", [False, True])
 def test_a_frozen_part_that_leaves_eval_mode_gets_a_warning(holds):
     with built(experiment(model=stepping("Taught", holds=holds))) as training:
         assert training.learner.model.teacher.training != holds
-        assert any("teacher.1 was made in eval" in each for each in training.warnings) != holds
+        assert (
+            any("teacher.1 was made in eval" in each for each in training.inbox.texts("warning"))
+            != holds
+        )
 
 
 def test_packed_sequences_train_as_in_a_plain_loop():

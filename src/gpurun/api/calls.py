@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from gpurun.components.registry import discover
+from gpurun.contract import messages, spelling
 from gpurun.contract.errors import Error, InputError, Interrupted
 from gpurun.process.context import Observer, RunContext
 from gpurun.store import catalog
@@ -59,9 +60,11 @@ def calling(runs_dir: PathLike | None, quiet: bool = False) -> Iterator[Call]:
     observer = kind(quiet, as_keywords)
     call = Call(catalog.runs_dir(runs_dir), observer)
     try:
-        yield call
+        with messages.sent_to(observer.show), spelling.for_python():
+            yield call
     except (Error, Interrupted) as error:
-        error.args = (message := as_keywords(str(error), call.unstored),)
+        error.args = (as_keywords(Exception.__str__(error), call.unstored),)
+        message = str(error)
         if error.__cause__ is None:
             # IPython then shows the message alone. gpurun's own frames would tell nothing.
             lines = [text.printable(f"gpurun.{type(error).__name__}: {message}")]

@@ -36,7 +36,7 @@ def runs(
     import pandas as pd
 
     with calling(runs_dir) as call:
-        found = listing.records_in(call.runs_dir, trials, call.observer.warn)
+        found = listing.records_in(call.runs_dir, trials)
         chosen = listing.select(found, name, status, where or {}, sort, reverse, limit)
     rows = [listing.fields(record) for record in chosen]
     return pd.DataFrame(rows, columns=None if rows else [*listing.ABOUT, "seconds"])
@@ -68,7 +68,7 @@ def report(
     from gpurun.views.report import writing
 
     with calling(runs_dir) as call:
-        writing.write(call.runs_dir, list(_references(runs)), Path(output), call.observer.warn)
+        writing.write(call.runs_dir, list(_references(runs)), Path(output))
     return Path(output).absolute()
 
 

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +56,7 @@ def _paired(key: str, stored: list[str], given: list[str]) -> list[str]:
             return names
     wanted = ", ".join(name.partition(":")[2] for name in stored)
     way_out = f"give {wanted}" if stored else "it has its own, so leave that out"
-    raise InputError(f"{key}: this is not what the run was given: {way_out}.")
+    raise InputError(f"this is not what the run was given: {way_out}.", key=key)
 
 
 def _refuse_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
@@ -65,16 +65,16 @@ def _refuse_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None
         # A run stores a path absolute, and a list of parts with their defaults.
         is_rewritten = os.path.isabs(str(then)) or key in ("callbacks", "train.metrics")  # noqa: PTH117
         if value != then and not (is_rewritten or any(live.names_in(value, key))):
-            raise InputError(f"{key}: the run has {then!r:.60}, not {value!r:.60}")
+            raise InputError(f"the run has {then!r:.60}, not {value!r:.60}", key=key)
 
 
-def give_weights(model: Any, folder: RunFolder, warn: Callable[[str], None]) -> None:
+def give_weights(model: Any, folder: RunFolder) -> None:
     """For a finished run, which `resume` leaves as it is."""
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
         from gpurun.model.state import restore_weights
         from gpurun.store import checkpoints
 
-        restore_weights(model, checkpoints.weights(folder, warn), "the run's weights")
+        restore_weights(model, checkpoints.weights(folder), "the run's weights")
 
 
 @contextmanager

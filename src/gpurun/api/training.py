@@ -73,5 +73,5 @@ def resume(
         with lending(given):
             resumed = launch.resume(RunFolder(folder), changes, call.context, given)
         if resumed == record:
-            give_weights(objects.get("model"), RunFolder(folder), call.observer.warn)
+            give_weights(objects.get("model"), RunFolder(folder))
         return result_of(resumed, given)

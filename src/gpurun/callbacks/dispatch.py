@@ -13,6 +13,7 @@ from gpurun.callbacks.fingerprints import Structure, fingerprint, structure
 from gpurun.callbacks.run_view import RunView
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import RunError
+from gpurun.contract.messages import warn
 from gpurun.model.carried import paths_on, with_places
 from gpurun.model.state import copy_of_weights, evaluating, train_except
 from gpurun.process.explain import explain
@@ -65,7 +66,6 @@ class Callbacks:
         }
         self.follow_steps = bool(self._core_by_hook["on_step"] or self._named_by_hook["on_step"])
         self.may_change_the_model = not all(each.callback.reads_only for each in named)
-        self.warnings = run.warnings
         self._failures: list[RunError] = []
         self._channels_last = [
             m.weight
@@ -81,12 +81,12 @@ class Callbacks:
             # Also shows a state that cannot be saved, before any work is done.
             now = self._saved(each)
             if each.restored_digest not in (None, digest(now["state"])):
-                self.warnings.append(
+                warn(
                     f"on_start of the callback {each.name} changed the state that was just "
                     "restored, so the run may differ from one that never stopped."
                 )
             if lost := [n for n, then in each.unsaved.items() if now["unsaved"].get(n) != then]:
-                self.warnings.append(
+                warn(
                     f"The callback {each.name} has no state_dict, so it has forgotten "
                     f"{', '.join(lost)}, and the run may differ from one that never stopped."
                 )

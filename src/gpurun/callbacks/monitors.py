@@ -27,17 +27,18 @@ def selectable(
         return name, "min"
     if name.startswith("test_"):
         raise InputError(
-            f"{key}: choosing by {name} would spoil the test rows. "
-            f"Use {name.replace('test_', 'validation_', 1)}."
+            f"choosing by {name} would spoil the test rows. "
+            f"Use {name.replace('test_', 'validation_', 1)}.",
+            key=key,
         )
     name = name if name.startswith("validation_") else f"validation_{name}"
     directions = {"validation_loss": "min"} | {f"validation_{m.name}": m.direction for m in metrics}
     if name not in directions:
-        raise InputError(f"{key}: there is no metric {name!r}. {suggest(name, directions)}")
+        raise InputError(f"there is no metric {name!r}. {suggest(name, directions)}", key=key)
     if "validation" not in splits:
-        raise InputError(f"{key}: {name} needs validation rows. Set train.validation = 0.1.")
+        raise InputError(f"{name} needs validation rows. Set train.validation = 0.1.", key=key)
     if not (direction := directions[name]):
-        raise InputError(f'{key}: give {name} a direction, "max" or "min", in train.metrics')
+        raise InputError(f'give {name} a direction, "max" or "min", in train.metrics', key=key)
     return name, direction
 
 

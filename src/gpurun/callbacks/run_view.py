@@ -7,6 +7,7 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor
 
+from gpurun.contract import messages
 from gpurun.contract.callback import Run
 from gpurun.contract.errors import InputError, suggest
 from gpurun.data.batch_source import BatchSource
@@ -32,7 +33,6 @@ class RunView(Run):
         self._batch_source = batch_source
         self._splits = {"train": batch_source.split, **splits}
         self._progress, self._metric_names = progress, metric_names
-        self.warnings: list[str] = []
         self.logged_scalars: Metrics = {}
         self.logged_media: list[tuple[str, str | Tensor]] = []
 
@@ -101,7 +101,7 @@ class RunView(Run):
         self.logged_media.append((name, media.as_pixels(images)))
 
     def warn(self, text: str) -> None:
-        self.warnings.append(str(text))
+        messages.warn(str(text))
 
     def take_logged(self) -> tuple[Metrics, list[tuple[str, str | Tensor]]]:
         logged = self.logged_scalars, self.logged_media

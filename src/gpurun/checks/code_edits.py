@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType
 from typing import Any
@@ -12,6 +12,7 @@ from torch import ScriptMethod, nn
 from gpurun.config.experiment import Experiment
 from gpurun.config.parts import Code, Part
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import warn
 from gpurun.data.batches import leaves
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json
@@ -59,9 +60,7 @@ def note_the_end(folder: RunFolder, experiment: Experiment, model: nn.Module) ->
         folder.write_part("data", data | {"live_code": then | {"at_the_end": now["parts"]}})
 
 
-def check(
-    then: Json | None, now: Json | None, experiment: Experiment, warn: Callable[[str], None]
-) -> None:
+def check(then: Json | None, now: Json | None, experiment: Experiment) -> None:
     """What was added since, such as a method, changes nothing that the run used."""
     if not (then and now):
         return

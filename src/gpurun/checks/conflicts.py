@@ -33,7 +33,7 @@ def check_data(experiment: Experiment, splits: Mapping[str, Split], ranks: int) 
         _refuse("dataset: a DataLoader whose batch_size is None", {_RANKS: ranks > 1})
     if getattr(own, "num_replicas", 1) > 1:
         raise InputError(
-            "dataset: gpurun shares the rows out to the ranks. Drop the loader's sampler."
+            "gpurun shares the rows out to the ranks. Drop the loader's sampler.", key="dataset"
         )
     if sampler:
         others = {
@@ -49,11 +49,11 @@ def check_data(experiment: Experiment, splits: Mapping[str, Split], ranks: int) 
             "early_stop": stop and stop.metric != "train_loss",
         }.items():
             if is_there:
-                raise InputError(f"train.{key}: {_UNSCORED}")
+                raise InputError(f"{_UNSCORED}", key=f"train.{key}")
     if experiment.train.holds_out and "validation" not in splits:
         key = _holding_key(experiment)
         if not experiment.is_scored:
-            raise NoHoldOut(f"{key}: {_UNSCORED}")
+            raise NoHoldOut(f"{_UNSCORED}", key=key)
         if train.stream or own is not None or sampler not in (None, "balanced"):
             what = "an IterableDataset" if train.stream else "a sampler of your own"
             raise NoHoldOut(f"{key} cannot be combined with {what}. {_GIVE_A_SPLIT}")
@@ -85,8 +85,9 @@ def check_step(
             "shuffle" in experiment.written or experiment.sampler or rows.loader or rows.stream
         ):
             raise InputError(
-                "train.shuffle: a `state` goes from one batch to the next, so write out whether "
-                "they are shuffled. A recurrent net's needs shuffle = false."
+                "a `state` goes from one batch to the next, so write out whether "
+                "they are shuffled. A recurrent net's needs shuffle = false.",
+                key="train.shuffle",
             )
         if train.holds_out and "validation" not in splits:
             raise NoHoldOut(

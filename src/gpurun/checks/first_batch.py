@@ -123,8 +123,9 @@ def check_labels(
                 "If it marks padding, give it to the loss as ignore_index." if label < 0 else ""
             )
             raise InputError(
-                f"dataset: the {name} rows have the label {label:g}, outside 0 to {limit}, which "
-                f"the model's outputs and the data's classes allow. {way_out}".rstrip()
+                f"the {name} rows have the label {label:g}, outside 0 to {limit}, which "
+                f"the model's outputs and the data's classes allow. {way_out}".rstrip(),
+                key="dataset",
             )
 
     def check_batch(name: str, batch: Any) -> None:
@@ -138,8 +139,9 @@ def check_labels(
             check(name, split.targets)
     if info.task == "classification" and output.shape[1] < info.outputs:
         raise InputError(
-            f"model: it has {output.shape[1]} outputs, and the data has {info.outputs} classes: "
-            f"the label {info.outputs - 1} would be outside them"
+            f"it has {output.shape[1]} outputs, and the data has {info.outputs} classes: "
+            f"the label {info.outputs - 1} would be outside them",
+            key="model",
         )
     return checked
 
@@ -147,9 +149,9 @@ def check_labels(
 def check_state(model: nn.Module) -> None:
     for name, value in model.state_dict().items():
         if not isinstance(value, Tensor):
-            raise InputError(f"model: its state_dict holds {name}, which is not a tensor")
+            raise InputError(f"its state_dict holds {name}, which is not a tensor", key="model")
         if nn.parameter.is_lazy(value):
-            raise InputError(f"model: the lazy {name} is never used, so it has no shape")
+            raise InputError(f"the lazy {name} is never used, so it has no shape", key="model")
 
 
 def held_in_eval_mode(model: nn.Module) -> set[str]:

@@ -39,7 +39,7 @@ def rehearse(
         return notes
     why = doubt or _why_uncomputable(evaluator.decoder, bool(evaluator.learner.objective.function))
     if not is_resumed and (asked := [metric.name for metric in lost if metric.is_asked_for]):
-        raise InputError(f"train.metrics: {asked[0]} cannot be computed: {why}")
+        raise InputError(f"{asked[0]} cannot be computed: {why}", key="train.metrics")
     return [*notes, f"No {', '.join(metric.name for metric in lost)} is given: {why}"]
 
 

@@ -3,11 +3,10 @@
 import functools
 import json
 import os
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -16,6 +15,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from gpurun.cli import paths
+from gpurun.contract import messages
 from gpurun.contract.errors import InputError, Interrupted
 from gpurun.process.ranks import Ranks
 from gpurun.views import text
@@ -41,6 +41,7 @@ class Call:
     stdout: TextIO
     as_json: bool
     given_runs_dir: str | None
+    cleanup: ExitStack
 
     @property
     def runs_dir(self) -> Path:
@@ -54,6 +55,7 @@ class Call:
         from gpurun.views.progress import Terminal
 
         observer = Terminal(quiet or not Ranks.from_environment().leads)
+        self.cleanup.enter_context(messages.sent_to(observer.show))
         return RunContext(
             registry=discover(), runs_dir=self.runs_dir, observer=observer, owns_process=True
         )
@@ -69,8 +71,10 @@ def say(message: str) -> None:
     print(shown, file=sys.stderr, flush=True)
 
 
-def warn(message: str) -> None:
-    say(f"Warning: {message}")
+def _show(message: messages.Message) -> None:
+    """Shows a message of a command that starts no run."""
+    if message.level == "warning":
+        say(f"Warning: {message.text}")
 
 
 def command(function: Callable[..., None]) -> click.Command:
@@ -83,10 +87,12 @@ def command(function: Callable[..., None]) -> click.Command:
         with (
             _exit_status(debug or root.get("debug", False)),
             _reserved(as_json or as_csv) as stdout,
+            messages.sent_to(_show),
+            ExitStack() as cleanup,
         ):
             if as_json and as_csv:
                 raise InputError("give --json or --csv, not both")
-            function(Call(stdout, as_json, runs_dir or root.get("runs_dir")), **arguments)
+            function(Call(stdout, as_json, runs_dir or root.get("runs_dir"), cleanup), **arguments)
 
     made = click.command()(run)
     made.params += [
@@ -153,16 +159,19 @@ def shorthand(flag: str, key: str, value: object) -> dict[str, "Flag"]:
 
 @contextmanager
 def blaming_flags(source: "Source") -> Iterator[None]:
-    """The checks that need torch know only the file, and start with it and perhaps the key."""
-
-    def blamed(found: re.Match[str]) -> str:
-        return f"{source.blame(found[1]) if found[1] else source.label_with_flags()}: "
-
+    """Makes an error name the flag that set its key, where it would name the file."""
     try:
         yield
     except InputError as error:
-        start = rf"(?<!\S){re.escape(source.label)}: (?:([a-z][\w.-]*): )?"
-        error.args = (re.sub(start, blamed, str(error), count=1),)
+        if source.label not in error.places:
+            raise
+        places = list(error.places)
+        if error.key and places[-1] == source.label:
+            places[-1] = source.blame(error.key)
+            error.key = None
+        else:
+            places[places.index(source.label)] = source.label_with_flags()
+        error.places = tuple(places)
         raise
 
 

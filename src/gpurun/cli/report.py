@@ -13,7 +13,7 @@ def command(call: common.Call, references: tuple[str, ...], output: Path) -> Non
     """Write one HTML page about runs and sweeps. It needs no network and has no script."""
     from gpurun.views.report import writing
 
-    folders = writing.write(call.runs_dir, references, output, common.warn)
+    folders = writing.write(call.runs_dir, references, output)
     call.result(
         {"path": str(output.absolute()), "runs": [folder.name for folder in folders]},
         lambda: text.printable(f"Wrote {output} ({text.size(output.stat().st_size)})."),

@@ -29,7 +29,7 @@ def command(
     from gpurun.config.source import parse_settings
     from gpurun.views import listing, runs
 
-    found = listing.records_in(call.runs_dir, trials, common.warn)
+    found = listing.records_in(call.runs_dir, trials)
     records = listing.select(found, name, status, parse_settings(where), sort, reverse, limit)
     if not records:
         common.say(f"No runs to list in {call.runs_dir}.")

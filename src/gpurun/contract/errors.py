@@ -5,9 +5,11 @@ import importlib
 import signal
 from collections.abc import Iterable
 from types import ModuleType
-from typing import Self
+from typing import Self, TypeVar
 
 _MOST_CHOICES = 30
+
+SomeError = TypeVar("SomeError", bound="Error")
 
 
 class Error(Exception):
@@ -36,6 +38,12 @@ class Error(Exception):
         if place not in self.places:
             self.places = (place, *self.places)
         return self
+
+    def as_a(self, kind: type[SomeError]) -> SomeError:
+        """Returns an error of another class with the same message."""
+        error = kind(super().__str__(), key=self.key)
+        error.places = self.places
+        return error
 
     def add_line(self, line: str) -> None:
         """Adds a line to the end of the message."""

@@ -19,7 +19,9 @@ class Fold:
         """For each training row, whether it is in this fold. Integer targets are spread evenly."""
         rows = len(targets)
         if rows < self.count:
-            raise InputError(f"train.folds: {rows} training rows cannot make {self.count} folds")
+            raise InputError(
+                f"{rows} training rows cannot make {self.count} folds", key="train.folds"
+            )
         strata = targets if targets.dtype.kind == "i" and targets.ndim == 1 else np.zeros(rows)
         lots = np.random.PCG64([self.seed % 2**64, *b"fold"]).random_raw(rows)
         is_in = np.zeros(rows, bool)

@@ -6,11 +6,11 @@ run keeps its own in an `Inbox`, from which the recorder shows and stores them.
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
-Level = Literal["remark", "note", "warning"]
+Level = Literal["progress", "remark", "note", "warning"]
 
 
 class Message(NamedTuple):
@@ -35,6 +35,11 @@ _listener: ContextVar[Listener] = ContextVar("listener", default=_log)
 
 def send(message: Message) -> None:
     _listener.get()(message)
+
+
+def announce(text: str) -> None:
+    """Tells what is being done now. It is shown at once, like a note, and never stored."""
+    send(Message("progress", text))
 
 
 def remark(text: str) -> None:
@@ -63,19 +68,31 @@ def sent_to(listener: Listener) -> Iterator[None]:
 
 
 class Inbox:
-    """Keeps messages until they are taken."""
+    """Keeps the messages that are sent inside `with inbox:`, until they are taken."""
 
     def __init__(self) -> None:
         self.waiting: list[Message] = []
+        self._outer: list[Listener] = []
 
-    def listening(self) -> AbstractContextManager[None]:
-        return sent_to(self.waiting.append)
+    def __enter__(self) -> Self:
+        self._outer.append(_listener.get())
+        _listener.set(self._receive)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _listener.set(self._outer.pop())
+
+    def _receive(self, message: Message) -> None:
+        if message.level == "progress":
+            self._outer[0](message)
+        else:
+            self.waiting.append(message)
 
     def texts(self, level: Level) -> list[str]:
         """Returns the waiting messages of one level, and leaves them waiting."""
         return [message.text for message in self.waiting if message.level == level]
 
     def take(self) -> list[Message]:
-        taken = list(self.waiting)
-        self.waiting.clear()
+        taken = self.waiting
+        self.waiting = []
         return taken

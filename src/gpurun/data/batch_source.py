@@ -57,8 +57,6 @@ class BatchSource(ABC):
         """While it serves a split, that split's batches hold its features."""
         self.has_failed = False
         """The latest step got no batches, so the run is as it was after the step before."""
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
         self.numbers_rows = False
         self.stop = Stop()
         """Once it has a signal's number, a worker is no longer waited for."""

@@ -15,6 +15,7 @@ from torch.utils.data import Dataset
 from gpurun.config.experiment import Experiment
 from gpurun.config.parts import Part
 from gpurun.contract.errors import InputError, TooLarge
+from gpurun.contract.messages import announce
 from gpurun.data import torchvision_data
 from gpurun.data.batches import leaves
 from gpurun.data.loader_workers import read_ahead
@@ -67,8 +68,9 @@ def _copy(row: Any) -> Any:
             return copy.deepcopy(row)
     except TypeError as error:
         raise InputError(
-            f"train.cache: a row holds a {type(row).__name__} that cannot be copied ({error}). "
-            "Use train.workers in its place."
+            f"a row holds a {type(row).__name__} that cannot be copied ({error}). "
+            "Use train.workers in its place.",
+            key="train.cache",
         ) from error
 
 
@@ -85,7 +87,6 @@ class Cache:
     def __init__(self, experiment: Experiment, runtime: Runtime, has_own_generator: bool) -> None:
         self._experiment, self._train = experiment, experiment.train
         self._has_own_generator = has_own_generator
-        self._note = runtime.context.observer.note if runtime.ranks.leads else lambda text: None
         is_on_host = runtime.device.torch_device == CPU
         free = runtime.device.memory().free_bytes if is_on_host else None
         free = (free or psutil.virtual_memory().available) // runtime.ranks.size
@@ -97,7 +98,8 @@ class Cache:
         train, kept = splits["train"], dict(splits)
         if self._train.cache is True and (train.stream or train.has_whole_batches):
             raise InputError(
-                "train.cache: it takes no stream, and no DataLoader that makes its own batches"
+                "it takes no stream, and no DataLoader that makes its own batches",
+                key="train.cache",
             )
         sampler = train.loader and train.loader.sampler
         has_own_sampler = not type(sampler).__module__.startswith(("torch.", "builtins"))
@@ -138,8 +140,9 @@ class Cache:
     def _take_room(self, name: str, size: int) -> None:
         if size > self._room:
             raise TooLarge(
-                f"train.cache: the {name} rows would take {size / 2**30:.1f} GiB, and "
-                f"{self._room / 2**30:.1f} GiB can be spared. Use train.workers in its place."
+                f"the {name} rows would take {size / 2**30:.1f} GiB, and "
+                f"{self._room / 2**30:.1f} GiB can be spared. Use train.workers in its place.",
+                key="train.cache",
             )
         self._room -= size
 
@@ -171,21 +174,22 @@ class Cache:
             for numbers in map(Tensor.tolist, split.rows.unique().split(_CHECKED_ROWS)):
                 if type(read := reader.read(numbers)) is not list or len(read) != len(numbers):
                     raise InputError(
-                        "train.cache: the Dataset's __getitems__ gives no list of rows"
+                        "the Dataset's __getitems__ gives no list of rows", key="train.cache"
                     )
                 rows.update(zip(numbers, map(_copy, read), strict=True))
                 # The first row does not show the size of uneven ones, or of what is no tensor.
                 if process.memory_info().rss - before > room:
                     raise TooLarge(
-                        f"train.cache: the {name} rows take over the {room / 2**30:.1f} GiB that "
-                        "can be spared. Use train.workers in its place."
+                        f"the {name} rows take over the {room / 2**30:.1f} GiB that "
+                        "can be spared. Use train.workers in its place.",
+                        key="train.cache",
                     )
         kept = _Kept(rows, split.dataset)
         return replace(split, dataset=kept, origin=split, read_ahead=None)
 
     def _announce(self, name: str, split: Split) -> None:
         if len(split) >= _FEWEST_ROWS_TO_ANNOUNCE:
-            self._note(f"Reading the {len(split):,} {name} rows into memory, by train.cache.")
+            announce(f"Reading the {len(split):,} {name} rows into memory, by train.cache.")
 
 
 def _is_steady(split: DatasetSplit) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gpurun.contract.messages import note
 from gpurun.data.batch_source import BatchSource
 from gpurun.data.batches import Batch, count_rows
 from gpurun.data.loader_workers import Request, fulfil
@@ -148,7 +149,7 @@ class IndexedBatches(BatchSource):
             data = split.checked(self._read(self._sampled or split, first))
             if (share := self._waiting.share_once(asked, is_first=not first)) and not split.origin:
                 workers = split.workers(self._train.workers)
-                self.notes.append(_slow_loading(share, workers, split.finds_rows))
+                note(_slow_loading(share, workers, split.finds_rows))
         else:
             data = split.take(self._epoch.rows[positions])
         if self.split.comes_whole:

@@ -59,9 +59,10 @@ class _SentByValue:
             return _received, (type(self), imported.dumps(vars(self), to_a_new_child=True))
         except Exception as error:
             raise InputError(
-                f"train.workers: the Dataset, or a notebook's global that it uses, cannot be "
+                f"the Dataset, or a notebook's global that it uses, cannot be "
                 f"copied to a worker: {error}. Leave that out in the Dataset's `__getstate__`, "
-                "or set train.workers = 0."
+                "or set train.workers = 0.",
+                key="train.workers",
             ) from error
 
 

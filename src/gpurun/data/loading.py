@@ -80,7 +80,9 @@ def load(experiment: Experiment, runtime: Runtime, earlier: EarlierRun | None = 
     seeded |= "seed_was_read" in vars(context) or sha256(generators.state()) != untouched
     seeded |= (took_fold := bool(fold) and "fold_was_read" in vars(context))
     if fold and data.validation is not None and not took_fold:
-        raise InputError("train.folds: the data has validation rows of its own. Use those alone.")
+        raise InputError(
+            "the data has validation rows of its own. Use those alone.", key="train.folds"
+        )
     splits: Mapping[str, Split] = checked_splits(data, _needs(experiment, earlier))
     if any(split.stream for split in splits.values()):
         import_model(experiment, generators)

@@ -49,11 +49,13 @@ def checked_splits(
         for name, each in given_splits(data).items()
     }
     if not len(splits["train"]):
-        raise InputError("dataset: it has no training rows")
+        raise InputError("it has no training rows", key="dataset")
     try:
         json.dumps([dict(data.state), dict(data.extra)], allow_nan=False)
     except (TypeError, ValueError) as error:
-        raise InputError(f"dataset: `state` and `extra` must be JSON values: {error}") from error
+        raise InputError(
+            f"`state` and `extra` must be JSON values: {error}", key="dataset"
+        ) from error
     return {name: split for name, split in splits.items() if len(split)}
 
 
@@ -87,8 +89,9 @@ def _split(name: str, given: Given, needs: Needs, surveyed: Split | None) -> Spl
         if len(set(counts)) > 1:
             pairs = ". Give two splits as ((x_train, y_train), (x_test, y_test))."
             raise InputError(
-                f"dataset: the {name} inputs and targets differ in rows: {counts}"
-                f"{pairs if len(counts) == 4 else ''}"
+                f"the {name} inputs and targets differ in rows: {counts}"
+                f"{pairs if len(counts) == 4 else ''}",
+                key="dataset",
             )
         if given.rows is not None and not torch.equal(given.rows, torch.arange(counts[0])):
             tensors = tuple(tensor[given.rows] for tensor in tensors)
@@ -99,9 +102,10 @@ def _split(name: str, given: Given, needs: Needs, surveyed: Split | None) -> Spl
     by_index = isinstance(source, Sized) and hasattr(source, "__getitem__")
     if not by_index or (isinstance(source, str | dict) and not loader):
         raise InputError(
-            f"dataset: the {name} split is a {type(source).__name__}. Give an (inputs, targets) "
+            f"the {name} split is a {type(source).__name__}. Give an (inputs, targets) "
             "pair of tensors, a Dataset with __len__ and __getitem__, an IterableDataset or a "
-            "DataLoader."
+            "DataLoader.",
+            key="dataset",
         )
     return DatasetSplit(
         rows=torch.arange(len(source)) if given.rows is None else given.rows,
@@ -117,7 +121,8 @@ def _tensor(array: Any) -> Tensor:
         return array.detach().cpu()
     if (values := array.__array__()).dtype.kind not in "biufc":
         raise InputError(
-            f"dataset: an array holds {values.dtype} values, not numbers of one type. Number the "
-            'classes from 0, or give a table with text as the data set "table".'
+            f"an array holds {values.dtype} values, not numbers of one type. Number the "
+            'classes from 0, or give a table with text as the data set "table".',
+            key="dataset",
         )
     return torch.tensor(values)

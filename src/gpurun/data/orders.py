@@ -36,8 +36,8 @@ class Batching(NamedTuple):
             return [*range(0, max(1, whole + (rest >= self.smallest)) * self.size, self.size), rows]
         if not whole:
             raise InputError(
-                f"train.drop_last: it leaves no batch of {self.size:,} from {rows:,} rows. "
-                "Lower the batch size."
+                f"it leaves no batch of {self.size:,} from {rows:,} rows. Lower the batch size.",
+                key="train.drop_last",
             )
         return list(range(0, whole * self.size + 1, self.size))
 

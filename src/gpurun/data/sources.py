@@ -40,7 +40,9 @@ def follow_the_data(experiment: Experiment, train: Split, note: Say) -> Experime
             theirs = f"the data's DataLoader has {key}={decided[key]}"
             if key == "shuffle" and train.stream:
                 theirs = "an IterableDataset has its own order"
-            raise InputError(f"train.{key}: {theirs}. Remove the key, or change the data set.")
+            raise InputError(
+                f"{theirs}. Remove the key, or change the data set.", key=f"train.{key}"
+            )
     if train.has_whole_batches:
         note("The DataLoader's batches come whole, so each counts as one row.")
     is_scheduled = written & {"evaluate_every_steps", "evaluate_every_epochs"}
@@ -112,7 +114,7 @@ def make_source(
     train = experiment.train
     size = split.length if train.batch_size == "all" else train.batch_size or 1
     if size is None:
-        raise InputError('train.batch_size: "all" needs a stream that ends')
+        raise InputError('"all" needs a stream that ends', key="train.batch_size")
     normalizes = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
     smallest = 2 * runtime.ranks.size if normalizes and not split.has_whole_batches else 1
     batching = Batching(size, train.accumulate, train.drop_last, smallest)
@@ -131,12 +133,14 @@ def _order(
         with randomness.seeded(randomness.derive(seed, "sampler")):
             sampler = named.build(split)
         if not isinstance(sampler, Iterable):
-            raise InputError(f"train.sampler: {named.name} gave {sampler!r:.60}, not a Sampler")
+            raise InputError(
+                f"{named.name} gave {sampler!r:.60}, not a Sampler", key="train.sampler"
+            )
     if sampler is not None:
         sampled = loader.sampled if loader and loader.sampled is not None else split
         return SampledOrder(sampler, sampled.rows, batching, seed, experiment.train.steps)
     if named and not has_one_label_a_row(info):
-        raise InputError('train.sampler: "balanced" needs one class label for each row')
+        raise InputError('"balanced" needs one class label for each row', key="train.sampler")
     return Order(split, batching, seed, experiment.train.shuffle, balances=bool(named))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import warn
 from gpurun.data import streams
 from gpurun.data.batch_source import BatchSource
 from gpurun.data.batches import Batch
@@ -118,7 +119,7 @@ class StreamBatches(BatchSource):
         else:
             self._skip_to(place)
         if not self._is_at(place):
-            self.warnings.append(
+            warn(
                 f"The stream does not go on with the rows that were next at step {place.step:,}, "
                 "so the run differs from one that never stopped. Give it a state_dict and a "
                 "load_state_dict, or have it draw only from the global generators."
@@ -167,6 +168,6 @@ class StreamBatches(BatchSource):
         try:
             pack({"its state": streams.own_state(self._stream.dataset)})
         except InputError as error:
-            self.warnings.append(f"A resume will read the stream again from its start: {error}.")
+            warn(f"A resume will read the stream again from its start: {error}.")
             return False
         return True

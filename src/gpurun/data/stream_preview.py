@@ -59,8 +59,9 @@ def survey(name: str, given: Given, needs: Needs) -> DatasetSplit:
             count, rows = count + len(items), rows + batch.rows
             if way_out and (rows > _MOST_ROWS or time.monotonic() > deadline):
                 raise InputError(
-                    f"dataset: the {name} stream has not ended after {rows:,} rows. If it is "
-                    f"endless, {way_out}. If it is only long, give it a __len__."
+                    f"the {name} stream has not ended after {rows:,} rows. If it is "
+                    f"endless, {way_out}. If it is only long, give it a __len__.",
+                    key="dataset",
                 )
             if not way_out and (count if reads_all else rows) >= most:
                 has_ended = False

@@ -45,8 +45,9 @@ class Reading(NamedTuple):
                 seen += 1 if is_whole else rows
                 if self.must_end and stream.length is not None and seen > 10 * stream.length + 1000:
                     raise InputError(
-                        f"dataset: a stream of {stream.length:,} rows has not ended after "
-                        f"{seen:,}. If it is endless, set train.steps and train.evaluate_batches."
+                        f"a stream of {stream.length:,} rows has not ended after "
+                        f"{seen:,}. If it is endless, set train.steps and train.evaluate_batches.",
+                        key="dataset",
                     )
                 yield Batch(self.split.checked(data), rows)
 
@@ -70,8 +71,9 @@ def digest(batch: Batch) -> str:
 
 def no_rows(name: str) -> InputError:
     return InputError(
-        f"dataset: the {name} stream gives no batch. It must begin again each time it is "
-        "iterated, and have enough rows for one."
+        f"the {name} stream gives no batch. It must begin again each time it is "
+        "iterated, and have enough rows for one.",
+        key="dataset",
     )
 
 
@@ -101,8 +103,9 @@ def _distinct(batches: Any, workers: int) -> Generator[Batch]:
         digests = [digest(batch) for batch in first]
         if len(first) >= workers > 1 and digests[::workers] == digests[1::workers]:
             raise InputError(
-                f"train.workers: each of the {workers} workers gives the stream's same rows. Have "
-                "it share them out by torch.utils.data.get_worker_info(), or use 1 worker."
+                f"each of the {workers} workers gives the stream's same rows. Have "
+                "it share them out by torch.utils.data.get_worker_info(), or use 1 worker.",
+                key="train.workers",
             )
         yield from first
         yield from batches

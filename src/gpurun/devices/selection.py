@@ -63,7 +63,7 @@ def _in_order(experiment: Experiment, registry: Registry, index: int) -> list[De
         exact = [candidate for candidate in found if candidate.device.id == wanted]
         if not exact and any(candidate.device.available for candidate in found):
             ids = [candidate.device.id for candidate in found]
-            raise InputError(f"device: there is no {wanted!r}. {suggest('', ids)}")
+            raise InputError(f"there is no {wanted!r}. {suggest('', ids)}", key="device")
         return exact or found
     ordered = []
     for name in dict.fromkeys(candidate.backend_name for candidate in found):
@@ -90,7 +90,7 @@ def activated(
             yield candidate, reasons + _untaken(candidates, candidate, activation.precision)
             return
     listed = " ".join(reasons) or "no backend is installed."
-    raise InputError(f"device: {listed} `gpurun doctor` says more.")
+    raise InputError(f"{listed} `gpurun doctor` says more.", key="device")
 
 
 def _untaken(

@@ -1,10 +1,11 @@
 """Picks the engine. `auto` takes only what is known to compute the same as eager."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpurun.callbacks.dispatch import Named
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import note, remark
 from gpurun.data.batch_source import BatchSource
 from gpurun.devices.active import ActiveDevice
 from gpurun.engines import Declined, Mendable
@@ -38,23 +39,22 @@ class Job:
     """The callbacks that may change the model or the optimizer."""
 
 
-def choose(wanted: str, job: Job, remark: Callable[[str], None]) -> Engine:
-    """Builds the engine that is wanted or, for "auto", the fastest that takes the job.
-
-    `remark` is told why the engine is eager, where the user could not easily change that.
-    """
+def choose(wanted: str, job: Job) -> Engine:
+    """Builds the engine that is wanted or, for "auto", the fastest that takes the job."""
     supported = ("eager", *job.device.backend.engines)
     if wanted != "auto":
         if wanted not in supported:
             raise InputError(
-                f"train.engine: the {job.device.backend_name} backend has no engine {wanted!r}. "
-                f"Choose from: auto, {', '.join(supported)}."
+                f"the {job.device.backend_name} backend has no engine {wanted!r}. "
+                f"Choose from: auto, {', '.join(supported)}.",
+                key="train.engine",
             )
         try:
             return _build(wanted, job, is_named=True)
         except Declined as reason:
             raise InputError(
-                f'train.engine: {wanted} cannot run this: {reason}. "auto" picks one that can.'
+                f'{wanted} cannot run this: {reason}. "auto" picks one that can.',
+                key="train.engine",
             ) from None
     candidates = [name for name in supported if name in ("dense", "graph")]
     small = sum(p.numel() for p in job.learner.parameters.values()) <= MAX_STACKED_PARAMETERS
@@ -68,8 +68,10 @@ def choose(wanted: str, job: Job, remark: Callable[[str], None]) -> Engine:
             why = f"The engine is eager, not {name}: {reason}."
             is_mendable = isinstance(reason, Mendable)
     engine = Eager(job.learner, job.batch_source)
-    if why:
-        (engine.notes.append if is_mendable else remark)(why)
+    if why and is_mendable:
+        note(why)
+    elif why:
+        remark(why)
     return engine
 
 
@@ -115,9 +117,7 @@ def _build_graph(job: Job, is_named: bool) -> Graph:
             # Whoever names the engine vouches for the model and the loss.
             if change or not is_named:
                 raise
-            graph.notes.append(
-                f"The graph is not guarded: {reason}. A replay runs none of your Python."
-            )
+            note(f"The graph is not guarded: {reason}. A replay runs none of your Python.")
     return graph
 
 

@@ -28,7 +28,6 @@ class Dense(Engine):
 
     def __init__(self, learner: Learner, batch_source: BatchSource) -> None:
         self.learner, self.batch_source = learner, batch_source
-        self.notes: list[str] = []
         self.layers = recognise(learner, batch_source)
         if not isinstance(learner.optimizer, Functional):
             raise Declined("the optimizer is not a built-in one")

@@ -37,7 +37,6 @@ class Eager(Engine):
         self, learner: Learner, batch_source: BatchSource, phase: Phase = nullcontext
     ) -> None:
         self.learner, self.batch_source, self.phase = learner, batch_source, phase
-        self.notes: list[str] = []
         self._score: Any = _Scorer(learner)
         self._shared = set(learner.parameters)
         if batch_source.ranks.size > 1 and learner.parameters:

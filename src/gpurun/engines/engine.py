@@ -10,7 +10,6 @@ class Engine(Protocol):
     """A way to compute a step. It owns no state that a checkpoint would need."""
 
     name: str
-    notes: list[str]
 
     def step(self, step: int) -> Mapping[str, Tensor | float]:
         """Update the learner with this step's batches. Returns the loss, and waits for no GPU."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from gpurun.contract.messages import note
 from gpurun.data.batch_source import BatchSource
 from gpurun.data.batches import Batch, leaves, mapped
 from gpurun.devices.active import ActiveDevice
@@ -58,7 +59,6 @@ class Graph(Engine):
         if batch_source.ranks.size > 1:
             raise Declined("the run has several ranks")
         self.name = "graph"
-        self.notes: list[str] = []
         self._learner = learner
         self._batch_source = batch_source
         self._device = device
@@ -233,7 +233,7 @@ class Graph(Engine):
 
     def _give_up(self, reason: str) -> None:
         self.name = "eager"
-        self.notes.append(f"The engine is now eager, not graph: {reason.rstrip('.')}.")
+        note(f"The engine is now eager, not graph: {reason.rstrip('.')}.")
         self._update.release()
         self._eager = Eager(self._learner, self._batch_source)
         self._replay = None

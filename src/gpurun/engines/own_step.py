@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gpurun.contract.errors import InputError, suggest
+from gpurun.contract.messages import warn
 from gpurun.data.batch_source import BatchSource
 from gpurun.engines.eager import Phase, Scalars
 from gpurun.engines.engine import Engine
@@ -87,14 +88,12 @@ class OwnStep(Engine):
         learner: Learner,
         batch_source: BatchSource,
         total_steps: int,
-        warn: Callable[[str], None],
         phase: Phase = nullcontext,
     ) -> None:
-        self.notes: list[str] = []
         self._function, self._learner, self._batch_source = function, learner, batch_source
         self._phase, self._update = phase, Update(learner, phase)
         self._mixed = autocast(learner.device, learner.precision)
-        self._warn, self._steps_until_check = warn, min(total_steps, _MOST_IDLE_STEPS)
+        self._steps_until_check = min(total_steps, _MOST_IDLE_STEPS)
 
     def step(self, step: int) -> Scalars:
         learner, update = self._learner, self._update
@@ -113,9 +112,9 @@ class OwnStep(Engine):
 
     def _check_updates(self) -> None:
         if idle := ", ".join(map(repr, sorted(self._update.idle))):
-            self._warn(f"The step function has not yet updated with the optimizer {idle}.")
+            warn(f"The step function has not yet updated with the optimizer {idle}.")
         if self._update.has_cleared_others:
-            self._warn(
+            warn(
                 "The step function calls backward() itself, and `update` clears those gradients. "
                 "If they should count, give `update` the sum of the losses."
             )

@@ -27,7 +27,6 @@ class Stacked(Engine):
 
     def __init__(self, learner: Learner, batch_source: BatchSource) -> None:
         self.dense = Dense(learner, batch_source)
-        self.notes: list[str] = []
         if self.dense.has_modes:
             raise Declined("dropout and BatchNorm act on each seed apart")
         if learner.clip_norm:

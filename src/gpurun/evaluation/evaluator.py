@@ -217,4 +217,6 @@ def _number(name: str, value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError, RuntimeError):
-        raise InputError(f"train.metrics: {name} must return one number: {value!r:.60}") from None
+        raise InputError(
+            f"{name} must return one number: {value!r:.60}", key="train.metrics"
+        ) from None

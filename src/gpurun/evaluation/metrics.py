@@ -40,7 +40,7 @@ def build(name: str, options: Options, data: DataInfo) -> Callable[[Tensor, Tens
     suits = name in (FOR_LABELS if has_labels else FOR_NUMBERS)
     # Rows of tokens may have no target, since an objective shifts them itself.
     if not (suits or (name in _FOR_CLASSES and data.task in ("classification", "other"))):
-        raise InputError(f"train.metrics: {name} does not suit a {data.task} task")
+        raise InputError(f"{name} does not suit a {data.task} task", key="train.metrics")
 
     def metric(outputs: Tensor, targets: Tensor) -> float:
         if name in _FOR_CLASSES:

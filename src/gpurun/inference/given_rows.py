@@ -124,7 +124,7 @@ def _as_file(frame: pd.DataFrame, has_header: bool, warn: Callable[[str], None])
         try:
             yield Given([str(path)], lambda message: warn(reworded(message)), frame.index)
         except InputError as error:
-            error.args = (reworded(str(error)),)
+            error.args = (reworded(Exception.__str__(error)),)
             raise
 
 

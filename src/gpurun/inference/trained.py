@@ -74,7 +74,7 @@ def open_trained(
     experiment = resolve(source, context.registry)
     generators = Generators()
     with explaining(InputError, record.id), generators.preserved():
-        weights = checkpoints.weights(folder, context.observer.warn)
+        weights = checkpoints.weights(folder)
         stored = EarlierRun(folder, record, folder.data())
         import_model(experiment, generators)
         model = make_model(experiment, stored.info, generators, model_files(experiment, stored))
@@ -83,7 +83,7 @@ def open_trained(
             model = user_parts.copy_of(model)
         model.cpu()
         digests = code_edits.digests(experiment, model, parts=False)
-        code_edits.check(stored.data.get("live_code"), digests, experiment, context.observer.warn)
+        code_edits.check(stored.data.get("live_code"), digests, experiment)
         restore_weights(model, weights, "the run's weights")
         return Trained(
             folder=folder,

@@ -70,7 +70,7 @@ def make_model(
         model = experiment.model.build(info, **experiment.model.asks_for(context))
     if not isinstance(model, nn.Module):
         raise InputError(
-            f"model: {experiment.model.name} gave {model!r:.60}, not a torch.nn.Module"
+            f"{experiment.model.name} gave {model!r:.60}, not a torch.nn.Module", key="model"
         )
     # Or the first step would add to the gradients of the caller's last one.
     model.zero_grad()
@@ -122,8 +122,9 @@ class _CheckedEmpty(TorchFunctionMode):
 def _check_room(needed: int, room: int | None, what: str) -> None:
     if room is not None and needed > room:
         raise TooLarge(
-            f"model: it is too large for memory: {what} at least {needed / 2**30:.1f} GiB, and "
-            f"{room / 2**30:.1f} GiB are free. Make it smaller."
+            f"it is too large for memory: {what} at least {needed / 2**30:.1f} GiB, and "
+            f"{room / 2**30:.1f} GiB are free. Make it smaller.",
+            key="model",
         )
 
 
@@ -186,7 +187,9 @@ class ModelBuilder:
             raise
         if (prepare := experiment.model.component.prepare) and not self.files.restoring:
             if self.train.length is None:
-                raise InputError(f"model: {experiment.model.name} needs training rows that end")
+                raise InputError(
+                    f"{experiment.model.name} needs training rows that end", key="model"
+                )
             preprocessor = Preprocessor(spec, float_type(experiment))
             with torch.no_grad():
                 load_callable(prepare)(model, map(preprocessor.batch, self.train.chunks(_CHUNK)))
@@ -194,8 +197,9 @@ class ModelBuilder:
         if first_batch.has_lazy_layers(model):
             if not self.objective.can_score:
                 raise InputError(
-                    "model: its lazy layers get their shapes from a first call, and a step "
-                    "function is never tried. Name a train.loss or train.objective too."
+                    "its lazy layers get their shapes from a first call, and a step "
+                    "function is never tried. Name a train.loss or train.objective too.",
+                    key="model",
                 )
             # On the CPU, so that they get the same weights on every device.
             if self.objective.function:

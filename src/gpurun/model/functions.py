@@ -30,12 +30,13 @@ def make_function(key: str, part: Part, argument: Any, like: Tensor) -> Callable
     """`like` has the device and the type of float that the function will get."""
     function: Callable[..., Any] = part.build(argument, dtype=like.dtype)
     if not callable(function):
-        raise InputError(f"{key}: {part.name} gave {function!r:.60}, not a function")
+        raise InputError(f"{part.name} gave {function!r:.60}, not a function", key=key)
     if isinstance(function, nn.Module):
         if any(parameter.requires_grad for parameter in function.parameters()):
             raise InputError(
-                f"{key}: {part.name} has parameters, which would not be trained. Move them "
-                "into the model, or freeze them with requires_grad_(False)."
+                f"{part.name} has parameters, which would not be trained. Move them "
+                "into the model, or freeze them with requires_grad_(False).",
+                key=key,
             )
         function.to(like.device)
     return function
@@ -77,8 +78,9 @@ def _of_function(task: Task, function: Callable[..., Any], train: Split) -> Obje
     takes_state, takes_rows = (takes(name, function, positional=2) for name in ("state", "rows"))
     if takes_rows and not train.finds_rows:
         raise InputError(
-            "dataset: the objective takes `rows`, and those of a stream or of whole batches have "
-            "no numbers. Give tensors, or a Dataset with a length."
+            "the objective takes `rows`, and those of a stream or of whole batches have "
+            "no numbers. Give tensors, or a Dataset with a length.",
+            key="dataset",
         )
     return Objective(
         task=task,
@@ -98,7 +100,9 @@ def make_metrics(experiment: Experiment, registry: Registry, info: DataInfo) -> 
         name = re.sub(r"\W", "_", part.code.attribute.rpartition(".")[2] if part.code else name)
         is_repeated_core_metric = part.core_name and name in made and not made[name].function
         if name in (*made, "loss") and not is_repeated_core_metric:
-            raise InputError(f"train.metrics: there is already one called {name!r}. Rename it.")
+            raise InputError(
+                f"there is already one called {name!r}. Rename it.", key="train.metrics"
+            )
         function = make_function("train.metrics", part, info, torch.zeros(()))
         own = None if part.core_name else function
         made[name] = Metric(name, part.component.direction, own, part in experiment.metrics)
@@ -108,9 +112,11 @@ def make_metrics(experiment: Experiment, registry: Registry, info: DataInfo) -> 
 def make_callback(part: Part, warn: Callable[[str], None]) -> Named:
     callback = part.build()
     if not isinstance(callback, Callback):
-        raise InputError(f"callbacks: {part.name} gave {callback!r:.60}, not a gpurun.Callback")
+        raise InputError(
+            f"{part.name} gave {callback!r:.60}, not a gpurun.Callback", key="callbacks"
+        )
     if overrides(callback, "state_dict") != overrides(callback, "load_state_dict"):
-        raise InputError(f"callbacks: {part.name} needs both state_dict and load_state_dict")
+        raise InputError(f"{part.name} needs both state_dict and load_state_dict", key="callbacks")
     for name in dir(type(callback)):
         if name.startswith("on_") and name not in HOOKS:
             warn(f"gpurun never calls {name} of the callback {part.name}. {suggest(name, HOOKS)}")

@@ -94,5 +94,7 @@ def weighted(
     elif len(wanted) == classes:
         weights = torch.tensor(wanted, dtype=torch.float64)
     else:
-        raise InputError(f"train.loss.class_weights: {len(wanted)} numbers, {classes} classes")
+        raise InputError(
+            f"{len(wanted)} numbers, {classes} classes", key="train.loss.class_weights"
+        )
     return replace(loss, class_weights=weights.to(like.dtype).to(like.device))

@@ -51,14 +51,15 @@ def _owners(model: nn.Module, named: list[str]) -> dict[str, str]:
             holders = {name.rsplit(".", n)[0] for name in every for n in range(name.count(".") + 1)}
             near = {each for each in holders if each.count(".") <= owner.count(".")}
             raise InputError(
-                f"optimizers.{owner}: the model has no such submodule with parameters. "
-                f"{suggest(owner, near)}"
+                f"the model has no such submodule with parameters. {suggest(owner, near)}",
+                key=f"optimizers.{owner}",
             )
         for name in own:
             if (other := claimed.setdefault(id(every[name]), owner)) != owner:
                 raise InputError(
-                    f"optimizers.{owner}: {name} belongs to optimizers.{other} too, and a "
-                    "parameter can have only one optimizer"
+                    f"{name} belongs to optimizers.{other} too, and a "
+                    "parameter can have only one optimizer",
+                    key=f"optimizers.{owner}",
                 )
     return {name: claimed.get(id(parameter), DEFAULT) for name, parameter in every.items()}
 
@@ -76,8 +77,9 @@ def _optimizer(
         sparse = (m for m in model.modules() if getattr(m, "sparse", False) is True)
         if any(id(parameter) in own for module in sparse for parameter in module.parameters()):
             raise InputError(
-                f"{key}: {part.name} takes no sparse gradients. Drop sparse=True from the "
-                'model, or name "torch.optim:SGD" or "torch.optim:SparseAdam".'
+                f"{part.name} takes no sparse gradients. Drop sparse=True from the "
+                'model, or name "torch.optim:SGD" or "torch.optim:SparseAdam".',
+                key=key,
             )
         has_ties = bool(tied_views(model))
         built_in = optimizers.functional(trainable, part.options, fused and not has_ties)
@@ -86,14 +88,15 @@ def _optimizer(
     # torch refuses an empty list, and skips what is frozen.
     optimizer = part.build(list((trainable or owned).values()), model=model)
     if not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(f"{key}: {part.name} gave {optimizer!r:.60}, not an Optimizer")
+        raise InputError(f"{part.name} gave {optimizer!r:.60}, not an Optimizer", key=key)
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     if held - own:
         is_a_copy = held - set(map(id, model.parameters()))
         whose = "another copy of the model" if is_a_copy else "another optimizer"
         raise InputError(
-            f"{key}: {part.name} holds parameters of {whose}. "
-            "Build it from the parameters that it is given."
+            f"{part.name} holds parameters of {whose}. "
+            "Build it from the parameters that it is given.",
+            key=key,
         )
     return Adapted(trainable, optimizer)
 
@@ -169,7 +172,9 @@ def _schedule(
     def checked(step: int, base: float) -> float:
         value = rate(step, base)
         if not (hasattr(value, "__float__") and 0 <= float(value) < math.inf):
-            raise InputError(f"scheduler: {part.name} gave the rate {value!r:.60} for step {step}")
+            raise InputError(
+                f"{part.name} gave the rate {value!r:.60} for step {step}", key="scheduler"
+            )
         return float(value)
 
     if not part.core_name:

@@ -58,8 +58,9 @@ class Adapted(Optimizer):
         missing = {name: p for name, p in added.items() if id(p) not in held}
         if missing and len(self.groups) > 1:
             raise InputError(
-                f"optimizer: {next(iter(missing))} has been unfrozen, and none of its groups holds "
-                "that. Put the frozen parameters into a group too: it skips them until then."
+                f"{next(iter(missing))} has been unfrozen, and none of its groups holds "
+                "that. Put the frozen parameters into a group too: it skips them until then.",
+                key="optimizer",
             )
         self.groups[0]["params"].extend(missing.values())
 

@@ -51,7 +51,7 @@ class Replayed(Schedule):
         keys = ("betas", "momentum") if self.cycles_momentum else ()
         for group, own, first in zip(groups, self._groups_at(step), self._first, strict=True):
             if not 0 <= (rate := float(own["lr"])) < math.inf:
-                raise InputError(f"scheduler: it gave the rate {rate} for step {step}")
+                raise InputError(f"it gave the rate {rate} for step {step}", key="scheduler")
             group |= {key: own[key] for key in first if key in keys or own[key] is not first[key]}
             group["lr"] = rate * self._warm_up.factor(step)
 
@@ -63,8 +63,9 @@ class Replayed(Schedule):
         self.scheduler = self._make(self._optimizer)
         if not callable(getattr(self.scheduler, "step", None)):
             raise InputError(
-                f"scheduler: it gave {self.scheduler!r:.60}, not a scheduler. Name a class that "
-                'takes the optimizer first, such as "torch.optim.lr_scheduler:MultiStepLR".'
+                f"it gave {self.scheduler!r:.60}, not a scheduler. Name a class that "
+                'takes the optimizer first, such as "torch.optim.lr_scheduler:MultiStepLR".',
+                key="scheduler",
             )
 
     def _groups_at(self, step: int) -> Groups:

@@ -19,11 +19,18 @@ from gpurun.contract.component import load_callable
 from gpurun.contract.data import Context
 from gpurun.contract.errors import RunError
 from gpurun.contract.executor import Slot
+from gpurun.contract.messages import Message
 from gpurun.store.records import RunRecord, Trial
 
 
 class Observer:
     """Is told what happens, in order to show it. This one shows nothing."""
+
+    def show(self, message: Message) -> None:
+        if message.level == "warning":
+            self.warn(message.text)
+        elif message.level != "remark":
+            self.note(message.text)
 
     def note(self, text: str) -> None:
         pass

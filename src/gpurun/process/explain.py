@@ -93,12 +93,22 @@ def _plugin_frames(error: BaseException, module: str) -> list[traceback.FrameSum
 
 
 @contextmanager
-def explaining(kind: type[Error], label: str | None = None) -> Iterator[None]:
-    """`label` is the file that an error's message should start with."""
+def explaining(
+    kind: type[Error], label: str | None = None, key: str | None = None
+) -> Iterator[None]:
+    """Turns any exception into an Error of this kind, unless it is an Error already.
+
+    `label` is the place, such as a file, that its message should start with. `key` is the
+    experiment's key to blame, for an error that has none.
+    """
     try:
         yield
     except (Exception, SystemExit) as error:
         explained = explain(error, kind)
-        if label and not str(explained).startswith(label):
-            explained.args = (f"{label}: {explained}",)
+        if key and not (explained.key or explained.places):
+            explained.key = key
+        elif key:
+            explained.at(key)
+        if label:
+            explained.at(label)
         raise explained from explained.__cause__

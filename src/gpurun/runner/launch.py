@@ -9,6 +9,7 @@ from typing import Any
 from gpurun.config.experiment import Experiment
 from gpurun.config.resolve import resolve
 from gpurun.config.source import Source, open_source
+from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, RunError
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
@@ -52,7 +53,8 @@ def start(source: Source, context: RunContext, profile: bool = False) -> RunReco
         )
     if profile:
         if not experiment.trains:
-            raise InputError(f"{source.label}: --profile needs [train], with epochs to time")
+            problem = f"{spelling.switch('profile')} needs [train], with epochs to time"
+            raise InputError(problem).at(source.label)
         experiment = resolve(source.overridden({"train.engine": "eager"}), context.registry)
     origin = provenance.origin(source.folder)
     context.import_torch(experiment)
@@ -137,7 +139,7 @@ def stored_experiment(
     experiment = resolve(source.overridden(overrides), context.registry)
     trained = "train" in source.document and source.document["train"].get("epochs") != 0
     if trained and not experiment.trains:
-        raise InputError(f"train.epochs: a run cannot be cut to 0. To score it, {way_out}.")
+        raise InputError(f"a run cannot be cut to 0. To score it, {way_out}.", key="train.epochs")
     if not trained and (experiment.trains or "train.epochs" in overrides):
         raise InputError(f"{folder.path.name} only evaluated its model. To train it, {way_out}.")
     return experiment

@@ -47,7 +47,8 @@ class Recorder:
         self._seconds["setup"] += setup
         self._seconds["total"] += setup
         trackers = training.experiment.trackers if self._writes else ()
-        self._trackers = Trackers(trackers, training.runtime.generators)
+        with training.inbox:
+            self._trackers = Trackers(trackers, training.runtime.generators)
         self._cleanup = ExitStack()
         self._timed_since: float | None = None
         self._sharing = 1
@@ -77,14 +78,14 @@ class Recorder:
         return recorder
 
     def __enter__(self) -> Self:
-        with ExitStack() as on_failure:
+        with self.training.inbox, ExitStack() as on_failure:
             on_failure.push(self)
             self._start()
             on_failure.pop_all()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self._cleanup:
+        with self.training.inbox, self._cleanup:
             self.training.batch_source.close()
             self._observer.ended()
             if self.training.profiler:
@@ -297,21 +298,10 @@ class Recorder:
 
     def _take_notes(self) -> None:
         """Shows and records what the run's parts have had to say since the last call."""
-        training, observer = self.training, self._observer
-        for pending, show in (
-            (training.notes, observer.note),
-            (training.warnings, observer.warn),
-            (training.callbacks.warnings, observer.warn),
-            (training.batch_source.notes, observer.note),
-            (training.batch_source.warnings, observer.warn),
-            (training.remarks, lambda text: None),
-            (self._trackers.warnings, observer.warn),
-            (training.engine.notes, observer.note),
-        ):
-            while pending:
-                show(text := pending.pop(0))
-                if text not in self.record.notes:
-                    self.record.notes.append(text)
+        for message in self.training.inbox.take():
+            self._observer.show(message)
+            if message.text not in self.record.notes:
+                self.record.notes.append(message.text)
 
     def _write_record(self) -> None:
         self._take_notes()

@@ -8,6 +8,7 @@ from typing import Any
 from gpurun.config.experiment import Experiment
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import Inbox, announce, note, warn
 from gpurun.data.splits import DatasetSplit
 from gpurun.data.stream_batches import StreamBatches
 from gpurun.data.streams import has_state
@@ -35,8 +36,10 @@ def reopen(
     callbacks: Sequence[Callback] = (),
 ) -> Recorder:
     """The caller holds the folder's lock."""
-    began, record, damage = time.perf_counter(), folder.record(), list[str]()
-    state = checkpoints.load(folder, damage.append)
+    began, record = time.perf_counter(), folder.record()
+    with Inbox() as reading:
+        state = checkpoints.load(folder)
+    damage = reading.take()
     if state is None and record.status == "finished":
         raise InputError(
             f"{folder.path} has lost its checkpoint. Instead, {how_to_start_from(record)}."
@@ -46,8 +49,8 @@ def reopen(
         stored = EarlierRun(folder, record, folder.data(), is_resumed=True, has_weights=bool(state))
     resumed = stored if state or not experiment.start_from else None
     training = build(experiment, runtime, resumed=resumed, seeds=seeds, callbacks=callbacks)
-    training.warnings += damage
-    with explaining(InputError, refusal):
+    training.inbox.waiting += damage
+    with explaining(InputError, refusal), training.inbox:
         _check_same_data(training, stored)
         if state:
             training.load_state_dict(state)
@@ -59,9 +62,7 @@ def reopen(
         and isinstance(source := training.batch_source, StreamBatches)
         and not source.keeps_state
     ):
-        runtime.context.observer.note(
-            "The stream is first read again, up to where the run stopped."
-        )
+        announce("The stream is first read again, up to where the run stopped.")
     if record.status == "finished":
         training.progress.stopped_by = None
     record.status = "running"
@@ -103,7 +104,7 @@ def _check_same_data(training: Training, stored: EarlierRun) -> None:
             f"Put the old data back, or {how_to_start_from(stored.record)}."
         )
     if is_random:
-        training.warnings.append(
+        warn(
             "The Dataset reads differently each time, as from a generator of its own. So the run "
             "is not bit-identical to one that never stopped, and other inputs would go unnoticed."
         )
@@ -147,17 +148,15 @@ def _say_what_differs(training: Training, then: Json) -> None:
         for key, value in summaries.conditions(training).items()
         if then.get(key, value) != value
     ]:
-        training.warnings.append(
+        warn(
             f"Resumed at step {training.progress.step} with {', '.join(changes)}: the run is no "
             "longer bit-identical to one that never stopped."
         )
     for optimizer in training.learner.optimizers.by_name.values():
         if lost := optimizer.unsaved_state:
-            training.warnings.append(f"The run may differ from one that never stopped: {lost}.")
+            warn(f"The run may differ from one that never stopped: {lost}.")
     if lost := training.runtime.device.backend.unsaved_state(training.learner.model):
-        training.notes.append(
-            f"The run is no longer bit-identical to one that never stopped: {lost}."
-        )
+        note(f"The run is no longer bit-identical to one that never stopped: {lost}.")
 
 
 def _say_if_draws_differ(training: Training, record: RunRecord, then: Json) -> None:
@@ -170,7 +169,7 @@ def _say_if_draws_differ(training: Training, record: RunRecord, then: Json) -> N
         return
     split = getattr(training.batch_source.split, "origin", None) or training.batch_source.split
     if isinstance(split, DatasetSplit) and split.draws_as_it_reads():
-        training.warnings.append(
+        warn(
             f"The Dataset draws at random, and {cause}. So its draws now differ from those that "
             "the run would have had."
         )

@@ -3,6 +3,7 @@
 from gpurun.checks.first_evaluation import check_saving
 from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import InputError, Interrupted
+from gpurun.contract.messages import Inbox
 from gpurun.engines.eager import Eager
 from gpurun.engines.own_step import OwnStep
 from gpurun.process import signals
@@ -28,7 +29,7 @@ def run(experiment: Experiment, context: RunContext, origin: Json, profile: bool
 
 
 def run_to_end(recorder: Recorder, stop: signals.Stop) -> RunRecord:
-    with recorder:
+    with recorder.training.inbox, recorder:
         with recorder.heeding(stop):
             for event in fit(recorder.training):
                 recorder.observe(event, stop)
@@ -54,7 +55,7 @@ def dry_run(experiment: Experiment, context: RunContext) -> RunRecord:
         training = build(experiment, runtime)
         record = new_record(training)
         if experiment.trains and experiment.may_have_odd_state:
-            with explaining(InputError, experiment.label):
+            with explaining(InputError, experiment.label), Inbox():
                 is_own = isinstance(training.engine, OwnStep)
                 engine = (
                     training.engine if is_own else Eager(training.learner, training.batch_source)
@@ -64,5 +65,5 @@ def dry_run(experiment: Experiment, context: RunContext) -> RunRecord:
     record.experiment = training.experiment.document()
     record.steps, per_epoch = training.total_steps, training.batch_source.steps_per_epoch
     record.epochs = record.steps // per_epoch if per_epoch else 0
-    record.notes = [*training.notes, *training.warnings, *training.engine.notes, *training.remarks]
+    record.notes = [message.text for message in training.inbox.take()]
     return record

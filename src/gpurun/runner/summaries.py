@@ -57,7 +57,7 @@ def new_record(training: Training) -> RunRecord:
         },
         hardware=provenance.hardware(),
         notes=[],
-        remarks=list(training.remarks) or None,
+        remarks=training.inbox.texts("remark") or None,
     )
 
 

@@ -3,6 +3,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpurun.config.parts import Part
+from gpurun.contract.messages import warn
 from gpurun.runtime.randomness import Generators
 
 
@@ -12,7 +13,6 @@ class Trackers:
     def __init__(self, parts: Iterable[Part], generators: Generators) -> None:
         # A library may draw at random, such as for a name, and must not move the training's draws.
         self._preserving = generators.preserved
-        self.warnings: list[str] = []
         self._active: list[tuple[str, Any]] = []
         for part in parts:
             try:
@@ -33,6 +33,4 @@ class Trackers:
                 self._failed(name, error)
 
     def _failed(self, name: str, error: BaseException) -> None:
-        self.warnings.append(
-            f"The tracker {name!r} failed, and the run goes on without it: {error}"
-        )
+        warn(f"The tracker {name!r} failed, and the run goes on without it: {error}")

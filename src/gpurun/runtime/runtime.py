@@ -104,12 +104,14 @@ def _check_devices(by_rank: Sequence[tuple[str, Device, list[str]]]) -> None:
         if backend != by_rank[0][0]:
             why = " ".join(dict.fromkeys([*by_rank[0][2], *notes]))
             raise InputError(
-                f"device: rank 0 is on {by_rank[0][1].id} and rank {rank} on {device.id}, and "
-                f"they need one kind of device. {why} Start fewer ranks, or give --device cpu."
+                f"rank 0 is on {by_rank[0][1].id} and rank {rank} on {device.id}, and "
+                f"they need one kind of device. {why} Start fewer ranks, or give --device cpu.",
+                key="device",
             )
         if device.uuid and (other := first_user.setdefault(device.uuid, rank)) != rank:
             raise InputError(
-                f"device: ranks {other} and {rank} would share {device.id} ({device.name}), and "
+                f"ranks {other} and {rank} would share {device.id} ({device.name}), and "
                 f"each needs its own. Start at most one rank for each usable device in `gpurun "
-                f"devices`, with --device {backend} and no index; or give --device cpu."
+                f"devices`, with --device {backend} and no index; or give --device cpu.",
+                key="device",
             )

@@ -38,7 +38,7 @@ def frozen_body(
     if not (name and experiment.trains and experiment.train.cache):
         return None
     if (head := dict(model.named_modules()).get(name)) is None:
-        raise InputError(f"model: its gpurun_head is {name!r}, and it has no such submodule")
+        raise InputError(f"its gpurun_head is {name!r}, and it has no such submodule", key="model")
     in_head = set(head.parameters())
     if all(p.requires_grad for p in model.parameters() if p not in in_head):
         return None

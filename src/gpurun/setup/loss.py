@@ -107,8 +107,8 @@ def _plateau(
     if isinstance(schedule, Replayed) and schedule.watches_a_metric:
         name, direction = watched(experiment.scheduling.metric)
         if schedule.scheduler.mode != direction:
-            raise InputError(f'scheduler.mode: for {name}, it must be "{direction}"')
+            raise InputError(f'for {name}, it must be "{direction}"', key="scheduler.mode")
         return PlateauHistory(name, schedule.scores)
     if experiment.scheduling.metric:
-        raise InputError("scheduler.metric: only a ReduceLROnPlateau follows a metric")
+        raise InputError("only a ReduceLROnPlateau follows a metric", key="scheduler.metric")
     return None

@@ -65,13 +65,15 @@ def check_last_layer(
     last = output_clues.last_operation(output)
     if name == "nll" and not output_clues.are_probabilities(output.exp(), decoder.class_axis):
         raise InputError(
-            "train.loss: nll needs log-probabilities, and the model's outputs are not. End the "
-            'model with log_softmax over the classes, or set train.loss = "cross-entropy".'
+            "nll needs log-probabilities, and the model's outputs are not. End the "
+            'model with log_softmax over the classes, or set train.loss = "cross-entropy".',
+            key="train.loss",
         )
     if name == "bce-with-logits" and last.startswith("Sigmoid"):
         raise InputError(
-            "train.loss: bce-with-logits applies a sigmoid, and the model already ends with "
-            'one. Remove that, or set train.loss = "torch.nn:BCELoss".'
+            "bce-with-logits applies a sigmoid, and the model already ends with "
+            'one. Remove that, or set train.loss = "torch.nn:BCELoss".',
+            key="train.loss",
         )
     if name == "cross-entropy" and last.startswith("Softmax"):
         warn("The model ends with softmax, which cross-entropy applies again: it learns slowly.")

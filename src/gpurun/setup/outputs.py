@@ -192,15 +192,16 @@ class OutputReader:
                 return Decoder(task="classification", gives_probabilities=found, class_axis=axis)
             if tried.objective.built_in:
                 raise InputError(
-                    "model: it has one output, which gives no choice between classes. "
-                    'For two classes, set train.loss = "bce-with-logits"; for amounts, "mse".'
+                    "it has one output, which gives no choice between classes. "
+                    'For two classes, set train.loss = "bce-with-logits"; for amounts, "mse".',
+                    key="model",
                 )
             if output.numel() != target.numel():
                 return Decoder(task="classification", gives_probabilities=None)
             # Under the user's own loss: one number a label has no largest, so it means yes or no.
             if self.info.outputs > 2 and output.shape[1:2] in ((), (1,)):
                 raise InputError(
-                    f"model: it has one output, and the data {self.info.outputs} classes"
+                    f"it has one output, and the data {self.info.outputs} classes", key="model"
                 )
             if self.info.outputs > 2:
                 return Decoder(task="classification", gives_probabilities=None)
@@ -224,8 +225,9 @@ class OutputReader:
         if output.ndim > 2 and (named := self.experiment.train.class_axis) is not None:
             if not 0 < abs(named) < output.ndim:
                 raise InputError(
-                    f"train.class_axis: an output of shape {tuple(output.shape)} has no classes "
-                    f"at {named}. The rows are at 0, and -1 is the last."
+                    f"an output of shape {tuple(output.shape)} has no classes "
+                    f"at {named}. The rows are at 0, and -1 is the last.",
+                    key="train.class_axis",
                 )
             return named
         axes = [1, -1] if output.ndim > 2 else [-1]
@@ -243,9 +245,10 @@ class OutputReader:
         if self.earlier:
             return self.earlier.class_axis
         raise InputError(
-            f"train.class_axis: an output of shape {tuple(output.shape)} could have its classes "
+            f"an output of shape {tuple(output.shape)} could have its classes "
             "second or last. Set train.class_axis = -1 for (batch, time, classes), or 1 for "
-            "(batch, classes, time)."
+            "(batch, classes, time).",
+            key="train.class_axis",
         )
 
     def _stated(self) -> bool | None:
@@ -296,10 +299,11 @@ class OutputReader:
         ) and probe.is_blind():
             key = "objective" if tried.objective.function else "loss"
             raise InputError(
-                f"train.{key}: it is the same whatever the model answers, so nothing would be "
+                "it is the same whatever the model answers, so nothing would be "
                 "learnt. The model has one output for a yes or no, and a cross-entropy needs one "
                 'for each class. Set train.loss = "cross-entropy", which gives it two, or use '
-                "binary_cross_entropy_with_logits."
+                "binary_cross_entropy_with_logits.",
+                key=f"train.{key}",
             )
 
 

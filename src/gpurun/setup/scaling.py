@@ -61,7 +61,9 @@ def _resize(
         is_open = wanted.resize is None and len(info.input_shape) == 3
         return then if is_open else wanted.resize or None
     if wanted.resize:
-        raise InputError("preprocess.resize: this data set sizes its own images. Set dataset.size.")
+        raise InputError(
+            "this data set sizes its own images. Set dataset.size.", key="preprocess.resize"
+        )
     # Otherwise gpurun.load's model takes any size as it comes, as a convolutional net can.
     is_chosen = data.resize != Resize(size=data.resize.size, channels=data.resize.channels)
     is_needed = is_chosen or then or data.resize.size != info.input_shape[1:]
@@ -113,7 +115,7 @@ def _fitted(
     if data.tabular or normalize is True:
         mean, std, only_0_and_1 = statistics(train, 0, data.divisor)
         if not (mean.isfinite().all() and std.isfinite().all()):
-            raise InputError("dataset: the training inputs hold an infinite value")
+            raise InputError("the training inputs hold an infinite value", key="dataset")
         if data.tabular:
             spec = replace(spec, fill=mean.tolist())
             # Standardized, a rare category would become a huge number.
@@ -134,22 +136,24 @@ def _check(wanted: Preprocess, spec: PreprocessSpec, info: DataInfo, train: Spli
     if not (of_images or wanted.flatten or wanted.normalize):
         return
     if not shape or not isinstance(split_batch(train.take(train.rows[:1]))[0], Tensor):
-        raise InputError("preprocess: it needs rows whose input is one tensor")
+        raise InputError("it needs rows whose input is one tensor", key="preprocess")
     if of_images and len(shape) != 3:
         raise InputError(
-            f"preprocess.{of_images[0]}: it needs (channels, height, width) images, not rows of "
-            f"{shape}"
+            f"it needs (channels, height, width) images, not rows of {shape}",
+            key=f"preprocess.{of_images[0]}",
         )
     if (moving := set(of_images) - {"color_jitter"}) and len(info.target_shape) > 1:
-        raise InputError(f"preprocess.{min(moving)}: it would move an image away from its targets")
+        raise InputError(
+            "it would move an image away from its targets", key=f"preprocess.{min(moving)}"
+        )
     if wanted.color_jitter:
         _check_pixels(split_batch(train.take(train.rows[:_SAMPLED_IMAGES]))[0], spec.divisor)
     if isinstance(wanted.normalize, dict):
         for key, values in wanted.normalize.items():
             if len(values) not in (1, count := spec.resized(shape)[0]):
                 raise InputError(
-                    f"preprocess.normalize.{key}: has {len(values)} numbers, and the rows have "
-                    f"{count} channels or columns"
+                    f"has {len(values)} numbers, and the rows have {count} channels or columns",
+                    key=f"preprocess.normalize.{key}",
                 )
 
 
@@ -157,7 +161,8 @@ def _check_pixels(images: Tensor, divisor: float | None) -> None:
     low, high, white = float(images.min()), float(images.max()), whitest(images, divisor)
     if images.shape[1] not in (1, 3) or low < 0 or high > white:
         raise InputError(
-            f"preprocess.color_jitter: it needs grey or RGB pixels from 0 to {white:g}, and the "
+            f"it needs grey or RGB pixels from 0 to {white:g}, and the "
             f"rows have {images.shape[1]} channels from {low:.3g} to {high:.3g}. If the data set "
-            "normalizes them, leave that to preprocess.normalize."
+            "normalizes them, leave that to preprocess.normalize.",
+            key="preprocess.color_jitter",
         )

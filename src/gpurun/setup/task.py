@@ -46,9 +46,11 @@ def describe(data: Data, splits: Mapping[str, Split], named: Part | None) -> Dat
     train = splits["train"]
     inputs, target = split_batch(train.take(train.rows[:2]))
     if not leaves(inputs):
-        raise InputError("dataset: its rows hold no input tensor")
+        raise InputError("its rows hold no input tensor", key="dataset")
     if data.task not in (None, *get_args(Task)):
-        raise InputError(f"dataset: the task {data.task!r} is none of {', '.join(get_args(Task))}")
+        raise InputError(
+            f"the task {data.task!r} is none of {', '.join(get_args(Task))}", key="dataset"
+        )
     classes = None if data.classes is None else tuple(map(str, data.classes))
     task: Task = "other"
     shape: tuple[int, ...] = ()
@@ -66,8 +68,9 @@ def describe(data: Data, splits: Mapping[str, Split], named: Part | None) -> Dat
             kind = f"labels of {outputs} classes" if task == "classification" else "numbers"
             better = "cross-entropy" if task == "classification" else "mse"
             raise InputError(
-                f"train.loss: {loss} does not suit the targets, which are {kind}: the model's "
-                f'output and the target would not match in shape. Set train.loss = "{better}".'
+                f"{loss} does not suit the targets, which are {kind}: the model's "
+                f'output and the target would not match in shape. Set train.loss = "{better}".',
+                key="train.loss",
             )
     return DataInfo(
         input_shape=tuple(leaves(inputs)[0].shape[1:]),
@@ -100,8 +103,9 @@ def _count_classes(splits: Mapping[str, Split], ignored: int | None) -> int:
     count = int(torch.where(labels == ignored, 0, labels).max() if ignored else labels.max()) + 1
     if count > _MAX_INFERRED_CLASSES:
         raise InputError(
-            f"dataset: its whole-number targets reach {count - 1}, too high for class labels. "
-            'If they are amounts, set train.loss = "mse".'
+            f"its whole-number targets reach {count - 1}, too high for class labels. "
+            'If they are amounts, set train.loss = "mse".',
+            key="dataset",
         )
     return max(2, count)
 
@@ -132,8 +136,9 @@ def label_sample(experiment: Experiment, loaded: LoadedData) -> LoadedData | Non
 def require_target(info: DataInfo, split: Split) -> None:
     if info.task == "other" and split_batch(split.take(split.rows[:1]))[1] is None:
         raise InputError(
-            "dataset: its rows have no target. Give (input, target) pairs, or dicts with one of "
-            f"the keys {', '.join(TARGET_KEYS)}; or name a train.objective."
+            "its rows have no target. Give (input, target) pairs, or dicts with one of "
+            f"the keys {', '.join(TARGET_KEYS)}; or name a train.objective.",
+            key="dataset",
         )
 
 
@@ -173,8 +178,9 @@ def hold_out(train: Split, share: float, info: DataInfo, seed: int) -> tuple[Spl
     count = round(share * len(train))
     if not 0 < count < len(train):
         raise InputError(
-            f"train.validation: {share:g} of {len(train)} training rows leaves "
-            f"{'none to train on' if count else 'none to validate on'}"
+            f"{share:g} of {len(train)} training rows leaves "
+            f"{'none to train on' if count else 'none to validate on'}",
+            key="train.validation",
         )
     order = torch.randperm(len(train), generator=generator(seed, "validation"))
     if has_one_label_a_row(info):

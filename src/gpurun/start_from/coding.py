@@ -28,7 +28,7 @@ def trace(
     """The entries for data.json, which a resumed run has already."""
     digests = code_edits.digests(experiment, model)
     if earlier and earlier.is_resumed:
-        code_edits.check(earlier.data.get("live_code"), digests, experiment, warn)
+        code_edits.check(earlier.data.get("live_code"), digests, experiment)
         return {}
     found = {
         "trained_rows": leaks.trained_rows(loaded, splits, experiment.trains, earlier),

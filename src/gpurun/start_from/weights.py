@@ -12,6 +12,7 @@ from gpurun.config.experiment import Experiment
 from gpurun.config.parts import Part
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import Inbox
 from gpurun.data.preprocessing import PreprocessSpec
 from gpurun.model.decoding import Decoder
 from gpurun.model.losses import DEFAULT_LOSSES
@@ -39,7 +40,7 @@ class EarlierRun:
         """None where start_from is absent, or is a file of weights outside any run."""
         if not (reference := experiment.start_from):
             return None
-        with explaining(InputError, "start_from"):
+        with explaining(InputError, key="start_from"):
             if not (file := Path(reference)).is_file():
                 folder = catalog.find_run(runs_dir, reference)
             elif not (folder := RunFolder(file.parent)).exists():
@@ -74,8 +75,9 @@ class EarlierRun:
         if name not in DEFAULT_LOSSES.values() and name not in ("nll", "mae"):
             if self.data.get("own_scoring"):
                 raise InputError(
-                    f"start_from: no built-in loss can stand in for {self.record.id}'s own. Name "
-                    "that in [train], with epochs = 0 to only score."
+                    f"no built-in loss can stand in for {self.record.id}'s own. Name "
+                    "that in [train], with epochs = 0 to only score.",
+                    key="start_from",
                 )
             ignored = self.data.get("padding", table.get("ignore_index", -100))
             is_cut_at_half = decoder.task == "binary" and decoder.gives_probabilities
@@ -89,8 +91,8 @@ class EarlierRun:
 def load_first_weights(
     model: nn.Module, start_from: str, earlier: EarlierRun | None, info: DataInfo, warn: Say
 ) -> None:
-    with explaining(InputError, "start_from"):
-        weights = _weights(Path(start_from), earlier, warn)
+    with explaining(InputError, key="start_from"):
+        weights = _weights(Path(start_from), earlier)
     if earlier and info.task == earlier.info.task == "classification":
         weights |= _resized_head(model, weights, earlier.info, info, warn)
     for name, own in loose_buffers(model).items():
@@ -101,7 +103,9 @@ def load_first_weights(
             warn(f"The buffer {name} is non-persistent, and gets its value from start_from too.")
     load_weights(model, weights, f"start_from ({start_from})")
     if parted := parted_ties(model, weights):
-        raise InputError(f"start_from: {' and '.join(parted)} are tied, and differ in {start_from}")
+        raise InputError(
+            f"{' and '.join(parted)} are tied, and differ in {start_from}", key="start_from"
+        )
 
 
 def source_digest(experiment: Experiment, runs_dir: Path) -> str | None:
@@ -109,14 +113,15 @@ def source_digest(experiment: Experiment, runs_dir: Path) -> str | None:
     if not experiment.start_from:
         return None
     earlier = EarlierRun.find(experiment, runs_dir)
-    return tensors.sha256(_weights(Path(experiment.start_from), earlier, lambda text: None))
+    with Inbox():
+        return tensors.sha256(_weights(Path(experiment.start_from), earlier))
 
 
-def _weights(place: Path, earlier: EarlierRun | None, warn: Say) -> dict[str, Tensor]:
+def _weights(place: Path, earlier: EarlierRun | None) -> dict[str, Tensor]:
     if place.name in (checkpoints.LATEST, checkpoints.PREVIOUS):
         return checkpoints.weights_in(checkpoints.read(place))
     if earlier and (place == earlier.folder.weights_file or not place.is_file()):
-        return checkpoints.weights(earlier.folder, warn)
+        return checkpoints.weights(earlier.folder)
     return tensors.load_weights(place)
 
 

@@ -1,6 +1,6 @@
 """A checkpoint is one nested dict. Its tensors are stored by their paths, and the rest as JSON."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, from_numpy
 
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import warn
 from gpurun.store import catalog, files, saving, tensors
 from gpurun.store.folder import RunFolder
 
@@ -77,7 +78,7 @@ def save(folder: RunFolder, state: State) -> None:
     tensors.save(folder.path / LATEST, *pack(state), keep_old_as=folder.path / PREVIOUS)
 
 
-def load(folder: RunFolder, warn: Callable[[str], None]) -> State | None:
+def load(folder: RunFolder) -> State | None:
     """The newest whole checkpoint, or None if the run never saved one."""
     damage = None
     for path in filter(Path.exists, (folder.path / LATEST, folder.path / PREVIOUS)):
@@ -119,14 +120,14 @@ def _version(path: Path) -> tuple[int, int] | None:
     return status.st_ino, status.st_mtime_ns
 
 
-def weights(folder: RunFolder, warn: Callable[[str], None]) -> dict[str, Tensor]:
+def weights(folder: RunFolder) -> dict[str, Tensor]:
     """What a run has learnt so far, with the buffers that a state_dict leaves out."""
     record = folder.record()
     if record.status == "finished":
         buffers = folder.path / BUFFERS
         found = tensors.load(folder.weights_file).tensors
         return found | tensors.load(buffers).tensors if buffers.exists() else found
-    if not (state := load(folder, warn)):
+    if not (state := load(folder)):
         raise InputError(f"{record.id} is {record.status}, and has saved no weights")
     step = state["progress"]["step"]
     warn(f"{record.id} is {record.status}: using its checkpoint at step {step}.")

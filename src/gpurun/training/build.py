@@ -16,6 +16,7 @@ from gpurun.checks import conflicts, first_batch, first_evaluation
 from gpurun.config.experiment import Experiment
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import Inbox, Message
 from gpurun.data import loading, sources
 from gpurun.data.batch_source import BatchSource
 from gpurun.data.preprocessing import Preprocessor, PreprocessSpec
@@ -69,7 +70,7 @@ def build(
 
     `seeds` counts those that may train together, this one included. `callbacks` are the caller's.
     """
-    with explaining(InputError, experiment.label):
+    with explaining(InputError, experiment.label), Inbox() as inbox:
         earlier = resumed or EarlierRun.find(experiment, runtime.context.runs_dir)
         experiment = model_defaults.as_trained(experiment, earlier)
         code = experiment.snapshot()
@@ -84,9 +85,7 @@ def build(
         writers = [each for each in named if not each.callback.reads_only]
         orders_masks = not writers and builder.lay_out(model, objective, spec)
         source, splits = builder.batches(model, objective, spec)
-        steps = StepBuilder(
-            experiment=experiment, runtime=runtime, info=info, source=source, warn=warn
-        )
+        steps = StepBuilder(experiment=experiment, runtime=runtime, info=info, source=source)
         learner = steps.learner(model, objective, orders_masks)
         conflicts.check_step(experiment, learner, loaded.splits, runtime.ranks.size)
         # A run that began without kept features goes on so, since they may round differently.
@@ -107,6 +106,9 @@ def build(
         run = RunView(learner, source, splits, progress, names)
         core = [each for each in (plateau, early_stop, profiler, *callbacks) if each]
         runtime.generators.seed(derive(experiment.seed, "training", runtime.ranks.rank))
+        inbox.waiting[:0] = [Message("note", t) for t in builder.notes] + [
+            Message("warning", t) for t in builder.warnings
+        ]
         return Training(
             experiment=experiment,
             runtime=runtime,
@@ -128,9 +130,7 @@ def build(
             plateau=plateau,
             profiler=profiler,
             progress=progress,
-            notes=builder.notes,
-            warnings=builder.warnings,
-            remarks=steps.remarks,
+            inbox=inbox,
         )
 
 

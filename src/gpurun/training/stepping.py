@@ -1,6 +1,6 @@
 """Builds what takes a step and what scores it: the learner, the engine and the evaluator."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from gpurun.callbacks.dispatch import Named
 from gpurun.callbacks.profiling import Profiler
 from gpurun.config.experiment import Experiment
+from gpurun.contract import spelling
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import note, warn
 from gpurun.data.batch_source import BatchSource
 from gpurun.data.splits import CPU, Split, TensorSplit
 from gpurun.engines import choice
@@ -49,12 +51,10 @@ class StepBuilder:
     runtime: Runtime
     info: DataInfo
     source: BatchSource
-    warn: Callable[[str], None]
 
     def __post_init__(self) -> None:
         experiment, self._function = self.experiment, None
         self.total_steps = total_steps(experiment.train, self.source.steps_per_epoch)
-        self.remarks: list[str] = []
         if experiment.trains and (part := experiment.step_function):
             like = torch.zeros((), dtype=float_type(experiment), device=self.source.device)
             self._function = functions.make_function("train.step_function", part, self.info, like)
@@ -65,17 +65,19 @@ class StepBuilder:
             name: p for name, p in model.named_parameters() if p.requires_grad and experiment.trains
         }
         if experiment.trains and not trained:
-            raise InputError("model: it has nothing to train. Remove [train] to only evaluate it.")
+            raise InputError(
+                "it has nothing to train. Remove [train] to only evaluate it.", key="model"
+            )
         schedule_for = building.schedule_maker(experiment, source, self.total_steps)
         if (experiment.scheduling.warmup_steps or 0) >= max(1, self.total_steps):
-            self.warn(f"The run's {self.total_steps:,} steps end before its warm-up does.")
+            warn(f"The run's {self.total_steps:,} steps end before its warm-up does.")
         self._check_epoch_counters()
         fused = self.runtime.device.backend.fused_optimizers
         optimizers = building.make_optimizers(experiment, model, trained, fused, schedule_for)
         if DEFAULT not in optimizers.by_name and (idle := building.unused_keys(experiment)):
-            self.warn(f"optimizer.{idle[0]} is not used: every parameter is under [optimizers].")
+            warn(f"optimizer.{idle[0]} is not used: every parameter is under [optimizers].")
         if optimizers.first.needs_closure and source.steps_per_epoch != 1:
-            self.warn(
+            warn(
                 f"{experiment.optimizer.name} expects the same rows at every step. "
                 'Set train.batch_size = "all".'
             )
@@ -99,9 +101,9 @@ class StepBuilder:
             return
         short = "The run ends within its first epoch, so"
         if building.counts_epochs(experiment):
-            self.warn(f"{short} the scheduler never acts: {building.to_count_steps(experiment)}.")
+            warn(f"{short} the scheduler never acts: {building.to_count_steps(experiment)}.")
         if not train.evaluate_every_steps and (train.early_stop or building.is_plateau(experiment)):
-            self.warn(f"{short} no patience can run out: set train.evaluate_every_steps.")
+            warn(f"{short} no patience can run out: set train.evaluate_every_steps.")
 
     def engine(
         self,
@@ -115,10 +117,13 @@ class StepBuilder:
         experiment, source, device = self.experiment, self.source, self.runtime.device
         phase: Phase = profiler.phase if profiler else nullcontext
         if self._function:
-            return OwnStep(self._function, learner, source, self.total_steps, self.warn, phase)
+            return OwnStep(self._function, learner, source, self.total_steps, phase)
         if profiler:
             eager = Eager(learner, source, phase)
-            eager.notes.append("--profile uses the eager engine, whose step has separate parts.")
+            note(
+                f"{spelling.switch('profile')} uses the eager engine, whose step "
+                "has separate parts."
+            )
             return eager
         wanted = experiment.train.engine if experiment.trains else "eager"
         then = resumed and (resumed.experiment["train"]["engine"], resumed.engine, resumed.device)
@@ -135,7 +140,7 @@ class StepBuilder:
             seeds=seeds,
             writers=writers,
         )
-        engine = choice.choose(wanted, job, self.remarks.append)
+        engine = choice.choose(wanted, job)
         rows = max(source.rows(0), _FEWEST_ROWS_OF_WORK)
         work = seeds * rows * sum(p.numel() for p in learner.parameters.values())
         is_tiny = engine.name in _DENSE_ENGINES and work < _LEAST_WORK_TO_SHARE

@@ -11,6 +11,7 @@ from gpurun.callbacks.monitors import EarlyStop, PlateauHistory, ReduceOnPlateau
 from gpurun.callbacks.profiling import Profiler
 from gpurun.config.experiment import Experiment
 from gpurun.contract.data import DataInfo
+from gpurun.contract.messages import Inbox
 from gpurun.data.batch_source import BatchSource
 from gpurun.data.splits import LoadedData, Split
 from gpurun.data.stream_batches import StreamBatches
@@ -61,10 +62,8 @@ class Training:
     plateau: ReduceOnPlateau | PlateauHistory | None
     profiler: Profiler | None
     progress: Progress
-    notes: list[str]
-    warnings: list[str]
-    remarks: list[str]
-    """Notes that call for nothing, and so are recorded without being shown."""
+    inbox: Inbox
+    """The run's messages that are not yet shown. Whoever steps the run listens with it."""
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     evaluate_seconds: float = 0.0
 

@@ -1,12 +1,13 @@
 """Picks and orders the runs that `runs` lists."""
 
 import fnmatch
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from gpurun.config.source import flatten
 from gpurun.contract.errors import InputError, suggest
+from gpurun.contract.messages import warn
 from gpurun.store import catalog
 from gpurun.store.records import STATUSES, RunRecord, SweepRecord
 
@@ -15,7 +16,7 @@ Listed = RunRecord | SweepRecord
 ABOUT = ("id", "name", "created", "status", "engine", "steps")
 
 
-def records_in(root: Path, trials: bool, warn: Callable[[str], None]) -> list[Listed]:
+def records_in(root: Path, trials: bool) -> list[Listed]:
     """With `trials`, a sweep's trials stand in its place."""
     records, problems = catalog.listing(root)
     if trials:

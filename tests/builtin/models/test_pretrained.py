@@ -84,7 +84,7 @@ def files(here):
 
 def first_rows(document):
     with built(document) as training:
-        return training.batch_source.sample(6)[0], " ".join(training.notes)
+        return training.batch_source.sample(6)[0], " ".join(training.inbox.texts("note"))
 
 
 @pytest.mark.parametrize("model", [TIMM, TORCHVISION])

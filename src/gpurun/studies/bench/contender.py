@@ -38,6 +38,7 @@ class Contender:
             loading.load(experiment, runtime)
         began = self._clock()
         self._training = training = build(experiment, runtime)
+        self._cleanup.enter_context(training.inbox)
         training.start()
         self._startup["build_and_transfer"] = self._clock() - began
         self._trains = experiment.trains

@@ -57,7 +57,7 @@ def check(job: Job, context: RunContext) -> Checked:
         is_users = bool(experiment.dataset.code)
         # Their advice, to change the seed, is no use to a sweep.
         leaked = [leak.warning for leak in training.leaks.values()]
-        notes = [each for each in training.warnings if each not in leaked]
+        notes = [each for each in training.inbox.texts("warning") if each not in leaked]
         notes += [_LEAK.format(split) for split in training.leaks]
         leak = training.leaks.get(metric.partition("_")[0])
         is_leaked = bool(leak and leak.is_certain)

@@ -44,9 +44,11 @@ def train(cohort: Sequence[Recorder], stop: Stop) -> None:
     def with_each(action: Callable[[Recorder], object]) -> None:
         for recorder in list(loops):
             try:
-                action(recorder)
+                with recorder.training.inbox:
+                    action(recorder)
             except (Exception, SystemExit) as error:
-                recorder.fail(error)
+                with recorder.training.inbox:
+                    recorder.fail(error)
                 loops.pop(recorder, None)
 
     def step(recorder: Recorder) -> None:

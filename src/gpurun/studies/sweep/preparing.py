@@ -26,7 +26,7 @@ def resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapsho
     for settings in plan.to_check():
         experiment = resolve(plan.source_for(settings), context.registry)
         if not experiment.trains:
-            raise InputError(f"{experiment.label}: a sweep needs [train], with 1 epoch or more")
+            raise InputError("a sweep needs [train], with 1 epoch or more").at(experiment.label)
         if experiment.dataset_defaults:
             plan = replace(plan, model_prepares_data=True)
         code_files |= dict.fromkeys(experiment.code_files)
@@ -97,13 +97,18 @@ def check_all(
             repeated_too.append(done.checked)
             continue
         chosen = ", ".join(f"{key} = {value}" for key, value in job.settings.items())
-        problem = f"with {chosen}: {done.error}" if chosen else str(done.error)
+        assert done.error
+        problem = done.error.as_a(InputError)
+        if chosen:
+            problem.at(f"with {chosen}")
+        warning = str(problem)
+        problem.add_line("No trial was started.")
         # Too large for this machine is a result, not a mistake; and it may kill the worker.
         if outcome.error is None and not isinstance(done.error, OutOfMemory):
-            raise InputError(f"{problem}\nNo trial was started.")
-        context.observer.warn(problem)
+            raise problem
+        context.observer.warn(warning)
     if not checks:
-        raise InputError(f"{problem}\nNo trial was started.")
+        raise problem
     if len({(check.metric, check.holds_out) for check in checks.values()}) > 1:
         raise InputError(
             "the settings differ in their validation rows or metric, so they cannot be "

@@ -9,6 +9,7 @@ from dataclasses import replace
 from gpurun.callbacks.monitors import Pruning
 from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import Error, InputError, RunError
+from gpurun.contract.messages import Inbox
 from gpurun.data.splits import TensorSplit
 from gpurun.process import signals
 from gpurun.process.context import RunContext
@@ -171,7 +172,8 @@ def _is_damaged(folder: RunFolder) -> bool:
     try:
         folder.record()
         folder.data()
-        checkpoints.load(folder, warn=lambda text: None)
+        with Inbox():
+            checkpoints.load(folder)
     except InputError as error:
         return not isinstance(error, NewerFormat)
     return False

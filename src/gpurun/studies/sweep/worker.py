@@ -21,7 +21,7 @@ def work(job: Job, slot: Slot) -> Done:
         explained = explain(error)
         # A plugin's own class of error may not unpickle.
         kind = RanOutOfMemory if isinstance(explained, OutOfMemory) else RunError
-        done = Done(error=kind(str(explained)))
+        done = Done(error=explained.as_a(kind))
     return replace(done, retired=Worker.is_retiring)
 
 

@@ -1,15 +1,14 @@
 """Writes the report's file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import warn
 from gpurun.store import catalog, saving
 
 
-def write(
-    root: Path, references: Sequence[str], output: Path, warn: Callable[[str], None]
-) -> list[Path]:
+def write(root: Path, references: Sequence[str], output: Path) -> list[Path]:
     """Returns the folders that the page is about."""
     if not references:
         raise InputError('a report needs a run or more, such as "last"')
