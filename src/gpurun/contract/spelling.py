@@ -56,3 +56,9 @@ def override(key: str, value: object) -> str:
 def command(command_name: str) -> str:
     """Spells a command's name: `gpurun sweep` in backticks, or gpurun.sweep."""
     return either(shell=f"`gpurun {command_name}`", python=f"gpurun.{command_name}")
+
+
+def call(function_name: str, argument: str, *keywords: str) -> str:
+    """Spells a call to paste into Python: `gpurun.resume("1a-xor", jobs=2)`."""
+    literal = json.dumps(argument, ensure_ascii=False)
+    return f"gpurun.{function_name}({', '.join([literal, *keywords])})"

@@ -7,6 +7,7 @@ from typing import Any
 
 from gpurun.components.registry import Entry, Registry
 from gpurun.config.experiment import Experiment
+from gpurun.contract import spelling
 from gpurun.contract.backend import Activation, Backend, Device
 from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError, suggest
@@ -108,7 +109,8 @@ def _untaken(
         and precision in candidate.backend.precisions
     }
     return [
-        f"--device {name} would use {device.name}; `gpurun bench` shows whether that is faster."
+        f"{spelling.device(name)} would use {device.name}; "
+        f"{spelling.command('bench')} shows whether that is faster."
         for name, device in usable.items()
     ]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 
+from gpurun.contract import spelling
 from gpurun.contract.errors import (
     Error,
     InputError,
@@ -17,24 +18,32 @@ from gpurun.usercode.loader import is_user_file
 
 # torch has no one type for these.
 _EXHAUSTION = ("out of memory", "DefaultCPUAllocator", "ALLOC_FAILED", "size calculation overflow")
-_HINTS = {
-    "Expected all tensors to be on the same device": (
-        "A tensor that forward makes must follow its input: torch.zeros(..., device=x.device)."
-    ),
-    "must have the same dtype": (
-        "Integer inputs stay integers: give floats to a Linear layer. Floats are made fp32, so a "
-        'model that works in Double needs train.precision = "fp64".'
-    ),
-    "modified by an inplace operation": (
-        "After a step, a loss through the stepped weights needs a new forward pass."
-    ),
-    "Expected more than 1 value per channel": "BatchNorm needs a train.batch_size of 2 or more.",
-    "device-side assert": (
-        "An index or a label is probably out of range, or a BCELoss got a value outside 0 to 1: "
-        "--device cpu shows where. This process cannot use the card again, so restart a notebook."
-    ),
-    "stack expects each tensor to be equal size": "Rows of differing size need a `collate`.",
-}
+
+
+def _hints_for(error: BaseException) -> list[str]:
+    """Returns advice for those of torch's errors that users often meet."""
+    hints = {
+        "Expected all tensors to be on the same device": (
+            "A tensor that forward makes must follow its input: torch.zeros(..., device=x.device)."
+        ),
+        "must have the same dtype": (
+            "Integer inputs stay integers: give floats to a Linear layer. Floats are made fp32, "
+            'so a model that works in Double needs train.precision = "fp64".'
+        ),
+        "modified by an inplace operation": (
+            "After a step, a loss through the stepped weights needs a new forward pass."
+        ),
+        "Expected more than 1 value per channel": (
+            "BatchNorm needs a train.batch_size of 2 or more."
+        ),
+        "device-side assert": (
+            "An index or a label is probably out of range, or a BCELoss got a value outside "
+            f"0 to 1: {spelling.device('cpu')} shows where. "
+            "This process cannot use the card again, so restart a notebook."
+        ),
+        "stack expects each tensor to be equal size": "Rows of differing size need a `collate`.",
+    }
+    return [hint for sign, hint in hints.items() if sign in str(error)]
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -60,11 +69,14 @@ def explain(error: BaseException, kind: type[Error] = RunError, module: str = ""
         ]
     else:
         frames = _users_frames(error) or _plugin_frames(error, module)
+        traceback_hint = spelling.either(
+            shell="--debug shows where.", python="The traceback above shows where."
+        )
         lines = [
             *getattr(error, "__notes__", ()),
             f"{type(error).__name__}: {error}",
-            *(hint for sign, hint in _HINTS.items() if sign in str(error)),
-            "It happened in:" if frames else "--debug shows where.",
+            *_hints_for(error),
+            "It happened in:" if frames else traceback_hint,
             *(text.rstrip() for text in traceback.format_list(frames[-10:])),
         ]
     explained = kind("\n".join(lines))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, ClassVar
 
+from gpurun.contract import spelling
 from gpurun.contract.errors import Error, RanOutOfMemory, RunError
 from gpurun.process.signals import FROM_KEYBOARD
 from gpurun.usercode import by_value
@@ -48,7 +49,7 @@ class Worker:
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
         try:
-            self._connection.send_bytes(by_value.dumps((function, arguments)))
+            self._connection.send_bytes(by_value.dumps((function, arguments, spelling.is_python())))
         except OSError:
             # It has died, which `result` reports.
             return
@@ -129,15 +130,19 @@ def _serve(connection: Any, lifeline: Any) -> None:
         os._exit(0)
 
 
-def _answer(function: Callable[..., Any], arguments: Iterable[Any]) -> tuple[Any, Error | None]:
+def _answer(
+    function: Callable[..., Any], arguments: Iterable[Any], is_python: bool
+) -> tuple[Any, Error | None]:
+    """Runs one call, with messages spelled as the parent spells them."""
     from gpurun.process.explain import explain
 
-    try:
-        return function(*arguments), None
-    except (Exception, SystemExit) as error:
-        return None, explain(error)
-    finally:
-        sys.stdout.flush()
+    with spelling.for_python(is_python):
+        try:
+            return function(*arguments), None
+        except (Exception, SystemExit) as error:
+            return None, explain(error)
+        finally:
+            sys.stdout.flush()
 
 
 def _follow_parent(lifeline: Any) -> None:

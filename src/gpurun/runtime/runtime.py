@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from gpurun.config.experiment import Experiment
+from gpurun.contract import spelling
 from gpurun.contract.backend import Activation, Device
 from gpurun.contract.errors import InputError
 from gpurun.devices.active import ActiveDevice
@@ -100,18 +101,19 @@ def _retire_if_spoilt(device: ActiveDevice) -> None:
 def _check_devices(by_rank: Sequence[tuple[str, Device, list[str]]]) -> None:
     """Each rank gives its backend, its device, and why it passed others over."""
     first_user: dict[str, int] = {}
+    cpu = spelling.device("cpu")
     for rank, (backend, device, notes) in enumerate(by_rank):
         if backend != by_rank[0][0]:
             why = " ".join(dict.fromkeys([*by_rank[0][2], *notes]))
             raise InputError(
                 f"rank 0 is on {by_rank[0][1].id} and rank {rank} on {device.id}, and "
-                f"they need one kind of device. {why} Start fewer ranks, or give --device cpu.",
+                f"they need one kind of device. {why} Start fewer ranks, or give {cpu}.",
                 key="device",
             )
         if device.uuid and (other := first_user.setdefault(device.uuid, rank)) != rank:
             raise InputError(
                 f"ranks {other} and {rank} would share {device.id} ({device.name}), and "
                 f"each needs its own. Start at most one rank for each usable device in `gpurun "
-                f"devices`, with --device {backend} and no index; or give --device cpu.",
+                f"devices`, with {spelling.device(backend)} and no index; or give {cpu}.",
                 key="device",
             )

@@ -7,9 +7,12 @@ import secrets
 import shlex
 from pathlib import Path
 
+from gpurun.config.source import Override, Source, flatten, is_within
+from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, suggest
 from gpurun.store.folder import RunFolder, read_record
-from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.store.records import Json, RunRecord, SweepRecord
+from gpurun.usercode import live
 
 SWEEP_FILE = "sweep.json"
 
@@ -33,7 +36,7 @@ def create(root: Path, name: str) -> Path:
     except OSError as error:
         raise InputError(
             f"cannot make a run folder in {root}: {error.strerror}. "
-            "Choose another with --runs-dir or GPURUN_RUNS_DIR."
+            f"Choose another with {spelling.option('runs_dir')} or GPURUN_RUNS_DIR."
         ) from error
 
 
@@ -92,7 +95,8 @@ def find(root: Path, reference: str) -> Path:
         raise InputError("RUN is empty. Give an id, a folder, or `last`.")
     if reference == "last":
         if not (records := listing(root)[0]):
-            raise InputError(f"there are no runs in {root}. `gpurun exp FILE` makes one.")
+            command = spelling.either(shell="`gpurun exp FILE`", python="gpurun.run")
+            raise InputError(f"there are no runs in {root}. {command} makes one.")
         return Path(records[-1].path)
     for folder in (root / reference, Path(reference)):
         if _holds_record(folder):
@@ -144,10 +148,56 @@ def from_the_shell(quoted: str) -> str:
     return "".join(lexer)
 
 
-def resume_command(record: RunRecord | SweepRecord) -> str:
-    ranks = record.ranks if isinstance(record, RunRecord) else 1
-    program = f"torchrun --nproc-per-node {ranks} -m gpurun" if ranks > 1 else "gpurun"
-    return f"{program} resume {for_the_shell(_reference(record))}"
+def show_command(reference: str) -> str:
+    """Returns the command, or the Python call, that shows a run."""
+    return spelling.either(
+        shell=f"gpurun show {for_the_shell(reference)}", python=spelling.call("show", reference)
+    )
+
+
+def run_command(experiment_file: Path) -> str:
+    """Returns the command, or the Python call, that runs an experiment file."""
+    path = str(experiment_file)
+    return spelling.either(
+        shell=f"gpurun exp {for_the_shell(path)}", python=spelling.call("run", path)
+    )
+
+
+def resume_command(record: RunRecord | SweepRecord, retry_failed: bool = False) -> str:
+    """Returns the command, or the Python call, that resumes a run or a sweep.
+
+    The call has a keyword for each live object that the run has no copy of.
+    """
+    reference = _reference(record)
+    options = []
+    if retry_failed:
+        options.append(spelling.switch("retry_failed"))
+    if spelling.is_python():
+        objects = [f"{keyword}=..." for keyword in live.unstored(_settings_of(record))]
+        return spelling.call("resume", reference, *objects, *options)
+    program = "gpurun"
+    if isinstance(record, RunRecord) and record.ranks > 1:
+        program = f"torchrun --nproc-per-node {record.ranks} -m gpurun"
+    return " ".join([program, "resume", for_the_shell(reference), *options])
+
+
+def _settings_of(record: RunRecord | SweepRecord) -> Json:
+    """Returns a run's experiment, or a sweep's with all the values of its varied keys."""
+    if isinstance(record, RunRecord):
+        return record.experiment
+    if not record.plan:
+        return {}
+    stored = record.plan["source"]
+    varied = record.plan["space"]
+    overrides = tuple(
+        Override(each["key"], each["value"], folder="") for each in stored["overrides"]
+    )
+    experiment = Source("", "", stored["document"], overrides).merged()
+    fixed = {}
+    for key, value in flatten(experiment).items():
+        if not any(is_within(key, table) for table in ("sweep", *varied)):
+            fixed[key] = value
+    return fixed | varied
 
 
 def how_to_resume(record: RunRecord | SweepRecord) -> str:
@@ -158,6 +208,7 @@ def find_run(root: Path, reference: str) -> RunFolder:
     folder = find(root, reference)
     if is_sweep(folder):
         best = next((group.run for group in read_sweep(folder).groups), None)
-        way_out = f"the best is {best}" if best else "`gpurun runs --trials` lists them"
+        command = spelling.either(shell="`gpurun runs --trials`", python="gpurun.runs(trials=True)")
+        way_out = f"the best is {best}" if best else f"{command} lists them"
         raise InputError(f"{folder.name} is a sweep. Name one of its trials: {way_out}.")
     return RunFolder(folder)

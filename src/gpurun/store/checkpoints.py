@@ -95,7 +95,7 @@ def load(folder: RunFolder) -> State | None:
     if damage:
         raise InputError(
             f"{damage}. There is no whole checkpoint before it. "
-            f"To start again: gpurun exp {catalog.for_the_shell(str(folder.experiment_file))}"
+            f"To start again: {catalog.run_command(folder.experiment_file)}"
         )
     return None
 

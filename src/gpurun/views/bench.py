@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import saving
 from gpurun.views import text
@@ -53,7 +54,8 @@ def view(result: Result) -> text.View:
     rows = [[row.get(name) for name in headers] for row in map(_row, cells)]
     legend = "The median is the whole run without its start-up; ± holds half the samples."
     if any(cell["projected"] for cell in cells):
-        legend += "\n* Projected from a part of the run; --full times all of it."
+        full = spelling.switch("full")
+        legend += f"\n* Projected from a part of the run; {full} times all of it."
     about = {
         f"{c['contender']}: {c['device']['name']}, engine {c['engine']}, threads {c['threads']}"
         for c in cells
@@ -76,7 +78,8 @@ def conclusions(result: Result) -> list[str]:
     ]
     words = [*(verdict["text"] for verdict in result["verdicts"]), *failures, *result["missing"]]
     if not _compares(result):
-        words.append("With one contender there is nothing to compare: see --contenders, --against.")
+        options = f"{spelling.option('contenders')}, {spelling.option('against')}"
+        words.append(f"With one contender there is nothing to compare: see {options}.")
     return words
 
 
@@ -102,9 +105,11 @@ class Files(NamedTuple):
 
     def check(self) -> None:
         if self.plot and self.plot.suffix.lower() not in (".png", ".svg"):
-            raise InputError(f"--plot {self.plot}: the name must end in .png or .svg")
+            option = spelling.option("plot", self.plot)
+            raise InputError(f"{option}: the name must end in .png or .svg")
         if self.save and self.save.suffix.lower() != ".json":
-            raise InputError(f"--save {self.save}: the name must end in .json")
+            option = spelling.option("save", self.save)
+            raise InputError(f"{option}: the name must end in .json")
         for path in filter(None, self):
             if path.is_dir() or not path.parent.is_dir():
                 raise InputError(f"{path}: give a file's name, in a folder that exists")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import saving
 from gpurun.store.records import Json
@@ -68,7 +69,8 @@ def _kept(rows: Sequence[Json]) -> Columns:
 
 def _probabilities(rows: Sequence[Json]) -> Columns:
     if not rows or "probabilities" not in rows[0]:
-        raise InputError("--probabilities: this run does not predict one class for each row")
+        option = spelling.name("probabilities")
+        raise InputError(f"{option}: this run does not predict one class for each row")
     return [
         (f"probability_{label}", [float(f"{row['probabilities'][label]:.7g}") for row in rows])
         for label in rows[0]["probabilities"]

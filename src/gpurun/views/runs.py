@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.config.source import flatten
+from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import catalog
 from gpurun.store.records import Json, Prediction, RunRecord, SweepRecord, is_by_steps
@@ -168,7 +169,9 @@ def facts(record: RunRecord) -> dict[str, Any]:
 
 def compare(root: Path, references: Sequence[str]) -> dict[str, Any]:
     if len(references) < 2:
-        raise InputError("compare needs two runs or more. `gpurun show` inspects one.")
+        raise InputError(
+            f"compare needs two runs or more. {spelling.command('show')} inspects one."
+        )
     return comparison([catalog.find_run(root, each).record() for each in references])
 
 

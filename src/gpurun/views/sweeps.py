@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from gpurun.contract import spelling
 from gpurun.store import catalog
 from gpurun.store.records import Group, Json, SweepRecord
 from gpurun.views import text
@@ -40,12 +41,13 @@ def view(record: SweepRecord) -> text.View:
     )
     lines = [*record.notes, record.verdict]
     if len(groups) > _SHOWN_SETTINGS:
-        lines.insert(0, f"{len(groups) - _SHOWN_SETTINGS:,} more settings are in --csv and --json.")
+        where = spelling.either(shell="--csv and --json", python="`table` and `record`")
+        lines.insert(0, f"{len(groups) - _SHOWN_SETTINGS:,} more settings are in {where}.")
     failed = [trial for trial in record.trials if trial.status == "failed"]
     lines += [f"{trial.id} failed: {trial.error}" for trial in failed[:3]]
     if failed and record.status != "running":
-        resume = catalog.resume_command(record)
-        lines.append(f"To run the {len(failed):,} that failed again:\n  {resume} --retry-failed")
+        resume = catalog.resume_command(record, retry_failed=True)
+        lines.append(f"To run the {len(failed):,} that failed again:\n  {resume}")
     elif record.status == "interrupted":
         lines.append(catalog.how_to_resume(record))
     if groups and groups[0].run:
@@ -70,8 +72,8 @@ def ranking_rows(record: SweepRecord) -> list[Json]:
 def _how_to_show(record: SweepRecord, run: str) -> str:
     """By its path where the id would not be found: in another runs folder, or a renamed sweep."""
     if Path(record.path) == catalog.runs_dir() / run.rpartition(".")[0]:
-        return f" gpurun show {run}"
-    return f"\n  gpurun show {catalog.for_the_shell(str(Path(record.path, run)))}"
+        return f" {catalog.show_command(run)}"
+    return f"\n  {catalog.show_command(str(Path(record.path, run)))}"
 
 
 def _test_result(record: SweepRecord, best: Group) -> list[str]:

@@ -40,7 +40,7 @@ def test_auto_mentions_it_and_takes_the_cpu(mac):
     assert (listed()["available"], listed()["name"]) == (True, "Apple M2")
     result = run(experiment(device="auto"))
     assert result.device["id"] == "cpu"
-    assert "--device mps would use Apple M2" in " ".join(result.record["notes"])
+    assert 'device="mps" would use Apple M2' in " ".join(result.record["notes"])
     for other in ({"device": "cpu"}, {"device": "auto", "train": {"precision": "bf16"}}):
         assert "--device mps" not in " ".join(run(experiment(**other)).record["notes"])
 

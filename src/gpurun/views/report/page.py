@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import catalog, history
 from gpurun.store.folder import RunFolder
@@ -49,6 +50,7 @@ def _render(folders: Sequence[Path]) -> tuple[str, list[str]]:
         trivial_answer=runs.trivial_answer,
         longest=max((sum(run["phases"]) for run in shown), default=0) or 1,
         warnings=warnings,
+        retry_failed=spelling.switch("retry_failed"),
     )
     return page, warnings
 
