@@ -188,7 +188,7 @@ def _settings_of(record: RunRecord | SweepRecord) -> Json:
     if not record.plan:
         return {}
     stored = record.plan["source"]
-    varied = record.plan["space"]
+    varied: Json = record.plan["space"]
     overrides = tuple(
         Override(each["key"], each["value"], folder="") for each in stored["overrides"]
     )
