@@ -10,7 +10,7 @@ from torch import Tensor
 
 import gpurun
 from gpurun_builtin.trackers import MlflowOptions
-from gpurun_builtin.trackers.continuing import Bookmark, as_picture, logged_so_far
+from gpurun_builtin.trackers.common import Bookmark, as_picture, logged_so_far
 
 _SEND_EVERY_SECONDS = 2.0
 _LONGEST_VALUE = 6000

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import gpurun
 from gpurun_builtin.trackers import WandbOptions
-from gpurun_builtin.trackers.continuing import Bookmark, as_picture, logged_so_far
+from gpurun_builtin.trackers.common import Bookmark, as_picture, logged_so_far
 
 
 class Wandb(gpurun.Tracker):
