@@ -1,4 +1,4 @@
-"""The cpu, cuda and mps backends."""
+"""The cpu, cuda and mps backends. Listing them imports none of them."""
 
 import gpurun
 

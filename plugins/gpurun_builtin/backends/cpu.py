@@ -1,3 +1,5 @@
+"""The cpu backend."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -6,6 +8,8 @@ from gpurun_builtin.backends import machine
 
 
 class CpuBackend(gpurun.Backend):
+    """The processor, as one device whose memory is this process's."""
+
     priority = 10
     precisions = ("fp32", "bf16", "fp64")
     fused_optimizers = True
@@ -17,7 +21,7 @@ class CpuBackend(gpurun.Backend):
 
     @contextmanager
     def activate(self, device: gpurun.Device, activation: gpurun.Activation) -> Iterator[None]:
-        machine.use_cores(activation)
+        machine.set_default_threads(activation)
         if activation.owns_process:
             machine.reset_peak()
         yield
@@ -32,10 +36,10 @@ class CpuBackend(gpurun.Backend):
         )
 
     def diagnose(self) -> list[gpurun.Finding]:
-        detail = (
-            f"{machine.processor_name()}, usable cores: {machine.usable_cores()}, "
-            f"{machine.free_bytes() / 2**30:.1f} GiB free"
-        )
+        name = machine.processor_name()
+        cores = machine.usable_cores()
+        free_gib = machine.free_bytes() / 2**30
+        detail = f"{name}, usable cores: {cores}, {free_gib:.1f} GiB free"
         return [gpurun.Finding(check="cpu", status="ok", detail=detail)]
 
 

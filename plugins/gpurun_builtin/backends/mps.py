@@ -1,3 +1,5 @@
+"""The mps backend, for Apple's GPUs."""
+
 from __future__ import annotations
 
 import platform
@@ -26,9 +28,10 @@ class MpsBackend(gpurun.Backend):
 
     def devices(self) -> list[gpurun.Device]:
         reason = _why_unusable()
-        name = "none" if reason else machine.processor_name()
         uuid = f"the GPU of {platform.node()}"
-        return [gpurun.Device(id="mps", name=name, available=not reason, reason=reason, uuid=uuid)]
+        if reason:
+            return [gpurun.Device(id="mps", name="none", available=False, reason=reason, uuid=uuid)]
+        return [gpurun.Device(id="mps", name=machine.processor_name(), uuid=uuid)]
 
     def diagnose(self) -> list[gpurun.Finding]:
         if sys.platform != "darwin":
@@ -37,12 +40,14 @@ class MpsBackend(gpurun.Backend):
             reason = _why_unusable()
         except Exception:
             reason = "not checked until torch is put right"
-        detail = reason or f"{machine.processor_name()}; `--device mps` uses it"
-        return [gpurun.Finding(check="mps", status="note" if reason else "ok", detail=detail)]
+        if reason:
+            return [gpurun.Finding(check="mps", status="note", detail=reason)]
+        detail = f"{machine.processor_name()}; `--device mps` uses it"
+        return [gpurun.Finding(check="mps", status="ok", detail=detail)]
 
     @contextmanager
     def activate(self, device: gpurun.Device, activation: gpurun.Activation) -> Iterator[None]:
-        machine.use_cores(activation)
+        machine.set_default_threads(activation)
         self._peak = 0
         yield
 
@@ -77,6 +82,7 @@ class MpsBackend(gpurun.Backend):
 
 
 def _why_unusable() -> str | None:
+    """Returns the reason why MPS cannot be used here, or None if it can."""
     if sys.platform != "darwin":
         return "this is not a Mac"
     import torch

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from gpurun_builtin.backends import cgroup, machine
+from gpurun_builtin.backends import machine
 
 needs_affinity = pytest.mark.skipif(not hasattr(psutil.Process, "cpu_affinity"), reason="macOS")
 
@@ -46,7 +46,7 @@ def write(root: Path, files: dict[str, str]) -> Path:
     ],
 )
 def test_cpu_quota(tmp_path, membership, files, quota):
-    assert cgroup.cpu_quota(with_cgroups(tmp_path, membership, files)) == quota
+    assert machine.cgroup_cpu_quota(with_cgroups(tmp_path, membership, files)) == quota
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_free_memory_is_within_the_limit_and_counts_cached_files(tmp_path, membe
 
 def test_no_memory_limit(tmp_path):
     root = with_cgroups(tmp_path, "0::/", {"memory.max": "max", "memory.current": "900"})
-    assert cgroup.free_memory(root) is None
+    assert machine.cgroup_free_bytes(root) is None
     assert 0 < machine.free_bytes(root) <= psutil.virtual_memory().total
 
 

@@ -1,3 +1,5 @@
+"""The cuda backend: lists the GPUs, and sets one up for a run."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
@@ -8,14 +10,17 @@ from typing import TYPE_CHECKING
 import gpurun
 from gpurun_builtin.backends import machine
 from gpurun_builtin.backends.cuda import causes
-from gpurun_builtin.backends.cuda.facts import Facts, gather, try_kernel
+from gpurun_builtin.backends.cuda.facts import Facts, Gpu, gather, try_kernel
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
 class CudaBackend(gpurun.Backend):
-    """Each method imports torch for itself, so that `diagnose` works when that fails."""
+    """NVIDIA's GPUs.
+
+    Each method imports torch for itself, so that `diagnose` works when that fails.
+    """
 
     priority = 20
     precisions = ("fp32", "tf32", "bf16", "fp16", "fp64")
@@ -39,19 +44,15 @@ class CudaBackend(gpurun.Backend):
         from gpurun_builtin.backends.cuda.settings import cuda_settings
 
         index = _index(device)
-        machine.use_cores(activation)
+        machine.set_default_threads(activation)
         with cuda_settings(activation):
             # Before the device is made current, which on a busy card raises without a cause.
-            if error := try_kernel(index):
+            error = try_kernel(index)
+            if error:
                 raise gpurun.InputError(explain_failure(gather(), index, error))
             with torch.cuda.device(index):
-                if activation.precision == "bf16" and not torch.cuda.is_bf16_supported(
-                    including_emulation=False
-                ):
-                    raise gpurun.InputError(
-                        f"{device.id} ({device.name}) has no native bf16, which needs compute "
-                        'capability 8.0. Set train.precision to "fp16" or "fp32".'
-                    )
+                if activation.precision == "bf16":
+                    _require_native_bf16(device)
                 memory.reset_peak(index)
                 try:
                     yield
@@ -92,8 +93,9 @@ class CudaBackend(gpurun.Backend):
 
         for name, layer in model.named_modules():
             if isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1:
+                place = name or "the model"
                 return (
-                    f"cuDNN keeps its own generator for the dropout in {name or 'the model'} "
+                    f"cuDNN keeps its own generator for the dropout in {place} "
                     f"({type(layer).__name__}). nn.Dropout between single layers has no such state"
                 )
         return None
@@ -110,37 +112,49 @@ class CudaBackend(gpurun.Backend):
 
 
 def list_devices(facts: Facts) -> list[gpurun.Device]:
-    devices = []
-    for gpu in facts.torch.gpus:
-        finding = causes.judge_gpu(facts, gpu)
-        reason = finding.detail if finding.status == "problem" else None
-        devices.append(
-            gpurun.Device(
-                id=f"cuda:{gpu.index}",
-                name=gpu.name,
-                available=not reason,
-                reason=reason,
-                uuid=gpu.uuid or None,
-            )
-        )
-    if devices:
-        return devices
-    name = ", ".join(card.name for card in facts.driver.cards) or "none"
-    return [gpurun.Device(id="cuda", name=name, available=False, reason=causes.why_no_gpu(facts))]
+    """Returns a device for each GPU that torch lists, or else one that says why there is none."""
+    if not facts.torch.gpus:
+        name = ", ".join(card.name for card in facts.driver.cards) or "none"
+        reason = causes.why_no_gpu(facts)
+        return [gpurun.Device(id="cuda", name=name, available=False, reason=reason)]
+    return [_as_device(facts, gpu) for gpu in facts.torch.gpus]
+
+
+def _as_device(facts: Facts, gpu: Gpu) -> gpurun.Device:
+    device = gpurun.Device(id=f"cuda:{gpu.index}", name=gpu.name, uuid=gpu.uuid or None)
+    finding = causes.judge_gpu(facts, gpu)
+    if finding.status == "problem":
+        return replace(device, available=False, reason=finding.detail)
+    return device
 
 
 def explain_failure(facts: Facts, index: int, error: str) -> str:
-    """Why the first kernel on a device raised `error`, and the way out."""
+    """Says why the first kernel on a device raised `error`, and how to fix that."""
     for gpu in facts.torch.gpus:
         if gpu.index == index:
             finding = causes.judge_gpu(facts, replace(gpu, kernel_error=error))
             return f"{finding.detail}. {finding.fix}"
-    cause = error if facts.torch.gpus else causes.why_no_gpu(facts)
+    cause = error
+    if not facts.torch.gpus:
+        cause = causes.why_no_gpu(facts)
     return f"cuda:{index} cannot be used: {cause}. Run `gpurun doctor` for the fix."
 
 
+def _require_native_bf16(device: gpurun.Device) -> None:
+    """Raises unless the GPU has bf16 in hardware. `device` must be the current one."""
+    import torch
+
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise gpurun.InputError(
+            f"{device.id} ({device.name}) has no native bf16, which needs compute "
+            'capability 8.0. Set train.precision to "fp16" or "fp32".'
+        )
+
+
 def _index(device: gpurun.Device) -> int:
-    return int(device.id.partition(":")[2] or 0)
+    """Returns the N of "cuda:N". Plain "cuda" is 0."""
+    _, _, number = device.id.partition(":")
+    return int(number or 0)
 
 
 def build(options: gpurun.Options) -> CudaBackend:

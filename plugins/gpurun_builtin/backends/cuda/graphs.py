@@ -12,20 +12,23 @@ from gpurun_builtin.backends.cuda.memory import counting_pool_of
 
 
 def rehearse(fn: Callable[[], None]) -> None:
-    previous = torch.cuda.get_sync_debug_mode()
+    """Runs `fn` on the stream that a capture will use, and raises if it waits for the GPU."""
+    previous_mode = torch.cuda.get_sync_debug_mode()
     with _on_side_stream():
         try:
             _set_sync_debug_mode("error")
             fn()
         finally:
-            _set_sync_debug_mode(previous)
+            _set_sync_debug_mode(previous_mode)
 
 
 def capture(fn: Callable[[], None]) -> Callable[[], None]:
-    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    """Records `fn` as a CUDA graph without running it, and returns what replays it."""
+    graph = torch.cuda.CUDAGraph()
+    pool = torch.cuda.graph_pool_handle()
     first_error: BaseException | None = None
     # torch.cuda.graph does not switch the stream back when ending the capture raises.
-    with _no_collection(), counting_pool_of(graph), _on_side_stream() as stream:
+    with _no_garbage_collection(), counting_pool_of(graph), _on_side_stream() as stream:
         try:
             # Under the default mode, another thread that pins memory breaks the capture.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
@@ -45,7 +48,10 @@ def capture(fn: Callable[[], None]) -> Callable[[], None]:
 
 
 def _leave_capture_mode(pool: tuple[int, int], stream: torch.cuda.Stream) -> None:
-    """Do what a capture that fails to end may skip. Each part raises where it isn't needed."""
+    """Does the clean-up that torch may skip when a capture fails to end.
+
+    Each part raises where it isn't needed.
+    """
     with suppress(Exception):
         # The allocator has no public way to stop serving a graph's pool.
         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
@@ -59,20 +65,22 @@ def _leave_capture_mode(pool: tuple[int, int], stream: torch.cuda.Stream) -> Non
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """Collecting an older graph in the middle of a capture would spoil it."""
-    was_on = gc.isenabled()
+def _no_garbage_collection() -> Iterator[None]:
+    """Pauses the collector, since freeing an older graph would spoil a capture in progress."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
 
 
 @contextmanager
 def _on_side_stream() -> Iterator[torch.cuda.Stream]:
-    main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
+    """Runs the block on the side stream, after the current stream's work and before its next."""
+    main = torch.cuda.current_stream()
+    side = _side_stream(torch.cuda.current_device())
     side.wait_stream(main)
     try:
         with torch.cuda.stream(side):
@@ -83,7 +91,10 @@ def _on_side_stream() -> Iterator[torch.cuda.Stream]:
 
 @cache
 def _side_stream(index: int) -> torch.cuda.Stream:
-    # One for warm-up and capture, because cuBLAS keeps a workspace for every stream it meets.
+    """Returns a GPU's one stream for both warm-up and capture.
+
+    They share it because cuBLAS keeps a workspace for every stream that it meets.
+    """
     return torch.cuda.Stream(index)
 
 

@@ -1,3 +1,5 @@
+"""torch's global switches for cuBLAS and cuDNN: TF32 and determinism."""
+
 import os
 import warnings
 from collections.abc import Iterator
@@ -11,20 +13,24 @@ import gpurun
 
 @contextmanager
 def cuda_settings(activation: gpurun.Activation) -> Iterator[None]:
-    """TF32 and determinism in cuBLAS and cuDNN, put back on exit. Needs no card."""
+    """Sets TF32 and determinism for a run, and restores them on exit. Needs no card."""
     with ExitStack() as undo:
-        _set_tf32(undo, activation.precision == "tf32")
+        _set_tf32(undo, allowed=activation.precision == "tf32")
         if activation.deterministic:
-            _assign(undo, torch.backends.cudnn, "deterministic", True)
-            _assign(undo, torch.backends.cudnn, "benchmark", False)
-            # Older torch refuses a deterministic matmul without this.
-            if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
-                undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
-                os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+            _set_deterministic(undo)
         yield
 
 
-def _set_tf32(undo: ExitStack, allowed: bool) -> None:
+def _set_deterministic(undo: ExitStack) -> None:
+    _assign(undo, torch.backends.cudnn, "deterministic", True)
+    _assign(undo, torch.backends.cudnn, "benchmark", False)
+    # Older torch refuses a deterministic matmul without this.
+    if "CUBLAS_WORKSPACE_CONFIG" not in os.environ:
+        undo.callback(os.environ.pop, "CUBLAS_WORKSPACE_CONFIG", None)
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+
+
+def _set_tf32(undo: ExitStack, *, allowed: bool) -> None:
     """Sets both of torch's kinds of switch, `fp32_precision` and the legacy `allow_tf32`.
 
     torch's compiler reads both kinds, and reading a legacy one raises where they disagree.
@@ -51,7 +57,10 @@ def _set_tf32(undo: ExitStack, allowed: bool) -> None:
 
 
 def _legacy_cudnn_tf32() -> bool:
-    """Reads `cudnn.allow_tf32` while the newer switches are off, when True raises."""
+    """Reads `cudnn.allow_tf32` while the newer switches are off.
+
+    If it is True, it then disagrees with them, and reading it raises.
+    """
     try:
         return bool(torch.backends.cudnn.allow_tf32)
     except RuntimeError:
@@ -67,5 +76,6 @@ def _without_legacy_warning() -> Iterator[None]:
 
 
 def _assign(undo: ExitStack, owner: object, name: str, value: object) -> None:
+    """Sets an attribute, and has `undo` restore it."""
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
