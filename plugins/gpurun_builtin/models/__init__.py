@@ -1,3 +1,5 @@
+"""The built-in models. Listing them imports no torch: each imports it when it is built."""
+
 import gpurun
 from gpurun_builtin.models import cnn, mlp, threshold, timm, torchvision
 

@@ -1,9 +1,11 @@
+"""The model `cnn`: blocks of convolutions, and then two fully connected layers."""
+
 from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 import gpurun
-from gpurun_builtin.models.mlp import Dropout, Width, as_vectors
+from gpurun_builtin.models.mlp import Dropout, Width, flattening_layer
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,26 +25,46 @@ class CnnOptions(gpurun.Options):
 def build(options: CnnOptions, data: gpurun.DataInfo) -> "nn.Sequential":
     from torch import nn
 
-    # A vector counts as an image one pixel high, and a matrix as a grey one.
-    shape = (1, 1, 1, *data.input_shape)[-max(3, len(data.input_shape)) :]
-    if len(shape) != 3:
-        raise gpurun.InputError(f"model: cnn takes images, not rows of shape {data.input_shape}")
+    shape = _image_shape(data.input_shape)
     layers: list[nn.Module] = []
     if shape != data.input_shape:
-        layers += [as_vectors(data), nn.Unflatten(1, shape)]
-    inputs, height, width = shape
-    for channels in options.channels:
-        window = min(2, height), min(2, width)
-        layers += [nn.Conv2d(inputs, channels, 3, padding=1), nn.MaxPool2d(window)]
+        layers.append(flattening_layer(data))
+        layers.append(nn.Unflatten(1, shape))
+
+    channels, height, width = shape
+    for out_channels in options.channels:
+        pool_height = min(2, height)
+        pool_width = min(2, width)
+        layers.append(nn.Conv2d(channels, out_channels, kernel_size=3, padding=1))
+        layers.append(nn.MaxPool2d((pool_height, pool_width)))
         # After the pooling, these two have a quarter of the pixels to work on.
-        layers += [nn.BatchNorm2d(channels), nn.ReLU()] if options.batch_norm else [nn.ReLU()]
-        inputs, height, width = channels, height // window[0], width // window[1]
+        if options.batch_norm:
+            layers.append(nn.BatchNorm2d(out_channels))
+        layers.append(nn.ReLU())
+        channels = out_channels
+        height //= pool_height
+        width //= pool_width
 
-    def dropout() -> list[nn.Module]:
-        return [nn.Dropout(options.dropout)] if options.dropout else []
+    layers.append(nn.Flatten())
+    if options.dropout:
+        layers.append(nn.Dropout(options.dropout))
+    layers.append(nn.Linear(channels * height * width, options.hidden))
+    layers.append(nn.ReLU())
+    if options.dropout:
+        layers.append(nn.Dropout(options.dropout))
+    layers.append(nn.Linear(options.hidden, data.outputs))
+    return nn.Sequential(*layers)
 
-    layers += [nn.Flatten(), *dropout(), nn.Linear(inputs * height * width, options.hidden)]
-    return nn.Sequential(*layers, nn.ReLU(), *dropout(), nn.Linear(options.hidden, data.outputs))
+
+def _image_shape(row_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the (channels, height, width) of a row.
+
+    A vector counts as an image one pixel high, and a matrix as a grey one.
+    """
+    if len(row_shape) > 3:
+        raise gpurun.InputError(f"cnn takes images, not rows of shape {row_shape}", key="model")
+    padding = (1,) * (3 - len(row_shape))
+    return (*padding, *row_shape)
 
 
 COMPONENT = gpurun.Component(

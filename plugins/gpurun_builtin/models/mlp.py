@@ -1,3 +1,5 @@
+"""The model `mlp`, of fully connected layers, and its three presets."""
+
 import math
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -33,42 +35,50 @@ class MlpOptions(gpurun.Options):
     """Normalize before each activation."""
 
 
-def as_vectors(data: gpurun.DataInfo) -> "nn.Module":
+def flattening_layer(data: gpurun.DataInfo) -> "nn.Module":
+    """Returns a layer that makes each row a vector, even a row that is a single number."""
     from torch import nn
 
-    return nn.Flatten() if data.input_shape else nn.Unflatten(0, (-1, 1))
+    if data.input_shape:
+        return nn.Flatten()
+    return nn.Unflatten(0, (-1, 1))
 
 
 def build(options: MlpOptions, data: gpurun.DataInfo) -> "nn.Sequential":
     from torch import nn
 
-    layers: list[nn.Module] = [as_vectors(data)]
+    activation_class = getattr(nn, _ACTIVATIONS[options.activation])
+    layers: list[nn.Module] = [flattening_layer(data)]
     inputs = math.prod(data.input_shape)
     for width in options.widths:
         layers.append(nn.Linear(inputs, width))
         if options.batch_norm:
             layers.append(nn.BatchNorm1d(width))
-        layers.append(getattr(nn, _ACTIVATIONS[options.activation])())
+        layers.append(activation_class())
         if options.dropout:
             layers.append(nn.Dropout(options.dropout))
         inputs = width
-    return nn.Sequential(*layers, nn.Linear(inputs, data.outputs))
+    layers.append(nn.Linear(inputs, data.outputs))
+    return nn.Sequential(*layers)
 
 
-def _preset(name: str, summary: str, width: int, depth: int) -> gpurun.Component:
+def _preset(name: str, *, summary: str, width: int, depth: int) -> gpurun.Component:
+    """Returns an mlp whose hidden layers all have one width, with these defaults."""
+
     class Preset(gpurun.Options):
         hidden: Width = Field(width, description="Units in each hidden layer.")
         layers: int = Field(depth, ge=0, le=1000, description="Hidden layers.")
 
     def build_preset(options: Preset, data: gpurun.DataInfo) -> "nn.Sequential":
-        return build(MlpOptions(widths=[options.hidden] * options.layers), data)
+        widths = [options.hidden] * options.layers
+        return build(MlpOptions(widths=widths), data)
 
     return gpurun.Component(name=name, summary=summary, options=Preset, build=build_preset)
 
 
 COMPONENTS = [
     gpurun.Component(name="mlp", summary="Fully connected layers", options=MlpOptions, build=build),
-    _preset("xor-net", "An mlp of 4 x 1024 units", 1024, 4),
-    _preset("mnist-mlp", "An mlp of 1 x 500 units", 500, 1),
-    _preset("fashion-dnn", "An mlp of 2 x 512 units", 512, 2),
+    _preset("xor-net", summary="An mlp of 4 x 1024 units", width=1024, depth=4),
+    _preset("mnist-mlp", summary="An mlp of 1 x 500 units", width=500, depth=1),
+    _preset("fashion-dnn", summary="An mlp of 2 x 512 units", width=512, depth=2),
 ]

@@ -1,3 +1,5 @@
+"""The model `threshold-net`: two layers of threshold units, whose weights are given and fixed."""
+
 from typing import TYPE_CHECKING
 
 from pydantic import Field
@@ -23,31 +25,40 @@ class ThresholdOptions(gpurun.Options):
 def build(options: ThresholdOptions, data: gpurun.DataInfo) -> "nn.Module":
     import torch
 
-    if any((len(row),) != data.input_shape for row in options.hidden_weights):
-        raise gpurun.InputError(
-            f"model.hidden_weights: each row needs a weight for each input, and the data's rows "
-            f"have shape {data.input_shape}"
-        )
-    if len(options.output_weights) != len(options.hidden_weights):
-        raise gpurun.InputError(
-            f"model.output_weights: needs {len(options.hidden_weights)}, one for each hidden unit"
-        )
+    _check_shapes(options, data)
+
+    def fixed_weights(rows: list[list[float]]) -> torch.nn.Parameter:
+        return torch.nn.Parameter(torch.tensor(rows, dtype=torch.float64), requires_grad=False)
 
     class ThresholdNet(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.hidden, self.output = (
-                torch.nn.Parameter(torch.tensor(rows, dtype=torch.float64), requires_grad=False)
-                for rows in (options.hidden_weights, [options.output_weights])
-            )
+            self.hidden = fixed_weights(options.hidden_weights)
+            self.output = fixed_weights([options.output_weights])
 
         def forward(self, inputs: torch.Tensor) -> torch.Tensor:
             fired = inputs
             for weights in (self.hidden, self.output):
-                fired = fired.to(weights.dtype) @ weights.T >= options.threshold - _ROUNDING
+                sums = fired.to(weights.dtype) @ weights.T
+                fired = sums >= options.threshold - _ROUNDING
             return fired.to(inputs.dtype)
 
     return ThresholdNet()
+
+
+def _check_shapes(options: ThresholdOptions, data: gpurun.DataInfo) -> None:
+    for row in options.hidden_weights:
+        if data.input_shape != (len(row),):
+            raise gpurun.InputError(
+                "each row needs a weight for each input, and the data's rows have shape "
+                f"{data.input_shape}",
+                key="model.hidden_weights",
+            )
+    hidden_units = len(options.hidden_weights)
+    if len(options.output_weights) != hidden_units:
+        raise gpurun.InputError(
+            f"needs {hidden_units}, one for each hidden unit", key="model.output_weights"
+        )
 
 
 COMPONENT = gpurun.Component(
