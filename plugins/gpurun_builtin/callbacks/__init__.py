@@ -1,3 +1,5 @@
+"""The built-in callbacks. Listing them imports only their options."""
+
 from typing import Any
 
 from pydantic import Field

@@ -12,28 +12,35 @@ from gpurun_builtin.callbacks import EmaOptions
 
 
 class Ema(gpurun.Callback):
+    """Averages the weights after each step, and has the average scored and saved in their place."""
+
     def __init__(self, options: EmaOptions) -> None:
         self._decay = options.decay
         self._average: dict[str, Tensor] = {}
 
     @torch.no_grad()
     def on_step(self, run: gpurun.Run) -> None:
-        live = _averaged(run.model)
+        live = _tensors_to_average(run.model)
         if not self._average:
             self._average = {name: tensor.clone() for name, tensor in live.items()}
         # As in Adam's correction, so that a short run's average is not mostly its first weights.
         share = (1 - self._decay) / (1 - self._decay**run.step)
-        torch._foreach_lerp_([self._average[name] for name in live], list(live.values()), share)
+        averages = [self._average[name] for name in live]
+        torch._foreach_lerp_(averages, list(live.values()), share)
 
     @contextmanager
     def scoring(self, run: gpurun.Run) -> Iterator[None]:
-        live = _averaged(run.model) if self._average else {}
-        kept = {name: tensor.clone() for name, tensor in live.items()}
+        """Puts the average into the model for the block, and the live weights back after it."""
+        if not self._average:  # No step has been taken yet.
+            yield
+            return
+        live = _tensors_to_average(run.model)
+        backup = {name: tensor.clone() for name, tensor in live.items()}
         for name, tensor in live.items():
             tensor.copy_(self._average[name])
         yield
         for name, tensor in live.items():
-            tensor.copy_(kept[name])
+            tensor.copy_(backup[name])
 
     def state_dict(self) -> dict[str, Any]:
         return {"scored_weights": self._average}
@@ -42,10 +49,17 @@ class Ema(gpurun.Callback):
         self._average = dict(state["scored_weights"])
 
 
-def _averaged(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and a BatchNorm's statistics. Other buffers, such as masks, stay live."""
-    statistics = [
-        (n, b) for n, b in model.named_buffers() if n.endswith(("running_mean", "running_var"))
-    ]
-    every = (*model.named_parameters(), *statistics)
-    return {n: t.detach() for n, t in every if t.is_floating_point() or t.is_complex()}
+def _tensors_to_average(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the parameters and BatchNorm's statistics, by name.
+
+    Other buffers, such as masks, are not averaged, and nor are integers.
+    """
+    candidates: list[tuple[str, Tensor]] = list(model.named_parameters())
+    for name, buffer in model.named_buffers():
+        if name.endswith(("running_mean", "running_var")):
+            candidates.append((name, buffer))
+    tensors = {}
+    for name, tensor in candidates:
+        if tensor.is_floating_point() or tensor.is_complex():
+            tensors[name] = tensor.detach()
+    return tensors
