@@ -1,8 +1,14 @@
+"""The built-in executors, which run a sweep's trials. Listing them imports only their options."""
+
 import re
 
 from pydantic import Field, field_validator
 
 import gpurun
+
+# The host is a name, an IPv4 address, or an IPv6 address in brackets.
+_ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.]+\]):(?P<port>[0-9]{1,5})")
+_HIGHEST_PORT = 65535
 
 
 class LocalOptions(gpurun.Options):
@@ -20,8 +26,8 @@ class RayOptions(gpurun.Options):
     @classmethod
     def _is_host_and_port(cls, address: str) -> str:
         # Given "local", Ray would start a cluster of its own.
-        found = re.fullmatch(r"(?:[\w.-]+|\[[\w:.]+\]):([0-9]{1,5})", address)
-        if not found or int(found[1]) >= 2**16:
+        match = _ADDRESS.fullmatch(address)
+        if not match or int(match["port"]) > _HIGHEST_PORT:
             raise ValueError("should be HOST:PORT, as `ray start --head` prints it")
         return address
 

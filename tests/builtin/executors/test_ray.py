@@ -17,7 +17,7 @@ import pytest
 
 import gpurun
 import real_data
-from gpurun_builtin.executors.ray import Share, divide
+from gpurun_builtin.executors.ray import Resources, divide
 from support import (
     PROGRAM,
     XOR,
@@ -289,7 +289,7 @@ def test_the_loss_of_the_head_ends_the_sweep(cluster, project):
     ],
 )
 def test_the_cluster_is_divided_among_the_trials(nodes, jobs, slots, share):
-    assert divide([Share(*node) for node in nodes], jobs) == (slots, share)
+    assert divide([Resources(*node) for node in nodes], jobs) == (slots, share)
 
 
 @pytest.mark.parametrize("address", [None, "local", "auto", "127.0.0.1:99999"])
