@@ -1,11 +1,14 @@
-"""What a tracker needs to go on with one tracked run after a stop or a kill."""
+"""What the MLflow and W&B trackers share.
+
+Each goes on with one tracked run after a stop or a kill, and shows a batch of images as one.
+"""
 
 import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 from torch import Tensor
@@ -14,7 +17,7 @@ from gpurun_builtin.common.files import replacing
 
 
 class Bookmark:
-    """A few values in the run's folder."""
+    """A few values that a tracker keeps in the run's folder, to find its place on a resume."""
 
     def __init__(self, record: Mapping[str, Any], tracker: str) -> None:
         self._path = Path(record["path"], f"{tracker}.json")
@@ -23,20 +26,35 @@ class Bookmark:
             self.values = json.loads(self._path.read_bytes())
 
     def update(self, **values: Any) -> None:
+        """Sets these values, and saves them all."""
         self.values |= values
         with replacing(self._path) as partial:
             partial.write_text(json.dumps(self.values), encoding="utf-8")
 
 
-def logged_so_far(record: Mapping[str, Any]) -> Iterator[tuple[int, dict[str, float]]]:
-    """The run's history, some of which a killed process may not have sent."""
-    with suppress(FileNotFoundError), Path(record["path"], "metrics.jsonl").open("rb") as file:
-        for line in map(json.loads, file):
-            yield line["step"], {k: v for k, v in line["metrics"].items() if v is not None}
+class HistoryLine(NamedTuple):
+    step: int
+    metrics: dict[str, float]
+
+
+def read_history(record: Mapping[str, Any]) -> Iterator[HistoryLine]:
+    """Yields the metrics that the run has logged so far. A killed process may not have sent all."""
+    path = Path(record["path"], "metrics.jsonl")
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for text in file:
+            line = json.loads(text)
+            yield HistoryLine(line["step"], without_missing(line["metrics"]))
+
+
+def without_missing(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    """Leaves out the metrics that have no value."""
+    return {name: value for name, value in metrics.items() if value is not None}
 
 
 def as_picture(images: Tensor) -> Image.Image:
+    """Arranges a batch of uint8 images in a grid that is about square."""
     from torchvision.utils import make_grid
 
-    grid = make_grid(images, math.ceil(math.sqrt(len(images))), pad_value=128)
+    columns = math.ceil(math.sqrt(len(images)))
+    grid = make_grid(images, nrow=columns, pad_value=128)
     return Image.fromarray(grid.permute(1, 2, 0).numpy())

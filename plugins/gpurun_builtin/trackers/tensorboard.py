@@ -1,3 +1,5 @@
+"""The tracker `tensorboard`."""
+
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -6,6 +8,8 @@ import gpurun
 
 
 class TensorBoard(gpurun.Tracker):
+    """Writes event files in the run's folder."""
+
     def __init__(self, options: gpurun.Options) -> None:
         self._writer: Any = None
 
@@ -14,8 +18,11 @@ class TensorBoard(gpurun.Tracker):
         from torch.utils.tensorboard import SummaryWriter
 
         # Hides what a killed run logged after the checkpoint that it now resumes from.
-        purge = record["steps"] + 1 if record["steps"] else 0
-        self._writer = SummaryWriter(str(Path(record["path"], "tensorboard")), purge_step=purge)
+        purge_step = 0
+        if record["steps"]:
+            purge_step = record["steps"] + 1
+        folder = Path(record["path"], "tensorboard")
+        self._writer = SummaryWriter(str(folder), purge_step=purge_step)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -23,7 +30,8 @@ class TensorBoard(gpurun.Tracker):
 
     def log_text(self, step: int, name: str, text: str) -> None:
         # Indented, as TensorBoard would otherwise read it as Markdown.
-        self._writer.add_text(name, "    " + text.replace("\n", "\n    "), step)
+        indented = "    " + text.replace("\n", "\n    ")
+        self._writer.add_text(name, indented, step)
 
     def log_images(self, step: int, name: str, images: Any) -> None:
         self._writer.add_images(name, images, step)

@@ -1,41 +1,116 @@
+"""The tracker `wandb`, for Weights & Biases."""
+
 import heapq
 import html
 import os
 import secrets
-from collections.abc import Iterator, Mapping
-from operator import itemgetter
+from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from torch import Tensor
 
 import gpurun
 from gpurun_builtin.trackers import WandbOptions
-from gpurun_builtin.trackers.common import Bookmark, as_picture, logged_so_far
+from gpurun_builtin.trackers.common import (
+    Bookmark,
+    HistoryLine,
+    as_picture,
+    read_history,
+    without_missing,
+)
+
+_EXIT_CODES = {"finished": 0, "failed": 1}
+_EXIT_CODE_IF_INTERRUPTED = 255
+
+
+class _MediaFile(NamedTuple):
+    """A text or a picture that a callback has logged, in the run's folder."""
+
+    step: int
+    name: str
+    path: Path
 
 
 class Wandb(gpurun.Tracker):
-    """A step's values wait until the next step comes, since wandb takes each step once."""
+    """Mirrors a run, with all its resumes, to one run in W&B.
+
+    A step's values wait in a row until the next step comes, since wandb takes each step once.
+
+    Offline, wandb writes a new folder for each start or resume: a piece of the run. The bookmark
+    holds the run's id in W&B, the last step that was sent, and the piece that is being written.
+    """
 
     def __init__(self, options: WandbOptions) -> None:
-        self._wandb, self._options = gpurun.require("wandb", "the wandb tracker"), options
-        self._step = -1
+        self._wandb = gpurun.require("wandb", "the wandb tracker")
+        self._options = options
         self._row: dict[str, Any] = {}
+        self._row_step = -1
+        self._last_sent_step = -1
 
     def start(self, record: Mapping[str, Any]) -> None:
-        self._bookmark = bookmark = Bookmark(record, "wandb")
-        if "id" not in bookmark.values:
-            bookmark.update(id=secrets.token_hex(6), step=-1)
+        self._bookmark = Bookmark(record, "wandb")
+        if "id" not in self._bookmark.values:
+            self._bookmark.update(id=secrets.token_hex(6), step=-1)
+        self._set_aside_killed_piece(record)
+        self._run = self._open_run(record)
+        settings = {key: value for key, value in record["experiment"].items() if key != "trackers"}
+        self._run.config.update(settings, allow_val_change=True)
+
+        if self._run.resumed:
+            # Online, the server knows best how far the run came.
+            self._last_sent_step = self._run.step - 1
+        else:
+            self._last_sent_step = self._bookmark.values["step"]
+        open_piece = None
+        if self._run.offline:
+            open_piece = Path(self._run.dir).parent.name
+        self._bookmark.update(open_piece=open_piece)
+        self._catch_up(record)
+
+    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
+        if step != self._row_step:
+            self._send_row()
+        if step > self._last_sent_step:
+            self._row_step = step
+            self._row.update(metrics)
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        if step > self._last_sent_step:
+            page = self._wandb.Html(f"<pre>{html.escape(text)}</pre>", inject=False)
+            self._log_media(step, name, page)
+
+    def log_images(self, step: int, name: str, images: Tensor) -> None:
+        if step > self._last_sent_step:
+            self._log_media(step, name, self._wandb.Image(as_picture(images)))
+
+    def finish(self, result: Mapping[str, Any]) -> None:
+        self._send_row()
+        # After an early stop, these are not the last that were logged.
+        self._run.summary.update(without_missing(result["metrics"]))
+        exit_code = _EXIT_CODES.get(result["status"], _EXIT_CODE_IF_INTERRUPTED)
+        self._run.finish(exit_code=exit_code)
+        self._bookmark.update(step=self._last_sent_step, open_piece=None)
+
+    def _set_aside_killed_piece(self, record: Mapping[str, Any]) -> None:
+        """Renames a piece that was never finished.
+
+        A kill has cut it at an unknown step, so its steps are written anew.
+        """
+        stored_name = self._bookmark.values.get("open_piece") or ""
+        name = Path(stored_name).name
         folder = Path(record["path"], "wandb")
-        piece = Path(bookmark.values.get("open_piece") or "").name
-        if piece and (folder / piece).is_dir():
-            # A kill has cut it at an unknown step, so its steps are written anew.
-            (folder / piece).rename(folder / f"killed-{secrets.token_hex(3)}")
+        if name and (folder / name).is_dir():
+            (folder / name).rename(folder / f"killed-{secrets.token_hex(3)}")
+
+    def _open_run(self, record: Mapping[str, Any]) -> Any:
         options = self._options.model_dump(exclude_defaults=True)
-        self._run = self._wandb.init(
-            **{"project": os.environ.get("WANDB_PROJECT", "gpurun")} | options,
-            id=bookmark.values["id"],
+        options.setdefault("project", os.environ.get("WANDB_PROJECT", "gpurun"))
+        return self._wandb.init(
+            **options,
+            id=self._bookmark.values["id"],
             name=record["id"],
             dir=record["path"],
             resume="allow",
@@ -43,57 +118,44 @@ class Wandb(gpurun.Tracker):
             reinit="create_new",
             settings=self._wandb.Settings(console="off"),
         )
-        settings = {key: value for key, value in record["experiment"].items() if key != "trackers"}
-        self._run.config.update(settings, allow_val_change=True)
-        # Online, the server knows best how far the run came.
-        self._sent = self._run.step - 1 if self._run.resumed else bookmark.values["step"]
-        bookmark.update(open_piece=Path(self._run.dir).parent.name if self._run.offline else None)
-        self._catch_up(record)
 
     def _catch_up(self, record: Mapping[str, Any]) -> None:
-        kinds: list[Iterator[tuple[int, Any]]] = [logged_so_far(record), _media_so_far(record)]
-        for step, logged in heapq.merge(*kinds, key=itemgetter(0)):
-            if isinstance(logged, dict):
-                self.log(step, logged)
-            elif logged[1].suffix == ".txt":
-                self.log_text(step, logged[0], logged[1].read_text(encoding="utf-8"))
-            elif step > self._sent:
-                self._add(step, logged[0], self._wandb.Image(str(logged[1])))
+        """Logs what the run's folder holds and W&B lacks, in the order of the steps."""
+        entries: Iterable[HistoryLine | _MediaFile] = heapq.merge(
+            read_history(record), _media_files(record), key=attrgetter("step")
+        )
+        for entry in entries:
+            if isinstance(entry, HistoryLine):
+                self.log(entry.step, entry.metrics)
+            elif entry.path.suffix == ".txt":
+                self.log_text(entry.step, entry.name, entry.path.read_text(encoding="utf-8"))
+            elif entry.step > self._last_sent_step:
+                self._log_media(entry.step, entry.name, self._wandb.Image(str(entry.path)))
 
-    def log(self, step: int, metrics: Mapping[str, Any]) -> None:
-        if step != self._step:
-            self._send()
-        if step > self._sent:
-            self._step, self._row = step, self._row | dict(metrics)
+    def _log_media(self, step: int, name: str, media: Any) -> None:
+        """Logs a text or a picture. A name that comes again in a step gets a number."""
+        key = name
+        number = 1
+        while step == self._row_step and key in self._row:
+            number += 1
+            key = f"{name}-{number}"
+        self.log(step, {key: media})
 
-    def _send(self) -> None:
+    def _send_row(self) -> None:
         if self._row:
-            self._run.log(self._row, step=self._step, commit=True)
-            self._sent, self._row = self._step, {}
-
-    def log_text(self, step: int, name: str, text: str) -> None:
-        if step > self._sent:
-            self._add(step, name, self._wandb.Html(f"<pre>{html.escape(text)}</pre>", inject=False))
-
-    def log_images(self, step: int, name: str, images: Tensor) -> None:
-        if step > self._sent:
-            self._add(step, name, self._wandb.Image(as_picture(images)))
-
-    def _add(self, step: int, name: str, item: Any) -> None:
-        """A name may come twice in a step."""
-        taken = self._row if step == self._step else {}
-        names = (name, *(f"{name}-{number}" for number in range(2, len(taken) + 2)))
-        self.log(step, {next(each for each in names if each not in taken): item})
-
-    def finish(self, result: Mapping[str, Any]) -> None:
-        self._send()
-        # After an early stop, these are not the last that were logged.
-        self._run.summary.update({k: v for k, v in result["metrics"].items() if v is not None})
-        self._run.finish(exit_code={"finished": 0, "failed": 1}.get(result["status"], 255))
-        self._bookmark.update(step=self._sent, open_piece=None)
+            self._run.log(self._row, step=self._row_step, commit=True)
+            self._last_sent_step = self._row_step
+            self._row = {}
 
 
-def _media_so_far(record: Mapping[str, Any]) -> Iterator[tuple[int, tuple[str, Path]]]:
-    for path in sorted(Path(record["path"], "logged").glob("[0-9]*-*.[tp][xn][tg]")):
-        step, _, name = path.stem.partition("-")
-        yield int(step), (unquote(name.partition("+")[0]), path)
+def _media_files(record: Mapping[str, Any]) -> Iterator[_MediaFile]:
+    """Yields the texts and pictures that the run has logged so far, in the order of the steps.
+
+    A file is named STEP-NAME, with the name quoted as in a URL, and +N after a repeated name.
+    """
+    for path in sorted(Path(record["path"], "logged").glob("[0-9]*-*")):
+        if path.suffix not in (".txt", ".png"):
+            continue
+        step, _, numbered_name = path.stem.partition("-")
+        quoted_name, _, _ = numbered_name.partition("+")
+        yield _MediaFile(int(step), unquote(quoted_name), path)
