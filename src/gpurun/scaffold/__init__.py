@@ -8,6 +8,11 @@ from gpurun.components.registry import Registry
 from gpurun.contract.errors import InputError, suggest
 
 _HERE = Path(__file__).parent
+_DEFAULT_EXPERIMENT = "xor"
+_EXPERIMENT_NAME = re.compile(r"\w[\w.-]{0,99}")
+_PLUGIN_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
+_LONGEST_PLUGIN_NAME = 60
+# Each template in plugin/, without its .tmpl, and the file that it becomes.
 _PLUGIN_FILES = {
     "pyproject.toml": "pyproject.toml",
     "README.md": "README.md",
@@ -18,56 +23,85 @@ _PLUGIN_FILES = {
 
 
 def bundled_experiments() -> dict[str, Path]:
-    in_wheel = _HERE.parent / "_experiments"
-    folder = in_wheel if in_wheel.is_dir() else _HERE.parents[2] / "experiments"
+    """Returns the files of the experiments that come with gpurun, by name."""
+    folder = _HERE.parent / "_experiments"
+    if not folder.is_dir():  # Only a wheel has that. A checkout keeps them at its root.
+        folder = _HERE.parents[2] / "experiments"
     return {file.stem: file for file in sorted(folder.glob("*.toml"))}
 
 
 def write_experiment(name: str, original: str | None) -> Path:
-    name, bundled = name.removesuffix(".toml"), bundled_experiments()
-    if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+    """Copies a bundled experiment to NAME.toml in the current folder, and returns that file.
+
+    Without an `original`, it copies the one of the same name, or else xor.
+    """
+    name = name.removesuffix(".toml")
+    if not _EXPERIMENT_NAME.fullmatch(name):
         raise InputError(
             f"{name!r:.60} is no experiment name: use up to 100 letters, digits and hyphens. "
             "The file is written in the current folder."
         )
+    bundled = bundled_experiments()
     if original is None:
-        original = name if name in bundled else "xor"
+        original = name if name in bundled else _DEFAULT_EXPERIMENT
     if original not in bundled:
-        raise InputError(
-            f"--from: there is no bundled experiment {original!r}. {suggest(original, bundled)}"
-        )
+        hint = suggest(original, bundled)
+        raise InputError(f"there is no bundled experiment {original!r}. {hint}").at("--from")
     file = Path(f"{name}.toml")
-    _write(file, bundled[original].read_text(encoding="utf-8"))
+    _write_new_file(file, bundled[original].read_text(encoding="utf-8"))
     return file
 
 
 def write_plugin(folder_name: str, registry: Registry) -> list[Path]:
-    """Returns the files, with the experiment last."""
-    if not re.fullmatch(r"(?=.{1,60}$)[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", folder_name):
-        raise InputError(
-            f"{folder_name!r:.60} is no plugin name: use up to 60 ASCII letters, digits and "
-            "hyphens, starting with a letter, as in wide-net."
-        )
-    name = folder_name.lower().replace("_", "-").removeprefix("gpurun-")
+    """Writes a package with one model, its test and an experiment, into a new or empty folder.
+
+    Returns the files, with the experiment last.
+    """
+    name = _plugin_name(folder_name)
     folder = Path(folder_name)
-    if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+    if not _is_new_or_empty(folder):
         raise InputError(f"{folder} already exists. Choose another name, or remove it.")
-    # gpurun-torch and gpurun_builtin are gpurun's own.
-    taken = {"gpurun", "torch", "builtin"}
-    taken |= {entry.component.name for entry in registry.of_kind("model")}
-    taken |= {entry.plugin for entry in registry.entries}
-    if name in taken:
+    if name in _taken_names(registry):
         raise InputError(f"gpurun or a plugin already uses the name {name!r}. Choose another.")
-    values = {"name": name, "module": f"gpurun_{name.replace('-', '_')}"}
+
+    values = {"name": name, "module": "gpurun_" + name.replace("-", "_")}
     files = []
-    for template, target in _PLUGIN_FILES.items():
-        text = (_HERE / "plugin" / f"{template}.tmpl").read_text(encoding="utf-8")
-        files.append(folder / Template(target).substitute(values))
-        _write(files[-1], Template(text).substitute(values))
+    for template_name, target in _PLUGIN_FILES.items():
+        template = (_HERE / "plugin" / f"{template_name}.tmpl").read_text(encoding="utf-8")
+        file = folder / Template(target).substitute(values)
+        _write_new_file(file, Template(template).substitute(values))
+        files.append(file)
     return files
 
 
-def _write(file: Path, text: str) -> None:
+def _plugin_name(folder_name: str) -> str:
+    """Checks the folder's name, and returns the plugin's: gpurun_Wide_Net gives wide-net."""
+    if len(folder_name) > _LONGEST_PLUGIN_NAME or not _PLUGIN_NAME.fullmatch(folder_name):
+        raise InputError(
+            f"{folder_name!r:.60} is no plugin name: use up to {_LONGEST_PLUGIN_NAME} ASCII "
+            "letters, digits and hyphens, starting with a letter, as in wide-net."
+        )
+    return folder_name.lower().replace("_", "-").removeprefix("gpurun-")
+
+
+def _is_new_or_empty(folder: Path) -> bool:
+    if folder.is_symlink():
+        return False
+    if not folder.exists():
+        return True
+    return folder.is_dir() and not any(folder.iterdir())
+
+
+def _taken_names(registry: Registry) -> set[str]:
+    """Returns the names that a new plugin and its model cannot have."""
+    # gpurun-torch and gpurun_builtin are gpurun's own.
+    names = {"gpurun", "torch", "builtin"}
+    names |= {entry.component.name for entry in registry.of_kind("model")}
+    names |= {entry.plugin for entry in registry.entries}
+    return names
+
+
+def _write_new_file(file: Path, text: str) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as stream:
