@@ -23,6 +23,23 @@ COMMANDS = {
     "plugins": "List the components, or show one's options.",
     "schema": "Print the JSON Schema of experiment files.",
 }
+_MODULES = {
+    "exp": "training",
+    "resume": "training",
+    "sweep": "studies",
+    "bench": "studies",
+    "runs": "browsing",
+    "show": "browsing",
+    "compare": "browsing",
+    "report": "browsing",
+    "predict": "inference",
+    "export": "inference",
+    "devices": "devices",
+    "doctor": "devices",
+    "plugins": "plugins",
+    "schema": "plugins",
+    "new": "new",
+}
 
 
 class _Commands(click.Group):
@@ -32,7 +49,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"gpurun.cli.{cmd_name}").command
+        module = importlib.import_module(f"gpurun.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
         command.name = cmd_name
         return command
 

@@ -38,7 +38,7 @@ def _report(call: common.Call, path: Path, files: list[Path], steps: list[str]) 
     )
 
 
-command = click.Group(
+new = click.Group(
     commands={"experiment": experiment, "plugin": plugin},
     help="Write an experiment or a plugin to start from.",
 )

@@ -1,3 +1,4 @@
+import json
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 @click.option(
     "--check", is_flag=True, help="Build and test the components; exit with 1 on a fault."
 )
-def command(call: common.Call, name: str | None, check: bool) -> None:
+def plugins(call: common.Call, name: str | None, check: bool) -> None:
     """List every component and failed plugin; with NAME, that component's options."""
     from gpurun.components.registry import discover
 
@@ -99,3 +100,13 @@ def _options_text(described: dict[str, Any]) -> str:
     table = text.table(rows, headers, wrap_last=True) if rows else "It has no options."
     heading = text.wrapped(": ".join(filter(None, (title, described["summary"]))), "  ")
     return f"{heading}\n\n{table}"
+
+
+@common.command
+def schema(call: common.Call) -> None:
+    """Print the JSON Schema of experiment files, installed plugins included."""
+    from gpurun.components.registry import discover
+    from gpurun.config.schema import experiment_schema
+
+    schema = experiment_schema(discover())
+    call.result(schema, lambda: json.dumps(schema, indent=2))
