@@ -1,3 +1,5 @@
+"""The interface of a backend, which offers a kind of device, and the records that it uses."""
+
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
+    """One device of a backend, usable or not."""
+
     id: str
     """What the user types: the backend's name, or NAME:INDEX."""
     name: str
@@ -37,6 +41,8 @@ class Activation:
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
+    """A device's memory use."""
+
     allocated_bytes: int = 0
     peak_bytes: int = 0
     free_bytes: int | None = None
@@ -82,6 +88,7 @@ class Backend(ABC):
         return
 
     def memory(self, device: Device) -> Memory:
+        """Measure the device's memory use."""
         return Memory()
 
     def seed(self, device: Device, seed: int) -> None:
@@ -89,9 +96,11 @@ class Backend(ABC):
         return
 
     def generator_state(self, device: Device) -> Tensor | None:
+        """The state of the device's own generator, or None if it has none."""
         return None
 
     def set_generator_state(self, device: Device, state: Tensor) -> None:
+        """Take back what `generator_state` gave."""
         return
 
     def unsaved_state(self, model: nn.Module) -> str | None:

@@ -1,3 +1,5 @@
+"""The interface of a callback, and the view of the run that it gets."""
+
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
@@ -35,7 +37,7 @@ class Run(ABC):
     @property
     @abstractmethod
     def metrics(self) -> Mapping[str, float | None]:
-        """Those of the latest evaluation, without the test split's."""
+        """The metrics of the latest evaluation, without the test split's."""
 
     @abstractmethod
     def batches(self, split: str) -> Iterator[Any]:
@@ -43,7 +45,7 @@ class Run(ABC):
 
     @abstractmethod
     def row_numbers(self, split: str) -> torch.Tensor:
-        """Of the rows that `batches` gives, as an objective's `rows` has them."""
+        """The numbers of the rows that `batches` gives, as an objective's `rows` has them."""
 
     @abstractmethod
     def log(self, /, **scalars: SupportsFloat) -> None:
@@ -79,10 +81,10 @@ class Callback:
         """Called after each step."""
 
     def on_evaluation(self, run: Run) -> None:
-        """Called after each scoring of the splits."""
+        """Called after each evaluation of the splits."""
 
     def scoring(self, run: Run) -> AbstractContextManager[object]:
-        """Entered round each scoring, the copy of the best weights and the final save."""
+        """Entered round each evaluation, the copy of the best weights and the final save."""
         return nullcontext()
 
     def on_finish(self, run: Run) -> None:

@@ -1,3 +1,5 @@
+"""How a plugin describes a component and its options."""
+
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
@@ -54,11 +56,20 @@ class Component:
 
 
 def load_callable(target: Lazy) -> Callable[..., Any]:
-    loaded: Callable[..., Any] = pkgutil.resolve_name(target) if isinstance(target, str) else target
+    """Returns the function, and imports it first if it is named as "module:attribute"."""
+    if not isinstance(target, str):
+        return target
+    loaded: Callable[..., Any] = pkgutil.resolve_name(target)
     return loaded
 
 
 def takes_context(function: Callable[..., Any]) -> bool:
-    """A `context` with a number for its default is a length, as in a language model."""
-    found = list(inspect.signature(function).parameters.values())[2:]
-    return any(each.name == "context" and each.default in (each.empty, None) for each in found)
+    """Tells whether a function asks for a Context, after its two usual parameters.
+
+    A `context` with a number for its default is a length, as in a language model.
+    """
+    parameters = list(inspect.signature(function).parameters.values())
+    for parameter in parameters[2:]:
+        if parameter.name == "context":
+            return parameter.default in (parameter.empty, None)
+    return False

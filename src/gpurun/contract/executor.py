@@ -1,4 +1,7 @@
-"""Provisional: these types may change between releases."""
+"""The interface of an executor, which runs a sweep's jobs.
+
+Provisional: these types may change between releases.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +20,8 @@ class Slot:
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    """How one job ended."""
+
     job: Any
     value: Any = None
     error: str | None = None

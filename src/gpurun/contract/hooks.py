@@ -1,4 +1,7 @@
-"""The hooks. Each is called once a process, when gpurun lists its plugins: import no torch."""
+"""The hooks through which a plugin offers its components.
+
+Each is called once a process, when gpurun lists its plugins, and must not import torch.
+"""
 
 from collections.abc import Iterable
 
@@ -11,6 +14,8 @@ hookimpl = pluggy.HookimplMarker("gpurun")
 
 
 class Hooks:
+    """One hook for each kind of component. A plugin implements those that it needs."""
+
     @hookspec
     def gpurun_models(self) -> Iterable[Component] | None:
         """Components whose `build(options, data: DataInfo)` returns a torch.nn.Module.

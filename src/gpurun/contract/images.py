@@ -1,3 +1,5 @@
+"""The settings for resizing images, which data sets and models share."""
+
 import math
 from typing import Annotated, Literal
 
@@ -26,7 +28,15 @@ class Resize(Options):
 
         It rounds as torchvision's Resize and CenterCrop do.
         """
-        high, wide = (math.floor(side / self.crop_fraction) for side in self.size)
+        kept_height, kept_width = self.size
+        least_height = math.floor(kept_height / self.crop_fraction)
+        least_width = math.floor(kept_width / self.crop_fraction)
         if self.fit == "crop":
-            high, wide = max(high, wide * height // width), max(wide, high * width // height)
-        return high, wide, round((high - self.size[0]) / 2), round((wide - self.size[1]) / 2)
+            scaled_height = max(least_height, least_width * height // width)
+            scaled_width = max(least_width, least_height * width // height)
+        else:
+            scaled_height = least_height
+            scaled_width = least_width
+        top = round((scaled_height - kept_height) / 2)
+        left = round((scaled_width - kept_width) / 2)
+        return scaled_height, scaled_width, top, left

@@ -1,3 +1,5 @@
+"""Lets a plugin read a table as the built-in `table` data set does."""
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata

@@ -1,3 +1,5 @@
+"""The interface of a tracker, which mirrors a run to another tool."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
