@@ -5,6 +5,7 @@ import pytest
 
 import gpurun
 from gpurun.components.registry import discover
+from gpurun.contract import messages
 from gpurun.inference.predict import predict
 from gpurun.inference.trained import open_trained
 from gpurun.process.context import RunContext
@@ -51,7 +52,8 @@ def test_tokens_learn_and_predict(run, host):
     result = run("tokens")
     assert result.metrics["test_accuracy"] > 0.98
     trained = open_trained(find_run(host.runs_dir, result.id), host)
-    rows = predict(trained, ["the plot was dull", "witty indeed"], pytest.fail)
+    with messages.sent_to(lambda message: pytest.fail(message.text)):
+        rows = predict(trained, ["the plot was dull", "witty indeed"])
     assert [row["prediction"] for row in rows] == ["negative", "positive"]
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpurun.api.calls import PathLike, Reference, Settings, calling, reference
-from gpurun.api.results import Result, Study, result_of, study_of
+from gpurun.api.results import Result, Study, result_of, study_of_sweep
 from gpurun.store import catalog
 from gpurun.store.records import SweepRecord
 from gpurun.views import listing
@@ -36,17 +36,27 @@ def runs(
     import pandas as pd
 
     with calling(runs_dir) as call:
-        found = listing.records_in(call.runs_dir, trials)
-        chosen = listing.select(found, name, status, where or {}, sort, reverse, limit)
-    rows = [listing.fields(record) for record in chosen]
-    return pd.DataFrame(rows, columns=None if rows else [*listing.ABOUT, "seconds"])
+        records = listing.select(
+            listing.records_in(call.runs_dir, trials),
+            name=name,
+            status=status,
+            wanted=where or {},
+            sort=sort,
+            reverse=reverse,
+            limit=limit,
+        )
+    if not records:
+        return pd.DataFrame([], columns=[*listing.ABOUT, "seconds"])
+    return pd.DataFrame([listing.fields(record) for record in records])
 
 
 def show(run: Reference, *, runs_dir: PathLike | None = None) -> Result | Study:
     """A stored run, or a sweep as a Study. `run` is an id, the start of one, a folder or "last"."""
     with calling(runs_dir) as call:
         record = catalog.read(call.find(run))
-    return study_of(record) if isinstance(record, SweepRecord) else result_of(record)
+        if isinstance(record, SweepRecord):
+            return study_of_sweep(record)
+        return result_of(record)
 
 
 def compare(
@@ -56,9 +66,11 @@ def compare(
     import pandas as pd
 
     with calling(runs_dir) as call:
-        compared = views.compare(call.runs_dir, list(_references(runs)))
-    rows = views.comparison_rows(compared, formatted=False)
-    return pd.DataFrame([row[1:] for row in rows], [row[0] for row in rows], compared["runs"])
+        comparison = views.compare(call.runs_dir, _references(runs))
+    rows = views.comparison_rows(comparison, formatted=False)
+    names = [row[0] for row in rows]
+    cells = [row[1:] for row in rows]
+    return pd.DataFrame(cells, index=names, columns=comparison["runs"])
 
 
 def report(
@@ -68,12 +80,16 @@ def report(
     from gpurun.views.report import writing
 
     with calling(runs_dir) as call:
-        writing.write(call.runs_dir, list(_references(runs)), Path(output))
+        writing.write(call.runs_dir, _references(runs), Path(output))
     return Path(output).absolute()
 
 
-def _references(given: Sequence[Reference | Sequence[Reference]]) -> Iterator[str]:
-    """A list, or a column of gpurun.runs(), stands for its items."""
-    for each in given:
-        is_several = hasattr(each, "__iter__") and not isinstance(each, str)
-        yield from map(reference, each if is_several else [each])  # type: ignore[arg-type]
+def _references(arguments: Sequence[Any]) -> list[str]:
+    """Names each of the runs. A list, or a column of gpurun.runs(), stands for its items."""
+    references = []
+    for argument in arguments:
+        if isinstance(argument, Iterable) and not isinstance(argument, str):
+            references += [reference(run) for run in argument]
+        else:
+            references.append(reference(argument))
+    return references

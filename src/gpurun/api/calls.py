@@ -33,6 +33,8 @@ Reference = PathLike | Stored
 
 @dataclass
 class Call:
+    """One call of a public function: where its runs are kept, and what shows its progress."""
+
     runs_dir: Path
     observer: Observer
     unstored: list[str] = field(default_factory=list)
@@ -44,38 +46,64 @@ class Call:
         return RunContext(registry=discover(), runs_dir=self.runs_dir, observer=self.observer)
 
     def find(self, run: Reference) -> Path:
+        """Returns the folder of a run or a sweep."""
         return catalog.find(self.runs_dir, reference(run))
 
 
 def reference(run: Reference) -> str:
-    place = run if isinstance(run, str | os.PathLike) else getattr(run, "path", None)
-    if not isinstance(place, str | os.PathLike):
+    """Returns the id or the path that names a run, as it would be typed for a command."""
+    if isinstance(run, str | os.PathLike):
+        return os.fspath(run)
+    path = getattr(run, "path", None)
+    if not isinstance(path, str | os.PathLike):
         raise InputError(f'{run!r:.60} is not a run. Give a Result, an id, a folder or "last".')
-    return os.fspath(place)
+    return os.fspath(path)
 
 
 @contextmanager
 def calling(runs_dir: PathLike | None, quiet: bool = False) -> Iterator[Call]:
-    kind = notebook.Notebook if notebook.is_running() else Terminal
-    observer = kind(quiet, as_keywords)
+    """Surrounds a public function's work: shows its messages, and spells them for Python."""
+    observer = _new_observer(quiet)
     call = Call(catalog.runs_dir(runs_dir), observer)
     try:
         with messages.sent_to(observer.show), spelling.for_python():
             yield call
     except (Error, Interrupted) as error:
         error.args = (as_keywords(Exception.__str__(error), call.unstored),)
-        message = str(error)
         if error.__cause__ is None:
-            # IPython then shows the message alone. gpurun's own frames would tell nothing.
-            lines = [text.printable(f"gpurun.{type(error).__name__}: {message}")]
-            vars(error)["_render_traceback_"] = partial(list, lines)
+            _hide_traceback_in_ipython(error)
         raise
     finally:
         observer.ended()
 
 
+def _new_observer(quiet: bool) -> Observer:
+    if notebook.is_running():
+        return notebook.Notebook(quiet, as_keywords)
+    return Terminal(quiet, as_keywords)
+
+
+def _hide_traceback_in_ipython(error: BaseException) -> None:
+    """Makes IPython show the message alone, since gpurun's own frames would tell nothing."""
+    lines = [text.printable(f"gpurun.{type(error).__name__}: {error}")]
+    vars(error)["_render_traceback_"] = partial(list, lines)
+
+
+def optional_path(path: PathLike | None) -> Path | None:
+    if path is None:
+        return None
+    return Path(path)
+
+
 def with_shorthands(overrides: Settings | None, shorthands: Settings) -> dict[str, Any]:
-    """`shorthands` has the keys that keywords stand for, with None where one was left out."""
+    """Adds to the overrides the keys that keywords stand for, such as `device.name` for `device`.
+
+    `shorthands` has None for a keyword that was left out.
+    """
     if not isinstance(overrides, Mapping | None):
-        raise InputError('overrides: give a dict, such as {"train.epochs": 3}')
-    return {**(overrides or {}), **{k: v for k, v in shorthands.items() if v is not None}}
+        raise InputError('give a dict, such as {"train.epochs": 3}', key="overrides")
+    combined = dict(overrides or {})
+    for key, value in shorthands.items():
+        if value is not None:
+            combined[key] = value
+    return combined

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpurun.api.calls import Call, PathLike, Reference, calling, reference
+from gpurun.api.calls import Call, PathLike, Reference, calling, optional_path, reference
 from gpurun.api.objects import passed_again
 from gpurun.store import catalog
 from gpurun.views import predictions
@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from gpurun.inference.trained import Trained
 
 
-def _open(call: Call, run: Reference, model: Any, dataset: Any = None) -> Trained:
+def _open_trained(call: Call, run: Reference, model: Any, dataset: Any = None) -> Trained:
+    """Rebuilds a run's model, with the caller's objects in place of those that it lacks."""
     from gpurun.inference.trained import open_trained
 
     folder = catalog.find_run(call.runs_dir, reference(run))
     given = {"model": model, "dataset": dataset}
-    return open_trained(folder, call.context, passed_again(folder.record().experiment, given, run))
+    objects = passed_again(folder.record().experiment, given, run)
+    return open_trained(folder, call.context, objects)
 
 
 def load(
@@ -45,8 +47,10 @@ def load(
     from gpurun.inference.trained import with_preprocessing
 
     with calling(runs_dir, quiet=True) as call:
-        trained = _open(call, run, model, dataset)
-    return with_preprocessing(trained) if preprocess else trained.model
+        trained = _open_trained(call, run, model, dataset)
+    if preprocess:
+        return with_preprocessing(trained)
+    return trained.model
 
 
 def predict(
@@ -67,33 +71,50 @@ def predict(
     `keep` copies input columns, and `probabilities` adds a column for each class. `output` names a
     CSV file to write, with the prediction under the target's name. `model` is as for `load`.
     """
-    import pandas as pd
-
     from gpurun.inference import given_rows
     from gpurun.inference.predict import predict
 
     with calling(runs_dir) as call:
-        trained, file = _open(call, run, model), None if output is None else Path(output)
+        trained = _open_trained(call, run, model)
+        file = optional_path(output)
         keep = given_rows.column_names(keep)
-        with given_rows.as_inputs(trained, rows, keep, call.observer.warn) as given:
+        with given_rows.as_inputs(trained, rows, keep) as given:
             if file:
-                options = trained.experiment.dataset.arguments.values()
-                predictions.check_output(file, [*given.names, *options])
+                dataset_options = trained.experiment.dataset.arguments.values()
+                predictions.check_output(file, [*given.names, *dataset_options])
                 keep = predictions.to_keep(keep, given.names)
-            answers = predict(trained, given.inputs, given.warn, keep)
+            answers = predict(trained, given.inputs, keep)
         given.check_count(len(answers))
         if file:
             predictions.write(file, answers, trained.target_names, probabilities)
         columns = predictions.shown(answers, probabilities)
-    if not (keep or given.names):
+    if not keep and not given.names:
+        # The first column is `input`, which has nothing to say of rows without names.
         del columns[0]
-    table = pd.DataFrame(dict(enumerate(cells for _, cells in columns)), index=given.index)
-    table = table.set_axis([name for name, _ in columns], axis=1)
-    table["prediction"] = given_rows.typed(table["prediction"], trained, rows)
-    if isinstance(rows, pd.DataFrame):
-        # As they were, not as text.
-        table = table.assign(**{n: c for n, c in given_rows.columns_of(rows).items() if n in keep})
-    return table
+    table = _as_frame(columns, given.index)
+    table["prediction"] = given_rows.with_class_types(table["prediction"], trained, rows)
+    return _with_original_columns(table, rows, keep)
+
+
+def _as_frame(columns: predictions.Columns, index: Any) -> pd.DataFrame:
+    """Makes a DataFrame of the columns, two of which may have one name."""
+    import pandas as pd
+
+    by_position = {position: cells for position, (_, cells) in enumerate(columns)}
+    names = [name for name, _ in columns]
+    return pd.DataFrame(by_position, index=index).set_axis(names, axis=1)
+
+
+def _with_original_columns(table: pd.DataFrame, rows: Any, keep: Sequence[str]) -> pd.DataFrame:
+    """Puts back the kept columns of a caller's DataFrame as they were, in place of their text."""
+    import pandas as pd
+
+    from gpurun.inference.given_rows import columns_of
+
+    if not isinstance(rows, pd.DataFrame):
+        return table
+    kept = {name: cells for name, cells in columns_of(rows).items() if name in keep}
+    return table.assign(**kept)
 
 
 def export(
@@ -106,4 +127,5 @@ def export(
     from gpurun.inference.export import export
 
     with calling(runs_dir) as call:
-        return export(_open(call, run, model), Path(output))
+        trained = _open_trained(call, run, model)
+        return export(trained, Path(output))

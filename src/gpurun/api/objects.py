@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from gpurun.config.source import flatten, plain
 from gpurun.contract.errors import InputError, suggest
@@ -13,104 +13,170 @@ from gpurun.usercode import live
 from gpurun.usercode.live import LiveObjects
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
+
+# A run stores these lists of parts with their defaults, and so not as they were given.
+_STORED_WITH_DEFAULTS = ("callbacks", "train.metrics")
+
+
+def remember(result: object, objects: LiveObjects, callbacks: Any = None) -> None:
+    """Keeps on a Result or a Study the objects that the run has no copy of, for `passed_again`.
+
+    It also keeps those that `callbacks` names, since a callback's copy would no longer fill the
+    caller's lists. They go in no field, so that `asdict` gives only the record.
+    """
+    callback_names = {name for _, name in live.names_in(callbacks)}
+    kept = {}
+    for name, value in objects.by_name.items():
+        if live.is_live(name) or name in callback_names:
+            kept[name] = value
+    if kept:
+        vars(result)["_objects"] = kept
 
 
 def passed_again(document: Mapping[str, Any], given: Mapping[str, Any], run: Any) -> LiveObjects:
-    """`given` under the names that the stored document has for them. A Result brings its own."""
-    objects, stored = LiveObjects(), _by_key(document)
-    known = getattr(run, "_objects", {})
-    for key, names in stored.items():
-        for name in known.keys() & names:
-            objects.put(name, known[name], key)
+    """Returns the given objects under the names that a stored experiment has for them.
+
+    `given` has them by keyword, such as `model`. If `run` is a Result or a Study, it brings those
+    that it remembers.
+    """
+    objects = LiveObjects()
+    remembered = getattr(run, "_objects", {})
+    for key, names in _names_by_key(document).items():
+        for name in remembered.keys() & names:
+            objects.put(name, remembered[name], key)
     for keyword, value in given.items():
         if keyword not in live.KEYWORDS:
             raise InputError(f"there is no keyword {keyword!r}. {suggest(keyword, live.KEYWORDS)}")
-        if value is None:
-            continue
-        if keyword == "dataset" and "dataset.frame" in stored and not isinstance(value, Mapping):
-            value = {"frame": value}
-        key = keyword if live.keyword_of(keyword) else f"train.{keyword}"
-        taken = LiveObjects()
-        # A sweep's varied key has a list of choices, as under [sweep].
-        is_choices = isinstance(document.get(key), list) and isinstance(value, list)
-        written = {key: plain(taken.with_names(value, f"sweep.{key}" if is_choices else key), key)}
-        _refuse_changes(flatten(document), flatten(written))
-        for at, found in _by_key(written).items():
-            for name, own in zip(_paired(at, stored.get(at, []), found), found, strict=True):
-                objects.put(name, taken.by_name[own], at)
+        if value is not None:
+            _put_under_stored_names(objects, document, keyword, value)
     return objects
 
 
-def _by_key(document: Mapping[str, Any]) -> dict[str, list[str]]:
-    found: dict[str, list[str]] = {}
+def _put_under_stored_names(
+    objects: LiveObjects, document: Mapping[str, Any], keyword: str, value: Any
+) -> None:
+    """Adds the objects in one keyword's value, which must otherwise be what the run has."""
+    stored_names = _names_by_key(document)
+    if keyword == "dataset" and "dataset.frame" in stored_names and not isinstance(value, Mapping):
+        value = {"frame": value}
+    key = keyword
+    if keyword in live.NAMED_IN_TRAIN:
+        key = f"train.{keyword}"
+    naming_key = key
+    if isinstance(document.get(key), list) and isinstance(value, list):
+        # A sweep's varied key has a list of choices, as under [sweep].
+        naming_key = f"sweep.{key}"
+    new_objects = LiveObjects()
+    written = {key: plain(new_objects.with_names(value, naming_key), key)}
+    _refuse_changes(stored=flatten(document), given=flatten(written))
+    for inner_key, new_names in _names_by_key(written).items():
+        names = _names_to_fill(inner_key, stored_names.get(inner_key, []), len(new_names))
+        for name, new_name in zip(names, new_names, strict=True):
+            objects.put(name, new_objects.by_name[new_name], inner_key)
+
+
+def _names_by_key(document: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Returns the names of a caller's objects in an experiment, by the keys that have them."""
+    names: dict[str, list[str]] = {}
     for key, name in live.names_in(document):
-        found.setdefault(key.removesuffix(".name"), []).append(name)
-    return found
+        names.setdefault(key.removesuffix(".name"), []).append(name)
+    return names
 
 
-def _paired(key: str, stored: list[str], given: list[str]) -> list[str]:
-    """A list may be given whole, or only with what the run has no copy of."""
-    for names in (stored, list(filter(live.is_live, stored))):
-        if len(names) == len(given):
-            return names
-    wanted = ", ".join(name.partition(":")[2] for name in stored)
-    way_out = f"give {wanted}" if stored else "it has its own, so leave that out"
-    raise InputError(f"this is not what the run was given: {way_out}.", key=key)
+def _names_to_fill(key: str, stored_names: list[str], count: int) -> list[str]:
+    """Returns the stored names that so many objects stand for.
+
+    A list may be given whole, or only with what the run has no copy of.
+    """
+    if len(stored_names) == count:
+        return stored_names
+    without_copy = [name for name in stored_names if live.is_live(name)]
+    if len(without_copy) == count:
+        return without_copy
+    if stored_names:
+        wanted = ", ".join(name.partition(":")[2] for name in stored_names)
+        advice = f"give {wanted}"
+    else:
+        advice = "it has its own, so leave that out"
+    raise InputError(f"this is not what the run was given: {advice}.", key=key)
 
 
 def _refuse_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Raises if a setting that came with the objects differs from the run's. Keys are dotted."""
     for key, value in given.items():
-        then = stored.get(key, stored.get(f"{key}.name"))
-        # A run stores a path absolute, and a list of parts with their defaults.
-        is_rewritten = os.path.isabs(str(then)) or key in ("callbacks", "train.metrics")  # noqa: PTH117
-        if value != then and not (is_rewritten or any(live.names_in(value, key))):
-            raise InputError(f"the run has {then!r:.60}, not {value!r:.60}", key=key)
+        stored_value = stored.get(key, stored.get(f"{key}.name"))
+        if value == stored_value or key in _STORED_WITH_DEFAULTS:
+            continue
+        # A run stores a path absolute, whichever way it was given.
+        is_path = os.path.isabs(str(stored_value))  # noqa: PTH117
+        is_object = any(live.names_in(value, key))
+        if not is_path and not is_object:
+            raise InputError(f"the run has {stored_value!r:.60}, not {value!r:.60}", key=key)
 
 
-def give_weights(model: Any, folder: RunFolder) -> None:
-    """For a finished run, which `resume` leaves as it is."""
-    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
-        from gpurun.model.state import restore_weights
-        from gpurun.store import checkpoints
+def _is_module(value: Any) -> TypeGuard["nn.Module"]:
+    """Tells whether the value is a torch module, without importing torch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
 
-        restore_weights(model, checkpoints.weights(folder), "the run's weights")
+
+def load_weights_into(model: Any, folder: RunFolder) -> None:
+    """Loads a run's weights into the caller's model, if that is a module."""
+    if not _is_module(model):
+        return
+    from gpurun.model.state import restore_weights
+    from gpurun.store import checkpoints
+
+    restore_weights(model, checkpoints.weights(folder), "the run's weights")
 
 
 @contextmanager
 def lending(objects: LiveObjects) -> Iterator[None]:
-    """Instances are used in place. Each module comes back as it was, but for its weights."""
+    """Lets a run use the caller's instances in place.
+
+    Each module comes back as it was, but for its weights.
+    """
     objects.in_place = True
-    torch = sys.modules.get("torch")
     with ExitStack() as stack:
         for value in objects.by_name.values():
-            if torch and isinstance(value, torch.nn.Module):
-                stack.enter_context(_lent(value))
+            if _is_module(value):
+                stack.enter_context(_restoring(value))
         yield
 
 
 @contextmanager
-def _lent(module: "nn.Module") -> Iterator[None]:
+def _restoring(module: "nn.Module") -> Iterator[None]:
+    """Clears the gradients on exit, and restores the modes, frozen flags, layout and device."""
     from torch.nn.parameter import is_lazy
 
     from gpurun.model.ties import keeping_ties
 
-    modes = [(each, each.training) for each in module.modules()]
-    flags = [
-        (p, p.requires_grad, not is_lazy(p) and p.is_contiguous()) for p in module.parameters()
-    ]
-    device = next((t.device for t in (*module.parameters(), *module.buffers())), None)
+    modes = [(submodule, submodule.training) for submodule in module.modules()]
+    flags = []
+    for parameter in module.parameters():
+        is_contiguous = not is_lazy(parameter) and parameter.is_contiguous()
+        flags.append((parameter, parameter.requires_grad, is_contiguous))
+    device = _device_of(module)
     try:
         yield
     finally:
         module.zero_grad()
-        for each, was_training in modes:
-            each.training = was_training
-        # A card that has had a fault refuses the copy.
+        for submodule, was_training in modes:
+            submodule.training = was_training
+        # A GPU that has had a fault refuses the copy.
         with suppress(RuntimeError):
-            for parameter, was_trained, was_contiguous in flags:
-                parameter.requires_grad = was_trained
+            for parameter, required_grad, was_contiguous in flags:
+                parameter.requires_grad = required_grad
                 if was_contiguous:
                     parameter.data = parameter.data.contiguous()
             with keeping_ties(module):
                 module.to(device)
+
+
+def _device_of(module: "nn.Module") -> "torch.device | None":
+    tensors = [*module.parameters(), *module.buffers()]
+    if not tensors:
+        return None
+    return tensors[0].device

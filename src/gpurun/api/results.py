@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
+from gpurun.api.objects import remember
 from gpurun.store import history
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import RunRecord, SweepRecord
@@ -17,8 +18,6 @@ from gpurun.views.keywords import as_keywords
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
-
-Made = TypeVar("Made")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,11 +48,13 @@ class Result:
 
         rows: dict[int, dict[str, Any]] = {}
         for line in history.lines(RunFolder(self.path).history_file):
-            rows.setdefault(line.step, {"step": line.step, "epoch": line.epoch}).update(
-                line.metrics
-            )
-        table = pd.DataFrame(list(rows.values()) or {"step": [], "epoch": []})
-        return table.astype(dict.fromkeys(table.columns[2:], float))
+            row = rows.setdefault(line.step, {"step": line.step, "epoch": line.epoch})
+            row.update(line.metrics)
+        if not rows:
+            return pd.DataFrame({"step": [], "epoch": []})
+        table = pd.DataFrame(list(rows.values()))
+        metric_names = table.columns[2:]
+        return table.astype(dict.fromkeys(metric_names, float))
 
     def plot(self) -> Figure:
         """The curves of the loss, the metrics and a changing learning rate."""
@@ -70,7 +71,8 @@ class Result:
         return gpurun.predict(self, rows, keep=keep, probabilities=probabilities, **more)
 
     def _repr_html_(self) -> str:
-        return notebook.html(runs.summary_rows(RunRecord.model_validate(dict(self.record))))
+        record = RunRecord.model_validate(dict(self.record))
+        return notebook.html(runs.summary_rows(record))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -98,44 +100,61 @@ class Study:
         if self.record.get("kind") != "sweep":
             return bench.view(self.record)
         record = SweepRecord.model_validate(dict(self.record))
-        return sweeps.view(record) if self.path else sweeps.planned(record)
+        if self.path:
+            return sweeps.view(record)
+        return sweeps.planned(record)
 
     def _unstored(self) -> list[str]:
         return live.unstored(choices_of(self.record)) if self.path else []
 
 
 def choices_of(sweep: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a stored sweep's experiment, with a list of choices for each key that it varies."""
     from gpurun.studies.sweep.plan import Plan
 
-    return Plan.from_stored(sweep["plan"]).choices() if sweep["plan"] else {}
+    if not sweep["plan"]:
+        return {}
+    return Plan.from_stored(sweep["plan"]).choices()
 
 
 def result_of(record: RunRecord, objects: live.LiveObjects | None = None) -> Result:
-    whole = record.as_json()
-    known = {each.name: whole[each.name] for each in fields(Result) if each.name in whole}
-    known |= {"path": Path(record.path), "weights_sha256": record.weights_sha256 or ""}
-    return _remembering(Result(record=whole, **known), objects)
+    stored = record.as_json()
+    names = [each.name for each in fields(Result)]
+    values = {name: stored[name] for name in names if name in stored}
+    values["path"] = Path(record.path)
+    values["weights_sha256"] = record.weights_sha256 or ""
+    result = Result(record=stored, **values)
+    if objects:
+        remember(result, objects, callbacks=result.experiment.get("callbacks"))
+    return result
 
 
-def study_of(record: SweepRecord, objects: live.LiveObjects | None = None) -> Study:
+def study_of_sweep(record: SweepRecord, objects: live.LiveObjects | None = None) -> Study:
+    """Returns a sweep's ranking, or the planned trials of a dry run, which has no folder."""
     import pandas as pd
 
-    rows = sweeps.ranking_rows(record) if record.path else sweeps.trial_rows(record)
+    if record.path:
+        path = Path(record.path)
+        rows = sweeps.ranking_rows(record)
+    else:
+        path = None
+        rows = sweeps.trial_rows(record)
     study = Study(
         table=pd.DataFrame(rows),
         verdict=as_keywords(record.verdict),
         record=record.as_json(),
-        path=Path(record.path) if record.path else None,
+        path=path,
     )
-    return _remembering(study, objects)
+    if objects:
+        remember(study, objects)
+    return study
 
 
-def _remembering(made: Made, objects: live.LiveObjects | None) -> Made:
-    """What the run has no copy of. It is no field, so that `asdict` gives only the record."""
-    # A callback's copy would no longer fill the caller's lists.
-    callbacks = getattr(made, "experiment", {}).get("callbacks")
-    named = {name for _, name in live.names_in(callbacks)}
-    every = objects.by_name.items() if objects else ()
-    if kept := {name: each for name, each in every if live.is_live(name) or name in named}:
-        vars(made)["_objects"] = kept
-    return made
+def study_of_bench(record: Mapping[str, Any]) -> Study:
+    import pandas as pd
+
+    return Study(
+        table=pd.DataFrame(bench.measured_rows(record)),
+        verdict=as_keywords("\n".join(bench.conclusions(record))),
+        record=record,
+    )

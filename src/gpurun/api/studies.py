@@ -1,16 +1,15 @@
 """gpurun.sweep and gpurun.bench."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
-from gpurun.api.calls import PathLike, Settings, calling, with_shorthands
-from gpurun.api.results import Study, study_of
+from gpurun.api.calls import PathLike, Settings, calling, optional_path, with_shorthands
+from gpurun.api.results import Study, study_of_bench, study_of_sweep
 from gpurun.config.source import Source, open_source, plain
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import warn
 from gpurun.usercode import live
 from gpurun.views import bench as views
-from gpurun.views.keywords import as_keywords
 
 
 def sweep(
@@ -41,19 +40,24 @@ def sweep(
     from gpurun.studies.sweep.plan import make_plan
 
     with calling(runs_dir, quiet) as call:
-        counts = {"sweep.seeds": seeds, "sweep.folds": folds, "sweep.trials": trials}
-        source = _source(experiment, with_shorthands(overrides, counts | {"device.name": device}))
+        shorthands = {
+            "sweep.seeds": seeds,
+            "sweep.folds": folds,
+            "sweep.trials": trials,
+            "device.name": device,
+        }
+        source = _open_for_workers(experiment, with_shorthands(overrides, shorthands))
         varied = _alternatives(source, "vary", vary)
-        plan = make_plan(
-            source, varied, plain({"name": executor, "jobs": jobs, "address": address})
-        )
+        executor_table = plain({"name": executor, "jobs": jobs, "address": address})
+        plan = make_plan(source, varied, executor_table)
         call.unstored = live.unstored(plan.choices())
         source.objects.pack()
         record = runner.start(plan, call.context, dry_run)
         if record.status == "failed":
-            call.observer.warn(f"{record.trials[0].id} failed: {record.trials[0].error}")
+            first = record.trials[0]
+            warn(f"{first.id} failed: {first.error}")
         runner.raise_unless_ended(record)
-        return study_of(record, source.objects)
+        return study_of_sweep(record, source.objects)
 
 
 def bench(
@@ -78,61 +82,59 @@ def bench(
     `vary` is one key with the sizes to compare them at. With `full`, whole runs are timed. `save`
     writes the result for another machine's `against`, and `plot` draws it as .png or .svg.
     """
-    import pandas as pd
-
     from gpurun.studies.bench.runner import BenchRunner
 
     with calling(runs_dir, quiet) as call:
-        source = _source(experiment, with_shorthands(overrides, {}))
+        source = _open_for_workers(experiment, with_shorthands(overrides, {}))
         if isinstance(contenders, list | tuple):
             contenders = {"device.name": contenders}
-        files = views.Files(*(None if each is None else Path(each) for each in (save, plot)))
+        files = views.Files(save=optional_path(save), plot=optional_path(plot))
         files.check()
         runner = BenchRunner.of(
             source,
             call.context,
-            list(_alternatives(source, "contenders", contenders).items()),
-            list(_alternatives(source, "vary", vary).items()),
-            repeats,
-            full,
-            None if against is None else Path(against),
+            contenders=list(_alternatives(source, "contenders", contenders).items()),
+            vary=list(_alternatives(source, "vary", vary).items()),
+            repeats=repeats,
+            full=full,
+            against=optional_path(against),
         )
         source.objects.pack()
         record = runner.run()
-        study = Study(
-            table=pd.DataFrame(views.measured_rows(record)),
-            verdict=as_keywords("\n".join(views.conclusions(record))),
-            record=record,
-        )
         if runner.stopped_by:
-            call.observer.warn(f"So far:\n{views.view(record).as_text()}")
+            warn(f"So far:\n{views.view(record).as_text()}")
         if runner.has_measured:
             files.write(record)
         runner.raise_unless_measured()
-        return study
+        return study_of_bench(record)
 
 
-def _source(experiment: PathLike | Settings, overrides: Settings) -> Source:
+def _open_for_workers(experiment: PathLike | Settings, overrides: Settings) -> Source:
+    """Opens the experiment, and takes along the objects that it names in `__main__`.
+
+    A worker has no such module to find them in.
+    """
     source = open_source(experiment).overridden(overrides)
-    # A worker has no such module, so the object goes along.
     for key, name in live.names_in(source.merged(), places=("__main__",)):
         source.objects.take_from_main(name, key.removeprefix("sweep."))
     return source
 
 
 def _alternatives(source: Source, keyword: str, given: Any) -> dict[str, Any]:
-    def refusal() -> InputError:
-        return InputError(f'{keyword}: give keys with lists, as in {{"optimizer.lr": [0.1, 0.01]}}')
-
-    if not isinstance(given, Mapping | None):
-        raise refusal()
-    found = {}
-    for key, values in (given or {}).items():
-        if isinstance(values, Mapping) and keyword == "vary":
+    """Checks `vary` or `contenders`, and returns each key's values as a file would have them."""
+    refusal = InputError('give keys with lists, as in {"optimizer.lr": [0.1, 0.01]}', key=keyword)
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise refusal
+    alternatives = {}
+    for key, values in given.items():
+        is_range = keyword == "vary" and isinstance(values, Mapping)
+        if is_range:
             values = [values]
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-            raise refusal()
-        found[key] = [source.as_written(each, key) for each in values]
-        if not found[key]:
-            raise refusal()
-    return found
+            raise refusal
+        alternatives[key] = [source.as_written(value, key) for value in values]
+        if not alternatives[key]:
+            raise refusal
+    return alternatives

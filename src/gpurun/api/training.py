@@ -3,8 +3,8 @@
 from typing import Any
 
 from gpurun.api.calls import PathLike, Reference, Settings, calling, with_shorthands
-from gpurun.api.objects import give_weights, lending, passed_again
-from gpurun.api.results import Result, Study, choices_of, result_of, study_of
+from gpurun.api.objects import lending, load_weights_into, passed_again
+from gpurun.api.results import Result, Study, choices_of, result_of, study_of_sweep
 from gpurun.config.source import open_source
 from gpurun.runner import launch
 from gpurun.store import catalog
@@ -36,7 +36,8 @@ def run(
         source = open_source(experiment).overridden(changes).as_one_run()
         call.unstored = live.unstored(source.merged())
         with lending(source.objects):
-            return result_of(launch.start(source, call.context, profile), source.objects)
+            record = launch.start(source, call.context, profile)
+        return result_of(record, source.objects)
 
 
 def resume(
@@ -59,19 +60,25 @@ def resume(
     with calling(runs_dir, quiet) as call:
         folder = call.find(run)
         record = catalog.read(folder)
-        is_sweep = isinstance(record, SweepRecord)
-        launch.check_resume_options(record, bool(overrides), jobs, retry_failed)
-        document = choices_of(record.as_json()) if is_sweep else record.as_json()["experiment"]
-        call.unstored, given = live.unstored(document), passed_again(document, objects, run)
-        if is_sweep:
+        launch.check_resume_options(
+            record, has_overrides=bool(overrides), jobs=jobs, retry_failed=retry_failed
+        )
+        if isinstance(record, SweepRecord):
             from gpurun.studies.sweep import runner
 
+            choices = choices_of(record.as_json())
+            call.unstored = live.unstored(choices)
+            given = passed_again(choices, objects, run)
             swept = runner.resume(folder, device, jobs, call.context, retry_failed, given)
             runner.raise_unless_ended(swept)
-            return study_of(swept, given)
+            return study_of_sweep(swept, given)
+        document = record.as_json()["experiment"]
+        call.unstored = live.unstored(document)
+        given = passed_again(document, objects, run)
         changes = with_shorthands(overrides, {"device.name": device})
         with lending(given):
             resumed = launch.resume(RunFolder(folder), changes, call.context, given)
         if resumed == record:
-            give_weights(objects.get("model"), RunFolder(folder))
+            # The run had finished and was left as it is, so nothing has loaded its weights.
+            load_weights_into(objects.get("model"), RunFolder(folder))
         return result_of(resumed, given)

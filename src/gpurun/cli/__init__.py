@@ -3,74 +3,73 @@
 import importlib
 import io
 import sys
+from typing import NamedTuple
 
 import click
 
+
+class _Listed(NamedTuple):
+    module: str
+    """The module of this package that defines the command, under the command's name."""
+    summary: str
+
+
 COMMANDS = {
-    "exp": "Run an experiment.",
-    "resume": "Go on with a stopped run or sweep.",
-    "bench": "Time devices side by side.",
-    "sweep": "Run many trials and rank their settings.",
-    "runs": "List the runs.",
-    "show": "Inspect a run or a sweep.",
-    "compare": "Put runs side by side.",
-    "report": "Write one self-contained HTML page.",
-    "predict": "Use a trained model on new inputs.",
-    "export": "Write a trained model to a file.",
-    "new": "Write an experiment or a plugin to start from.",
-    "devices": "List the devices, and why one cannot be used.",
-    "doctor": "Find out why the GPU is not used.",
-    "plugins": "List the components, or show one's options.",
-    "schema": "Print the JSON Schema of experiment files.",
-}
-_MODULES = {
-    "exp": "training",
-    "resume": "training",
-    "sweep": "studies",
-    "bench": "studies",
-    "runs": "browsing",
-    "show": "browsing",
-    "compare": "browsing",
-    "report": "browsing",
-    "predict": "inference",
-    "export": "inference",
-    "devices": "devices",
-    "doctor": "devices",
-    "plugins": "plugins",
-    "schema": "plugins",
-    "new": "new",
+    "exp": _Listed("training", "Run an experiment."),
+    "resume": _Listed("training", "Go on with a stopped run or sweep."),
+    "bench": _Listed("studies", "Time devices side by side."),
+    "sweep": _Listed("studies", "Run many trials and rank their settings."),
+    "runs": _Listed("browsing", "List the runs."),
+    "show": _Listed("browsing", "Inspect a run or a sweep."),
+    "compare": _Listed("browsing", "Put runs side by side."),
+    "report": _Listed("browsing", "Write one self-contained HTML page."),
+    "predict": _Listed("inference", "Use a trained model on new inputs."),
+    "export": _Listed("inference", "Write a trained model to a file."),
+    "new": _Listed("new", "Write an experiment or a plugin to start from."),
+    "devices": _Listed("devices", "List the devices, and why one cannot be used."),
+    "doctor": _Listed("devices", "Find out why the GPU is not used."),
+    "plugins": _Listed("plugins", "List the components, or show one's options."),
+    "schema": _Listed("plugins", "Print the JSON Schema of experiment files."),
 }
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """Lists the commands without importing them, and suggests one for a misspelt name."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = importlib.import_module(f"gpurun.cli.{_MODULES[cmd_name]}")
+        module = importlib.import_module(f"gpurun.cli.{COMMANDS[cmd_name].module}")
         command: click.Command = getattr(module, cmd_name)
-        command.name = cmd_name
         return command
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
-            from gpurun.contract.errors import suggest
-
-            is_file = args[0].endswith(".toml") or args[0] in ("run", "train")
-            way_out = "Did you mean `gpurun exp FILE`?" if is_file else suggest(args[0], COMMANDS)
-            ctx.fail(f"No such command {args[0]!r}. {way_out}")
+        name = args[0]
+        is_unknown = name not in COMMANDS and not name.startswith("-")
+        if is_unknown and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {name!r}. {_suggest_command(name)}")
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        rows = [(name, listed.summary) for name, listed in COMMANDS.items()]
         with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+            formatter.write_dl(rows)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+def _suggest_command(unknown: str) -> str:
+    from gpurun.contract.errors import suggest
+
+    if unknown.endswith(".toml") or unknown in ("run", "train"):
+        return "Did you mean `gpurun exp FILE`?"
+    return suggest(unknown, COMMANDS)
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="gpurun-torch", message="gpurun %(version)s")
 @click.option("--debug", is_flag=True, help="Show an error's whole traceback.")
 @click.option("--runs-dir", metavar="FOLDER", help="Where runs are kept. Default: ./runs.")
@@ -85,6 +84,7 @@ def cli(debug: bool, runs_dir: str | None) -> None:
 
 
 def main() -> None:
+    """Runs the `gpurun` program."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file is TOML or CSV, which other programs read as UTF-8. A console that lacks a
         # character shows its code, as standard error does, where click.echo would raise.

@@ -1,10 +1,15 @@
+"""The commands `runs`, `show`, `compare` and `report`, which run no code from a run."""
+
 from pathlib import Path
 
 import click
 
 from gpurun.cli import common, paths
 from gpurun.contract.errors import InputError
-from gpurun.store.records import STATUSES
+from gpurun.store import catalog, history
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import STATUSES, RunRecord, SweepRecord
+from gpurun.views import runs as run_views
 from gpurun.views import text
 
 
@@ -30,19 +35,30 @@ def runs(
 ) -> None:
     """List the runs, oldest first. A sweep is one line."""
     from gpurun.config.source import parse_settings
-    from gpurun.views import listing, runs
+    from gpurun.views import listing
 
-    found = listing.records_in(call.runs_dir, trials)
-    records = listing.select(found, name, status, parse_settings(where), sort, reverse, limit)
+    records = listing.select(
+        listing.records_in(call.runs_dir, trials),
+        name=name,
+        status=status,
+        wanted=parse_settings(where),
+        sort=sort,
+        reverse=reverse,
+        limit=limit,
+    )
     if not records:
-        common.say(f"No runs to list in {call.runs_dir}.")
+        common.print_to_stderr(f"No runs to list in {call.runs_dir}.")
 
     def as_text() -> str:
         if as_csv:
             return text.dicts_as_csv([listing.fields(record) for record in records])
-        return runs.listing(records, sort)
+        return run_views.listing(records, sort)
 
-    call.result([record.as_json() for record in records] if call.as_json else None, as_text)
+    # With many runs, converting every record takes time.
+    result = None
+    if call.as_json:
+        result = [record.as_json() for record in records]
+    call.print_result(result, as_text)
 
 
 @common.command
@@ -53,28 +69,32 @@ def show(call: common.Call, run: str, as_csv: bool) -> None:
 
     With --csv: a run's metrics at each step, or a sweep's trials.
     """
-    from gpurun.store import catalog, history
-    from gpurun.store.folder import RunFolder
-    from gpurun.store.records import SweepRecord
-    from gpurun.views import runs, sweeps
-    from gpurun.views.history import csv_pieces
+    from gpurun.views import sweeps
 
     folder = catalog.find(call.runs_dir, run)
     record = catalog.read(folder)
     if isinstance(record, SweepRecord):
-        call.result(
-            record.as_json(),
-            lambda: sweeps.trials_csv(record) if as_csv else sweeps.view(record).as_text(),
-        )
+        if as_csv:
+            call.print_result(record.as_json(), lambda: sweeps.trials_csv(record))
+        else:
+            call.print_result(record.as_json(), lambda: sweeps.view(record).as_text())
     elif as_csv:
-        pieces = csv_pieces(history.lines(RunFolder(folder).history_file))
-        if not (header := next(pieces, None)):
-            raise InputError(f"{record.id} has logged nothing yet")
-        call.stdout.write(header)
-        call.stdout.writelines(pieces)
-        call.stdout.flush()
+        _print_history(call, RunFolder(folder), record)
     else:
-        call.result(record.as_json(), lambda: runs.details(record))
+        call.print_result(record.as_json(), lambda: run_views.details(record))
+
+
+def _print_history(call: common.Call, folder: RunFolder, record: RunRecord) -> None:
+    """Prints a run's logged metrics as CSV, a piece at a time."""
+    from gpurun.views.history import csv_pieces
+
+    pieces = csv_pieces(history.lines(folder.history_file))
+    header = next(pieces, None)
+    if not header:
+        raise InputError(f"{record.id} has logged nothing yet")
+    call.stdout.write(header)
+    call.stdout.writelines(pieces)
+    call.stdout.flush()
 
 
 @common.command
@@ -82,12 +102,13 @@ def show(call: common.Call, run: str, as_csv: bool) -> None:
 @common.csv_option
 def compare(call: common.Call, references: tuple[str, ...], as_csv: bool) -> None:
     """Show the settings in which runs differ, beside their metrics and times."""
-    from gpurun.views import runs
-
-    compared = runs.compare(call.runs_dir, references)
-    rows = runs.comparison_rows(compared, formatted=not as_csv)
-    form = text.as_csv if as_csv else text.table
-    call.result(compared, lambda: form(rows, ["", *compared["runs"]]))
+    comparison = run_views.compare(call.runs_dir, references)
+    rows = run_views.comparison_rows(comparison, formatted=not as_csv)
+    headers = ["", *comparison["runs"]]
+    if as_csv:
+        call.print_result(comparison, lambda: text.as_csv(rows, headers))
+    else:
+        call.print_result(comparison, lambda: text.table(rows, headers))
 
 
 @common.command
@@ -98,7 +119,6 @@ def report(call: common.Call, references: tuple[str, ...], output: Path) -> None
     from gpurun.views.report import writing
 
     folders = writing.write(call.runs_dir, references, output)
-    call.result(
-        {"path": str(output.absolute()), "runs": [folder.name for folder in folders]},
-        lambda: text.printable(f"Wrote {output} ({text.size(output.stat().st_size)})."),
-    )
+    result = {"path": str(output.absolute()), "runs": [folder.name for folder in folders]}
+    size = text.size(output.stat().st_size)
+    call.print_result(result, lambda: text.printable(f"Wrote {output} ({size})."))

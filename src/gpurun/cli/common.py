@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
@@ -23,6 +23,7 @@ from gpurun.views import text
 if TYPE_CHECKING:
     from gpurun.config.source import Flag, Source
     from gpurun.process.context import RunContext
+    from gpurun.views.progress import Terminal
 
 Decorator = Callable[[Callable[..., Any]], Any]
 
@@ -34,14 +35,15 @@ quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progres
 csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print the result as CSV.")
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Call:
-    """One invocation."""
+    """One invocation of a command: its shared options, and where its output goes."""
 
     stdout: TextIO
+    """For the result alone."""
     as_json: bool
+    quiet: bool
     given_runs_dir: str | None
-    cleanup: ExitStack
 
     @property
     def runs_dir(self) -> Path:
@@ -49,87 +51,111 @@ class Call:
 
         return catalog.runs_dir(self.given_runs_dir)
 
-    def context(self, quiet: bool = False) -> "RunContext":
-        from gpurun.components.registry import discover
-        from gpurun.process.context import RunContext
+    @functools.cached_property
+    def terminal(self) -> "Terminal":
+        """Made on first use, since a command that only reads runs can spare its imports."""
         from gpurun.views.progress import Terminal
 
-        observer = Terminal(quiet or not Ranks.from_environment().leads)
-        self.cleanup.enter_context(messages.sent_to(observer.show))
+        return Terminal(quiet=self.quiet or not _is_leading_rank())
+
+    def show_message(self, message: messages.Message) -> None:
+        self.terminal.show(message)
+
+    def context(self) -> "RunContext":
+        """Loads the plugins, and returns what a run needs from this process."""
+        from gpurun.components.registry import discover
+        from gpurun.process.context import RunContext
+
         return RunContext(
-            registry=discover(), runs_dir=self.runs_dir, observer=observer, owns_process=True
+            registry=discover(), runs_dir=self.runs_dir, observer=self.terminal, owns_process=True
         )
 
-    def result(self, value: Any, as_text: Callable[[], str]) -> None:
-        if Ranks.from_environment().leads:
-            shown = json.dumps(value, indent=2, allow_nan=False) if self.as_json else as_text()
-            print(shown, file=self.stdout, flush=True)
+    def print_result(self, value: Any, as_text: Callable[[], str]) -> None:
+        """Prints the value with --json, and otherwise the text. Only one rank does."""
+        if not _is_leading_rank():
+            return
+        if self.as_json:
+            print(json.dumps(value, indent=2, allow_nan=False), file=self.stdout, flush=True)
+        else:
+            print(as_text(), file=self.stdout, flush=True)
 
 
-def say(message: str) -> None:
-    shown = text.wrapped(message) if sys.stderr.isatty() else text.printable(message)
-    print(shown, file=sys.stderr, flush=True)
+def _is_leading_rank() -> bool:
+    return Ranks.from_environment().leads
 
 
-def _show(message: messages.Message) -> None:
-    """Shows a message of a command that starts no run."""
-    if message.level == "warning":
-        say(f"Warning: {message.text}")
+def print_to_stderr(message: str) -> None:
+    """Prints a message, folded to the terminal's width if there is a terminal."""
+    if sys.stderr.isatty():
+        print(text.wrapped(message), file=sys.stderr, flush=True)
+    else:
+        print(text.printable(message), file=sys.stderr, flush=True)
 
 
 def command(function: Callable[..., None]) -> click.Command:
-    """Makes a click command of a function whose first argument is a Call."""
+    """Makes a click command of a function whose first argument is a Call.
+
+    The command gains --json, --runs-dir and --debug. These go into the Call and not to the
+    function, and so does --quiet, where the command has it.
+    """
 
     @functools.wraps(function)
-    def run(as_json: bool, debug: bool, runs_dir: str | None, **arguments: Any) -> None:
-        root = click.get_current_context().find_root().params
+    def invoke(
+        as_json: bool, debug: bool, runs_dir: str | None, quiet: bool = False, **arguments: Any
+    ) -> None:
+        # --debug and --runs-dir may also come before the command's name.
+        root_options = click.get_current_context().find_root().params
+        debug = debug or root_options.get("debug", False)
+        runs_dir = runs_dir or root_options.get("runs_dir")
         as_csv = arguments.get("as_csv", False)
-        with (
-            _exit_status(debug or root.get("debug", False)),
-            _reserved(as_json or as_csv) as stdout,
-            messages.sent_to(_show),
-            ExitStack() as cleanup,
-        ):
+        with _exiting_on_error(debug), _reserved_stdout(as_json or as_csv) as stdout:
             if as_json and as_csv:
                 raise InputError("give --json or --csv, not both")
-            function(Call(stdout, as_json, runs_dir or root.get("runs_dir"), cleanup), **arguments)
+            call = Call(stdout=stdout, as_json=as_json, quiet=quiet, given_runs_dir=runs_dir)
+            with messages.sent_to(call.show_message):
+                function(call, **arguments)
 
-    made = click.command()(run)
-    made.params += [
+    click_command = click.command()(invoke)
+    click_command.params += [
         click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON."),
         click.Option(["--runs-dir"], metavar="FOLDER", help="Where runs are kept."),
         click.Option(["--debug"], is_flag=True, help="Show an error's whole traceback."),
     ]
-    return made
+    return click_command
 
 
 @contextmanager
-def _reserved(for_a_program: bool) -> Iterator[TextIO]:
-    """Standard output, for the result alone. What plugins and the user's code print goes to stderr.
+def _reserved_stdout(is_for_a_program: bool) -> Iterator[TextIO]:
+    """Yields standard output, and sends what plugins and the user's code print to standard error.
 
-    When a program will read the result, so does what child processes and C libraries print.
+    When a program will read the result, what child processes and C libraries print goes there too.
     """
-    stdout, is_real = sys.stdout, sys.stdout is sys.__stdout__
+    stdout = sys.stdout
+    is_real = stdout is sys.__stdout__
     with redirect_stdout(sys.stderr):
-        if not (for_a_program and is_real and sys.stderr):
+        if not (is_for_a_program and is_real and sys.stderr):
             yield stdout
             return
-        with os.fdopen(os.dup(1), "w", encoding=stdout.encoding, errors=stdout.errors) as own:
+        with os.fdopen(os.dup(1), "w", encoding=stdout.encoding, errors=stdout.errors) as reserved:
             os.dup2(2, 1)
             try:
-                yield own
+                yield reserved
             finally:
-                os.dup2(own.fileno(), 1)
+                os.dup2(reserved.fileno(), 1)
 
 
 @contextmanager
-def _exit_status(debug: bool) -> Iterator[None]:
+def _exiting_on_error(debug: bool) -> Iterator[None]:
+    """Turns an exception or an interruption into a message and an exit status."""
     try:
         yield
-    except KeyboardInterrupt as stop:
-        if Ranks.from_environment().leads:
-            say(f"\n{str(stop) or 'Stopped.'}")
-        sys.exit(128 + stop.signal_number if isinstance(stop, Interrupted) else 130)
+    except KeyboardInterrupt as interruption:
+        if _is_leading_rank():
+            reason = str(interruption) or "Stopped."
+            print_to_stderr(f"\n{reason}")
+        if isinstance(interruption, Interrupted):
+            sys.exit(128 + interruption.signal_number)
+        sys.exit(130)
     except (BrokenPipeError, click.ClickException):
         raise
     except Exception as error:
@@ -138,23 +164,30 @@ def _exit_status(debug: bool) -> Iterator[None]:
         if debug:
             traceback.print_exception(error)
         explained = explain(error)
-        say(f"Error: {explained}")
+        print_to_stderr(f"Error: {explained}")
         sys.exit(explained.exit_status)
 
 
 def overrides(assignments: Iterable[str], device: str | None = None) -> dict[str, "Flag"]:
+    """Returns the overrides that --set and --device give, by their keys."""
     from gpurun.config.source import Flag, split_assignment
 
-    pairs = (split_assignment(assignment, "--set") for assignment in assignments)
-    flags = {key: Flag(f"--set {key}={value:.200}", value) for key, value in pairs}
-    return flags | shorthand("--device", "device.name", device or None)
+    flags = {}
+    for assignment in assignments:
+        key, value = split_assignment(assignment, "--set")
+        flags[key] = Flag(f"--set {key}={value:.200}", value)
+    if device:
+        flags |= shorthand("--device", "device.name", device)
+    return flags
 
 
 def shorthand(flag: str, key: str, value: object) -> dict[str, "Flag"]:
-    """The override for a flag that stands for a key, if it was given."""
+    """Returns the override for a flag that stands for a key, if the flag was given."""
     from gpurun.config.source import Flag
 
-    return {} if value is None else {key: Flag(f"{flag} {value}", str(value))}
+    if value is None:
+        return {}
+    return {key: Flag(f"{flag} {value}", str(value))}
 
 
 @contextmanager
@@ -175,13 +208,14 @@ def blaming_flags(source: "Source") -> Iterator[None]:
         raise
 
 
-def complete_run(context: click.Context, parameter: object, start: str) -> list[CompletionItem]:
+def run_argument(name: str = "run", **settings: Any) -> Decorator:
+    """Declares an argument that names a stored run, which the shell can complete."""
+    return click.argument(name, shell_complete=_complete_run, callback=paths.expand, **settings)
+
+
+def _complete_run(context: click.Context, parameter: object, start: str) -> list[CompletionItem]:
     from gpurun.store import catalog
 
-    root = catalog.runs_dir(context.params.get("runs_dir"))
-    names = ["last", *(folder.name for folder in root.glob("*") if folder.is_dir())]
-    return [CompletionItem(name) for name in names if name.startswith(start)]
-
-
-def run_argument(name: str = "run", **settings: Any) -> Decorator:
-    return click.argument(name, shell_complete=complete_run, callback=paths.expand, **settings)
+    runs_dir = catalog.runs_dir(context.params.get("runs_dir"))
+    ids = [folder.name for folder in runs_dir.glob("*") if folder.is_dir()]
+    return [CompletionItem(name) for name in ["last", *ids] if name.startswith(start)]

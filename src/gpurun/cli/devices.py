@@ -1,9 +1,15 @@
+"""The commands `devices` and `doctor`."""
+
 import functools
 import sys
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from gpurun.cli import common
 from gpurun.views import text
+
+if TYPE_CHECKING:
+    from gpurun.contract.backend import Finding
 
 
 @common.command
@@ -11,7 +17,7 @@ def devices(call: common.Call) -> None:
     """List every backend and its devices; for one that cannot be used, the reason."""
     from gpurun.devices.selection import list_candidates
 
-    found = [
+    listed = [
         {
             "backend": candidate.backend_name,
             "id": candidate.device.id,
@@ -21,11 +27,17 @@ def devices(call: common.Call) -> None:
         }
         for candidate in list_candidates(call.context().registry)
     ]
-    rows = [
-        (d["id"], "yes" if d["available"] else "no", d["name"] if d["available"] else d["reason"])
-        for d in found
-    ]
-    call.result(found, lambda: text.table(rows, ("device", "usable", "name, or why not"), True))
+    call.print_result(listed, lambda: _devices_table(listed))
+
+
+def _devices_table(listed: list[dict[str, Any]]) -> str:
+    rows = []
+    for device in listed:
+        if device["available"]:
+            rows.append((device["id"], "yes", device["name"]))
+        else:
+            rows.append((device["id"], "no", device["reason"]))
+    return text.table(rows, ("device", "usable", "name, or why not"), wrap_last=True)
 
 
 @common.command
@@ -37,20 +49,29 @@ def doctor(call: common.Call) -> None:
 
     context = call.context()
     registry = context.registry
-    findings = examine(
-        {
-            e.component.name: functools.partial(build_backend, e)
-            for e in registry.of_kind("backend")
-        },
-        {failure.plugin: failure.cause for failure in registry.failures},
-        {"data folder": data_dir(), "runs folder": call.runs_dir},
-    )
-    # The findings above say why torch does not import.
+    backends = {
+        entry.component.name: functools.partial(build_backend, entry)
+        for entry in registry.of_kind("backend")
+    }
+    plugin_failures = {failure.plugin: failure.cause for failure in registry.failures}
+    folders = {"data folder": data_dir(), "runs folder": call.runs_dir}
+    findings = examine(backends, plugin_failures, folders)
+    # Otherwise the findings above say why torch does not import.
     if "torch" in sys.modules:
         from gpurun.studies.device_check import check_training
 
         findings += check_training(context)
-    rows = [(f.status, f.check, f.detail + (f"\nFix: {f.fix}" if f.fix else "")) for f in findings]
-    call.result([asdict(finding) for finding in findings], lambda: text.table(rows, wrap_last=True))
+    result = [asdict(finding) for finding in findings]
+    call.print_result(result, lambda: _findings_table(findings))
     if any(finding.status == "problem" for finding in findings):
         sys.exit(1)
+
+
+def _findings_table(findings: list["Finding"]) -> str:
+    rows = []
+    for finding in findings:
+        detail = finding.detail
+        if finding.fix:
+            detail += f"\nFix: {finding.fix}"
+        rows.append((finding.status, finding.check, detail))
+    return text.table(rows, wrap_last=True)

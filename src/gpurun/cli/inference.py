@@ -1,12 +1,31 @@
+"""The commands `predict` and `export`, which run the code that a run names."""
+
 import csv
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from gpurun.cli import common, paths
 from gpurun.contract.errors import InputError
 from gpurun.views import text
+
+if TYPE_CHECKING:
+    from gpurun.inference.trained import Trained
+
+_MOST_COLUMNS_NAMED = 8
+
+
+def _open_trained(call: common.Call, run: str) -> "Trained":
+    """Finds the run, and only then imports torch and rebuilds the model."""
+    from gpurun.store import catalog
+
+    folder = catalog.find_run(call.runs_dir, run)
+    context = call.context()
+    context.import_torch()
+    from gpurun.inference.trained import open_trained
+
+    return open_trained(folder, context)
 
 
 @common.command
@@ -39,36 +58,44 @@ def predict(
 
     INPUT is what the run was trained on: an image, a folder of them, or a table.
     """
-    from gpurun.store import catalog
     from gpurun.views import predictions
 
     if bool(inputs) == bool(values):
         raise InputError("give either INPUT files or --values, such as --values 1,0")
     if output:
         predictions.check_output(output, inputs)
-    folder, context = catalog.find_run(call.runs_dir, run), call.context()
-    context.import_torch()
+    trained = _open_trained(call, run)
     from gpurun.inference.predict import predict
-    from gpurun.inference.trained import open_trained
 
-    cells = [[cell.strip() for cell in next(csv.reader([row]), [])] for row in values]
-    trained = open_trained(folder, context)
     if output:
         predictions.check_output(output, trained.experiment.dataset.arguments.values())
         keep = predictions.to_keep(keep, inputs)
-    rows = predict(trained, inputs or cells, context.observer.warn, keep)
-    if not output:
-        columns = predictions.shown(rows, probabilities)
-        call.result(rows, lambda: (predictions.as_csv if as_csv else predictions.as_table)(columns))
+    typed_rows = [_split_cells(row) for row in values]
+    answers = predict(trained, inputs or typed_rows, keep)
+    if output:
+        headers = predictions.write(output, answers, trained.target_names, probabilities)
+        result = {"path": str(output), "rows": len(answers), "columns": headers}
+        call.print_result(result, lambda: _describe_predictions(output, len(answers), headers))
         return
-    headers = predictions.write(output, rows, trained.target_names, probabilities)
-    call.result(
-        {"path": str(output), "rows": len(rows), "columns": headers},
-        lambda: text.wrapped(
-            f"Wrote {output}: {len(rows):,} row{'s' * (len(rows) != 1)} of "
-            f"{', '.join(headers[:8])}{', ...' * (len(headers) > 8)}."
-        ),
-    )
+    columns = predictions.shown(answers, probabilities)
+    if as_csv:
+        call.print_result(answers, lambda: predictions.as_csv(columns))
+    else:
+        call.print_result(answers, lambda: predictions.as_table(columns))
+
+
+def _split_cells(row: str) -> list[str]:
+    """Splits one --values as a line of CSV, so that a quoted cell may hold a comma."""
+    cells = next(csv.reader([row]), [])
+    return [cell.strip() for cell in cells]
+
+
+def _describe_predictions(output: Path, row_count: int, headers: list[str]) -> str:
+    rows = "row" if row_count == 1 else "rows"
+    columns = ", ".join(headers[:_MOST_COLUMNS_NAMED])
+    if len(headers) > _MOST_COLUMNS_NAMED:
+        columns += ", ..."
+    return text.wrapped(f"Wrote {output}: {row_count:,} {rows} of {columns}.")
 
 
 @common.command
@@ -78,32 +105,32 @@ def predict(
 )
 def export(call: common.Call, run: str, output: Path) -> None:
     """Write RUN's model to a file, and check it. This runs the code that RUN names."""
-    from gpurun.store import catalog
-
-    folder, context = catalog.find_run(call.runs_dir, run), call.context()
-    context.import_torch()
+    trained = _open_trained(call, run)
     from gpurun.inference.export import export
-    from gpurun.inference.trained import open_trained
 
-    written = export(open_trained(folder, context), output)
-    call.result(
-        written,
-        lambda: text.wrapped(
-            f"Wrote {output} ({text.size(written['bytes'])}). Its outputs match the model's "
-            f"(largest difference {written['largest_difference']:.1g}).{_sizing(written)}"
-        ),
-    )
+    result = export(trained, output)
+    call.print_result(result, lambda: _describe_export(output, result))
 
 
-def _sizing(written: dict[str, Any]) -> str:
+def _describe_export(output: Path, result: dict[str, Any]) -> str:
+    sentences = [
+        f"Wrote {output} ({text.size(result['bytes'])}).",
+        f"Its outputs match the model's (largest difference {result['largest_difference']:.1g}).",
+    ]
+    if "resize" in result:
+        sentences.append(_describe_resizing(result["resize"]))
+    return text.wrapped(" ".join(sentences))
+
+
+def _describe_resizing(options: dict[str, Any]) -> str:
+    """Says how the exported file's caller must resize an image."""
     from gpurun.contract.images import Resize
 
-    if "resize" not in written:
-        return ""
-    resize = Resize(**written["resize"])
-    height, width, _, _ = resize.geometry(*resize.size)
-    how = "scale each to cover" if resize.fit == "crop" else "stretch each to"
+    resize = Resize(**options)
+    height, width = resize.size
+    scaled_height, scaled_width, _, _ = resize.geometry(height, width)
+    scaling = "scale each to cover" if resize.fit == "crop" else "stretch each to"
     return (
-        f" It takes images of {resize.size[0]} x {resize.size[1]}: {how} {height} x {width} "
+        f"It takes images of {height} x {width}: {scaling} {scaled_height} x {scaled_width} "
         f"({resize.interpolation}), and keep the centre."
     )

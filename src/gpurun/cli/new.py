@@ -1,3 +1,5 @@
+"""The commands `new experiment` and `new plugin`."""
+
 from pathlib import Path
 
 import click
@@ -19,7 +21,7 @@ from gpurun.components.registry import discover
 def experiment(call: common.Call, name: str, original: str | None) -> None:
     """Write NAME.toml, a copy of a bundled experiment."""
     file = scaffold.write_experiment(name, original)
-    _report(call, file, [file], [f"gpurun exp {file}"])
+    _print_written(call, file, files=[file], next_steps=[f"gpurun exp {file}"])
 
 
 @common.command
@@ -27,18 +29,27 @@ def experiment(call: common.Call, name: str, original: str | None) -> None:
 def plugin(call: common.Call, name: str) -> None:
     """Write the folder NAME, a package with a model and its test."""
     files = scaffold.write_plugin(name, discover())
-    steps = [f"cd {name}", "pip install -e . pytest", f"gpurun exp {files[-1].name}", "pytest"]
-    _report(call, Path(name), files, steps)
+    experiment_file = files[-1]
+    next_steps = [
+        f"cd {name}",
+        "pip install -e . pytest",
+        f"gpurun exp {experiment_file.name}",
+        "pytest",
+    ]
+    _print_written(call, Path(name), files=files, next_steps=next_steps)
 
 
-def _report(call: common.Call, path: Path, files: list[Path], steps: list[str]) -> None:
-    call.result(
-        {"path": str(path.absolute()), "files": [str(f.absolute()) for f in files], "next": steps},
-        lambda: "\n  ".join([f"Wrote {path}. Next:", *steps]),
-    )
+def _print_written(call: common.Call, path: Path, files: list[Path], next_steps: list[str]) -> None:
+    result = {
+        "path": str(path.absolute()),
+        "files": [str(file.absolute()) for file in files],
+        "next": next_steps,
+    }
+    call.print_result(result, lambda: "\n  ".join([f"Wrote {path}. Next:", *next_steps]))
 
 
 new = click.Group(
-    commands={"experiment": experiment, "plugin": plugin},
+    "new",
+    commands=[experiment, plugin],
     help="Write an experiment or a plugin to start from.",
 )

@@ -21,7 +21,7 @@ def _with_home(word: str) -> str:
 
 
 def _matches(word: str) -> list[str]:
-    """The paths that fit a pattern, or else the word itself."""
+    """Returns the paths that fit a pattern, or else the word itself."""
     if SHELL_EXPANDS:
         return [word]
     # On Windows only * and ? are wildcards, and brackets are common in names.
@@ -40,20 +40,27 @@ def _only_match(word: str) -> str:
 def expand(
     context: click.Context, parameter: click.Parameter, value: str | tuple[str, ...] | None
 ) -> str | tuple[str, ...] | None:
-    """A click callback for an argument whose words may be paths."""
+    """Expands an argument whose words may be paths. It is a click callback."""
     if value is None:
         return None
     if isinstance(value, str):
         return _only_match(value)
-    return tuple(path for word in value for path in _matches(word))
+    paths = []
+    for word in value:
+        paths += _matches(word)
+    return tuple(paths)
 
 
 class _FileToRead(click.Path):
+    """A path that may be a pattern, if only one file fits it."""
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return super().convert(_only_match(os.fspath(value)), param, ctx)
 
 
 class FileToWrite(click.Path):
+    """A path that may start with `~`, and is never a pattern."""
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return super().convert(_with_home(os.fspath(value)), param, ctx)
 

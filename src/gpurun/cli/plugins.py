@@ -1,3 +1,5 @@
+"""The commands `plugins` and `schema`, which describe the installed components."""
+
 import json
 import sys
 from dataclasses import asdict
@@ -12,6 +14,11 @@ from gpurun.views import text
 if TYPE_CHECKING:
     from gpurun.components.registry import Entry, Registry
 
+Json = dict[str, Any]
+
+_COMPONENT_COLUMNS = ("kind", "name", "distribution", "summary")
+_OPTION_COLUMNS = ("option", "type", "default", "meaning")
+
 
 @common.command
 @click.argument("name", required=False)
@@ -23,83 +30,12 @@ def plugins(call: common.Call, name: str | None, check: bool) -> None:
     from gpurun.components.registry import discover
 
     registry = discover()
-    if name and not check:
-        described = _described(registry, name)
-        call.result(described, lambda: "\n\n".join(map(_options_text, described)))
-        return
-    entries = _named(registry, name) if name else registry.installed
-    failures = [asdict(failure) for failure in registry.failures]
-    if check:
-        from gpurun.conformance import faults
-
-        failures += [
-            {"plugin": entry.component.name, "distribution": entry.distribution, "cause": fault}
-            for entry in entries
-            for fault in faults(entry.kind, entry.component, None)
-        ]
-    components = [_about(entry) for entry in entries]
-
-    def as_text() -> str:
-        rows = [(c["kind"], c["name"], c["distribution"], c["summary"]) for c in components]
-        lines = [f"Failed: {f['plugin']} ({f['distribution']}): {f['cause']}" for f in failures]
-        table = text.table(rows, ("kind", "name", "distribution", "summary"), wrap_last=True)
-        lines += registry.clash_notes(registry.entries)
-        if check and not failures:
-            lines.append("All checks passed.")
-        return "\n\n".join([table, *(text.wrapped(line, "  ") for line in lines)])
-
-    call.result({"components": components, "failures": failures}, as_text)
-    if check and failures:
-        sys.exit(1)
-
-
-def _about(entry: "Entry") -> dict[str, Any]:
-    return {
-        "kind": entry.kind,
-        "name": entry.component.name,
-        "distribution": entry.distribution,
-        "summary": entry.component.summary,
-    }
-
-
-def _named(registry: "Registry", name: str) -> list["Entry"]:
-    entries = registry.named(name) or [e for e in registry.installed if e.distribution == name]
-    if not entries:
-        names = {entry.component.name for entry in registry.entries}
-        raise InputError(
-            f"there is no component {name!r}. {suggest(name, names)}{registry.load_failures}"
-        )
-    return entries
-
-
-def _described(registry: "Registry", name: str) -> list[dict[str, Any]]:
-    from gpurun.config.schema import describe_options
-
-    entries = _named(registry, name)
-    return [_about(e) | {"options": describe_options(e.component.options)} for e in entries]
-
-
-def _default(option: dict[str, Any]) -> str:
-    if option["required"]:
-        return "required"
-    return "-" if option["default"] is None else text.value(option["default"])
-
-
-def _options_text(described: dict[str, Any]) -> str:
-    title = f"{described['kind']} {described['name']} ({described['distribution']})"
-    rows = [
-        (
-            o["name"],
-            "choice" if " | " in o["type"] else o["type"],
-            _default(o),
-            f"{o['description']} {o['type'] if ' | ' in o['type'] else ''}",
-        )
-        for o in described["options"]
-    ]
-    headers = ("option", "type", "default", "meaning")
-    table = text.table(rows, headers, wrap_last=True) if rows else "It has no options."
-    heading = text.wrapped(": ".join(filter(None, (title, described["summary"]))), "  ")
-    return f"{heading}\n\n{table}"
+    if not name:
+        _print_components(call, registry, list(registry.installed), check)
+    elif check:
+        _print_components(call, registry, _find_entries(registry, name), check)
+    else:
+        _print_options(call, _find_entries(registry, name))
 
 
 @common.command
@@ -108,5 +44,111 @@ def schema(call: common.Call) -> None:
     from gpurun.components.registry import discover
     from gpurun.config.schema import experiment_schema
 
-    schema = experiment_schema(discover())
-    call.result(schema, lambda: json.dumps(schema, indent=2))
+    result = experiment_schema(discover())
+    call.print_result(result, lambda: json.dumps(result, indent=2))
+
+
+def _find_entries(registry: "Registry", name: str) -> list["Entry"]:
+    """Returns the components with this name, or else those of the distribution with it."""
+    entries = registry.named(name)
+    if not entries:
+        entries = [entry for entry in registry.installed if entry.distribution == name]
+    if not entries:
+        names = {entry.component.name for entry in registry.entries}
+        raise InputError(
+            f"there is no component {name!r}. {suggest(name, names)}{registry.load_failures}"
+        )
+    return entries
+
+
+def _describe(entry: "Entry") -> Json:
+    return {
+        "kind": entry.kind,
+        "name": entry.component.name,
+        "distribution": entry.distribution,
+        "summary": entry.component.summary,
+    }
+
+
+def _print_components(
+    call: common.Call, registry: "Registry", entries: list["Entry"], check: bool
+) -> None:
+    """Prints a table of the components, and the failures. With `check`, it tests them first."""
+    components = [_describe(entry) for entry in entries]
+    failures = [asdict(failure) for failure in registry.failures]
+    if check:
+        failures += _check(entries)
+    footnotes = [
+        f"Failed: {failure['plugin']} ({failure['distribution']}): {failure['cause']}"
+        for failure in failures
+    ]
+    footnotes += registry.clash_notes(registry.entries)
+    if check and not failures:
+        footnotes.append("All checks passed.")
+    result = {"components": components, "failures": failures}
+    call.print_result(result, lambda: _components_text(components, footnotes))
+    if check and failures:
+        sys.exit(1)
+
+
+def _check(entries: list["Entry"]) -> list[Json]:
+    """Builds and tests the components, and returns each fault in the form of a load failure."""
+    from gpurun.conformance import faults
+
+    failures = []
+    for entry in entries:
+        for fault in faults(entry.kind, entry.component, None):
+            failures.append(
+                {"plugin": entry.component.name, "distribution": entry.distribution, "cause": fault}
+            )
+    return failures
+
+
+def _components_text(components: list[Json], footnotes: list[str]) -> str:
+    rows = []
+    for component in components:
+        rows.append([component[column] for column in _COMPONENT_COLUMNS])
+    table = text.table(rows, _COMPONENT_COLUMNS, wrap_last=True)
+    paragraphs = [text.wrapped(footnote, "  ") for footnote in footnotes]
+    return "\n\n".join([table, *paragraphs])
+
+
+def _print_options(call: common.Call, entries: list["Entry"]) -> None:
+    from gpurun.config.schema import describe_options
+
+    components = []
+    for entry in entries:
+        component = _describe(entry)
+        component["options"] = describe_options(entry.component.options)
+        components.append(component)
+    call.print_result(components, lambda: "\n\n".join(map(_options_text, components)))
+
+
+def _options_text(component: Json) -> str:
+    title = f"{component['kind']} {component['name']} ({component['distribution']})"
+    if component["summary"]:
+        title += f": {component['summary']}"
+    heading = text.wrapped(title, "  ")
+    if not component["options"]:
+        return f"{heading}\n\nIt has no options."
+    rows = [_option_row(option) for option in component["options"]]
+    table = text.table(rows, _OPTION_COLUMNS, wrap_last=True)
+    return f"{heading}\n\n{table}"
+
+
+def _option_row(option: Json) -> tuple[str, str, str, str]:
+    """Returns an option's cells. A list of choices goes in the last, which can be folded."""
+    type_name = option["type"]
+    choices = ""
+    if " | " in type_name:
+        choices = type_name
+        type_name = "choice"
+    return option["name"], type_name, _default_text(option), f"{option['description']} {choices}"
+
+
+def _default_text(option: Json) -> str:
+    if option["required"]:
+        return "required"
+    if option["default"] is None:
+        return "-"
+    return text.value(option["default"])

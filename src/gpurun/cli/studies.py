@@ -1,3 +1,5 @@
+"""The commands `sweep` and `bench`."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,47 +42,54 @@ def sweep(
     address: str | None,
     dry_run: bool,
     as_csv: bool,
-    quiet: bool,
 ) -> None:
     """Run the experiment in FILE with many settings and seeds, and rank the settings."""
     from gpurun.config.flags import read_alternatives
     from gpurun.config.source import open_source, plain
     from gpurun.studies.sweep import runner
     from gpurun.studies.sweep.plan import make_plan
-    from gpurun.views import sweeps
 
-    flags = common.overrides(assignments, device)
-    flags |= common.shorthand("--seeds", "sweep.seeds", seeds)
-    flags |= common.shorthand("--folds", "sweep.folds", folds)
-    flags |= common.shorthand("--trials", "sweep.trials", trials)
-    context = call.context(quiet)
-    source, alternatives = read_alternatives(
-        open_source(file).overridden(flags), context.registry, (("--vary", text) for text in vary)
-    )
+    overrides = common.overrides(assignments, device)
+    overrides |= common.shorthand("--seeds", "sweep.seeds", seeds)
+    overrides |= common.shorthand("--folds", "sweep.folds", folds)
+    overrides |= common.shorthand("--trials", "sweep.trials", trials)
+    context = call.context()
+    source = open_source(file).overridden(overrides)
+    source, alternatives = read_alternatives(source, context.registry, _flags("--vary", vary))
     varied = dict(alternatives)
     if len(varied) < len(vary):
         raise InputError("--vary names a key twice. List all its values in one: KEY=A,B,C")
-    plan = make_plan(source, varied, plain({"name": executor, "jobs": jobs, "address": address}))
+    executor_table = plain({"name": executor, "jobs": jobs, "address": address})
+    plan = make_plan(source, varied, executor_table)
     with common.blaming_flags(source):
         record = runner.start(plan, context, dry_run)
     if dry_run:
-        shown = {key: record.as_json()[key] for key in _DRY_RUN_FIELDS}
-        call.result(
-            shown, lambda: sweeps.trials_csv(record) if as_csv else sweeps.planned(record).as_text()
-        )
+        _print_planned_trials(call, record, as_csv)
     else:
-        show_outcome(call, record, as_csv)
+        print_sweep_result(call, record, as_csv)
 
 
-def show_outcome(call: common.Call, record: "SweepRecord", as_csv: bool) -> None:
+def print_sweep_result(call: common.Call, record: "SweepRecord", as_csv: bool) -> None:
+    """Prints the ranking or the trials, and then raises if the sweep was stopped or failed."""
     from gpurun.studies.sweep import runner
     from gpurun.views import sweeps
 
-    call.result(
-        record.as_json(),
-        lambda: sweeps.trials_csv(record) if as_csv else sweeps.view(record).as_text(),
-    )
+    if as_csv:
+        call.print_result(record.as_json(), lambda: sweeps.trials_csv(record))
+    else:
+        call.print_result(record.as_json(), lambda: sweeps.view(record).as_text())
     runner.raise_unless_ended(record)
+
+
+def _print_planned_trials(call: common.Call, record: "SweepRecord", as_csv: bool) -> None:
+    from gpurun.views import sweeps
+
+    fields = record.as_json()
+    result = {key: fields[key] for key in _DRY_RUN_FIELDS}
+    if as_csv:
+        call.print_result(result, lambda: sweeps.trials_csv(record))
+    else:
+        call.print_result(result, lambda: sweeps.planned(record).as_text())
 
 
 @common.command
@@ -110,7 +119,6 @@ def bench(
     save: Path | None,
     against: Path | None,
     plot: Path | None,
-    quiet: bool,
 ) -> None:
     """Time the experiment in FILE on each device, and say which is faster."""
     from gpurun.config.flags import read_alternatives
@@ -118,20 +126,31 @@ def bench(
     from gpurun.studies.bench.runner import BenchRunner
     from gpurun.views import bench as views
 
-    files = views.Files(save, plot)
+    files = views.Files(save=save, plot=plot)
     files.check()
-    context = call.context(quiet)
-    source, alternatives = read_alternatives(
-        open_source(file).overridden(common.overrides(assignments)),
-        context.registry,
-        [*(("--contenders", text) for text in contenders), *(("--vary", text) for text in vary)],
+    context = call.context()
+    source = open_source(file).overridden(common.overrides(assignments))
+    flags = _flags("--contenders", contenders) + _flags("--vary", vary)
+    source, alternatives = read_alternatives(source, context.registry, flags)
+    runner = BenchRunner.of(
+        source,
+        context,
+        contenders=alternatives[: len(contenders)],
+        vary=alternatives[len(contenders) :],
+        repeats=repeats,
+        full=full,
+        against=against,
     )
-    rivals, sizes = alternatives[: len(contenders)], alternatives[len(contenders) :]
-    bench = BenchRunner.of(source, context, rivals, sizes, repeats, full, against)
-    result = bench.run()
-    if bench.stopped_by:
-        common.say("")
-    call.result(result, lambda: views.view(result).as_text())
-    if bench.has_measured:
+    result = runner.run()
+    if runner.stopped_by:
+        # The table must not start on the line where the terminal has echoed ^C.
+        common.print_to_stderr("")
+    call.print_result(result, lambda: views.view(result).as_text())
+    if runner.has_measured:
         files.write(result)
-    bench.raise_unless_measured()
+    runner.raise_unless_measured()
+
+
+def _flags(flag: str, assignments: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Pairs each KEY=A,B with the flag that gave it."""
+    return [(flag, assignment) for assignment in assignments]

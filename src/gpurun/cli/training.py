@@ -1,8 +1,27 @@
+"""The commands `exp` and `resume`."""
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from gpurun.cli import common, paths
+from gpurun.cli.studies import print_sweep_result
+from gpurun.contract.messages import note
+
+if TYPE_CHECKING:
+    from gpurun.store.records import RunRecord
+
+_DRY_RUN_FIELDS = (
+    "name",
+    "experiment",
+    "device",
+    "engine",
+    "epochs",
+    "steps",
+    "parameters",
+    "notes",
+)
 
 
 @common.command
@@ -21,35 +40,23 @@ def exp(
     seed: int | None,
     dry_run: bool,
     profile: bool,
-    quiet: bool,
 ) -> None:
     """Run the experiment in FILE. To change a key for one run: --set train.epochs=3"""
-    import tomli_w
-
     from gpurun.config.source import open_source
     from gpurun.runner import launch
-    from gpurun.views import runs
 
-    context = call.context(quiet)
-    overrides = common.overrides(assignments, device) | common.shorthand("--seed", "seed", seed)
+    context = call.context()
+    overrides = common.overrides(assignments, device)
+    overrides |= common.shorthand("--seed", "seed", seed)
     source = open_source(file).overridden(overrides).as_one_run()
-    if not dry_run:
+    if dry_run:
+        with common.blaming_flags(source):
+            record = launch.check(source, context)
+        _print_dry_run(call, record)
+    else:
         with common.blaming_flags(source):
             record = launch.start(source, context, profile)
-        call.result(record.as_json(), lambda: runs.summary(record))
-        return
-    with common.blaming_flags(source):
-        checked = launch.check(source, context)
-    for note in checked.notes:
-        context.observer.note(note)
-    context.observer.note(
-        f"It would take {checked.steps:,} steps on {checked.device.id} with the "
-        f"{checked.engine} engine, and has {checked.parameters:,} parameters."
-    )
-    keys = ("name", "experiment", "device", "engine", "epochs", "steps", "parameters", "notes")
-    call.result(
-        {key: checked.as_json()[key] for key in keys}, lambda: tomli_w.dumps(checked.experiment)
-    )
+        _print_summary(call, record)
 
 
 @common.command
@@ -66,7 +73,6 @@ def resume(
     device: str | None,
     jobs: int | None,
     retry_failed: bool,
-    quiet: bool,
 ) -> None:
     """Go on with a stopped run or sweep. This runs the code that RUN names.
 
@@ -76,15 +82,39 @@ def resume(
     from gpurun.runner import launch
     from gpurun.store import catalog
     from gpurun.store.folder import RunFolder
-    from gpurun.views import runs
 
-    folder, context = catalog.find(call.runs_dir, run), call.context(quiet)
-    launch.check_resume_options(catalog.read(folder), bool(assignments), jobs, retry_failed)
+    folder = catalog.find(call.runs_dir, run)
+    context = call.context()
+    launch.check_resume_options(
+        catalog.read(folder), has_overrides=bool(assignments), jobs=jobs, retry_failed=retry_failed
+    )
     if catalog.is_sweep(folder):
-        from gpurun.cli.studies import show_outcome
         from gpurun.studies.sweep import runner
 
-        show_outcome(call, runner.resume(folder, device, jobs, context, retry_failed), as_csv=False)
-        return
-    ended = launch.resume(RunFolder(folder), common.overrides(assignments, device), context)
-    call.result(ended.as_json(), lambda: runs.summary(ended))
+        sweep_record = runner.resume(folder, device, jobs, context, retry_failed)
+        print_sweep_result(call, sweep_record, as_csv=False)
+    else:
+        overrides = common.overrides(assignments, device)
+        record = launch.resume(RunFolder(folder), overrides, context)
+        _print_summary(call, record)
+
+
+def _print_summary(call: common.Call, record: "RunRecord") -> None:
+    from gpurun.views import runs
+
+    call.print_result(record.as_json(), lambda: runs.summary(record))
+
+
+def _print_dry_run(call: common.Call, record: "RunRecord") -> None:
+    """Shows the notes and the size that the run would have, and prints the resolved file."""
+    import tomli_w
+
+    for text in record.notes:
+        note(text)
+    note(
+        f"It would take {record.steps:,} steps on {record.device.id} with the "
+        f"{record.engine} engine, and has {record.parameters:,} parameters."
+    )
+    fields = record.as_json()
+    result = {key: fields[key] for key in _DRY_RUN_FIELDS}
+    call.print_result(result, lambda: tomli_w.dumps(record.experiment))

@@ -20,76 +20,124 @@ from gpurun.store.records import Json
 
 _TOLERANCE = 1e-3
 _FEWEST_TOKENS = 2
-Runner = Callable[[Tensor], Any]
+_TRACED_BATCH_SIZE = 3
+# Other sizes than the one traced, which shows that the batch size is free.
+_CHECKED_BATCH_SIZES = (1, 7)
+
+Forward = Callable[[Tensor], Any]
 
 
 class _Complete(nn.Module):
+    """The model with its preprocessing, and with a regression's output in the target's units."""
+
     def __init__(self, trained: Trained) -> None:
         super().__init__()
-        self.preprocess, self.model = trained.preprocessor(from_raw=False), trained.model
+        self.preprocess = trained.preprocessor(from_raw=False)
+        self.model = trained.model
 
     def forward(self, inputs: Tensor) -> Any:
         output = logits_of(self.model(self.preprocess(inputs)))
-        mean, std = self.preprocess.target_mean, self.preprocess.target_std
-        return output if mean is None else output * std + mean
+        if self.preprocess.target_mean is None:
+            return output
+        return output * self.preprocess.target_std + self.preprocess.target_mean
 
 
 def export(trained: Trained, path: Path) -> Json:
-    """The file appears only if its outputs match the model's."""
-    writers = {".safetensors": _safetensors, ".pt2": _pt2, ".onnx": _onnx}
-    kind = path.suffix.lower()
-    if kind not in writers:
-        raise InputError(f"{path}: the name must end in one of {', '.join(writers)}")
-    if not path.parent.is_dir():
-        raise InputError(f"{path}: there is no folder {path.parent}")
-    has_example = trained.stored["row"] or "tokens" in trained.stored
-    if not has_example and kind != ".safetensors":
-        raise InputError(
-            f"{kind} needs a model whose input is one tensor of one shape. Use .safetensors."
-        )
+    """Writes the model in the format that the path's suffix names, and describes the file.
+
+    The file appears only if its outputs match the model's.
+    """
+    suffix = path.suffix.lower()
+    _check_request(trained, path, suffix)
     complete = _Complete(trained).eval()
     with explaining(RunError, f"cannot export {path}"), saving.replacing(path) as partial:
-        exported = writers[kind](trained, complete, partial)
-        # Other sizes than the one traced, which shows that the batch size is free.
-        is_compared = trained.stored["row"] or kind != ".safetensors"
-        batches = [_example(trained, rows) for rows in (1, 7)] if is_compared else []
-        gap = max((_difference(complete, exported, batch) for batch in batches), default=0.0)
-        if not gap <= _TOLERANCE:
-            raise RunError(f"its outputs differ from the model's by {gap:.2g} of their size")
-    written = {"path": str(path), "bytes": path.stat().st_size, "largest_difference": gap}
-    row, resize = trained.stored["row"], trained.spec.resize
+        exported = _WRITERS[suffix](trained, complete, partial)
+        difference = 0.0
+        if trained.stored["row"] or suffix != ".safetensors":
+            difference = _largest_difference(trained, complete, exported)
+        # Written so that NaN fails too.
+        if not difference <= _TOLERANCE:
+            raise RunError(f"its outputs differ from the model's by {difference:.2g} of their size")
+    result = {"path": str(path), "bytes": path.stat().st_size, "largest_difference": difference}
+    row = trained.stored["row"]
+    resize = trained.spec.resize
     if row and resize and row["shape"][1:] == resize["size"]:
-        # The file takes images of that size, so this is left to its caller.
-        written["resize"] = resize
-    return written
+        # The file takes images of that size, so resizing is left to its caller.
+        result["resize"] = resize
+    return result
 
 
-def _example(trained: Trained, rows: int) -> Tensor:
-    row, spec = trained.stored["row"], trained.spec
-    row = row or trained.stored["tokens"] | {"shape": [_FEWEST_TOKENS + rows]}
-    dtype, shape = getattr(torch, row["dtype"]), (rows, *row["shape"])
-    generator = torch.Generator().manual_seed(rows)
-    if not dtype.is_floating_point and not (spec.divisor or spec.mean):
+def _check_request(trained: Trained, path: Path, suffix: str) -> None:
+    """Raises unless the path can be written, in a format that can hold this model."""
+    if suffix not in _WRITERS:
+        raise InputError(f"the name must end in one of {', '.join(_WRITERS)}").at(str(path))
+    if not path.parent.is_dir():
+        raise InputError(f"there is no folder {path.parent}").at(str(path))
+    has_example = trained.stored["row"] or "tokens" in trained.stored
+    if not has_example and suffix != ".safetensors":
+        raise InputError(
+            f"{suffix} needs a model whose input is one tensor of one shape. Use .safetensors."
+        )
+
+
+def _example_batch(trained: Trained, batch_size: int) -> Tensor:
+    """Makes up inputs like the training inputs. Tokens get another length at each batch size."""
+    row = trained.stored["row"]
+    if not row:
+        row = trained.stored["tokens"] | {"shape": [_FEWEST_TOKENS + batch_size]}
+    dtype = getattr(torch, row["dtype"])
+    shape = (batch_size, *row["shape"])
+    spec = trained.spec
+    generator = torch.Generator().manual_seed(batch_size)
+    is_scaled = spec.divisor or spec.mean
+    if not dtype.is_floating_point and not is_scaled:
         return torch.randint(2, shape, generator=generator).to(dtype)
     values = torch.rand(shape, generator=generator, dtype=torch.float64)
     if spec.fill and spec.mean and spec.std:
         values = values * values.new_tensor(spec.std) + values.new_tensor(spec.mean)
-    return values.to(torch.float64 if spec.fill and dtype == torch.float64 else trained.dtype)
+    if spec.fill and dtype == torch.float64:
+        return values
+    return values.to(trained.dtype)
+
+
+def _largest_difference(trained: Trained, model: Forward, exported: Forward) -> float:
+    """Compares the two on made-up batches, relative to the size of the model's outputs."""
+    batches = [_example_batch(trained, batch_size) for batch_size in _CHECKED_BATCH_SIZES]
+    return max(_difference(model, exported, batch) for batch in batches)
 
 
 @torch.no_grad()
-def _difference(model: nn.Module, exported: Runner, inputs: Tensor) -> float:
-    outputs = []
-    for function in (model, exported):
-        # A model may draw at random even in eval mode.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            outputs.append(leaves(function(inputs.clone())))
-    gaps = [(a - b).abs().max() / a.abs().max().clamp(min=1) for a, b in zip(*outputs, strict=True)]
-    return float(torch.stack(gaps).max())
+def _difference(model: Forward, exported: Forward, inputs: Tensor) -> float:
+    expected_outputs = _seeded_outputs(model, inputs)
+    actual_outputs = _seeded_outputs(exported, inputs)
+    differences = []
+    for expected, actual in zip(expected_outputs, actual_outputs, strict=True):
+        scale = expected.abs().max().clamp(min=1)
+        differences.append((expected - actual).abs().max() / scale)
+    return float(torch.stack(differences).max())
 
 
-def _safetensors(trained: Trained, complete: _Complete, path: Path) -> Runner:
+def _seeded_outputs(forward: Forward, inputs: Tensor) -> list[Tensor]:
+    """Calls the model under a fixed seed, since it may draw at random even in eval mode."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return leaves(forward(inputs.clone()))
+
+
+def _free_axes(trained: Trained) -> dict[int, str]:
+    """Returns the input's axes that may have any size, with their names."""
+    if trained.stored["row"]:
+        return {0: "batch"}
+    return {0: "batch", 1: "tokens"}
+
+
+def _trace(trained: Trained, complete: _Complete) -> "torch.export.ExportedProgram":
+    example = _example_batch(trained, _TRACED_BATCH_SIZE)
+    dynamic_axes = dict.fromkeys(_free_axes(trained), torch.export.Dim.DYNAMIC)
+    return torch.export.export(complete, (example,), dynamic_shapes=(dynamic_axes,))
+
+
+def _write_safetensors(trained: Trained, complete: _Complete, path: Path) -> Forward:
     tensors.save(path, trained.model.state_dict())
     reloaded = copy.deepcopy(complete)
     for parameter in reloaded.parameters():
@@ -98,27 +146,21 @@ def _safetensors(trained: Trained, complete: _Complete, path: Path) -> Runner:
     return reloaded
 
 
-def _free_axes(trained: Trained) -> dict[int, str]:
-    return {0: "batch"} if trained.stored["row"] else {0: "batch", 1: "tokens"}
-
-
-def _program(trained: Trained, complete: _Complete) -> "torch.export.ExportedProgram":
-    free = (dict.fromkeys(_free_axes(trained), torch.export.Dim.DYNAMIC),)
-    return torch.export.export(complete, (_example(trained, 3),), dynamic_shapes=free)
-
-
-def _pt2(trained: Trained, complete: _Complete, path: Path) -> Runner:
+def _write_pt2(trained: Trained, complete: _Complete, path: Path) -> Forward:
     with silenced():
         with path.open("wb") as file:
-            torch.export.save(_program(trained, complete), file)
-        return torch.export.load(io.BytesIO(path.read_bytes())).module()
+            torch.export.save(_trace(trained, complete), file)
+        reloaded = torch.export.load(io.BytesIO(path.read_bytes()))
+        return reloaded.module()
 
 
-def _onnx(trained: Trained, complete: _Complete, path: Path) -> Runner:
-    *_, runtime = (require(name, "ONNX export") for name in ("onnx", "onnxscript", "onnxruntime"))
+def _write_onnx(trained: Trained, complete: _Complete, path: Path) -> Forward:
+    require("onnx", "ONNX export")
+    require("onnxscript", "ONNX export")
+    onnxruntime = require("onnxruntime", "ONNX export")
     with silenced():
         program = torch.onnx.export(
-            _program(trained, complete),
+            _trace(trained, complete),
             input_names=["inputs"],
             output_names=["outputs"],
             dynamic_shapes=(_free_axes(trained),),
@@ -126,5 +168,14 @@ def _onnx(trained: Trained, complete: _Complete, path: Path) -> Runner:
         )
     assert program
     path.write_bytes(program.model_proto.SerializeToString())
-    session = runtime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
-    return lambda x: [torch.from_numpy(y) for y in session.run(None, {"inputs": x.numpy()})]
+    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
+
+    def run_session(inputs: Tensor) -> list[Tensor]:
+        outputs = session.run(None, {"inputs": inputs.numpy()})
+        return [torch.from_numpy(output) for output in outputs]
+
+    return run_session
+
+
+# Each writes the file, reads it back, and returns what runs the model that it has read.
+_WRITERS = {".safetensors": _write_safetensors, ".pt2": _write_pt2, ".onnx": _write_onnx}

@@ -1,15 +1,18 @@
 """Turns what the user gives into rows, and the model's outputs into answers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpurun.contract import spelling
 from gpurun.contract.component import Lazy, load_callable, takes_context
 from gpurun.contract.data import Rows
 from gpurun.contract.errors import InputError, suggest
+from gpurun.contract.messages import warn
 from gpurun.data.batches import forward, leaves, mapped
 from gpurun.data.kept_files import KeptFiles
 from gpurun.inference.trained import Trained
@@ -20,14 +23,17 @@ from gpurun.runner.summaries import plain_values
 from gpurun.store.records import Json
 
 Inputs = Sequence[str | Sequence[str]]
+"""What the user typed: a string for each file, folder or text, and the cells of each row."""
+
+VALUES_IN_PYTHON = "a row of values"
+"""What a message calls --values for a Python caller, who has no keyword for it."""
 
 
-def predict(
-    trained: Trained, inputs: Inputs | Rows, warn: Callable[[str], None], keep: Sequence[str] = ()
-) -> list[Json]:
+def predict(trained: Trained, inputs: Inputs | Rows, keep: Sequence[str] = ()) -> list[Json]:
+    """Returns an answer for each row: its input's name, its `keep` columns and its prediction."""
     with explaining(InputError):
         rows = inputs if isinstance(inputs, Rows) else _read(trained, inputs)
-        kept = {name: _kept(rows, name) for name in keep}
+        kept = {name: _column(rows, name) for name in keep}
         for note in rows.notes:
             warn(note)
         if trained.stored.get("whole_batches"):
@@ -35,127 +41,215 @@ def predict(
                 "The run's batches came whole, and `predict` puts the rows first. If the model "
                 "takes time first, these answers are wrong: call gpurun.load's model yourself."
             )
-        preprocessor = trained.preprocessor(from_raw=True)
-        size, gradient_mode = trained.experiment.train.batch_size, GradientMode()
-        count = len(rows.inputs if rows.collate else leaves(rows.inputs)[0])
-        size = size if isinstance(size, int) else count or 1
-
-        def outputs(start: int, end: int) -> Tensor:
-            if rows.collate:
-                batch = rows.collate(rows.inputs[start:end])
-            else:
-                batch = mapped(lambda tensor: tensor[start:end], rows.inputs)
-            try:
-                returned = gradient_mode(forward, trained.model, preprocessor(batch))
-            except (TypeError, NotImplementedError) as error:
-                error.add_note("`predict` calls model(inputs). gpurun.load gives you the model:")
-                raise
-            output = main_tensor(returned, trained.decoder.place)
-            if output is None:
-                raise InputError("the model returns no tensor")
-            if output.ndim and len(output) == end - start:
-                return output.detach()
-            # It has squeezed the rows' dimension, or merged it with another.
-            if end - start == 1:
-                return output.detach()[None]
-            return torch.cat([outputs(row, row + 1) for row in range(start, end)])
-
-        results: list[Json] = []
-        for start in range(0, count, size):
-            output = outputs(start, min(start + size, count))
-            if not output.isfinite().all():
-                raise InputError("the model's output is not finite: is an input empty or huge?")
-            results += _decode(trained, preprocessor.in_target_units(output.double()))
+        predictions = _Predictor(trained, rows).predict_all()
     if trained.decoder.gives_probabilities is None:
         warn(
             "These are the model's own outputs: the run could not tell what they mean. "
             "train.outputs and train.class_axis tell a new run."
         )
-    names: Sequence[str | None] = rows.names or [None] * len(results)
-    if kept:
-        results = [
-            {"kept": dict(zip(kept, cells, strict=True)), **result}
-            for result, *cells in zip(results, *kept.values(), strict=True)
-        ]
-    return [{"input": name, **result} for name, result in zip(names, results, strict=True)]
+    names: Sequence[str | None] = rows.names or [None] * len(predictions)
+    answers = []
+    for name, prediction, *cells in zip(names, predictions, *kept.values(), strict=True):
+        answer: Json = {"input": name}
+        if kept:
+            answer["kept"] = dict(zip(kept, cells, strict=True))
+        answers.append(answer | prediction)
+    return answers
 
 
-def _kept(rows: Rows, name: str) -> Sequence[str]:
-    if (cells := rows.columns.get(name, rows.names if name == "input" else None)) is not None:
-        return cells
-    known = [*filter(None, rows.columns), "input"]
+def _column(rows: Rows, name: str) -> Sequence[str]:
+    """Returns an input column's cells. "input" stands for the rows' names, if no column has it."""
+    if name in rows.columns:
+        return rows.columns[name]
+    if name == "input" and rows.names is not None:
+        return rows.names
+    known = [column for column in rows.columns if column]
+    known.append("input")
     problem = "several columns" if known.count(name) > 1 else "no column"
-    raise InputError(f"--keep: the input has {problem} {name!r}. {suggest(name, known)}")
+    raise InputError(
+        f"the input has {problem} {name!r}. {suggest(name, known)}", key=spelling.name("keep")
+    )
 
 
 def reader_of(trained: Trained) -> Lazy | None:
+    """Returns the data set's `read(state, inputs)`, if it has one."""
     dataset = trained.experiment.dataset
-    return getattr(dataset.code.module(), "read", None) if dataset.code else dataset.component.read
+    if dataset.code:
+        return getattr(dataset.code.module(), "read", None)
+    return dataset.component.read
 
 
 def _read(trained: Trained, inputs: Inputs) -> Rows:
-    dataset = trained.experiment.dataset
-    if not (read := reader_of(trained)):
-        return _read_values(trained, inputs)
-    read, files = load_callable(read), KeptFiles("dataset", trained.folder, restoring=True)
+    """Makes rows with the data set's `read`. Without one, only typed numbers can be read."""
+    reader = reader_of(trained)
+    if not reader:
+        return _read_numbers(trained, inputs)
+    read = load_callable(reader)
+    files = KeptFiles("dataset", trained.folder, restoring=True)
     with files.context(trained.experiment.seed) as context:
-        wanted = {"context": context} if takes_context(read) else {}
-        rows = read(trained.stored["state"], list(inputs), **wanted)
-    if not isinstance(rows, Rows):
-        names = [item if isinstance(item, str) else ",".join(item) for item in inputs]
-        one_each = leaves(rows) and len(leaves(rows)[0]) == len(names)
-        rows = Rows(inputs=rows, names=names if one_each else None)
-    if not (rows.collate or leaves(rows.inputs)):
-        raise InputError(f"the `read` of {dataset.name} returned no tensor")
+        keywords = {}
+        if takes_context(read):
+            keywords["context"] = context
+        returned = read(trained.stored["state"], list(inputs), **keywords)
+    rows = _as_rows(returned, inputs)
+    if not rows.collate and not leaves(rows.inputs):
+        raise InputError(f"the `read` of {trained.experiment.dataset.name} returned no tensor")
     return rows
 
 
-def _read_values(trained: Trained, inputs: Inputs) -> Rows:
+def _as_rows(returned: Any, inputs: Inputs) -> Rows:
+    """Wraps the bare tensors that a `read` may return, named if each input gave one row."""
+    if isinstance(returned, Rows):
+        return returned
+    tensors = leaves(returned)
+    if tensors and len(tensors[0]) == len(inputs):
+        return Rows(inputs=returned, names=[_name_of(item) for item in inputs])
+    return Rows(inputs=returned)
+
+
+def _name_of(item: str | Sequence[str]) -> str:
+    if isinstance(item, str):
+        return item
+    return ",".join(item)
+
+
+def _read_numbers(trained: Trained, inputs: Inputs) -> Rows:
+    """Makes rows of the cells of --values, in the shape and the type of a training row.
+
+    A Python caller's numbers never come here, since they are a tensor already.
+    """
     row = trained.stored["row"]
     if row is None or any(isinstance(item, str) for item in inputs):
-        dataset = trained.experiment.dataset
-        place = dataset.code and dataset.code.place
-        way_out = f"Add one to the run's copy, {place}" if isinstance(place, Path) else "Add one"
-        if dataset.code and dataset.code.is_live:
-            way_out = "From Python, give tensors in the form of the training inputs"
-        raise InputError(
-            f"{dataset.name} has no `read(state, inputs)` beside it to turn this into rows. "
-            f"{way_out}{', or give numbers with --values' if row else ''}."
-        )
-    dtype, count = getattr(torch, row["dtype"]), math.prod(row["shape"])
-    rows = []
+        raise _no_reader_error(trained)
+    dtype = getattr(torch, row["dtype"])
+    parse = float if dtype.is_floating_point else int
+    count = math.prod(row["shape"])
+    tensors = []
     for cells in inputs:
         try:
-            numbers = [(float if dtype.is_floating_point else int)(cell) for cell in cells]
+            numbers = [parse(cell) for cell in cells]
         except ValueError as error:
-            raise InputError(f"--values {','.join(cells)}: {error}") from error
+            raise InputError(f"--values {_name_of(cells)}: {error}") from error
         if len(numbers) != count:
             raise InputError(f"--values has {len(numbers)} numbers, and the model takes {count}")
-        rows.append(torch.tensor(numbers, dtype=dtype).view(row["shape"]))
-    return Rows(inputs=torch.stack(rows), names=[",".join(cells) for cells in inputs])
+        tensors.append(torch.tensor(numbers, dtype=dtype).view(row["shape"]))
+    return Rows(inputs=torch.stack(tensors), names=[_name_of(cells) for cells in inputs])
+
+
+def _no_reader_error(trained: Trained) -> InputError:
+    dataset = trained.experiment.dataset
+    if dataset.code and dataset.code.is_live:
+        advice = "From Python, give tensors in the form of the training inputs"
+    elif dataset.code and isinstance(dataset.code.place, Path):
+        advice = f"Add one to the run's copy, {dataset.code.place}"
+    else:
+        advice = "Add one"
+    if trained.stored["row"]:
+        values = spelling.either(shell="--values", python=VALUES_IN_PYTHON)
+        advice += f", or give numbers with {values}"
+    return InputError(
+        f"{dataset.name} has no `read(state, inputs)` beside it to turn this into rows. {advice}."
+    )
+
+
+class _Predictor:
+    """Runs the model over the rows, in batches of the size that it was trained with."""
+
+    def __init__(self, trained: Trained, rows: Rows) -> None:
+        self._trained = trained
+        self._rows = rows
+        self._preprocessor = trained.preprocessor(from_raw=True)
+        self._gradient_mode = GradientMode()
+
+    def predict_all(self) -> list[Json]:
+        count = self._row_count()
+        batch_size = self._trained.experiment.train.batch_size
+        if not isinstance(batch_size, int):
+            batch_size = max(count, 1)
+        predictions = []
+        for start in range(0, count, batch_size):
+            end = min(start + batch_size, count)
+            output = self._output(start, end)
+            if not output.isfinite().all():
+                raise InputError("the model's output is not finite: is an input empty or huge?")
+            output = self._preprocessor.in_target_units(output.double())
+            predictions += _decode(self._trained, output)
+        return predictions
+
+    def _row_count(self) -> int:
+        if self._rows.collate:
+            return len(self._rows.inputs)
+        return len(leaves(self._rows.inputs)[0])
+
+    def _batch(self, start: int, end: int) -> Any:
+        if self._rows.collate:
+            return self._rows.collate(self._rows.inputs[start:end])
+        return mapped(lambda tensor: tensor[start:end], self._rows.inputs)
+
+    def _output(self, start: int, end: int) -> Tensor:
+        """Returns the model's output for these rows, with the rows in its first dimension."""
+        batch = self._batch(start, end)
+        try:
+            inputs = self._preprocessor(batch)
+            returned = self._gradient_mode(forward, self._trained.model, inputs)
+        except (TypeError, NotImplementedError) as error:
+            error.add_note("`predict` calls model(inputs). gpurun.load gives you the model:")
+            raise
+        output = main_tensor(returned, self._trained.decoder.place)
+        if output is None:
+            raise InputError("the model returns no tensor")
+        if output.ndim and len(output) == end - start:
+            return output.detach()
+        # The model has squeezed the rows' dimension, or merged it with another.
+        if end - start == 1:
+            return output.detach()[None]
+        return torch.cat([self._output(row, row + 1) for row in range(start, end)])
 
 
 def _decode(trained: Trained, output: Tensor) -> list[Json]:
-    decoder, classes = trained.decoder, trained.info.classes
+    """Turns a batch's output into each row's prediction."""
+    decoder = trained.decoder
     if not decoder.gives_labels:
-        shown = output if decoder.task == "regression" else output.float()
-        return [{"prediction": plain_values(row)} for row in shown]
+        if decoder.task != "regression":
+            output = output.float()
+        return [{"prediction": plain_values(row)} for row in output]
     output = decoder.arranged(output)
-    predictions = decoder.predictions(output)
-    if predictions[0].numel() > 1:
-        if classes and decoder.task == "classification" and predictions.ndim == 2:
-            names = [*classes, *range(len(classes), output.shape[1])]
-            return [{"prediction": [names[at] for at in row]} for row in predictions.tolist()]
-        return [{"prediction": plain_values(row)} for row in predictions]
-    chances = decoder.probabilities(output).reshape(len(output), -1)
-    if decoder.task == "binary":
-        chances = torch.cat([1 - chances, chances], dim=1)
-    labels = [*(classes or ()), *range(len(classes or ()), chances.shape[1])]
+    predicted = decoder.predictions(output)
+    if predicted[0].numel() > 1:
+        return _several_labels_a_row(trained, output, predicted)
+    return _one_label_a_row(trained, output, predicted)
+
+
+def _several_labels_a_row(trained: Trained, output: Tensor, predicted: Tensor) -> list[Json]:
+    """Gives a sequence of classes by their names, and anything else as numbers."""
+    is_sequence = trained.decoder.task == "classification" and predicted.ndim == 2
+    if not (is_sequence and trained.info.classes):
+        return [{"prediction": plain_values(row)} for row in predicted]
+    labels = _labels(trained, output.shape[1])
+    predictions = []
+    for row in predicted.tolist():
+        predictions.append({"prediction": [labels[index] for index in row]})
+    return predictions
+
+
+def _one_label_a_row(trained: Trained, output: Tensor, predicted: Tensor) -> list[Json]:
+    """Gives each row's class, with its probability and those of all the classes."""
+    probabilities = trained.decoder.probabilities(output).reshape(len(output), -1)
+    if trained.decoder.task == "binary":
+        probabilities = torch.cat([1 - probabilities, probabilities], dim=1)
+    labels = _labels(trained, probabilities.shape[1])
+    keys = [str(label) for label in labels]
     return [
         {
             "prediction": labels[best],
             "probability": row[best],
-            "probabilities": dict(zip(map(str, labels), row, strict=False)),
+            "probabilities": dict(zip(keys, row, strict=False)),
         }
-        for best, row in zip(predictions.flatten().tolist(), chances.tolist(), strict=True)
+        for best, row in zip(predicted.flatten().tolist(), probabilities.tolist(), strict=True)
     ]
+
+
+def _labels(trained: Trained, count: int) -> list[str | int]:
+    """Returns the classes' names, and then numbers for the outputs that have none."""
+    classes = trained.info.classes or ()
+    return [*classes, *range(len(classes), count)]
