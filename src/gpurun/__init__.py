@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from gpurun.contract.hooks import hookimpl
     from gpurun.contract.images import Resize
     from gpurun.contract.tables import Table, read_table
+    from gpurun.contract.text import decode_text
     from gpurun.contract.tracker import Tracker
     from gpurun.process.workers import Worker
 
@@ -66,6 +67,7 @@ __all__ = [
     "Worker",
     "bench",
     "compare",
+    "decode_text",
     "export",
     "hold_out",
     "hookimpl",
@@ -96,6 +98,7 @@ _HOMES = (
     "contract.data",
     "contract.images",
     "contract.tables",
+    "contract.text",
     "contract.backend",
     "contract.callback",
     "contract.tracker",

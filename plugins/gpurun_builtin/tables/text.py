@@ -6,8 +6,6 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-import charset_normalizer
-
 import gpurun
 from gpurun_builtin.common import files, wording
 from gpurun_builtin.tables.errors import TableError, check_limit
@@ -18,49 +16,64 @@ MAX_CELLS = 1_000_000_000
 DELIMITERS = ",;\t|"
 SEPARATOR = "\x1f"
 """Never in the lines, so it can stand between cells without quoting."""
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_INVISIBLE = "\0\x1a\ufeff\u200b"
+"""Padding, DOS's end mark, and zero-width spaces."""
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+# macOS packs a hidden twin of each file.
+_FOLDER_OR_HIDDEN = re.compile(r"/$|(^|/)\.[^./]")
 
 
 def read_lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
-    return as_lines(path, _decode(path, _read_bytes(path), encoding, notes))
+    """Reads a text file, which may be gzipped or zipped."""
+    text = _decode(path, _read_bytes(path), encoding, notes)
+    return as_lines(path, text)
 
 
 def as_lines(path: Path, text: str) -> list[str]:
-    for old, new in (("\r\n", "\n"), ("\r", "\n"), (SEPARATOR, " ")):
-        text = text.replace(old, new)
-    for invisible in "\0\x1a\ufeff\u200b":  # Padding, DOS's end mark, and zero-width spaces.
-        text = text.replace(invisible, "")
-    text = re.sub(r"\x1b\[[\d;]*m", "", text)  # Colours, in text copied from a terminal.
+    """Splits text at any kind of line end, and removes the characters that no editor shows."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace(SEPARATOR, " ")
+    for character in _INVISIBLE:
+        text = text.replace(character, "")
+    text = _TERMINAL_COLOUR.sub("", text)
     check_limit(path, text.count("\n"), MAX_LINES, "lines")
     return text.split("\n")
 
 
 def _read_bytes(path: Path) -> bytes:
-    chunks = _unzipped if path.suffix.lower() == ".zip" else files.chunks
-    # Measured before it is kept, so that what is over a limit takes no memory.
+    """Measures the content before it keeps any, so that what is over a limit takes no memory."""
     size = 0
-    for chunk in chunks(path):
+    for chunk in _chunks(path):
         size += len(chunk)
         check_limit(path, max(size, path.stat().st_size), MAX_BYTES, "bytes of text")
     if size > MAX_CELLS:
-        lines = cells = 0
-        for chunk in chunks(path):
-            lines += chunk.count(b"\n")
-            cells += max(map(chunk.count, DELIMITERS.encode()))
-        check_limit(path, lines, MAX_LINES, "lines")
-        check_limit(path, lines + cells, MAX_CELLS, "cells")
-    return b"".join(chunks(path))
+        _check_lines_and_cells(path)
+    return b"".join(_chunks(path))
 
 
-def _unzipped(path: Path) -> Iterator[bytes]:
+def _check_lines_and_cells(path: Path) -> None:
+    lines = 0
+    delimiters = 0
+    for chunk in _chunks(path):
+        lines += chunk.count(b"\n")
+        delimiters += max(map(chunk.count, DELIMITERS.encode()))
+    check_limit(path, lines, MAX_LINES, "lines")
+    check_limit(path, lines + delimiters, MAX_CELLS, "cells")
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    if path.suffix.lower() == ".zip":
+        return _unzipped_chunks(path)
+    return files.chunks(path)
+
+
+def _unzipped_chunks(path: Path) -> Iterator[bytes]:
     try:
         with zipfile.ZipFile(path) as archive:
-            # macOS packs a hidden twin of each file.
-            names = [n for n in archive.namelist() if not re.search(r"/$|(^|/)\.[^./]", n)]
+            names = [name for name in archive.namelist() if not _FOLDER_OR_HIDDEN.search(name)]
             if len(names) != 1:
-                raise gpurun.InputError(
-                    f"{path} holds {wording.some(names) or 'no file'}. Unpack it, and name one."
-                )
+                listed = wording.some(names) or "no file"
+                raise gpurun.InputError(f"{path} holds {listed}. Unpack it, and name one.")
             check_limit(path, archive.getinfo(names[0]).file_size, MAX_BYTES, "bytes of text")
             with archive.open(names[0]) as file:
                 yield from iter(lambda: file.read(2**22), b"")
@@ -69,27 +82,17 @@ def _unzipped(path: Path) -> Iterator[bytes]:
 
 
 def _decode(path: Path, content: bytes, encoding: str | None, notes: list[str]) -> str:
-    # All the readings that are not mostly control characters. The library's own favourite would
-    # now and then take UTF-8 that is full of symbols for something else.
-    readings = charset_normalizer.from_bytes(
-        content, cp_isolation=_ENCODINGS, threshold=2, preemptive_behaviour=False
-    )
-    match = min(readings, key=lambda reading: reading.encoding != "utf_8", default=None)
-    if encoding and not (match and match.bom):  # A table for `predict` may differ from training's.
-        return _decode_as(path, content, encoding)
-    if match is None:
+    """Decodes the file, and words any failure for a table.
+
+    A byte-order mark outranks `encoding`, since a table for `predict` may differ from training's.
+    """
+    try:
+        text, detected = gpurun.decode_text(content, encoding)
+    except gpurun.InputError as error:
         raise TableError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save the table as CSV in UTF-8.",
             "Or set dataset.encoding.",
-        )
-    if match.encoding != "utf_8":
-        notes.append(f"{path.name} is not UTF-8: read as {match.encoding} (dataset.encoding).")
-    return str(match)
-
-
-def _decode_as(path: Path, content: bytes, encoding: str) -> str:
-    try:
-        return content.decode(encoding)
+        ) from error
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise TableError(
@@ -97,4 +100,7 @@ def _decode_as(path: Path, content: bytes, encoding: str) -> str:
             "Or change dataset.encoding.",
         ) from error
     except (LookupError, ValueError) as error:
-        raise gpurun.InputError(f"dataset.encoding: {error}.") from error
+        raise gpurun.InputError(f"{error}.", key="dataset.encoding") from error
+    if detected not in (None, "utf_8"):
+        notes.append(f"{path.name} is not UTF-8: read as {detected} (dataset.encoding).")
+    return text
