@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpurun.contract import messages
 from gpurun.contract.errors import RunError
 from gpurun.store import checkpoints, saving, tensor_format
 from gpurun.store.folder import RunFolder
@@ -27,11 +28,17 @@ STATES = st.recursive(
 )
 
 
+def load(folder):
+    """Fails on a warning, such as that the checkpoint before was used."""
+    with messages.sent_to(lambda message: pytest.fail(message.text)):
+        return checkpoints.load(folder)
+
+
 @given(STATES)
 def test_any_nested_state_comes_back_as_it_was(tmp_path, state):
     folder = RunFolder(tmp_path)
     checkpoints.save(folder, {"progress": {}, "own": state})
-    assert repr(checkpoints.load(folder, print)["own"]) == repr(state)
+    assert repr(load(folder)["own"]) == repr(state)
 
 
 def save_step(folder, step, size=1000):
@@ -69,7 +76,7 @@ def test_checkpoints_take_turns_in_two_files_and_leave_nothing_in_a_trash(
     for step, size in enumerate([1000, 3000, 10, 0, 2000, 5]):
         with saving.batched(is_batched):
             save_step(folder, step, size)
-        assert checkpoints.load(folder, pytest.fail)["own"].tolist() == [step] * size
+        assert load(folder)["own"].tolist() == [step] * size
     assert step_in(tmp_path / checkpoints.PREVIOUS) == 4
     assert trash == []
     saving.remove(tmp_path / checkpoints.PREVIOUS)
@@ -92,7 +99,7 @@ def test_a_failed_save_spares_the_newest_whole_checkpoint(
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
         patch.setattr(tensor_format, "pieces", full)
         save_step(folder, 3)
-    assert checkpoints.load(folder, pytest.fail)["progress"]["step"] == survivor
+    assert load(folder)["progress"]["step"] == survivor
 
 
 @pytest.mark.windows
@@ -117,4 +124,4 @@ def test_a_reader_that_the_run_overtakes_gets_the_newest_checkpoint(tmp_path, mo
         return empty(*arguments, **options)
 
     monkeypatch.setattr(torch, "empty", while_the_run_goes_on)
-    assert checkpoints.load(folder, pytest.fail)["progress"]["step"] == 3
+    assert load(folder)["progress"]["step"] == 3

@@ -1,4 +1,4 @@
-"""The runs folder: making, finding and listing runs and sweeps."""
+"""Makes, finds and lists runs and sweeps, and words the commands that name one."""
 
 import json
 import os
@@ -18,11 +18,13 @@ SWEEP_FILE = "sweep.json"
 
 
 def runs_dir(given: str | os.PathLike[str] | None = None) -> Path:
-    return Path(given or os.environ.get("GPURUN_RUNS_DIR") or "runs").expanduser().absolute()
+    """Returns the runs folder: the one given, or else GPURUN_RUNS_DIR, or else ./runs."""
+    folder = given or os.environ.get("GPURUN_RUNS_DIR") or "runs"
+    return Path(folder).expanduser().absolute()
 
 
 def create(root: Path, name: str) -> Path:
-    """A new empty folder. Its name starts at random, so that a few letters pick it out."""
+    """Makes a new, empty run folder. Its name starts at random, so a few letters pick it out."""
     slug = re.sub(r"[^\w-]+", "-", name)[:40].strip("-") or "run"
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -49,9 +51,11 @@ def trial_folder(sweep: Path, number: int) -> Path:
 
 
 def find_trial(sweep: Path, number: int) -> Path:
-    """Trials keep their names when the sweep's folder is renamed."""
+    """Returns a trial's folder, which keeps its old name when the sweep's folder is renamed."""
     usual = trial_folder(sweep, number)
-    return usual if usual.exists() else next(sweep.glob(f"*.{number}"), usual)
+    if usual.exists():
+        return usual
+    return next(sweep.glob(f"*.{number}"), usual)
 
 
 def read_sweep(folder: Path) -> SweepRecord:
@@ -59,7 +63,10 @@ def read_sweep(folder: Path) -> SweepRecord:
 
 
 def read(folder: Path) -> RunRecord | SweepRecord:
-    return read_sweep(folder) if is_sweep(folder) else RunFolder(folder).record()
+    """Reads the record of a run or of a sweep."""
+    if is_sweep(folder):
+        return read_sweep(folder)
+    return RunFolder(folder).record()
 
 
 def _holds_record(folder: Path) -> bool:
@@ -79,8 +86,9 @@ def _folders(root: Path) -> list[Path]:
 
 
 def listing(root: Path) -> tuple[list[RunRecord | SweepRecord], list[str]]:
-    """The records, oldest first, and why any folder was left out."""
-    records, problems = [], []
+    """Returns the records, oldest first, and the reason for each folder that was left out."""
+    records = []
+    problems = []
     for folder in _folders(root):
         try:
             records.append(read(folder))
@@ -90,14 +98,11 @@ def listing(root: Path) -> tuple[list[RunRecord | SweepRecord], list[str]]:
 
 
 def find(root: Path, reference: str) -> Path:
-    """The folder that an id, a unique prefix of one, a path or `last` stands for."""
+    """Returns the folder that an id, a unique prefix of one, a path or `last` stands for."""
     if not reference:
         raise InputError("RUN is empty. Give an id, a folder, or `last`.")
     if reference == "last":
-        if not (records := listing(root)[0]):
-            command = spelling.either(shell="`gpurun exp FILE`", python="gpurun.run")
-            raise InputError(f"there are no runs in {root}. {command} makes one.")
-        return Path(records[-1].path)
+        return _find_last(root)
     for folder in (root / reference, Path(reference)):
         if _holds_record(folder):
             return folder.resolve()
@@ -106,23 +111,59 @@ def find(root: Path, reference: str) -> Path:
         trial = find_trial(find(root, sweep), int(number))
         if _holds_record(trial):
             return trial
+    return _find_by_prefix(root, reference)
+
+
+def find_run(root: Path, reference: str) -> RunFolder:
+    """Finds a run as `find` does, and refuses a sweep."""
+    folder = find(root, reference)
+    if not is_sweep(folder):
+        return RunFolder(folder)
+    groups = read_sweep(folder).groups
+    if groups and groups[0].run:
+        advice = f"the best is {groups[0].run}"
+    else:
+        command = spelling.either(shell="`gpurun runs --trials`", python="gpurun.runs(trials=True)")
+        advice = f"{command} lists them"
+    raise InputError(f"{folder.name} is a sweep. Name one of its trials: {advice}.")
+
+
+def _find_last(root: Path) -> Path:
+    records, _ = listing(root)
+    if not records:
+        command = spelling.either(shell="`gpurun exp FILE`", python="gpurun.run")
+        raise InputError(f"there are no runs in {root}. {command} makes one.")
+    return Path(records[-1].path)
+
+
+def _find_by_prefix(root: Path, reference: str) -> Path:
     names = [folder.name for folder in _folders(root)]
     matches = sorted(name for name in names if name.startswith(reference))
     if len(matches) > 1:
         raise InputError(f"{reference!r} fits several runs: {', '.join(matches[:10])}")
-    if not matches:
-        named = [name for name in names if name.endswith(f"-{reference}")]
-        way_out = suggest(reference, named or names) if names else "That folder has none."
-        raise InputError(f"there is no run {reference!r} in {root}. {way_out}")
-    return root / matches[0]
+    if matches:
+        return root / matches[0]
+    if names:
+        # The user may have given the experiment's name, with which its runs' ids end.
+        of_that_name = [name for name in names if name.endswith(f"-{reference}")]
+        advice = suggest(reference, of_that_name or names)
+    else:
+        advice = "That folder has none."
+    raise InputError(f"there is no run {reference!r} in {root}. {advice}")
 
 
 def _reference(record: RunRecord | SweepRecord) -> str:
-    return record.id if str(runs_dir() / record.id) == record.path else record.path
+    """Returns a run's id if that finds it in the default runs folder, and otherwise its path."""
+    if str(runs_dir() / record.id) == record.path:
+        return record.id
+    return record.path
 
 
 def how_to_start_from(record: RunRecord) -> str:
-    """The end of a sentence. A run that has saved no weights can only be begun again."""
+    """Returns the advice to begin a new run from this one's weights, as the end of a sentence.
+
+    A run that has saved no weights can only be begun again.
+    """
     if not any(Path(record.path).glob("*.safetensors")):
         return "begin a new run"
     quoted = json.dumps(_reference(record), ensure_ascii=False)
@@ -201,14 +242,5 @@ def _settings_of(record: RunRecord | SweepRecord) -> Json:
 
 
 def how_to_resume(record: RunRecord | SweepRecord) -> str:
+    """Returns the lines that tell the user how to resume."""
     return f"To go on:\n  {resume_command(record)}"
-
-
-def find_run(root: Path, reference: str) -> RunFolder:
-    folder = find(root, reference)
-    if is_sweep(folder):
-        best = next((group.run for group in read_sweep(folder).groups), None)
-        command = spelling.either(shell="`gpurun runs --trials`", python="gpurun.runs(trials=True)")
-        way_out = f"the best is {best}" if best else f"{command} lists them"
-        raise InputError(f"{folder.name} is a sweep. Name one of its trials: {way_out}.")
-    return RunFolder(folder)

@@ -1,4 +1,7 @@
-"""A checkpoint is one nested dict. Its tensors are stored by their paths, and the rest as JSON."""
+"""Saves and loads checkpoints.
+
+A checkpoint is one nested dict. Its tensors are stored by their paths in it, and the rest as JSON.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +12,7 @@ from torch import Tensor, from_numpy
 
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
-from gpurun.store import catalog, files, saving, tensors
+from gpurun.store import catalog, files, migrations, saving, tensors
 from gpurun.store.folder import RunFolder
 
 State = dict[str, Any]
@@ -21,37 +24,53 @@ _REREADS = 5
 
 
 def pack(state: Mapping[str, Any]) -> tuple[dict[str, Tensor], Any]:
-    """The very tensors by their paths, and JSON that marks what JSON itself would lose."""
+    """Splits a state into its tensors, by their paths, and JSON for the rest.
+
+    The tensors are not copied. Keys that start with `$` mark what JSON itself would lose.
+    """
     found: dict[str, Tensor] = {}
+    packed = _pack_value(state, "", found)
+    return found, packed
 
-    def packed(value: Any, path: str) -> Any:
-        if isinstance(value, Tensor):
-            while path in found:
-                path += "'"
-            found[path] = value
-            return {"$tensor": path}
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return {"$array": packed(from_numpy(value.copy()), path)}
-        if isinstance(value, Mapping):
-            items = {key: packed(v, f"{path}/{key}".lstrip("/")) for key, v in value.items()}
-            if all(isinstance(key, str) and not key.startswith("$") for key in items):
-                return items
-            return {"$dict": [[packed(key, path), item] for key, item in items.items()]}
-        if isinstance(value, list | tuple):
-            listed = [packed(item, f"{path}/{index}") for index, item in enumerate(value)]
-            return listed if isinstance(value, list) else {"$tuple": listed}
-        value = value.item() if isinstance(value, np.generic) else value
-        if not isinstance(value, str | int | float | None):
-            raise InputError(
-                f"a checkpoint cannot hold {path}, of type {type(value).__name__}: "
-                "use tensors, numbers, text, lists and dicts"
-            )
-        return value
 
-    return found, packed(state, "")
+def _pack_value(value: Any, path: str, found: dict[str, Tensor]) -> Any:
+    """Returns the value as JSON, and adds its tensors to `found`."""
+    if isinstance(value, Tensor):
+        while path in found:
+            path += "'"
+        found[path] = value
+        return {"$tensor": path}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"$array": _pack_value(from_numpy(value.copy()), path, found)}
+    if isinstance(value, Mapping):
+        return _pack_mapping(value, path, found)
+    if isinstance(value, list | tuple):
+        items = [_pack_value(item, f"{path}/{index}", found) for index, item in enumerate(value)]
+        if isinstance(value, tuple):
+            return {"$tuple": items}
+        return items
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not isinstance(value, str | int | float | None):
+        raise InputError(
+            f"a checkpoint cannot hold {path}, of type {type(value).__name__}: "
+            "use tensors, numbers, text, lists and dicts"
+        )
+    return value
+
+
+def _pack_mapping(mapping: Mapping[Any, Any], path: str, found: dict[str, Tensor]) -> Any:
+    """Returns a JSON object, or a list of pairs if some key is not text or looks like a mark."""
+    items = {}
+    for key, value in mapping.items():
+        items[key] = _pack_value(value, f"{path}/{key}".lstrip("/"), found)
+    if all(isinstance(key, str) and not key.startswith("$") for key in items):
+        return items
+    return {"$dict": [[_pack_value(key, path, found), item] for key, item in items.items()]}
 
 
 def unpack(found: Mapping[str, Tensor], value: Any) -> Any:
+    """Undoes `pack`."""
     match value:
         case {"$tensor": path}:
             return found[path]
@@ -69,25 +88,31 @@ def unpack(found: Mapping[str, Tensor], value: Any) -> Any:
 
 
 def digest(state: Mapping[str, Any]) -> str:
+    """Hashes a state: its tensors and all its other values."""
     found, packed = pack(state)
     return tensors.sha256(found, repr(packed))
 
 
 def save(folder: RunFolder, state: State) -> None:
+    """Syncs the history and writes a checkpoint. The one before it is kept."""
     saving.sync(folder.history_file)
-    tensors.save(folder.path / LATEST, *pack(state), keep_old_as=folder.path / PREVIOUS)
+    found, packed = pack(state)
+    tensors.save(folder.path / LATEST, found, packed, keep_old_as=folder.path / PREVIOUS)
 
 
 def load(folder: RunFolder) -> State | None:
-    """The newest whole checkpoint, or None if the run never saved one."""
+    """Returns the newest whole checkpoint, or None if the run never saved one."""
     damage = None
-    for path in filter(Path.exists, (folder.path / LATEST, folder.path / PREVIOUS)):
+    for path in (folder.path / LATEST, folder.path / PREVIOUS):
+        if not path.exists():
+            continue
         try:
             state = _read_beside_a_writer(path)
         except files.NewerFormat:
             raise
         except InputError as error:
-            damage = damage or error
+            if not damage:
+                damage = error
             continue
         if damage:
             warn(f"{damage}. Using the checkpoint before it.")
@@ -100,8 +125,19 @@ def load(folder: RunFolder) -> State | None:
     return None
 
 
+def read(path: Path) -> State:
+    """Reads one checkpoint file, of any format."""
+    stored = tensors.load(path)
+    if "progress" not in stored.values:
+        raise files.damaged(path, "it holds no position in the data")
+    if stored.format == 1:
+        return migrations.checkpoint_from_format_1(stored.tensors, stored.values)
+    state: State = unpack(stored.tensors, stored.values)
+    return state
+
+
 def _read_beside_a_writer(path: Path) -> State:
-    """Reads again if a run that is still going has reused the file in the meantime."""
+    """Reads a checkpoint, and again if a run that is still going has reused the file meanwhile."""
     for _ in range(_REREADS):
         before = _version(path)
         try:
@@ -113,6 +149,7 @@ def _read_beside_a_writer(path: Path) -> State:
 
 
 def _version(path: Path) -> tuple[int, int] | None:
+    """Returns something that changes when the file is replaced or written."""
     try:
         status = path.stat()
     except OSError:
@@ -121,13 +158,16 @@ def _version(path: Path) -> tuple[int, int] | None:
 
 
 def weights(folder: RunFolder) -> dict[str, Tensor]:
-    """What a run has learnt so far, with the buffers that a state_dict leaves out."""
+    """Returns what a run has learnt so far, with the buffers that a state_dict leaves out."""
     record = folder.record()
     if record.status == "finished":
-        buffers = folder.path / BUFFERS
-        found = tensors.load(folder.weights_file).tensors
-        return found | tensors.load(buffers).tensors if buffers.exists() else found
-    if not (state := load(folder)):
+        final = tensors.load(folder.weights_file).tensors
+        buffers_file = folder.path / BUFFERS
+        if buffers_file.exists():
+            final |= tensors.load(buffers_file).tensors
+        return final
+    state = load(folder)
+    if not state:
         raise InputError(f"{record.id} is {record.status}, and has saved no weights")
     step = state["progress"]["step"]
     warn(f"{record.id} is {record.status}: using its checkpoint at step {step}.")
@@ -135,44 +175,15 @@ def weights(folder: RunFolder) -> dict[str, Tensor]:
 
 
 def weights_in(state: State) -> dict[str, Tensor]:
+    """Returns the weights that a run would end with, were it to stop at this checkpoint.
+
+    Those are early stopping's best, or else the latest, with any that a callback has evaluated in
+    their place, such as an average.
+    """
     best = state.get("early_stop", {}).get("weights")
-    weights = state["model"] | state["modules"]["buffers"]
-    for saved in state["callbacks"]["states"]:
-        weights |= saved["state"].get("scored_weights", {})
-    return dict(best or weights)
-
-
-def read(path: Path) -> State:
-    found, values, number = tensors.load(path)
-    if "progress" not in values:
-        raise InputError(f"{path} is damaged: it holds no position in the data")
-    state: State = _from_format_1(found, values) if number == 1 else unpack(found, values)
-    return state
-
-
-def _from_format_1(found: Mapping[str, Tensor], values: State) -> State:
-    def section(name: str) -> State:
-        start = f"{name}/"
-        return {key.removeprefix(start): t for key, t in found.items() if key.startswith(start)}
-
-    progress, optimizer = values["progress"], values["optimizer"] or {"values": {}, "on_cpu": []}
-    bests = progress.pop("best")
-    ranks = {key.partition("/")[0] for key in section("random")}
-    return {
-        "model": section("model"),
-        "modules": {"buffers": section("buffers"), "in_eval_mode": [], "frozen": []},
-        "optimizer": section("optimizer") | optimizer["values"] | {"on_cpu": optimizer["on_cpu"]},
-        "loss": {},
-        "scaler": section("scaler"),
-        "early_stop": {
-            "best": bests.get("early_stop"),
-            "weights": section("best"),
-            "epoch": progress.pop("best_epoch"),
-            "metrics": progress.pop("best_metrics"),
-        },
-        "plateau": {"best": bests.get("plateau"), "reductions": values["reductions"]},
-        "progress": progress,
-        "random": {rank: section(f"random/{rank}") for rank in ranks},
-        "callbacks": {"states": []},
-        "conditions": values["conditions"],
-    }
+    if best:
+        return dict(best)
+    latest: dict[str, Tensor] = state["model"] | state["modules"]["buffers"]
+    for callback in state["callbacks"]["states"]:
+        latest |= callback["state"].get("scored_weights", {})
+    return latest

@@ -1,4 +1,4 @@
-"""One run's folder."""
+"""Reads and writes the files in one run's folder."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,18 +13,25 @@ SomeRecord = TypeVar("SomeRecord", bound=FolderRecord)
 
 
 def read_record(path: Path, kind: type[SomeRecord]) -> SomeRecord:
-    """A run's or a sweep's record as it is now: the folder may have moved, the process died."""
+    """Reads a run's or a sweep's record, and brings its id, path and status up to date.
+
+    Since it was written, the folder may have moved, and the process may have died.
+    """
     stored = files.read_json(path)
     if stored.get("status") == "running" and not locks.is_held(path.parent):
         # It may have finished between the two looks.
         stored = files.read_json(path)
         if stored.get("status") == "running":
             stored["status"] = "interrupted"
-    return kind.checked(stored | {"id": path.parent.name, "path": str(path.parent)}, path)
+    stored["id"] = path.parent.name
+    stored["path"] = str(path.parent)
+    return kind.checked(stored, path)
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder of a run, or of a sweep's trial."""
+
     path: Path
 
     @property
@@ -43,6 +50,7 @@ class RunFolder:
         return (self.path / "run.json").exists()
 
     def record(self) -> RunRecord:
+        """Reads run.json. An unfinished run's history may have got further than its record."""
         record = read_record(self.path / "run.json", RunRecord)
         if record.status in ("running", "interrupted"):
             record.steps = max(record.steps, history.last_step(self.history_file))
@@ -52,6 +60,7 @@ class RunFolder:
         saving.write_json(self.path / "run.json", record.as_json())
 
     def write_files(self, contents: Mapping[str, bytes]) -> None:
+        """Writes files by their paths within the folder, and makes the subfolders they need."""
         for name, content in contents.items():
             path = self.path / name
             with saving.writing(path):
@@ -69,19 +78,22 @@ class RunFolder:
         saving.write_json(self.path / f"{name}.json", {"format": files.FORMAT, **content})
 
     def part(self, name: str) -> Json | None:
+        """Reads what `write_part` wrote, or returns None if there is no such file."""
         path = self.path / f"{name}.json"
-        return files.read_json(path) if path.exists() else None
+        if not path.exists():
+            return None
+        return files.read_json(path)
 
     def data(self) -> Json:
         return files.read_json(self.path / "data.json")
 
     def history(self) -> list[HistoryLine]:
-        """All of it at once. `history.lines` takes no memory for a long one."""
+        """Reads the whole history at once. For a long one, `history.lines` takes no memory."""
         return list(history.lines(self.history_file))
 
     def append_history(self, step: int, epoch: int, metrics: Metrics) -> None:
         history.append(self.history_file, step, epoch, metrics)
 
     def cut_history(self, last_step: int) -> None:
-        """Forget what came after a checkpoint, since it will be logged again."""
+        """Drops what was logged after a checkpoint, since it will be logged again."""
         history.cut(self.history_file, last_step)

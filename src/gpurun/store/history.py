@@ -1,4 +1,4 @@
-"""metrics.jsonl, which is never read whole: a long run's has millions of lines."""
+"""Reads and writes metrics.jsonl, a line at a time: a long run's has millions of them."""
 
 import os
 import re
@@ -9,7 +9,6 @@ from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
 
-from gpurun.contract.errors import InputError
 from gpurun.store import files, saving
 from gpurun.store.records import HistoryLine, Metrics
 
@@ -26,61 +25,80 @@ def append(path: Path, step: int, epoch: int, metrics: Metrics) -> None:
 
 
 def lines(path: Path) -> Iterator[HistoryLine]:
-    """A line cut by a crash is left out."""
-    return (line for text in _texts(path) if (line := _parsed(text, path)))
+    """Yields the history's lines, without any that a crash has cut short."""
+    for raw in _raw_lines(path):
+        line = _parse(raw, path)
+        if line:
+            yield line
 
 
 def last_step(path: Path) -> int:
-    """That of the last whole line, or 0 if there is none near the file's end."""
+    """Returns the step of the last whole line, or 0 if there is none near the file's end."""
     with _opened(path) as file:
         size = file.seek(0, os.SEEK_END)
         for count in _TAIL_BYTES:
             file.seek(max(0, size - count))
-            for text in reversed(file.read(count).rsplit(b"\n", _TAIL_LINES)):
-                if line := _parsed(text, path):
+            tail = file.read(count).rsplit(b"\n", _TAIL_LINES)
+            for raw in reversed(tail):
+                line = _parse(raw, path)
+                if line:
                     return line.step
     return 0
 
 
 def cut(path: Path, last_step: int) -> None:
+    """Rewrites the history without the lines after `last_step`, and without damaged ones."""
     with saving.replacing(path) as unfinished, unfinished.open("wb") as kept:
-        for text in _texts(path):
+        for raw in _raw_lines(path):
             # Parsing every line would take several times as long.
-            if (usual := _AS_APPENDED.fullmatch(text)) and int(usual[1]) <= last_step:
-                kept.write(text)
-            elif (line := _parsed(text, path)) and line.step <= last_step:
+            match = _AS_APPENDED.fullmatch(raw)
+            if match and int(match[1]) <= last_step:
+                kept.write(raw)
+                continue
+            line = _parse(raw, path)
+            if line and line.step <= last_step:
                 kept.write(saving.json_line(line.as_json()))
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
+    """Opens the history to read. A missing file reads as an empty one."""
     try:
-        with path.open("rb") if path.is_file() else BytesIO() as file:
-            yield file
+        if path.is_file():
+            with path.open("rb") as file:
+                yield file
+        else:
+            yield BytesIO()
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from error
+        raise files.unreadable(path, error.strerror) from error
 
 
-def _texts(path: Path) -> Iterator[bytes]:
+def _raw_lines(path: Path) -> Iterator[bytes]:
     with _opened(path) as file:
         # A damaged file may have no line breaks at all.
         yield from iter(partial(file.readline, _MAX_LINE_BYTES), b"")
 
 
-def _parsed(text: bytes, path: Path) -> HistoryLine | None:
+def _parse(raw: bytes, path: Path) -> HistoryLine | None:
+    """Parses one line, or returns None if it is damaged."""
     try:
-        line: HistoryLine = HistoryLine.__pydantic_validator__.validate_json(text)
+        line: HistoryLine = HistoryLine.__pydantic_validator__.validate_json(raw)
     except ValueError:
-        return _parsed_leniently(text, path) if b'"format"' in text else None
+        if b'"format"' in raw:
+            return _parse_leniently(raw, path)
+        return None
     if line.format != files.FORMAT:
         files.check_format(line.format, path)
     return line
 
 
-def _parsed_leniently(text: bytes, path: Path) -> HistoryLine | None:
-    """An editor may have put a byte order mark first, and a newer format may have other fields."""
+def _parse_leniently(raw: bytes, path: Path) -> HistoryLine | None:
+    """Parses a line that the quick parser refused.
+
+    An editor may have put a byte order mark first, and a newer format may have other fields.
+    """
     with suppress(ValueError):
-        stored = files.parse_json(text)
+        stored = files.parse_json(raw)
         if isinstance(stored, dict) and type(stored.get("format")) is int:
             files.check_format(stored["format"], path)
         return HistoryLine.model_validate(stored)

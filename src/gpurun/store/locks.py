@@ -17,7 +17,7 @@ def _lock(folder: Path) -> "BaseFileLock":
 
 
 def acquire(folder: Path, wait_seconds: float = 1.0) -> "BaseFileLock":
-    """The short wait outlasts another process's `is_held`."""
+    """Takes a folder's lock. The short wait outlasts another process's `is_held`."""
     lock = _lock(folder)
     with writing(folder):
         try:
@@ -30,6 +30,7 @@ def acquire(folder: Path, wait_seconds: float = 1.0) -> "BaseFileLock":
 
 
 def is_held(folder: Path) -> bool:
+    """Tells whether some process has the folder's lock, by trying to take it."""
     if not (folder / "lock").is_file():
         return False
     try:

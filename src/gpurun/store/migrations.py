@@ -1,16 +1,70 @@
-"""Upgrades what earlier releases stored, as it is read. The files themselves stay as they are."""
+"""Upgrades what earlier releases stored, as it is read. The files themselves stay as they are.
+
+Any module of the store may call this one, which imports neither them nor torch.
+"""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Any, Protocol
 
 from gpurun.config.source import Source, lookup
 from gpurun.contract.errors import Error
-from gpurun.store.folder import RunFolder
-from gpurun.store.records import Json
+
+Json = dict[str, Any]
 
 
-def upgrade_plan(stored: Json, trials: Iterable[RunFolder] = ()) -> Json:
+class _TrialFolder(Protocol):
+    """What is needed of a trial's `RunFolder`."""
+
+    def data(self) -> Json: ...
+
+
+def checkpoint_from_format_1(tensors: Mapping[str, Any], values: Json) -> Json:
+    """Returns a checkpoint of format 1 as the nested dict that later formats hold."""
+    progress = values["progress"]
+    best_scores = progress.pop("best")
+    early_stop = {
+        "best": best_scores.get("early_stop"),
+        "weights": _section(tensors, "best"),
+        "epoch": progress.pop("best_epoch"),
+        "metrics": progress.pop("best_metrics"),
+    }
+    stored_optimizer = values["optimizer"] or {"values": {}, "on_cpu": []}
+    optimizer = _section(tensors, "optimizer") | stored_optimizer["values"]
+    optimizer["on_cpu"] = stored_optimizer["on_cpu"]
+    ranks = {key.partition("/")[0] for key in _section(tensors, "random")}
+    return {
+        "model": _section(tensors, "model"),
+        "modules": {"buffers": _section(tensors, "buffers"), "in_eval_mode": [], "frozen": []},
+        "optimizer": optimizer,
+        "loss": {},
+        "scaler": _section(tensors, "scaler"),
+        "early_stop": early_stop,
+        "plateau": {"best": best_scores.get("plateau"), "reductions": values["reductions"]},
+        "progress": progress,
+        "random": {rank: _section(tensors, f"random/{rank}") for rank in ranks},
+        "callbacks": {"states": []},
+        "conditions": values["conditions"],
+    }
+
+
+def _section(tensors: Mapping[str, Any], name: str) -> Json:
+    """Returns the tensors whose keys start with `name/`, by the rest of their keys."""
+    prefix = f"{name}/"
+    return {
+        key.removeprefix(prefix): tensor
+        for key, tensor in tensors.items()
+        if key.startswith(prefix)
+    }
+
+
+def upgrade_sweep(stored: Json) -> Json:
+    """Gives a sweep's record its `metrics`, which are always empty. Release 0.1.0 wrote none."""
+    return stored | {"metrics": {}}
+
+
+def upgrade_plan(stored: Json, trials: Iterable[_TrialFolder] = ()) -> Json:
     """Returns a sweep's stored plan as this release reads it.
 
     A sweep that began with table coding 1 gets `csv_coding`, so that its remaining trials have the
@@ -36,7 +90,7 @@ def with_csv_coding(source: Source, coding: int) -> Source:
     return source.overridden({"dataset.coding": coding})
 
 
-def _has_coding_1(trial: RunFolder) -> bool:
+def _has_coding_1(trial: _TrialFolder) -> bool:
     # A trial that has not begun has no data.json. A damaged one is reported when it is resumed.
     with suppress(Error):
         state = trial.data().get("state") or {}

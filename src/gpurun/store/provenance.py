@@ -1,4 +1,7 @@
-"""Where a run came from. Never the environment's variables."""
+"""Describes where a run came from: time, machine, command and commit.
+
+It never reads the environment's variables.
+"""
 
 import functools
 import os
@@ -32,20 +35,28 @@ def hardware() -> dict[str, Any]:
 
 
 def git_state(folder: str) -> dict[str, Any] | None:
-    """Untracked files do not make it dirty: the runs themselves usually are such."""
+    """Returns the commit that is checked out, and whether files have changed since.
+
+    Untracked files are not counted, since the runs themselves usually are untracked. The result
+    is None outside a repository, and before its first commit.
+    """
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "-uno"]
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, timeout=5, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
     lines = done.stdout.decode(errors="replace").splitlines()
-    commit = next((line.split()[2] for line in lines if line.startswith("# branch.oid ")), "(")
-    if commit.startswith("("):
+    commits = [line.split()[2] for line in lines if line.startswith("# branch.oid ")]
+    if not commits or commits[0] == "(initial)":
         return None
-    return {"commit": commit, "dirty": any(not line.startswith("#") for line in lines)}
+    is_dirty = any(not line.startswith("#") for line in lines)
+    return {"commit": commits[0], "dirty": is_dirty}
 
 
 def origin(folder: str) -> dict[str, Any]:
-    """The command line, and the state of the repository that holds the experiment file."""
+    """Returns the command line, and the state of the repository that holds the experiment file."""
+    fields: dict[str, Any] = {"command": list(sys.orig_argv)}
     git = git_state(folder)
-    return {"command": list(sys.orig_argv), **({"git": git} if git else {})}
+    if git:
+        fields["git"] = git
+    return fields

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from gpurun.contract.errors import InputError
+from gpurun.store import files, migrations
 
 Json = dict[str, Any]
 Metrics = dict[str, float | None]
@@ -14,17 +14,20 @@ Whole = Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)]
 
 
 class Record(pydantic.BaseModel):
+    """Stored JSON with strict types. Fields that this release does not know are kept."""
+
     model_config = pydantic.ConfigDict(
         strict=True, extra="allow", allow_inf_nan=False, defer_build=True
     )
 
     @classmethod
     def checked(cls, value: Json, path: Path) -> Self:
+        """Validates what was read from a file, and blames that file for a fault."""
         try:
             return cls.model_validate(value)
         except pydantic.ValidationError as error:
             key = ".".join(map(str, error.errors()[0]["loc"]))
-            raise InputError(f"{path} is damaged: {key} is missing or of the wrong kind") from None
+            raise files.damaged(path, f"{key} is missing or of the wrong kind") from None
 
     def as_json(self) -> Json:
         return self.model_dump(exclude_defaults=True)
@@ -37,10 +40,14 @@ class UsedDevice(Record):
 
 
 class Total(Record):
+    """The seconds that something took in all."""
+
     total: float
 
 
 class Seconds(Total):
+    """The seconds that a run took, in all and in each phase."""
+
     setup: float
     train: float
     evaluate: float
@@ -52,11 +59,15 @@ class MemoryUse(Record):
 
 
 class DataIdentity(Record):
+    """The data's fingerprint, and the number of rows in each split."""
+
     fingerprint: str
     rows: dict[str, Whole]
 
 
 class Prediction(Record):
+    """A row of the truth table that a run on a tiny data set keeps."""
+
     input: Any
     target: Any
     prediction: Any
@@ -116,7 +127,7 @@ class RunRecord(FolderRecord):
 
 
 def is_by_steps(experiment: Json) -> bool:
-    """Whether a stored experiment counts its length or its scorings in steps."""
+    """Tells whether a stored experiment counts its length or its evaluations in steps."""
     train = experiment.get("train")
     return isinstance(train, dict) and ("steps" in train or "evaluate_every_steps" in train)
 
@@ -131,6 +142,8 @@ class HistoryLine(Record):
 
 
 class Trial(Record):
+    """One run of a sweep, as sweep.json lists it."""
+
     id: str
     settings: Json
     seed: int
@@ -160,7 +173,7 @@ class Witness(Record):
 
     @property
     def identity(self) -> str | None:
-        """None where nothing of the data can be checked."""
+        """Returns the fingerprint to compare, or None if nothing of the data can be checked."""
         return self.fingerprint or self.steady_fingerprint
 
 
@@ -179,8 +192,10 @@ class Group(Record):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _completed(cls, stored: Any) -> Any:
-        return {"run": None} | stored if isinstance(stored, dict) else stored
+    def _fill_in_run(cls, stored: Any) -> Any:
+        if isinstance(stored, dict):
+            return {"run": None} | stored
+        return stored
 
 
 class SweepRecord(FolderRecord):
@@ -203,7 +218,7 @@ class SweepRecord(FolderRecord):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _completed(cls, stored: Json) -> Json:
-        """A sweep can be shown without these. Nor has every one of format 1 its `metrics`."""
-        unneeded: Json = {"best": None, "ahead": None, "plan": {}, "stacked": [], "origin": {}}
-        return unneeded | stored | {"kind": "sweep", "metrics": {}}
+    def _fill_in_optional_fields(cls, stored: Json) -> Json:
+        """Supplies the fields that a sweep can be shown without."""
+        optional: Json = {"best": None, "ahead": None, "plan": {}, "stacked": [], "origin": {}}
+        return optional | migrations.upgrade_sweep(stored) | {"kind": "sweep"}

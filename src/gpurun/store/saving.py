@@ -1,4 +1,4 @@
-"""Writing that survives a crash."""
+"""Writes and removes files so that a crash leaves either the old file or the new one."""
 
 import json
 import os
@@ -18,6 +18,7 @@ _PAUSE_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError inside into a RunError that names the path."""
     try:
         yield
     except OSError as error:
@@ -27,6 +28,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 class _Change(NamedTuple):
+    """A file to sync to the disk, and the rename or removal that follows."""
+
     to_sync: Path | None = None
     apply: Callable[[], object] = lambda: None
 
@@ -41,7 +44,8 @@ def batched(wanted: bool = True) -> Iterator[None]:
     A disk takes many syncs at once in little more time than one. Until then, files read as before.
     """
     changes: dict[Path, _Change] = {}
-    token = _batch.set(changes if wanted else None)
+    batch = changes if wanted else None
+    token = _batch.set(batch)
     try:
         yield
     finally:
@@ -50,25 +54,35 @@ def batched(wanted: bool = True) -> Iterator[None]:
 
 
 def _commit(changes: Mapping[Path, _Change]) -> None:
-    def sync_one(path: Path) -> None:
-        if unsynced := changes[path].to_sync:
-            with writing(path), unsynced.open("ab") as file:
-                os.fsync(file.fileno())
-
+    """Syncs all the files, and then applies the changes in order."""
     try:
-        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
-            list((pool.map if len(changes) > 1 else map)(sync_one, changes))
+        _sync_all(changes)
         for path, change in changes.items():
             with writing(path):
-                _patiently(change.apply)
+                _apply_with_retries(change.apply)
     except BaseException:
         for path in changes:
             _drop_partial(path)
         raise
 
 
-def _patiently(apply: Callable[[], object]) -> None:
-    """Windows refuses to rename or remove a file while another program reads it."""
+def _sync_all(changes: Mapping[Path, _Change]) -> None:
+    def sync_one(path: Path) -> None:
+        unsynced = changes[path].to_sync
+        if unsynced:
+            with writing(path), unsynced.open("ab") as file:
+                os.fsync(file.fileno())
+
+    if len(changes) > 1:
+        with ThreadPoolExecutor(_SYNCS_AT_ONCE) as pool:
+            list(pool.map(sync_one, changes))
+    else:
+        for path in changes:
+            sync_one(path)
+
+
+def _apply_with_retries(apply: Callable[[], object]) -> None:
+    """Tries a rename or a removal again, as Windows refuses it while another program reads."""
     for pause in _PAUSE_SECONDS:
         with suppress(PermissionError):
             apply()
@@ -78,9 +92,12 @@ def _patiently(apply: Callable[[], object]) -> None:
 
 
 def _submit(path: Path, change: _Change) -> None:
-    if (changes := _batch.get()) is None:
+    """Commits a change now, or adds it to the batch that is open."""
+    changes = _batch.get()
+    if changes is None:
         _commit({path: change})
     else:
+        # A later change to a file replaces the earlier one, and goes to the end.
         changes.pop(path, None)
         changes[path] = change
 
@@ -95,7 +112,7 @@ def _drop_partial(path: Path) -> None:
 
 
 def _is_ours_alone(path: Path) -> bool:
-    """Whether the file can be written without changing another, such as a backup made of links."""
+    """Tells whether a file can be written without changing another, such as a linked backup."""
     return not path.is_symlink() and path.stat().st_nlink == 1 and os.access(path, os.W_OK)
 
 
@@ -122,14 +139,17 @@ def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[Path]:
             yield _partial(path)
     except BaseException:
         # An earlier write in this batch has lost its file too.
-        (_batch.get() or {}).pop(path, None)
+        changes = _batch.get()
+        if changes:
+            changes.pop(path, None)
         _drop_partial(path)
         raise
-    _submit(path, _Change(_partial(path), rename))
+    _submit(path, _Change(to_sync=_partial(path), apply=rename))
 
 
 def sync(path: Path) -> None:
-    _submit(path, _Change(path))
+    """Syncs a file that was written in place, such as one that is appended to."""
+    _submit(path, _Change(to_sync=path))
 
 
 def remove(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The bytes of a safetensors file, moved with no second copy of the tensors in memory.
+"""Lays out and reads a safetensors file, with no second copy of the tensors in memory.
 
 The library's `save_file` needs all tensors on the host at once, contiguous and unshared, and in
 0.5 copies them again. In 0.8 it writes a private file under a random name, which a kill leaves
@@ -17,6 +17,7 @@ from torch import Tensor
 from gpurun.contract.errors import InputError
 
 _PIECE_BYTES = 4 << 20
+_LENGTH_BYTES = 8  # the file starts with the length of its header
 _MAX_HEADER_BYTES = 100_000_000  # the library reads no more
 _TYPES = {
     "BOOL": torch.bool,
@@ -35,56 +36,69 @@ _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
 def pieces(tensor: Tensor) -> Iterator[memoryview]:
-    """The bytes in row-major order, from any device and layout. Each piece overwrites the last."""
+    """Yields a tensor's bytes in row-major order, from any device and layout.
+
+    Each piece overwrites the one before it.
+    """
     # One buffer for all: glibc is slow to reuse the aligned blocks that torch frees.
     buffer = memoryview(bytearray(min(tensor.nbytes, _PIECE_BYTES)))
     for part in _parts(tensor.detach()):
-        torch.frombuffer(buffer, dtype=part.dtype, count=part.numel()).view(part.shape).copy_(part)
+        flat = torch.frombuffer(buffer, dtype=part.dtype, count=part.numel())
+        flat.view(part.shape).copy_(part)
         yield buffer[: part.nbytes]
 
 
 def _parts(tensor: Tensor) -> Iterator[Tensor]:
-    if tensor.nbytes > _PIECE_BYTES:
-        for part in tensor.chunk(2) if len(tensor) > 1 else tensor.unbind():
-            yield from _parts(part)
-    elif tensor.nbytes:
+    """Halves a tensor along its first dimensions until each part fits in a piece."""
+    if not tensor.nbytes:
+        return
+    if tensor.nbytes <= _PIECE_BYTES:
         yield tensor
+    elif len(tensor) == 1:
+        yield from _parts(tensor[0])
+    else:
+        for half in tensor.chunk(2):
+            yield from _parts(half)
 
 
 def check(tensors: Mapping[str, Tensor]) -> None:
+    """Refuses a tensor whose layout or type the format cannot hold."""
     for name, tensor in tensors.items():
-        if tensor.layout != torch.strided or tensor.dtype not in _TYPE_NAMES:
-            kind = tensor.dtype if tensor.layout == torch.strided else tensor.layout
-            raise InputError(f"cannot save {name}: a safetensors file cannot hold {kind}")
+        if tensor.layout != torch.strided:
+            raise InputError(f"cannot save {name}: a safetensors file cannot hold {tensor.layout}")
+        if tensor.dtype not in _TYPE_NAMES:
+            raise InputError(f"cannot save {name}: a safetensors file cannot hold {tensor.dtype}")
 
 
 def layout(
     tensors: Mapping[str, Tensor], metadata: Mapping[str, str]
 ) -> tuple[bytes, dict[str, int]]:
-    """What the file starts with, and where in the file each tensor starts."""
+    """Returns the file's header, and the offset in the file at which each tensor starts."""
     check(tensors)
     entries: dict[str, Any] = {}
     end = 0
     # The widest types come first, so that each tensor is aligned for a reader that maps the file.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
-        span = end, (end := end + tensor.nbytes)
+        start = end
+        end = start + tensor.nbytes
         dtype = _TYPE_NAMES[tensor.dtype]
-        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": span}
+        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _MAX_HEADER_BYTES:
         raise InputError("cannot save over 100 MB of state that is not tensors: use tensors")
-    header = len(text).to_bytes(8, "little") + text
-    return header, {name: len(header) + each["data_offsets"][0] for name, each in entries.items()}
+    header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    offsets = {name: len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
+    return header, offsets
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors and the metadata. A damaged file raises ValueError."""
+    """Reads a file's tensors and its metadata. A damaged file raises ValueError."""
     with path.open("rb") as file:
         try:
             # This checks the header against the file. For "pt" it would reserve the file's size.
             with safetensors.safe_open(path, "numpy"):
-                length = int.from_bytes(file.read(8), "little")
+                length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         except safetensors.SafetensorError as error:
             raise ValueError(str(error)) from error
         entries = json.loads(file.read(length))
@@ -94,8 +108,9 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             if entry["dtype"] not in _TYPES:
                 raise ValueError(f"{name} has the type {entry['dtype']}")
             tensor = torch.empty(entry["shape"], dtype=_TYPES[entry["dtype"]], device="cpu")
-            tensors[name] = tensor
-            file.seek(8 + length + entry["data_offsets"][0])
-            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) < tensor.nbytes:
+            tensor_bytes = tensor.view(-1).view(torch.uint8).numpy().data
+            file.seek(_LENGTH_BYTES + length + entry["data_offsets"][0])
+            if file.readinto(tensor_bytes) < tensor.nbytes:
                 raise ValueError("it ends early")
+            tensors[name] = tensor
     return tensors, metadata
