@@ -1,3 +1,5 @@
+"""The device that a run is on: sending tensors to it, timing it and measuring its memory."""
+
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,7 +28,7 @@ class ActiveDevice:
         return "fp64" in self.backend.precisions
 
     def conform(self, tensor: Tensor) -> Tensor:
-        """The host's tensor in a form that the backend takes."""
+        """Returns the host's tensor in a form that the backend takes."""
         if tensor.dtype == torch.float64 and not self.has_float64:
             tensor = tensor.float()
         if not self.backend.channels_last and tensor.layout == torch.strided:
@@ -34,15 +36,19 @@ class ActiveDevice:
         return tensor
 
     def send(self, tensor: Tensor) -> Tensor:
+        """Moves a tensor from the host to the device."""
         return self.conform(tensor).to(self.torch_device, non_blocking=self.backend.non_blocking)
 
     def clock(self) -> float:
-        """The time once queued work is done. Without the wait it would time only the queueing."""
+        """Returns the time once queued work is done, so as to time more than the queueing."""
         self.backend.synchronize(self.device)
         return time.perf_counter()
 
     def fault(self) -> Exception | None:
-        """After a device-side assert, every call on the device fails until the process ends."""
+        """Returns the error that the device is stuck in, if any.
+
+        After a device-side assert, every call on the device fails until the process ends.
+        """
         try:
             self.backend.synchronize(self.device)
         except Exception as error:
@@ -53,4 +59,5 @@ class ActiveDevice:
         return self.backend.memory(self.device)
 
     def describe(self) -> UsedDevice:
+        """Returns the device as run.json records it."""
         return UsedDevice(backend=self.backend_name, id=self.device.id, name=self.device.name)

@@ -9,7 +9,7 @@ from gpurun.contract.backend import Backend, Finding
 
 # Each of these depends on those before it. Checks by other names follow.
 _ORDER = ("card", "driver", "torch build", "torchvision", "kernel")
-_ONLY_READ = "data folder"
+_DATA_FOLDER = "data folder"
 _REINSTALL = "Reinstall torch and torchvision in one command, with the selector at pytorch.org."
 
 
@@ -18,14 +18,25 @@ def examine(
     plugin_failures: Mapping[str, str],
     folders: Mapping[str, Path],
 ) -> list[Finding]:
-    findings = [found for name, build in backends.items() for found in _backend(name, build)]
-    findings.append(_torchvision(findings))
-    findings.sort(key=lambda f: _ORDER.index(f.check) if f.check in _ORDER else len(_ORDER))
-    findings += _plugins(plugin_failures)
-    return findings + [_folder(check, path) for check, path in folders.items()]
+    """Checks the backends, torchvision, the plugins and the folders, in the order to fix them."""
+    findings = []
+    for name, build in backends.items():
+        findings += _check_backend(name, build)
+    findings.append(_check_torchvision(findings))
+    findings.sort(key=_place_in_order)
+    findings += _check_plugins(plugin_failures)
+    for check, path in folders.items():
+        findings.append(_check_folder(check, path))
+    return findings
 
 
-def _backend(name: str, build: Callable[[], Backend]) -> list[Finding]:
+def _place_in_order(finding: Finding) -> int:
+    if finding.check in _ORDER:
+        return _ORDER.index(finding.check)
+    return len(_ORDER)
+
+
+def _check_backend(name: str, build: Callable[[], Backend]) -> list[Finding]:
     try:
         findings = list(build().diagnose())
         if not all(isinstance(finding, Finding) for finding in findings):
@@ -37,10 +48,10 @@ def _backend(name: str, build: Callable[[], Backend]) -> list[Finding]:
     return findings
 
 
-def _torchvision(earlier: list[Finding]) -> Finding:
+def _check_torchvision(earlier: list[Finding]) -> Finding:
     check = "torchvision"
     # Importing a half-loaded torch again gives a different error, which would mislead.
-    if any(f.check == "torch build" and f.status == "problem" for f in earlier):
+    if any(finding.check == "torch build" and finding.status == "problem" for finding in earlier):
         return Finding(check=check, status="note", detail="not checked until torch is put right")
     try:
         import torch
@@ -55,7 +66,9 @@ def _torchvision(earlier: list[Finding]) -> Finding:
     return Finding(check=check, status="ok", detail=detail)
 
 
-def _plugins(failures: Mapping[str, str]) -> list[Finding]:
+def _check_plugins(failures: Mapping[str, str]) -> list[Finding]:
+    if not failures:
+        return [Finding(check="plugins", status="ok", detail="all loaded")]
     return [
         Finding(
             check="plugins",
@@ -64,13 +77,14 @@ def _plugins(failures: Mapping[str, str]) -> list[Finding]:
             fix=f"Update or uninstall it, or set GPURUN_DISABLE_PLUGINS={name}.",
         )
         for name, cause in failures.items()
-    ] or [Finding(check="plugins", status="ok", detail="all loaded")]
+    ]
 
 
-def _folder(check: str, path: Path) -> Finding:
+def _check_folder(check: str, path: Path) -> Finding:
+    """Checks that the folder can be written to, or made if it does not exist yet."""
     path = path.absolute()
-    nearest = next((p for p in (path, *path.parents) if os.path.lexists(p)), path)
-    variable = "GPURUN_DATA_DIR" if check == _ONLY_READ else "GPURUN_RUNS_DIR"
+    nearest = _nearest_existing(path)
+    variable = "GPURUN_DATA_DIR" if check == _DATA_FOLDER else "GPURUN_RUNS_DIR"
     fix = f"Set {variable} to a folder that you can write to."
     # Unlike Path.is_dir, this does not raise for a link into a forbidden folder.
     if not os.path.isdir(nearest):  # noqa: PTH112
@@ -82,12 +96,21 @@ def _folder(check: str, path: Path) -> Finding:
         probe.unlink()
     except OSError as error:
         detail = f"cannot write to {path}: {error.strerror}"
-        if check == _ONLY_READ:
+        if check == _DATA_FOLDER:
             fix = f"Data already there can be used, but nothing can be downloaded. {fix}"
             return Finding(check=check, status="note", detail=detail, fix=fix)
         return Finding(check=check, status="problem", detail=detail, fix=fix)
-    detail = str(path) if nearest == path else f"{path} (made when first needed)"
+    detail = str(path)
+    if nearest != path:
+        detail += " (made when first needed)"
     return Finding(check=check, status="ok", detail=detail)
+
+
+def _nearest_existing(path: Path) -> Path:
+    for candidate in (path, *path.parents):
+        if os.path.lexists(candidate):
+            return candidate
+    return path
 
 
 def _describe(error: BaseException) -> str:

@@ -12,9 +12,14 @@ from gpurun.contract.backend import Activation, Backend, Device
 from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError, suggest
 
+# A backend that could not be built is tried first, so that the run's notes say why it failed.
+_BROKEN_BACKEND_PRIORITY = 1000
+
 
 @dataclass(frozen=True)
 class DeviceCandidate:
+    """A device that a backend lists, whether or not it can be used."""
+
     backend_name: str
     backend: Backend | None
     """None if it could not be built."""
@@ -22,13 +27,16 @@ class DeviceCandidate:
 
 
 def build_backend(entry: Entry, options: Any = None) -> Backend:
-    backend = load_callable(entry.component.build)(options or entry.component.options())
+    """Builds a registered backend, with its default options unless others are given."""
+    build = load_callable(entry.component.build)
+    backend = build(options or entry.component.options())
     if not isinstance(backend, Backend):
         raise TypeError(f"its build returned {backend!r:.60}, not a gpurun.Backend")
     return backend
 
 
 def _candidates_of(entry: Entry, options: Any = None) -> list[DeviceCandidate]:
+    """Lists a backend's devices. One that fails or has none gives one unavailable device."""
     name = entry.component.name
     try:
         backend = build_backend(entry, options)
@@ -40,38 +48,66 @@ def _candidates_of(entry: Entry, options: Any = None) -> list[DeviceCandidate]:
         reason = "it lists no device"
     except (Exception, SystemExit) as error:
         reason = f"{type(error).__name__}: {error}"
-    return [DeviceCandidate(name, None, Device(id=name, name="", available=False, reason=reason))]
+    unavailable = Device(id=name, name="", available=False, reason=reason)
+    return [DeviceCandidate(name, None, unavailable)]
 
 
 def list_candidates(registry: Registry) -> list[DeviceCandidate]:
-    """Every device, those that `auto` prefers first."""
-    found = [
-        candidate for entry in registry.of_kind("backend") for candidate in _candidates_of(entry)
-    ]
-    return sorted(
-        found, key=lambda candidate: -candidate.backend.priority if candidate.backend else -1000
-    )
+    """Lists every backend's devices, with those that `auto` prefers first."""
+    candidates = []
+    for entry in registry.of_kind("backend"):
+        candidates += _candidates_of(entry)
+    return sorted(candidates, key=_priority, reverse=True)
 
 
-def _in_order(experiment: Experiment, registry: Registry, index: int) -> list[DeviceCandidate]:
-    """In the order to try them. `index` spreads workers and ranks over a backend's devices."""
+def _priority(candidate: DeviceCandidate) -> int:
+    if candidate.backend:
+        return candidate.backend.priority
+    return _BROKEN_BACKEND_PRIORITY
+
+
+def _candidates_to_try(
+    experiment: Experiment, registry: Registry, index: int
+) -> list[DeviceCandidate]:
+    """Lists the devices that the experiment allows, in the order to try them."""
     chosen = experiment.backend
-    found = (
-        list_candidates(registry) if not chosen else _candidates_of(chosen.entry, chosen.options)
-    )
-    wanted = experiment.device.name.rpartition("/")[2]
-    if ":" in wanted:
-        exact = [candidate for candidate in found if candidate.device.id == wanted]
-        if not exact and any(candidate.device.available for candidate in found):
-            ids = [candidate.device.id for candidate in found]
-            raise InputError(f"there is no {wanted!r}. {suggest('', ids)}", key="device")
-        return exact or found
+    if chosen:
+        candidates = _candidates_of(chosen.entry, chosen.options)
+    else:
+        candidates = list_candidates(registry)
+    device_id = experiment.device.name.rpartition("/")[2]
+    if ":" in device_id:
+        return _with_id(candidates, device_id)
+    return _rotated(candidates, index)
+
+
+def _with_id(candidates: list[DeviceCandidate], device_id: str) -> list[DeviceCandidate]:
+    """Picks a device such as cuda:1. If none is usable, all stay, so that each can say why."""
+    exact = [candidate for candidate in candidates if candidate.device.id == device_id]
+    if exact:
+        return exact
+    if any(candidate.device.available for candidate in candidates):
+        ids = [candidate.device.id for candidate in candidates]
+        raise InputError(f"there is no {device_id!r}. {suggest('', ids)}", key="device")
+    return candidates
+
+
+def _rotated(candidates: list[DeviceCandidate], index: int) -> list[DeviceCandidate]:
+    """Starts each backend's usable devices at `index`, to spread workers and ranks over them.
+
+    A backend with no usable device keeps its first, which can say why.
+    """
+    by_backend: dict[str, list[DeviceCandidate]] = {}
+    for candidate in candidates:
+        by_backend.setdefault(candidate.backend_name, []).append(candidate)
     ordered = []
-    for name in dict.fromkeys(candidate.backend_name for candidate in found):
-        own = [candidate for candidate in found if candidate.backend_name == name]
-        usable = [candidate for candidate in own if candidate.device.available]
-        turn = index % max(1, len(usable))
-        ordered += usable[turn:] + usable[:turn] or own[:1]
+    for of_backend in by_backend.values():
+        usable = [candidate for candidate in of_backend if candidate.device.available]
+        if usable:
+            first = index % len(usable)
+            ordered += usable[first:] + usable[:first]
+        else:
+            ordered.append(of_backend[0])
     return ordered
 
 
@@ -79,35 +115,33 @@ def _in_order(experiment: Experiment, registry: Registry, index: int) -> list[De
 def activated(
     experiment: Experiment, registry: Registry, activation: Activation, index: int = 0
 ) -> Iterator[tuple[DeviceCandidate, list[str]]]:
-    """The active device, and notes on those that `auto` passed over."""
+    """Activates the first device that works. Yields it, and notes on those passed over."""
+    candidates = _candidates_to_try(experiment, registry, index)
     reasons: list[str] = []
     with ExitStack() as stack:
-        for candidate in (candidates := _in_order(experiment, registry, index)):
+        for candidate in candidates:
             try:
                 stack.enter_context(_activate(candidate, activation))
             except InputError as error:
                 reasons.append(f"{candidate.device.id} cannot be used: {str(error).rstrip('.')}.")
                 continue
-            yield candidate, reasons + _untaken(candidates, candidate, activation.precision)
+            yield candidate, reasons + _alternatives(candidates, candidate, activation.precision)
             return
     listed = " ".join(reasons) or "no backend is installed."
     raise InputError(f"{listed} `gpurun doctor` says more.", key="device")
 
 
-def _untaken(
+def _alternatives(
     candidates: list[DeviceCandidate], taken: DeviceCandidate, precision: str
 ) -> list[str]:
-    """A line for each usable backend that `auto` ranks below the CPU."""
+    """Returns a note for each usable backend that `auto` ranks below the CPU that it took."""
     if taken.backend_name != "cpu":
         return []
-    later = candidates[candidates.index(taken) + 1 :]
-    usable = {
-        candidate.backend_name: candidate.device
-        for candidate in later
-        if candidate.backend
-        and candidate.device.available
-        and precision in candidate.backend.precisions
-    }
+    usable: dict[str, Device] = {}
+    for candidate in candidates[candidates.index(taken) + 1 :]:
+        backend = candidate.backend
+        if backend and candidate.device.available and precision in backend.precisions:
+            usable[candidate.backend_name] = candidate.device
     return [
         f"{spelling.device(name)} would use {device.name}; "
         f"{spelling.command('bench')} shows whether that is faster."
@@ -116,6 +150,7 @@ def _untaken(
 
 
 def _activate(candidate: DeviceCandidate, activation: Activation) -> AbstractContextManager[object]:
+    """Returns the backend's context for using the device, or raises why it cannot be used."""
     if not candidate.backend or not candidate.device.available:
         raise InputError(candidate.device.reason or "it is unavailable")
     if activation.precision not in candidate.backend.precisions:

@@ -1,4 +1,4 @@
-"""What a run needs from the process it is in. Imports no torch until asked."""
+"""What a run needs from the process that it is in. This module imports no torch until asked."""
 
 import gc
 import importlib
@@ -27,6 +27,7 @@ class Observer:
     """Is told what happens, in order to show it. This one shows nothing."""
 
     def show(self, message: Message) -> None:
+        """Listens to the channel of messages."""
         if message.level == "warning":
             self.warn(message.text)
         elif message.level != "remark":
@@ -45,20 +46,26 @@ class Observer:
         total_epochs: int,
         loss: Callable[[], float | None],
     ) -> None:
-        """`total_epochs` is 0 for a run by steps. `loss` waits for the device to read it."""
+        """Is called before the first step.
+
+        `total_epochs` is 0 for a run by steps. `loss` returns the latest loss, and waits for the
+        device to do so.
+        """
 
     def stepped(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
-        pass
+        """Is called after a step, with the metrics that were logged at it, if any."""
 
     def trials_ended(self, trials: Sequence[Trial], ended: int, total: int, metric: str) -> None:
-        pass
+        """Is called with a sweep's trials that have just ended. `ended` counts all so far."""
 
     def ended(self) -> None:
-        pass
+        """Is called when the work is over, however it ended."""
 
 
 @dataclass(kw_only=True)
 class RunContext:
+    """What the runs in one process share."""
+
     registry: Registry
     runs_dir: Path
     observer: Observer = field(default_factory=Observer)
@@ -71,12 +78,11 @@ class RunContext:
     """The latest data set's `Context.cache`, by its options. None where only one run is made."""
 
     def import_torch(self, experiment: Experiment | None = None) -> None:
+        """Imports torch, which takes seconds. The experiment's data may load meanwhile."""
         if "torch" in sys.modules:
             return
-        if experiment and (prefetch := experiment.dataset.component.prefetch):
-            # `build` meets the same fault, and explains it.
-            with suppress(Exception):
-                load_callable(prefetch)(experiment.dataset.options, data_context(experiment.seed))
+        if experiment:
+            _prefetch_data(experiment)
         if self.owns_process:
             # Importing makes a million objects that never die; collecting them is wasted time.
             gc.disable()
@@ -90,11 +96,24 @@ class RunContext:
                 gc.enable()
 
 
+def _prefetch_data(experiment: Experiment) -> None:
+    prefetch = experiment.dataset.component.prefetch
+    if not prefetch:
+        return
+    # `build` meets the same fault, and explains it.
+    with suppress(Exception):
+        load_callable(prefetch)(experiment.dataset.options, data_context(experiment.seed))
+
+
 def data_dir() -> Path:
+    """Returns the folder for downloaded data: GPURUN_DATA_DIR, or else the user's cache."""
     given = os.environ.get("GPURUN_DATA_DIR")
-    return Path(given).expanduser().absolute() if given else platformdirs.user_cache_path("gpurun")
+    if given:
+        return Path(given).expanduser().absolute()
+    return platformdirs.user_cache_path("gpurun")
 
 
 def data_context(seed: int, kind: type[Context] = Context, **more: Any) -> Context:
+    """Builds the `Context` that a data set's builder is given."""
     offline = os.environ.get("GPURUN_OFFLINE", "").lower() not in ("", "0", "false", "no")
     return kind(seed=seed, data_dir=data_dir(), offline=offline, **more)

@@ -17,7 +17,13 @@ from gpurun.contract.errors import (
 from gpurun.usercode.loader import is_user_file
 
 # torch has no one type for these.
-_EXHAUSTION = ("out of memory", "DefaultCPUAllocator", "ALLOC_FAILED", "size calculation overflow")
+_OUT_OF_MEMORY_SIGNS = (
+    "out of memory",
+    "DefaultCPUAllocator",
+    "ALLOC_FAILED",
+    "size calculation overflow",
+)
+_MOST_FRAMES = 10
 
 
 def _hints_for(error: BaseException) -> list[str]:
@@ -49,59 +55,73 @@ def _hints_for(error: BaseException) -> list[str]:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | OutOfMemory):
         return True
-    return any(sign in str(error) for sign in _EXHAUSTION)
+    return any(sign in str(error) for sign in _OUT_OF_MEMORY_SIGNS)
 
 
 def explain(error: BaseException, kind: type[Error] = RunError, module: str = "") -> Error:
-    """The message shows the frames of the user's files, or of plugins and of `module`."""
+    """Returns the exception as an Error of this kind, unless it is an Error already.
+
+    The message shows the frames of the user's files, or else those of plugins and of `module`.
+    """
     if isinstance(error, Error):
         return error
     if is_out_of_memory(error):
         kind = TooLarge if kind is InputError else RanOutOfMemory
-        lines = [
-            f"out of memory: {(str(error) or 'an allocation failed').splitlines()[0]}",
-            "Use a smaller model, or a smaller train.batch_size with train.accumulate.",
-        ]
+        message = _describe_out_of_memory(error)
     elif isinstance(error, RuntimeError) and "gloo/transport/tcp/pair" in str(error):
-        lines = [
+        message = (
             "another rank has stopped, or cannot be reached. Its own error, or torchrun's report, "
             "says why."
-        ]
-    else:
-        frames = _users_frames(error) or _plugin_frames(error, module)
-        traceback_hint = spelling.either(
-            shell="--debug shows where.", python="The traceback above shows where."
         )
-        lines = [
-            *getattr(error, "__notes__", ()),
-            f"{type(error).__name__}: {error}",
-            *_hints_for(error),
-            "It happened in:" if frames else traceback_hint,
-            *(text.rstrip() for text in traceback.format_list(frames[-10:])),
-        ]
-    explained = kind("\n".join(lines))
+    else:
+        message = _describe_with_frames(error, module)
+    explained = kind(message)
     explained.__cause__ = error
     return explained
 
 
-def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:
-    """In the files that an experiment names, and in a notebook's cells."""
-    own = (
-        (frame, line)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if is_user_file(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "__main__"
+def _describe_out_of_memory(error: BaseException) -> str:
+    cause = str(error) or "an allocation failed"
+    return (
+        f"out of memory: {cause.splitlines()[0]}\n"
+        "Use a smaller model, or a smaller train.batch_size with train.accumulate."
     )
-    return list(traceback.StackSummary.extract(own))
+
+
+def _describe_with_frames(error: BaseException, module: str) -> str:
+    lines = list(getattr(error, "__notes__", ()))
+    lines.append(f"{type(error).__name__}: {error}")
+    lines += _hints_for(error)
+    frames = _user_frames(error) or _plugin_frames(error, module)
+    if frames:
+        lines.append("It happened in:")
+        lines += [text.rstrip() for text in traceback.format_list(frames[-_MOST_FRAMES:])]
+    else:
+        lines.append(
+            spelling.either(shell="--debug shows where.", python="The traceback above shows where.")
+        )
+    return "\n".join(lines)
+
+
+def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """Returns the frames in the files that an experiment names, and in a notebook's cells."""
+    frames = []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if is_user_file(frame.f_code.co_filename) or frame.f_globals.get("__name__") == "__main__":
+            frames.append((frame, line))
+    return list(traceback.StackSummary.extract(iter(frames)))
 
 
 def _plugin_frames(error: BaseException, module: str) -> list[traceback.FrameSummary]:
-    """Those inside a third party's plugin, whose author may be the one reading."""
-    walked = list(traceback.walk_tb(error.__traceback__))
-    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in walked]
+    """Returns the frames inside a third party's plugin, whose author may be the one reading."""
     modules = [module, *(point.module for point in metadata.entry_points(group="gpurun"))]
     plugins = {name.partition(".")[0] for name in modules} - {"gpurun_builtin"}
-    own = [step for step, package in zip(walked, packages, strict=True) if package in plugins]
-    return list(traceback.StackSummary.extract(iter(own)))
+    frames = []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in plugins:
+            frames.append((frame, line))
+    return list(traceback.StackSummary.extract(iter(frames)))
 
 
 @contextmanager

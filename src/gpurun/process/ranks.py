@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
+_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+
 # The latest run's process group. Were DistributedDataParallel the last to hold it, it would wait
 # for gloo's threads while it has the GIL, which they need to free their last tensors.
 _kept_group: list[Any] = []
@@ -31,30 +33,40 @@ def _distributed() -> Any:
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among the ranks, and the operations that they do together."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
 
     @classmethod
     def from_environment(cls) -> Ranks:
-        if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")):
+        """Reads the variables that torchrun sets. Without them, this is the only rank."""
+        if not all(name in os.environ for name in _VARIABLES):
             return cls()
-        return cls(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+        return cls(
+            rank=int(os.environ["RANK"]),
+            size=int(os.environ["WORLD_SIZE"]),
+            local_rank=int(os.environ["LOCAL_RANK"]),
+        )
 
     @property
     def leads(self) -> bool:
-        """The one rank that writes and prints."""
+        """Whether this is the one rank that writes and prints."""
         return self.rank == 0
 
     @contextmanager
     def joined(self, device: torch.device, process_group: str) -> Iterator[None]:
+        """Joins the other ranks in a process group, for the length of the block."""
         if self.size == 1:
             yield
             return
         # Flags and records travel over gloo, so agreeing never waits for the device.
-        both = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{process_group}"
+        backends = "gloo"
+        if device.type != "cpu":
+            backends = f"cpu:gloo,{device.type}:{process_group}"
         _kept_group.clear()
-        _distributed().init_process_group(both)
+        _distributed().init_process_group(backends)
         _kept_group.append(_distributed().group.WORLD)
         try:
             yield
@@ -66,11 +78,13 @@ class Ranks:
         _distributed().destroy_process_group()
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Adds up every rank's tensor, in place."""
         if self.size > 1:
             _distributed().all_reduce(tensor)
         return tensor
 
     def largest(self, *values: int) -> list[int]:
+        """Returns, for each of the values, the largest that any rank has."""
         if self.size == 1:
             return list(values)
         import torch
@@ -80,6 +94,7 @@ class Ranks:
         return tensor.tolist()
 
     def gather(self, value: Value) -> list[Value]:
+        """Returns every rank's value, in the order of the ranks."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -87,6 +102,11 @@ class Ranks:
         return values
 
     def share_buffers(self, model: torch.nn.Module) -> None:
-        """Each rank's BatchNorm saw other rows; the leader's statistics are the run's."""
-        for buffer in model.buffers() if self.size > 1 else ():
+        """Gives every rank the leader's buffers.
+
+        Each rank's BatchNorm saw other rows, and the leader's statistics are the run's.
+        """
+        if self.size == 1:
+            return
+        for buffer in model.buffers():
             _distributed().broadcast(buffer, 0)

@@ -1,3 +1,5 @@
+"""Handles the signals that ask a process to stop, such as Ctrl-C."""
+
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -7,18 +9,21 @@ from dataclasses import dataclass
 from gpurun.contract.errors import Interrupted
 
 
-def _known(*names: str) -> set[int]:
+def _available(*names: str) -> set[int]:
+    """Returns the numbers of those signals that this system has."""
     return {getattr(signal, name) for name in names if hasattr(signal, name)}
 
 
 # Ctrl-C, and Windows' Ctrl-Break. They reach every process of the terminal.
-FROM_KEYBOARD = _known("SIGINT", "SIGBREAK")
+FROM_KEYBOARD = _available("SIGINT", "SIGBREAK")
 # Windows has no SIGHUP, which a closed terminal or a dropped connection sends.
-STOPPING = FROM_KEYBOARD | _known("SIGTERM", "SIGHUP")
+STOPPING = FROM_KEYBOARD | _available("SIGTERM", "SIGHUP")
 
 
 @dataclass
 class Stop:
+    """A request to stop, which the work looks at when it can save."""
+
     signal_number: int = 0
     """0 until a stop is asked for."""
 
@@ -31,7 +36,8 @@ def deferred() -> Iterator[Stop]:
     def handle(number: int, frame: object) -> None:
         if number in FROM_KEYBOARD and stop.signal_number in FROM_KEYBOARD:
             raise KeyboardInterrupt
-        stop.signal_number = stop.signal_number or number
+        if not stop.signal_number:
+            stop.signal_number = number
 
     with _handled_by(handle):
         yield stop
@@ -50,10 +56,15 @@ def raising() -> Iterator[None]:
 
 @contextmanager
 def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Handles the stopping signals inside the block, if this is the main thread.
+
+    A signal that is ignored, as under nohup, or that C code handles, is left alone.
+    """
     with ExitStack() as undo:
         if threading.current_thread() is threading.main_thread():
             for number in STOPPING:
-                if (earlier := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                earlier = signal.getsignal(number)
+                if earlier not in (signal.SIG_IGN, None):
                     undo.callback(signal.signal, number, earlier)
                     signal.signal(number, handler)
         yield

@@ -34,13 +34,13 @@ class Worker:
     def __init__(self) -> None:
         # A fork would inherit a CUDA context and thread pools that no longer work.
         context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
+        self._connection, worker_connection = context.Pipe()
         # Closing this asks the worker to stop, on any system and even if this process is killed.
         lifeline, self._lifeline = context.Pipe(duplex=False)
-        self._process = context.Process(target=_serve, args=(theirs, lifeline))
+        self._process = context.Process(target=_serve, args=(worker_connection, lifeline))
         with by_value.main_hidden():
             self._process.start()
-        theirs.close()
+        worker_connection.close()
         lifeline.close()
 
     @property
@@ -48,8 +48,10 @@ class Worker:
         return self._process.is_alive()
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Starts a call in the worker, and returns without waiting for it."""
+        request = (function, arguments, spelling.is_python())
         try:
-            self._connection.send_bytes(by_value.dumps((function, arguments, spelling.is_python())))
+            self._connection.send_bytes(by_value.dumps(request))
         except OSError:
             # It has died, which `result` reports.
             return
@@ -60,29 +62,34 @@ class Worker:
             Worker.wait([self])
             if not self._connection.poll():
                 raise EOFError
-            value, error, retires = self._connection.recv()
+            value, error, is_retiring = self._connection.recv()
         except (EOFError, OSError):
             self._await_end(time.monotonic() + _GRACE_SECONDS)
             raise describe_death(self._process.exitcode or 0) from None
-        if retires:
+        if is_retiring:
             Worker.stop([self])
         if error:
             raise error
         return value
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs a call in the worker, and returns its result."""
         self.submit(function, *arguments)
         return self.result()
 
     @staticmethod
     def wait(workers: Iterable["Worker"]) -> list["Worker"]:
-        """Those with a result or a death to report, as soon as there is one."""
+        """Waits until some of the workers have a result or have died, and returns those."""
         by_connection: dict[Any, Worker] = {worker._connection: worker for worker in workers}
         while True:
             ready = multiprocessing.connection.wait(by_connection, _POLL_SECONDS)
-            # A dead worker's own children can keep its end of the pipe open.
-            if found := [w for end, w in by_connection.items() if end in ready or not w.is_alive]:
-                return found
+            done = []
+            for connection, worker in by_connection.items():
+                # A dead worker's own children can keep its end of the pipe open.
+                if connection in ready or not worker.is_alive:
+                    done.append(worker)
+            if done:
+                return done
 
     def _await_end(self, deadline: float) -> None:
         while self.is_alive and time.monotonic() < deadline:
@@ -90,7 +97,7 @@ class Worker:
 
     @staticmethod
     def stop(workers: Iterable["Worker"]) -> None:
-        """A run in progress gets time to save. A second Ctrl-C takes that away."""
+        """Ends the workers. A run in progress gets time to save, unless Ctrl-C comes again."""
         everyone = list(workers)
         deadline = time.monotonic() + _GRACE_SECONDS
         try:
@@ -106,6 +113,7 @@ class Worker:
 
 
 def describe_death(status: int) -> RunError:
+    """Returns the error for a process's exit status, which is negative after a signal."""
     if status >= 0:
         return RunError(f"its process exited with status {status}")
     killed = f"its process was killed by signal {-status} ({signal.strsignal(-status)})"
@@ -115,22 +123,36 @@ def describe_death(status: int) -> RunError:
 
 
 def _serve(connection: Any, lifeline: Any) -> None:
+    """Answers the parent's calls until it closes the connection. This is a worker's main loop."""
     # A keystroke reaches the whole process group, and the parent decides what stops.
     for number in FROM_KEYBOARD:
         signal.signal(number, signal.SIG_IGN)
+    # Standard output is for the parent's result.
     os.dup2(2, 1)
     threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
     try:
         while True:
-            # In no variable, where an error's traceback would keep a model through the next call.
-            connection.send_bytes(
-                by_value.dumps((*_answer(*connection.recv()), Worker.is_retiring))
-            )
+            _answer_one_call(connection)
     except (EOFError, OSError):
         os._exit(0)
 
 
-def _answer(
+def _answer_one_call(connection: Any) -> None:
+    """Receives a call, runs it and replies.
+
+    Its variables end with it. In the loop, an error's traceback would keep a model in memory
+    through the next call.
+    """
+    function, arguments, is_python = connection.recv()
+    value, error = _run(function, arguments, is_python)
+    try:
+        connection.send_bytes(by_value.dumps((value, error, Worker.is_retiring)))
+    finally:
+        # The traceback leads back to this frame, and only the collector would free that cycle.
+        del error
+
+
+def _run(
     function: Callable[..., Any], arguments: Iterable[Any], is_python: bool
 ) -> tuple[Any, Error | None]:
     """Runs one call, with messages spelled as the parent spells them."""
@@ -146,6 +168,7 @@ def _answer(
 
 
 def _follow_parent(lifeline: Any) -> None:
+    """Stops this worker once the parent closes the lifeline or dies: gently, and then by force."""
     with suppress(EOFError, OSError):
         lifeline.recv()
     signal.raise_signal(signal.SIGTERM)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -34,17 +35,25 @@ class Runtime:
     """Ends what a run has started, such as the workers that read its data."""
 
 
+class _RankDevice(NamedTuple):
+    """What each rank tells the others about its device."""
+
+    backend_name: str
+    device: Device
+    notes: list[str]
+    """Why it passed other devices over."""
+
+
 @contextmanager
 def open_runtime(
     experiment: Experiment, context: RunContext, ranks: Ranks | None = None
 ) -> Iterator[Runtime]:
+    """Sets torch up, activates a device and joins the other ranks, for the length of the block."""
     ranks = ranks or Ranks()
-    # Ranks share the cores, and torchrun gives each its part through OMP_NUM_THREADS.
-    threads = context.slot.threads or (torch.get_num_threads() if ranks.size > 1 else None)
     activation = Activation(
         precision=experiment.train.precision,
         deterministic=experiment.deterministic,
-        threads=experiment.device.threads or threads,
+        threads=_thread_count(experiment, context, ranks),
         owns_process=context.owns_process,
     )
     with ExitStack() as stack:
@@ -59,21 +68,35 @@ def open_runtime(
             generators = Generators(device)
             stack.enter_context(generators.preserved())
         if ranks.size == 1:
-            stack.callback(_retire_if_spoilt, device)
+            stack.callback(_retire_after_fault, device)
         stack.enter_context(ranks.joined(device.torch_device, candidate.backend.process_group))
         with explaining(InputError, experiment.label):
-            _check_devices(ranks.gather((candidate.backend_name, candidate.device, notes)))
-        yield Runtime(context, device, ranks, generators, notes, stack.enter_context(ExitStack()))
+            this_rank = _RankDevice(candidate.backend_name, candidate.device, notes)
+            _check_devices(ranks.gather(this_rank))
+        cleanup = stack.enter_context(ExitStack())
+        yield Runtime(context, device, ranks, generators, notes, cleanup)
+
+
+def _thread_count(experiment: Experiment, context: RunContext, ranks: Ranks) -> int | None:
+    """Returns the number of threads that the run must use, or None if it is free to choose."""
+    requested = experiment.device.threads or context.slot.threads
+    if requested:
+        return requested
+    if ranks.size > 1:
+        # Ranks share the cores, and torchrun gives each its part through OMP_NUM_THREADS.
+        return torch.get_num_threads()
+    return None
 
 
 @contextmanager
 def _torch_settings(activation: Activation) -> Iterator[None]:
-    """What every run needs, whichever device it trains on."""
+    """Applies the global settings that every run needs on any device, and undoes them after."""
     with ExitStack() as undo:
         if activation.owns_process:
             # Pool threads copy this flag when they start, and keep it: so it comes first, and
             # never in a caller's process. It has no getter, but Python's floats obey it too.
-            undo.callback(torch.set_flush_denormal, sys.float_info.min / 2 == 0)
+            was_flushing = sys.float_info.min / 2 == 0
+            undo.callback(torch.set_flush_denormal, was_flushing)
             torch.set_flush_denormal(True)
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         if activation.threads:
@@ -93,27 +116,32 @@ def _torch_settings(activation: Activation) -> Iterator[None]:
         yield
 
 
-def _retire_if_spoilt(device: ActiveDevice) -> None:
+def _retire_after_fault(device: ActiveDevice) -> None:
+    """Marks this process as unfit for more runs if its device is stuck in an error."""
     if device.fault():
         Worker.retire()
 
 
-def _check_devices(by_rank: Sequence[tuple[str, Device, list[str]]]) -> None:
-    """Each rank gives its backend, its device, and why it passed others over."""
-    first_user: dict[str, int] = {}
+def _check_devices(by_rank: Sequence[_RankDevice]) -> None:
+    """Checks that the ranks are on one kind of device, and that no two share a GPU."""
+    leader = by_rank[0]
     cpu = spelling.device("cpu")
-    for rank, (backend, device, notes) in enumerate(by_rank):
-        if backend != by_rank[0][0]:
-            why = " ".join(dict.fromkeys([*by_rank[0][2], *notes]))
+    first_rank_on: dict[str, int] = {}
+    for rank, (backend_name, device, notes) in enumerate(by_rank):
+        if backend_name != leader.backend_name:
+            reasons = " ".join(dict.fromkeys([*leader.notes, *notes]))
             raise InputError(
-                f"rank 0 is on {by_rank[0][1].id} and rank {rank} on {device.id}, and "
-                f"they need one kind of device. {why} Start fewer ranks, or give {cpu}.",
+                f"rank 0 is on {leader.device.id} and rank {rank} on {device.id}, and "
+                f"they need one kind of device. {reasons} Start fewer ranks, or give {cpu}.",
                 key="device",
             )
-        if device.uuid and (other := first_user.setdefault(device.uuid, rank)) != rank:
+        if not device.uuid:
+            continue
+        other = first_rank_on.setdefault(device.uuid, rank)
+        if other != rank:
             raise InputError(
                 f"ranks {other} and {rank} would share {device.id} ({device.name}), and "
-                f"each needs its own. Start at most one rank for each usable device in `gpurun "
-                f"devices`, with {spelling.device(backend)} and no index; or give {cpu}.",
+                "each needs its own. Start at most one rank for each usable device in `gpurun "
+                f"devices`, with {spelling.device(backend_name)} and no index; or give {cpu}.",
                 key="device",
             )
