@@ -12,7 +12,7 @@ from pathlib import Path
 from speed import unpack
 
 WHEELS = (
-    *("cloudpickle", "hatchling", "platformdirs", "pydantic"),
+    *("cloudpickle", "hatchling", "platformdirs", "pooch", "pydantic"),
     *("python-calamine", "tomli", "tomli-w"),
 )
 LIMIT_MIB = 60

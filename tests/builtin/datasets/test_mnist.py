@@ -2,11 +2,13 @@ import dataclasses
 import gzip
 import hashlib
 import http.server
+import logging.handlers
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
+import pooch
 import pytest
 import torch
 from PIL import Image, ImageOps
@@ -70,7 +72,7 @@ def mirror(sets, monkeypatch):
             pass
 
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(download, "PAUSE_SECONDS", 0)
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         state.url = f"http://127.0.0.1:{server.server_port}"
@@ -150,6 +152,36 @@ def test_download_moves_to_the_next_mirror(build, mirror):
     mirror.faults.append(404)
     build("mnist", offline=False, mirrors=[f"{mirror.url}/a", f"{mirror.url}/b/"])
     assert mirror.requests[:2] == [f"/a/{mnist.FILES[0]}.gz", f"/b/{mnist.FILES[0]}.gz"]
+
+
+def test_every_mirror_is_tried_before_one_is_tried_again(build, mirror):
+    mirror.faults += [503, 503]
+    build("mnist", offline=False, mirrors=[f"{mirror.url}/a", f"{mirror.url}/b"])
+    assert [path[:2] for path in mirror.requests[:3]] == ["/a", "/b", "/a"]
+
+
+def test_pooch_logs_nothing_and_files_get_the_usual_permissions(build, mirror, tmp_path):
+    logged = logging.handlers.BufferingHandler(100)
+    pooch.get_logger().addHandler(logged)
+    mirror.faults.append(503)
+    try:
+        build("mnist", offline=False, mirrors=[mirror.url])
+    finally:
+        pooch.get_logger().removeHandler(logged)
+    assert not logged.buffer and not pooch.get_logger().disabled
+    (tmp_path / "usual").touch()
+    modes = {path.stat().st_mode for path in tmp_path.rglob("*.gz")}
+    assert modes == {(tmp_path / "usual").stat().st_mode}
+
+
+def test_the_other_sets_files_are_replaced_only_by_a_good_download(build, sets, mirror, tmp_path):
+    folder = put(tmp_path / "data/MNIST/raw", sets["FASHION_MNIST"])
+    mirror.faults.append(404)
+    with pytest.raises(gpurun.RunError, match="404"):
+        build("mnist", offline=False, mirrors=[mirror.url])
+    assert np.array_equal(build("fashion-mnist", root=folder).train[0][:, 0], DIGITS // 2)
+    build("mnist", offline=False, mirrors=[mirror.url])
+    assert np.array_equal(build("mnist").train[0][:, 0], DIGITS)
 
 
 @pytest.mark.parametrize(("fault", "tries"), [(404, 1), (500, 3), ("other", 3), ("cut", 3)])
