@@ -4,19 +4,29 @@ from collections.abc import Sequence
 
 
 def some(items: Sequence[object], most: int = 8) -> str:
-    """A list that stays short however many items there are."""
+    """Lists the first items, and counts the rest."""
     shown = ", ".join(map(str, items[:most]))
-    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+    if len(items) <= most:
+        return shown
+    return f"{shown} and {len(items) - most:,} more"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Writes a count with its noun: 1 row, 2 rows."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
 
 
 def quoted(text: str) -> str:
-    return repr(text if len(text) <= 40 else f"{text[:37]}...")
+    """Quotes a text, cut to 40 characters."""
+    if len(text) > 40:
+        text = f"{text[:37]}..."
+    return repr(text)
 
 
 def number(value: float) -> str:
-    """A number as a class name: 3, not 3.0."""
-    return str(int(value)) if value == int(value) else str(value)
+    """Writes a number as a class name: 3, not 3.0."""
+    if value == int(value):
+        return str(int(value))
+    return str(value)

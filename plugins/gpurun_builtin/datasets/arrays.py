@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -15,74 +15,123 @@ from gpurun_builtin.common.options import TaskOptions
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.images import pictures
 
-Named = tuple[str, Array]
-"""An array, after the words that name it in a message."""
+_CHANNEL_COUNTS = (1, 3)
+
+
+class Named(NamedTuple):
+    """An array, with the words that name it in a message."""
+
+    name: str
+    array: Array
 
 
 def to_data(
     splits: Mapping[str, tuple[Named, Named]], options: TaskOptions, context: gpurun.Context
 ) -> gpurun.Data:
-    """`splits` maps "train", and maybe "validation" and "test", to inputs and targets."""
-    _check_agreement(splits)
+    """Checks the arrays, decides the task, and holds test rows out if there are none.
+
+    `splits` maps "train", and maybe "validation" and "test", to inputs and targets.
+    """
+    _check_splits(splits)
     notes: list[str] = []
-    inputs = {split: _as_inputs(*named) for split, (named, _) in splits.items()}
-    given = {split: named for split, (_, named) in splits.items()}
-    targets, classes = _as_targets(given, options, context, notes)
+    inputs = {split: _as_inputs(named) for split, (named, _) in splits.items()}
+    given_targets = {split: named for split, (_, named) in splits.items()}
+    targets, classes = _as_targets(given_targets, options, context, notes)
     if "test" not in splits:
-        all_inputs, all_targets = inputs["train"], targets["train"]
-        for split, rows in gpurun.hold_out(
-            all_targets, options.test_fraction, context, notes
-        ).items():
-            inputs[split], targets[split] = all_inputs[rows], all_targets[rows]
-    pairs = {s: (torch.from_numpy(inputs[s]), torch.from_numpy(targets[s])) for s in inputs}
+        all_inputs = inputs["train"]
+        all_targets = targets["train"]
+        rows_by_split = gpurun.hold_out(all_targets, options.test_fraction, context, notes)
+        for split, rows in rows_by_split.items():
+            inputs[split] = all_inputs[rows]
+            targets[split] = all_targets[rows]
+
     shape = inputs["train"].shape[1:]
-    image = inputs["train"].dtype == np.uint8
-    notes.append(f"Inputs: {'images' if image else 'numbers'} of shape {shape}.")
+    if inputs["train"].dtype == np.uint8:
+        notes.append(f"Inputs: images of shape {shape}.")
+        divisor = 255
+        state = pictures.describe(inputs["train"])
+    else:
+        notes.append(f"Inputs: numbers of shape {shape}.")
+        divisor = None
+        state = {"shape": list(shape)}
+    task: Literal["classification", "regression"] = "classification" if classes else "regression"
+    tensors = {
+        split: (torch.from_numpy(inputs[split]), torch.from_numpy(targets[split]))
+        for split in inputs
+    }
     return gpurun.Data(
-        train=pairs["train"],
-        validation=pairs.get("validation"),
-        test=pairs.get("test"),
+        train=tensors["train"],
+        validation=tensors.get("validation"),
+        test=tensors.get("test"),
         classes=classes,
-        task="classification" if classes else "regression",
-        divisor=255 if image else None,
-        state=pictures.describe(inputs["train"]) if image else {"shape": list(shape)},
+        task=task,
+        divisor=divisor,
+        state=state,
         notes=notes,
     )
 
 
-def _check_agreement(splits: Mapping[str, tuple[Named, Named]]) -> None:
-    for pair in splits.values():
-        for (name, array), (first_name, first) in zip(pair, splits["train"], strict=True):
-            if array.ndim == 0 or array.size == 0:
-                raise gpurun.InputError(f"{name} has no rows: its shape is {array.shape}.")
-            kinds = {(a.dtype.kind in "US", _is_image(a)) for a in (array, first)}
-            if array.shape[1:] != first.shape[1:] or len(kinds) > 1:
-                raise gpurun.InputError(
-                    f"{name} has {array.dtype} rows of shape {array.shape[1:]}, but {first_name} "
-                    f"has {first.dtype} rows of shape {first.shape[1:]}."
-                )
-        (inputs_name, inputs), (targets_name, targets) = pair
-        if len(inputs) != len(targets):
+def _check_splits(splits: Mapping[str, tuple[Named, Named]]) -> None:
+    """Checks that each split has rows like the training rows, and a target for each input."""
+    train_inputs, train_targets = splits["train"]
+    for inputs, targets in splits.values():
+        _check_rows(inputs, like=train_inputs)
+        _check_rows(targets, like=train_targets)
+        if len(inputs.array) != len(targets.array):
             raise gpurun.InputError(
-                f"{inputs_name} has {len(inputs):,} rows, but {targets_name} has {len(targets):,}."
+                f"{inputs.name} has {len(inputs.array):,} rows, but {targets.name} has "
+                f"{len(targets.array):,}."
             )
 
 
+def _check_rows(named: Named, *, like: Named) -> None:
+    name, array = named
+    if array.ndim == 0 or array.size == 0:
+        raise gpurun.InputError(f"{name} has no rows: its shape is {array.shape}.")
+    if (
+        array.shape[1:] != like.array.shape[1:]
+        or _is_text(array) != _is_text(like.array)
+        or _is_image(array) != _is_image(like.array)
+    ):
+        raise gpurun.InputError(
+            f"{name} has {array.dtype} rows of shape {array.shape[1:]}, but {like.name} "
+            f"has {like.array.dtype} rows of shape {like.array.shape[1:]}."
+        )
+
+
+def _is_text(array: Array) -> bool:
+    return array.dtype.kind in "US"
+
+
 def _is_image(array: Array) -> bool:
-    channels = array.ndim == 4 and bool({array.shape[1], array.shape[3]} & {1, 3})
-    return array.dtype == np.uint8 and (array.ndim == 3 or channels)
+    if array.dtype != np.uint8:
+        return False
+    if array.ndim == 4:
+        return array.shape[1] in _CHANNEL_COUNTS or array.shape[3] in _CHANNEL_COUNTS
+    return array.ndim == 3
 
 
-def _as_inputs(name: str, array: Array) -> Array:
-    image = _is_image(array)
-    if array.ndim == 1 or (image and array.ndim == 3):
+def _is_channels_last(array: Array) -> bool:
+    if array.ndim != 4:
+        return False
+    return array.shape[3] in _CHANNEL_COUNTS and array.shape[1] not in _CHANNEL_COUNTS
+
+
+def _as_inputs(named: Named) -> Array:
+    """Returns images as uint8 with the channels first, and anything else as float32."""
+    name, array = named
+    is_image = _is_image(array)
+    if array.ndim == 1 or (is_image and array.ndim == 3):
         array = array[:, None]
-    elif array.ndim == 4 and array.shape[3] in (1, 3) and array.shape[1] not in (1, 3):
+    elif _is_channels_last(array):
         array = array.transpose(0, 3, 1, 2)
-    return np.ascontiguousarray(array) if image else _as_finite(name, array, np.float32)
+    if is_image:
+        return np.ascontiguousarray(array)
+    return _as_finite(name, array, np.float32)
 
 
 def _as_finite(name: str, array: Array, dtype: type[np.floating[Any]]) -> Array:
+    """Converts to floats, and refuses NaN and infinity."""
     if array.dtype.kind not in "biuf":
         raise gpurun.InputError(f"{name} holds {array.dtype} values, not real numbers.")
     with np.errstate(over="ignore", invalid="ignore"):
@@ -94,103 +143,184 @@ def _as_finite(name: str, array: Array, dtype: type[np.floating[Any]]) -> Array:
 
 
 def _as_targets(
-    named: Mapping[str, Named], options: TaskOptions, context: gpurun.Context, notes: list[str]
+    given: Mapping[str, Named], options: TaskOptions, context: gpurun.Context, notes: list[str]
 ) -> tuple[dict[str, Array], list[str] | None]:
-    name, first = named["train"]
-    text = first.dtype.kind in "US" and options.task != "regression"
-    values = {
-        split: (
-            np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
-        ).reshape(len(array), -1)
-        if text
-        else _as_finite(label, array, np.float64).reshape(len(array), -1)
-        for split, (label, array) in named.items()
-    }
-    if not text and options.task != "regression" and all(map(_is_one_hot, values.values())):
+    """Returns each split's targets, and the classes unless the task is regression."""
+    may_be_classes = options.task != "regression"
+    as_text = may_be_classes and _is_text(given["train"].array)
+    values = {split: _as_matrix(named, as_text=as_text) for split, named in given.items()}
+    if may_be_classes and not as_text and all(map(_is_one_hot, values.values())):
         values = {split: array.argmax(axis=1)[:, None] for split, array in values.items()}
         notes.append("The targets are one-hot: each row's class is the place of its 1.")
-    train = values["train"]
-    single = train.shape[1] == 1
-    repeated_integers = first.dtype.kind in "iu" and len(np.unique(train)) <= len(train) // 2
-    inferred = text or (single and (repeated_integers or looks_like_classes(train)))
-    is_numbers = single and not text and first.size == len(first)
-    task = options.task or (earlier_task(train, context) if is_numbers else None)
-    if task == "regression" or not (task or inferred):
-        notes.append(
-            f"Task: regression on {wording.counted(train.shape[1], 'value')} (dataset.task)."
-        )
+
+    task = options.task or _infer_task(given["train"].array, values["train"], context)
+    if task == "regression":
+        outputs = wording.counted(values["train"].shape[1], "value")
+        notes.append(f"Task: regression on {outputs} (dataset.task).")
         return values, None
-    if not single:
-        raise gpurun.InputError(
-            f"{name} has rows of shape {first.shape[1:]}, and classes need one label a row."
-        )
-    labels = np.unique(np.concatenate(list(values.values())))
-    classes = [str(n) if text else wording.number(n) for n in labels[: MAX_CLASSES + 1].tolist()]
-    if len(classes) > MAX_CLASSES or not are_enough(classes, context):
-        raise gpurun.InputError(
-            f"{name} has {wording.counted(len(labels), 'different label')}, and classification "
-            f'needs 2 to {MAX_CLASSES:,}. For numbers, set dataset.task = "regression".'
-        )
+    codes, classes = _as_classes(given["train"], values, context)
     notes.append(f"Task: {len(classes):,} classes: {wording.some(classes, 10)} (dataset.task).")
-    codes = {s: np.searchsorted(labels, v[:, 0]).astype(np.int64) for s, v in values.items()}
     return codes, classes
 
 
+def _as_matrix(targets: Named, *, as_text: bool) -> Array:
+    """Returns the targets in two dimensions, as text or as float64."""
+    name, array = targets
+    if not as_text:
+        array = _as_finite(name, array, np.float64)
+    elif array.dtype.kind == "S":
+        array = np.char.decode(array, "utf-8", "replace")
+    return array.reshape(len(array), -1)
+
+
 def _is_one_hot(rows: Array) -> bool:
-    return rows.shape[1] > 1 and bool(np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all())
+    if rows.shape[1] <= 1:
+        return False
+    return bool(np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all())
+
+
+def _infer_task(given: Array, matrix: Array, context: gpurun.Context) -> str:
+    """Infers the task from the training targets, as they were given and as a matrix."""
+    if _is_text(given):
+        return "classification"
+    if matrix.shape[1] != 1:
+        return "regression"
+    was_one_hot = given.size != len(given)
+    if not was_one_hot:
+        task = earlier_task(matrix, context)
+        if task:
+            return task
+    are_repeated_integers = given.dtype.kind in "iu" and len(np.unique(matrix)) <= len(matrix) // 2
+    if are_repeated_integers or looks_like_classes(matrix):
+        return "classification"
+    return "regression"
+
+
+def _as_classes(
+    train: Named, values: Mapping[str, Array], context: gpurun.Context
+) -> tuple[dict[str, Array], list[str]]:
+    """Numbers the labels of all splits. Returns each split's codes, and the classes' names."""
+    if values["train"].shape[1] != 1:
+        raise gpurun.InputError(
+            f"{train.name} has rows of shape {train.array.shape[1:]}, and classes need one label "
+            "a row."
+        )
+    labels = np.unique(np.concatenate(list(values.values())))
+    classes = labels[: MAX_CLASSES + 1].tolist()
+    if not _is_text(labels):
+        classes = [wording.number(label) for label in classes]
+    if len(classes) > MAX_CLASSES or not are_enough(classes, context):
+        raise gpurun.InputError(
+            f"{train.name} has {wording.counted(len(labels), 'different label')}, and "
+            f"classification needs 2 to {MAX_CLASSES:,}. For numbers, set "
+            'dataset.task = "regression".'
+        )
+    codes = {
+        split: np.searchsorted(labels, matrix[:, 0]).astype(np.int64)
+        for split, matrix in values.items()
+    }
+    return codes, classes
 
 
 def read(state: Mapping[str, Any], inputs: Sequence[str | Sequence[str]]) -> gpurun.Rows:
-    """Rows from `--values`, .npy files, tables of numbers, image files and folders of them."""
-    shape, image = tuple(state["shape"]), state.get("image", False)
-    blocks, names = [], []
-    notes: list[str] = []
-    broken: list[str] = []
+    """Reads rows of values, .npy files, tables of numbers, image files and folders of them."""
+    reader = _RowReader(state)
     for item in inputs:
-        if not isinstance(item, str):
-            blocks.append(_fit("--values", _parse_values(item), shape, image))
-            names.append(",".join(item))
-        elif (suffix := Path(item).suffix.lower()) == ".npy":
-            blocks.append(_fit(item, _load_npy(Path(item)), shape, image))
-            names += [f"{item}[{row}]" for row in range(len(blocks[-1]))]
-        elif image and suffix not in (".csv", ".tsv"):
-            resize = _resize(state)
-            for path in pictures.find(Path(item)):
-                if isinstance(pixels := pictures.try_to_load(path, resize), str):
-                    broken.append(pixels)
-                else:
-                    blocks.append(pixels[None])
-                    names.append(str(path))
+        if isinstance(item, str):
+            reader.add_path(item)
         else:
-            from gpurun_builtin.tables.predict import read_matrix
-
-            matrix, lines = read_matrix(Path(item), math.prod(shape), notes)
-            blocks.append(_fit(item, matrix, shape, image))
-            names += lines
-    if broken and not blocks:
-        raise pictures.all_broken(broken)
-    notes += [f"{problem} It gets no answer." for problem in broken]
-    if not blocks:
-        raise gpurun.InputError("There is nothing to predict: give a file or --values.")
-    rows = np.concatenate(blocks)
-    if state.get("light_on_dark"):
-        notes += pictures.polarity_notes(rows, names)
-    return gpurun.Rows(inputs=torch.from_numpy(rows), names=names, notes=notes)
+            reader.add_values(item)
+    return reader.finish()
 
 
-def _resize(state: Mapping[str, Any]) -> gpurun.Resize:
-    """To the rows' own shape. Where that is not the model's, gpurun does the rest."""
-    stored = state.get("resize")
-    if stored and list(stored["size"]) == state["shape"][1:]:
-        return gpurun.Resize(**stored)
-    return pictures.stretching_to(state["shape"])
+class _RowReader:
+    """Gathers the inputs of `predict` as rows of the training inputs' shape."""
 
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state = state
+        self._shape: tuple[int, ...] = tuple(state["shape"])
+        self._is_image: bool = state.get("image", False)
+        self._blocks: list[Array] = []
+        self._names: list[str] = []
+        self._notes: list[str] = []
+        self._broken_images: list[str] = []
 
-def _parse_values(cells: Sequence[str]) -> Array:
-    try:
-        return np.array([[float(cell) for cell in cells]])
-    except ValueError as error:
-        raise gpurun.InputError(f"--values takes numbers: {error}.") from error
+    def add_values(self, cells: Sequence[str]) -> None:
+        try:
+            row = np.array([[float(cell) for cell in cells]])
+        except ValueError as error:
+            raise gpurun.InputError(f"a row of values takes numbers: {error}.") from error
+        self._blocks.append(self._as_rows("a row of values", row))
+        self._names.append(",".join(cells))
+
+    def add_path(self, path: str) -> None:
+        suffix = Path(path).suffix.lower()
+        if suffix == ".npy":
+            self._add_npy(path)
+        elif self._is_image and suffix not in (".csv", ".tsv"):
+            self._add_images(path)
+        else:
+            self._add_table(path)
+
+    def finish(self) -> gpurun.Rows:
+        if self._broken_images and not self._blocks:
+            raise pictures.all_broken(self._broken_images)
+        if not self._blocks:
+            raise gpurun.InputError("There is nothing to predict: give a file or a row of values.")
+        rows = np.concatenate(self._blocks)
+        notes = self._notes + [f"{problem} It gets no answer." for problem in self._broken_images]
+        if self._state.get("light_on_dark"):
+            notes += pictures.polarity_notes(rows, self._names)
+        return gpurun.Rows(inputs=torch.from_numpy(rows), names=self._names, notes=notes)
+
+    def _add_npy(self, path: str) -> None:
+        rows = self._as_rows(path, _load_npy(Path(path)))
+        self._blocks.append(rows)
+        self._names += [f"{path}[{row}]" for row in range(len(rows))]
+
+    def _add_images(self, path: str) -> None:
+        resize = self._resize()
+        for file in pictures.find(Path(path)):
+            try:
+                pixels = pictures.load(file, resize)
+            except gpurun.InputError as error:
+                self._broken_images.append(str(error))
+            else:
+                self._blocks.append(pixels[None])
+                self._names.append(str(file))
+
+    def _add_table(self, path: str) -> None:
+        # It needs pandas, which is slow to import.
+        from gpurun_builtin.tables.predict import read_matrix
+
+        matrix, names = read_matrix(Path(path), math.prod(self._shape), self._notes)
+        self._blocks.append(self._as_rows(path, matrix))
+        self._names += names
+
+    def _resize(self) -> gpurun.Resize:
+        """Returns the resize to the training rows' shape.
+
+        Where that is not the model's shape, gpurun does the rest.
+        """
+        stored = self._state.get("resize")
+        if stored and tuple(stored["size"]) == self._shape[1:]:
+            return gpurun.Resize(**stored)
+        return pictures.stretching_to(self._shape)
+
+    def _as_rows(self, name: str, array: Array) -> Array:
+        """Gives an array the shape and the dtype of the training inputs."""
+        rows = _reshape(array, self._shape)
+        if rows is None:
+            raise gpurun.InputError(
+                f"{name} has the shape {array.shape}, but the model takes rows of "
+                f"{wording.counted(math.prod(self._shape), 'value')}, shaped {self._shape}."
+            )
+        rows = _as_finite(name, rows, np.float32)
+        if not self._is_image:
+            return rows
+        if ((rows % 1 != 0) | (rows < 0) | (rows > 255)).any():
+            raise gpurun.InputError(f"{name} must hold pixels as whole numbers from 0 to 255.")
+        return rows.astype(np.uint8)
 
 
 def _load_npy(path: Path) -> Array:
@@ -202,23 +332,20 @@ def _load_npy(path: Path) -> Array:
         raise gpurun.InputError(f"{path} is not a readable .npy file: {error}") from error
 
 
-def _fit(name: str, array: Array, shape: tuple[int, ...], image: bool) -> Array:
-    """One row or many, flat or in a layout that training accepts, as the model's inputs."""
-    size = math.prod(shape)
-    layouts = [shape, (size,), *([shape[1:]] if shape[0] == 1 else [])]
-    channels_last = (*shape[1:], shape[0]) if len(shape) == 3 else None
-    for rows in (array, array[None]) if array.ndim and array.size else ():
+def _reshape(array: Array, shape: tuple[int, ...]) -> Array | None:
+    """Returns the array as rows of this shape, or None if it does not fit.
+
+    It may hold one row or many, flat or in any layout that training accepts.
+    """
+    if array.ndim == 0 or array.size == 0:
+        return None
+    layouts = [shape, (math.prod(shape),)]
+    if shape[0] == 1:
+        layouts.append(shape[1:])
+    channels_last = (*shape[1:], shape[0])
+    for rows in (array, array[None]):
         if rows.shape[1:] in layouts:
-            break
-        if rows.shape[1:] == channels_last:
-            rows = rows.transpose(0, 3, 1, 2)
-            break
-    else:
-        raise gpurun.InputError(
-            f"{name} has the shape {array.shape}, but the model takes rows of "
-            f"{wording.counted(size, 'value')}, shaped {shape}."
-        )
-    rows = _as_finite(name, rows.reshape(-1, *shape), np.float32)
-    if image and ((rows % 1 != 0) | (rows < 0) | (rows > 255)).any():
-        raise gpurun.InputError(f"{name} must hold pixels as whole numbers from 0 to 255.")
-    return rows.astype(np.uint8) if image else rows
+            return rows.reshape(-1, *shape)
+        if len(shape) == 3 and rows.shape[1:] == channels_last:
+            return rows.transpose(0, 3, 1, 2)
+    return None

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import gpurun
-from gpurun_builtin.datasets import idx_format
+from gpurun_builtin.datasets import idx
 from gpurun_builtin.datasets.options import FashionMnistOptions, MnistOptions
 
 if TYPE_CHECKING:
@@ -25,11 +25,13 @@ FILES = (
     "t10k-labels-idx1-ubyte",
 )
 _MAX_FILE_BYTES = 64 * 2**20
-_Content = tuple[idx_format.Header, bytearray]
+_Content = tuple[idx.Header, bytearray]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
+    """What identifies one of the two sets, and where it can be found."""
+
     title: str
     folder: str
     classes: tuple[str, ...]
@@ -58,8 +60,16 @@ FASHION_MNIST = Source(
     title="Fashion-MNIST",
     folder="FashionMNIST",
     classes=(
-        *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-        *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+        "T-shirt/top",
+        "Trouser",
+        "Pullover",
+        "Dress",
+        "Coat",
+        "Sandal",
+        "Shirt",
+        "Sneaker",
+        "Bag",
+        "Ankle boot",
     ),
     mirrors=("http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",),
     checksums={
@@ -78,16 +88,19 @@ class _OtherSetError(gpurun.InputError):
 
 @dataclass
 class _Search:
+    """The outcome of looking for one of the four files on this machine."""
+
     content: _Content | None = None
-    passed_over: list[str] = field(default_factory=list)
-    damaged: bool = False
+    rejections: list[str] = field(default_factory=list)
+    """Why each copy that was found was not used."""
+    found_damaged: bool = False
 
 
 _prefetched: dict[tuple[str, Path | None, Path], list[Future[_Search]]] = {}
 
 
 def prefetch(options: MnistOptions, context: gpurun.Context) -> None:
-    """Start reading the local files, so that it overlaps with importing torch."""
+    """Starts reading the local files, so that it overlaps with importing torch."""
     source = _source(options)
     _prefetched.clear()  # An unclaimed result would hold its pixels for ever.
     with contextlib.suppress(RuntimeError):  # No thread to be had.
@@ -96,17 +109,30 @@ def prefetch(options: MnistOptions, context: gpurun.Context) -> None:
 
 
 def build(options: MnistOptions, context: gpurun.Context) -> gpurun.Data:
+    """Builds the data set from the local files, and downloads those that are missing."""
     source = _source(options)
     futures = _prefetched.pop((source.title, options.root, context.data_dir), None)
-    futures = futures or _start_searches(source, options.root, context.data_dir)
-    searches = {name: future.result() for name, future in zip(FILES, futures, strict=True)}
-    contents = {name: search.content for name, search in searches.items() if search.content}
-    if missing := {name: search for name, search in searches.items() if not search.content}:
+    if not futures:
+        futures = _start_searches(source, options.root, context.data_dir)
+
+    contents = {}
+    missing = {}
+    notes: list[str] = []
+    for name, future in zip(FILES, futures, strict=True):
+        search = future.result()
+        notes += [f"Not used: {rejection}" for rejection in search.rejections]
+        if search.content:
+            contents[name] = search.content
+        else:
+            missing[name] = search
+    if missing:
         contents |= _download(source, missing, options, context)
-    train_images, train_labels, test_images, test_labels = (_tensor(contents[n]) for n in FILES)
-    notes = [f"Not used: {why}" for search in searches.values() for why in search.passed_over]
     if options.root and not options.root.is_dir():
         notes.append(f"Not used: dataset.root, {options.root}, is not a folder.")
+
+    tensors = [_as_tensor(contents[name]) for name in FILES]
+    train_images, train_labels, test_images, test_labels = tensors
+    checksums = "".join(source.checksums.values())
     return gpurun.Data(
         train=(train_images.unsqueeze(1), train_labels.long()),
         test=(test_images.unsqueeze(1), test_labels.long()),
@@ -115,15 +141,17 @@ def build(options: MnistOptions, context: gpurun.Context) -> gpurun.Data:
         divisor=255,
         state={"shape": [1, *train_images.shape[1:]], "image": True, "light_on_dark": True},
         notes=notes,
-        fingerprint=hashlib.sha256("".join(source.checksums.values()).encode()).hexdigest(),
+        fingerprint=hashlib.sha256(checksums.encode()).hexdigest(),
     )
 
 
 def _source(options: MnistOptions) -> Source:
-    return FASHION_MNIST if isinstance(options, FashionMnistOptions) else MNIST
+    if isinstance(options, FashionMnistOptions):
+        return FASHION_MNIST
+    return MNIST
 
 
-def _tensor(content: _Content) -> Tensor:
+def _as_tensor(content: _Content) -> Tensor:
     import torch
 
     header, buffer = content
@@ -131,6 +159,7 @@ def _tensor(content: _Content) -> Tensor:
 
 
 def _start_searches(source: Source, root: Path | None, data_dir: Path) -> list[Future[_Search]]:
+    """Looks for each of the four files in a thread of its own."""
     pool = ThreadPoolExecutor(len(FILES), thread_name_prefix="gpurun-mnist")
     futures = [pool.submit(_search, source, name, root, data_dir) for name in FILES]
     pool.shutdown(wait=False)
@@ -138,25 +167,35 @@ def _start_searches(source: Source, root: Path | None, data_dir: Path) -> list[F
 
 
 def _search(source: Source, name: str, root: Path | None, data_dir: Path) -> _Search:
+    """Loads the first sound copy of a file."""
     search = _Search()
-    for place in filter(None, (root, data_dir, source.system_folder)):
+    for place in _places(source, root, data_dir):
         for path in _copies(source, name, place):
             try:
                 search.content = _load_verified(source, name, path)
                 return search
             except gpurun.InputError as error:
-                search.passed_over.append(str(error))
-                search.damaged |= not isinstance(error, _OtherSetError)
-        if search.damaged and place == root:
+                search.rejections.append(str(error))
+                if not isinstance(error, _OtherSetError):
+                    search.found_damaged = True
+        if search.found_damaged and place == root:
             break  # The user asked for these very files.
     return search
 
 
+def _places(source: Source, root: Path | None, data_dir: Path) -> list[Path]:
+    """Returns the folders to look in, in order."""
+    return [place for place in (root, data_dir, source.system_folder) if place]
+
+
 def _copies(source: Source, name: str, place: Path) -> list[Path]:
+    """Lists the files in a place that may be this one, under the usual folders and spellings."""
+    folders = (place / source.folder / "raw", place / source.folder, place, place / "raw")
+    # Some unpackers restore the name with a dot: train-images.idx3-ubyte.
+    spellings = (name, f"{name}.gz", name.replace("-idx", ".idx"))
     found = []
-    for folder in (place / source.folder / "raw", place / source.folder, place, place / "raw"):
-        # Some unpackers restore the name with a dot: train-images.idx3-ubyte.
-        for spelling in (name, f"{name}.gz", name.replace("-idx", ".idx")):
+    for folder in folders:
+        for spelling in spellings:
             with contextlib.suppress(OSError):
                 if (folder / spelling).is_file():
                     found.append(folder / spelling)
@@ -164,7 +203,8 @@ def _copies(source: Source, name: str, place: Path) -> list[Path]:
 
 
 def _load_verified(source: Source, name: str, path: Path) -> _Content:
-    header, content = idx_format.load(path, _MAX_FILE_BYTES)
+    """Loads a file, and checks it against its checksum."""
+    header, content = idx.load(path, _MAX_FILE_BYTES)
     checksum = hashlib.sha256(content).hexdigest()
     if checksum == source.checksums[name]:
         return header, content
@@ -177,35 +217,37 @@ def _load_verified(source: Source, name: str, path: Path) -> _Content:
 def _download(
     source: Source, missing: dict[str, _Search], options: MnistOptions, context: gpurun.Context
 ) -> dict[str, _Content]:
-    passed_over = "".join(f"\n{why}" for search in missing.values() for why in search.passed_over)
-    if any(search.damaged for search in missing.values()):
+    """Downloads the missing files, or says why it can't and how to supply them."""
+    rejections = ""
+    for search in missing.values():
+        rejections += "".join(f"\n{rejection}" for rejection in search.rejections)
+    if any(search.found_damaged for search in missing.values()):
         raise gpurun.InputError(
-            f"{source.title} can't be loaded.{passed_over}\n"
+            f"{source.title} can't be loaded.{rejections}\n"
             "Replace or delete the damaged files, or set dataset.root to a sound copy."
         )
-    folder = context.data_dir / source.folder / "raw"
-    mirrors = source.mirrors if options.mirrors is None else options.mirrors
-    way_out = (
-        f"{passed_over}\nPut these files in {folder}, or set dataset.root to their folder: "
-        f"{', '.join(f'{name}.gz' for name in missing)}. They are published at {source.mirrors[0]}"
-    )
-    if context.offline or not mirrors:
-        places = filter(None, (options.root, context.data_dir, source.system_folder))
-        why = "GPURUN_OFFLINE is set" if context.offline else "dataset.mirrors is empty"
-        raise gpurun.InputError(
-            f"{source.title} is not in {' or '.join(map(str, places))}, and {why}.{way_out}"
-        )
 
+    folder = context.data_dir / source.folder / "raw"
+    archives = ", ".join(f"{name}.gz" for name in missing)
+    advice = (
+        f"{rejections}\nPut these files in {folder}, or set dataset.root to their folder: "
+        f"{archives}. They are published at {source.mirrors[0]}"
+    )
+    mirrors = source.mirrors if options.mirrors is None else options.mirrors
+    if context.offline or not mirrors:
+        places = " or ".join(map(str, _places(source, options.root, context.data_dir)))
+        why = "GPURUN_OFFLINE is set" if context.offline else "dataset.mirrors is empty"
+        raise gpurun.InputError(f"{source.title} is not in {places}, and {why}.{advice}")
+
+    # It needs torch, which `prefetch` must not import.
     from gpurun_builtin.common.download import download
 
-    try:
-        return {
-            name: download(
-                [f"{mirror.rstrip('/')}/{name}.gz" for mirror in mirrors],
-                folder / f"{name}.gz",
-                load=partial(_load_verified, source, name),
-            )
-            for name in missing
-        }
-    except gpurun.RunError as error:
-        raise gpurun.RunError(f"{source.title} can't be downloaded. {error}{way_out}") from error
+    contents = {}
+    for name in missing:
+        urls = [f"{mirror.rstrip('/')}/{name}.gz" for mirror in mirrors]
+        load = partial(_load_verified, source, name)
+        try:
+            contents[name] = download(urls, folder / f"{name}.gz", load)
+        except gpurun.RunError as error:
+            raise gpurun.RunError(f"{source.title} can't be downloaded. {error}{advice}") from error
+    return contents

@@ -1,8 +1,10 @@
-"""Arrays saved with numpy.savez."""
+"""Arrays saved with numpy.savez, as a data set."""
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
 import gpurun
 from gpurun_builtin.common import files, wording
@@ -15,24 +17,13 @@ _ROLE_WORDS = {"inputs": "x|inputs?|images?|features|data", "targets": "y|target
 
 
 def build(options: NpzOptions, context: gpurun.Context) -> gpurun.Data:
+    """Builds the data set from the arrays that the options name, or that have the usual names."""
     path = options.path
     files.require_file(path)
     try:
         # np.load would take any other file for a pickle, and advise allowing those.
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            assert archive.zip
-            chosen = _choose(archive.files, options)
-            sizes = {i.filename.removesuffix(".npy"): i.file_size for i in archive.zip.infolist()}
-            size = sum(sizes[key] for keys in chosen.values() for key in keys)
-            if size > MAX_BYTES:
-                raise gpurun.InputError(
-                    f"{path} unpacks to {size:,} bytes. The limit is {MAX_BYTES:,}."
-                )
-
-            def load(key: str) -> arrays.Named:
-                return f"{key!r} in {path}", np.asarray(archive[key])
-
-            splits = {split: (load(x), load(y)) for split, (x, y) in chosen.items()}
+        with path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
+            splits = _load_splits(archive, options)
     except gpurun.Error:
         raise
     except Exception as error:  # zipfile, zlib and NumPy's header parser share no base class.
@@ -43,37 +34,71 @@ def build(options: NpzOptions, context: gpurun.Context) -> gpurun.Data:
     return arrays.to_data(splits, options, context)
 
 
-def _choose(keys: list[str], options: NpzOptions) -> dict[str, tuple[str, str]]:
-    """The keys of each split's inputs and targets."""
+def _load_splits(
+    archive: NpzFile, options: NpzOptions
+) -> dict[str, tuple[arrays.Named, arrays.Named]]:
+    def load(name: str) -> arrays.Named:
+        return arrays.Named(f"{name!r} in {options.path}", np.asarray(archive[name]))
+
+    chosen = _choose_arrays(archive.files, options)
+    size = _unpacked_bytes(archive, chosen)
+    if size > MAX_BYTES:
+        raise gpurun.InputError(
+            f"{options.path} unpacks to {size:,} bytes. The limit is {MAX_BYTES:,}."
+        )
+    return {split: (load(inputs), load(targets)) for split, (inputs, targets) in chosen.items()}
+
+
+def _unpacked_bytes(archive: NpzFile, chosen: Mapping[str, tuple[str, str]]) -> int:
+    assert archive.zip
+    sizes = {
+        member.filename.removesuffix(".npy"): member.file_size for member in archive.zip.infolist()
+    }
+    return sum(sizes[inputs] + sizes[targets] for inputs, targets in chosen.values())
+
+
+def _choose_arrays(names: list[str], options: NpzOptions) -> dict[str, tuple[str, str]]:
+    """Returns the names of each split's inputs and targets."""
+    required_splits = ["train"]
+    if options.test_inputs or options.test_targets:
+        required_splits.append("test")
     chosen = {}
     for split in _SPLIT_WORDS:
-        inputs, targets = (_find(keys, split, role, options) for role in _ROLE_WORDS)
+        inputs = _find_array(names, options, split=split, role="inputs")
+        targets = _find_array(names, options, split=split, role="targets")
         if inputs and targets:
             chosen[split] = (inputs, targets)
-        elif split == "train" or (
-            split == "test" and (options.test_inputs or options.test_targets)
-        ):
+        elif split in required_splits:
             role = "targets" if inputs else "inputs"
+            listed = wording.some(names, 20) or "no arrays"
             raise gpurun.InputError(
                 f"{options.path}: set dataset.{split}_{role} to the array that holds the {role}. "
-                f"The file has: {wording.some(keys, 20) or 'no arrays'}."
+                f"The file has: {listed}."
             )
     return chosen
 
 
-def _find(keys: list[str], split: str, role: str, options: NpzOptions) -> str | None:
-    named: str | None = getattr(options, f"{split}_{role}", None)
-    if named and named not in keys:
-        raise gpurun.InputError(
-            f"dataset.{split}_{role}: {options.path} has no array {named!r}. "
-            f"{gpurun.suggest(named, keys)}"
-        )
-    split_words, role_words = _SPLIT_WORDS[split], _ROLE_WORDS[role]
+def _find_array(names: list[str], options: NpzOptions, *, split: str, role: str) -> str | None:
+    """Returns the name of the array that holds a split's inputs or targets, if there is one."""
+    option = f"{split}_{role}"
+    requested: str | None = getattr(options, option, None)
+    if requested:
+        if requested not in names:
+            raise gpurun.InputError(
+                f"{options.path} has no array {requested!r}. {gpurun.suggest(requested, names)}",
+                key=f"dataset.{option}",
+            )
+        return requested
+
+    split_words = _SPLIT_WORDS[split]
+    role_words = _ROLE_WORDS[role]
     pattern = f"({role_words})_?({split_words})|({split_words})_?({role_words})"
-    found = [named] if named else [key for key in keys if re.fullmatch(pattern, key.lower())]
+    found = [name for name in names if re.fullmatch(pattern, name.lower())]
     if len(found) > 1:
-        way_out = "Rename one" if split == "validation" else f"Set dataset.{split}_{role}"
+        advice = f"Set dataset.{option}"
+        if split == "validation":  # It has no such option.
+            advice = "Rename one"
         raise gpurun.InputError(
-            f"{options.path}: each of {wording.some(found)} could be the {split} {role}. {way_out}."
+            f"{options.path}: each of {wording.some(found)} could be the {split} {role}. {advice}."
         )
-    return found[0] if found else None
+    return next(iter(found), None)

@@ -16,9 +16,9 @@ def build_preferences(options: gpurun.Options, context: gpurun.Context) -> gpuru
 
 
 def _truth_table(width: int, true_rows: set[tuple[int, ...]]) -> gpurun.Data:
+    """Lists every row of `width` bits, with the target 1 for those in `true_rows`."""
     rows = list(itertools.product((0, 1), repeat=width))
-    split = (
-        torch.tensor(rows, dtype=torch.float32),
-        torch.tensor([[row in true_rows] for row in rows], dtype=torch.float32),
-    )
+    inputs = torch.tensor(rows, dtype=torch.float32)
+    targets = torch.tensor([[row in true_rows] for row in rows], dtype=torch.float32)
+    split = (inputs, targets)
     return gpurun.Data(train=split, test=split, task="binary", state={"shape": [width]})

@@ -39,7 +39,7 @@ def test_truth_tables(build, read):
 
 @pytest.mark.parametrize("cells", [["1"], ["1", "x"], ["1", "nan"], []])
 def test_wrong_values_are_refused(build, read, cells):
-    with pytest.raises(gpurun.InputError, match="--values"):
+    with pytest.raises(gpurun.InputError, match="a row of values"):
         read("xor", build("xor"), cells)
 
 
