@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import gpurun
@@ -16,120 +17,149 @@ from gpurun_builtin.tables import cells
 from gpurun_builtin.tables.grid import Grid, read_grid
 from gpurun_builtin.tables.text import DELIMITERS
 
+_FEW_CLASSES = 20
 
-class _Images:
+
+class _ImageIndex:
     """Finds a folder's images by how a table may name them."""
 
     def __init__(self, root: Path) -> None:
-        self.count, self.example = 0, "1.png"
-        self._by_ending: dict[str, list[str]] = defaultdict(list)
+        self.root = root
+        self.count = 0
+        self.example = "1.png"
+        self._by_file_name: dict[str, list[str]] = defaultdict(list)
         for name in filter(pictures.is_picture, pictures.walk(root)):
-            self.count, self.example = self.count + 1, name
+            self.count += 1
+            self.example = name
             check_count(self.count, root)
-            file = class_key(name.rpartition("/")[2])
-            self._by_ending[file].append(name)
-            self._by_ending[file.rpartition(".")[0]].append(name)
+            file_name = class_key(name.rpartition("/")[2])
+            stem = file_name.rpartition(".")[0]
+            self._by_file_name[file_name].append(name)
+            self._by_file_name[stem].append(name)
 
     def find(self, cell: str) -> list[str]:
-        """Those whose path agrees with the cell's furthest back, as the table may have moved."""
+        """Returns the images that a cell may mean.
+
+        Those are the ones whose path agrees with the cell's furthest back, as the table may have
+        moved. Among equals, one that is spelled exactly so wins.
+        """
         typed = cell.replace("\\", "/")
-        *folders, file = class_key(typed).split("/")
+        *folders, file_name = class_key(typed).split("/")
         folders = [part for part in folders if part not in (".", "..")]
-        found = self._by_ending.get(file, [])
-        if len(found) == 1 and not folders:
-            return found
+        candidates = self._by_file_name.get(file_name, [])
+        if len(candidates) == 1 and not folders:
+            return candidates
 
-        def agreement(name: str) -> tuple[int, bool]:
-            own = class_key(name).split("/")[:-1]
-            pairs = list(zip(reversed(folders), reversed(own), strict=False))
-            return len(pairs) if all(a == b for a, b in pairs) else -1, typed == name
-
-        best = max(map(agreement, found), default=(-1, False))
-        return [name for name in found if agreement(name) == best and best[0] >= 0]
+        scores = {}
+        for name in candidates:
+            image_folders = class_key(name).split("/")[:-1]
+            pairs = list(zip(reversed(folders), reversed(image_folders), strict=False))
+            if all(in_cell == on_disk for in_cell, on_disk in pairs):
+                scores[name] = (len(pairs), typed == name)
+        best = max(scores.values(), default=None)
+        return [name for name, score in scores.items() if score == best]
 
 
 def by_table(options: ImageFolderOptions, context: gpurun.Context) -> Listing:
-    listing, images = Listing(options.path), _Images(options.path)
-    grid, file_column = _read(options, images, listing.notes)
-    target = _target_column(grid, file_column, options)
-    listing.notes.append(
-        f"The column {grid.names[file_column]!r} names the images, and {grid.names[target]!r} "
-        "their classes (dataset.file_column, dataset.target)."
+    """Lists the images that the table in `dataset.labels` gives a class."""
+    notes: list[str] = []
+    images = _ImageIndex(options.path)
+    grid, file_column = _read_table(options, images, notes)
+    target_column = _target_column(grid, file_column, options)
+    notes.append(
+        f"The column {grid.names[file_column]!r} names the images, and "
+        f"{grid.names[target_column]!r} their classes (dataset.file_column, dataset.target)."
     )
-    labels = cells.class_names(grid, target, listing.notes)
-    classes = _classes_by_image(grid, file_column, labels, images, options.path)
-    if unlabelled := images.count - len(classes):
-        count = wording.counted(unlabelled, "image")
-        listing.notes.append(f"Ignored {count} that {grid.origin} gives no class.")
-    spellings = {class_key(name): name for name in context.classes or ()}
-    if len(spellings) == len(context.classes or ()):
-        classes = {name: spellings.get(class_key(own), own) for name, own in classes.items()}
-    listing.classes = sorted(set(classes.values()), key=lambda name: (class_key(name), name))
-    is_free_text = len(listing.classes) > max(20, len(classes) // 2)
-    if is_free_text or not are_enough(listing.classes, context):
-        raise gpurun.InputError(
-            f"dataset.target: {grid.origin} gives {len(classes):,} images "
-            f"{wording.counted(len(listing.classes), 'different label')}. Classes are two or "
-            "more, and repeat."
-        )
-    splits = _splits(list(classes), listing.notes)
-    trained = {own for name, own in classes.items() if splits[name] == "train"}
-    if untrained := sorted(set(listing.classes) - trained):
-        raise gpurun.InputError(
-            f"{grid.origin} gives no training image the class {wording.some(untrained)}. For "
-            "images without a class, leave the cell empty."
-        )
-    codes = {name: code for code, name in enumerate(listing.classes)}
-    order = list(SPLITS).index
-    listing.names = sorted(classes, key=lambda n: (order(splits[n]), codes[classes[n]], n))
-    listing.targets = [codes[classes[name]] for name in listing.names]
-    listing.counts = dict(Counter(splits[name] for name in listing.names))
-    return listing
+    labels = cells.class_names(grid, target_column, notes)
+    class_by_image = _class_by_image(grid, file_column, labels, images)
+    if len(class_by_image) < images.count:
+        unlabelled = wording.counted(images.count - len(class_by_image), "image")
+        notes.append(f"Ignored {unlabelled} that {grid.origin} gives no class.")
+
+    class_by_image = _spelled_as_before(class_by_image, context.classes or ())
+    classes = _checked_classes(class_by_image, grid, context)
+    split_by_image = _split_by_image(list(class_by_image), notes)
+    _check_all_are_trained(class_by_image, split_by_image, grid)
+
+    codes = {label: code for code, label in enumerate(classes)}
+    split_order = list(SPLITS)
+
+    def sort_key(name: str) -> tuple[int, int, str]:
+        return split_order.index(split_by_image[name]), codes[class_by_image[name]], name
+
+    names = sorted(class_by_image, key=sort_key)
+    return Listing(
+        root=options.path,
+        names=names,
+        targets=[codes[class_by_image[name]] for name in names],
+        counts=dict(Counter(split_by_image[name] for name in names)),
+        classes=classes,
+        notes=notes,
+    )
 
 
-def _read(options: ImageFolderOptions, images: _Images, notes: list[str]) -> tuple[Grid, int]:
-    """The table, and its column of file names."""
+def _read_table(
+    options: ImageFolderOptions, images: _ImageIndex, notes: list[str]
+) -> tuple[Grid, int]:
+    """Returns the table, and its column of file names."""
     assert options.labels
     expected = [name for name in (options.file_column, options.target) if name]
     mend = None if expected else _without_titles
-    grid = read_grid(options.labels, expected, said := list[str](), mend=mend)
+    table_notes: list[str] = []
+    grid = read_grid(options.labels, expected, table_notes, mend=mend)
     if options.file_column:
         column = grid.find(options.file_column, "dataset.file_column")
     else:
-        column = _file_column(grid, images, options.path)
-    name = grid.names[column]
-    first = images.find(name)
-    if first and first not in map(images.find, grid.texts(column)):
-        grid = read_grid(options.labels, (), said := [], header=False, mend=_without_titles)
-    notes += said
+        column = _file_column(grid, images)
+
+    # A header that names an image which no row does is really the first row.
+    in_header = images.find(grid.names[column])
+    if in_header and in_header not in map(images.find, grid.texts(column)):
+        table_notes = []
+        grid = read_grid(options.labels, (), table_notes, header=False, mend=_without_titles)
+    notes += table_notes
     return grid, column
 
 
 def _without_titles(lines: list[str]) -> list[str]:
-    """No column's name marks the header here, but a row has at least a file and a class."""
-    for at, line in enumerate(lines):
+    """Blanks the lines above the first that has two filled cells.
+
+    No column's name marks the header here, but a row has at least a file and a class.
+    """
+    for index, line in enumerate(lines):
         filled = [cell for cell in re.split(f"[{DELIMITERS}]", line) if cell.strip()]
         if len(filled) > 1 and not line.startswith("# "):
-            return [""] * at + lines[at:]
+            return [""] * index + lines[index:]
     return lines
 
 
-def _file_column(grid: Grid, images: _Images, root: Path) -> int:
-    found = {index: set(filter(images.find, grid.texts(index))) for index in range(len(grid.names))}
+def _file_column(grid: Grid, images: _ImageIndex) -> int:
+    """Finds the column that names the most images, unless another comes close."""
+    matches = {
+        column: set(filter(images.find, grid.texts(column))) for column in range(len(grid.names))
+    }
+    columns = list(matches)
     # A column of row numbers finds 1.png too, so those that spell the ending out go first.
-    found = {i: each for i, each in found.items() if any(map(pictures.is_picture, each))} or found
-    if not (most := max(map(len, found.values()), default=0)):
-        first_row = ", ".join(wording.quoted(grid.texts(i)[0]) for i in list(found)[:5])
+    with_endings = [column for column in columns if any(map(pictures.is_picture, matches[column]))]
+    columns = with_endings or columns
+    most = max((len(matches[column]) for column in columns), default=0)
+    if most == 0:
+        first_row = ", ".join(wording.quoted(grid.texts(column)[0]) for column in columns[:5])
         raise gpurun.InputError(
-            f"dataset.labels: no column of {grid.origin} names any of the {images.count:,} images "
-            f"in {root}. Its first row has {first_row}, and they have names like {images.example}."
+            f"no column of {grid.origin} names any of the {images.count:,} images in "
+            f"{images.root}. Its first row has {first_row}, and they have names like "
+            f"{images.example}.",
+            key="dataset.labels",
         )
-    best = [index for index, each in found.items() if 2 * len(each) > most]
-    best = [index for index in best if grid.names[index]] or best
+
+    best = [column for column in columns if 2 * len(matches[column]) > most]
+    with_names = [column for column in best if grid.names[column]]
+    best = with_names or best
     if len(best) > 1:
+        listed = wording.some([grid.names[column] for column in best])
         raise gpurun.InputError(
-            f"dataset.labels: {wording.some([grid.names[index] for index in best])} in "
-            f"{grid.origin} could each name the images. Set dataset.file_column."
+            f"{listed} in {grid.origin} could each name the images. Set dataset.file_column.",
+            key="dataset.labels",
         )
     return best[0]
 
@@ -137,52 +167,102 @@ def _file_column(grid: Grid, images: _Images, root: Path) -> int:
 def _target_column(grid: Grid, file_column: int, options: ImageFolderOptions) -> int:
     if options.target:
         return grid.find(options.target, "dataset.target")
-    others = [index for index, name in enumerate(grid.names) if name and index != file_column]
+    others = [column for column, name in enumerate(grid.names) if name and column != file_column]
     if len(others) != 1:
-        listed = wording.some([grid.names[index] for index in others]) or "no other column"
+        listed = wording.some([grid.names[column] for column in others]) or "no other column"
         raise gpurun.InputError(
-            f"dataset.target: name the column of classes. Beside the images, {grid.origin} has "
-            f"{listed}."
+            f"name the column of classes. Beside the images, {grid.origin} has {listed}.",
+            key="dataset.target",
         )
     return others[0]
 
 
-def _classes_by_image(
-    grid: Grid, column: int, labels: list[str], images: _Images, root: Path
+def _class_by_image(
+    grid: Grid, column: int, labels: list[str], images: _ImageIndex
 ) -> dict[str, str]:
-    classes: dict[str, str] = {}
+    """Finds the image of each row that has a label. An image must exist, and have one class."""
+    class_by_image: dict[str, str] = {}
     missing = []
     for row, (cell, label) in enumerate(zip(grid.texts(column), labels, strict=True)):
         if not label:
             continue
-        if not (found := images.find(cell)):
+        found = images.find(cell)
+        if not found:
             missing.append(f"{wording.quoted(cell)} (line {grid.lines[row]})")
-        elif len(found) > 1:
+            continue
+        if len(found) > 1:
             raise gpurun.InputError(
                 f"{grid.place(row, column)}: {cell!r} could be {wording.some(found, 3)}. Write "
                 "more of its path, or set dataset.path to the folder that is meant."
             )
-        elif classes.setdefault(found[0], label) != label:
+        first_label = class_by_image.setdefault(found[0], label)
+        if label != first_label:
             raise gpurun.InputError(
                 f"{grid.place(row, column)}: {cell!r} is {label!r} here, and "
-                f"{classes[found[0]]!r} further up. An image has one class."
+                f"{first_label!r} further up. An image has one class."
             )
     if missing:
         raise gpurun.InputError(
-            f"{grid.origin} names {wording.counted(len(missing), 'image')} that {root} lacks: "
-            f"{wording.some(missing, 20)}."
+            f"{grid.origin} names {wording.counted(len(missing), 'image')} that {images.root} "
+            f"lacks: {wording.some(missing, 20)}."
+        )
+    return class_by_image
+
+
+def _spelled_as_before(
+    class_by_image: dict[str, str], earlier_classes: Collection[str]
+) -> dict[str, str]:
+    """Spells the classes as an earlier run did, unless only their case told some of its apart."""
+    spellings = {class_key(label): label for label in earlier_classes}
+    if len(spellings) != len(earlier_classes):
+        return class_by_image
+    return {name: spellings.get(class_key(label), label) for name, label in class_by_image.items()}
+
+
+def _checked_classes(
+    class_by_image: dict[str, str], grid: Grid, context: gpurun.Context
+) -> list[str]:
+    """Returns the classes in order, and refuses too few, or too many to be classes."""
+    classes = sorted(set(class_by_image.values()), key=lambda label: (class_key(label), label))
+    is_free_text = len(classes) > max(_FEW_CLASSES, len(class_by_image) // 2)
+    if is_free_text or not are_enough(classes, context):
+        raise gpurun.InputError(
+            f"{grid.origin} gives {len(class_by_image):,} images "
+            f"{wording.counted(len(classes), 'different label')}. Classes are two or more, and "
+            "repeat.",
+            key="dataset.target",
         )
     return classes
 
 
-def _splits(names: list[str], notes: list[str]) -> dict[str, str]:
-    """By the first folders in which the paths differ, if those are named like splits."""
-    shared = len(posixpath.commonpath(names))
-    tops = {name: name[shared:].lstrip("/").rpartition("/")[0].partition("/")[0] for name in names}
-    named = {top: split_of(top)[0] for top in set(tops.values())}
-    if "train" not in named.values():
+def _split_by_image(names: Sequence[str], notes: list[str]) -> dict[str, str]:
+    """Splits by the first folders in which the paths differ, if those are named like splits."""
+    shared_length = len(posixpath.commonpath(names))
+    folder_by_image = {name: _first_folder(name[shared_length:]) for name in names}
+    split_by_folder = {folder: split_of(folder) for folder in set(folder_by_image.values())}
+    if "train" not in split_by_folder.values():
         return dict.fromkeys(names, "train")
-    held_out = {top: split for top, split in named.items() if split and split != "train"}
+    held_out = {
+        folder: split for folder, split in split_by_folder.items() if split and split != "train"
+    }
     if held_out:
         notes.append(f"The images in {wording.some(sorted(held_out))} are not trained on.")
-    return {name: held_out.get(top, "train") for name, top in tops.items()}
+    return {name: held_out.get(folder, "train") for name, folder in folder_by_image.items()}
+
+
+def _first_folder(path: str) -> str:
+    """Returns the first folder of a file's path, or "" if it has none."""
+    folders = path.lstrip("/").rpartition("/")[0]
+    return folders.partition("/")[0]
+
+
+def _check_all_are_trained(
+    class_by_image: dict[str, str], split_by_image: dict[str, str], grid: Grid
+) -> None:
+    trained = {label for name, label in class_by_image.items() if split_by_image[name] == "train"}
+    untrained = sorted(set(class_by_image.values()) - trained)
+    if untrained:
+        raise gpurun.InputError(
+            f"{grid.origin} gives no training image the class {wording.some(untrained)}. For "
+            "images without a class, leave the cell empty."
+        )

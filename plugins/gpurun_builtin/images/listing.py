@@ -17,11 +17,14 @@ MAX_IMAGES = 20_000_000
 
 @dataclass
 class Listing:
+    """The images of all splits, one split after the other, "train" first."""
+
     root: Path
     names: list[str] = field(default_factory=list)
     """Relative to the root. Strings, as paths take several times the memory."""
     targets: list[int] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
+    """How many images each split has."""
     classes: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -32,57 +35,81 @@ def check_count(count: int, root: Path) -> None:
 
 
 def by_folders(root: Path, context: gpurun.Context) -> Listing:
+    """Lists the images below a folder that has a subfolder for each class."""
     listing = Listing(root)
-    strays: Counter[str] = Counter()
-    if context.restoring and "resize" not in (context.state or {}):
-        layout = splits.by_exact_names(root, listing.notes)
-    else:
-        layout = splits.find_layout(root, context.classes or (), listing.notes)
-    for split, folders in layout.items():
+    other_files: Counter[str] = Counter()
+    for split, folders in _layout(root, context, listing.notes).items():
         start = len(listing.names)
         for folder in folders:
-            _add_class_folder(listing, folder, strays, known_only=split != "train")
-        if count := len(listing.names) - start:
-            listing.counts[split] = count
+            _add_class_folder(listing, folder, other_files, may_add_class=split == "train")
+        if len(listing.names) > start:
+            listing.counts[split] = len(listing.names) - start
         if not are_enough(listing.classes, context):
-            raise gpurun.InputError(
-                f"dataset.path: {folders[0].parent if folders else root} needs at least two "
-                f"folders of images, one a class, and has {wording.some(listing.classes) or 'none'}"
-                f". {''.join(f'{note} ' for note in listing.notes[:3])}"
-                "If a table gives the classes, name it in dataset.labels."
-            )
-    if strays:
+            raise _too_few_classes(listing, folders)
+    if other_files:
         listing.notes.append(
-            f"Ignored {wording.counted(strays.total(), 'file')} of other types: "
-            f"{wording.some(sorted(strays))}."
+            f"Ignored {wording.counted(other_files.total(), 'file')} of other types: "
+            f"{wording.some(sorted(other_files))}."
         )
     return listing
 
 
+def _layout(root: Path, context: gpurun.Context, notes: list[str]) -> splits.Layout:
+    # Only the stored runs of release 0.1.0 have no "resize" in their state.
+    if context.restoring and "resize" not in (context.state or {}):
+        return splits.layout_of_release_0_1(root, notes)
+    return splits.find_layout(root, context.classes or (), notes)
+
+
+def _too_few_classes(listing: Listing, folders: list[Path]) -> gpurun.InputError:
+    parent = folders[0].parent if folders else listing.root
+    classes = wording.some(listing.classes) or "none"
+    sentences = [
+        f"{parent} needs at least two folders of images, one a class, and has {classes}.",
+        *listing.notes[:3],
+        "If a table gives the classes, name it in dataset.labels.",
+    ]
+    return gpurun.InputError(" ".join(sentences), key="dataset.path")
+
+
 def _add_class_folder(
-    listing: Listing, folder: Path, strays: Counter[str], *, known_only: bool
+    listing: Listing, folder: Path, other_files: Counter[str], *, may_add_class: bool
 ) -> None:
+    """Adds a folder's images to the listing, and counts its other files by their suffix."""
     prefix = folder.relative_to(listing.root).as_posix()
     start = len(listing.names)
     for name in pictures.walk(folder):
         if pictures.is_picture(name):
             listing.names.append(f"{prefix}/{name}")
         else:
-            strays[Path(name).suffix.lower() or "no ending"] += 1
+            suffix = Path(name).suffix.lower() or "no ending"
+            other_files[suffix] += 1
         check_count(len(listing.names), listing.root)
-    if len(listing.names) == start:
+    count = len(listing.names) - start
+    if count == 0:
         listing.notes.append(f"Ignored {prefix}/, which holds no images.")
         return
-    name = os.fsencode(folder.name).decode(errors="replace")
-    name = unicodedata.normalize("NFC", name).strip()
-    if not known_only and name not in listing.classes:
+
+    name = _class_name(folder)
+    if may_add_class and name not in listing.classes:
         listing.classes.append(name)
-    if name not in listing.classes:
-        alike = [known for known in listing.classes if class_key(known) == class_key(name)]
-        if len(alike) != 1:
-            raise gpurun.InputError(
-                f"{folder} is not a class of the training images. "
-                f"{gpurun.suggest(name, listing.classes)}"
-            )
-        name = alike[0]
-    listing.targets += [listing.classes.index(name)] * (len(listing.names) - start)
+    listing.targets += [_class_code(folder, listing.classes)] * count
+
+
+def _class_name(folder: Path) -> str:
+    """Returns the folder's name as valid text, spelled alike on every system."""
+    name = os.fsencode(folder.name).decode(errors="replace")
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def _class_code(folder: Path, classes: list[str]) -> int:
+    """Finds the folder's class by its name, or else by its name in another case."""
+    name = _class_name(folder)
+    if name in classes:
+        return classes.index(name)
+    alike = [code for code, known in enumerate(classes) if class_key(known) == class_key(name)]
+    if len(alike) != 1:
+        raise gpurun.InputError(
+            f"{folder} is not a class of the training images. {gpurun.suggest(name, classes)}"
+        )
+    return alike[0]

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,115 +12,175 @@ import torchvision
 from torch.utils.data import ConcatDataset
 
 import gpurun
-from gpurun_builtin.common import download
+from gpurun_builtin.common.download import downloading_to
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.images import pictures
-from gpurun_builtin.images import rows as image_rows
+from gpurun_builtin.images import pictures, rows
 from gpurun_builtin.images.options import TorchvisionOptions
 
 _Splits = dict[str, dict[str, Any]]
-_BY_FLAG: _Splits = {"train": {"train": True}, "test": {"train": False}}
+"""The arguments that select each of a set's splits."""
 
 
-def _named(**names: str) -> _Splits:
+def _by_split_name(**names: str) -> _Splits:
     return {split: {"split": name} for split, name in names.items()}
 
 
-# Each set's arguments for each of its splits. torchvision has no way to ask for them.
+_BY_TRAIN_FLAG: _Splits = {"train": {"train": True}, "test": {"train": False}}
+_UNSPLIT: _Splits = {"train": {}}
+_TRAIN_TEST = _by_split_name(train="train", test="test")
+_TRAIN_VAL_TEST = _by_split_name(train="train", validation="val", test="test")
+
+# torchvision has no way to ask a set for its splits.
 _SETS: dict[str, _Splits] = {
-    **dict.fromkeys(
-        ("CIFAR10", "CIFAR100", "EMNIST", "FashionMNIST", "KMNIST", "MNIST", "QMNIST", "USPS"),
-        _BY_FLAG,
-    ),
-    **dict.fromkeys(
-        ("Food101", "GTSRB", "STL10", "StanfordCars", "SVHN"), _named(train="train", test="test")
-    ),
-    **dict.fromkeys(
-        ("DTD", "FGVCAircraft", "Flowers102", "PCAM", "RenderedSST2"),
-        _named(train="train", validation="val", test="test"),
-    ),
-    **{n: {"train": {}} for n in ("Caltech101", "Caltech256", "EuroSAT", "SEMEION", "SUN397")},
-    "Country211": _named(train="train", validation="valid", test="test"),
-    "Imagenette": _named(train="train", test="val"),
-    "OxfordIIITPet": _named(train="trainval", test="test"),
-    "Places365": _named(train="train-standard", test="val"),
+    "Caltech101": _UNSPLIT,
+    "Caltech256": _UNSPLIT,
+    "CIFAR10": _BY_TRAIN_FLAG,
+    "CIFAR100": _BY_TRAIN_FLAG,
+    "Country211": _by_split_name(train="train", validation="valid", test="test"),
+    "DTD": _TRAIN_VAL_TEST,
+    "EMNIST": _BY_TRAIN_FLAG,
+    "EuroSAT": _UNSPLIT,
+    "FashionMNIST": _BY_TRAIN_FLAG,
+    "FGVCAircraft": _TRAIN_VAL_TEST,
+    "Flowers102": _TRAIN_VAL_TEST,
+    "Food101": _TRAIN_TEST,
+    "GTSRB": _TRAIN_TEST,
+    "Imagenette": _by_split_name(train="train", test="val"),
+    "KMNIST": _BY_TRAIN_FLAG,
+    "MNIST": _BY_TRAIN_FLAG,
+    "OxfordIIITPet": _by_split_name(train="trainval", test="test"),
+    "PCAM": _TRAIN_VAL_TEST,
+    "Places365": _by_split_name(train="train-standard", test="val"),
+    "QMNIST": _BY_TRAIN_FLAG,
+    "RenderedSST2": _TRAIN_VAL_TEST,
+    "SEMEION": _UNSPLIT,
+    "StanfordCars": _TRAIN_TEST,
+    "STL10": _TRAIN_TEST,
+    "SUN397": _UNSPLIT,
+    "SVHN": _TRAIN_TEST,
+    "USPS": _BY_TRAIN_FLAG,
 }
 
 
 @dataclass(frozen=True)
 class _Decoder:
-    rows: ConcatDataset[Any]
+    """Turns a row's number into its pixels. `dataset` has the rows of all splits."""
+
+    dataset: ConcatDataset[Any]
     resize: gpurun.Resize
 
     def __call__(self, row: int) -> Array:
-        return self.with_label(row)[0]
+        pixels, _ = self._with_label(row)
+        return pixels
 
-    def with_label(self, row: int) -> tuple[Array, int]:
-        image, label = _item(self.rows, row)
+    def every_row(self, workers: int | None) -> Iterator[tuple[Array, int]]:
+        """Yields each row's pixels and label."""
+        row_numbers = range(len(self.dataset))
+        # Threads only slow down a set that is in memory.
+        if hasattr(self.dataset.datasets[0], "data"):
+            return map(self._with_label, row_numbers)
+        return rows.in_threads(self._with_label, row_numbers, workers)
+
+    def _with_label(self, row: int) -> tuple[Array, int]:
+        image, label = _item(self.dataset, row)
         return pictures.convert(image, self.resize), label
 
 
 def build(options: TorchvisionOptions, context: gpurun.Context) -> gpurun.Data:
+    """Opens the set's splits, downloading them if need be, and decodes their images."""
     name = _set_name(options.source)
-    parts = {split: _open(name, own, options, context) for split, own in _SETS[name].items()}
-    if not all(map(len, parts.values())):
+    splits = {
+        split: _open(name, arguments, options, context) for split, arguments in _SETS[name].items()
+    }
+    counts = {split: len(dataset) for split, dataset in splits.items()}
+    if not all(counts.values()):
         raise gpurun.InputError(f"{name} in {options.root or context.data_dir} has no images.")
-    rows: ConcatDataset[Any] = ConcatDataset(parts.values())
-    some = (_item(rows, row)[0] for row in image_rows.sample(len(parts["train"])))
-    looks, notes = [(image.mode, image.size) for image in some], list[str]()
-    resize = stored = image_rows.choose_resize(looks, options, context, notes)
-    (width, height), *others = {size for _, size in looks}
-    if resize.fit == "crop" and not others and max(height, width) < min(resize.size):
-        # Enlarged a batch at a time, CIFAR-10 takes 0.2 GB in place of 9.
-        stored = gpurun.Resize(size=(height, width), channels=resize.channels)
-    decoder, shape = _Decoder(rows, stored), pictures.shape_of(stored)
 
-    # Labels and pixels hide under other attributes in each set, so ask for every row once.
-    in_memory = image_rows.fits(len(rows), shape, options)
-    pixels = np.empty((len(rows) if in_memory else 0, *shape), np.uint8)
-    targets = np.empty(len(rows), np.int64)
-    digest = hashlib.sha256(repr(pictures.identity(stored)).encode())
-    decoded = (
-        map(decoder.with_label, range(len(rows)))  # Threads only slow down what is in memory.
-        if hasattr(parts["train"], "data")
-        else image_rows.in_threads(decoder.with_label, range(len(rows)), options.workers)
-    )
-    for row, (image, label) in enumerate(decoded):
-        targets[row] = label
-        digest.update(image.tobytes())
-        if in_memory:
-            pixels[row] = image
-
-    classes = getattr(parts["train"], "classes", None) or getattr(parts["train"], "categories", ())
-    if len(classes) <= targets.max():
-        classes = range(targets.max() + 1)
-    return image_rows.to_data(
-        pixels if in_memory else decoder,
+    dataset: ConcatDataset[Any] = ConcatDataset(splits.values())
+    formats = []
+    for row in rows.sample(counts["train"]):
+        image, _ = _item(dataset, row)
+        formats.append(rows.ImageFormat(image.mode, width=image.width, height=image.height))
+    notes: list[str] = []
+    resize = rows.choose_resize(formats, options, context, notes)
+    decoder = _Decoder(dataset, _stored_resize(resize, formats))
+    pixels, targets, digest = _read_all(decoder, options)
+    return rows.to_data(
+        pixels,
         targets=targets,
-        counts={split: len(part) for split, part in parts.items()},
-        # Imagenette gives each class a tuple of synonyms.
-        classes=[str(label[0] if isinstance(label, tuple) else label) for label in classes],
+        counts=counts,
+        classes=_class_names(splits["train"], targets),
         resize=resize,
-        digest=digest.hexdigest(),
+        digest=digest,
         notes=notes,
         options=options,
         context=context,
     )
 
 
+def _stored_resize(resize: gpurun.Resize, formats: Sequence[rows.ImageFormat]) -> gpurun.Resize:
+    """Returns how the images are resized as they are decoded: small ones keep their size.
+
+    Enlarged a batch at a time instead, CIFAR-10 takes 0.2 GB in place of 9.
+    """
+    sizes = {(image.height, image.width) for image in formats}
+    if resize.fit == "crop" and len(sizes) == 1:
+        [size] = sizes
+        if max(size) < min(resize.size):
+            return gpurun.Resize(size=size, channels=resize.channels)
+    return resize
+
+
+def _read_all(decoder: _Decoder, options: TorchvisionOptions) -> tuple[rows.Pixels, Array, str]:
+    """Returns the pixels (the decoder, if they don't fit in memory), the targets and a digest.
+
+    Labels and pixels hide under other attributes in each set, so it asks for every row once.
+    """
+    count = len(decoder.dataset)
+    shape = pictures.shape_of(decoder.resize)
+    pixels: rows.Pixels = decoder
+    if rows.fit_in_memory(count, shape, options):
+        pixels = np.empty((count, *shape), np.uint8)
+    targets = np.empty(count, np.int64)
+    digest = hashlib.sha256(repr(pictures.identity(decoder.resize)).encode())
+    for row, (image, label) in enumerate(decoder.every_row(options.workers)):
+        targets[row] = label
+        digest.update(image.tobytes())
+        if isinstance(pixels, np.ndarray):
+            pixels[row] = image
+    return pixels, targets, digest.hexdigest()
+
+
+def _class_names(train: Any, targets: Array) -> list[str]:
+    """Returns the set's names for its classes, or numbers if it has too few."""
+    labels = getattr(train, "classes", None) or getattr(train, "categories", ())
+    if len(labels) <= targets.max():
+        labels = range(targets.max() + 1)
+    names = []
+    for label in labels:
+        if isinstance(label, tuple):  # Imagenette gives each class a tuple of synonyms.
+            label = label[0]
+        names.append(str(label))
+    return names
+
+
 def _set_name(typed: str) -> str:
+    """Returns torchvision's spelling of a name such as "cifar-10"."""
+    letters_and_digits = "".join(filter(str.isalnum, typed.lower()))
     for name in _SETS:
-        if name.lower() == "".join(filter(str.isalnum, typed.lower())):
+        if name.lower() == letters_and_digits:
             return name
     raise gpurun.InputError(
-        f"dataset.source: {typed!r} is not one of torchvision's classification sets. "
-        f"{gpurun.suggest(typed, _SETS)}"
+        f"{typed!r} is not one of torchvision's classification sets. "
+        f"{gpurun.suggest(typed, _SETS)}",
+        key="dataset.source",
     )
 
 
-def _item(rows: ConcatDataset[Any], row: int) -> tuple[Any, int]:
+def _item(dataset: ConcatDataset[Any], row: int) -> tuple[Any, int]:
+    """Returns a row's image and label."""
     try:
-        image, label = rows[row]
+        image, label = dataset[row]
         return image, int(label)
     except (OSError, TypeError, ValueError) as error:
         raise gpurun.InputError(
@@ -128,16 +189,20 @@ def _item(rows: ConcatDataset[Any], row: int) -> tuple[Any, int]:
 
 
 def _open(
-    name: str, split: dict[str, Any], options: TorchvisionOptions, context: gpurun.Context
+    name: str, split_arguments: dict[str, Any], options: TorchvisionOptions, context: gpurun.Context
 ) -> Any:
+    """Opens one split of a set, and downloads it if that fails."""
     root = options.root or context.data_dir
-    if taken := {"root", "download", *split} & set(options.arguments):
-        raise gpurun.InputError(f"dataset.arguments can't set {', '.join(sorted(taken))}.")
+    reserved = {"root", "download", *split_arguments} & set(options.arguments)
+    if reserved:
+        raise gpurun.InputError(f"dataset.arguments can't set {', '.join(sorted(reserved))}.")
 
-    def create(download: bool) -> Any:
+    def create(*, download: bool) -> Any:
         with contextlib.redirect_stdout(sys.stderr):  # Standard output is for results.
-            kind = getattr(torchvision.datasets, name)
-            return kind(str(root), download=download, **split, **options.arguments)
+            dataset_class = getattr(torchvision.datasets, name)
+            return dataset_class(
+                str(root), download=download, **split_arguments, **options.arguments
+            )
 
     try:
         return create(download=False)
@@ -150,7 +215,7 @@ def _open(
                 "Set dataset.root to the folder that torchvision downloaded it to."
             ) from error
 
-    with download.downloading_to(root):
+    with downloading_to(root):
         try:
             return create(download=True)
         except Exception as error:

@@ -5,16 +5,16 @@ import torch
 from PIL import Image
 
 import gpurun
-from gpurun_builtin.images import folder as image_folder
+from gpurun_builtin.images import folder
 from gpurun_builtin.images.options import ImageFolderOptions
 from support import cli, experiment, run
 
 
 def make(root, *folders, count=5, size=(4, 4)):
-    for shade, folder in enumerate(folders):
-        (root / folder).mkdir(parents=True, exist_ok=True)
+    for shade, name in enumerate(folders):
+        (root / name).mkdir(parents=True, exist_ok=True)
         for number in range(count):
-            Image.new("RGB", size, (shade, number, 7)).save(root / folder / f"{shade}{number}.png")
+            Image.new("RGB", size, (shade, number, 7)).save(root / name / f"{shade}{number}.png")
     return root
 
 
@@ -66,7 +66,7 @@ def test_splits_never_become_classes_in_silence(build, tmp_path, folders, classe
     assert said in " ".join(data.notes)
     earlier = {"state": data.state, "classes": data.classes, "restoring": True}
     options = ImageFolderOptions(path=tmp_path / "set", test_fraction=0)
-    again = image_folder.build(options, gpurun.Context(seed=0, data_dir=tmp_path, **earlier))
+    again = folder.build(options, gpurun.Context(seed=0, data_dir=tmp_path, **earlier))
     assert again.fingerprint == data.fingerprint
 
 
@@ -88,7 +88,7 @@ def test_a_run_of_the_first_release_finds_its_rows_again(tmp_path):
     root = make(tmp_path / "set", *crossed("train test_set"))
     state = {"shape": [3, 4, 4], "image": True, "light_on_dark": False}
     context = gpurun.Context(seed=0, data_dir=tmp_path, state=state, restoring=True)
-    data = image_folder.build(ImageFolderOptions(path=root), context)
+    data = folder.build(ImageFolderOptions(path=root), context)
     assert (len(data.train[0]), len(data.test[0])) == (8, 2)
 
 
@@ -181,8 +181,8 @@ def test_a_tables_images_keep_their_split_folders(build, tmp_path):
 )
 def test_errors_in_the_table(build, tmp_path, text, cause):
     root = make(tmp_path / "pics", "x", "y")
-    for folder in "xy":
-        Image.new("RGB", (4, 4)).save(root / folder / "same.png")
+    for name in "xy":
+        Image.new("RGB", (4, 4)).save(root / name / "same.png")
     (table := tmp_path / "labels.csv").write_text(text)
     with pytest.raises(gpurun.InputError, match=cause):
         build("image-folder", path=root, labels=table)
