@@ -1,3 +1,5 @@
+"""Offers the model `residual-mlp` and the data set `spirals`."""
+
 from pydantic import Field
 
 import gpurun

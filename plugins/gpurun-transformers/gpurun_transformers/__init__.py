@@ -9,9 +9,11 @@ import gpurun
 
 
 def _folder_or_id(text: str | Path) -> str | Path:
-    """As a Path, gpurun makes it absolute."""
-    is_folder = str(text).startswith((".", "~")) or Path(text).is_absolute()
-    return Path(text) if is_folder or str(text).count("/") > 1 else text
+    """Returns a folder as a Path, which gpurun makes absolute, and an id on the hub as it is."""
+    starts_like_a_folder = str(text).startswith((".", "~")) or Path(text).is_absolute()
+    if starts_like_a_folder or str(text).count("/") > 1:  # An id has at most one slash.
+        return Path(text)
+    return text
 
 
 Name = Annotated[str, Field(min_length=1)]
@@ -49,10 +51,12 @@ class TextOptions(gpurun.Options):
 
 
 def defaults(options: TransformerOptions) -> dict[str, Any]:
-    tokenizer = {"dataset": {"checkpoint": options.checkpoint}}
+    """Returns the usual settings for fine-tuning, and gives the data set the model's tokenizer."""
+    dataset = {"checkpoint": options.checkpoint}
     if options.freeze:
-        return tokenizer | {"optimizer": {"lr": 3e-3}}
-    return tokenizer | {
+        return {"dataset": dataset, "optimizer": {"lr": 3e-3}}
+    return {
+        "dataset": dataset,
         "train": {"epochs": 3, "clip_norm": 1.0},
         "optimizer": {"lr": 5e-5},
     }

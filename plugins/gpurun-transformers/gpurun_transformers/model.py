@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ import gpurun
 from gpurun_transformers import TransformerOptions, hub, tokens
 
 _KEY = "model.checkpoint"
-_ORIGIN = "origin.json"
+_ORIGIN_FILE = "origin.json"
 
 
 class MeanPooled(nn.Module):
-    """For a frozen body, whose first token was never taught to sum a text up."""
+    """A linear classifier of the mean of a text's hidden states.
+
+    It is for a frozen body, whose first token was never taught to sum a text up.
+    """
 
     def __init__(self, body: Any, outputs: int) -> None:
         super().__init__()
@@ -33,65 +37,69 @@ class MeanPooled(nn.Module):
 
 
 def build(options: TransformerOptions, data: gpurun.DataInfo, context: gpurun.Context) -> nn.Module:
-    origin = {"checkpoint": str(options.checkpoint), "is_mean_pooled": options.freeze}
-    source = options.checkpoint
-    if context.restoring and context.files and (context.files / _ORIGIN).exists():
-        kept = json.loads((context.files / _ORIGIN).read_text())
-        origin["is_mean_pooled"] = kept["is_mean_pooled"]
-        source = context.files if kept == origin else source
-    config = hub.load(AutoConfig, source, _KEY, context.offline)
-    own_labels = [config.id2label[code] for code in sorted(config.id2label)]
-    labels = _fit(config, data)
+    """Builds the classifier. It loads the checkpoint's weights unless a run's own will follow."""
+    config_source, is_mean_pooled = _origin(options, context)
+    config = hub.load(AutoConfig, config_source, key=_KEY, offline=context.offline)
+    checkpoint_labels = [config.id2label[code] for code in sorted(config.id2label)]
+    labels = _output_labels(data)
+    _fit_to_data(config, labels, data)
     _forget_kernels(config)
-    kind: Any = AutoModel if origin["is_mean_pooled"] else AutoModelForSequenceClassification
+
+    auto_class: Any = AutoModel if is_mean_pooled else AutoModelForSequenceClassification
     if context.restoring:
-        model = hub.untrained(kind, config, dtype=torch.float32)
+        model = hub.untrained(auto_class, config, dtype=torch.float32)
     else:
-        model = _pretrained(kind, options, config, context.offline)
+        model = _pretrained(auto_class, options, config, offline=context.offline)
     if not _knows_the_tokens(model, options, data, context):
         raise gpurun.InputError(
-            f"dataset.checkpoint: the tokenizer of {data.extra.get('tokenizer')} is not that of "
-            f"{options.checkpoint}. Leave the key out, and it is the model's."
+            f"the tokenizer of {data.extra.get('tokenizer')} is not that of {options.checkpoint}. "
+            "Leave the key out, and it is the model's.",
+            key="dataset.checkpoint",
         )
-    if origin["is_mean_pooled"]:
+    if is_mean_pooled:
         model = MeanPooled(model, data.outputs)
     else:
-        _reorder_head(model, own_labels, labels)
+        _reorder_head(model, current=checkpoint_labels, wanted=labels)
+
     if context.files:
         config.save_pretrained(context.files)
-        (context.files / _ORIGIN).write_text(json.dumps(origin))
+        origin = {"checkpoint": str(options.checkpoint), "is_mean_pooled": is_mean_pooled}
+        (context.files / _ORIGIN_FILE).write_text(json.dumps(origin))
     model.register_forward_pre_hook(_mask_padding, with_kwargs=True)
     if options.freeze:
         _freeze(model)
-    made: nn.Module = model.train()
-    return made
+    classifier: nn.Module = model.train()
+    return classifier
 
 
-def _knows_the_tokens(
-    model: Any, options: TransformerOptions, data: gpurun.DataInfo, context: gpurun.Context
-) -> bool:
-    if data.extra.get("tokens", 0) > model.get_input_embeddings().num_embeddings:
-        return False
-    if context.restoring or data.extra.get("tokenizer") in (None, str(options.checkpoint)):
-        return True
-    try:
-        own = hub.load(AutoTokenizer, options.checkpoint, _KEY, context.offline)
-    except gpurun.Error:
-        return True  # A model that was saved without its tokenizer.
-    return bool(tokens.digest(own) == data.extra["vocabulary"])
+def _origin(options: TransformerOptions, context: gpurun.Context) -> tuple[str | Path, bool]:
+    """Returns where to read the configuration, and whether the head is MeanPooled.
+
+    A restored run keeps its kind of head, and reads its own copy of the configuration unless the
+    options name another checkpoint.
+    """
+    if not (context.restoring and context.files and (context.files / _ORIGIN_FILE).exists()):
+        return options.checkpoint, options.freeze
+    stored = json.loads((context.files / _ORIGIN_FILE).read_text())
+    if stored["checkpoint"] == str(options.checkpoint):
+        return context.files, stored["is_mean_pooled"]
+    return options.checkpoint, stored["is_mean_pooled"]
 
 
-def _fit(config: Any, data: gpurun.DataInfo) -> Sequence[str]:
-    """Sizes the head, and returns its outputs' names."""
-    labels = data.classes or ()
-    if len(labels) != data.outputs:
-        labels = tuple(map(str, range(data.outputs)))
+def _output_labels(data: gpurun.DataInfo) -> Sequence[str]:
+    """Names the outputs by their classes, or else by their numbers."""
+    if data.classes and len(data.classes) == data.outputs:
+        return data.classes
+    return [str(code) for code in range(data.outputs)]
+
+
+def _fit_to_data(config: Any, labels: Sequence[str], data: gpurun.DataInfo) -> None:
+    """Sizes the head, and sets the padding token."""
     config.id2label = dict(enumerate(labels))
     config.label2id = {label: code for code, label in enumerate(labels)}
     config.pad_token_id = data.extra.get("padding_id", config.pad_token_id)
     # A decoder would keep its keys and values, for a next token that never comes.
     config.use_cache = False
-    return labels
 
 
 def _forget_kernels(config: Any) -> None:
@@ -103,12 +111,13 @@ def _forget_kernels(config: Any) -> None:
     config._experts_implementation = None
 
 
-def _pretrained(kind: Any, options: TransformerOptions, config: Any, offline: bool) -> Any:
+def _pretrained(auto_class: Any, options: TransformerOptions, config: Any, *, offline: bool) -> Any:
+    """Loads the checkpoint's weights, and checks that only the head lacks them."""
     model, report = hub.load(
-        kind,
+        auto_class,
         options.checkpoint,
-        _KEY,
-        offline,
+        key=_KEY,
+        offline=offline,
         config=config,
         dtype=torch.float32,
         ignore_mismatched_sizes=True,
@@ -116,13 +125,16 @@ def _pretrained(kind: Any, options: TransformerOptions, config: Any, offline: bo
         # Or each switch between training and evaluation on a GPU asks the hub for kernels.
         use_kernels=False,
     )
-    untrained = [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]
-    body = "" if kind is AutoModel else f"{model.base_model_prefix}."
+    mismatched = [name for name, *_ in report["mismatched_keys"]]
+    untrained = [*report["missing_keys"], *mismatched]
+    body_prefix = "" if auto_class is AutoModel else f"{model.base_model_prefix}."
     # A masked language model has no pooler, which is part of the head in all but name.
-    if lacking := [key for key in untrained if key.startswith(body) and "pooler" not in key]:
+    lacking = [name for name in untrained if name.startswith(body_prefix) and "pooler" not in name]
+    if lacking:
         raise gpurun.InputError(
-            f"{_KEY}: {options.checkpoint} lacks {len(lacking):,} of the weights that its "
-            f"config.json describes, such as {min(lacking)}."
+            f"{options.checkpoint} lacks {len(lacking):,} of the weights that its config.json "
+            f"describes, such as {min(lacking)}.",
+            key=_KEY,
         )
     # They may be views of the mapped file, aligned otherwise than a resumed run's will be.
     for parameter in model.parameters():
@@ -130,30 +142,50 @@ def _pretrained(kind: Any, options: TransformerOptions, config: Any, offline: bo
     return model
 
 
-def _reorder_head(model: nn.Module, own: Sequence[str], wanted: Sequence[str]) -> None:
-    """A checkpoint that knows these classes already may have them in another order."""
-    own, wanted = ([label.casefold() for label in labels] for labels in (own, wanted))
-    if own != wanted and sorted(own) == sorted(set(wanted)):
-        last = [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1]
-        for parameter in last.parameters():
-            parameter.data = parameter.data[[own.index(label) for label in wanted]]
+def _knows_the_tokens(
+    model: Any, options: TransformerOptions, data: gpurun.DataInfo, context: gpurun.Context
+) -> bool:
+    """Tells whether the data set's tokenizer has the model's vocabulary."""
+    if data.extra.get("tokens", 0) > model.get_input_embeddings().num_embeddings:
+        return False
+    if context.restoring or data.extra.get("tokenizer") in (None, str(options.checkpoint)):
+        return True
+    try:
+        tokenizer = hub.load(AutoTokenizer, options.checkpoint, key=_KEY, offline=context.offline)
+    except gpurun.Error:
+        return True  # A model that was saved without its tokenizer.
+    return bool(tokens.vocabulary_digest(tokenizer) == data.extra["vocabulary"])
 
 
-def _mask_padding(model: Any, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    if len(arguments) != 1 or "attention_mask" in named or model.config.pad_token_id is None:
+def _reorder_head(model: nn.Module, *, current: Sequence[str], wanted: Sequence[str]) -> None:
+    """Puts the outputs in the data set's order, if the checkpoint knows these classes already."""
+    current = [label.casefold() for label in current]
+    wanted = [label.casefold() for label in wanted]
+    if current == wanted or sorted(current) != sorted(set(wanted)):
+        return
+    order = [current.index(label) for label in wanted]
+    linear_layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    for parameter in linear_layers[-1].parameters():
+        parameter.data = parameter.data[order]
+
+
+def _mask_padding(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """Adds the attention mask to a call that gives only the ids."""
+    if len(arguments) != 1 or "attention_mask" in keywords or model.config.pad_token_id is None:
         return None
     mask = arguments[0] != model.config.pad_token_id
-    return arguments, named | {"attention_mask": mask.long()}
+    return arguments, keywords | {"attention_mask": mask.long()}
 
 
 def _freeze(model: Any) -> None:
+    """Freezes the body, and tells gpurun which child is the head."""
     model.base_model.requires_grad_(False)
-    model.register_forward_pre_hook(_hold_dropout)
-    trained = {name.partition(".")[0] for name, p in model.named_parameters() if p.requires_grad}
-    model.gpurun_head = min(trained)
+    model.register_forward_pre_hook(_disable_dropout_while_frozen)
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    model.gpurun_head = min(name.partition(".")[0] for name in trained)
 
 
-def _hold_dropout(model: Any, arguments: object) -> None:
+def _disable_dropout_while_frozen(model: Any, arguments: object) -> None:
     is_frozen = not any(parameter.requires_grad for parameter in model.base_model.parameters())
-    for part in model.children():
-        part.train(model.training and not is_frozen)
+    for child in model.children():
+        child.train(model.training and not is_frozen)

@@ -207,7 +207,8 @@ def test_predict_reads_another_dialect_and_tells_a_missing_file_from_a_text(chec
     Path("semicolons.csv").write_text("\n".join(lines))
     result = run(dataset__path="semicolons.csv", dataset__delimiter=";")
     assert len(command("predict", result.id, "reviews.csv", "Hmm...okay")) == 61
-    assert "--values" in finished("predict", result.id, "my reviews.csv", status=2).stderr
+    refused = finished("predict", result.id, "my reviews.csv", status=2)
+    assert "give it as a row of values" in refused.stderr
 
 
 def test_another_checkpoints_tokenizer_is_noticed(checkpoint, folder):
