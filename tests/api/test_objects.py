@@ -128,7 +128,7 @@ def test_a_stopped_run_says_what_to_pass_and_resumes_exactly_with_it(capsys):
         gpurun.run(document(model=net, callbacks=[stops]))
     assert "No copy can be kept of the model and the dataset" in capsys.readouterr().err
     last = gpurun.show("last")
-    assert f'gpurun.resume("{last.id}", model=..., dataset=..., callbacks=...)' in str(
+    assert f'gpurun.resume("{last.id}", callbacks=..., model=..., dataset=...)' in str(
         stopped.value
     )
     assert (last.status, stops.seen) == ("interrupted", [1, 2, 3, 4])

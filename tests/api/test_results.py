@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import gpurun
-from gpurun.views.keywords import as_keywords
 from support import cli, cli_json, experiment, history, run, toy
 
 
@@ -124,23 +123,6 @@ def test_pixels_on_another_scale_are_refused():
     assert list(result.predict(pixels[:, 0]).probability) == pytest.approx(wanted)
     with pytest.raises(gpurun.InputError, match="pixels from 0 to 255"):
         result.predict(pixels / 255)
-
-
-@pytest.mark.parametrize(
-    ("message", "wanted"),
-    [
-        ("Start a sweep with --seeds 5.", "Start a sweep with seeds=5."),
-        (
-            "go:\n  gpurun resume 'a b/c' --retry-failed",
-            '.resume("a b/c", retry_failed=True)',
-        ),
-        ("--set train.epochs=N, if higher", 'overrides={"train.epochs": N}, if higher'),
-        ("--keep: the input has no column 'a--keep'", "keep: the input has no column 'a--keep'"),
-        ("ray start --address a:1 --num-cpus 0", "ray start --address a:1 --num-cpus 0"),
-    ],
-)
-def test_messages_name_keywords(message, wanted):
-    assert as_keywords(message).endswith(wanted)
 
 
 @pytest.mark.parametrize("kind", [int, bool, float, str, "category"])

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,7 +14,6 @@ from gpurun.contract.errors import Error, InputError, Interrupted
 from gpurun.process.context import Observer, RunContext
 from gpurun.store import catalog
 from gpurun.views import notebook, text
-from gpurun.views.keywords import as_keywords
 from gpurun.views.progress import Terminal
 
 PathLike = str | os.PathLike[str]
@@ -37,8 +36,6 @@ class Call:
 
     runs_dir: Path
     observer: Observer
-    unstored: list[str] = field(default_factory=list)
-    """The keywords that a resume would need."""
 
     @cached_property
     def context(self) -> RunContext:
@@ -69,7 +66,6 @@ def calling(runs_dir: PathLike | None, quiet: bool = False) -> Iterator[Call]:
         with messages.sent_to(observer.show), spelling.for_python():
             yield call
     except (Error, Interrupted) as error:
-        error.args = (as_keywords(Exception.__str__(error), call.unstored),)
         if error.__cause__ is None:
             _hide_traceback_in_ipython(error)
         raise
@@ -79,8 +75,8 @@ def calling(runs_dir: PathLike | None, quiet: bool = False) -> Iterator[Call]:
 
 def _new_observer(quiet: bool) -> Observer:
     if notebook.is_running():
-        return notebook.Notebook(quiet, as_keywords)
-    return Terminal(quiet, as_keywords)
+        return notebook.Notebook(quiet)
+    return Terminal(quiet)
 
 
 def _hide_traceback_in_ipython(error: BaseException) -> None:

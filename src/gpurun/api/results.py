@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpurun.api.objects import remember
+from gpurun.contract import spelling
 from gpurun.store import history
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import RunRecord, SweepRecord
 from gpurun.usercode import live
 from gpurun.views import bench, notebook, runs, sweeps, text
-from gpurun.views.keywords import as_keywords
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,7 +72,8 @@ class Result:
 
     def _repr_html_(self) -> str:
         record = RunRecord.model_validate(dict(self.record))
-        return notebook.html(runs.summary_rows(record))
+        with spelling.for_python():
+            return notebook.html(runs.summary_rows(record))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -89,12 +90,13 @@ class Study:
     """A sweep's folder."""
 
     def __repr__(self) -> str:
-        return as_keywords(self._view().as_text(), self._unstored())
+        with spelling.for_python():
+            return self._view().as_text()
 
     def _repr_html_(self) -> str:
-        view = self._view()
-        above, below = (as_keywords(each, self._unstored()) for each in (view.above, view.below))
-        return notebook.html(view.rows, view.headers, above, below)
+        with spelling.for_python():
+            view = self._view()
+        return notebook.html(view.rows, view.headers, above=view.above, below=view.below)
 
     def _view(self) -> text.View:
         if self.record.get("kind") != "sweep":
@@ -103,18 +105,6 @@ class Study:
         if self.path:
             return sweeps.view(record)
         return sweeps.planned(record)
-
-    def _unstored(self) -> list[str]:
-        return live.unstored(choices_of(self.record)) if self.path else []
-
-
-def choices_of(sweep: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a stored sweep's experiment, with a list of choices for each key that it varies."""
-    from gpurun.studies.sweep.plan import Plan
-
-    if not sweep["plan"]:
-        return {}
-    return Plan.from_stored(sweep["plan"]).choices()
 
 
 def result_of(record: RunRecord, objects: live.LiveObjects | None = None) -> Result:
@@ -141,7 +131,7 @@ def study_of_sweep(record: SweepRecord, objects: live.LiveObjects | None = None)
         rows = sweeps.trial_rows(record)
     study = Study(
         table=pd.DataFrame(rows),
-        verdict=as_keywords(record.verdict),
+        verdict=record.verdict,
         record=record.as_json(),
         path=path,
     )
@@ -155,6 +145,6 @@ def study_of_bench(record: Mapping[str, Any]) -> Study:
 
     return Study(
         table=pd.DataFrame(bench.measured_rows(record)),
-        verdict=as_keywords("\n".join(bench.conclusions(record))),
+        verdict="\n".join(bench.conclusions(record)),
         record=record,
     )

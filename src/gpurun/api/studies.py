@@ -50,7 +50,6 @@ def sweep(
         varied = _alternatives(source, "vary", vary)
         executor_table = plain({"name": executor, "jobs": jobs, "address": address})
         plan = make_plan(source, varied, executor_table)
-        call.unstored = live.unstored(plan.choices())
         source.objects.pack()
         record = runner.start(plan, call.context, dry_run)
         if record.status == "failed":

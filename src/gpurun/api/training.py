@@ -4,13 +4,12 @@ from typing import Any
 
 from gpurun.api.calls import PathLike, Reference, Settings, calling, with_shorthands
 from gpurun.api.objects import lending, load_weights_into, passed_again
-from gpurun.api.results import Result, Study, choices_of, result_of, study_of_sweep
+from gpurun.api.results import Result, Study, result_of, study_of_sweep
 from gpurun.config.source import open_source
 from gpurun.runner import launch
 from gpurun.store import catalog
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import SweepRecord
-from gpurun.usercode import live
 
 
 def run(
@@ -34,7 +33,6 @@ def run(
     with calling(runs_dir, quiet) as call:
         changes = with_shorthands(overrides, {"device.name": device, "seed": seed})
         source = open_source(experiment).overridden(changes).as_one_run()
-        call.unstored = live.unstored(source.merged())
         with lending(source.objects):
             record = launch.start(source, call.context, profile)
         return result_of(record, source.objects)
@@ -66,14 +64,11 @@ def resume(
         if isinstance(record, SweepRecord):
             from gpurun.studies.sweep import runner
 
-            choices = choices_of(record.as_json())
-            call.unstored = live.unstored(choices)
-            given = passed_again(choices, objects, run)
+            given = passed_again(_choices_of(record), objects, run)
             swept = runner.resume(folder, device, jobs, call.context, retry_failed, given)
             runner.raise_unless_ended(swept)
             return study_of_sweep(swept, given)
         document = record.as_json()["experiment"]
-        call.unstored = live.unstored(document)
         given = passed_again(document, objects, run)
         changes = with_shorthands(overrides, {"device.name": device})
         with lending(given):
@@ -82,3 +77,13 @@ def resume(
             # The run had finished and was left as it is, so nothing has loaded its weights.
             load_weights_into(objects.get("model"), RunFolder(folder))
         return result_of(resumed, given)
+
+
+def _choices_of(sweep: SweepRecord) -> dict[str, Any]:
+    """Returns a stored sweep's experiment, with a list of choices for each key that it varies."""
+    from gpurun.studies.sweep.plan import Plan
+
+    stored_plan = sweep.as_json()["plan"]
+    if not stored_plan:
+        return {}
+    return Plan.from_stored(stored_plan).choices()

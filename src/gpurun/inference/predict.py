@@ -25,9 +25,6 @@ from gpurun.store.records import Json
 Inputs = Sequence[str | Sequence[str]]
 """What the user typed: a string for each file, folder or text, and the cells of each row."""
 
-VALUES_IN_PYTHON = "a row of values"
-"""What a message calls --values for a Python caller, who has no keyword for it."""
-
 
 def predict(trained: Trained, inputs: Inputs | Rows, keep: Sequence[str] = ()) -> list[Json]:
     """Returns an answer for each row: its input's name, its `keep` columns and its prediction."""
@@ -145,7 +142,7 @@ def _no_reader_error(trained: Trained) -> InputError:
     else:
         advice = "Add one"
     if trained.stored["row"]:
-        values = spelling.either(shell="--values", python=VALUES_IN_PYTHON)
+        values = spelling.either(shell="--values", python="a row of values")
         advice += f", or give numbers with {values}"
     return InputError(
         f"{dataset.name} has no `read(state, inputs)` beside it to turn this into rows. {advice}."

@@ -18,8 +18,8 @@ _REDRAW_SECONDS = 0.2
 
 
 class Terminal(Observer):
-    def __init__(self, quiet: bool = False, reword: Callable[[str], str] = str) -> None:
-        self._quiet, self._reword = quiet, reword
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
         self._bar: Progress | None = None
         self._first_step = self._total_steps = self._total_epochs = 0
         self._began = self._redraw_at = 0.0
@@ -37,10 +37,10 @@ class Terminal(Observer):
 
     def note(self, message: str) -> None:
         if not self._quiet:
-            self._say(text.wrapped(self._reword(message), "  "))
+            self._say(text.wrapped(message, "  "))
 
     def warn(self, message: str) -> None:
-        self._say(text.wrapped(f"Warning: {self._reword(message)}", "  "))
+        self._say(text.wrapped(f"Warning: {message}", "  "))
 
     def started(
         self,

@@ -10,6 +10,7 @@ import pydantic
 
 from gpurun.config.experiment import Experiment
 from gpurun.config.source import flatten
+from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import files
 
@@ -110,9 +111,8 @@ def read_saved(path: Path) -> list[Cell]:
     try:
         cells = pydantic.TypeAdapter(list[Cell]).validate_python(files.read_json(path).get("cells"))
     except pydantic.ValidationError:
-        raise InputError(
-            f"{path} is damaged, or was not written by `gpurun bench --save`"
-        ) from None
+        writer = spelling.either(shell="`gpurun bench --save`", python="gpurun.bench(save=...)")
+        raise InputError(f"{path} is damaged, or was not written by {writer}") from None
     own = [cell for cell in cells if not cell.saved_in]
     for cell in own:
         cell.contender, cell.saved_in = f"{cell.contender} ({path.stem})", path.name

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from gpurun.config.resolve import resolve
 from gpurun.config.source import Source
+from gpurun.contract import spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, OutOfMemory
 from gpurun.process import signals
 from gpurun.process.context import RunContext
@@ -55,7 +56,9 @@ class BenchRunner:
         against: Path | None,
     ) -> Self:
         if len(contenders) > 1 or len(vary) > 1:
-            raise InputError("bench takes one --contenders and one --vary")
+            raise InputError(
+                f"bench takes one {spelling.option('contenders')} and one {spelling.option('vary')}"
+            )
         if repeats is not None and not (type(repeats) is int and 1 <= repeats <= MAX_REPEATS):
             raise InputError(f"repeats: should be from 1 to {MAX_REPEATS:,}, not {repeats!r}")
         return cls(
@@ -109,16 +112,25 @@ class BenchRunner:
 
     def _check(self, sizes: Sequence[Mapping[str, Any]]) -> str:
         if len({repr(size) for size in sizes}) < len(sizes):
-            raise InputError("--vary lists a value twice")
+            raise InputError(f"{spelling.option('vary')} lists a value twice")
         contenders = _labelled(self.contenders) if self.contenders else {}
         if len(contenders) > MAX_CONTENDERS:
-            raise InputError(f"--contenders: at most {MAX_CONTENDERS}, as each is a process")
+            raise InputError(
+                f"at most {MAX_CONTENDERS}, as each is a process", key=spelling.name("contenders")
+            )
         if self.contenders and self.vary and self.contenders[0] == self.vary[0]:
-            raise InputError(f"--contenders and --vary both set {self.vary[0]}")
+            both = f"{spelling.option('contenders')} and {spelling.option('vary')}"
+            raise InputError(f"{both} both set {self.vary[0]}")
         if self.saved and not any(cell.vary in sizes for cell in self.saved):
             there = [cell.vary for cell in self.saved]
             values = dict.fromkeys(str(value) for size in there for value in size.values())
-            flag = f"--vary {next(iter(there[0]))}={','.join(values)}" if there[0] else "no --vary"
+            flag = f"no {spelling.option('vary')}"
+            if there[0]:
+                key = next(iter(there[0]))
+                listed = ",".join(values)
+                flag = spelling.either(
+                    shell=f"--vary {key}={listed}", python=f'vary={{"{key}": [{listed}]}}'
+                )
             raise InputError(f"{self.saved[0].saved_in} timed different work. It had {flag}.")
         for size in sizes:
             experiment = resolve(self.source.overridden(size), self.context.registry)

@@ -11,6 +11,7 @@ from typing import Any
 from gpurun.config import settings
 from gpurun.config.source import Override, Source, Table, flatten, is_within
 from gpurun.config.validation import Checker
+from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import migrations
 from gpurun.store.folder import RunFolder
@@ -133,15 +134,17 @@ def make_plan(source: Source, vary: Mapping[str, list[Any]], executor: Table) ->
     checker.finish()
     assert options
     if options.trials and not space:
-        raise InputError("a search needs something to vary: give --vary or keys in [sweep]")
+        option = spelling.option("vary")
+        raise InputError(f"a search needs something to vary: give {option} or keys in [sweep]")
     distinct = math.prod(map(_choices, space.values()))
     budget = options.trials and int(min(options.trials, distinct))
     train = source.merged().get("train")
     if "train.folds" in space or (
         isinstance(train, dict) and "folds" in train and not options.folds
     ):
+        folds = spelling.option("folds", "K")
         raise InputError(
-            "to cross-validate, give --folds K or folds = K in [sweep], not train.folds"
+            f"to cross-validate, give {folds} or folds = K in [sweep], not train.folds"
         )
     if options.folds and train is not None:
         source = source.overridden({"train.folds": options.folds})
@@ -150,7 +153,7 @@ def make_plan(source: Source, vary: Mapping[str, list[Any]], executor: Table) ->
     if count > MAX_TRIALS:
         raise InputError(
             f"that is {count:,} trials, and a sweep has at most {MAX_TRIALS:,}. "
-            "Vary less, or search with --trials N."
+            f"Vary less, or search with {spelling.option('trials', 'N')}."
         )
     return Plan(
         source=source,
@@ -187,7 +190,8 @@ def _dimensions(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _check_dimension(key: str, values: Any, searches: bool) -> None:
     if key == "seed":
-        raise InputError("seeds are not a setting. Give --seeds N, or seeds = N in [sweep].")
+        seeds = spelling.option("seeds", "N")
+        raise InputError(f"seeds are not a setting. Give {seeds}, or seeds = N in [sweep].")
     if not _is_range(values):
         if not isinstance(values, list) or not values:
             raise InputError(
@@ -211,4 +215,5 @@ def _check_dimension(key: str, values: Any, searches: bool) -> None:
     if log and low <= 0:
         raise InputError("a log range must start above 0")
     if not searches:
-        raise InputError("a range needs a search: give --trials N, or trials = N in [sweep]")
+        trials = spelling.option("trials", "N")
+        raise InputError(f"a range needs a search: give {trials}, or trials = N in [sweep]")

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from gpurun.config.resolve import resolve_executor
 from gpurun.config.source import Table
+from gpurun.contract import spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require
 from gpurun.contract.executor import Executor, Outcome
 from gpurun.process import signals
@@ -83,7 +84,8 @@ def resume(
         if retry_failed:
             state.retry_failed()
         elif {t.status for t in state.trials} - {"finished", "pruned"} == {"failed"}:
-            context.observer.note("Failed trials run again only with --retry-failed.")
+            retry = spelling.switch("retry_failed")
+            context.observer.note(f"Failed trials run again only with {retry}.")
         state.set_aside_unrepeatable()
         return runner.run()
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from gpurun.contract import spelling
 from gpurun.store.records import Trial
 from gpurun.studies import statistics
 
@@ -43,9 +44,10 @@ def judge(ranked: Sequence[Finished], metric: str, direction: str, folds: int = 
         alone = "Only one setting has a result, so there is nothing to rank."
         return Verdict(None, f"{alone} {_SAME_RESULTS}" if _varies_nothing(best) else alone)
     if all(len(setting) == 1 for setting in ranked):
+        seeds = spelling.option("seeds", 5)
         return Verdict(
             None,
-            "With a single seed, the best cannot be told from noise. Start a sweep with --seeds 5.",
+            f"With a single seed, the best cannot be told from noise. Start a sweep with {seeds}.",
         )
     duels = [
         _duel(best, rival, f"#{place}", metric, direction, folds)
