@@ -20,7 +20,7 @@ from gpurun.usercode.code_digests import is_users
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle's, which also gathers the source of the notebook's cells in `cells`."""
+    """cloudpickle's pickler, which also gathers the source of the notebook's cells in `cells`."""
 
     def __init__(self, file: io.BytesIO, to_a_new_child: bool = False) -> None:
         if to_a_new_child:
@@ -32,11 +32,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._singletons: Callable[[type], dict[int, str]] = functools.cache(_singletons_of)
 
     def reducer_override(self, value: Any) -> Any:
-        if name := self._singletons(type(value)).get(id(value)):
-            return pkgutil.resolve_name, (name,)
+        singleton = self._singletons(type(value)).get(id(value))
+        if singleton:
+            return pkgutil.resolve_name, (singleton,)
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
-        if len(cell := linecache.cache.get(value.co_filename, ())) > 1:
+        cell = linecache.cache.get(value.co_filename, ())
+        # An entry of one item holds no lines yet.
+        if len(cell) > 1:
             self.cells[value.co_filename] = cell
         # cloudpickle may drop the file's name, by which the source is found.
         return marshal.loads, (marshal.dumps(value),)
@@ -47,19 +50,22 @@ def _singletons_of(kind: type) -> dict[int, str]:
 
     A copy would not do for these: no seed would reach the generator behind `random.choice`.
     """
-    home = kind.__module__
-    if home == "builtins" or home not in sys.modules or is_users(home):
+    module = kind.__module__
+    if module == "builtins" or module not in sys.modules or is_users(module):
         return {}
-    kept = vars(sys.modules[home]).items()
-    return {id(each): f"{home}:{name}" for name, each in kept if type(each) is kind}
+    members = vars(sys.modules[module]).items()
+    return {id(each): f"{module}:{name}" for name, each in members if type(each) is kind}
 
 
-class _Pickled:
+class _WithCells:
+    """Unpickles as the value in `content`, after the cells' source has been put in place."""
+
     def __init__(self, content: bytes, cells: dict[str, Any]) -> None:
-        self._parts = content, cells
+        self._content = content
+        self._cells = cells
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load, self._parts
+        return _load, (self._content, self._cells)
 
 
 def _load(content: bytes, cells: dict[str, Any]) -> Any:
@@ -69,17 +75,21 @@ def _load(content: bytes, cells: dict[str, Any]) -> Any:
 
 
 def dumps(value: Any, to_a_new_child: bool = False) -> bytes:
-    """For `pickle.loads`."""
-    pickler = Pickler(file := io.BytesIO(), to_a_new_child)
+    """Pickles the value for `pickle.loads`, with the code that a notebook or a script defines."""
+    file = io.BytesIO()
+    pickler = Pickler(file, to_a_new_child)
     pickler.dump(value)
     content = file.getvalue()
-    return pickle.dumps(_Pickled(content, pickler.cells)) if pickler.cells else content
+    if not pickler.cells:
+        return content
+    return pickle.dumps(_WithCells(content, pickler.cells))
 
 
 @contextmanager
 def main_hidden() -> Iterator[None]:
-    """A process that is spawned meanwhile does not run the caller's script again."""
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    """Hides the caller's script, so that a process spawned meanwhile does not run it again."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
     try:
         yield
     finally:

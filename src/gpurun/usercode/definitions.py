@@ -15,128 +15,172 @@ from gpurun.usercode.code_digests import digests_of, function_behind, installed_
 Statements = dict[str, str]
 """By the global name that each defines, in an order in which they can run."""
 
+_LITERAL_TYPES = (bool, int, float, str, bytes, tuple, list, dict, set, type(None))
 _LONGEST_LITERAL = 10_000
 
 
 class _Incomplete(Exception):
-    """It uses something that has no source, such as a tensor."""
-
-
-def _places(value: Any) -> Iterator[tuple[str, int | None, dict[str, Any]]]:
-    """Files that may define it, each with a line within it and the globals there."""
-    members = vars(value).values() if isinstance(value, type) else [value]
-    for member in map(function_behind, members):
-        if isinstance(member, FunctionType) and hasattr(own := inspect.unwrap(member), "__code__"):
-            yield own.__code__.co_filename, own.__code__.co_firstlineno, own.__globals__
-    # A class with no methods, such as a dataclass of settings: its file, or else the latest cell.
-    if isinstance(value, type) and (module := sys.modules.get(value.__module__)):
-        cells = [name for name, kept in linecache.cache.items() if kept[1:2] == (None,)]
-        for file in filter(None, (getattr(module, "__file__", None), *reversed(cells))):
-            yield file, None, vars(module)
-
-
-def _located(value: Any) -> tuple[str, dict[str, Any]]:
-    """Its text and its globals. `inspect.getsource` cannot find the class of a cell."""
-    for file, line, namespace in _places(value):
-        lines = linecache.getlines(file, namespace)
-        with suppress(SyntaxError, ValueError):
-            for node in ast.walk(ast.parse("".join(lines))):
-                if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == value.__name__:
-                    first = min(each.lineno for each in (node, *node.decorator_list))
-                    if line is None or first <= line <= (node.end_lineno or 0):
-                        text = "".join(lines[first - 1 : node.end_lineno]).rstrip()
-                        return ast.unparse(node) if node.col_offset else text, namespace
-    raise _Incomplete
-
-
-def source_of(value: Any) -> str | None:
-    try:
-        return _located(value)[0]
-    except _Incomplete:
-        return None
-
-
-def _globals_in(code: CodeType) -> Iterator[str]:
-    for each in dis.get_instructions(code):
-        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            yield each.argval
-        elif isinstance(each.argval, CodeType):
-            yield from _globals_in(each.argval)
-
-
-def _is_literal(value: Any) -> bool:
-    if type(value) not in (bool, int, float, str, bytes, tuple, list, dict, set, type(None)):
-        return False
-    with suppress(Exception):
-        return len(text := repr(value)) < _LONGEST_LITERAL and ast.literal_eval(text) == value
-    return False
-
-
-class _Collector:
-    def __init__(self) -> None:
-        self.statements: Statements = {}
-        self.values: dict[str, Any] = {}
-
-    def add(self, name: str, value: Any, user: str = "") -> None:
-        """`user` is the text that mentions it."""
-        if isinstance(value, ModuleType):
-            self._import(name, value.__name__, user)
-        if name in self.values:
-            if self.values[name] is not value:
-                raise _Incomplete
-            return
-        self.values[name] = value
-        if isinstance(value, ModuleType):
-            return
-        if _is_literal(value):
-            self.statements[name] = f"{name} = {value!r}"
-        elif place := installed_name(value):
-            module, _, own = place.partition(":")
-            self.statements[name] = f"from {module} import {own}{_alias(own, name)}"
-        elif isinstance(value, type | FunctionType) and name != value.__name__:
-            self.add(value.__name__, value)
-            self.statements[name] = f"{name} = {value.__name__}"
-        else:
-            self._define(name, value)
-
-    def _import(self, name: str, module: str, user: str) -> None:
-        if is_users(module):
-            raise _Incomplete
-        self.statements[name] = f"import {module}{_alias(module, name)}"
-        for node in ast.walk(ast.parse(user)) if name == module else ():
-            is_dotted = isinstance(node, ast.Attribute) and ast.unparse(node).startswith(f"{name}.")
-            if is_dotted and (inner := ast.unparse(node)) in sys.modules:
-                self.statements[inner] = f"import {inner}"
-
-    def _define(self, name: str, value: Any) -> None:
-        if not isinstance(value, type | FunctionType):
-            raise _Incomplete
-        text, namespace = _located(value)
-        for used in dict.fromkeys(_globals_in(compile(text, name, "exec", dont_inherit=True))):
-            if used in namespace and used != "__name__":
-                self.add(used, namespace[used], text)
-        self.statements[name] = text
-
-
-def _alias(own: str, name: str) -> str:
-    return "" if own == name else f" as {name}"
+    """A definition uses something that has no source, such as a tensor."""
 
 
 def statements_for(value: Any) -> Statements | None:
-    """None unless they define the same again: a cell may have changed a base class or a default."""
-    collector, namespace = _Collector(), {"__name__": "__main__"}
+    """Returns the statements that define a class or a function, with all that it uses.
+
+    Returns None unless running them gives the same code again: a cell may have changed a base
+    class or a default since.
+    """
+    collector = _Collector()
+    namespace = {"__name__": "__main__"}
     try:
         collector.add(value.__name__, value)
         text = as_file(collector.statements)
         exec(compile(text, "definitions", "exec", dont_inherit=True), namespace)
-        are_same = digests_of("", value) == digests_of("", namespace[value.__name__])
+        if digests_of("", value) != digests_of("", namespace[value.__name__]):
+            return None
     except Exception:
         # A definition is the user's code, and may fail in any way.
         return None
-    return collector.statements if are_same else None
+    return collector.statements
 
 
 def as_file(statements: Statements) -> str:
+    """Joins the statements into a module's text, with the imports first."""
     imports = sorted(each for each in statements.values() if each.startswith(("import ", "from ")))
-    rest = [each for each in statements.values() if each not in imports]
-    return "\n\n\n".join(filter(None, ("\n".join(imports), *rest))) + "\n"
+    others = [each for each in statements.values() if each not in imports]
+    blocks = ["\n".join(imports), *others]
+    return "\n\n\n".join(filter(None, blocks)) + "\n"
+
+
+def source_of(value: Any) -> str | None:
+    """Returns the text of a class or a function alone, if that can be found."""
+    try:
+        text, _ = _find_source(value)
+    except _Incomplete:
+        return None
+    return text
+
+
+class _Collector:
+    """Gathers a statement for a global, after those for the globals that it uses."""
+
+    def __init__(self) -> None:
+        self.statements: Statements = {}
+        self._values: dict[str, Any] = {}
+
+    def add(self, name: str, value: Any, used_in: str = "") -> None:
+        """`used_in` is the text that mentions the name."""
+        if isinstance(value, ModuleType):
+            self._add_import(name, module=value.__name__, used_in=used_in)
+        if name in self._values:
+            if self._values[name] is not value:
+                raise _Incomplete
+            return
+        self._values[name] = value
+        if not isinstance(value, ModuleType):
+            self.statements[name] = self._statement_for(name, value)
+
+    def _statement_for(self, name: str, value: Any) -> str:
+        """Returns the statement that gives the name this value, and adds those that it needs."""
+        if _is_literal(value):
+            return f"{name} = {value!r}"
+        installed = installed_name(value)
+        if installed:
+            module, _, attribute = installed.partition(":")
+            return f"from {module} import {_aliased(attribute, alias=name)}"
+        if not isinstance(value, type | FunctionType):
+            raise _Incomplete
+        if name != value.__name__:
+            self.add(value.__name__, value)
+            return f"{name} = {value.__name__}"
+        text, namespace = _find_source(value)
+        code = compile(text, name, "exec", dont_inherit=True)
+        for used in dict.fromkeys(_globals_in(code)):
+            if used in namespace and used != "__name__":
+                self.add(used, namespace[used], used_in=text)
+        return text
+
+    def _add_import(self, name: str, *, module: str, used_in: str) -> None:
+        """Imports the module, and the submodules that the text reaches through it."""
+        if is_users(module):
+            raise _Incomplete
+        self.statements[name] = f"import {_aliased(module, alias=name)}"
+        if name != module:
+            return
+        for node in ast.walk(ast.parse(used_in)):
+            if not isinstance(node, ast.Attribute):
+                continue
+            dotted = ast.unparse(node)
+            if dotted.startswith(f"{name}.") and dotted in sys.modules:
+                self.statements[dotted] = f"import {dotted}"
+
+
+def _aliased(name: str, *, alias: str) -> str:
+    if name == alias:
+        return name
+    return f"{name} as {alias}"
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) not in _LITERAL_TYPES:
+        return False
+    with suppress(Exception):
+        text = repr(value)
+        return len(text) < _LONGEST_LITERAL and ast.literal_eval(text) == value
+    return False
+
+
+def _globals_in(code: CodeType) -> Iterator[str]:
+    """Yields the global names that the code and its inner functions read."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _globals_in(instruction.argval)
+
+
+def _find_source(value: Any) -> tuple[str, dict[str, Any]]:
+    """Returns a definition's text and its globals. `inspect` cannot find the class of a cell."""
+    for file, line, namespace in _likely_files(value):
+        lines = linecache.getlines(file, namespace)
+        with suppress(SyntaxError, ValueError):
+            text = _definition_in(lines, value.__name__, line)
+            if text:
+                return text, namespace
+    raise _Incomplete
+
+
+def _likely_files(value: Any) -> Iterator[tuple[str, int | None, dict[str, Any]]]:
+    """Yields files that may define it, each with a line of the definition and the globals there."""
+    members = [value]
+    if isinstance(value, type):
+        members = list(vars(value).values())
+    for member in map(function_behind, members):
+        if not isinstance(member, FunctionType):
+            continue
+        function = inspect.unwrap(member)
+        if hasattr(function, "__code__"):
+            code = function.__code__
+            yield code.co_filename, code.co_firstlineno, function.__globals__
+    # A class with no methods, such as a dataclass of settings: its file, or else the latest cell.
+    module = sys.modules.get(value.__module__)
+    if isinstance(value, type) and module:
+        # A cell's entry has None for the time of its last change.
+        cells = [name for name, entry in linecache.cache.items() if entry[1:2] == (None,)]
+        for file in (getattr(module, "__file__", None), *reversed(cells)):
+            if file:
+                yield file, None, vars(module)
+
+
+def _definition_in(lines: list[str], name: str, line: int | None) -> str | None:
+    """Returns the text of the class or function of this name that covers the line, unindented."""
+    for node in ast.walk(ast.parse("".join(lines))):
+        if not isinstance(node, ast.ClassDef | ast.FunctionDef) or node.name != name:
+            continue
+        first = min(each.lineno for each in (node, *node.decorator_list))
+        last = node.end_lineno or 0
+        if line is not None and not first <= line <= last:
+            continue
+        if node.col_offset:
+            return ast.unparse(node)
+        return "".join(lines[first - 1 : last]).rstrip()
+    return None

@@ -16,7 +16,7 @@ from typing import Any
 
 from gpurun.usercode import by_value
 from gpurun.usercode.code_digests import is_users
-from gpurun.usercode.module_state import StateFinder, owner_at
+from gpurun.usercode.module_state import Place, StateFinder, owner_at
 
 
 def dumps(value: Any, to_a_new_child: bool = False) -> bytes:
@@ -41,23 +41,28 @@ def loads(sent: bytes) -> Any:
         value, state = pickle.loads(content)
     finally:
         sys.meta_path.remove(importer)
-    for (*path, name), each in state.items():
-        owner = owner_at(path)
-        # An enum refuses to be given the members that it has.
-        if inspect.getattr_static(owner, name, inspect.Parameter.empty) is not each:
-            setattr(owner, name, each)
+    _set_state(state)
     return value
 
 
+def _set_state(state: dict[Place, Any]) -> None:
+    for (*path, name), value in state.items():
+        owner = owner_at(path)
+        # An enum refuses to be given the members that it has.
+        if inspect.getattr_static(owner, name, inspect.Parameter.empty) is not value:
+            setattr(owner, name, value)
+
+
 def _users_modules() -> dict[str, ModuleType]:
-    """Those from outside the interpreter's libraries, but for plugins and compiled packages."""
+    """Returns the modules that are not installed, except for plugins and compiled packages."""
     found = {}
     libraries = {"__main__", "__mp_main__"}
     for name, module in list(sys.modules.items()):
         if type(module) is not ModuleType or module.__name__ != name or not is_users(name):
             continue
         found[name] = module
-        if name.startswith("gpurun") or not str(vars(module).get("__file__")).endswith(".py"):
+        is_python = str(vars(module).get("__file__")).endswith(".py")
+        if name.startswith("gpurun") or not is_python:
             libraries.add(name.partition(".")[0])
     return {name: each for name, each in found.items() if name.partition(".")[0] not in libraries}
 
@@ -75,7 +80,7 @@ class _Source:
     def of(cls, module: ModuleType) -> "_Source":
         names = vars(module)
         file = names.get("__gpurun_file__", names["__file__"])
-        return cls(file, names["__file__"], names.get("__path__"))
+        return cls(file=file, shown_file=names["__file__"], package_folders=names.get("__path__"))
 
 
 class _Importer:

@@ -24,7 +24,7 @@ _IMPORTS = ("IMPORT_NAME", "IMPORT_FROM")
 
 
 def owner_at(place: Sequence[str]) -> Any:
-    """The module, class, object or undecorated function that is there."""
+    """Returns the module, class, object or undecorated function that is there."""
     module, *names = place
     owner = sys.modules[module]
     for name in names:
@@ -55,7 +55,8 @@ class StateFinder(by_value.Pickler):
         self._is_state = True
         self._note_modules_attributes()
         while self._waiting:
-            self._take(*self._waiting.popitem())
+            place, waiting = self._waiting.popitem()
+            self._take(place, waiting)
             if not self._waiting:
                 self._note_modules_attributes()
 
@@ -73,6 +74,7 @@ class StateFinder(by_value.Pickler):
             self.state[place] = value
 
     def reducer_override(self, value: Any) -> Any:
+        """Notes the code that the pickler comes across."""
         if self._is_state and _is_open_file(value):
             raise TypeError("an open file is not copied")
         if _is_array(value):
@@ -87,6 +89,7 @@ class StateFinder(by_value.Pickler):
         return super().reducer_override(value)
 
     def _note(self, place: Place, value: Any) -> None:
+        """Puts a piece of state in line to be searched, once."""
         if place not in self._seen:
             self._seen.add(place)
             self._waiting[place] = value
@@ -96,7 +99,8 @@ class StateFinder(by_value.Pickler):
         for each in kind.__mro__:
             if not is_users(each.__module__):
                 continue
-            if place := self._place_of(each):
+            place = self._place_of(each)
+            if place:
                 self._note_attributes(place, each)
             elif each.__module__ == "__main__" and "." not in each.__qualname__:
                 # It goes by value, but a batch of this class comes back by name.
@@ -113,25 +117,34 @@ class StateFinder(by_value.Pickler):
                 self._note((*place, name), value)
 
     def _note_function(self, function: Any) -> None:
+        """Notes a user's function, the globals that it reads, and the modules that it imports."""
         if not isinstance(function, FunctionType):
             return
         module = function.__globals__.get("__name__")
         if module != "__main__" and module not in self._modules:
             return
-        if place := self._place_of(function):
+        place = self._place_of(function)
+        if place:
             # The code too, since the file may have been edited.
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._note((*place, name), getattr(function, name))
         for operation, word in _words_in(function.__code__):
             self._words.add(word)
             if operation in _IMPORTS:
-                self._modules_at_hand |= {m for m in self._modules if f".{m}".endswith(f".{word}")}
+                self._note_import(word)
             # A notebook's function takes its globals along by itself.
             is_global = operation in _READS_A_GLOBAL and word in function.__globals__
             if is_global and module != "__main__":
                 self._note((module, word), function.__globals__[word])
 
+    def _note_import(self, name: str) -> None:
+        """Notes each module that the name may mean, since an import may be relative."""
+        for module in self._modules:
+            if module == name or module.endswith(f".{name}"):
+                self._modules_at_hand.add(module)
+
     def _note_modules_attributes(self) -> None:
+        """Notes those attributes of the modules at hand that a word in the code may pick."""
         for module in self._modules_at_hand & self._modules.keys():
             self.needed_modules.add(module)
             names = vars(self._modules[module])
@@ -139,7 +152,7 @@ class StateFinder(by_value.Pickler):
                 self._note((module, name), names[name])
 
     def _place_of(self, defined: Any) -> Place | None:
-        """Where an import puts this class or function, if anywhere."""
+        """Returns where an import puts this class or function, if anywhere."""
         place = (defined.__module__, *defined.__qualname__.split("."))
         with suppress(KeyError, TypeError):
             if defined.__module__ in self._modules and owner_at(place) is defined:
@@ -148,17 +161,21 @@ class StateFinder(by_value.Pickler):
 
 
 class _Nowhere(io.BytesIO):
+    """A file that forgets what is written to it."""
+
     def write(self, content: Any) -> int:
         return 0
 
 
 def _undecorated(member: Any) -> Any:
     function = function_behind(member)
-    return inspect.unwrap(function) if inspect.isroutine(function) else member
+    if inspect.isroutine(function):
+        return inspect.unwrap(function)
+    return member
 
 
 def _words_in(code: CodeType) -> Iterator[tuple[str, str]]:
-    """Each name and string in the code and its inner functions, with the operation that has it."""
+    """Yields each name and string in the code and its inner functions, after its operation."""
     for instruction in dis.get_instructions(code):
         if isinstance(instruction.argval, CodeType):
             yield from _words_in(instruction.argval)

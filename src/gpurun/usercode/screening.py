@@ -25,7 +25,7 @@ def _read(file: Path) -> bytes:
     try:
         return file.read_bytes()
     except OSError as error:
-        raise InputError(f"{file}: cannot be read as Python: {error}") from error
+        raise InputError(f"cannot be read as Python: {error}").at(str(file)) from error
 
 
 def _parse(file: Path, content: bytes) -> ast.Module:
@@ -33,14 +33,16 @@ def _parse(file: Path, content: bytes) -> ast.Module:
         return ast.parse(content, str(file))
     except SyntaxError as error:
         line = (error.text or "").strip()
-        hint = "\nThat is a notebook command: remove it." if line.startswith(("%", "!")) else ""
-        raise InputError(f"{file}, line {error.lineno}: {error.msg}\n  {line}{hint}") from error
+        problem = f"{error.msg}\n  {line}"
+        if line.startswith(("%", "!")):
+            problem += "\nThat is a notebook command: remove it."
+        raise InputError(problem).at(f"{file}, line {error.lineno}") from error
     except ValueError as error:
-        raise InputError(f"{file}: cannot be read as Python: {error}") from error
+        raise InputError(f"cannot be read as Python: {error}").at(str(file)) from error
 
 
 def local_files(file: Path) -> list[Path]:
-    """The file, and every file beside it that it imports, directly or not."""
+    """Returns the file, and every file beside it that it imports, directly or not."""
     found = [file]
     for current in found:
         for node in _imports(current, _read(current)):
@@ -58,6 +60,7 @@ def _imports(file: Path, content: bytes) -> list[ast.Import | ast.ImportFrom]:
 
 
 def _imported(node: ast.Import | ast.ImportFrom, importer: Path, root: Path) -> Iterator[Path]:
+    """Yields every path that an import statement may read."""
     if isinstance(node, ast.Import):
         names = [alias.name for alias in node.names]
     else:
@@ -82,10 +85,10 @@ def _screen(file: Path, content: bytes) -> None:
     tree = _parse(file, content)
     for call, work in _Script(tree).find_work(tree.body, in_loop=False):
         raise InputError(
-            f"{file}, line {call.lineno}: importing this file would {work}:\n"
+            f"importing this file would {work}:\n"
             f"  {ast.unparse(call):.100}\n"
             'Move that part under `if __name__ == "__main__":`, or delete it.'
-        )
+        ).at(f"{file}, line {call.lineno}")
 
 
 class _Script:
@@ -98,16 +101,17 @@ class _Script:
             if isinstance(node, ast.FunctionDef | ast.ClassDef)
         }
         self._values = _assigned_values(tree)
-        self._tests_of_parameters = {
-            test
-            for function in self._definitions.values()
-            if isinstance(function, ast.FunctionDef)
-            for test in _tests_of_parameters(function)
-        }
+        self._tests_of_parameters: set[ast.expr] = set()
+        for definition in self._definitions.values():
+            if isinstance(definition, ast.FunctionDef):
+                self._tests_of_parameters.update(_tests_of_parameters(definition))
         self._followed: dict[tuple[str, bool], str | None] = {}
 
     def find_work(self, nodes: Sequence[ast.AST], in_loop: bool) -> _Found:
-        exits = (ast.Return, ast.Continue) if in_loop else (ast.Return,)
+        """Yields the calls among these statements that train, save or parse the command line."""
+        exits: tuple[type[ast.AST], ...] = (ast.Return,)
+        if in_loop:
+            exits = (ast.Return, ast.Continue)
         for place, node in enumerate(nodes):
             yield from self._in_node(node, in_loop)
             if _contains([node], exits):
@@ -128,37 +132,45 @@ class _Script:
                 yield from self._in_node(head, in_loop)
                 yield from self.find_work(body, in_loop=True)
             case ast.Try(body, handlers, _, finalbody):
-                caught = {_last_name(h.type) if h.type else "BaseException" for h in handlers}
+                catches_exit = any(map(_catches_exit, handlers))
                 for call, work in self.find_work([*body, *finalbody], in_loop):
-                    if work != _PARSES or not caught & {"SystemExit", "BaseException"}:
+                    if work != _PARSES or not catches_exit:
                         yield call, work
             case _ if not isinstance(node, _RUNS_LATER):
-                if isinstance(node, ast.Call) and (done := self._work_of(node, in_loop)):
-                    yield node, done
+                if isinstance(node, ast.Call):
+                    own_work = self._work_of(node, in_loop)
+                    if own_work:
+                        yield node, own_work
                 yield from self.find_work(list(ast.iter_child_nodes(node)), in_loop)
 
     def _in_branches(
         self, test: ast.expr, body: Sequence[ast.AST], orelse: Sequence[ast.AST], in_loop: bool
     ) -> _Found:
         yield from self._in_node(test, in_loop)
-        if (truth := self._truth(test)) is not None:
-            yield from self.find_work(body if truth else orelse, in_loop)
+        truth = self._truth(test)
+        if truth is not None:
+            branch = body if truth else orelse
+            yield from self.find_work(branch, in_loop)
             return
-        first, second = (list(self.find_work(branch, in_loop)) for branch in (body, orelse))
+        first = list(self.find_work(body, in_loop))
+        second = list(self.find_work(orelse, in_loop))
         if first and second:
             yield from first
         elif test not in self._tests_of_parameters:
             yield from _despite_guard([*first, *second], in_loop)
 
     def _truth(self, test: ast.expr) -> bool | None:
-        """What a condition comes to on import, where the file itself settles that."""
+        """Returns what a condition comes to on import, where the file itself settles that."""
         match test:
             case ast.Constant(value):
                 return bool(value)
-            case ast.Name(name) if len(values := self._values.get(name, [])) == 1:
-                return bool(values[0].value) if isinstance(values[0], ast.Constant) else None
-        text = ast.unparse(test)
-        return False if text in ("__name__ == '__main__'", "'__main__' == __name__") else None
+            case ast.Name(name):
+                values = self._values.get(name, [])
+                if len(values) == 1 and isinstance(values[0], ast.Constant):
+                    return bool(values[0].value)
+        if ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__"):
+            return False
+        return None
 
     def _work_of(self, call: ast.Call, in_loop: bool) -> str | None:
         match call.func:
@@ -172,9 +184,11 @@ class _Script:
                 # On a class itself, as in SentencePieceTrainer.train, it trains no torch model.
                 name = _last_name(owner)
                 is_instance = isinstance(owner, ast.Call) or not name[:1].isupper()
-                return _TRAINS if is_instance and name.lower().endswith("trainer") else None
+                if is_instance and name.lower().endswith("trainer"):
+                    return _TRAINS
             case ast.Attribute(ast.Name("torch"), "save"):
-                saved, file = _argument(call, 0, "obj"), _argument(call, 1, "f")
+                saved = _argument(call, 0, "obj")
+                file = _argument(call, 1, "f")
                 if self._is_model(saved) and not self._is_scratch(file):
                     return _SAVES
             case ast.Attribute(attr="parse_args"):
@@ -202,7 +216,9 @@ class _Script:
                 case ast.Call(ast.Attribute(moved, "to" | "cuda")):
                     value = moved
             made_by = self._definitions.get(_last_name(value))
-            bases = made_by.bases if isinstance(made_by, ast.ClassDef) else [value]
+            bases = [value]
+            if isinstance(made_by, ast.ClassDef):
+                bases = made_by.bases
             if {"Module", "Sequential"} & set(map(_last_name, bases)):
                 return True
             if ".state_dict()" in ast.unparse(value):
@@ -210,32 +226,48 @@ class _Script:
         return False
 
     def _is_scratch(self, file: ast.expr) -> bool:
+        """Whether it is a buffer or a temporary file, where saving overwrites nothing."""
         parts = [part for part in ast.walk(file) if isinstance(part, ast.expr)]
-        texts = (ast.unparse(value) for part in parts for value in self._with_values(part))
-        return any(re.search("BytesIO|tempfile|Temporary|devnull", text) for text in texts)
+        for part in parts:
+            for value in self._with_values(part):
+                if re.search("BytesIO|tempfile|Temporary|devnull", ast.unparse(value)):
+                    return True
+        return False
 
     def _with_values(self, node: ast.expr) -> list[ast.expr]:
         return [node, *self._values.get(ast.unparse(node), ())]
 
 
+def _catches_exit(handler: ast.ExceptHandler) -> bool:
+    return not handler.type or _last_name(handler.type) in ("SystemExit", "BaseException")
+
+
 def _despite_guard(found: Iterable[tuple[ast.Call, str]], in_loop: bool) -> _Found:
-    """Work that may be skipped counts only as a training loop's step, which some pass takes."""
+    """Of work that may be skipped, yields only a training loop's step, which some pass takes."""
     for call, work in found:
         if in_loop and work == _TRAINS and isinstance(call.func, ast.Attribute):
             yield call, work
 
 
 def _tests_of_parameters(function: ast.FunctionDef) -> Iterator[ast.expr]:
-    """The conditions that the function's caller may settle, as in `if train and step % 2:`."""
-    own = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
-    for test in (node.test for node in ast.walk(function) if isinstance(node, ast.If | ast.IfExp)):
-        parts = test.values if isinstance(test, ast.BoolOp) else [test]
-        if any({n.id for n in ast.walk(part) if isinstance(n, ast.Name)} <= own for part in parts):
-            yield test
+    """Yields the conditions that the function's caller may decide, as `if train and step % 2:`."""
+    parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    for node in ast.walk(function):
+        if not isinstance(node, ast.If | ast.IfExp):
+            continue
+        parts = [node.test]
+        if isinstance(node.test, ast.BoolOp):
+            parts = node.test.values
+        if any(_names_in(part) <= parameters for part in parts):
+            yield node.test
+
+
+def _names_in(expression: ast.expr) -> set[str]:
+    return {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
 
 
 def _assigned_values(tree: ast.Module) -> dict[str, list[ast.expr]]:
-    """Everything that each variable is set to. Where that is unknown, its own name stands in."""
+    """Returns all that each variable is set to. Where that is unknown, its own name stands in."""
     known: dict[ast.AST, ast.expr] = {}
     values: dict[str, list[ast.expr]] = defaultdict(list)
     for node in ast.walk(tree):  # A statement comes before its targets.
@@ -252,8 +284,11 @@ def _assigned_values(tree: ast.Module) -> dict[str, list[ast.expr]]:
 
 
 def _argument(call: ast.Call, place: int, name: str) -> ast.expr:
+    """Returns the argument at this position or of this name, or else the constant None."""
+    if place < len(call.args):
+        return call.args[place]
     by_name = (keyword.value for keyword in call.keywords if keyword.arg in (name, None))
-    return call.args[place] if place < len(call.args) else next(by_name, ast.Constant(None))
+    return next(by_name, ast.Constant(None))
 
 
 def _last_name(node: ast.expr) -> str:
@@ -264,7 +299,7 @@ def _last_name(node: ast.expr) -> str:
 
 
 def _contains(nodes: Iterable[ast.AST], kinds: tuple[type[ast.AST], ...]) -> bool:
-    """Leaves out the functions that the nodes define."""
+    """Whether the nodes hold one of these kinds, outside the functions that they define."""
     return any(
         isinstance(node, kinds) or _contains(ast.iter_child_nodes(node), kinds)
         for node in nodes
