@@ -65,7 +65,8 @@ def test_the_bar_updates_in_place_and_an_interrupt_saves_the_run():
         assert "<table>" in of_kind("execute_result")[0]["data"]["text/html"]
         execute("whole = gpurun.run(job, longer | {'model': '__main__:Net'})")
         execute("assert (whole.weights_sha256, whole.engine) == (resumed.weights_sha256, 'dense')")
-        execute("assert type(gpurun.load(whole.id)) is Net")
+        execute("assert type(gpurun.load(whole.id)).__name__ == 'Net'")
+        execute("assert type(gpurun.load(whole.id, model=Net)) is Net")
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

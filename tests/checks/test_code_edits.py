@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gpurun
+from gpurun.usercode.live import LiveObjects
 from support import experiment, resume, run, stopped_at
 
 CELL = """
@@ -25,7 +26,9 @@ class Net(torch.nn.Module):
 
 
 @pytest.fixture
-def execute(cell):
+def execute(cell, monkeypatch):
+    """Runs are stored as by release 0.2.0, which kept the name "__main__:Net" and no source."""
+    monkeypatch.setattr(LiveObjects, "with_main_objects", lambda self, value, key: value)
     cell(CELL)
     return cell
 

@@ -1,5 +1,6 @@
 """Losses, metrics, optimizers, schedulers and callbacks from an installed plugin."""
 
+import json
 import re
 import subprocess
 import sys
@@ -143,6 +144,47 @@ def test_a_namesake_metric_stands_beside_the_built_in(install):
     install("twin", offering("metric", "build = lambda o, d: lambda out, y: 7", "accuracy"))
     metrics = run(experiment(train={"metrics": ["twin-dist/accuracy"]})).metrics
     assert metrics["test_accuracy"] <= 1 and metrics["test_twin_dist_accuracy"] == 7
+
+
+FROZEN = "build = lambda options, plan: lambda step, base: 0"
+
+
+@pytest.mark.parametrize(
+    "notes",
+    [
+        pytest.param([], id="before the built-in came"),
+        pytest.param(
+            [
+                "The scheduler 'constant' is twin-dist's. "
+                "For the other of that name, write 'gpurun-torch/constant'."
+            ],
+            id="release 0.2.0",
+        ),
+    ],
+)
+def test_a_stored_run_keeps_the_plugin_that_had_the_name(install, notes):
+    install("twin", offering("scheduler", FROZEN, "constant"))
+    first = run(experiment(scheduler="twin-dist/constant"))
+    file = first.path / "experiment.toml"
+    file.write_text(file.read_text().replace("twin-dist/constant", "constant"))
+    file = first.path / "run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"notes": notes}))
+    for epochs in (3, 4):
+        record = resume(first.path, **{"train.epochs": epochs})
+        assert record["epochs"] == epochs
+        assert record["weights_sha256"] == first.weights_sha256
+
+
+def test_a_stored_run_keeps_the_built_in_beside_the_plugins_other_parts(install):
+    metrics = offering("metric", "build = lambda o, d: lambda out, y: 7")
+    scheduler = offering("scheduler", FROZEN, "constant").replace("build =", "frozen =")
+    install("twin", metrics + scheduler.replace("build=build", "build=frozen"))
+    document = experiment(scheduler="constant", train={"metrics": ["own"]})
+    whole = run(document, **{"train.epochs": 4})
+    first = run(document)
+    assert "twin-dist" in first.record["versions"]
+    resume(first.path, **{"train.epochs": 3})
+    assert resume(first.path, **{"train.epochs": 4})["weights_sha256"] == whole.weights_sha256
 
 
 def test_a_scheduler_that_reads_the_length_cannot_be_extended(install):

@@ -87,11 +87,12 @@ def test_a_clash_offers_the_full_names(install, tmp_path):
     assert run_xor("two-dist/linear", tmp_path).experiment["model"]["name"] == "two-dist/linear"
 
 
-def test_a_plugin_keeps_its_name_against_a_later_built_in(install):
+def test_a_built_in_keeps_its_name_against_a_plugin(install):
     install("apple", SOUND.replace("gpurun_models", "gpurun_backends").replace('"linear"', '"mps"'))
-    assert discover().find("backend", "mps").distribution == "apple-dist"
+    assert discover().find("backend", "mps").distribution == "gpurun-torch"
+    assert discover().find("backend", "apple-dist/mps").distribution == "apple-dist"
     assert discover().find("backend", "gpurun-torch/mps").distribution == "gpurun-torch"
-    assert "'gpurun-torch/mps'" in CliRunner().invoke(cli, ["plugins"]).stdout
+    assert "'apple-dist/mps'" in CliRunner().invoke(cli, ["plugins"]).stdout
 
 
 def test_a_disabled_plugin_is_not_imported(install, monkeypatch):

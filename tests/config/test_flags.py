@@ -41,6 +41,7 @@ class Options(gpurun.Options):
     renamed: str = pydantic.Field("a", alias="as")
     size: typing.Annotated[list[int], pydantic.BeforeValidator(sides)] = [1]
     free: typing.Any = 1
+    either: list[int] | list[str] = []
 
 @gpurun.hookimpl
 def gpurun_models():
@@ -132,6 +133,7 @@ def test_an_option_may_come_before_the_name_that_gives_it_its_type():
         ("model.as=3", "3"),
         ("model.size=3x4", [3, 4]),
         ("model.free=False", False),
+        ("model.either=a,b", ["a", "b"]),
     ],
 )
 def test_a_plugins_options_give_the_types(install, assignment, expected):
@@ -200,6 +202,25 @@ def test_the_file_and_a_flag_each_take_their_own_blame(here):
 def test_an_error_at_no_key_names_the_file_and_the_flags(here):
     message = cli("exp", write(here, TABLE), "--set", "dataset.path=b.csv", status=2).stderr
     assert "toy.toml with --set dataset.path=b.csv: " in message
+
+
+def test_a_long_list_is_read_whole():
+    names = [str(number) for number in range(2000)]
+    assert resolved(TABLE, f"dataset.ignore={','.join(names)}")["dataset"]["ignore"] == names
+
+
+@pytest.mark.parametrize(
+    ("train", "assignments", "places", "key"),
+    [
+        ({"epochs": -1}, [], ("experiment",), "train.epochs"),
+        ({}, ["train={epochs=-1}"], ("--set train={epochs=-1}",), "train.epochs"),
+        ({}, ["train.epochs=-1"], ("--set train.epochs=-1",), None),
+    ],
+)
+def test_a_single_problem_carries_its_key_unless_the_flag_names_it(train, assignments, places, key):
+    with pytest.raises(gpurun.InputError) as caught:
+        resolved(experiment(train=train), *assignments)
+    assert (caught.value.places, caught.value.key) == (places, key)
 
 
 def test_values_from_python_stay_strictly_typed():

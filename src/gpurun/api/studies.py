@@ -46,7 +46,7 @@ def sweep(
             "sweep.trials": trials,
             "device.name": device,
         }
-        source = _open_for_workers(experiment, with_shorthands(overrides, shorthands))
+        source = open_source(experiment).overridden(with_shorthands(overrides, shorthands))
         varied = _alternatives(source, "vary", vary)
         executor_table = plain({"name": executor, "jobs": jobs, "address": address})
         plan = make_plan(source, varied, executor_table)
@@ -84,7 +84,7 @@ def bench(
     from gpurun.studies.bench.runner import BenchRunner
 
     with calling(runs_dir, quiet) as call:
-        source = _open_for_workers(experiment, with_shorthands(overrides, {}))
+        source = open_source(experiment).overridden(with_shorthands(overrides, {}))
         if isinstance(contenders, list | tuple):
             contenders = {"device.name": contenders}
         files = views.Files(save=optional_path(save), plot=optional_path(plot))
@@ -106,17 +106,6 @@ def bench(
             files.write(record)
         runner.raise_unless_measured()
         return study_of_bench(record)
-
-
-def _open_for_workers(experiment: PathLike | Settings, overrides: Settings) -> Source:
-    """Opens the experiment, and takes along the objects that it names in `__main__`.
-
-    A worker has no such module to find them in.
-    """
-    source = open_source(experiment).overridden(overrides)
-    for key, name in live.names_in(source.merged(), places=("__main__",)):
-        source.objects.take_from_main(name, key.removeprefix("sweep."))
-    return source
 
 
 def _alternatives(source: Source, keyword: str, given: Any) -> dict[str, Any]:

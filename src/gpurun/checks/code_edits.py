@@ -71,7 +71,7 @@ def check(then: Json | None, now: Json | None, experiment: Experiment) -> None:
         first, last = then["parts"].get(key, {}), then.get("at_the_end", {}).get(key, {})
         changed = [n for n, was in first.items() if own.get(n) not in (was, last.get(n, was))]
         code, edited = experiment.model.code, [n for n in changed if not n.startswith(VALUE)]
-        if edited and key == "model" and code and (code.is_live or code.place == "__main__"):
+        if edited and key == "model" and code and code.is_live:
             raise InputError(
                 f"{experiment.model.name} has changed since this run, in {edited[0]}, so its "
                 "answers would be wrong. Define it again as it was. To put the weights into "

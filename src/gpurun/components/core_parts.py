@@ -5,13 +5,18 @@ They live here, not in gpurun_builtin, because the engines have fast paths for t
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from gpurun.components.bounds import Count, Fraction, NotNegative, Positive
 from gpurun.contract.component import Component, Options, load_callable
 from gpurun.contract.hooks import hookimpl
+
+# The ranges of numbers that the core's keys take.
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Optimizer(Options):
@@ -90,11 +95,14 @@ class Weighted(Options):
 
     def model_post_init(self, context: Any, /) -> None:
         weights = self.class_weights
-        numbers = isinstance(weights, list) and all(
-            type(weight) in (int, float) and weight > 0 for weight in weights
-        )
-        if not (numbers or weights in (None, "balanced")):
+        if weights in (None, "balanced"):
+            return
+        if not (isinstance(weights, list) and all(map(_is_positive_number, weights))):
             raise ValueError('class_weights is "balanced" or a list of numbers above 0')
+
+
+def _is_positive_number(value: Any) -> bool:
+    return type(value) in (int, float) and value > 0
 
 
 class Nll(Weighted):
@@ -108,13 +116,14 @@ class CrossEntropy(Nll):
 
 @dataclass(frozen=True)
 class _Build:
-    """Imports its module, and so torch, only when called."""
+    """A component's `build`, which imports its module, and so torch, only when called."""
 
     module: str
     name: str
 
     def __call__(self, options: Options, argument: Any) -> Any:
-        return load_callable(f"gpurun.{self.module}:build")(self.name, options, argument)
+        build = load_callable(f"gpurun.{self.module}:build")
+        return build(self.name, options, argument)
 
 
 def _component(module: str, name: str, summary: str, **more: Any) -> Component:

@@ -1,7 +1,12 @@
-"""Finds the installed components. Failures and clashes are kept as data."""
+"""Finds the installed components, and keeps failed plugins and clashing names as data.
+
+Where a plugin and gpurun offer one name, gpurun's component has it, and the plugin's is written
+DISTRIBUTION/NAME. Between two plugins, both must be written in full.
+"""
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata
@@ -13,7 +18,9 @@ from gpurun.contract.component import Component, Options
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.hooks import Hooks
 
-_HOOKS = {
+DISTRIBUTION = "gpurun-torch"
+
+_KIND_BY_HOOK = {
     "gpurun_models": "model",
     "gpurun_datasets": "dataset",
     "gpurun_losses": "loss",
@@ -25,20 +32,13 @@ _HOOKS = {
     "gpurun_trackers": "tracker",
     "gpurun_executors": "executor",
 }
-DISTRIBUTION = "gpurun-torch"
-_LATER_BUILT_INS = {
-    "model": ("table-net", "timm"),
-    "dataset": ("table",),
-    "backend": ("mps",),
-    "tracker": ("mlflow", "wandb"),
-    "metric": ("auc", "perplexity", "top-5-accuracy"),
-    "scheduler": ("constant", "linear"),
-    "callback": ("best-members", "ema", "unfreeze"),
-}
+_KINDS = list(_KIND_BY_HOOK.values())
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A component, with its kind and the distribution that offers it."""
+
     kind: str
     component: Component
     distribution: str
@@ -46,7 +46,7 @@ class Entry:
     plugin: str = ""
     """The entry point's name."""
     is_core: bool = False
-    """Only these have fast paths."""
+    """It is from core_parts.py. Only those have fast paths."""
 
     @property
     def full_name(self) -> str:
@@ -55,6 +55,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Failure:
+    """A plugin that could not be loaded."""
+
     plugin: str
     distribution: str
     cause: str
@@ -62,42 +64,28 @@ class Failure:
 
 @dataclass(frozen=True)
 class Registry:
+    """The installed components, to be looked up by kind and name."""
+
     entries: tuple[Entry, ...]
     failures: tuple[Failure, ...] = ()
     displaced: tuple[Entry, ...] = ()
-    """Those whose name an older component has. Only their full name finds them."""
+    """Plugins' components whose name a built-in has. Only their full name finds them."""
 
     @property
     def installed(self) -> list[Entry]:
-        return sorted([*self.entries, *self.displaced], key=_place)
+        return sorted([*self.entries, *self.displaced], key=_listing_order)
 
     def of_kind(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.kind == kind]
 
     def named(self, name: str, kind: str | None = None) -> list[Entry]:
+        """Returns every component that a short or a full name may mean."""
         found = [entry for entry in self.entries if name in (entry.component.name, entry.full_name)]
         found += [entry for entry in self.displaced if name == entry.full_name]
         return [entry for entry in found if kind in (None, entry.kind)]
 
-    @property
-    def load_failures(self) -> str:
-        """For an unknown name, which a failed plugin may have offered."""
-        return "".join(
-            f" The plugin {failure.plugin!r} failed to load ({failure.cause})."
-            for failure in self.failures
-        )
-
-    def clash_notes(self, entries: Iterable[Entry]) -> list[str]:
-        """A sentence for each of these components that has kept its name against another."""
-        return [
-            f"The {entry.kind} {entry.component.name!r} is {entry.distribution}'s. "
-            f"For the other of that name, write {other.full_name!r}."
-            for entry in entries
-            for other in self.displaced
-            if _are_namesakes(entry, other)
-        ]
-
     def find(self, kind: str, name: str) -> Entry:
+        """Returns the one component of this name, or says what to write instead."""
         matches = self.named(name, kind)
         if len(matches) > 1:
             offers = " or ".join(repr(entry.full_name) for entry in matches)
@@ -109,91 +97,155 @@ class Registry:
             )
         return matches[0]
 
+    def displaced_by(self, entry: Entry) -> list[Entry]:
+        """Returns the plugins' components against which this one has kept its name."""
+        key = _kind_and_name(entry)
+        return [other for other in self.displaced if _kind_and_name(other) == key]
+
+    def clash_notes(self, entries: Iterable[Entry]) -> list[str]:
+        """Returns a sentence for each of these that has kept its name against another."""
+        notes = []
+        for entry in entries:
+            for other in self.displaced_by(entry):
+                notes.append(
+                    f"The {entry.kind} {entry.component.name!r} is {entry.distribution}'s. "
+                    f"For the other of that name, write {other.full_name!r}."
+                )
+        return notes
+
+    @property
+    def load_failures(self) -> str:
+        """Sentences to follow an unknown name, which a failed plugin may have offered."""
+        return "".join(
+            f" The plugin {failure.plugin!r} failed to load ({failure.cause})."
+            for failure in self.failures
+        )
+
 
 def discover() -> Registry:
-    """Load, check and call each entry point on its own, so that one cannot spoil another."""
+    """Finds the core's components and those of every installed plugin.
+
+    Each entry point is loaded, checked and called on its own, so that one cannot spoil another.
+    """
     disabled = {name.strip() for name in os.environ.get("GPURUN_DISABLE_PLUGINS", "").split(",")}
-    version = metadata.version(DISTRIBUTION)
-    entries = [Entry(*each, DISTRIBUTION, version, is_core=True) for each in components(core_parts)]
-    failures: list[Failure] = []
+    entries = _core_entries()
+    failures = []
     for point in sorted(metadata.entry_points(group="gpurun"), key=lambda point: point.name):
-        about = point.dist.metadata if point.dist else None
-        distribution, version = (about["Name"], about["Version"]) if about else ("unknown", "")
-        if disabled & {point.name, distribution}:
+        distribution, version = _distribution_of(point)
+        if point.name in disabled or distribution in disabled:
             continue
         try:
-            found = components(point.load())
-            offered = [Entry(*each, distribution, version, point.name) for each in found]
-            names = [(entry.kind, entry.full_name) for entry in (*entries, *offered)]
-            if repeated := next((name for name in names if names.count(name) > 1), None):
-                raise ValueError(f"it offers the {repeated[0]} {repeated[1]!r} twice")
+            offered = [
+                Entry(kind, component, distribution, version, plugin=point.name)
+                for kind, component in components(point.load())
+            ]
+            _refuse_repeats([*entries, *offered])
         except (Exception, SystemExit) as error:
-            failures.append(Failure(point.name, distribution, f"{type(error).__name__}: {error}"))
+            cause = f"{type(error).__name__}: {error}"
+            failures.append(Failure(plugin=point.name, distribution=distribution, cause=cause))
         else:
             entries += offered
-    entries.sort(key=_place)
-    displaced = tuple(entry for entry in entries if _gives_way(entry, entries))
-    return Registry(tuple(e for e in entries if e not in displaced), tuple(failures), displaced)
+    kept, displaced = _separate_displaced(sorted(entries, key=_listing_order))
+    return Registry(entries=tuple(kept), failures=tuple(failures), displaced=tuple(displaced))
 
 
-def _place(entry: Entry) -> tuple[int, str]:
-    return list(_HOOKS.values()).index(entry.kind), entry.component.name
-
-
-def _are_namesakes(one: Entry, other: Entry) -> bool:
-    same_name = one.component.name == other.component.name
-    return same_name and one.kind == other.kind and one is not other
-
-
-def _gives_way(entry: Entry, entries: list[Entry]) -> bool:
-    """A name stays with the component that files and stored runs already mean by it."""
-    namesakes = [other for other in entries if _are_namesakes(entry, other)]
-    if entry.component.name in _LATER_BUILT_INS.get(entry.kind, ()):
-        return bool(namesakes) and entry.distribution == DISTRIBUTION
-    return any(other.is_core for other in namesakes)
-
-
-def components(plugin: object) -> list[tuple[str, Component]]:
-    """Every (kind, component) that one plugin offers. Raises if anything about it is wrong."""
-    manager = pluggy.PluginManager("gpurun")
-    manager.add_hookspecs(Hooks)
-    manager.register(plugin)
-    for name in dir(plugin):
-        marked = manager.parse_hookimpl_opts(plugin, name)
-        if marked is None:
-            if name in _HOOKS:
-                raise ValueError(f"{name} lacks the decorator @gpurun.hookimpl")
-        elif (marked.get("specname") or name) not in _HOOKS and not marked.get("optionalhook"):
-            raise ValueError(f"there is no hook {name!r}. {suggest(name, _HOOKS)}")
-    if not manager.get_hookcallers(plugin):
-        raise ValueError(f"it implements none of the hooks {', '.join(_HOOKS)}")
+def _core_entries() -> list[Entry]:
+    version = metadata.version(DISTRIBUTION)
     return [
-        (kind, component)
-        for hook, kind in _HOOKS.items()
-        for returned in getattr(manager.hook, hook)()
-        for component in _checked(hook, returned)
+        Entry(kind, component, DISTRIBUTION, version, is_core=True)
+        for kind, component in components(core_parts)
     ]
 
 
-def _checked(hook: str, returned: object) -> list[Component]:
+def _distribution_of(point: metadata.EntryPoint) -> tuple[str, str]:
+    """Returns the name and the version of the entry point's distribution."""
+    if not point.dist:
+        return "unknown", ""
+    about = point.dist.metadata
+    return about["Name"], about["Version"]
+
+
+def _refuse_repeats(entries: list[Entry]) -> None:
+    counts = Counter((entry.kind, entry.full_name) for entry in entries)
+    for (kind, full_name), count in counts.items():
+        if count > 1:
+            raise ValueError(f"it offers the {kind} {full_name!r} twice")
+
+
+def _separate_displaced(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """Returns the entries that keep their short name, and those that lose it to a built-in."""
+    built_in = {_kind_and_name(entry) for entry in entries if entry.distribution == DISTRIBUTION}
+    kept = []
+    displaced = []
+    for entry in entries:
+        if entry.distribution != DISTRIBUTION and _kind_and_name(entry) in built_in:
+            displaced.append(entry)
+        else:
+            kept.append(entry)
+    return kept, displaced
+
+
+def _kind_and_name(entry: Entry) -> tuple[str, str]:
+    return entry.kind, entry.component.name
+
+
+def _listing_order(entry: Entry) -> tuple[int, str]:
+    return _KINDS.index(entry.kind), entry.component.name
+
+
+def components(plugin: object) -> list[tuple[str, Component]]:
+    """Returns every (kind, component) that a plugin offers. Raises if anything in it is wrong."""
+    manager = pluggy.PluginManager("gpurun")
+    manager.add_hookspecs(Hooks)
+    manager.register(plugin)
+    _check_hooks(manager, plugin)
+    found = []
+    for hook, kind in _KIND_BY_HOOK.items():
+        for returned in getattr(manager.hook, hook)():
+            found += [(kind, component) for component in _checked_components(hook, returned)]
+    return found
+
+
+def _check_hooks(manager: pluggy.PluginManager, plugin: object) -> None:
+    """Refuses a hook that lacks its decorator or is misspelt, and a plugin that has none."""
+    for name in dir(plugin):
+        marks = manager.parse_hookimpl_opts(plugin, name)
+        if marks is None:
+            if name in _KIND_BY_HOOK:
+                raise ValueError(f"{name} lacks the decorator @gpurun.hookimpl")
+            continue
+        hook = marks.get("specname") or name
+        if hook not in _KIND_BY_HOOK and not marks.get("optionalhook"):
+            raise ValueError(f"there is no hook {name!r}. {suggest(name, _KIND_BY_HOOK)}")
+    if not manager.get_hookcallers(plugin):
+        raise ValueError(f"it implements none of the hooks {', '.join(_KIND_BY_HOOK)}")
+
+
+def _checked_components(hook: str, returned: object) -> list[Component]:
     if isinstance(returned, str | dict) or not hasattr(returned, "__iter__"):
         raise TypeError(f"{hook} returned {returned!r:.60}, not a list of gpurun.Component")
     found = list(returned)
     for component in found:
         if not isinstance(component, Component):
             raise TypeError(f"{hook} returned {component!r:.60}, not a gpurun.Component")
-        name, options = component.name, component.options
-        if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
-            raise ValueError(f"{name!r} is no component name: use letters, digits and hyphens")
-        if not isinstance(component.summary, str):
-            raise TypeError(f"the summary of {name!r} is not a string")
-        if not (isinstance(options, type) and issubclass(options, Options)):
-            raise TypeError(f"the options of {name!r} are not a subclass of gpurun.Options")
-        if "name" in options.model_fields:
-            raise ValueError(f"{name!r} has an option called 'name', the key that picks it")
-        if component.direction not in (None, "max", "min"):
-            raise ValueError(f'the direction of {name!r} is neither "max" nor "min"')
-        build = component.build
-        if not (callable(build) or (isinstance(build, str) and ":" in build)):
-            raise TypeError(f"the build of {name!r} is neither callable nor 'module:attribute'")
+        _check_component(component)
     return found
+
+
+def _check_component(component: Component) -> None:
+    name = component.name
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
+        raise ValueError(f"{name!r} is no component name: use letters, digits and hyphens")
+    if not isinstance(component.summary, str):
+        raise TypeError(f"the summary of {name!r} is not a string")
+    options = component.options
+    if not (isinstance(options, type) and issubclass(options, Options)):
+        raise TypeError(f"the options of {name!r} are not a subclass of gpurun.Options")
+    if "name" in options.model_fields:
+        raise ValueError(f"{name!r} has an option called 'name', the key that picks it")
+    if component.direction not in (None, "max", "min"):
+        raise ValueError(f'the direction of {name!r} is neither "max" nor "min"')
+    build = component.build
+    is_lazy = isinstance(build, str) and ":" in build
+    if not (callable(build) or is_lazy):
+        raise TypeError(f"the build of {name!r} is neither callable nor 'module:attribute'")

@@ -1,14 +1,18 @@
 """The arguments of the user's code, whose types no Options class declares."""
 
+import functools
 import inspect
+import operator
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpurun.config import literals, shapes
-from gpurun.config.shapes import Shape
+import pydantic
+
+from gpurun.config import literals
+from gpurun.config.literals import KeyType
 from gpurun.config.source import absolute, plain
 from gpurun.contract.errors import InputError
 from gpurun.usercode.live import is_live
@@ -16,57 +20,89 @@ from gpurun.usercode.live import is_live
 _PATH_ARGUMENT = re.compile(r"(.*_)?(path|root|file|folder|dir)")
 
 
-def located(name: str, value: Any, folder: Path) -> Any:
-    """The value, made absolute if it is a path."""
+def absolute_if_path(name: str, value: Any, folder: Path) -> Any:
+    """Returns the value, made absolute if the argument's name says that it is a path."""
+    if not isinstance(value, str) or not value or "://" in value or is_live(value):
+        return value
     # A name like `name_or_path` or `repo_or_dir` takes a hub's id too.
     are_paths = [bool(_PATH_ARGUMENT.fullmatch(each)) for each in name.split("_or_")]
-    if (
-        not (isinstance(value, str) and value and any(are_paths))
-        or "://" in value
-        or is_live(value)
-    ):
+    if not any(are_paths):
         return value
     # Path.exists raises on some text that is no path.
     exists = os.path.exists(folder / value)  # noqa: PTH110
-    is_path = all(are_paths) or value.startswith((".", "~")) or exists
-    return str(absolute(value, folder)) if is_path else value
+    if all(are_paths) or value.startswith((".", "~")) or exists:
+        return str(absolute(value, folder))
+    return value
 
 
-def suggested_by(example: Any) -> Shape:
-    """A word, such as "auto", often stands beside numbers or False. A quoted number is text."""
+def type_suggested_by(example: Any) -> KeyType:
+    """Returns the type that an argument seems to have, from its default or the file's value.
+
+    A word, such as "auto", often stands beside numbers or False. A quoted number is text.
+    """
     is_word = isinstance(example, str) and not re.fullmatch(r"[\d.]+", example)
-    return shapes.declared(bool | float | str) if is_word else shapes.like(example)
+    if is_word:
+        return KeyType.of(bool | float | str)
+    return KeyType.of(_annotation_like(example))
 
 
-def read_argument(text: str, shape: Shape) -> Any:
-    """`shape` is only evidence: the code may take other values too."""
+def _annotation_like(example: Any) -> Any:
+    if type(example) in (list, tuple):
+        item_types = [_annotation_like(item) for item in example] or [Any]
+        item_type = functools.reduce(operator.or_, item_types)
+        return list[item_type]  # type: ignore[valid-type]
+    annotations: dict[type, Any] = {bool: bool, int: float, float: float, str: str, dict: dict}
+    return annotations.get(type(example), Any)
+
+
+def _annotated_type(parameter: inspect.Parameter) -> KeyType:
+    """Returns the parameter's declared type, unless no file could hold it, as with a Callable."""
+    try:
+        adapter = pydantic.TypeAdapter(parameter.annotation)
+        adapter.json_schema()
+    except Exception:
+        # An annotation is not ours, and may fail in any way.
+        return literals.ANYTHING
+    return KeyType(adapter)
+
+
+def read_argument(text: str, likely_type: KeyType) -> Any:
+    """Reads a flag's text. The type is only evidence: the code may take other values too."""
     value = literals.parse_value(text)
     is_quoted = isinstance(value, str) and value != text
-    if (is_quoted or isinstance(value, list | dict)) and not shapes.fits([], shape):
+    is_explicit = is_quoted or isinstance(value, list | dict)
+    if is_explicit and not likely_type.takes_a_list():
         return value
     try:
-        return literals.read(text, shape)
+        return literals.read(text, likely_type)
     except InputError as error:
         if is_quoted:
             return value
-        way_out = f" For text, write '\"{text:.60}\"'." if shapes.is_known(shape) else ""
-        raise InputError(f"{error}{way_out}") from None
+        if likely_type.takes_anything():
+            raise
+        raise InputError(f"{error} {literals.how_to_quote(text)}") from None
 
 
 @dataclass(frozen=True)
 class FlagArgument:
-    """One from the command line, to be read again once the code's signature is known."""
+    """An argument from the command line, to be read again once the code's signature is known."""
 
     name: str
     text: str
     folder: Path
-    written: Any
-    """The file's value for it, if any."""
+    value_in_file: Any
 
     def value(self, parameter: inspect.Parameter | None) -> Any:
-        evidence = [suggested_by(self.written)]
+        value = read_argument(self.text, self._likely_type(parameter))
+        return absolute_if_path(self.name, plain(value), self.folder)
+
+    def _likely_type(self, parameter: inspect.Parameter | None) -> KeyType:
+        """Goes by the annotation, then by the file's value, then by the default."""
+        evidence = [type_suggested_by(self.value_in_file)]
         if parameter:
-            declared = shapes.declared(parameter.annotation)
-            evidence = [declared, *evidence, suggested_by(parameter.default)]
-        shape = next(filter(shapes.is_known, evidence), shapes.ANYTHING)
-        return located(self.name, plain(read_argument(self.text, shape)), self.folder)
+            evidence.insert(0, _annotated_type(parameter))
+            evidence.append(type_suggested_by(parameter.default))
+        for key_type in evidence:
+            if not key_type.takes_anything():
+                return key_type
+        return literals.ANYTHING

@@ -1,33 +1,34 @@
-"""Lays a model's defaults under what the file and the flags say."""
+"""Fills in a model's defaults where the file and the flags give no value."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from gpurun.config.flags import DEFAULT_OPTIMIZER
 from gpurun.config.parts import Part
-from gpurun.config.settings import BY_STEPS
-from gpurun.config.source import Table, plain
+from gpurun.config.settings import BY_STEPS, DEFAULT_OPTIMIZER
+from gpurun.config.source import Table, as_table, plain
 from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError
 
 OptionKeys = Callable[[str, str], set[str]]
-"""Those of a component, by its kind and name."""
+"""Returns the keys of a component's options, given its kind and name."""
 
 _BESIDE_TRAIN = ("optimizer", "optimizers", "scheduler", "callbacks")
 _OF_TRAINING = ("train", *_BESIDE_TRAIN)
 _TABLES = ("dataset", "preprocess", *_OF_TRAINING)
-_OPTIONAL = ("clip_norm", "early_stop")
+_OPTIONAL_IN_TRAIN = ("clip_norm", "early_stop")
+# The keys of [train] that exclude each other, both ways round.
 _RIVALS = {**BY_STEPS, "loss": "objective"}
 _RIVALS |= {second: first for first, second in _RIVALS.items()}
 
 
 def declared_by(model: Part) -> Table:
-    given = model.component.defaults or {}
-    tables: Table = plain(
-        given if isinstance(given, Mapping) else load_callable(given)(model.options), "defaults"
-    )
+    """Returns the model's defaults for the other tables, after checking their form."""
+    declared = model.component.defaults or {}
+    if not isinstance(declared, Mapping):
+        declared = load_callable(declared)(model.options)
+    tables: Table = plain(declared, "defaults")
     for key, value in tables.items():
-        if key not in _TABLES or not isinstance(value, list if key == "callbacks" else dict | str):
+        if not _is_allowed(key, value):
             raise InputError(
                 f"{model.name} has the default {key} = {value!r:.60}. A model may have a list of "
                 f"callbacks, and the tables {', '.join(_TABLES[:-1])}."
@@ -35,26 +36,60 @@ def declared_by(model: Part) -> Table:
     return tables
 
 
+def _is_allowed(key: str, default: Any) -> bool:
+    if key == "callbacks":
+        return isinstance(default, list)
+    return key in _TABLES and isinstance(default, dict | str)
+
+
 def apply(defaults: Table, tables: Table, option_keys: OptionKeys) -> Table:
     """Fills `tables` in, and returns the defaults that it has taken, by their dotted keys."""
     taken: Table = {}
     for key, default in defaults.items():
-        given = tables.get(key)
-        if _is_off(given) or (key in _OF_TRAINING and "train" not in tables):
+        is_unused = key in _OF_TRAINING and "train" not in tables
+        if is_unused or _is_off(tables.get(key)):
             continue
-        if isinstance(default, list):
-            if given is None:
-                tables[key] = taken[key] = default
-        else:
-            table, default = {} if given is None else _as_table(given), _as_table(default)
-            if isinstance(table, dict) and _suits(key, default, table, option_keys):
-                tables[key] = table
-                taken |= {f"{key}.{name}": table[name] for name in _fill(key, table, default)}
+        if not isinstance(default, list):
+            taken |= _apply_table(key, as_table(default), tables, option_keys)
+        elif key not in tables:
+            tables[key] = default
+            taken[key] = default
     # With or without a default, so that one file serves a sweep over models.
     _drop_what_is_off(tables, _BESIDE_TRAIN)
-    if isinstance(train := tables.get("train"), dict):
-        _drop_what_is_off(train, _OPTIONAL)
+    train = tables.get("train")
+    if isinstance(train, dict):
+        _drop_what_is_off(train, _OPTIONAL_IN_TRAIN)
     return taken
+
+
+def _apply_table(key: str, default: Table, tables: Table, option_keys: OptionKeys) -> Table:
+    """Fills one table in, and returns what it has taken."""
+    table = as_table(tables.get(key, {}))
+    if not isinstance(table, dict) or not _suits(key, default, table, option_keys):
+        return {}
+    tables[key] = table
+    taken = {}
+    for name, value in default.items():
+        has_rival = key == "train" and _RIVALS.get(name) in table
+        if name not in table and not has_rival:
+            table[name] = value
+            taken[f"{key}.{name}"] = value
+        elif _is_off(table.get(name)) and key != "preprocess" and not isinstance(value, bool):
+            del table[name]
+    return taken
+
+
+def _suits(key: str, default: Table, table: Table, option_keys: OptionKeys) -> bool:
+    """Whether a default table applies to the component that the user's table picks."""
+    if "name" in default:
+        return bool(table.get("name", default["name"]) == default["name"])
+    if key not in ("dataset", "optimizer", "scheduler"):
+        return True
+    name = str(table.get("name", DEFAULT_OPTIMIZER))
+    # All or none: alone, a key such as `size` may mean anything.
+    if name.startswith("torch.optim:"):
+        return default.keys() <= {"lr"}
+    return default.keys() <= option_keys(key, name)
 
 
 def _drop_what_is_off(table: Table, names: Iterable[str]) -> None:
@@ -63,31 +98,6 @@ def _drop_what_is_off(table: Table, names: Iterable[str]) -> None:
             del table[name]
 
 
-def _as_table(value: Any) -> Any:
-    return {"name": value} if isinstance(value, str) else value
-
-
 def _is_off(value: Any) -> bool:
-    """A flag gives the word where a name is expected."""
+    """Whether the value is false, which a flag gives as a word where a name is expected."""
     return value is False or value == "false"
-
-
-def _suits(key: str, default: Table, table: Table, option_keys: OptionKeys) -> bool:
-    if "name" in default:
-        return bool(table.get("name", default["name"]) == default["name"])
-    if key not in ("dataset", "optimizer", "scheduler"):
-        return True
-    name = str(table.get("name", DEFAULT_OPTIMIZER))
-    # All or none: alone, a key such as `size` may mean anything.
-    return default.keys() <= ({"lr"} if name.startswith("torch.optim:") else option_keys(key, name))
-
-
-def _fill(key: str, table: Table, default: Table) -> list[str]:
-    filled = []
-    for name, value in default.items():
-        if name not in table and not (key == "train" and _RIVALS.get(name) in table):
-            table[name] = value
-            filled.append(name)
-        elif _is_off(table.get(name)) and key != "preprocess" and not isinstance(value, bool):
-            del table[name]
-    return filled

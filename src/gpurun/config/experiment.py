@@ -14,7 +14,10 @@ from gpurun.usercode.loader import CodeSnapshot, Loader, snapshot
 
 @dataclass(frozen=True, kw_only=True)
 class Experiment:
+    """An experiment that `resolve` has checked, with its defaults filled in."""
+
     label: str
+    """What error messages call it."""
     name: str
     seed: int
     deterministic: bool
@@ -50,28 +53,40 @@ class Experiment:
     """Imports the code that the parts name."""
 
     def _parts(self) -> list[Part]:
-        single = (self.model, self.dataset, self.loss, self.objective, self.optimizer)
-        every = (*single, *self.metrics, *self.trackers, self.scheduler, *self.callbacks)
-        later = (self.step_function, self.sampler, *self.optimizers.values())
-        return [part for part in (*every, *later) if isinstance(part, Part)]
+        """Returns all parts but the backend. Their order numbers the run's code folders."""
+        parts = (
+            self.model,
+            self.dataset,
+            self.loss,
+            self.objective,
+            self.optimizer,
+            *self.metrics,
+            *self.trackers,
+            self.scheduler,
+            *self.callbacks,
+            self.step_function,
+            self.sampler,
+            *self.optimizers.values(),
+        )
+        return [part for part in parts if isinstance(part, Part)]
 
     @property
     def data_seed(self) -> int:
-        """The folds of one cross-validation share it, and so their rows and their test split."""
+        """The seed for the data's rows and test split, which a cross-validation's folds share."""
         return self.seed // (self.train.folds or 1)
 
     @property
     def is_scored(self) -> bool:
-        """A step function is scored only by a loss or an objective that the file names."""
+        """Whether the run is evaluated. A step function needs a loss or an objective for that."""
         return bool(self.loss or self.objective or not self.step_function)
 
     @property
     def may_have_odd_state(self) -> bool:
         """Whether the user's code decides what a checkpoint holds, which only a step shows."""
+        if self.step_function or self.objective:
+            return True
         optimizers = (self.optimizer, *self.optimizers.values())
-        return bool(self.step_function or self.objective) or not all(
-            each.core_name for each in optimizers
-        )
+        return not all(optimizer.core_name for optimizer in optimizers)
 
     @property
     def dataset_defaults(self) -> list[str]:
@@ -80,48 +95,80 @@ class Experiment:
 
     @property
     def code_files(self) -> list[Path]:
+        """The user's files that the parts name."""
         places = (part.code.place for part in self._parts() if part.code)
         return list(dict.fromkeys(place for place in places if isinstance(place, Path)))
 
     def snapshot(self) -> CodeSnapshot:
+        """Reads the user's code, for the run to keep."""
         return snapshot(self.code_files, self.loader.objects)
 
     @property
     def plugins(self) -> list[Entry]:
+        """The installed components among the parts."""
         return [part.entry for part in self._parts() if not part.code]
 
     def document(self, code_folders: Mapping[Path, str] | None = None) -> Table:
-        """The file with its defaults filled in. `code_folders` renames the code's folders."""
-
-        def tables(**parts: Part | str | None) -> Table:
-            given = ((key, part) for key, part in parts.items() if part)
-            return {k: p if isinstance(p, str) else p.table(code_folders) for k, p in given}
-
-        def listed(parts: Iterable[Part]) -> list[Table | str]:
-            each = (part.table(code_folders) for part in parts)
-            return [table if len(table) > 1 else table["name"] for table in each]
-
+        """Returns the file with its defaults filled in. `code_folders` renames code's folders."""
         document: Table = {
             "name": self.name,
             "seed": self.seed,
             "deterministic": self.deterministic,
-            **({"start_from": self.start_from} if self.start_from else {}),
-            "trackers": listed(self.trackers),
-            **({"callbacks": listed(self.callbacks)} if self.callbacks else {}),
-            **tables(model=self.model, dataset=self.dataset),
-            "preprocess": dump(self.preprocess),
-            "device": dump(self.device) | (self.backend.arguments if self.backend else {}),
         }
+        if self.start_from:
+            document["start_from"] = self.start_from
+        document["trackers"] = _as_list(self.trackers, code_folders)
+        if self.callbacks:
+            document["callbacks"] = _as_list(self.callbacks, code_folders)
+        document["model"] = self.model.table(code_folders)
+        document["dataset"] = self.dataset.table(code_folders)
+        document["preprocess"] = dump(self.preprocess)
+        document["device"] = dump(self.device)
+        if self.backend:
+            document["device"] |= self.backend.arguments
         if self.trains or not self.train.epochs:
-            train = dump(self.train) | tables(loss=self.loss, objective=self.objective)
-            train |= tables(step_function=self.step_function, sampler=self.sampler)
-            for key in BY_STEPS.keys() & train.keys():
-                del train[BY_STEPS[key]]
-            document["train"] = train | {"metrics": listed(self.metrics)}
+            document["train"] = self._train_table(code_folders)
         if self.trains:
-            document |= tables(optimizer=self.optimizer, scheduler=self.scheduler)
-            if self.scheduler:
-                document["scheduler"] |= dump(self.scheduling)
-            if self.optimizers:
-                document["optimizers"] = tables(**self.optimizers)
+            document |= self._optimization_tables(code_folders)
         return document
+
+    def _train_table(self, code_folders: Mapping[Path, str] | None) -> Table:
+        train = dump(self.train)
+        for step_key, epoch_key in BY_STEPS.items():
+            if step_key in train:
+                del train[epoch_key]
+        named = {
+            "loss": self.loss,
+            "objective": self.objective,
+            "step_function": self.step_function,
+            "sampler": self.sampler,
+        }
+        for key, part in named.items():
+            if isinstance(part, Part):
+                train[key] = part.table(code_folders)
+            elif part:
+                train[key] = part
+        train["metrics"] = _as_list(self.metrics, code_folders)
+        return train
+
+    def _optimization_tables(self, code_folders: Mapping[Path, str] | None) -> Table:
+        tables = {"optimizer": self.optimizer.table(code_folders)}
+        if self.scheduler:
+            tables["scheduler"] = self.scheduler.table(code_folders) | dump(self.scheduling)
+        if self.optimizers:
+            tables["optimizers"] = {
+                submodule: part.table(code_folders) for submodule, part in self.optimizers.items()
+            }
+        return tables
+
+
+def _as_list(parts: Iterable[Part], code_folders: Mapping[Path, str] | None) -> list[Table | str]:
+    """Returns the parts as in an experiment file, where one without options is only a name."""
+    items: list[Table | str] = []
+    for part in parts:
+        table = part.table(code_folders)
+        if len(table) > 1:
+            items.append(table)
+        else:
+            items.append(table["name"])
+    return items

@@ -1,13 +1,14 @@
 """Turns a table with a `name` into a Part: a component with its options, or the user's code."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-from gpurun.components.registry import Registry
-from gpurun.config.arguments import FlagArgument, located
+from gpurun.components.registry import Entry, Registry
+from gpurun.config.arguments import FlagArgument, absolute_if_path
 from gpurun.config.flags import read_flags
 from gpurun.config.parts import Code, Part, is_code
-from gpurun.config.source import Source, Table, absolute, is_within, lookup
+from gpurun.config.source import Source, Table, absolute, as_table, is_within, lookup
 from gpurun.config.validation import Checker, keys_of
 from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError, suggest
@@ -21,129 +22,250 @@ _ONLY_CODE = {
     "sampler": 'Write "balanced", or name a Sampler: "data.py:ByLength".',
 }
 MAY_BE_CODE = (
-    *("model", "dataset", "loss", "metric", "optimizer", "scheduler", "callback"),
+    "model",
+    "dataset",
+    "loss",
+    "metric",
+    "optimizer",
+    "scheduler",
+    "callback",
     *_ONLY_CODE,
 )
 
 
 class PartChecker(Checker):
+    """Checks the tables that name a part, and collects notes on how they were read."""
+
     def __init__(self, source: Source, registry: Registry) -> None:
-        super().__init__(*read_flags(source, registry))
-        self.registry, self.notes = registry, list(source.notes)
+        typed_source, misread = read_flags(source, registry)
+        super().__init__(typed_source, misread)
+        self.registry = registry
+        self.notes = list(source.notes)
         self.loader = Loader(source.objects)
 
-    def listed(self, key: str, kind: str, value: Any) -> tuple[Part | None, ...]:
-        if not isinstance(value, list | str | None):
+    def parts(self, key: str, kind: str, value: Any) -> tuple[Part | None, ...]:
+        """Checks a list of names or tables. One name alone is a list too."""
+        if value is None:
+            return ()
+        if isinstance(value, str):
+            value = [value]
+        if not isinstance(value, list):
             self.add(key, f"should be a list of names, not {value!r:.60}")
             return ()
-        items = [value] if isinstance(value, str) else value or ()
-        return tuple(self.named(key, kind, item) for item in items)
+        return tuple(self.part(key, kind, item) for item in value)
 
-    def named(self, key: str, kind: str, value: Any, default: str | None = None) -> Part | None:
-        """A table whose `name` picks something, and whose other keys are its options."""
+    def part(self, key: str, kind: str, value: Any, default: str | None = None) -> Part | None:
+        """Checks a table whose `name` picks something, and whose other keys are its options.
+
+        Returns None if there is no value, or it has a problem.
+        """
         if value is None:
             return None
         if not isinstance(value, str | dict):
             self.add(key, f"should be a name or a table, not {value!r:.60}")
             return None
-        table = {"name": value} if isinstance(value, str) else dict(value)
+        table = dict(as_table(value))
         name = table.pop("name", default)
-        with self.at(key if isinstance(value, str) else f"{key}.name"):
+        name_key = key if isinstance(value, str) else f"{key}.name"
+        with self.at(name_key):
+            if name is None:
+                raise InputError("is required")
             if not isinstance(name, str):
-                raise InputError("is required" if name is None else f"{name!r:.60} is not a name")
-            left = self.leave_behind(key, kind, name, table, default)
+                raise InputError(f"{name!r:.60} is not a name")
+            replaced = self.pop_replaced_options(key, kind, name, table, default)
             if kind in MAY_BE_CODE and is_code(name):
-                # PyTorch's names mean the same in any optimizer or loss that has them.
-                offered = left if kind in ("optimizer", "loss") else {}
-                self.notes += [
-                    f"{key}.{option} is the file's {kind}'s, so {name} is not given it."
-                    for option in sorted(left.keys() - offered.keys())
-                ]
-                return self.code(key, kind, name, table | offered, tuple(offered))
-            if kind in _ONLY_CODE:
-                raise InputError(f"there is no {kind} {name!r}. {_ONLY_CODE[kind]}")
-            entry = self.registry.find(kind, name)
-            if name != entry.full_name:
-                self.notes += self.registry.clash_notes([entry])
-            if self.refuses_objects(key, entry.component.options, table):
-                return None
-            options = self.options(key, entry.component.options, table, ("name",))
-            objects = self.source.objects if any(map(is_live, table.values())) else None
-            return None if options is None else Part(name, entry, options, objects)
+                return self._code_part(key, kind, name, arguments=table, replaced=replaced)
+            return self._component_part(key, kind, name, table)
         return None
 
-    def refuses_objects(self, key: str, kind: type[Options], table: Table) -> bool:
-        """Only an option of the type Any takes an object."""
-        takers = [name for name, field in kind.model_fields.items() if field.annotation is Any]
-        wrong = [(at, name) for at, name in names_in(table) if at not in takers]
-        for option, name in wrong:
-            way_out = f" {' or '.join(takers)} takes one." if takers else ""
-            self.add(f"{key}.{option}", f"takes no object, such as {name}.{way_out}")
-        return bool(wrong)
-
     def option_keys(self, kind: str, name: str) -> set[str]:
-        found = self.registry.named(name, kind)
-        return {key for entry in found for key in keys_of(entry.component.options).values()}
+        """Returns the keys of a component's options. An unknown name has none."""
+        keys: set[str] = set()
+        for entry in self.registry.named(name, kind):
+            keys.update(keys_of(entry.component.options).values())
+        return keys
 
-    def leave_behind(
+    def pop_replaced_options(
         self, key: str, kind: str, name: str, table: Table, default: str | None = None
     ) -> Table:
-        """Takes out the file's options of a component which an override has replaced."""
-        written = lookup(self.source.document, key)
-        if not isinstance(written, dict) or not isinstance(
-            old := written.get("name", default), str
-        ):
-            return {}
-        old = old.partition(":")[0] if kind == "backend" else old
-        if old == name or (is_code(old) and is_code(name)):
-            return {}
-        had = written.keys() - {"name"} if is_code(old) else self.option_keys(kind, old)
-        kept = {"lr", "weight_decay"} if is_code(name) else self.option_keys(kind, name)
-        left = {}
-        for option in sorted((had - kept) & table.keys()):
-            place, asked = f"{key}.{option}", (each.key for each in self.source.overrides)
-            if not any(is_within(place, each) or is_within(each, place) for each in asked):
-                left[option] = table.pop(option)
-        return left
+        """Takes the file's options out of the table, if an override has named another component.
 
-    def code(
-        self, key: str, kind: str, name: str, arguments: Table, if_taken: tuple[str, ...]
+        Those stay that the new component has too, or that an override gives.
+        """
+        written = lookup(self.source.document, key)
+        if not isinstance(written, dict):
+            return {}
+        old_name = written.get("name", default)
+        if not isinstance(old_name, str):
+            return {}
+        if kind == "backend":
+            old_name = old_name.partition(":")[0]
+        if old_name == name or (is_code(old_name) and is_code(name)):
+            return {}
+        old_keys = self.option_keys(kind, old_name)
+        if is_code(old_name):
+            old_keys = written.keys() - {"name"}
+        new_keys = self.option_keys(kind, name)
+        if is_code(name):
+            new_keys = {"lr", "weight_decay"}
+        replaced = {}
+        for option in sorted(old_keys - new_keys):
+            if option in table and not self._is_overridden(f"{key}.{option}"):
+                replaced[option] = table.pop(option)
+        return replaced
+
+    def _is_overridden(self, key: str) -> bool:
+        """Whether an override gives this key, a table around it, or a key inside it."""
+        overridden = (override.key for override in self.source.overrides)
+        return any(is_within(key, each) or is_within(each, key) for each in overridden)
+
+    def _component_part(self, key: str, kind: str, name: str, table: Table) -> Part | None:
+        if kind in _ONLY_CODE:
+            raise InputError(f"there is no {kind} {name!r}. {_ONLY_CODE[kind]}")
+        entry = self._find_component(kind, name)
+        if self._refuses_objects(key, entry.component.options, table):
+            return None
+        options = self.options(key, entry.component.options, table, siblings=("name",))
+        if options is None:
+            return None
+        if any(map(is_live, table.values())):
+            return Part(name, entry, options, self.source.objects)
+        return Part(name, entry, options)
+
+    def _find_component(self, kind: str, name: str) -> Entry:
+        """Returns the component of this name. A stored run gets the one that it had."""
+        entry = self.registry.find(kind, name)
+        if name == entry.full_name:
+            return entry
+        namesakes = self.registry.displaced_by(entry)
+        if namesakes and self.source.is_stored:
+            record = _read_record(Path(self.source.folder))
+            for namesake in namesakes:
+                if _had_the_name(namesake, built_in=entry, record=record):
+                    return namesake
+        self.notes += self.registry.clash_notes([entry])
+        return entry
+
+    def _refuses_objects(self, key: str, kind: type[Options], table: Table) -> bool:
+        """Reports each of the caller's objects at an option whose type is not Any."""
+        takers = [name for name, field in kind.model_fields.items() if field.annotation is Any]
+        misplaced = [(option, name) for option, name in names_in(table) if option not in takers]
+        for option, name in misplaced:
+            problem = f"takes no object, such as {name}."
+            if takers:
+                problem += f" {' or '.join(takers)} takes one."
+            self.add(f"{key}.{option}", problem)
+        return bool(misplaced)
+
+    def _code_part(
+        self, key: str, kind: str, name: str, *, arguments: Table, replaced: Table
     ) -> Part:
+        """`replaced` are the file's options for the component whose place the code takes."""
+        if kind in ("optimizer", "loss"):
+            # PyTorch's names mean the same in any optimizer or loss that has them.
+            if_taken = tuple(replaced)
+            arguments |= replaced
+        else:
+            if_taken = ()
+            self.notes += [
+                f"{key}.{option} is the file's {kind}'s, so {name} is not given it."
+                for option in replaced
+            ]
         place, _, attribute = name.rpartition(":")
-        if not place or not all(part.isidentifier() for part in attribute.split(".")):
+        if not place or not _is_dotted_name(attribute):
             raise InputError(f"{name!r} should look like net.py:Net or torch.optim:Adadelta")
-        for argument, value in arguments.items():
-            with self.at(place_of := f"{key}.{argument}"):
-                arguments[argument] = located(argument, value, self.source.folder_of(place_of))
-        direction = arguments.pop("direction", None) if kind == "metric" else None
-        if direction not in (None, "max", "min"):
-            self.add(f"{key}.direction", f'should be "max" or "min", not {direction!r}')
-        is_object = is_live(name) or name in self.source.objects
-        is_file = place.lower().endswith(".py") and not is_object
-        file = self.code_file(f"{key}.name", place) if is_file else None
-        if not (file or is_object or all(part.isidentifier() for part in place.split("."))):
-            raise InputError(f"{place!r} is neither a .py file nor the name of a module")
-        from_flags = tuple(filter(None, (self.flag_argument(key, each) for each in arguments)))
-        code = Code(key, file or place, attribute, arguments, self.loader, from_flags, if_taken)
+        self._make_paths_absolute(key, arguments)
+        direction = None
+        if kind == "metric":
+            direction = self._pop_direction(key, arguments)
+        code = Code(
+            key=key,
+            place=self._code_place(key, name, place),
+            attribute=attribute,
+            arguments=arguments,
+            loader=self.loader,
+            from_flags=self._flag_arguments(key, arguments),
+            if_taken=if_taken,
+        )
         return Part.of_code(kind, code, direction)
 
-    def flag_argument(self, key: str, argument: str) -> FlagArgument | None:
-        key = f"{key}.{argument}"
-        last = next((o for o in reversed(self.source.overrides) if is_within(o.key, key)), None)
-        if not last or last.text is None or last is not self.source.override_of(key):
-            return None
-        return FlagArgument(
-            argument, last.text, Path(last.folder), lookup(self.source.document, key)
-        )
+    def _make_paths_absolute(self, key: str, arguments: Table) -> None:
+        for name, value in arguments.items():
+            argument_key = f"{key}.{name}"
+            with self.at(argument_key):
+                arguments[name] = absolute_if_path(name, value, self.source.folder_of(argument_key))
 
-    def code_file(self, key: str, text: str) -> Path:
-        is_definitions = text == DEFINITIONS
-        file = absolute(text, Path(self.source.folder)) if is_definitions else self.path(key, text)
-        file = Path(self.source.code_copies.get(str(file.parent), file.parent)) / file.name
+    def _pop_direction(self, key: str, arguments: Table) -> Any:
+        direction = arguments.pop("direction", None)
+        if direction not in (None, "max", "min"):
+            self.add(f"{key}.direction", f'should be "max" or "min", not {direction!r}')
+        return direction
+
+    def _code_place(self, key: str, name: str, place: str) -> Path | str:
+        """Checks what comes before the colon. Returns a file's path, or else that text."""
+        objects = self.source.objects
+        objects.restore_from_main(name, key)
+        if is_live(name) or name in objects:
+            return place
+        if place.lower().endswith(".py"):
+            return self._code_file(f"{key}.name", place)
+        if not _is_dotted_name(place):
+            raise InputError(f"{place!r} is neither a .py file nor the name of a module")
+        return place
+
+    def _code_file(self, key: str, text: str) -> Path:
+        """Returns the named file, or the copy of it that is to be read instead."""
+        if text == DEFINITIONS:
+            file = absolute(text, Path(self.source.folder))
+        else:
+            file = self.path(key, text)
+        folder = self.source.code_copies.get(str(file.parent), file.parent)
+        file = Path(folder) / file.name
         try:
             if file.is_file():
                 return file
             beside = [other.name for other in file.parent.glob("*.py")]
         except OSError:
             beside = []
-        raise InputError(f"there is no file {file}. {suggest(file.name, beside) if beside else ''}")
+        problem = f"there is no file {file}. "
+        if beside:
+            problem += suggest(file.name, beside)
+        raise InputError(problem)
+
+    def _flag_arguments(self, key: str, arguments: Table) -> tuple[FlagArgument, ...]:
+        """Returns the arguments whose whole value a flag has given."""
+        found = []
+        for name in arguments:
+            argument_key = f"{key}.{name}"
+            inside = [each for each in self.source.overrides if is_within(each.key, argument_key)]
+            override = self.source.override_of(argument_key)
+            if inside and inside[-1] is override and override.text is not None:
+                value_in_file = lookup(self.source.document, argument_key)
+                found.append(
+                    FlagArgument(name, override.text, Path(override.folder), value_in_file)
+                )
+        return tuple(found)
+
+
+def _is_dotted_name(text: str) -> bool:
+    return all(name.isidentifier() for name in text.split("."))
+
+
+def _read_record(folder: Path) -> Table:
+    """Returns the run.json beside a stored experiment. A file that was copied away has none."""
+    try:
+        return dict(json.loads((folder / "run.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _had_the_name(plugin: Entry, *, built_in: Entry, record: Table) -> bool:
+    """Whether a stored run meant the plugin's component by a name that a built-in has too.
+
+    If both were installed then, the run's notes give the full name of the one that it passed over.
+    Otherwise it lists the distributions that its parts came from.
+    """
+    notes = " ".join(record.get("notes", ()))
+    if repr(plugin.full_name) in notes:
+        return False
+    return repr(built_in.full_name) in notes or plugin.distribution in record.get("versions", ())

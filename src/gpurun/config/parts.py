@@ -16,12 +16,16 @@ from gpurun.contract.errors import InputError, suggest
 from gpurun.usercode.live import LiveObjects, is_live
 from gpurun.usercode.loader import Loader
 
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
 
 def dump(options: Options) -> Table:
+    """Returns the options as a table of an experiment file."""
     return options.model_dump(mode="json", exclude_none=True, by_alias=True)
 
 
 def is_code(name: str) -> bool:
+    """Whether a name stands for Python code, and not for a component."""
     return ":" in name or name.endswith(".py")
 
 
@@ -41,17 +45,19 @@ class Code:
 
     @property
     def name(self) -> str:
-        place = self.place
-        return f"{place.name if isinstance(place, Path) else place}:{self.attribute}"
+        if isinstance(self.place, Path):
+            return f"{self.place.name}:{self.attribute}"
+        return f"{self.place}:{self.attribute}"
 
     @property
     def is_live(self) -> bool:
-        """It is an object that a Python caller gives, not one that is imported."""
-        return isinstance(self.place, str) and (
-            is_live(self.name) or self.name in self.loader.objects
-        )
+        """Whether it is an object that a Python caller gives, not one that is imported."""
+        if isinstance(self.place, Path):
+            return False
+        return is_live(self.name) or self.name in self.loader.objects
 
     def module(self) -> ModuleType:
+        """Imports the file or the module. A caller's object has an empty one."""
         if self.is_live:
             return ModuleType("live")
         try:
@@ -60,74 +66,90 @@ class Code:
             if isinstance(self.place, Path):
                 raise
             raise InputError(
-                f"{self.key}: there is no module {error.name!r}. Install it, or to name a file "
-                f"write {self.place}.py:{self.attribute}"
+                f"there is no module {error.name!r}. Install it, or to name a file "
+                f"write {self.place}.py:{self.attribute}",
+                key=self.key,
             ) from error
 
     def load(self) -> Any:
+        """Returns the class, function or object that is named."""
         if self.is_live:
             return self.loader.objects.get(self.name, self.key)
         found: Any = self.module()
         for name in self.attribute.split("."):
             if not hasattr(found, name):
                 public = [other for other in dir(found) if not other.startswith("_")]
-                raise InputError(
-                    f"{self.key}: {self.place} has no {name!r}. {suggest(name, public)}"
-                )
+                problem = f"{self.place} has no {name!r}. {suggest(name, public)}"
+                raise InputError(problem, key=self.key)
             found = getattr(found, name)
         return found
 
     def refuse_arguments(self) -> None:
         if self.arguments:
-            raise InputError(f"{self.key}: {self.name} is already made, so it takes no options")
+            raise InputError(f"{self.name} is already made, so it takes no options", key=self.key)
 
     def keywords(self, positional: int = 0, **offered: Any) -> dict[str, Any]:
-        """The arguments, checked against the signature, plus what of `offered` it asks for."""
-        if not callable(target := self.load()):
-            raise InputError(
-                f"{self.key}: {self.name} is {target!r:.60}, not a class or a function"
-            )
+        """Returns the arguments, checked against the signature, and what of `offered` it asks for.
+
+        The caller fills the first `positional` parameters itself.
+        """
+        target = self.load()
+        if not callable(target):
+            problem = f"{self.name} is {target!r:.60}, not a class or a function"
+            raise InputError(problem, key=self.key)
         try:
             parameters = list(inspect.signature(target).parameters.values())
         except (TypeError, ValueError):
-            self._settle({})
-            return self._given()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._settle({parameter.name: parameter for parameter in named})
-        defaults = {parameter.name: parameter.default for parameter in named[positional:]}
-        arguments = {name: offered[name] for name in offered if name in defaults} | self._given()
-        problems = [
-            f"{self.key}.{name}: is required by {self.name}"
-            for name, default in defaults.items()
-            if default is inspect.Parameter.empty and name not in arguments
-        ]
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-            problems += [
-                f"{self.key}.{name}: {self.name} takes no such argument. {suggest(name, defaults)}"
-                for name in arguments
-                if name not in defaults
-            ]
-        if problems:
-            raise InputError("\n".join(problems))
+            self._fit_arguments_to({})
+            return self._arguments_with_objects()
+        named = [each for each in parameters if each.kind not in _VARIADIC]
+        self._fit_arguments_to({each.name: each for each in named})
+        defaults = {each.name: each.default for each in named[positional:]}
+        arguments = {name: value for name, value in offered.items() if name in defaults}
+        arguments |= self._arguments_with_objects()
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._check_arguments(arguments, defaults=defaults, takes_any=takes_any)
         return arguments
 
-    def _given(self) -> dict[str, Any]:
-        given: dict[str, Any] = self.loader.objects.with_objects(self.arguments, self.key)
-        return given
+    def _check_arguments(self, arguments: Table, *, defaults: Table, takes_any: bool) -> None:
+        """Refuses missing and unknown arguments, with a line for each."""
+        errors = []
+        for name, default in defaults.items():
+            if default is inspect.Parameter.empty and name not in arguments:
+                errors.append(InputError(f"is required by {self.name}", key=f"{self.key}.{name}"))
+        for name in arguments:
+            if name not in defaults and not takes_any:
+                problem = f"{self.name} takes no such argument. {suggest(name, defaults)}"
+                errors.append(InputError(problem, key=f"{self.key}.{name}"))
+        if errors:
+            first, *others = errors
+            for other in others:
+                first.add_line(str(other))
+            raise first
 
-    def _settle(self, parameters: Mapping[str, inspect.Parameter]) -> None:
-        """In place, so that the run stores the values that the code was given."""
-        for name in set(self.if_taken) - parameters.keys():
-            self.arguments.pop(name, None)
-        for given in self.from_flags:
+    def _arguments_with_objects(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = self.loader.objects.with_objects(self.arguments, self.key)
+        return arguments
+
+    def _fit_arguments_to(self, parameters: Mapping[str, inspect.Parameter]) -> None:
+        """Drops another component's arguments, and reads the flags' again by the signature.
+
+        That is done in place, so that the run stores the values that the code was given.
+        """
+        for name in self.if_taken:
+            if name not in parameters:
+                self.arguments.pop(name, None)
+        for flag in self.from_flags:
             try:
-                self.arguments[given.name] = given.value(parameters.get(given.name))
+                self.arguments[flag.name] = flag.value(parameters.get(flag.name))
             except InputError as error:
-                raise InputError(f"{self.key}.{given.name}: {error}") from None
+                raise InputError(str(error), key=f"{self.key}.{flag.name}") from None
 
 
 @dataclass(frozen=True)
 class Part:
+    """A component, and the options that the experiment gives it."""
+
     name: str
     """As it was written."""
     entry: Entry
@@ -142,6 +164,7 @@ class Part:
 
     @classmethod
     def of_code(cls, kind: str, code: Code, direction: Any = None) -> "Part":
+        """Wraps the user's code as a component, whose options are that code."""
         build = f"gpurun.training.user_parts:{kind}"
         component = Component(name=code.name, summary="", build=build, direction=direction)
         return cls(code.name, Entry(kind, component, distribution="", version=""), code)
@@ -152,38 +175,52 @@ class Part:
 
     @property
     def code(self) -> Code | None:
-        return self.options if isinstance(self.options, Code) else None
+        if isinstance(self.options, Code):
+            return self.options
+        return None
 
     @property
     def core_name(self) -> str | None:
-        """None for a plugin's component, whatever it is called."""
-        return self.component.name if self.entry.is_core else None
+        """The name of one of the core's components. None for a plugin's, whatever it is called."""
+        if self.entry.is_core:
+            return self.component.name
+        return None
 
     @property
     def arguments(self) -> Table:
-        options = self.options
-        return options.arguments if isinstance(options, Code) else dump(options)
+        if isinstance(self.options, Code):
+            return self.options.arguments
+        return dump(self.options)
 
     def build(self, *arguments: Any, **offered: Any) -> Any:
-        """Of `offered`, the component's build gets what it has parameters for."""
+        """Calls the component's `build`. Of `offered`, that gets what it has parameters for."""
         build = load_callable(self.component.build)
-        wanted = list(inspect.signature(build).parameters)[len(arguments) + 1 :] if offered else []
-        options = self.options
-        if self.objects is not None and isinstance(options, Options):
-            named = {key: name for key, name in options if is_live(name)}
-            options = options.model_copy(update=self.objects.with_objects(named, self.entry.kind))
-        return build(options, *arguments, **{k: offered[k] for k in wanted if k in offered})
+        keywords = {}
+        if offered:
+            later_parameters = list(inspect.signature(build).parameters)[len(arguments) + 1 :]
+            keywords = {name: offered[name] for name in later_parameters if name in offered}
+        return build(self._options_with_objects(), *arguments, **keywords)
+
+    def _options_with_objects(self) -> Options | Code:
+        if self.objects is None or isinstance(self.options, Code):
+            return self.options
+        names = {option: value for option, value in self.options if is_live(value)}
+        return self.options.model_copy(update=self.objects.with_objects(names, self.entry.kind))
 
     def asks_for(self, context: Context) -> dict[str, Context]:
-        """The keywords that give a model's build its context, if it takes one."""
-        return {"context": context} if takes_context(load_callable(self.component.build)) else {}
+        """Returns the keywords that give a model's build its context, if it takes one."""
+        if takes_context(load_callable(self.component.build)):
+            return {"context": context}
+        return {}
 
     def table(self, code_folders: Mapping[Path, str] | None = None) -> Table:
-        """As in an experiment file. `code_folders` renames the code's folders."""
+        """Returns the part as in an experiment file. `code_folders` renames the code's folders."""
         if not self.code:
             return {"name": self.name, **self.arguments}
-        place, direction = self.code.place, self.component.direction
+        place = self.code.place
         if code_folders and isinstance(place, Path):
             place = f"{code_folders[place.parent]}/{place.name}"
         table = {"name": f"{place}:{self.code.attribute}", **self.arguments}
-        return table | {"direction": direction} if direction else table
+        if self.component.direction:
+            table["direction"] = self.component.direction
+        return table

@@ -7,53 +7,73 @@ from typing import Any
 from gpurun.components.registry import Registry
 from gpurun.config import defaults, settings
 from gpurun.config.experiment import Experiment
-from gpurun.config.flags import DEFAULT_OPTIMIZER
 from gpurun.config.part_tables import PartChecker
 from gpurun.config.parts import Part, dump, is_code
-from gpurun.config.source import Source, Table, is_within
+from gpurun.config.source import Source, Table, as_table, is_within
 from gpurun.contract.images import Resize
 from gpurun.usercode import live
 
-_OF_TRAINING = ("optimizer", "optimizers", "scheduler")
-_TABLES = ("model", "dataset", "preprocess", "device", "train", *_OF_TRAINING, "sweep")
-_LISTS = ("trackers", "callbacks")
+_NEED_TRAIN = ("optimizer", "optimizers", "scheduler")
+# The file's first-level keys that settings.Top does not have.
+_TABLES_AND_LISTS = (
+    "model",
+    "dataset",
+    "preprocess",
+    "device",
+    "train",
+    *_NEED_TRAIN,
+    "sweep",
+    "trackers",
+    "callbacks",
+)
 
 
 def resolve(source: Source, registry: Registry) -> Experiment:
+    """Checks a source, and fills in its defaults. Imports none of the user's code."""
     return _Resolver(source, registry).experiment()
 
 
 def resolve_executor(table: Table, registry: Registry) -> Part:
-    resolver = _Resolver(Source("the sweep", str(Path.cwd()), {}), registry)
-    choice = resolver.named("executor", "executor", table)
-    resolver.finish()
-    assert choice
-    return choice
+    """Checks the table that names a sweep's executor."""
+    source = Source(label="the sweep", folder=str(Path.cwd()), document={})
+    checker = PartChecker(source, registry)
+    executor = checker.part("executor", "executor", table)
+    checker.finish()
+    assert executor
+    return executor
 
 
 class _Resolver(PartChecker):
+    """Checks one table after another. Where one has a problem, None stands in for it."""
+
     def __init__(self, source: Source, registry: Registry) -> None:
         super().__init__(source, registry)
-        self.taken: Table = {}
+        self._defaults: Table = {}
         """What the model's defaults have filled in, by dotted key."""
+
+    def add(self, key: str, problem: str) -> None:
+        if any(is_within(key, default_key) for default_key in self._defaults):
+            problem += " (This is the model's default.)"
+        super().add(key, problem)
 
     def experiment(self) -> Experiment:
         document = self.source.merged()
-        tables = {key: document.pop(key) for key in (*_TABLES, *_LISTS) if key in document}
-        top = self.options("", settings.Top, document, (*_TABLES, *_LISTS))
-        model = self.required("model", tables)
-        self.taken = self.take_defaults(model, tables)
-        parts: dict[str, Any] = {
+        tables = {key: document.pop(key) for key in _TABLES_AND_LISTS if key in document}
+        top = self.options("", settings.Top, document, siblings=_TABLES_AND_LISTS)
+        model = self._required_part("model", tables)
+        self._defaults = self._apply_defaults(model, tables)
+        fields: dict[str, Any] = {
             "model": model,
-            "defaults": self.taken,
-            "dataset": self.required("dataset", tables),
-            "preprocess": self.preprocess(self.table("preprocess", tables.get("preprocess", {}))),
-            "trackers": self.listed("trackers", "tracker", tables.get("trackers")),
-            "callbacks": self.listed("callbacks", "callback", tables.get("callbacks")),
-            **self.device(tables.get("device", {})),
-            **self.training(tables),
+            "dataset": self._required_part("dataset", tables),
+            "preprocess": self._preprocess(tables.get("preprocess", {})),
+            "trackers": self.parts("trackers", "tracker", tables.get("trackers")),
+            "callbacks": self.parts("callbacks", "callback", tables.get("callbacks")),
+            **self._device_fields(tables.get("device", {})),
+            **self._training_fields(tables),
         }
-        start_from = self.start_from(top.start_from) if top and top.start_from else None
+        start_from = None
+        if top and top.start_from:
+            start_from = self._start_from(top.start_from)
         self.finish()
         assert top
         if not self.source.is_stored:
@@ -64,156 +84,206 @@ class _Resolver(PartChecker):
             seed=top.seed,
             deterministic=top.deterministic,
             start_from=start_from,
+            defaults=self._defaults,
             notes=tuple(dict.fromkeys(self.notes)),
             loader=self.loader,
-            **parts,
+            **fields,
         )
 
-    def required(self, key: str, tables: Table) -> Part | None:
+    def _required_part(self, key: str, tables: Table) -> Part | None:
         if key in tables:
-            return self.named(key, key, tables[key])
+            return self.part(key, key, tables[key])
         self.add(key, f'is required: add [{key}] with name = "...". `gpurun plugins` lists them.')
         return None
 
-    def take_defaults(self, model: Part | None, tables: Table) -> Table:
+    def _apply_defaults(self, model: Part | None, tables: Table) -> Table:
+        """Fills the model's defaults into the tables, and returns those that were taken."""
         declared = {}
         if model and not self.source.is_stored:
             with self.at("model"):
                 declared = defaults.declared_by(model)
-        if isinstance(given := tables.get("callbacks"), list) and given and "train" in tables:
-            named = [each.get("name") if isinstance(each, dict) else each for each in given]
-            own = [each for each in declared.get("callbacks", ()) if isinstance(each, str)]
-            self.notes += [
-                f"callbacks leaves out the model's default, {name!r}. List that too to keep it."
-                for name in own
-                if name not in named
-            ]
+        if "train" in tables:
+            self._note_omitted_callbacks(tables.get("callbacks"), declared.get("callbacks", []))
         return defaults.apply(declared, tables, self.option_keys)
 
-    def add(self, key: str, problem: str) -> None:
-        is_default = any(is_within(key, each) for each in self.taken)
-        super().add(key, f"{problem} (This is the model's default.)" if is_default else problem)
+    def _note_omitted_callbacks(self, given: Any, default: list[Any]) -> None:
+        if not given or not isinstance(given, list):
+            return
+        names = [table.get("name") for table in map(as_table, given) if isinstance(table, dict)]
+        for name in default:
+            if isinstance(name, str) and name not in names:
+                self.notes.append(
+                    f"callbacks leaves out the model's default, {name!r}. List that too to keep it."
+                )
 
-    def start_from(self, text: str) -> str:
-        """A path where it is one; otherwise a run's id, which the runner looks up."""
+    def _start_from(self, text: str) -> str:
+        """Returns an absolute path, or else a run's id, which the runner looks up."""
         path = self.path("start_from", text)
-        return str(path) if not re.fullmatch(r"[\w.-]{1,200}", text) or path.exists() else text
+        may_be_an_id = re.fullmatch(r"[\w.-]{1,200}", text)
+        if may_be_an_id and not path.exists():
+            return text
+        return str(path)
 
-    def preprocess(self, table: Table) -> settings.Preprocess | None:
-        given = table.get("normalize", False)
-        if isinstance(given, dict):
-            lists = {k: v if isinstance(v, list) else [v] for k, v in given.items()}
-            if checked := self.options("preprocess.normalize", settings.Normalize, lists):
-                table["normalize"] = dump(checked)
-        elif not isinstance(given, bool):
-            self.add("preprocess.normalize", "should be true, false or {mean = ..., std = ...}")
-        if (resize := table.get("resize", False)) is not False:
-            resize = dict(resize) if isinstance(resize, dict) else {"size": resize}
-            if type(resize.get("size")) is int:
-                resize["size"] = [resize["size"]] * 2
-            if checked_resize := self.options("preprocess.resize", Resize, resize):
-                table["resize"] = dump(checked_resize)
+    def _preprocess(self, value: Any) -> settings.Preprocess | None:
+        table = self.table("preprocess", value)
+        if "normalize" in table:
+            table["normalize"] = self._normalize(table["normalize"])
+        if "resize" in table:
+            table["resize"] = self._resize(table["resize"])
         return self.options("preprocess", settings.Preprocess, table)
 
-    def device(self, value: Any) -> Table:
-        table = self.table("device", {"name": value} if isinstance(value, str) else value)
-        name, backend = table.get("name", "auto"), None
+    def _normalize(self, value: Any) -> Any:
+        """Returns true, false, or a table with a list for each of mean and std."""
+        if isinstance(value, bool):
+            return value
+        if not isinstance(value, dict):
+            self.add("preprocess.normalize", "should be true, false or {mean = ..., std = ...}")
+            return value
+        lists = {}
+        for name, item in value.items():
+            lists[name] = item if isinstance(item, list) else [item]
+        checked = self.options("preprocess.normalize", settings.Normalize, lists)
+        if not checked:
+            return value
+        return dump(checked)
+
+    def _resize(self, value: Any) -> Any:
+        """Returns false, or the whole table that a side or a size is short for."""
+        if value is False:
+            return value
+        table = {"size": value}
+        if isinstance(value, dict):
+            table = dict(value)
+        side = table.get("size")
+        if type(side) is int:
+            table["size"] = [side, side]
+        checked = self.options("preprocess.resize", Resize, table)
+        if not checked:
+            return value
+        return dump(checked)
+
+    def _device_fields(self, value: Any) -> Table:
+        table = self.table("device", as_table(value))
+        name = table.get("name", "auto")
+        backend = None
         if name == "auto":
-            self.leave_behind("device", "backend", name, table)
+            self.pop_replaced_options("device", "backend", name, table)
         elif isinstance(name, str):
-            own = {k: table.pop(k) for k in list(table) if k not in ("name", "threads")}
-            if name.lower() == "gpu":
-                self.add("device.name", "there is no backend 'gpu'. Did you mean 'cuda'?")
-            else:
-                backend = self.named("device", "backend", {"name": name.partition(":")[0], **own})
+            option_keys = [key for key in table if key not in ("name", "threads")]
+            options = {key: table.pop(key) for key in option_keys}
+            backend = self._backend(name, options)
         device = self.options("device", settings.DeviceSettings, table)
         return {"device": device, "backend": backend}
 
-    def training(self, tables: Table) -> Table:
+    def _backend(self, device_name: str, options: Table) -> Part | None:
+        if device_name.lower() == "gpu":
+            self.add("device.name", "there is no backend 'gpu'. Did you mean 'cuda'?")
+            return None
+        return self.part("device", "backend", {"name": device_name.partition(":")[0], **options})
+
+    def _training_fields(self, tables: Table) -> Table:
         if "train" not in tables:
-            for key in _OF_TRAINING:
+            for key in _NEED_TRAIN:
                 if key in tables:
                     self.add(key, "needs [train]. Without that the model is only evaluated.")
         table = self.table("train", tables.get("train", {}))
-        for keys in settings.BY_STEPS.items():
-            self.keep_one(table, keys)
-        written = frozenset(key for key in table if f"train.{key}" not in self.taken)
+        for step_key, epoch_key in settings.BY_STEPS.items():
+            self._keep_one_of(table, step_key=step_key, epoch_key=epoch_key)
+        written = frozenset(key for key in table if f"train.{key}" not in self._defaults)
         named = {key: table.pop(key, None) for key in live.NAMED_IN_TRAIN}
         if named["loss"] is not None and named["objective"] is not None:
             self.add("train.loss", "train.objective replaces the loss: give only one of them")
-        train = self.options("train", settings.Train, table, named)
+        train = self.options("train", settings.Train, table, siblings=named)
         if train and not train.epochs:
+            # The model is only evaluated, so its optimizers and its scheduler are left out.
             tables = {}
-        sampler, optimizer = named["sampler"], tables.get("optimizer", {})
-        is_balanced = sampler in ("balanced", {"name": "balanced"})
-        default = self.named("optimizer", "optimizer", optimizer, DEFAULT_OPTIMIZER)
-        owned = self.table("optimizers", tables.get("optimizers", {}))
+        optimizer = self.part(
+            "optimizer", "optimizer", tables.get("optimizer", {}), settings.DEFAULT_OPTIMIZER
+        )
+        optimizer_tables = self.table("optimizers", tables.get("optimizers", {}))
         return {
             "trains": "train" in tables,
             "train": train,
             "written": written,
-            **{
-                key: self.named(f"train.{key}", key, named[key])
-                for key in ("loss", "objective", "step_function")
-            },
-            "sampler": "balanced"
-            if is_balanced
-            else self.named("train.sampler", "sampler", sampler),
-            "metrics": self.listed("train.metrics", "metric", named["metrics"]),
-            "optimizer": default,
-            "optimizers": self.optimizers(owned, default),
-            **self.scheduler(tables.get("scheduler")),
+            "loss": self.part("train.loss", "loss", named["loss"]),
+            "objective": self.part("train.objective", "objective", named["objective"]),
+            "step_function": self.part(
+                "train.step_function", "step_function", named["step_function"]
+            ),
+            "sampler": self._sampler(named["sampler"]),
+            "metrics": self.parts("train.metrics", "metric", named["metrics"]),
+            "optimizer": optimizer,
+            "optimizers": self._optimizers(optimizer_tables, optimizer),
+            **self._scheduler_fields(tables.get("scheduler")),
         }
 
-    def keep_one(self, table: Table, keys: tuple[str, str]) -> None:
-        """A flag's key takes the place of the file's."""
-        if all(key in table for key in keys):
-            from_file = [key for key in keys if not self.source.override_of(f"train.{key}")]
-            if len(from_file) == 1:
-                del table[from_file[0]]
-            else:
-                self.add(f"train.{keys[0]}", f"stands in place of {keys[1]}: give only one of them")
+    def _keep_one_of(self, train: Table, *, step_key: str, epoch_key: str) -> None:
+        """Refuses both keys of a pair, unless a flag gives one, which then replaces the file's."""
+        if step_key not in train or epoch_key not in train:
+            return
+        keys = (step_key, epoch_key)
+        from_file = [key for key in keys if not self.source.override_of(f"train.{key}")]
+        if len(from_file) == 1:
+            del train[from_file[0]]
+        else:
+            self.add(f"train.{step_key}", f"stands in place of {epoch_key}: give only one of them")
 
-    def optimizers(self, tables: Table, default: Part | None) -> dict[str, Part | None]:
-        """One without a `name` is [optimizer] with some keys changed."""
-        found = {}
-        for owner, table in _by_submodule(tables).items():
-            key = f"optimizers.{owner}"
-            if owner == "default":
+    def _sampler(self, value: Any) -> Part | str | None:
+        if as_table(value) == {"name": "balanced"}:
+            return "balanced"
+        return self.part("train.sampler", "sampler", value)
+
+    def _optimizers(self, tables: Table, default: Part | None) -> dict[str, Part | None]:
+        """Checks each submodule's optimizer. One without a `name` is [optimizer] with changes."""
+        optimizers = {}
+        for submodule, table in _by_submodule(tables).items():
+            key = f"optimizers.{submodule}"
+            if submodule == "default":
                 self.add(key, "is the name of [optimizer]. Write that, or rename the submodule.")
             elif not isinstance(table, dict):
                 self.add(key, "should be a submodule's table, such as [optimizers.generator]")
-            elif "name" in table or default:
-                inherited = default.table() if default and "name" not in table else {}
-                found[owner] = self.named(key, "optimizer", inherited | table)
-        return found
+            elif "name" in table:
+                optimizers[submodule] = self.part(key, "optimizer", table)
+            elif default:
+                optimizers[submodule] = self.part(key, "optimizer", default.table() | table)
+        return optimizers
 
-    def scheduler(self, value: Any) -> Table:
-        table = {"name": value} if isinstance(value, str) else value
+    def _scheduler_fields(self, value: Any) -> Table:
+        """Checks [scheduler], whose keys are partly the scheduler's and partly the core's."""
         common: Table = {}
-        if isinstance(table, dict) and isinstance(name := table.get("name"), str):
-            keys = {"warmup_steps"} - self.option_keys("scheduler", name)
+        if isinstance(value, dict) and isinstance(value.get("name"), str):
+            name = value["name"]
             if is_code(name):
-                keys = set(settings.Scheduling.model_fields)
-            common = {key: table.pop(key) for key in sorted(keys & table.keys())}
+                common_keys = set(settings.Scheduling.model_fields)
+            else:
+                common_keys = {"warmup_steps"} - self.option_keys("scheduler", name)
+            common = {key: value.pop(key) for key in sorted(common_keys) if key in value}
         return {
-            "scheduler": self.named("scheduler", "scheduler", value),
+            "scheduler": self.part("scheduler", "scheduler", value),
             "scheduling": self.options("scheduler", settings.Scheduling, common),
         }
 
 
-def _by_submodule(tables: Table, path: str = "") -> Table:
-    """[optimizers.body.stem] is a table within a table, and means the submodule body.stem."""
+def _by_submodule(tables: Table, prefix: str = "") -> Table:
+    """Returns the tables of [optimizers] by their submodules' dotted names.
+
+    [optimizers.body.stem] is a table within a table, and means the submodule body.stem.
+    """
     found: Table = {}
     for name, table in tables.items():
-        own = {"name": table} if isinstance(table, str) and name != "name" else table
-        if not isinstance(own, dict):
-            found[path + name] = own
+        submodule = prefix + name
+        if name != "name":
+            table = as_table(table)
+        if not isinstance(table, dict):
+            found[submodule] = table
             continue
-        takes_tables = is_code(str(own.get("name")))
-        inner = {k: v for k, v in own.items() if isinstance(v, dict) and not takes_tables}
-        keys = {k: v for k, v in own.items() if k not in inner}
-        nested = _by_submodule(inner, f"{path}{name}.")
-        for owner, each in (({path + name: keys} if keys or not inner else {}) | nested).items():
-            found[owner] = found.get(owner, {}) | each
+        inner_tables = {}
+        # The user's own optimizer may take a table as an argument.
+        if not is_code(str(table.get("name"))):
+            inner_tables = {key: item for key, item in table.items() if isinstance(item, dict)}
+        options = {key: item for key, item in table.items() if key not in inner_tables}
+        if options or not inner_tables:
+            found[submodule] = found.get(submodule, {}) | options
+        for inner, inner_options in _by_submodule(inner_tables, f"{submodule}.").items():
+            found[inner] = found.get(inner, {}) | inner_options
     return found

@@ -1,23 +1,26 @@
-"""The keys that the core owns. A table with a `name` is checked in resolve.py."""
+"""The keys that the core owns. A table with a `name` is checked in part_tables.py."""
 
 import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
-from gpurun.components.bounds import Count, Fraction, NotNegative, Positive
+from gpurun.components.core_parts import Count, Fraction, NotNegative, Positive
 from gpurun.contract.component import Options
 from gpurun.contract.images import Resize
 
+DEFAULT_OPTIMIZER = "adam"
+
 
 def _count_or_all(value: Any, check: Any) -> Any:
-    """One complaint, where pydantic would make one for each side of the union."""
+    """Makes one complaint, where pydantic would make one for each side of the union."""
     try:
         return check(value)
     except ValidationError as error:
         wanted = error.errors()[0]["msg"].removeprefix("Input ")
-        other = "" if isinstance(value, int) else ' or "all"'
-        raise ValueError(f"{wanted}{other}, not {json.dumps(value):.60}") from None
+        if not isinstance(value, int):
+            wanted += ' or "all"'
+        raise ValueError(f"{wanted}, not {json.dumps(value):.60}") from None
 
 
 def _switch_or_auto(value: Any) -> Any:
@@ -63,7 +66,9 @@ class Preprocess(Options):
 
     @property
     def resizing(self) -> Resize | None:
-        return Resize(**self.resize) if self.resize else None
+        if not self.resize:
+            return None
+        return Resize(**self.resize)
 
 
 class Normalize(Options):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.config import literals, toml_file
+from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.usercode.live import MAX_DEPTH, LiveObjects
 
@@ -19,9 +20,17 @@ Table = dict[str, Any]
 STORED_MARK = "# gpurun format"
 # `model = "mlp"` is short for a table with that name.
 _NAMED_TABLES = (
-    *("model", "dataset", "device", "optimizer", "scheduler"),
-    *("loss", "objective", "step_function", "sampler"),
+    "model",
+    "dataset",
+    "device",
+    "optimizer",
+    "scheduler",
+    "loss",
+    "objective",
+    "step_function",
+    "sampler",
 )
+_EXAMPLE_ASSIGNMENTS = {"--set": "train.epochs=3", "--contenders": "device.name=cpu,cuda"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,8 @@ class Flag:
 
 @dataclass(frozen=True)
 class Override:
+    """A value that takes the place of the file's. Stored sweeps hold these fields by name."""
+
     key: str
     value: Any
     folder: str
@@ -47,6 +58,8 @@ class Override:
 
 @dataclass(frozen=True)
 class Source:
+    """An unchecked experiment with its overrides. Stored sweeps hold these fields by name."""
+
     label: str
     """What error messages call it."""
     folder: str
@@ -64,58 +77,87 @@ class Source:
     """Those that a Python caller gave, whose names stand in the document and the overrides."""
 
     def as_written(self, value: Any, key: str = "") -> Any:
-        """A Python caller's value, as a file would have it."""
-        return plain(self.objects.with_names(value, key), key)
+        """Returns a Python caller's value as a file would have it, and takes in its objects."""
+        written = plain(self.objects.with_names(value, key), key)
+        return self._with_main_objects(written, key)
+
+    def _with_main_objects(self, written: Any, key: str = "") -> Any:
+        """Takes in what names like "__main__:Net" stand for, as if the caller had given that."""
+        return plain(self.objects.with_main_objects(written, key), key)
 
     def overridden(self, values: Mapping[str, Any], folder: str | None = None) -> "Source":
+        """Returns a copy with more overrides, whose paths are relative to `folder` or to here."""
         folder = folder or str(Path.cwd())
-        added = (self._override(key, value, folder) for key, value in values.items())
+        added = [self._override(key, value, folder) for key, value in values.items()]
         return replace(self, overrides=(*self.overrides, *added))
 
     def _override(self, key: str, value: Any, folder: str) -> Override:
         if isinstance(value, Flag):
             text = plain(value.text, key)
-            return Override(key, plain(literals.guess(text), key), folder, value.shown, text)
+            stand_in = plain(literals.guess(text), key)
+            return Override(key, stand_in, folder, flag=value.shown, text=text)
         value = self.as_written(value, key)
-        if varied := self.varied.get(key):
-            return Override(
-                key, value, folder, varied["flag"], varied["texts"].get(json.dumps(value))
-            )
-        return Override(key, value, folder)
+        varied = self.varied.get(key)
+        if not varied:
+            return Override(key, value, folder)
+        text = varied["texts"].get(json.dumps(value))
+        return Override(key, value, folder, flag=varied["flag"], text=text)
 
     def as_one_run(self) -> "Source":
+        """Returns the source with a note that its [sweep] table, if any, is not used."""
         if "sweep" not in self.merged():
             return self
-        note = "[sweep] is not used: this is one run. `gpurun sweep` tries the table's settings."
+        sweep = spelling.command("sweep")
+        note = f"[sweep] is not used: this is one run. {sweep} tries the table's settings."
         return replace(self, notes=(*self.notes, note))
 
     def merged(self) -> Table:
+        """Returns a copy of the document with the overrides applied."""
         document = copy.deepcopy(self.document)
         for override in self.overrides:
             _assign(document, override.key, copy.deepcopy(override.value))
         return document
 
     def override_of(self, key: str) -> Override | None:
-        """None where the key's value is the file's."""
-        return next((each for each in reversed(self.overrides) if is_within(key, each.key)), None)
+        """Returns the override that gives the key its value, or None where the file does."""
+        for override in reversed(self.overrides):
+            if is_within(key, override.key):
+                return override
+        return None
 
     def folder_of(self, key: str) -> Path:
-        return Path((self.override_of(key) or self).folder)
+        """Returns what a relative path at this key is relative to."""
+        origin = self.override_of(key) or self
+        return Path(origin.folder)
+
+    def origin_of(self, key: str) -> tuple[str, str | None]:
+        """Returns the flags or the file that gave the key its value, and the key to name after it.
+
+        That is None where the flag is for this very key, and so names it already.
+        """
+        varied = self.varied.get(key.removeprefix("sweep."))
+        if varied:
+            return varied["flag"], None
+        override = self.override_of(key)
+        if override and override.flag:
+            if override.key == key:
+                return override.flag, None
+            return override.flag, key
+        for table in (key, key.rpartition(".")[0]):
+            flags = self._flags_in(table)
+            if table and flags and lookup(self.document, table) is None:
+                return flags, key
+        return self.label_with_flags(key), key
 
     def blame(self, key: str) -> str:
-        """How an error at this key starts: with the flag that gave the value, or with the file."""
-        override = self.override_of(key)
-        if varied := self.varied.get(key.removeprefix("sweep.")):
-            return str(varied["flag"])
-        if override and override.flag:
-            return override.flag if override.key == key else f"{override.flag}: {key}"
-        for table in (key, key.rpartition(".")[0]):
-            if table and lookup(self.document, table) is None and self._flags_in(table):
-                return f"{self._flags_in(table)}: {key}"
-        return f"{self.label_with_flags(key)}: {key}"
+        """Returns how an error at this key starts: with its flag, or with the file."""
+        place, shown_key = self.origin_of(key)
+        if shown_key is None:
+            return place
+        return f"{place}: {shown_key}"
 
     def label_with_flags(self, table: str = "") -> str:
-        """For a fault that may be the file's or that of a flag in this table."""
+        """Names the file and the flags in this table, for a fault that may be either's."""
         return " with ".join(filter(None, (self.label, self._flags_in(table))))
 
     def _flags_in(self, table: str) -> str:
@@ -123,56 +165,58 @@ class Source:
         return " ".join(each.flag for each in inside if each.flag)
 
 
-def is_within(key: str, table: str) -> bool:
-    return f"{key}.".startswith(f"{table}.")
-
-
-def lookup(document: Table, key: str) -> Any:
-    """The value at a dotted key, or None."""
-    found: Any = document
-    for name in key.split("."):
-        found = found.get(name) if isinstance(found, dict) else None
-    return found
-
-
 def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
+    """Reads an experiment file, or takes a dict of the same shape."""
     if isinstance(experiment, Mapping):
-        source = Source("experiment", str(Path.cwd()), {})
+        source = Source(label="experiment", folder=str(Path.cwd()), document={})
         return replace(source, document={"name": "experiment", **source.as_written(experiment)})
     if not isinstance(experiment, str | os.PathLike):
         raise InputError(
             f"the experiment is a {type(experiment).__name__}. Give a file's name, or a dict such "
             'as {"model": net, "dataset": (x, y), "train": {}}.'
         )
-    path = Path(experiment)
+    return _open_file(Path(experiment))
+
+
+def _open_file(path: Path) -> Source:
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".py", ".ipynb"):
         raise InputError(
-            f"{path}: give an experiment file, which names this one. "
+            "give an experiment file, which names this one. "
             "`gpurun new experiment NAME` writes one to start from."
-        )
+        ).at(str(path))
     text, encoding = toml_file.read_text(path)
-    notes = () if encoding == "utf_8" else (f"{path.name} is not UTF-8: read as {encoding}.",)
+    notes: tuple[str, ...] = ()
+    if encoding != "utf_8":
+        notes = (f"{path.name} is not UTF-8: read as {encoding}.",)
     parsed = toml_file.parse(text, path, notes)
-    try:
-        document = {"name": path.stem, **plain(parsed)}
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    is_stored = text.startswith(STORED_MARK)
-    return Source(
-        str(path), str(path.absolute().parent), document, notes=notes, is_stored=is_stored
+    source = Source(
+        label=str(path),
+        folder=str(path.absolute().parent),
+        document={},
+        notes=notes,
+        is_stored=text.startswith(STORED_MARK),
     )
+    try:
+        document = plain(parsed)
+        if not source.is_stored:
+            document = source._with_main_objects(document)
+    except InputError as error:
+        error.at(str(path))
+        raise
+    return replace(source, document={"name": path.stem, **document})
 
 
 def plain(value: Any, key: str = "", depth: int = 0) -> Any:
-    """The value in types that both TOML and strict JSON can hold."""
+    """Returns the value in types that both TOML and strict JSON can hold."""
     if depth > MAX_DEPTH:
-        raise InputError(f"{key:.60}: nested more than {MAX_DEPTH} deep")
+        raise InputError(f"nested more than {MAX_DEPTH} deep", key=key[:60])
     if isinstance(value, Mapping):
-        return {
-            plain(str(name), key): plain(item, f"{key}.{name}".lstrip("."), depth + 1)
-            for name, item in value.items()
-            if item is not None
-        }
+        table = {}
+        for name, item in value.items():
+            if item is not None:
+                checked_name = plain(str(name), key)
+                table[checked_name] = plain(item, f"{key}.{name}".lstrip("."), depth + 1)
+        return table
     if isinstance(value, list | tuple):
         return [plain(item, key, depth + 1) for item in value]
     if isinstance(value, os.PathLike):
@@ -181,14 +225,15 @@ def plain(value: Any, key: str = "", depth: int = 0) -> Any:
         return plain(value.tolist(), key, depth + 1)
     if isinstance(value, str):
         if re.search("[\0\ud800-\udfff]", value):
-            raise InputError(f"{key}: {value!r:.60} is not valid text")
+            raise InputError(f"{value!r:.60} is not valid text", key=key)
         return value
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    raise InputError(f"{key}: {value!s:.60} is not text, a finite number, a list or a table")
+    raise InputError(f"{value!s:.60} is not text, a finite number, a list or a table", key=key)
 
 
 def absolute(text: str, folder: Path) -> Path:
+    """Resolves a path that the user wrote, which may be relative to the folder or start with ~."""
     # TOML reads "C:\temp\new" without complaint, as a tab and a line break.
     if re.search("[\x00-\x1f]", text):
         raise InputError(f"{text!r} holds a control character. {toml_file.PATH_HINT}")
@@ -198,40 +243,23 @@ def absolute(text: str, folder: Path) -> Path:
         raise InputError(f"{text!r:.80} is not a usable path: {error}") from error
 
 
-def _assign(document: Table, key: str, value: Any) -> None:
-    *parents, last = parts = key.split(".")
-    if not all(parts) or len(parts) > MAX_DEPTH:
-        raise InputError(f"{key!r:.60} is not a key. Write one like train.epochs")
-    table = document
-    for parent in parents:
-        inner = table.setdefault(parent, {})
-        if isinstance(inner, str) and (parent in _NAMED_TABLES or parts[0] == "optimizers"):
-            inner = table[parent] = {"name": inner}
-        if isinstance(inner, bool) and parent == "normalize":
-            inner = table[parent] = {}
-        if not isinstance(inner, dict):
-            raise InputError(f"cannot set {key}: {parent} is not a table")
-        table = inner
-    table[last] = value
+def is_within(key: str, table: str) -> bool:
+    """Whether a dotted key is the table, or lies inside it."""
+    return f"{key}.".startswith(f"{table}.")
 
 
-def split_assignment(text: str, flag: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals or not key.strip():
-        example = {"--set": "train.epochs=3", "--contenders": "device.name=cpu,cuda"}
-        such_as = example.get(flag, "model.hidden=64,256")
-        raise InputError(f"{flag} takes KEY=VALUE, such as {such_as}, not {text!r}")
-    return key.strip(), value.strip()
-
-
-def parse_settings(assignments: Iterable[str]) -> Table:
-    """By their look, for where no experiment says what type a key has."""
-    pairs = (split_assignment(text, "--set") for text in assignments)
-    return {key: literals.parse_value(value) for key, value in pairs}
+def lookup(document: Table, key: str) -> Any:
+    """Returns the value at a dotted key, or None."""
+    found: Any = document
+    for name in key.split("."):
+        if not isinstance(found, dict):
+            return None
+        found = found.get(name)
+    return found
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
-    """Nested tables as dotted keys."""
+    """Turns nested tables into dotted keys."""
     flat: Table = {}
     for key, value in table.items():
         if isinstance(value, Mapping) and value:
@@ -239,3 +267,44 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def as_table(value: Any) -> Any:
+    """Turns a bare name into the table that it is short for. Anything else stays as it is."""
+    if isinstance(value, str):
+        return {"name": value}
+    return value
+
+
+def _assign(document: Table, key: str, value: Any) -> None:
+    """Sets a dotted key, and makes the tables on the way to it."""
+    names = key.split(".")
+    if not all(names) or len(names) > MAX_DEPTH:
+        raise InputError(f"{key!r:.60} is not a key. Write one like train.epochs")
+    table = document
+    for parent in names[:-1]:
+        inner = table.get(parent, {})
+        if parent in _NAMED_TABLES or names[0] == "optimizers":
+            inner = as_table(inner)
+        if parent == "normalize" and isinstance(inner, bool):
+            inner = {}
+        if not isinstance(inner, dict):
+            raise InputError(f"cannot set {key}: {parent} is not a table")
+        table[parent] = inner
+        table = inner
+    table[names[-1]] = value
+
+
+def split_assignment(text: str, flag: str) -> tuple[str, str]:
+    """Splits a flag's KEY=VALUE."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        example = _EXAMPLE_ASSIGNMENTS.get(flag, "model.hidden=64,256")
+        raise InputError(f"{flag} takes KEY=VALUE, such as {example}, not {text!r}")
+    return key.strip(), value.strip()
+
+
+def parse_settings(assignments: Iterable[str]) -> Table:
+    """Reads each KEY=VALUE as TOML, for where no experiment says what type a key has."""
+    pairs = (split_assignment(text, "--set") for text in assignments)
+    return {key: literals.parse_value(value) for key, value in pairs}
