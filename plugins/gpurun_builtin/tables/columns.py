@@ -73,7 +73,7 @@ class Column:
     def numbers(self) -> Array:
         """`values`, or an error that names the first cell that is not clearly a number."""
         if self.is_word.any():
-            place, cell = self.first(self.is_word)
+            place, cell = self.first_flagged(self.is_word)
             unit = " Remove any unit from the column." if numerals.has_unit(cell) else ""
             raise TableError(
                 f"{place}: {wording.quoted(cell)} is not a finite number, in a column of numbers."
@@ -82,7 +82,7 @@ class Column:
                 "the column in dataset.categories or dataset.ignore.",
             )
         if self.is_ambiguous.any():
-            place, cell = self.first(self.is_ambiguous)
+            place, cell = self.first_flagged(self.is_ambiguous)
             point, comma = (wording.number(numerals.parse([cell], mark)[0]) for mark in ".,")
             raise TableError(
                 f"{place}: {cell!r} could be {point} or {comma}. Write it as one of those.",
@@ -90,7 +90,7 @@ class Column:
             )
         return self.values
 
-    def first(self, flags: Array) -> tuple[str, str]:
+    def first_flagged(self, flags: Array) -> tuple[str, str]:
         """The place and the text of the first cell that is flagged among `texts`."""
         row = int(flags[self.codes].argmax())
         return self.grid.place(row, self.index), self.texts[self.codes[row]]

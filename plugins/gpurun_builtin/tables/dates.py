@@ -1,11 +1,14 @@
-"""Dates and times as people write them, in seconds since 1970.
+"""Reads dates and times as people write them, as seconds since 1970.
 
-pandas does the calendar. Left to guess a format, it would take day and month from the first row.
+pandas reads the days, the times and the zones. It is always told the format. Left to guess, it
+takes the order of day and month from the first row or from each cell anew, takes codes such as
+10-12 for dates, and lets today's date decide the century of a two-digit year.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 import pandas as pd
@@ -16,31 +19,41 @@ from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables.columns import Column
 from gpurun_builtin.tables.errors import TableError
 
-_CLOCK = re.compile(
-    r"(?:^|(?<=\d)t|[ ,]+(?:at )?)(2[0-3]|[01]?\d)(?::|(?<=t\d\d))([0-5]\d)"
-    r"(?::?([0-5]\d(?:[.,]\d+)?))?(?: ?([ap])\.?m\.?)? ?(?:z|utc|gmt)? ?"
-    r"(?:([-+])(\d\d):?(\d\d)?)?$"
+# The formats apply to a day whose fields are parted by single spaces.
+_CERTAIN_FORMATS = (
+    *("%Y %m %d", "%Y %b %d", "%Y %B %d"),
+    *("%d %b %Y", "%d %B %Y", "%d %b %y", "%d %B %y"),
+    *("%b %d %Y", "%B %d %Y", "%b %d %y", "%B %d %y"),
 )
-_NOISE = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b( of)?")
-_MONTH = re.compile(
-    r"(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-    r"(?:r?uary|ch|il|e|y|ust|t|(?:te|o|e)?m?ber)?(?![a-z])"
-)
-_CERTAIN = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
 # These are dates only if the whole column is, as prices and codes may look alike.
-_OF_MONTHS = ("%Y %m", "%b %Y", "%Y %b", "%m %Y")
-_ORDERS = {
+_MONTH_FORMATS = ("%Y %m", "%m %Y", "%Y %b", "%Y %B", "%b %Y", "%B %Y")
+_FORMATS_BY_FIRST = {
     "day": ("%d %m %Y", "%d %m %y"),
     "month": ("%m %d %Y", "%m %d %y"),
     "year": ("%y %m %d",),
 }
+_OTHER_SPELLINGS = {"sept": "sep", "febuary": "feb"}
+
+_BEFORE_TIME = re.compile(r"(?:^|[ ,]+(?:at )?|(?<=\d)t)(?=\d\d?:\d\d|(?<=t)\d{4})")
+_WEEKDAY_OR_ORDINAL = re.compile(
+    r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b( of)?"
+)
+_DAY_FIELD = re.compile(r"[a-z]+|[^-/., 年月日a-z]+")
+_AM_OR_PM = re.compile(r"([ap])\.?m\.?")
+_UTC_NAME = re.compile(r"z|utc|gmt")
+# pandas takes an odd number of digits, a bare point, and a word after a zone. Such texts are more
+# often spans, as 8:00-9:00 is, or codes, as 1:22:3 is.
+_NOT_A_TIME = re.compile(r"[-+:](\d|\d{3})(?!\d)|\d[.,](?!\d)|[-+].*[a-z]")
 _VERSION = re.compile(r"(\d\.\d+|\d+\.\d)\.\d\d?")
+_EMPTY_WORDS = ("", "nat", "none", "-", "--", ".")
 _FEW_VERSIONS = 20
 _SAMPLED_TEXTS = 50
 
 
 @dataclass(frozen=True)
 class Dates:
+    """A column as dates."""
+
     seconds: Array
     """For each row, and NaN for an empty cell."""
     first: str | None
@@ -49,94 +62,137 @@ class Dates:
 
 @dataclass(frozen=True)
 class _Readings:
-    """Each array has the seconds of each text, or NaN."""
+    """The ways to read some texts. Each has the seconds of every text, or NaN."""
 
     certain: Array
     doubtful: Array
-    is_clock: Array
-    """It has no day."""
+    """Months, bare times, and numbers such as 20241231."""
     by_first: dict[str, Array]
+    """Dates in figures, with the day, the month or the year first."""
+    is_time_only: Array
 
     @property
     def is_likely(self) -> Array:
-        return np.asarray(np.isfinite([self.certain, *self.by_first.values()]).any(0))
+        readings = [self.certain, *self.by_first.values()]
+        return np.asarray(np.isfinite(readings).any(0))
 
 
 def are_dates(column: Column, date_format: str | None) -> bool:
     """Whether most cells are clearly dates, or all may be."""
-    codes = np.flatnonzero([_is_filled(text) for text in column.texts])
-    codes = codes[:: max(1, len(codes) // _SAMPLED_TEXTS)]
-    texts = [column.texts[code] for code in codes]
-    are_numbers = not column.is_word.any()
-    if not texts or (are_numbers and not all(map(_is_compact, texts))):
+    filled = [text for text in column.texts if _is_filled(text)]
+    stride = max(1, len(filled) // _SAMPLED_TEXTS)
+    sample = filled[::stride]
+    if not sample:
         return False
-    if not date_format:
-        are_versions = len(texts) <= _FEW_VERSIONS and any(map(_VERSION.fullmatch, texts))
-        if are_versions or np.mean([sum(map(str.isdigit, text)) >= 3 for text in texts]) < 0.5:
-            return False
-    readings = _read(texts, date_format)
-    # Three short numbers, as in 10-10-10, may be a code.
-    are_short = not any(re.search(r"\d{4}|[^\W\d]|:", text) for text in texts)
-    if not are_numbers and readings.is_likely.mean() >= (0.9 if are_short else 0.5):
+    are_numbers = not column.is_word.any()
+    if are_numbers and not all(map(_is_compact, sample)):
+        return False
+    if not date_format and not _may_be_dates(sample):
+        return False
+
+    readings = _read_every_way(sample, date_format)
+    if not are_numbers and readings.is_likely.mean() >= _share_needed(sample):
         return True
     if not np.isfinite(readings.doubtful).all():
         return False
-    return bool(np.isfinite(_read([*filter(_is_filled, column.texts)], None).doubtful).all())
+    return bool(np.isfinite(_read_every_way(filled, None).doubtful).all())
 
 
-def read(column: Column, date_format: str | None, first: str | None = None) -> Dates:
-    """`first` is training's, for a table that does not show its own."""
+def _may_be_dates(texts: Sequence[str]) -> bool:
+    """Rules out version numbers, and texts with too few digits."""
+    if len(texts) <= _FEW_VERSIONS and any(map(_VERSION.fullmatch, texts)):
+        return False
+    has_digits = [sum(map(str.isdigit, text)) >= 3 for text in texts]
+    return bool(np.mean(has_digits) >= 0.5)
+
+
+def _share_needed(texts: Sequence[str]) -> float:
+    """The share that must be dates. Three short numbers, as in 10-10-10, may be a code."""
+    if any(re.search(r"\d{4}|[^\W\d]|:", text) for text in texts):
+        return 0.5
+    return 0.9
+
+
+def read(column: Column, date_format: str | None, trained_first: str | None = None) -> Dates:
+    """Reads a column of dates, or names the first cell that is not one.
+
+    `trained_first` is what came first in training, for a table that does not show its own order.
+    """
     if date_format not in column.as_dates:
-        column.as_dates[date_format] = _read(column.texts, date_format)
+        column.as_dates[date_format] = _read_every_way(column.texts, date_format)
     readings: _Readings = column.as_dates[date_format]
     is_filled = np.array([_is_filled(text) for text in column.texts])
     seconds = np.where(np.isnan(readings.certain), readings.doubtful, readings.certain)
-    if (is_filled & ~readings.is_clock).any():
-        seconds = np.where(readings.is_clock, np.nan, seconds)
-    is_open = np.isnan(seconds) & readings.is_likely
-    if is_open.any():
-        first = _named_first(date_format) or _first(column, readings, is_open, first)
-        seconds = np.where(is_open, readings.by_first[first], seconds)
-    if (is_wrong := np.isnan(seconds) & is_filled).any():
-        place, cell = column.first(is_wrong)
-        like = f" with the {first} first, as the others are" if is_open.any() else ""
-        if re.search(r"\b(9999|0000|0001)\b", cell):
-            like = " of the years 1678 to 2261"
-        raise TableError(
-            f"{place}: {wording.quoted(cell)} is not a date{like}. Correct the cell.",
-            "Or list it in dataset.missing if it means no value; or set dataset.date_format; or "
-            "list the column in dataset.categories or dataset.ignore.",
-        )
-    return Dates(seconds[column.codes], first if is_open.any() else None)
+    has_days = (is_filled & ~readings.is_time_only).any()
+    if has_days:
+        seconds = np.where(readings.is_time_only, np.nan, seconds)
+
+    first = None
+    needs_order = np.isnan(seconds) & readings.is_likely
+    if needs_order.any():
+        first = _first_in_format(date_format)
+        if first is None:
+            first = _infer_first(column, readings, needs_order, trained_first)
+        seconds = np.where(needs_order, readings.by_first[first], seconds)
+
+    is_wrong = np.isnan(seconds) & is_filled
+    if is_wrong.any():
+        _refuse_cell(column, is_wrong, first)
+    return Dates(seconds[column.codes], first)
 
 
 def as_day(seconds: float) -> str:
+    """Formats a date as 2024-12-31."""
     return str(np.datetime64(int(seconds // 86_400), "D"))
 
 
-def _named_first(date_format: str | None) -> str | None:
+def _refuse_cell(column: Column, is_wrong: Array, first: str | None) -> NoReturn:
+    place, cell = column.first_flagged(is_wrong)
+    wanted = "a date"
+    if re.search(r"\b(9999|0000|0001)\b", cell):
+        wanted = "a date of the years 1678 to 2261"
+    elif first:
+        wanted = f"a date with the {first} first, as the others are"
+    raise TableError(
+        f"{place}: {wording.quoted(cell)} is not {wanted}. Correct the cell.",
+        "Or list it in dataset.missing if it means no value; or set dataset.date_format; or "
+        "list the column in dataset.categories or dataset.ignore.",
+    )
+
+
+def _first_in_format(date_format: str | None) -> str | None:
     fields = "".join(re.findall("%-?([dmy])", date_format or ""))
     return {"dm": "day", "md": "month", "ym": "year"}.get(fields[:2])
 
 
-def _first(column: Column, readings: _Readings, is_open: Array, trained: str | None) -> str:
-    options = {first: seconds[is_open] for first, seconds in readings.by_first.items()}
-    counts = {first: int(np.isfinite(seconds).sum()) for first, seconds in options.items()}
+def _infer_first(
+    column: Column, readings: _Readings, needs_order: Array, trained_first: str | None
+) -> str:
+    """Chooses the order that reads the most cells. A tie is an error if the dates then differ."""
+    by_first = {first: seconds[needs_order] for first, seconds in readings.by_first.items()}
+    counts = {first: np.isfinite(seconds).sum() for first, seconds in by_first.items()}
     best = [first for first, count in counts.items() if count == max(counts.values())]
-    if trained in best:
-        return trained
+    if trained_first in best:
+        return trained_first
+
     if "year" in best and len(best) > 1:
         # A day of the month makes a year as well, and then spreads the dates over decades.
-        spans = {first: np.nanmax(options[first]) - np.nanmin(options[first]) for first in best}
-        if spans["year"] >= min(span for first, span in spans.items() if first != "year"):
+        spans = {first: np.nanmax(by_first[first]) - np.nanmin(by_first[first]) for first in best}
+        year_span = spans.pop("year")
+        if year_span >= min(spans.values()):
             best.remove("year")
-    texts = [column.texts[code] for code in np.flatnonzero(is_open)]
-    if best == ["day", "month"] and all(re.match(r"\d+\. ?\d+\.", text) for text in texts):
-        return "day"  # Where points part a date, the day comes first.
-    one, other = readings.by_first[best[0]], readings.by_first[best[-1]]
-    if not (differ := is_open & (np.abs(one - other) > 0)).any():
+
+    if best == ["day", "month"]:
+        texts = [column.texts[code] for code in np.flatnonzero(needs_order)]
+        # Where points part a date, the day comes first.
+        if all(re.match(r"\d+\. ?\d+\.", text) for text in texts):
+            return "day"
+
+    gaps = np.abs(readings.by_first[best[0]] - readings.by_first[best[-1]])
+    is_ambiguous = needs_order & (gaps > 0)
+    if not is_ambiguous.any():
         return best[0]
-    place, cell = column.first(differ)
+    place, cell = column.first_flagged(is_ambiguous)
     raise TableError(
         f"{place}: {cell!r} could have the {best[0]} or the {best[-1]} first, and no other cell "
         "tells. Write the dates as 2024-12-31.",
@@ -145,60 +201,124 @@ def _first(column: Column, readings: _Readings, is_open: Array, trained: str | N
 
 
 def _is_filled(text: str) -> bool:
-    return text.casefold() not in ("", "nat", "none", "-", "--", ".")
+    return text.casefold() not in _EMPTY_WORDS
 
 
 def _is_compact(text: str) -> bool:
+    """Whether it is like 20241231."""
     return re.fullmatch(r"(19|20)\d{6}", text) is not None
 
 
-def _read(texts: Sequence[str], date_format: str | None) -> _Readings:
-    written, clocks = zip(*map(_day_and_clock, texts), strict=True)
-    codes, distinct = pd.factorize(np.array(written, object))
-    days, clock = [_tidy(day) for day in distinct], np.array(clocks)
+def _read_every_way(texts: Sequence[str], date_format: str | None) -> _Readings:
+    """Reads the texts under all formats. Days repeat, so each distinct one is read once."""
+    written_days, times = _split_off_times(texts)
+    codes, days = pd.factorize(written_days)
+    spaced_days = [_spaced(day) for day in days]
+    time_of_day = np.nan_to_num(times)
 
-    def under(formats: Sequence[str], among: Sequence[str] = days) -> Array:
-        seconds = np.fmin.reduce([_seconds(among, each) for each in formats])
-        moments: Array = seconds[codes] + np.nan_to_num(clock)
-        return moments
+    def read_as(formats: Sequence[str], distinct_days: Sequence[str]) -> Array:
+        seconds: Array = _parse(distinct_days, formats)[codes] + time_of_day
+        return seconds
 
-    compact = under(["%Y%m%d"], [day if _is_compact(day) else "" for day in distinct])
-    certain = np.fmin(under(_CERTAIN), np.where(np.isnan(clock), np.nan, compact))
-    doubtful = np.fmin(under(_OF_MONTHS), compact)
-    is_clock = (distinct == "")[codes]
-    doubtful = np.where(is_clock, clock, doubtful)
+    is_compact = np.array([_is_compact(day) for day in days])
+    compact = read_as(["%Y%m%d"], np.where(is_compact, days, "").tolist())
+    compact_with_time = np.where(np.isnan(times), np.nan, compact)
+    certain = np.fmin(read_as(_CERTAIN_FORMATS, spaced_days), compact_with_time)
     if date_format:
-        named = _seconds(texts, date_format)
-        certain = np.where(np.isnan(named), certain, named)
-    by_first = {first: under(formats) for first, formats in _ORDERS.items()}
-    return _Readings(certain, doubtful, is_clock, by_first)
+        as_named = _parse(texts, [date_format])
+        certain = np.where(np.isnan(as_named), certain, as_named)
+
+    is_time_only = (days == "")[codes]
+    doubtful = np.fmin(read_as(_MONTH_FORMATS, spaced_days), compact)
+    doubtful = np.where(is_time_only, times, doubtful)
+    by_first = {
+        first: read_as(formats, spaced_days) for first, formats in _FORMATS_BY_FIRST.items()
+    }
+    return _Readings(
+        certain=certain, doubtful=doubtful, by_first=by_first, is_time_only=is_time_only
+    )
 
 
-def _day_and_clock(text: str) -> tuple[str, float]:
-    """The clock in seconds from midnight, in UTC where it names a zone."""
-    text = text.casefold()
-    if not (clock := _CLOCK.search(text)):
-        return text, np.nan
-    hour, minute, second, half, sign, *zone = clock.groups("")
-    hours = int(hour) % 12 + 12 * (half == "p") if half else int(hour)
-    shift = int(f"{sign}1") * (int(zone[0]) * 60 + int(zone[1] or 0)) if sign else 0
-    minutes = hours * 60 + int(minute) - shift
-    return text[: clock.start()], minutes * 60 + float(second.replace(",", ".") or 0)
+def _split_off_times(texts: Sequence[str]) -> tuple[Array, Array]:
+    """Returns each text's day as written, and its time in seconds from midnight, or NaN.
+
+    A text whose time cannot be read stays whole, so that it is no day either.
+    """
+    folded = [text.casefold() for text in texts]
+    days = []
+    written_times = []
+    for text in folded:
+        gap = _BEFORE_TIME.search(text)
+        if gap:
+            days.append(text[: gap.start()])
+            written_times.append(text[gap.end() :])
+        else:
+            days.append(text)
+            written_times.append("")
+    codes, distinct_times = pd.factorize(np.array(written_times, object))
+    times = _parse_times(distinct_times)[codes]
+    return np.where(np.isnan(times), np.array(folded, object), np.array(days, object)), times
 
 
-def _tidy(day: str) -> str:
-    return re.sub(r"[-/., 年月日]+", " ", _MONTH.sub(r" \1 ", _NOISE.sub("", day))).strip()
+def _parse_times(times: Array) -> Array:
+    """Reads times of day as seconds from midnight, in UTC where they name a zone."""
+    texts = [_as_iso_time(time) for time in times]
+    moments = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=True).as_unit("ns")
+    # The seconds are rounded by themselves, since stored fingerprints depend on their last bit.
+    minutes, nanoseconds = np.divmod(moments.to_numpy(np.int64), 60 * 10**9)
+    return np.where(moments.isna(), np.nan, minutes * 60 + nanoseconds / 1e9)
 
 
-def _seconds(texts: Sequence[str], date_format: str) -> Array:
+def _as_iso_time(time: str) -> str:
+    """Writes a time on the first day of 1970, with 24 hours and a zone. "" if it is no time."""
+    if not time or _NOT_A_TIME.search(time):
+        return ""
+    time = _UTC_NAME.sub("", time.replace(",", "."), count=1)
+    half_day = _AM_OR_PM.search(time)
+    if half_day:
+        hour, _, rest = _AM_OR_PM.sub("", time, count=1).partition(":")
+        if not hour.isdecimal() or int(hour) > 23:
+            return ""
+        afternoon = 12 if half_day[1] == "p" else 0
+        time = f"{int(hour) % 12 + afternoon}:{rest}"
+    if time.endswith("-24:00"):
+        # Stored runs have read the end of 18:00-24:00 as a zone, which pandas refuses.
+        return f"1970-01-02T{time.removesuffix('-24:00')}Z"
+    if "+" in time or "-" in time:
+        return f"1970-01-01T{time}"
+    return f"1970-01-01T{time}Z"
+
+
+def _spaced(day: str) -> str:
+    """Parts a day's fields by single spaces: "tue, 31st of dec. 2024" is "31 dec 2024"."""
+    fields = _DAY_FIELD.findall(_WEEKDAY_OR_ORDINAL.sub("", day))
+    return " ".join([_OTHER_SPELLINGS.get(field, field) for field in fields])
+
+
+def _parse(texts: Sequence[str], formats: Sequence[str]) -> Array:
+    """Reads each text as seconds since 1970 under the format that fits it, or as NaN."""
+    cells = np.array(texts, object)
     # pandas reads "now" and "today" under any format.
-    dated = pd.Series([text if re.search(r"\d", text) else "" for text in texts], dtype=object)
+    unread = np.flatnonzero([re.search(r"\d", text) is not None for text in texts])
+    seconds = np.full(len(cells), np.nan)
+    for date_format in formats:
+        seconds[unread] = _parse_with_format(cells[unread], date_format)
+        unread = unread[np.isnan(seconds[unread])]
+        if not len(unread):
+            break
+    return seconds
+
+
+def _parse_with_format(cells: Array, date_format: str) -> Array:
     try:
-        moments = pd.to_datetime(dated, format=date_format, errors="coerce", utc=True)
+        moments = pd.to_datetime(cells, format=date_format, errors="coerce", utc=True)
     except (ValueError, re.error) as error:
-        raise gpurun.InputError(f"dataset.date_format: {error}.") from error
-    moments = moments.where(moments.dt.year.between(1678, 2261))
-    if "%y" in date_format:  # strptime takes 68 for 2068, and data is mostly of the past.
-        moments = moments.where(moments.dt.year < 2050, moments - pd.DateOffset(years=100))
-    seconds: Array = (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
+        raise gpurun.InputError(f"{error}.", key="dataset.date_format") from error
+    if moments.isna().all():
+        return np.full(len(cells), np.nan)
+    moments = moments.where((moments.year >= 1678) & (moments.year <= 2261))
+    if "%y" in date_format:
+        # strptime takes 68 for 2068, and data is mostly of the past.
+        moments = moments.where(moments.year < 2050, moments - pd.DateOffset(years=100))
+    seconds: Array = (moments - pd.Timestamp(0, tz="UTC")).total_seconds().to_numpy()
     return seconds

@@ -150,3 +150,33 @@ def test_years_of_two_digits(load):
 def test_an_empty_date(load):
     inputs = load(dated([*DAYS, "", "NA", "NaT"])).train[0]
     assert inputs[-3:, :4].isnan().all() and inputs[-3:, 4:].tolist() == [[0] * 7 + [1]] * 3
+
+
+@pytest.mark.parametrize(
+    ("cell", "moment"),
+    [
+        ("Sept. 3, 2020 at 5:15 p.m.", "2020-09-03 17:15"),
+        ("3 September 2020 12:15 AM", "2020-09-03 00:15"),
+        ("2020-09-03 17:15 PM", "2020-09-03 17:15"),
+        ("2020-09-03 17:15:30,25+02", "2020-09-03 15:15:30.25"),
+        ("2020-09-03 17:15 GMT+0200", "2020-09-03 15:15"),
+        ("20200903T1715Z", "2020-09-03 17:15"),
+    ],
+)
+def test_rarer_spellings_agree(load, cell, moment):
+    expected = load(dated([*MOMENTS, moment])).train[0]
+    assert load(dated([*MOMENTS, cell])).train[0].equal(expected)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["8:00-9:00", "9:00-9:30"],
+        ["9:00am-10:00am", "10:00am-11:00am"],
+        ["1:22:3", "2:14:7"],
+        ["16:9", "21:9"],
+        ["3 Januar 2020", "4 Juli 2020"],
+    ],
+)
+def test_what_only_resembles_times_or_months(load, cells):
+    assert "date" not in load(dated(cells)).state["features"][0]
