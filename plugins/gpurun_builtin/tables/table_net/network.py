@@ -1,8 +1,7 @@
-"""The members as one module. Every parameter has the members along its first axis."""
+"""table-net's members as one module. Every parameter has the members along its first axis."""
 
 import math
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,12 +16,13 @@ _EMBEDDING = 3
 _DROPOUT = 0.05
 _ROWS_FOR_FULL_PACE = 10_000
 _MOST_SAMPLED_VALUES = 2**23
-# Adam moves every parameter at one pace, so these factors act as rates of their own.
-_SCALE_PACE, _BIAS_PACE = 6.0, 0.1
+# Adam moves every parameter at one pace, so these factors act as learning rates of their own.
+_SCALE_PACE = 6.0
+_BIAS_PACE = 0.1
 
 
 class Numbers(nn.Module):
-    """Each number, scaled by its quartiles, and a few learned curves that bend at its quantiles.
+    """Scales each number by its quartiles, and learns a few curves that bend at its quantiles.
 
     The curves let a net cut a number anywhere, as a tree does, and a long tail does not upset them.
     """
@@ -30,7 +30,7 @@ class Numbers(nn.Module):
     quantiles: Tensor
     mean_ramps: Tensor
     pace: Tensor
-    """Of the curves. It is low for few rows, which they would learn by heart."""
+    """How fast the curves learn. It is low for few rows, which they would learn by heart."""
 
     def __init__(self, members: int, count: int) -> None:
         super().__init__()
@@ -40,14 +40,18 @@ class Numbers(nn.Module):
         self.weight = nn.Parameter(0.3 * torch.randn(members, count, _QUANTILES, _EMBEDDING))
 
     def forward(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The scaled numbers, and each member's curves."""
+        """Returns the scaled numbers, and each member's curves."""
         members, count = self.weight.shape[:2]
         least, lower, median, upper, most = self.quantiles[:, :: _QUANTILES // 4].unbind(1)
         spread = torch.where(upper > lower, upper - lower, (most - least) / 2)
-        scaled = ((values - median) / torch.where(spread > 0, spread, torch.inf)).clamp(-1e4, 1e4)
+        centred = values - median
+        # A number that never varied in training becomes 0.
+        spread = torch.where(spread > 0, spread, torch.inf)
+        scaled = (centred / spread).clamp(-1e4, 1e4)
         clipped = scaled * torch.rsqrt(1 + (scaled / 3).square())
 
-        beyond, gaps = values.unsqueeze(2) - self.quantiles[:, :-1], self.quantiles.diff(dim=1)
+        beyond = values.unsqueeze(2) - self.quantiles[:, :-1]
+        gaps = self.quantiles.diff(dim=1)
         # A value that fills several quantiles lies halfway up their ramps.
         passed = torch.where(gaps > 0, beyond / gaps, beyond.sign() / 2 + 0.5).clamp(0, 1)
         ramps = (passed - self.mean_ramps) * (self.pace * 2 * _QUANTILES**-0.5)
@@ -57,11 +61,13 @@ class Numbers(nn.Module):
 
 
 class Linear(nn.Module):
+    """A linear layer for each member. `size` scales its first weights."""
+
     def __init__(self, members: int, inputs: int, outputs: int, size: float = 1.0) -> None:
         super().__init__()
         self.weight = nn.Parameter(size * torch.randn(members, inputs, outputs))
         self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
-        # Here and not in the first weights, so that one rate suits any width.
+        # Here and not in the first weights, so that one learning rate suits any width.
         self.factor = inputs**-0.5
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -69,7 +75,7 @@ class Linear(nn.Module):
 
 
 class FirstLayer(nn.Module):
-    """With a learned scale for each input, by which a member turns the useless ones down."""
+    """A linear layer with a learned scale for each input, which turns the useless ones down."""
 
     def __init__(self, members: int, inputs: int, outputs: int, factor: float) -> None:
         super().__init__()
@@ -84,8 +90,11 @@ class FirstLayer(nn.Module):
 
 
 class TableNet(nn.Module):
+    """The ensemble."""
+
     number_inputs: Tensor
     flag_inputs: Tensor
+    """The places of the inputs that are only 0 or 1."""
     flag_means: Tensor
     target_statistics: Tensor
     """The mean, standard deviation, least and most of each output."""
@@ -95,8 +104,11 @@ class TableNet(nn.Module):
         has_one_label = data.task == "classification" and math.prod(data.target_shape) == 1
         if not has_one_label and data.task not in ("regression", "binary"):
             raise gpurun.InputError("table-net needs one class, or numbers, as each row's target.")
-        self.task, self.members = data.task, options.members
+        self.task = data.task
+        self.members = options.members
         self.held_rows_out = False
+        """Whether the members have trained on their own rows, as they do under their own loss."""
+
         width = math.prod(data.input_shape)
         numbers = data.extra.get("numbers", range(width))
         flags = sorted(set(range(width)).difference(numbers))
@@ -105,60 +117,70 @@ class TableNet(nn.Module):
         self.register_buffer("flag_means", torch.zeros(len(flags)))
         unknown = torch.tensor([0, 1, -1e30, 1e30]).unsqueeze(1).repeat(1, data.outputs)
         self.register_buffer("target_statistics", unknown)
+
+        # The layers draw their first weights in this order.
         self.numbers = Numbers(self.members, len(numbers)) if numbers else None
-        units, curves = options.width, _EMBEDDING * len(numbers)
-        first = partial(FirstLayer, self.members, outputs=units, factor=(width + curves) ** -0.5)
-        self.of_inputs, self.of_curves = first(width), first(curves) if numbers else None
+        units = options.width
+        curves = _EMBEDDING * len(numbers)
+        factor = (width + curves) ** -0.5
+        self.of_inputs = FirstLayer(self.members, inputs=width, outputs=units, factor=factor)
+        self.of_curves = None
+        if numbers:
+            self.of_curves = FirstLayer(self.members, inputs=curves, outputs=units, factor=factor)
         self.bias = nn.Parameter(torch.zeros(self.members, 1, units))
-        hidden = [Linear(self.members, units, units) for _ in range(options.layers - 1)]
-        self.later = nn.ModuleList([*hidden, Linear(self.members, units, data.outputs, size=0.1)])
+        self.later = nn.ModuleList()
+        for _ in range(options.layers - 1):
+            self.later.append(Linear(self.members, inputs=units, outputs=units))
+        self.later.append(Linear(self.members, inputs=units, outputs=data.outputs, size=0.1))
 
     def prepare(self, batches: Iterable[Any]) -> None:
-        sample, targets, stride = list[Tensor](), list[Tensor](), 1
-        for inputs, target in batches:
-            sample.append(inputs.reshape(len(inputs), -1)[::stride].clone())
-            targets.append(target.reshape(len(target), -1))
-            if sum(map(torch.numel, sample)) > _MOST_SAMPLED_VALUES:
-                sample, stride = [torch.cat(sample)[::2]], 2 * stride
-        rows = torch.cat(sample)
+        """Measures the training rows: the flags' means, the quantiles, and the targets."""
+        rows, targets = _sample_inputs(batches)
         self.flag_means.copy_(rows[:, self.flag_inputs].mean(0))
         if self.numbers:
             places = torch.linspace(0, len(rows) - 1, _QUANTILES + 1).round().long()
-            self.numbers.quantiles.copy_(rows[:, self.number_inputs].sort(0).values[places].T)
-            self.numbers.pace.fill_(min(1, sum(map(len, targets)) / _ROWS_FOR_FULL_PACE) ** 0.5)
+            sorted_numbers = rows[:, self.number_inputs].sort(0).values
+            self.numbers.quantiles.copy_(sorted_numbers[places].T)
+            row_count = sum(map(len, targets))
+            self.numbers.pace.fill_(min(1, row_count / _ROWS_FOR_FULL_PACE) ** 0.5)
         if self.task == "regression":
             values = torch.cat(targets).double()
             spread = values.std(0, correction=0)
-            found = values.mean(0), torch.where(spread > 0, spread, 1), *values.aminmax(dim=0)
-            self.target_statistics.copy_(torch.stack(found))
+            spread = torch.where(spread > 0, spread, 1)
+            least, most = values.aminmax(dim=0)
+            self.target_statistics.copy_(torch.stack([values.mean(0), spread, least, most]))
 
     def widen_range(self, target: Tensor) -> None:
+        """Widens the range that predictions stay in, to take in this batch's targets."""
         least, most = self.target_statistics[2:]
-        own = target.reshape(len(target), -1).to(least).aminmax(dim=0)
-        least.clamp_(max=own.min)
-        most.clamp_(min=own.max)
+        extremes = target.reshape(len(target), -1).to(least).aminmax(dim=0)
+        least.clamp_(max=extremes.min)
+        most.clamp_(min=extremes.max)
 
     def each_member(self, inputs: Tensor) -> Tensor:
-        """(members, rows, outputs): logits, or standardized numbers."""
-        inputs = inputs.flatten(1) if inputs.ndim > 1 else inputs.unsqueeze(1)
-        inputs = inputs.to(self.flag_means.dtype)
+        """Returns logits or standardized numbers, with the shape (members, rows, outputs)."""
+        if inputs.ndim == 1:
+            inputs = inputs.unsqueeze(1)
+        inputs = inputs.flatten(1).to(self.flag_means.dtype)
         shared = inputs.index_select(1, self.flag_inputs) - self.flag_means
         hidden = _BIAS_PACE * self.bias
         if self.numbers and self.of_curves:
             scaled, curves = self.numbers(inputs.index_select(1, self.number_inputs))
-            shared, hidden = torch.cat([shared, scaled], 1), self.of_curves(curves, hidden)
+            shared = torch.cat([shared, scaled], 1)
+            hidden = self.of_curves(curves, hidden)
         hidden = self.of_inputs(shared, hidden)
         for layer in self.later:
             hidden = F.silu(hidden)
             if self.training:
                 # One mask for all members, since drawing it costs more than the layer does.
-                hidden = hidden * ((torch.rand_like(hidden[0]) > _DROPOUT) / (1 - _DROPOUT))
+                is_kept = torch.rand_like(hidden[0]) > _DROPOUT
+                hidden = hidden * (is_kept / (1 - _DROPOUT))
             hidden = layer(hidden)
         outputs: Tensor = hidden.to(inputs.dtype)
         return outputs
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """The members' mean: of probabilities, as logits; or of numbers, in the training range."""
+        """Averages the members' probabilities, as logits, or their numbers, within the range."""
         outputs = self.each_member(inputs)
         if self.task == "classification":
             return outputs.log_softmax(2).logsumexp(0) - math.log(self.members)
@@ -167,3 +189,17 @@ class TableNet(nn.Module):
         mean, spread, least, most = self.target_statistics.unbind()
         # In training too: under another loss, members would learn to offset each other's excess.
         return torch.mean((outputs * spread + mean).clamp(least, most), 0)
+
+
+def _sample_inputs(batches: Iterable[Any]) -> tuple[Tensor, list[Tensor]]:
+    """Returns an even sample of the inputs, of a limited size, and every batch's targets."""
+    sample: list[Tensor] = []
+    targets = []
+    stride = 1
+    for inputs, target in batches:
+        sample.append(inputs.reshape(len(inputs), -1)[::stride].clone())
+        targets.append(target.reshape(len(target), -1))
+        if sum(map(torch.numel, sample)) > _MOST_SAMPLED_VALUES:
+            sample = [torch.cat(sample)[::2]]
+            stride *= 2
+    return torch.cat(sample), targets
