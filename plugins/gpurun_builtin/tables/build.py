@@ -1,6 +1,7 @@
-"""A table as a data set: its rows split, coded by the training rows, and described."""
+"""Builds the data set `table`: splits the rows, and codes them by the training rows."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -9,62 +10,70 @@ import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import features, giveaways, target
+from gpurun_builtin.tables.columns import Column
 from gpurun_builtin.tables.fitting import Fitter
 from gpurun_builtin.tables.grid import Grid
 from gpurun_builtin.tables.options import TableOptions
-from gpurun_builtin.tables.parsing import Parsed, parse, read_once
+from gpurun_builtin.tables.parsing import Parsed, cached_grid, parse
+
+
+class _Split(NamedTuple):
+    inputs: Array
+    targets: Array
+    lines: Array
+    """Each row's line in its file."""
 
 
 def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
+    """Reads the table, fits its coding, and encodes each split."""
     notes: list[str] = []
     coding = options.coding or features.CODING
     if context.state:
-        coding = context.state.get("coding", 1)
+        coding = features.coding_of(context.state)
     parsed = parse(options, context, coding, notes)
+
     goal = target.infer(parsed, options, context, notes)
     rows, targets = goal.encode([parsed.columns[index] for index in parsed.targets], notes)
-    if goal.classes and (lone := np.flatnonzero(np.bincount(targets) == 1)).size:
-        notes.append(f"Classes of one row: {wording.some([goal.classes[i] for i in lone], 5)}.")
-    parts = _parts(targets, options, context, notes)
+    if goal.classes:
+        notes += _note_on_lone_classes(goal.classes, targets)
+    parts = _split_rows(targets, options, context, notes)
     train_rows = rows[parts["train"]]
 
     fitter = Fitter(parsed=parsed, options=options, rows=rows, train_rows=train_rows, notes=notes)
     fitted = fitter.fit()
-    used, state = [parsed.columns[i] for i in fitted], _state(parsed, fitted, options, context)
-    splits = {
-        split: (features.encode(used, rows[part], state, notes), targets[part])
-        for split, part in parts.items()
-    }
-    notes += giveaways.find(used, state["features"], train_rows, splits["train"][1])
-    lines = {split: np.array(parsed.grid.lines)[rows[part]] for split, part in parts.items()}
+    state = _state(parsed, fitted, options, context)
+    columns = [parsed.columns[index] for index in fitted]
+
+    lines = np.array(parsed.grid.lines)
+    splits = {}
+    for name, part in parts.items():
+        inputs = features.encode(columns, rows[part], state, notes)
+        splits[name] = _Split(inputs=inputs, targets=targets[part], lines=lines[rows[part]])
+    notes += giveaways.find(columns, state["features"], train_rows, splits["train"].targets)
     if options.test_path:
-        grid = read_once(options.test_path, options, context, coding, notes)
-        splits["test"], lines["test"] = _test_rows(grid, goal, state, options, notes)
-    pairs = {s: (torch.from_numpy(x), torch.from_numpy(y)) for s, (x, y) in splits.items()}
-    return gpurun.Data(
-        train=pairs["train"],
-        validation=pairs.get("validation"),
-        test=pairs.get("test"),
-        classes=goal.classes,
-        task="classification" if goal.classes else "regression",
-        extra={} if coding == 1 else {"numbers": features.number_inputs(state)},
-        tabular=True,
-        state=state,
-        lines={split: numbers.tolist() for split, numbers in lines.items()},
-        target_names=[parsed.grid.names[index] for index in parsed.targets],
-        notes=list(dict.fromkeys(notes)),
-        recoded=parsed.recoded,
-    )
+        grid = cached_grid(options.test_path, options, context, coding, notes)
+        splits["test"] = _test_split(grid, goal, state, options, notes)
+    return _as_data(splits, parsed, goal, state, notes)
 
 
-def _parts(
+def _note_on_lone_classes(classes: list[str], targets: Array) -> list[str]:
+    lone = [classes[index] for index in np.flatnonzero(np.bincount(targets) == 1)]
+    if not lone:
+        return []
+    return [f"Classes of one row: {wording.some(lone, 5)}."]
+
+
+def _split_rows(
     targets: Array, options: TableOptions, context: gpurun.Context, notes: list[str]
 ) -> dict[str, Array]:
-    fraction = 0 if options.test_path else options.test_fraction
-    parts = gpurun.hold_out(targets, fraction, context, notes)
+    """Returns each split's places among `targets`."""
+    test_fraction = 0 if options.test_path else options.test_fraction
+    parts = gpurun.hold_out(targets, test_fraction, context, notes)
     if context.fold:
-        validates = context.fold.validates(targets[train := parts["train"]])
-        parts |= {"train": train[~validates], "validation": train[validates]}
+        train = parts["train"]
+        validates = context.fold.validates(targets[train])
+        parts["train"] = train[~validates]
+        parts["validation"] = train[validates]
     return parts
 
 
@@ -74,32 +83,84 @@ def _state(
     options: TableOptions,
     context: gpurun.Context,
 ) -> dict[str, Any]:
-    numbers = (parsed.columns[i].values for i, f in fitted.items() if features.is_numbers(f))
-    dtype = "float64" if any(map(features.needs_float64, numbers)) else "float32"
-    earlier = (context.state if parsed.earlier else None) or {}
+    """Returns what a run stores, to read and encode other tables in the same way."""
+    earlier: features.State = {}
+    if parsed.earlier and context.state:
+        earlier = context.state
+    number_columns = [
+        parsed.columns[index] for index, feature in fitted.items() if features.is_numbers(feature)
+    ]
+    # Only a table without a header is known by its width.
+    width = None if options.header else len(parsed.grid.names)
+    missing = options.missing
+    if missing is None:
+        missing = earlier.get("missing")
     state = {
         "features": list(fitted.values()),
-        "dtype": earlier.get("dtype") or dtype,
-        "columns": None if options.header else len(parsed.grid.names),
+        "dtype": earlier.get("dtype") or _dtype(number_columns),
+        "columns": width,
         "delimiter": parsed.grid.delimiter,
         "decimal": parsed.decimal,
         "encoding": options.encoding,
-        "missing": earlier.get("missing") if options.missing is None else options.missing,
+        "missing": missing,
         "case_sensitive": earlier.get("case_sensitive", options.case_sensitive),
     }
-    if parsed.coding == 1:
-        return state
-    date_format = options.date_format or earlier.get("date_format")
-    return state | {"coding": features.CODING, "date_format": date_format}
+    if parsed.coding > 1:
+        state["coding"] = features.CODING
+        state["date_format"] = options.date_format or earlier.get("date_format")
+    return state
 
 
-def _test_rows(
+def _dtype(number_columns: Iterable[Column]) -> str:
+    if any(features.needs_float64(column.values) for column in number_columns):
+        return "float64"
+    return "float32"
+
+
+def _test_split(
     grid: Grid, goal: target.Target, state: features.State, options: TableOptions, notes: list[str]
-) -> tuple[tuple[Array, Array], Array]:
-    """And their lines."""
-    labels, count = goal.classes if goal.matcher else None, len(state["features"])
-    wanted = [*state["features"], *({"name": n, "categories": labels} for n in options.targets)]
-    columns = features.read_like_training(grid, wanted, state, "dataset.test_path", options.decimal)
-    rows, values = goal.encode(columns[count:], notes)
-    inputs = features.encode(columns[:count], rows, state, notes)
-    return (inputs, values), np.array(grid.lines)[rows]
+) -> _Split:
+    """Encodes the table in `test_path` as the training rows were."""
+    labels = goal.classes if goal.matcher else None
+    target_features = [{"name": name, "categories": labels} for name in options.targets]
+    wanted = [*state["features"], *target_features]
+    columns = features.read_like_training(
+        grid, wanted, state, key="dataset.test_path", decimal=options.decimal
+    )
+    input_count = len(state["features"])
+    rows, targets = goal.encode(columns[input_count:], notes)
+    inputs = features.encode(columns[:input_count], rows, state, notes)
+    return _Split(inputs=inputs, targets=targets, lines=np.array(grid.lines)[rows])
+
+
+def _as_data(
+    splits: dict[str, _Split],
+    parsed: Parsed,
+    goal: target.Target,
+    state: dict[str, Any],
+    notes: list[str],
+) -> gpurun.Data:
+    tensors = {
+        name: (torch.from_numpy(split.inputs), torch.from_numpy(split.targets))
+        for name, split in splits.items()
+    }
+    task: Literal["classification", "regression"] = "regression"
+    if goal.classes:
+        task = "classification"
+    extra = {}
+    if parsed.coding > 1:
+        extra["numbers"] = features.number_inputs(state)
+    return gpurun.Data(
+        train=tensors["train"],
+        validation=tensors.get("validation"),
+        test=tensors.get("test"),
+        classes=goal.classes,
+        task=task,
+        extra=extra,
+        tabular=True,
+        state=state,
+        lines={name: split.lines.tolist() for name, split in splits.items()},
+        target_names=[parsed.grid.names[index] for index in parsed.targets],
+        notes=list(dict.fromkeys(notes)),
+        recoded=parsed.recoded,
+    )

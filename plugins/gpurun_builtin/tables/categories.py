@@ -1,4 +1,4 @@
-"""Which spellings are one category, and which category each row has."""
+"""Decides which spellings are one category, and which category each row has."""
 
 import re
 import unicodedata
@@ -12,43 +12,67 @@ from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables.columns import Column
 
-ABOUT_CASE = " (see dataset.case_sensitive)"
-EMPTY, UNKNOWN = -1, -2
+EMPTY = -1
+UNKNOWN = -2
 # Not 1.000, which may be a thousand.
 _DECIMAL = re.compile(r"\+?(?!-?[1-9]\d{0,2}[.,]\d{3}$)(-?(?:0|[1-9]\d*))[.,](\d*?)0*")
 
 
 @dataclass(frozen=True)
 class Matcher:
+    """Matches labels that are spelled differently."""
+
     case_sensitive: bool = False
     by_value: bool = True
     """Whether 2.0 is 2."""
 
     def key(self, label: str) -> str:
+        """Returns what all spellings of this label have in common."""
         key = unicodedata.normalize("NFKC", label)
-        if self.by_value and (number := _DECIMAL.fullmatch(key)):
+        number = _DECIMAL.fullmatch(key)
+        if self.by_value and number:
             key = f"{number[1]}.{number[2]}"
-        key = key.removesuffix(".") or key
-        return key if self.case_sensitive else key.casefold()
+        if key != ".":
+            key = key.removesuffix(".")
+        if self.case_sensitive:
+            return key
+        return key.casefold()
 
-    def fit(self, column: Column, rows: Array, notes: list[str]) -> list[str]:
-        """The labels in these rows, in order, each in its commonest spelling."""
+    def fit(
+        self, column: Column, rows: Array, notes: list[str], has_case_option: bool = True
+    ) -> list[str]:
+        """Returns the labels in these rows, in order, each in its commonest spelling.
+
+        A note names the spellings that were merged. `has_case_option` lets it point to that option.
+        """
         counts = np.bincount(column.codes[rows], minlength=len(column.texts))
         spellings: dict[str, dict[str, int]] = defaultdict(lambda: defaultdict(int))
         for text, count in zip(column.texts, counts.tolist(), strict=True):
             if text and count:
                 spellings[self.key(text)][text] += count
-        merged = [" = ".join(map(wording.quoted, s)) for s in spellings.values() if len(s) > 1]
-        if merged:
-            notes.append(f"In {column.name!r}, {wording.some(merged, 3)}{ABOUT_CASE}.")
+
+        groups = [group for group in spellings.values() if len(group) > 1]
+        if groups:
+            merged = [" = ".join(map(wording.quoted, group)) for group in groups]
+            note = f"In {column.name!r}, {wording.some(merged, 3)}"
+            if has_case_option:
+                note += " (see dataset.case_sensitive)"
+            notes.append(f"{note}.")
         return [max(group, key=group.__getitem__) for _, group in sorted(spellings.items())]
 
     def codes(self, column: Column, labels: Sequence[str]) -> Array:
-        """Each row's place in `labels`, or else EMPTY or UNKNOWN."""
+        """Returns each row's place in `labels`, or else EMPTY or UNKNOWN."""
         places = {self.key(label): place for place, label in enumerate(labels)}
-        # A spreadsheet that has opened the file has taken the zeros off its codes.
-        if self.by_value and len({len(key) for key in places}) == 1:
-            places |= {key.lstrip("0") or "0": at for key, at in places.items() if key.isdigit()}
-        known = [places.get(self.key(text), UNKNOWN) if text else EMPTY for text in column.texts]
-        codes: Array = np.array(known, np.int64)[column.codes]
-        return codes
+        have_one_length = len({len(key) for key in places}) == 1
+        if self.by_value and have_one_length:
+            # A spreadsheet that has opened the file has taken the zeros off its codes.
+            for key, place in list(places.items()):
+                if key.isdigit():
+                    places[key.lstrip("0") or "0"] = place
+
+        by_text = np.full(len(column.texts), EMPTY, np.int64)
+        for code, text in enumerate(column.texts):
+            if text:
+                by_text[code] = places.get(self.key(text), UNKNOWN)
+        by_row: Array = by_text[column.codes]
+        return by_row

@@ -1,8 +1,8 @@
-"""A table's cells as text: `gpurun.read_table`, and the labels of images."""
+"""Reads a table's cells as text, for `gpurun.read_table` and for the labels of images."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from itertools import dropwhile
 from pathlib import Path
 
@@ -10,11 +10,13 @@ import numpy as np
 
 import gpurun
 from gpurun_builtin.common import wording
-from gpurun_builtin.tables.categories import ABOUT_CASE, Matcher
+from gpurun_builtin.tables.categories import Matcher
 from gpurun_builtin.tables.columns import Notation, read_columns
 from gpurun_builtin.tables.errors import without_advice
 from gpurun_builtin.tables.grid import Grid, read_grid
 from gpurun_builtin.tables.text import DELIMITERS
+
+_WELL_QUOTED = re.compile(r'\s*"[^"]*(""[^"]*)*"\s*')
 
 
 class TypedColumns(Mapping[str, Sequence[str]]):
@@ -24,13 +26,19 @@ class TypedColumns(Mapping[str, Sequence[str]]):
         self._grids = grids
 
     def __getitem__(self, name: str) -> list[str]:
-        try:
-            return [cell for grid in self._grids for cell in grid.texts(grid.find(name, ""))]
-        except gpurun.InputError:
-            raise KeyError(name) from None
+        cells = []
+        for grid in self._grids:
+            try:
+                column = grid.find(name)
+            except gpurun.InputError:
+                raise KeyError(name) from None
+            cells += grid.texts(column)
+        return cells
 
     def __iter__(self) -> Iterator[str]:
-        return (n for n in self._grids[0].names if all(n in grid.names for grid in self._grids))
+        for name in self._grids[0].names:
+            if all(name in grid.names for grid in self._grids):
+                yield name
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -43,9 +51,13 @@ def read_table(
     delimiter: str | None,
     encoding: str | None,
 ) -> gpurun.Table:
+    """Does the work of `gpurun.read_table`."""
     notes: list[str] = []
     # Without labels the rows are to be answered, and the answers must line up with them.
-    with nullcontext() if labels else without_advice():
+    is_for_predict = not labels
+    with ExitStack() as stack:
+        if is_for_predict:
+            stack.enter_context(without_advice())
         grid = read_grid(
             path,
             [*columns, *labels],
@@ -53,44 +65,59 @@ def read_table(
             # The tab wins a tie, so that a lone column may hold commas.
             delimiter=delimiter or "\t" + DELIMITERS,
             encoding=encoding,
-            keep_empty_rows=not labels,
-            keep_totals=not labels,
+            keep_empty_rows=is_for_predict,
+            keep_totals=is_for_predict,
             mend=_quote_stray_quotes,
         )
-        found = {
-            name: [" ".join(text.split()) for text in grid.texts(grid.find(name, "dataset"))]
-            for name in columns
-        }
-        found |= {name: class_names(grid, grid.find(name, "dataset"), notes) for name in labels}
+        found = {}
+        for name in columns:
+            texts = grid.texts(grid.find(name, "dataset"))
+            found[name] = [" ".join(text.split()) for text in texts]
+        for name in labels:
+            found[name] = class_names(grid, grid.find(name, "dataset"), notes)
     return gpurun.Table(columns=found, cells=TypedColumns([grid]), lines=grid.lines, notes=notes)
 
 
 def _quote_stray_quotes(lines: list[str]) -> list[str]:
-    """Texts are often put between tabs as they are. Each line then has the same number of tabs."""
+    """Quotes the cells that hold a stray quote, in a file of tabs.
+
+    Texts are often put between tabs as they are. Each line then has the same number of tabs.
+    """
     below_titles = dropwhile(lambda line: "\t" not in line, lines)
-    if len({line.count("\t") for line in below_titles if line.strip()}) != 1:
+    tab_counts = {line.count("\t") for line in below_titles if line.strip()}
+    if len(tab_counts) != 1:
         return lines
+    return ["\t".join(map(_quote_if_needed, line.split("\t"))) for line in lines]
 
-    def quoted(cell: str) -> str:
-        is_sound = '"' not in cell or re.fullmatch(r'\s*"[^"]*(""[^"]*)*"\s*', cell)
-        return cell if is_sound else '"{}"'.format(cell.replace('"', '""'))
 
-    return ["\t".join(map(quoted, line.split("\t"))) for line in lines]
+def _quote_if_needed(cell: str) -> str:
+    if '"' not in cell or _WELL_QUOTED.fullmatch(cell):
+        return cell
+    escaped = cell.replace('"', '""')
+    return f'"{escaped}"'
 
 
 def class_names(grid: Grid, index: int, notes: list[str]) -> list[str]:
-    """Each class in its commonest spelling, and "" for a missing one."""
-    column = read_columns(grid, [index], [index], Notation())[0][index]
+    """Returns each row's class in its commonest spelling, and "" for a missing one."""
+    columns, _ = read_columns(grid, wanted=[index], as_text=[index], notation=Notation())
+    column = columns[index]
+    # 2.0 is the class 2.
     column.texts = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) for text in column.texts]
-    matcher = Matcher(case_sensitive=all(len(text) <= 1 for text in column.texts), by_value=False)
-    said: list[str] = []
-    classes = matcher.fit(column, np.arange(len(grid.rows)), said)
-    notes += [note.replace(ABOUT_CASE, "") for note in said]
+    are_characters = all(len(text) <= 1 for text in column.texts)
+    matcher = Matcher(case_sensitive=are_characters, by_value=False)
+    classes = matcher.fit(column, np.arange(len(grid.rows)), notes, has_case_option=False)
     codes = matcher.codes(column, classes)
-    if words := sorted(
-        {c for c, code in zip(grid.texts(index), codes, strict=True) if c and code < 0}
-    ):
-        notes.append(
-            f"In {column.name!r}, {wording.some(words)} means no class. If it is one, rename it."
-        )
-    return ["" if code < 0 else classes[code] for code in codes.tolist()]
+
+    names = []
+    words_for_no_class = set()
+    for cell, code in zip(grid.texts(index), codes.tolist(), strict=True):
+        if code >= 0:
+            names.append(classes[code])
+            continue
+        names.append("")
+        if cell:
+            words_for_no_class.add(cell)
+    if words_for_no_class:
+        listed = wording.some(sorted(words_for_no_class))
+        notes.append(f"In {column.name!r}, {listed} means no class. If it is one, rename it.")
+    return names

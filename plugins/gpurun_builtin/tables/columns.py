@@ -1,4 +1,7 @@
-"""A grid's columns as numbers or text. pandas reads the plain numbers; the rest is checked here."""
+"""Reads a grid's columns as numbers or as text.
+
+pandas reads the plain numbers. Everything else is checked here.
+"""
 
 import io
 import unicodedata
@@ -26,15 +29,20 @@ _FEW_VALUES = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Notation:
+    """How numbers and empty cells are written."""
+
     decimal: str | None = None
     """The mark that the user named."""
     likely_decimal: str | None = None
     """The mark to assume where the file itself leaves it open."""
     missing: Sequence[str] | None = None
+    """The words that the user named for an empty cell."""
 
 
 @dataclass
 class Column:
+    """A column as numbers, and also as text unless it holds only plain numbers."""
+
     grid: Grid
     index: int
     values: Array
@@ -46,10 +54,11 @@ class Column:
     codes: Array = field(default_factory=lambda: np.empty(0, np.int64))
     """Each row's place in `texts`."""
     is_word: Array = field(default_factory=lambda: np.empty(0, bool))
+    """For each of `texts`, whether it is filled and is no number."""
     is_ambiguous: Array = field(default_factory=lambda: np.empty(0, bool))
-    """Like `is_word`, one for each of `texts`."""
+    """For each of `texts`, whether its value depends on a decimal mark that is not known."""
     as_dates: dict[str | None, Any] = field(default_factory=dict)
-    """Kept by format, since each split and each seed asks for them."""
+    """Its readings as dates, kept by format, since each split and each seed asks for them."""
 
     @property
     def name(self) -> str:
@@ -66,32 +75,35 @@ class Column:
 
     @property
     def is_empty(self) -> Array:
-        """For each row of a column that was read as text."""
+        """Whether each row is empty, for a column that was read as text."""
         is_empty: Array = np.array([not text for text in self.texts])[self.codes]
         return is_empty
 
     def numbers(self) -> Array:
-        """`values`, or an error that names the first cell that is not clearly a number."""
+        """Returns `values`, or names the first cell that is not clearly a number."""
         if self.is_word.any():
             place, cell = self.first_flagged(self.is_word)
-            unit = " Remove any unit from the column." if numerals.has_unit(cell) else ""
+            problem = f"{wording.quoted(cell)} is not a finite number, in a column of numbers."
+            if numerals.has_unit(cell):
+                problem += " Remove any unit from the column."
             raise TableError(
-                f"{place}: {wording.quoted(cell)} is not a finite number, in a column of numbers."
-                f"{unit}",
+                f"{place}: {problem}",
                 "Correct the cell; or list it in dataset.missing if it means no value; or list "
                 "the column in dataset.categories or dataset.ignore.",
             )
         if self.is_ambiguous.any():
             place, cell = self.first_flagged(self.is_ambiguous)
-            point, comma = (wording.number(numerals.parse([cell], mark)[0]) for mark in ".,")
+            with_point = wording.number(numerals.parse([cell], ".")[0])
+            with_comma = wording.number(numerals.parse([cell], ",")[0])
             raise TableError(
-                f"{place}: {cell!r} could be {point} or {comma}. Write it as one of those.",
+                f"{place}: {cell!r} could be {with_point} or {with_comma}. "
+                "Write it as one of those.",
                 'Or set dataset.decimal to "." or ",".',
             )
         return self.values
 
     def first_flagged(self, flags: Array) -> tuple[str, str]:
-        """The place and the text of the first cell that is flagged among `texts`."""
+        """Returns the place and the text of the first cell that is flagged among `texts`."""
         row = int(flags[self.codes].argmax())
         return self.grid.place(row, self.index), self.texts[self.codes[row]]
 
@@ -99,46 +111,78 @@ class Column:
 def read_columns(
     grid: Grid, wanted: Collection[int], as_text: Collection[int], notation: Notation
 ) -> tuple[dict[int, Column], str | None]:
-    """The wanted columns, and the file's decimal mark if it shows one."""
-    body, notation = _body(grid), replace(notation, decimal=grid.decimal or notation.decimal)
-    missing = _MISSING if notation.missing is None else notation.missing
-    commas_about = grid.delimiter != "," or notation.likely_decimal == "," or b"," in body
-    points_in_doubt = commas_about and notation.decimal != "."
-    columns, cells, marks = {}, {}, set()
-    plain = set(wanted).difference(as_text)
-    for index, values in _parse(body, grid, plain, na_values=["", *missing]).items():
+    """Returns the wanted columns, and the file's decimal mark if it shows one."""
+    body = _body(grid)
+    notation = replace(notation, decimal=grid.decimal or notation.decimal)
+    plain = _read_plain(body, grid, set(wanted).difference(as_text), notation)
+    columns = {index: Column(grid, index, values) for index, values in plain.numbers.items()}
+
+    # Where the spelling matters, as in 1.250 or TRUE, the column is read again as text. Reading
+    # every column that way takes thirty times as long.
+    unread = set(wanted).difference(plain.numbers, plain.texts)
+    texts = plain.texts | _parse(body, grid, unread, dtype=object, na_filter=False)
+    distinct = {index: _DistinctCells(cells, notation.missing) for index, cells in texts.items()}
+
+    marks = set()
+    if plain.has_decimal_point:
+        marks.add(".")
+    for index, cells in distinct.items():
+        if cells.decimal and index not in as_text:
+            marks.add(cells.decimal)
+    file_decimal = notation.decimal
+    if not file_decimal and len(marks) == 1:
+        file_decimal = marks.pop()
+
+    for index, cells in distinct.items():
+        mark = notation.decimal or cells.decimal or file_decimal or notation.likely_decimal
+        if not mark and grid.delimiter == "," and not any("," in text for text in cells.texts):
+            mark = "."
+        columns[index] = cells.column(grid, index, mark)
+    return columns, file_decimal
+
+
+@dataclass
+class _PlainColumns:
+    """The columns that pandas has read beyond doubt, by their index."""
+
+    numbers: dict[int, Array] = field(default_factory=dict)
+    texts: dict[int, Array] = field(default_factory=dict)
+    has_decimal_point: bool = False
+
+
+def _read_plain(body: bytes, grid: Grid, wanted: set[int], notation: Notation) -> _PlainColumns:
+    """Lets pandas choose each column's type, and leaves out those that it may have misread."""
+    commas_possible = grid.delimiter != "," or notation.likely_decimal == "," or b"," in body
+    points_in_doubt = commas_possible and notation.decimal != "."
+    empty_words = ["", *_missing_words(notation.missing)]
+    plain = _PlainColumns()
+    for index, values in _parse(body, grid, wanted, na_values=empty_words).items():
         if values.dtype.kind == "f":
             if notation.decimal == "," or np.isinf(values).any():
                 continue
             if points_in_doubt and numerals.could_be_thousands(values):
                 continue
             if (values % 1 > 0).any():
-                marks.add(".")
+                plain.has_decimal_point = True
         if values.dtype.kind in "iuf":
-            columns[index] = Column(grid, index, values)
+            plain.numbers[index] = values
         elif notation.missing is None and pd.api.types.infer_dtype(values) == "string":
-            cells[index] = np.where(pd.isna(values), "", values)
+            plain.texts[index] = np.where(pd.isna(values), "", values)
+    return plain
 
-    # Where the spelling matters, as in 1.250 or TRUE, the column is read again as text. Reading
-    # every column that way takes thirty times as long.
-    unread = set(wanted).difference(columns, cells)
-    cells |= _parse(body, grid, unread, dtype=object, na_filter=False)
-    readings = {index: _DistinctCells(values, notation.missing) for index, values in cells.items()}
-    marks |= {r.own_mark for i, r in readings.items() if r.own_mark and i not in as_text}
-    decimal = notation.decimal or (marks.pop() if len(marks) == 1 else None)
-    for index, reading in readings.items():
-        mark = notation.decimal or reading.own_mark or decimal
-        mark = mark or notation.likely_decimal
-        if not mark and grid.delimiter == "," and not any("," in text for text in reading.texts):
-            mark = "."
-        columns[index] = reading.column(grid, index, mark)
-    return columns, decimal
+
+def _missing_words(named: Sequence[str] | None) -> Sequence[str]:
+    if named is None:
+        return _MISSING
+    return named
 
 
 def zero_padded(grid: Grid) -> set[int]:
-    """The columns with a cell such as 007, whose zeros pandas would drop."""
+    """Finds the columns with a cell such as 007, whose zeros pandas would drop."""
     content = np.frombuffer(b"\n" + _body(grid).replace(b" ", b"") + b"\0\0", np.uint8)
-    before, first, second = content[:-2], content[1:-1], content[2:]
+    before = content[:-2]
+    first = content[1:-1]
+    second = content[2:]
     begins_cell = (before == ord("\n")) | (before == ord(SEPARATOR))
     is_padded = begins_cell & (first == ord("0")) & (second >= ord("0")) & (second <= ord("9"))
     if not is_padded.any():
@@ -152,6 +196,7 @@ def _body(grid: Grid) -> bytes:
 
 
 def _parse(body: bytes, grid: Grid, columns: set[int], **settings: Any) -> dict[int, Array]:
+    """Reads these columns with pandas, to which `settings` are passed."""
     if not columns:
         return {}
     with warnings.catch_warnings():
@@ -177,31 +222,39 @@ class _DistinctCells:
 
     def __init__(self, cells: Array, missing: Sequence[str] | None) -> None:
         self.codes, distinct = pd.factorize(cells)
-        absent = {word.strip().casefold() for word in (_MISSING if missing is None else missing)}
-        tidy = (" ".join(unicodedata.normalize("NFC", cell).split()) for cell in distinct)
-        self.texts = ["" if text.casefold() in absent else text for text in tidy]
+        self.texts = _tidy_texts(distinct, missing)
         self.values = {mark: numerals.parse(self.texts, mark) for mark in ".,"}
-        blanks = {"", *(_MISSING_AMONG_NUMBERS if missing is None else ())}
+        blanks = {""}
+        if missing is None:
+            blanks.update(_MISSING_AMONG_NUMBERS)
         self.is_filled = np.array([text.casefold() not in blanks for text in self.texts])
+
         counts = np.bincount(self.codes)
-        with_point, with_comma = (np.isfinite(self.values[mark]) for mark in ".,")
+        with_point = np.isfinite(self.values["."])
+        with_comma = np.isfinite(self.values[","])
         self.is_numeric = self._is_numeric(with_point | with_comma, counts)
+        self.decimal = None
+        """The mark under which more cells are numbers."""
         # Something like a version number, in a column of words, says nothing about the file.
-        lead = counts[with_point].sum() - counts[with_comma].sum() if self.is_numeric else 0
-        self.own_mark = ("." if lead > 0 else ",") if lead else None
+        if self.is_numeric:
+            lead_of_point = counts[with_point].sum() - counts[with_comma].sum()
+            if lead_of_point > 0:
+                self.decimal = "."
+            elif lead_of_point < 0:
+                self.decimal = ","
 
     def _is_numeric(self, is_number: Array, counts: Array) -> bool:
+        """Whether numbers outweigh words, in all cells or distinct ones, or words are amounts."""
         is_word = self.is_filled & ~is_number
         words = [self.texts[code] for code in np.flatnonzero(is_word)]
-        return bool(
-            counts[is_number].sum() >= counts[is_word].sum()
-            or is_number.sum() > len(words)
-            or sum(map(numerals.has_unit, words)) > max(_FEW_VALUES, 0.9 * len(words))
-        )
+        if counts[is_number].sum() >= counts[is_word].sum() or is_number.sum() > len(words):
+            return True
+        amounts = sum(map(numerals.has_unit, words))
+        return amounts > max(_FEW_VALUES, 0.9 * len(words))
 
     def column(self, grid: Grid, index: int, mark: str | None) -> Column:
         values = self.values[mark or "."]
-        differ = np.abs(values - self.values[","]) > 0
+        depends_on_mark = np.abs(values - self.values[","]) > 0
         return Column(
             grid,
             index,
@@ -210,5 +263,17 @@ class _DistinctCells:
             texts=self.texts,
             codes=self.codes,
             is_word=np.isnan(values) & self.is_filled,
-            is_ambiguous=differ & (mark is None),
+            is_ambiguous=depends_on_mark & (mark is None),
         )
+
+
+def _tidy_texts(cells: Array, missing: Sequence[str] | None) -> list[str]:
+    """Normalizes the cells' characters and spaces, and empties those that mean no value."""
+    empty_words = {word.strip().casefold() for word in _missing_words(missing)}
+    texts = []
+    for cell in cells:
+        text = " ".join(unicodedata.normalize("NFC", cell).split())
+        if text.casefold() in empty_words:
+            text = ""
+        texts.append(text)
+    return texts

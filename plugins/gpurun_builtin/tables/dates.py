@@ -314,11 +314,14 @@ def _parse_with_format(cells: Array, date_format: str) -> Array:
         moments = pd.to_datetime(cells, format=date_format, errors="coerce", utc=True)
     except (ValueError, re.error) as error:
         raise gpurun.InputError(f"{error}.", key="dataset.date_format") from error
-    if moments.isna().all():
-        return np.full(len(cells), np.nan)
-    moments = moments.where((moments.year >= 1678) & (moments.year <= 2261))
+    is_in_range = (moments.year >= 1678) & (moments.year <= 2261)
+    seconds = np.full(len(cells), np.nan)
+    if not is_in_range.any():
+        return seconds
+    moments = moments[is_in_range]
     if "%y" in date_format:
         # strptime takes 68 for 2068, and data is mostly of the past.
-        moments = moments.where(moments.year < 2050, moments - pd.DateOffset(years=100))
-    seconds: Array = (moments - pd.Timestamp(0, tz="UTC")).total_seconds().to_numpy()
+        century_earlier = moments - pd.DateOffset(years=100)
+        moments = pd.DatetimeIndex(moments.where(moments.year < 2050, century_earlier))
+    seconds[is_in_range] = (moments - pd.Timestamp(0, tz="UTC")).total_seconds()
     return seconds

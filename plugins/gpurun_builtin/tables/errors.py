@@ -1,4 +1,4 @@
-"""What is wrong with a table. `predict` can leave the advice out."""
+"""Errors in a table. Their advice is kept apart, so that `predict` can leave it out."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,9 +10,13 @@ import gpurun
 class TableError(gpurun.InputError):
     """A problem in a table, and advice that names an option of the experiment file."""
 
-    def __init__(self, problem: str, advice: str = "") -> None:
-        super().__init__(f"{problem} {advice}".rstrip())
+    def __init__(self, problem: str, advice: str = "", *, key: str | None = None) -> None:
+        super().__init__(f"{problem} {advice}".rstrip(), key=key)
         self.problem = problem
+
+
+class MissingColumn(TableError):
+    """No column has the name that was asked for."""
 
 
 def check_limit(path: Path, count: int, limit: int, unit: str) -> None:
@@ -26,4 +30,6 @@ def without_advice() -> Iterator[None]:
     try:
         yield
     except TableError as error:
-        raise gpurun.InputError(error.problem) from error
+        bare = gpurun.InputError(error.problem, key=error.key)
+        bare.places = error.places
+        raise bare from error

@@ -1,4 +1,4 @@
-"""Typed columns as the model's inputs. Training, the test file and `predict` all come here."""
+"""Encodes typed columns as the model's inputs. Training, the test file and `predict` all do so."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,11 +8,12 @@ import numpy as np
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.tables import calendar, dates
+from gpurun_builtin.tables import dates
 from gpurun_builtin.tables.categories import UNKNOWN, Matcher
 from gpurun_builtin.tables.columns import Column, Notation, read_columns
 from gpurun_builtin.tables.errors import TableError
 from gpurun_builtin.tables.grid import Grid
+from gpurun_builtin.tables.kinds import Kind
 from gpurun_builtin.tables.text import MAX_CELLS
 
 State = Mapping[str, Any]
@@ -22,109 +23,231 @@ State = Mapping[str, Any]
 - "categories", which are none where only emptiness counts;
 - a "date", with its calendar "parts", "origin" and "end" in seconds, and what comes "first".
 
-"marks_empty" adds an input that is 1 for an empty cell. A state of release 0.1.0 has no "coding".
+"marks_empty" adds an input that is 1 for an empty cell.
 """
 CODING = 2
+"""The version of the rules by which columns become inputs. Release 0.1.0 had coding 1."""
+
+_INPUTS_BY_DATE_PART = {"trend": 1, "season": 2, "day of month": 1, "weekday": 7, "time of day": 3}
+_SECONDS_A_DAY = 86_400
+_DAYS_A_YEAR = 365.2425
+
+
+def coding_of(state: State) -> int:
+    coding: int = state.get("coding", 1)
+    return coding
+
+
+def kind_of(feature: State) -> Kind:
+    if "date" in feature:
+        return "dates"
+    if feature["categories"] is None:
+        return "numbers"
+    return "categories"
 
 
 def is_numbers(feature: State) -> bool:
-    return feature["categories"] is None and "date" not in feature
-
-
-def matcher_of(state: State) -> Matcher:
-    return Matcher(state["case_sensitive"], by_value="coding" in state)
+    return kind_of(feature) == "numbers"
 
 
 def notation_like(
     grid: Grid, state: State, decimal: str | None, missing: Sequence[str] | None = None
 ) -> Notation:
-    """Training's, for what the user does not name."""
-    same_dialect = grid.lines and grid.delimiter == state["delimiter"]  # --values has no lines.
-    return Notation(
-        decimal=decimal,
-        likely_decimal=state["decimal"] if same_dialect else None,
-        missing=state["missing"] if missing is None else missing,
-    )
+    """Returns training's notation, except for what the user names."""
+    likely_decimal = None
+    # A row of values has no lines, and no dialect.
+    if grid.lines and grid.delimiter == state["delimiter"]:
+        likely_decimal = state["decimal"]
+    if missing is None:
+        missing = state["missing"]
+    return Notation(decimal=decimal, likely_decimal=likely_decimal, missing=missing)
 
 
 def read_like_training(
-    grid: Grid, described: Sequence[State], state: State, wanted_by: str, decimal: str | None = None
+    grid: Grid,
+    features: Sequence[State],
+    state: State,
+    *,
+    key: str | None = None,
+    decimal: str | None = None,
 ) -> list[Column]:
-    """Another table's columns, found by name and read as training's were."""
-    found = [grid.find(feature["name"], wanted_by) for feature in described]
-    as_text = {i for i, feature in zip(found, described, strict=True) if not is_numbers(feature)}
-    columns, _ = read_columns(grid, found, as_text, notation_like(grid, state, decimal))
-    return [columns[index] for index in found]
+    """Finds another table's columns by name, and reads them as training's were.
+
+    `key` is the option that is blamed for a missing column.
+    """
+    indices = []
+    as_text = set()
+    for feature in features:
+        index = grid.find(feature["name"], key)
+        indices.append(index)
+        if not is_numbers(feature):
+            as_text.add(index)
+    columns, _ = read_columns(grid, indices, as_text, notation_like(grid, state, decimal))
+    return [columns[index] for index in indices]
 
 
 def _layout(feature: State) -> list[bool]:
-    """For each of its inputs, whether that is a number, or else only 0 or 1."""
-    if date := feature.get("date"):
-        own = [part != "weekday" for part in date["parts"] for _ in range(calendar.WIDTHS[part])]
+    """Says for each of a feature's inputs whether it is a number, or else only 0 or 1."""
+    kind = kind_of(feature)
+    layout = []
+    if kind == "numbers":
+        layout.append(True)
+    elif kind == "categories":
+        layout += [False] * len(feature["categories"])
     else:
-        own = [True] if is_numbers(feature) else [False] * len(feature["categories"])
-    return [*own, False] if feature.get("marks_empty") else own
+        for part in feature["date"]["parts"]:
+            is_number = part != "weekday"
+            layout += [is_number] * _INPUTS_BY_DATE_PART[part]
+    if feature.get("marks_empty"):
+        layout.append(False)
+    return layout
 
 
 def number_inputs(state: State) -> list[int]:
-    return np.flatnonzero([each for f in state["features"] for each in _layout(f)]).tolist()
+    """Returns the places of the inputs that are numbers."""
+    layout = []
+    for feature in state["features"]:
+        layout += _layout(feature)
+    return np.flatnonzero(layout).tolist()
 
 
 def encode(columns: Sequence[Column], rows: Array, state: State, notes: list[str]) -> Array:
-    """Numbers as they are, with NaN for empty cells, and categories one-hot."""
+    """Returns the inputs: numbers as they are, with NaN if empty, and categories one-hot."""
     widths = [len(_layout(feature)) for feature in state["features"]]
-    grid = columns[0].grid
-    if len(grid.rows) * sum(widths) > MAX_CELLS:  # All splits are in memory together.
-        raise TableError(
-            f"{grid.origin}: {len(grid.rows):,} rows of {sum(widths):,} inputs are over the "
-            f"limit of {MAX_CELLS:,} values.",
-            "Leave columns out with dataset.ignore.",
-        )
+    _check_size(columns[0].grid, sum(widths))
     # Filled a column at a time, which is several times faster along the first axis.
     inputs = np.zeros((sum(widths), len(rows)), state["dtype"])
-    start, unseen = 0, []
+    unseen = []
+    start = 0
     for column, feature, width in zip(columns, state["features"], widths, strict=True):
-        own, start = inputs[start : start + width], start + width
-        if date := feature.get("date"):
-            found = dates.read(column, state["date_format"], date["first"])
-            if found.first and date["first"] not in (None, found.first):
-                notes.append(
-                    f"In {grid.origin}, {column.name!r} is read with the {found.first} first, "
-                    f"since a cell needs that. Training had the {date['first']} first."
-                )
-            seconds = found.seconds[rows]
-            parts = calendar.inputs(seconds, date["origin"], date["parts"])
-            own[: len(parts)], is_empty = parts, np.isnan(seconds)
-        elif is_numbers(feature):
-            with np.errstate(over="ignore"):
-                own[0] = column.numbers()[rows]
-            if (too_large := np.isinf(own[0])).any():
-                place = column.grid.place(rows[too_large.argmax()], column.index)
-                raise gpurun.InputError(f"{place}: the number is too large for {state['dtype']}.")
-            is_empty = np.isnan(own[0])
+        block = inputs[start : start + width]
+        start += width
+        kind = kind_of(feature)
+        if kind == "dates":
+            seconds = _read_dates(column, feature["date"], state["date_format"], notes)[rows]
+            parts = _date_inputs(seconds, feature["date"])
+            block[: len(parts)] = parts
+            is_empty = np.isnan(seconds)
+        elif kind == "numbers":
+            _fill_numbers(block[0], column, rows)
+            is_empty = np.isnan(block[0])
         elif feature["categories"]:
-            codes = matcher_of(state).codes(column, feature["categories"])[rows]
-            known = np.flatnonzero(codes >= 0)
-            own[codes[known], known] = 1
-            new = np.unique(column.codes[rows[codes == UNKNOWN]])
-            unseen += [f"{column.name} = {wording.quoted(column.texts[code])}" for code in new]
+            unseen += _fill_one_hot(block, column, rows, feature["categories"], state)
         else:
             is_empty = column.is_empty[rows]
         if feature.get("marks_empty"):
-            own[-1] = is_empty
+            block[-1] = is_empty
     if unseen:
         notes.append(f"Not in the training rows, so read as empty: {wording.some(unseen, 5)}.")
     return np.ascontiguousarray(inputs.T)
 
 
+def _check_size(grid: Grid, width: int) -> None:
+    """Counts all rows, since all splits are in memory together."""
+    if len(grid.rows) * width > MAX_CELLS:
+        raise TableError(
+            f"{grid.origin}: {len(grid.rows):,} rows of {width:,} inputs are over the "
+            f"limit of {MAX_CELLS:,} values.",
+            "Leave columns out with dataset.ignore.",
+        )
+
+
+def _fill_numbers(inputs: Array, column: Column, rows: Array) -> None:
+    with np.errstate(over="ignore"):
+        inputs[:] = column.numbers()[rows]
+    too_large = np.isinf(inputs)
+    if too_large.any():
+        place = column.grid.place(rows[too_large.argmax()], column.index)
+        raise gpurun.InputError(f"{place}: the number is too large for {inputs.dtype}.")
+
+
+def _fill_one_hot(
+    block: Array, column: Column, rows: Array, categories: Sequence[str], state: State
+) -> list[str]:
+    """Sets each row's category to 1, and describes the values that training lacked."""
+    matcher = Matcher(state["case_sensitive"], by_value=coding_of(state) > 1)
+    codes = matcher.codes(column, categories)[rows]
+    known = np.flatnonzero(codes >= 0)
+    block[codes[known], known] = 1
+    unseen = np.unique(column.codes[rows[codes == UNKNOWN]])
+    return [f"{column.name} = {wording.quoted(column.texts[code])}" for code in unseen]
+
+
 def needs_float64(values: Array) -> bool:
     """Whether float32 would blur the column, as it does timestamps."""
-    if values.dtype.kind == "f":
+    is_float = values.dtype.kind == "f"
+    if is_float:
         values = values[~np.isnan(values)]
     if not len(values):
         return False
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     size = max(abs(low), abs(high))
     if size > 2**24:
         return True
-    return values.dtype.kind == "f" and 0 < high - low < size * 1e-3
+    return is_float and 0 < high - low < size * 1e-3
+
+
+def date_parts(seconds: Array) -> list[str]:
+    """Chooses a date's inputs: a trend, and its place in each cycle that these rows cover.
+
+    A cycle that the rows do not repeat would only mislead the model outside their range.
+    """
+    days = np.unique(seconds // _SECONDS_A_DAY)
+    span = days[-1] - days[0]
+    # Monthly or yearly rows fall on the first of a month, or on its last.
+    are_daily = len(np.unique(_day_of_month(days))) > 4
+    is_covered = {
+        "trend": span > 0,
+        "season": span >= 360 and np.ptp(_months(days) % 12) > 0,
+        "day of month": span >= 59 and are_daily,
+        "weekday": span >= 13 and are_daily and np.ptp(days % 7) > 0,
+        "time of day": np.ptp(seconds % _SECONDS_A_DAY) > 0,
+    }
+    return [part for part in _INPUTS_BY_DATE_PART if is_covered[part]]
+
+
+def _read_dates(column: Column, date: State, date_format: str | None, notes: list[str]) -> Array:
+    """Returns each row's seconds, and notes an order of day and month that is not training's."""
+    found = dates.read(column, date_format, date["first"])
+    if found.first and date["first"] not in (None, found.first):
+        notes.append(
+            f"In {column.grid.origin}, {column.name!r} is read with the {found.first} first, "
+            f"since a cell needs that. Training had the {date['first']} first."
+        )
+    return found.seconds
+
+
+def _date_inputs(seconds: Array, date: State) -> list[Array]:
+    """Returns each input of the date's parts. An empty cell gives NaN, and has no weekday."""
+    days = seconds // _SECONDS_A_DAY
+    hours = seconds % _SECONDS_A_DAY / 3600
+    weekdays = (days + 3) % 7  # 1970 began on a Thursday.
+    by_part = {
+        "trend": [(seconds - date["origin"]) / _SECONDS_A_DAY],
+        "season": _sine_and_cosine(days / _DAYS_A_YEAR),
+        "day of month": [_day_of_month(days)],
+        "weekday": [weekdays == weekday for weekday in range(7)],
+        "time of day": [hours, *_sine_and_cosine(hours / 24)],
+    }
+    inputs = []
+    for part in date["parts"]:
+        inputs += by_part[part]
+    return inputs
+
+
+def _months(days: Array) -> Array:
+    """Turns days since 1970 into months since 1970."""
+    whole = np.nan_to_num(days).astype(np.int64)
+    return whole.astype("datetime64[D]").astype("datetime64[M]").astype(np.int64)
+
+
+def _day_of_month(days: Array) -> Array:
+    firsts = _months(days).astype("datetime64[M]").astype("datetime64[D]").astype(np.int64)
+    return np.asarray(days - firsts + 1)
+
+
+def _sine_and_cosine(turns: Array) -> list[Array]:
+    # Rounded, since the last bits of a sine differ between machines, and a run's rows must not.
+    angles = 2 * np.pi * turns
+    return [np.round(np.sin(angles), 5), np.round(np.cos(angles), 5)]

@@ -1,4 +1,4 @@
-"""Which columns are inputs, and how the training rows say to code each."""
+"""Decides which columns are inputs, and fits each one's coding to the training rows."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -8,104 +8,154 @@ import numpy as np
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.images import pictures
-from gpurun_builtin.tables import calendar, dates, features, kinds
+from gpurun_builtin.tables import dates, features, kinds
 from gpurun_builtin.tables.categories import Matcher
 from gpurun_builtin.tables.columns import Column
 from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed
 
 _FEWEST_TO_MARK = 3
+# Two of the reasons to drop a column.
 _TEXTS = "identifiers, names or free text (dataset.categories keeps them)"
 _IMAGES = 'names of images (to train on those, use "image-folder" with dataset.labels)'
+_IMAGE_SUFFIXES = (
+    *(".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm"),
+    *(".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
 
 
 @dataclass(kw_only=True)
 class Fitter:
+    """Describes each input column as a feature, and notes what it took or dropped."""
+
     parsed: Parsed
     options: TableOptions
     rows: Array
-    """Those that have a target."""
+    """The rows that have a target."""
     train_rows: Array
     notes: list[str]
     dropped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """Columns' names, by the reason."""
+    """The dropped columns' names, by the reason."""
 
     def fit(self) -> dict[int, features.State]:
-        parsed = self.parsed
-        if parsed.unnamed:
-            self.dropped["unnamed"] = parsed.unnamed
-        if fitted := parsed.earlier:
-            if others := [parsed.grid.names[i] for i in parsed.candidates if i not in fitted]:
-                self.dropped["unknown to the run's weights"] = others
+        """Returns the features by their column's index."""
+        if self.parsed.unnamed:
+            self.dropped["unnamed"] = self.parsed.unnamed
+        if self.parsed.earlier:
+            fitted = self.parsed.earlier
+            self._drop_others(fitted)
         else:
-            fit = {"numbers": self._numbers, "categories": self._categories, "dates": self._dates}
-            fitted = {
-                index: {"name": parsed.grid.names[index], "categories": None, **feature}
-                for index in parsed.candidates
-                if (feature := fit[parsed.kind(index, self.options)](parsed.columns[index]))
-            }
-        dropped = [f"Dropped as {why}: {wording.some(n)}." for why, n in self.dropped.items()]
-        if all(feature["categories"] == [] for feature in fitted.values()):
+            fitted = self._fit_candidates()
+
+        dropped = [
+            f"Dropped as {reason}: {wording.some(names)}." for reason, names in self.dropped.items()
+        ]
+        only_marks_emptiness = all(feature["categories"] == [] for feature in fitted.values())
+        if only_marks_emptiness:
             self._refuse_free_text()
         if not fitted:
-            problem = f"{parsed.grid.origin} has no input columns (dataset.features)."
+            problem = f"{self.parsed.grid.origin} has no input columns (dataset.features)."
             raise gpurun.InputError(" ".join([problem, *dropped]))
         self.notes += self._summary(fitted) + dropped
         return fitted
 
-    def _numbers(self, column: Column) -> features.State | None:
+    def _drop_others(self, earlier: dict[int, features.State]) -> None:
+        for index in self.parsed.candidates:
+            if index not in earlier:
+                self.dropped["unknown to the run's weights"].append(self.parsed.grid.names[index])
+
+    def _fit_candidates(self) -> dict[int, features.State]:
+        """Each of the methods that fit a kind returns None for a column that it drops."""
+        fit_by_kind = {
+            "numbers": self._fit_numbers,
+            "categories": self._fit_categories,
+            "dates": self._fit_dates,
+        }
+        fitted: dict[int, features.State] = {}
+        for index in self.parsed.candidates:
+            column = self.parsed.columns[index]
+            kind = self.parsed.kind(index, self.options)
+            feature = fit_by_kind[kind](column)
+            if feature:
+                fitted[index] = {"name": column.name, "categories": None, **feature}
+        return fitted
+
+    def _fit_numbers(self, column: Column) -> features.State | None:
         values = column.numbers()[self.rows]
         values = values[~np.isnan(values)]
         if not len(values):
-            return self._drop(column, "empty")
+            self._drop(column, "empty")
+            return None
         if not self.options.features and kinds.are_row_numbers(column.name, values):
-            return self._drop(column, "row numbers (dataset.features keeps them)")
+            self._drop(column, "row numbers (dataset.features keeps them)")
+            return None
         trained = column.values[self.train_rows]
-        filled = trained[~np.isnan(trained)]
-        span = [float(filled.min()), float(filled.max())] if len(filled) else None
-        return {"range": span, **self._marks(np.isnan(trained))}
+        is_empty = np.isnan(trained)
+        filled = trained[~is_empty]
+        span = None
+        if len(filled):
+            span = [float(filled.min()), float(filled.max())]
+        return {"range": span, **self._empty_mark(is_empty)}
 
-    def _dates(self, column: Column) -> features.State | None:
+    def _fit_dates(self, column: Column) -> features.State | None:
         found = dates.read(column, self.options.date_format)
         seconds = found.seconds[self.train_rows]
-        filled = seconds[~np.isnan(seconds)]
+        is_empty = np.isnan(seconds)
+        filled = seconds[~is_empty]
         if not len(filled):
-            return self._drop(column, "empty")
-        parts = calendar.parts_for(filled) or ["trend"]
-        origin, end = float(filled.min()), float(filled.max())
-        date = {"parts": parts, "origin": origin, "end": end, "first": found.first}
-        return {"date": date, **self._marks(np.isnan(seconds))}
+            self._drop(column, "empty")
+            return None
+        date = {
+            "parts": features.date_parts(filled) or ["trend"],
+            "origin": float(filled.min()),
+            "end": float(filled.max()),
+            "first": found.first,
+        }
+        return {"date": date, **self._empty_mark(is_empty)}
 
-    def _categories(self, column: Column) -> features.State | None:
+    def _fit_categories(self, column: Column) -> features.State | None:
         matcher = Matcher(self.options.case_sensitive, by_value=self.parsed.coding > 1)
         if column.index not in self.parsed.named_kinds:
-            texts, filled = [*filter(None, column.texts)], int((~column.is_empty).sum())
-            count = len({*map(matcher.key, texts)})
-            if self.options.features and not kinds.are_few(count, filled):
-                if column.is_numeric and not column.is_word.any():
-                    return self._numbers(column)
-                raise gpurun.InputError(
-                    f"dataset.features: {column.name!r} in {column.grid.origin} has {count:,} "
-                    "different texts, like names. Leave it out, or list it in dataset.categories."
-                )
-            are_own = not self.options.features and count == filled > 1
-            if are_own and all(map(pictures.is_picture, texts)):
-                return self._drop(column, _IMAGES)
-            if not kinds.are_few(count, filled):
-                marks = self._marks(column.is_empty[self.train_rows])
-                self._drop(column, _TEXTS)
-                return marks and {"categories": [], **marks}
+            texts = [text for text in column.texts if text]
+            distinct = len({matcher.key(text) for text in texts})
+            filled = int((~column.is_empty).sum())
+            all_differ = distinct == filled and filled > 1
+            if all_differ and not self.options.features and all(map(_names_image, texts)):
+                self._drop(column, _IMAGES)
+                return None
+            if not kinds.are_few(distinct, filled):
+                return self._fit_many_texts(column, distinct)
         labels = matcher.fit(column, self.train_rows, self.notes)
-        return {"categories": labels, "range": None} if labels else self._drop(column, "empty")
+        if not labels:
+            self._drop(column, "empty")
+            return None
+        return {"categories": labels, "range": None}
 
-    def _marks(self, is_empty: Array) -> dict[str, bool]:
-        is_telling = min(is_empty.sum(), (~is_empty).sum()) >= _FEWEST_TO_MARK
-        return {"marks_empty": True} if is_telling and self.parsed.coding > 1 else {}
+    def _fit_many_texts(self, column: Column, distinct: int) -> features.State | None:
+        """Handles a column with too many different texts to be categories."""
+        if self.options.features:
+            if column.is_numeric and not column.is_word.any():
+                return self._fit_numbers(column)
+            raise gpurun.InputError(
+                f"{column.name!r} in {column.grid.origin} has {distinct:,} different texts, like "
+                "names. Leave it out, or list it in dataset.categories.",
+                key="dataset.features",
+            )
+        self._drop(column, _TEXTS)
+        mark = self._empty_mark(column.is_empty[self.train_rows])
+        if not mark:
+            return None
+        return {"categories": [], **mark}
 
-    def _drop(self, column: Column, why: str) -> features.State | None:
-        self.dropped[why].append(column.name)
-        return None
+    def _empty_mark(self, is_empty: Array) -> dict[str, bool]:
+        """Returns the key that makes emptiness an input, if enough cells are empty and filled."""
+        rarer = min(is_empty.sum(), (~is_empty).sum())
+        if self.parsed.coding > 1 and rarer >= _FEWEST_TO_MARK:
+            return {"marks_empty": True}
+        return {}
+
+    def _drop(self, column: Column, reason: str) -> None:
+        self.dropped[reason].append(column.name)
 
     def _refuse_free_text(self) -> None:
         for index in self.parsed.candidates:
@@ -120,28 +170,44 @@ class Fitter:
                 )
 
     def _summary(self, fitted: dict[int, features.State]) -> list[str]:
-        gaps = {
-            feature["name"]: int(np.isnan(self.parsed.columns[index].values[self.rows]).sum())
-            for index, feature in fitted.items()
-            if features.is_numbers(feature)
-        }
-        every = fitted.values()
+        """Returns notes that list the inputs by kind."""
+        empty_cells = {}
+        categories = []
+        date_columns = []
+        marked = []
+        for index, feature in fitted.items():
+            name = feature["name"]
+            if features.is_numbers(feature):
+                values = self.parsed.columns[index].values[self.rows]
+                empty_cells[name] = int(np.isnan(values).sum())
+            if feature["categories"]:
+                categories.append(f"{name} ({len(feature['categories'])})")
+            if "date" in feature:
+                date_columns.append(f"{name} ({_describe_date(feature['date'])})")
+            if feature.get("marks_empty"):
+                marked.append(name)
+        gaps = [f"{name} ({count:,})" for name, count in empty_cells.items() if count]
         lists = {
-            "Numbers": list(gaps),
-            "Categories": [
-                f"{f['name']} ({len(f['categories'])})" for f in every if f["categories"]
-            ],
-            "Dates": [_described(f["name"], f["date"]) for f in every if "date" in f],
-            "Empty number cells": [f"{name} ({count:,})" for name, count in gaps.items() if count],
-            "Also an input is whether these are empty": [
-                f["name"] for f in every if f.get("marks_empty")
-            ],
+            "Numbers": list(empty_cells),
+            "Categories": categories,
+            "Dates": date_columns,
+            "Empty number cells": gaps,
+            "Also an input is whether these are empty": marked,
         }
         return [f"{title}: {wording.some(items)}." for title, items in lists.items() if items]
 
 
-def _described(name: str, date: features.State) -> str:
-    ends = [dates.as_day(date[key]) for key in ("origin", "end")]
-    span = "" if ends[1] == dates.as_day(0) else f"{ends[0]} to {ends[1]}; "
-    first = f"{date['first']} first; " if date["first"] else ""
-    return f"{name} ({span}{first}{', '.join(date['parts'])})"
+def _names_image(text: str) -> bool:
+    return text.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def _describe_date(date: features.State) -> str:
+    facts = []
+    last_day = dates.as_day(date["end"])
+    # Times without a day all fall on the first day of 1970.
+    if last_day != dates.as_day(0):
+        facts.append(f"{dates.as_day(date['origin'])} to {last_day}")
+    if date["first"]:
+        facts.append(f"{date['first']} first")
+    facts.append(", ".join(date["parts"]))
+    return "; ".join(facts)

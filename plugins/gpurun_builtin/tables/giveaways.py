@@ -12,56 +12,76 @@ from gpurun_builtin.tables.columns import Column
 _FEWEST_ROWS = 20
 _MOST_ROWS = 4000
 _MOST_CELLS = 2_000_000
-_OF_CLASSES, _OF_NUMBERS = 0.98, 0.94
-"""The share of the target's variation that such a column explains."""
+# The share of the target's variation that such a column explains.
+_SHARE_OF_CLASSES = 0.98
+_SHARE_OF_NUMBERS = 0.94
 
 
 def find(
     columns: Sequence[Column], described: Sequence[features.State], rows: Array, targets: Array
 ) -> list[str]:
-    """A note, if there is any."""
+    """Returns a note that names such columns, if there are any. `targets` are those of `rows`."""
     if len(rows) < _FEWEST_ROWS:
         return []
     # Shuffled, or else rows of one value would follow each other as the file is sorted.
-    most = min(_MOST_ROWS, max(200, _MOST_CELLS // len(columns)))
-    sample = np.random.default_rng(0).permutation(len(rows))[:most]
-    rows, targets = rows[sample], targets[sample]
+    sample_size = min(_MOST_ROWS, max(200, _MOST_CELLS // len(columns)))
+    sample = np.random.default_rng(0).permutation(len(rows))[:sample_size]
+    rows = rows[sample]
+    target_columns = np.atleast_2d(targets[sample].T)
+
     names = []
     for column, feature in zip(columns, described, strict=True):
         is_ordered = features.is_numbers(feature)
-        if is_ordered or feature["categories"]:
-            values = (column.values if is_ordered else column.codes)[rows]
-            each = [targets] if targets.ndim == 1 else targets.T
-            if any(_tells(values, target, is_ordered) for target in each):
-                names.append(column.name)
+        if is_ordered:
+            values = column.values[rows]
+        elif feature["categories"]:
+            values = column.codes[rows]
+        else:
+            continue
+        if any(_gives_away(values, target, is_ordered) for target in target_columns):
+            names.append(repr(column.name))
     if not names:
         return []
-    one = len(names) == 1
+    subject = wording.some(names)
+    if len(names) > 1:
+        subject = f"Each of {subject}"
     return [
-        f"{'' if one else 'Each of '}{wording.some([*map(repr, names)])} alone gives the target "
-        "away. If it is not known until the target is, leave it out with dataset.ignore."
+        f"{subject} alone gives the target away. If it is not known until the target is, leave it "
+        "out with dataset.ignore."
     ]
 
 
-def _tells(values: Array, target: Array, is_ordered: bool) -> bool:
-    """Rows that are neighbours by the column then have alike targets, whatever the relation."""
+def _gives_away(values: Array, target: Array, is_ordered: bool) -> bool:
+    """Whether rows that are neighbours by the column have alike targets, whatever the relation."""
     order = np.argsort(values, kind="stable")
-    values, target = values[order], target[order]
-    are_pairs = np.full(len(values) - 1, is_ordered) | (values[1:] == values[:-1])
-    steps = np.diff(target)[are_pairs]
+    values = values[order]
+    target = target[order]
+    steps = np.diff(target)
+    if not is_ordered:
+        steps = steps[values[1:] == values[:-1]]
     if len(steps) < len(values) / 2:
         return False
     if target.dtype.kind == "i":
-        counts = np.bincount(target)
-        by_chance = len(steps) * (1 - np.square(counts / len(target)).sum())
-        borders = np.count_nonzero(counts) - 1 if is_ordered else 0
-        changes = np.count_nonzero(steps) - borders
-        return bool(by_chance >= 2 * borders + 6 and changes <= (1 - _OF_CLASSES) * by_chance)
-    if not (variance := target.var()):
+        return _explains_classes(target, steps, is_ordered)
+
+    variance = target.var()
+    if not variance:
         return False
     explained = 1 - np.square(steps).mean() / (2 * variance)
     if is_ordered and np.ptp(values) > 0:
         # Neighbours lie far apart in a long tail, where a straight line still fits.
         with np.errstate(all="ignore"):
             explained = np.fmax(explained, np.corrcoef(values, target)[0, 1] ** 2)
-    return bool(explained >= _OF_NUMBERS)
+    return bool(explained >= _SHARE_OF_NUMBERS)
+
+
+def _explains_classes(target: Array, steps: Array, is_ordered: bool) -> bool:
+    """Whether the class changes between neighbours far less often than it would by chance."""
+    counts = np.bincount(target)
+    by_chance = len(steps) * (1 - np.square(counts / len(target)).sum())
+    # Along a number, the class must change at least where one ends and the next begins.
+    borders = 0
+    if is_ordered:
+        borders = int(np.count_nonzero(counts)) - 1
+    changes = np.count_nonzero(steps) - borders
+    return bool(by_chance >= 2 * borders + 6 and changes <= (1 - _SHARE_OF_CLASSES) * by_chance)

@@ -1,4 +1,4 @@
-"""Numbers as people write them: either decimal mark, with or without thousands separators."""
+"""Reads numbers as people write them: with either decimal mark, and any thousands separator."""
 
 import math
 import re
@@ -20,39 +20,46 @@ _WITH_UNIT = re.compile(
 )
 
 
-def _pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+def _pattern(*, decimal: str, thousands: str) -> re.Pattern[str]:
+    """Matches a number in this notation. An apostrophe or a space may also part its thousands."""
     grouped = rf"[1-9]\d{{0,2}}(?P<mark>[{thousands}' ])(?:\d{{3}}(?P=mark))*\d{{3}}"
-    indian = rf"[1-9]\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}}" if decimal == "." else "(?!)"
-    whole = rf"(?:\d+|{grouped}|{indian})"
+    whole_forms = [r"\d+", grouped]
+    if decimal == ".":
+        indian = rf"[1-9]\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}}"
+        whole_forms.append(indian)
+    whole = f"(?:{'|'.join(whole_forms)})"
     return re.compile(rf"[+-]?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?")
 
 
+# By decimal mark: the pattern of a number, and how to translate one for `float`.
 _NOTATIONS = {
-    ".": (_pattern(".", ","), str.maketrans("", "", ",' ")),
-    ",": (_pattern(",", "."), str.maketrans(",", ".", ".' ")),
+    ".": (_pattern(decimal=".", thousands=","), str.maketrans("", "", ",' ")),
+    ",": (_pattern(decimal=",", thousands="."), str.maketrans(",", ".", ".' ")),
 }
 
 
 def parse(texts: Sequence[str], decimal: str) -> Array:
-    """Each text's value under one decimal mark, and NaN for what is not a finite number."""
+    """Returns each text's value under one decimal mark, and NaN for what is no finite number."""
     pattern, to_python = _NOTATIONS[decimal]
-    plain = (text if text.isascii() else text.translate(_PLAIN_CHARACTERS) for text in texts)
-    values = np.array(
-        [
-            float(text.translate(to_python)) if pattern.fullmatch(text) else math.nan
-            for text in plain
-        ]
-    )
+    numbers = []
+    for text in texts:
+        plain = text if text.isascii() else text.translate(_PLAIN_CHARACTERS)
+        if pattern.fullmatch(plain):
+            numbers.append(float(plain.translate(to_python)))
+        else:
+            numbers.append(math.nan)
+    values = np.array(numbers)
     values[np.isinf(values)] = math.nan
     return values
 
 
 def is_numeral(cell: str) -> bool:
+    """Whether it looks like a number in some notation."""
     return re.fullmatch(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*", cell) is not None
 
 
 def has_unit(text: str) -> bool:
-    """Such as "$5", "12%" or "3.5 kg", but not "7590-VHVEG"."""
+    """Whether it is an amount such as "$5", "12%" or "3.5 kg", but not "7590-VHVEG"."""
     return _WITH_UNIT.fullmatch(text) is not None
 
 
@@ -61,12 +68,17 @@ def units(texts: Sequence[str]) -> set[str]:
 
 
 def share_a_unit(texts: Sequence[str]) -> bool:
-    """Such as "5 kg" and "12kg", but not "1st" and "2nd", or "18+" and "65+"."""
-    return all(map(has_unit, texts)) and len(found := units(texts)) == 1 and "" not in found
+    """Whether all are like "5 kg" and "12kg", and not like "1st" and "2nd", or "18+" and "65+"."""
+    if not all(map(has_unit, texts)):
+        return False
+    found = units(texts)
+    return len(found) == 1 and "" not in found
 
 
 def could_be_thousands(values: Array) -> bool:
     """Whether a column that was read with decimal points may have meant 1.234 as 1234."""
     size = np.abs(values[values % 1 > 0])
     in_range = ((size >= 1) & (size < 1000)).all()
-    return bool(in_range and np.allclose(size.round(3), size, rtol=0, atol=1e-10))
+    if not in_range:
+        return False
+    return bool(np.allclose(size.round(3), size, rtol=0, atol=1e-10))

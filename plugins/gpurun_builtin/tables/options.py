@@ -50,4 +50,6 @@ class TableOptions(TaskOptions):
 
     @property
     def targets(self) -> list[str]:
-        return [self.target] if isinstance(self.target, str) else self.target
+        if isinstance(self.target, str):
+            return [self.target]
+        return self.target

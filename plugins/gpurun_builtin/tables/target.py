@@ -1,4 +1,4 @@
-"""The target columns as classes or numbers."""
+"""Decides whether the target is classes or numbers, and encodes it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,66 +20,73 @@ _ROWS_A_CODE = 3
 
 @dataclass(frozen=True)
 class Target:
+    """How the target columns are encoded."""
+
     classes: list[str] | None = None
     """None for regression."""
     class_values: Array | None = None
     """The classes' numbers, where they are written as numbers."""
     matcher: Matcher | None = None
-    """Where they are text."""
+    """Finds the classes, where they are text."""
 
     def encode(self, columns: Sequence[Column], notes: list[str]) -> tuple[Array, Array]:
-        """The rows that have a target, and their targets."""
-        column, grid = columns[0], columns[0].grid
+        """Returns the rows that have a target, and their targets."""
+        grid = columns[0].grid
         if self.classes and self.matcher:
-            targets = self.matcher.codes(column, self.classes)
-            present, unknown = targets != EMPTY, targets == UNKNOWN
+            targets = self.matcher.codes(columns[0], self.classes)
+            present = targets != EMPTY
+            self._refuse_unknown(columns[0], targets == UNKNOWN)
         else:
-            targets = np.stack([each.numbers().astype(np.float64) for each in columns], axis=1)
+            targets = np.stack([column.numbers().astype(np.float64) for column in columns], axis=1)
             present = ~np.isnan(targets).any(1)
-            unknown = np.zeros_like(present)
             if self.class_values is not None:
-                unknown = present & ~np.isin(targets[:, 0], self.class_values)
-                targets = np.searchsorted(self.class_values, targets[:, 0]).astype(np.int64)
-        if unknown.any():
-            raise gpurun.InputError(
-                f"{grid.place(int(unknown.argmax()), column.index)}: this class is not in "
-                f"the training rows, which have {wording.some(self.classes or ())}."
-            )
-        names = " or ".join(repr(each.name) for each in columns)
+                values = targets[:, 0]
+                self._refuse_unknown(columns[0], present & ~np.isin(values, self.class_values))
+                targets = np.searchsorted(self.class_values, values).astype(np.int64)
+
+        names = " or ".join(repr(column.name) for column in columns)
         if not present.any():
             raise gpurun.InputError(f"{grid.origin}: the target {names} is empty.")
-        if dropped := [grid.lines[row] for row in np.flatnonzero(~present).tolist()]:
+        dropped_lines = [grid.lines[row] for row in np.flatnonzero(~present).tolist()]
+        if dropped_lines:
             notes.append(
-                f"Dropped {wording.counted(len(dropped), 'row')} with no {names} "
-                f"(dataset.missing): line {wording.some(dropped, 5)}."
+                f"Dropped {wording.counted(len(dropped_lines), 'row')} with no {names} "
+                f"(dataset.missing): line {wording.some(dropped_lines, 5)}."
             )
         return np.flatnonzero(present), targets[present]
+
+    def _refuse_unknown(self, column: Column, is_unknown: Array) -> None:
+        if is_unknown.any():
+            place = column.grid.place(int(is_unknown.argmax()), column.index)
+            raise gpurun.InputError(
+                f"{place}: this class is not in the training rows, which have "
+                f"{wording.some(self.classes or ())}."
+            )
 
 
 def infer(
     parsed: Parsed, options: TableOptions, context: gpurun.Context, notes: list[str]
 ) -> Target:
-    column, *others = columns = [parsed.columns[index] for index in parsed.targets]
-    if others:
-        return _several(parsed, columns, options, notes)
-    if (
-        options.task == "regression"
-        or parsed.holds_numbers(column.index)
-        or (column.index not in parsed.named_kinds and _are_padded_amounts(column))
-    ):
+    """Decides the task and any classes, and says so in a note."""
+    columns = [parsed.columns[index] for index in parsed.targets]
+    if len(columns) > 1:
+        return _of_several_columns(parsed, columns, options, notes)
+    column = columns[0]
+    if options.task == "regression" or _holds_numbers(parsed, column):
         target = _of_numbers(column, options.task, context, parsed.coding, notes)
     else:
         matcher = Matcher(options.case_sensitive, by_value=parsed.coding > 1)
-        labels = matcher.fit(column, np.arange(len(column.codes)), notes)
-        spellings = {matcher.key(name): name for name in context.classes or ()}
-        target = Target([spellings.get(matcher.key(n), n) for n in labels], matcher=matcher)
-    if (classes := target.classes) is None:
+        target = _of_labels(column, matcher, context, notes)
+
+    classes = target.classes
+    if classes is None:
         return target
     if len(classes) > MAX_CLASSES or not are_enough(classes, context):
         raise gpurun.InputError(
-            f"dataset.target: {column.name!r} in {column.grid.origin} has "
+            f"{column.name!r} in {column.grid.origin} has "
             f"{wording.counted(len(classes), 'different value')}, and classification needs 2 to "
-            f"{MAX_CLASSES:,}."
+            f"{MAX_CLASSES:,}.",
+            key="dataset.target",
         )
     notes.append(
         f"Task: {len(classes):,} classes of {column.name!r}: {wording.some(classes, 10)} "
@@ -88,27 +95,54 @@ def infer(
     return target
 
 
+def _holds_numbers(parsed: Parsed, column: Column) -> bool:
+    if column.index in parsed.named_kinds:
+        return False
+    return parsed.holds_numbers(column.index) or _are_padded_amounts(column)
+
+
 def _are_padded_amounts(column: Column) -> bool:
-    """Unlike zero-padded codes, they are nearly all different."""
+    """Whether zero-padded numbers are amounts, which unlike codes are nearly all different."""
     if not column.is_numeric or column.is_word.any():
         return False
     values = column.values[~np.isnan(column.values)]
     return not kinds.are_few(len(np.unique(values)), len(values))
 
 
+def _of_labels(
+    column: Column, matcher: Matcher, context: gpurun.Context, notes: list[str]
+) -> Target:
+    """Takes the column's texts as classes, spelled as an earlier run spelled them."""
+    labels = matcher.fit(column, np.arange(len(column.codes)), notes)
+    earlier_spellings = {matcher.key(name): name for name in context.classes or ()}
+    classes = [earlier_spellings.get(matcher.key(label), label) for label in labels]
+    return Target(classes, matcher=matcher)
+
+
 def _of_numbers(
     column: Column, task: str | None, context: gpurun.Context, coding: int, notes: list[str]
 ) -> Target:
+    """Takes the column's numbers as classes or as a regression."""
     values = column.numbers().astype(np.float64)
     values = values[~np.isnan(values)]
-    distinct, given = np.unique(values), task or earlier_task(values, context)
+    distinct = np.unique(values)
+    task = task or earlier_task(values, context)
     are_few = 0 < len(distinct) <= min(kinds.MAX_CATEGORIES, len(values) / _ROWS_A_CODE)
     may_be_codes = are_few and not (distinct % 1).any()
-    are_codes = may_be_codes and kinds.is_named_like_codes(column.name) and coding > 1
-    if len(values) and given != "regression" and (given or are_codes or looks_like_classes(values)):
-        return Target([wording.number(value) for value in distinct.tolist()], distinct)
+
+    if not len(values):
+        are_classes = False
+    elif task:
+        are_classes = task != "regression"
+    else:
+        are_codes = may_be_codes and kinds.is_named_like_codes(column.name) and coding > 1
+        are_classes = are_codes or looks_like_classes(values)
+    if are_classes:
+        names = [wording.number(value) for value in distinct.tolist()]
+        return Target(names, class_values=distinct)
+
     notes.append(f"Task: regression on {column.name!r} (dataset.task).")
-    if may_be_codes and not given:
+    if may_be_codes and not task:
         notes.append(
             f"{column.name!r} has only {len(distinct):,} whole values. If they are codes of "
             'classes, set dataset.task = "classification".'
@@ -116,15 +150,24 @@ def _of_numbers(
     return Target()
 
 
-def _several(
+def _of_several_columns(
     parsed: Parsed, columns: list[Column], options: TableOptions, notes: list[str]
 ) -> Target:
-    words = [c.name for c in columns if not c.is_numeric or c.index in parsed.named_kinds]
-    if words or options.task == "classification":
-        cause = f"{words[0]!r} holds classes" if words else 'dataset.task is "classification"'
+    """Checks that several targets make a regression."""
+    with_classes = [
+        column for column in columns if not column.is_numeric or column.index in parsed.named_kinds
+    ]
+    cause = None
+    if with_classes:
+        cause = f"{with_classes[0].name!r} holds classes"
+    elif options.task == "classification":
+        cause = 'dataset.task is "classification"'
+    if cause:
         raise gpurun.InputError(
-            f"dataset.target: several targets must all be numbers, but {cause}. Train a run for "
-            "each column of classes."
+            f"several targets must all be numbers, but {cause}. Train a run for each column of "
+            "classes.",
+            key="dataset.target",
         )
-    notes.append(f"Task: regression on {wording.some([repr(c.name) for c in columns])}.")
+    names = [repr(column.name) for column in columns]
+    notes.append(f"Task: regression on {wording.some(names)}.")
     return Target()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,67 +19,93 @@ _STATISTIC = re.compile(
 _EXTREMES = {"min": np.min, "minimum": np.min, "max": np.max, "maximum": np.max}
 
 
+class _Candidate(NamedTuple):
+    """A closing row whose first filled cell is a word such as Total or Mean."""
+
+    place: int
+    column: int
+    word: str
+
+
 def find(rows: Sequence[str], coding: int, categories: Sequence[Collection[str]]) -> list[int]:
-    """Their places, in order. Each column's `categories` are known to be data."""
-    found: list[tuple[int, int, str]] = []
+    """Returns the places of the totals, in order. Each column's `categories` are known as data."""
+    candidates = _candidates(rows, categories)
+    if coding == 1:
+        # Max is a name, unless there is also a Min.
+        words = [candidate.word for candidate in candidates]
+        if words and words[0] == "max" and "min" not in words:
+            del candidates[0]
+    else:
+        while candidates and _is_data(rows, candidates[0]):
+            del candidates[0]
+    return [candidate.place for candidate in candidates]
+
+
+def _candidates(rows: Sequence[str], categories: Sequence[Collection[str]]) -> list[_Candidate]:
+    """Goes up from the last row, for as long as rows start with a label that no row above has."""
+    found = []
     for place in reversed(range(len(rows))):
         if not rows[place].strip():
             continue
-        column, cell = next((i, c) for i, c in enumerate(rows[place].split(SEPARATOR)) if c.strip())
-        word = cell.strip().rstrip(".:").casefold()
-        known = categories[column] if column < len(categories) else ()
-        is_label = _TOTAL.fullmatch(word) or _STATISTIC.fullmatch(word)
-        if (
-            not is_label
-            or word in map(str.casefold, known)
-            or any(_cell(row, column) == cell for row in rows[:place])
-        ):
+        cells = rows[place].split(SEPARATOR)
+        column = next(index for index, cell in enumerate(cells) if cell.strip())
+        word = cells[column].strip().rstrip(".:").casefold()
+        if not (_TOTAL.fullmatch(word) or _STATISTIC.fullmatch(word)):
             break
-        found.append((place, column, word))
-    if coding == 1:
-        if found and found[-1][2] == "max" and all(word != "min" for *_, word in found):
-            found.pop()
-    else:
-        while found and _is_real(rows, *found[-1]):
-            found.pop()
-    return [place for place, *_ in reversed(found)]
+        if column < len(categories) and word in map(str.casefold, categories[column]):
+            break
+        if any(_cell(row, column) == cells[column] for row in rows[:place]):
+            break
+        found.append(_Candidate(place=place, column=column, word=word))
+    found.reverse()
+    return found
 
 
 def _cell(row: str, column: int) -> str:
-    return "".join(row.split(SEPARATOR, column + 1)[column : column + 1])
+    """Returns "" where the row is too short."""
+    cells = row.split(SEPARATOR, column + 1)
+    if column >= len(cells):
+        return ""
+    return cells[column]
 
 
-def _is_real(rows: Sequence[str], place: int, label: int, word: str) -> bool:
-    """Min and Max are also names, and Average is a grade."""
-    above = [row for row in rows[:place] if row.strip()]
+def _is_data(rows: Sequence[str], candidate: _Candidate) -> bool:
+    """Whether it is a row like the others. Min and Max are also names, and Average is a grade."""
+    above = [row for row in rows[: candidate.place] if row.strip()]
     if not above:
         return True
-    if _TOTAL.fullmatch(word) or not any(_is_word(_cell(row, label)) for row in above[-50:]):
+    if _TOTAL.fullmatch(candidate.word):
         return False
-    cells = {i: c.strip() for i, c in enumerate(rows[place].split(SEPARATOR)) if i > label}
-    words = {column: cell for column, cell in cells.items() if _is_word(cell)}
-    if words and word in _EXTREMES:
-        return True
-    if any(_cell(row, column).strip() == cell for column, cell in words.items() for row in above):
-        return True
-    return word in _EXTREMES and not all(
-        _is_extreme(cell, [_cell(row, column).strip() for row in above], word)
-        for column, cell in cells.items()
-        if numerals.is_numeral(cell)
-    )
+    if not any(_is_word(_cell(row, candidate.column)) for row in above[-50:]):
+        return False
+
+    names_extreme = candidate.word in _EXTREMES
+    cells = [cell.strip() for cell in rows[candidate.place].split(SEPARATOR)]
+    for column in range(candidate.column + 1, len(cells)):
+        cell = cells[column]
+        cells_above = (_cell(row, column).strip() for row in above)
+        if _is_word(cell) and (names_extreme or cell in cells_above):
+            return True
+        should_be_extreme = names_extreme and numerals.is_numeral(cell)
+        if should_be_extreme and not _is_extreme(cell, list(cells_above), candidate.word):
+            return True
+    return False
 
 
 def _is_word(cell: str) -> bool:
-    is_marker = cell.strip().casefold() in ("na", "n/a", "nan") or cell.strip().startswith("#")
-    return cell.strip()[:1].isalpha() and not is_marker
+    cell = cell.strip()
+    return cell[:1].isalpha() and cell.casefold() not in ("na", "n/a", "nan")
 
 
 def _is_extreme(cell: str, others: list[str], word: str) -> bool:
-    """As far as its digits go, under either decimal mark."""
+    """Whether it is the others' least or most, up to rounding, under either decimal mark."""
     for mark in ".,":
-        own, values = numerals.parse([cell], mark)[0], numerals.parse(others, mark)
+        values = numerals.parse(others, mark)
         values = values[~np.isnan(values)]
-        rounding = 0.5001 * 10.0 ** -len(cell.partition(mark)[2])
-        if len(values) and abs(own - _EXTREMES[word](values)) <= rounding:
+        if not len(values):
+            continue
+        value = numerals.parse([cell], mark)[0]
+        decimals = len(cell.partition(mark)[2])
+        if abs(value - _EXTREMES[word](values)) <= 0.5001 * 10.0**-decimals:
             return True
     return False

@@ -283,7 +283,8 @@ def test_predict_keeps_a_cell_that_reads_like_advice(load, read):
 def test_predict_notes_numbers_far_from_the_training_rows(load, read):
     data = load("kind;mass;x\na;950;0,5\nb;6.300;1\n;99.000;1\n")
     assert read("csv", data, ["4.950", "1"]).notes == [
-        "--values, column 'mass': 4.95 is far outside the training rows' range, 950 to 6300."
+        "the row of values, column 'mass': 4.95 is far outside the training rows' range, "
+        "950 to 6300."
     ]
     for mass, is_far in {
         "9000": True,
@@ -293,6 +294,12 @@ def test_predict_notes_numbers_far_from_the_training_rows(load, read):
         "": False,
     }.items():
         assert bool(read("csv", data, [mass, "1"]).notes) == is_far
+
+
+def test_a_row_of_values_is_named_so_for_the_command_line_and_for_python(load, read):
+    data = load("kind,x,y\na,1,2\nb,3,4\n")
+    with pytest.raises(gpurun.InputError, match=r"^the row of values has 3 values, but .* 2: x, y"):
+        read("csv", data, ["1", "2", "3"])
 
 
 def test_predict_without_a_header(load, read, write):
