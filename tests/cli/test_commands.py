@@ -68,9 +68,13 @@ def test_a_dry_run_prints_the_resolved_file_and_writes_nothing(here):
 def test_one_run_says_that_it_leaves_the_sweep_table_unused(here):
     path = write(here, experiment(sweep={"optimizer.lr": [0.1, 0.01]}))
     notes = run(path).record["notes"]
-    for said in (cli("exp", path).stderr, cli("exp", path, "--dry-run").stderr, " ".join(notes)):
+    for said, sweep in (
+        (cli("exp", path).stderr, "`gpurun sweep`"),
+        (cli("exp", path, "--dry-run").stderr, "`gpurun sweep`"),
+        (" ".join(notes), "gpurun.sweep"),
+    ):
         assert said.count("[sweep] is not used") == 1
-        assert "`gpurun sweep`" in said
+        assert sweep in said
     assert "[sweep]" not in cli("exp", write(here, experiment())).output
 
 

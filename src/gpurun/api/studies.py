@@ -8,7 +8,6 @@ from gpurun.api.results import Study, study_of_bench, study_of_sweep
 from gpurun.config.source import Source, open_source, plain
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
-from gpurun.usercode import live
 from gpurun.views import bench as views
 
 
