@@ -1,35 +1,76 @@
-"""A bench result as a table with its verdicts, and as a plot."""
+"""Shows a bench's result as a table with its verdicts, and as a plot.
 
-from collections.abc import Mapping
+A result has a cell for each contender at each size. The sizes are the values of the varied key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import saving
 from gpurun.views import text
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
 Result = Mapping[str, Any]
+Cell = Mapping[str, Any]
 
 
-def _size(cell: Result) -> Any:
+def _size_of(cell: Cell) -> Any:
+    """Returns the varied key's value in this cell, or "" if nothing is varied."""
     return next(iter(cell["vary"].values()), "")
 
 
-def _varied(result: Result) -> str:
-    return next((key for cell in result["cells"] for key in cell["vary"]), "")
+def _varied_key(result: Result) -> str:
+    """Returns the varied key, or "" if there is none."""
+    keys = text.all_keys(cell["vary"] for cell in result["cells"])
+    return next(iter(keys), "")
 
 
-def _row(cell: Result) -> dict[str, str]:
-    row = {"size": text.value(_size(cell)), "who": cell["contender"]}
+def _has_several_contenders(result: Result) -> bool:
+    return len({cell["contender"] for cell in result["cells"]}) > 1
+
+
+def view(result: Result) -> text.View:
+    """Returns a row for each cell, with a legend and the conclusions below."""
+    if not result["cells"]:
+        return text.View(above="Nothing was measured.", headers=(), rows=(), below="")
+    columns = ["who", "median", "rows/s", "peak", "start"]
+    if _has_several_contenders(result):
+        columns.append("speed-up")
+    headers = list(columns)
+    key = _varied_key(result)
+    if key:
+        columns.insert(0, "size")
+        headers.insert(0, key.rpartition(".")[2])
+    rows = []
+    for cell in result["cells"]:
+        texts = _column_texts(cell)
+        rows.append([texts.get(column) for column in columns])
+    lines = [*_legend(result["cells"]), "", *conclusions(result)]
+    return text.View(above="", headers=headers, rows=rows, below="\n".join(lines).rstrip())
+
+
+def _column_texts(cell: Cell) -> dict[str, str]:
+    texts = {"size": text.value(_size_of(cell)), "who": cell["contender"]}
     if cell["error"]:
-        return row | {"median": "no memory" if cell["out_of_memory"] else "failed"}
+        texts["median"] = "no memory" if cell["out_of_memory"] else "failed"
+        return texts
+    median = text.duration(cell["median_seconds"])
+    if cell["projected"]:
+        median += "*"
     speedup = f"{cell['speedup']:.2f}"
     if cell["interval"]:
-        speedup += " ({:.2f}-{:.2f})".format(*cell["interval"])
-    mark = "*" if cell["projected"] else ""
-    return row | {
-        "median": f"{text.duration(cell['median_seconds'])}{mark} ±{cell['spread']:.0%}",
+        low, high = cell["interval"]
+        speedup += f" ({low:.2f}-{high:.2f})"
+    return texts | {
+        "median": f"{median} ±{cell['spread']:.0%}",
         "rows/s": _abbreviated(cell["rows_per_second"]),
         "peak": text.size(cell["peak_bytes"]),
         "start": f"{sum(cell['startup_seconds'].values()):.2f} s",
@@ -40,58 +81,57 @@ def _row(cell: Result) -> dict[str, str]:
 def _abbreviated(rate: float) -> str:
     if rate >= 999_500:
         return f"{rate / 1e6:.3g}M"
-    return f"{rate / 1e3:.3g}k" if rate >= 999.5 else f"{rate:.3g}"
+    if rate >= 999.5:
+        return f"{rate / 1e3:.3g}k"
+    return f"{rate:.3g}"
 
 
-def view(result: Result) -> text.View:
-    cells, key = result["cells"], _varied(result)
-    if not cells:
-        return text.View("Nothing was measured.", (), (), "")
-    headers = {"size": key.rpartition(".")[2]} if key else {}
-    headers |= {name: name for name in ("who", "median", "rows/s", "peak", "start")}
-    if _compares(result):
-        headers["speed-up"] = "speed-up"
-    rows = [[row.get(name) for name in headers] for row in map(_row, cells)]
-    legend = "The median is the whole run without its start-up; ± holds half the samples."
+def _legend(cells: Sequence[Cell]) -> list[str]:
+    """Returns the lines that explain the table, and what each contender ran on."""
+    lines = ["The median is the whole run without its start-up; ± holds half the samples."]
     if any(cell["projected"] for cell in cells):
         full = spelling.switch("full")
-        legend += f"\n* Projected from a part of the run; {full} times all of it."
-    about = {
-        f"{c['contender']}: {c['device']['name']}, engine {c['engine']}, threads {c['threads']}"
-        for c in cells
-        if c["device"]
-    }
-    below = "\n".join([legend, *sorted(about), "", *conclusions(result)]).rstrip()
-    return text.View("", list(headers.values()), rows, below)
-
-
-def _compares(result: Result) -> bool:
-    return len({cell["contender"] for cell in result["cells"]}) > 1
+        lines.append(f"* Projected from a part of the run; {full} times all of it.")
+    setups = set()
+    for cell in cells:
+        if cell["device"]:
+            setup = f"{cell['device']['name']}, engine {cell['engine']}, threads {cell['threads']}"
+            setups.add(f"{cell['contender']}: {setup}")
+    return lines + sorted(setups)
 
 
 def conclusions(result: Result) -> list[str]:
-    key = _varied(result)
-    failures = [
-        f"{c['contender']} failed{f' at {key} = {_size(c)}' if key else ''}: {c['error']}"
-        for c in result["cells"]
-        if c["error"]
-    ]
-    words = [*(verdict["text"] for verdict in result["verdicts"]), *failures, *result["missing"]]
-    if not _compares(result):
+    """Returns the verdicts, the failures, and what could not be measured, in words."""
+    lines = [verdict["text"] for verdict in result["verdicts"]]
+    key = _varied_key(result)
+    for cell in result["cells"]:
+        if cell["error"]:
+            failure = f"{cell['contender']} failed"
+            if key:
+                failure += f" at {key} = {_size_of(cell)}"
+            lines.append(f"{failure}: {cell['error']}")
+    lines += result["missing"]
+    if not _has_several_contenders(result):
         options = f"{spelling.option('contenders')}, {spelling.option('against')}"
-        words.append(f"With one contender there is nothing to compare: see {options}.")
-    return words
+        lines.append(f"With one contender there is nothing to compare: see {options}.")
+    return lines
 
 
 def measured_rows(result: Result) -> list[dict[str, Any]]:
-    figures = ("median_seconds", "spread", "rows_per_second", "peak_bytes", "speedup")
+    """Returns a dict for each cell, to make a DataFrame of."""
     return [
         {
             **cell["vary"],
             "contender": cell["contender"],
-            **{name: cell[name] for name in figures},
+            "median_seconds": cell["median_seconds"],
+            "spread": cell["spread"],
+            "rows_per_second": cell["rows_per_second"],
+            "peak_bytes": cell["peak_bytes"],
+            "speedup": cell["speedup"],
             "startup_seconds": sum(cell["startup_seconds"].values()),
-            **{name: cell[name] for name in ("engine", "projected", "error")},
+            "engine": cell["engine"],
+            "projected": cell["projected"],
+            "error": cell["error"],
         }
         for cell in result["cells"]
     ]
@@ -104,14 +144,15 @@ class Files(NamedTuple):
     plot: Path | None
 
     def check(self) -> None:
+        """Refuses a bad name before the time is spent on measuring."""
         if self.plot and self.plot.suffix.lower() not in (".png", ".svg"):
             option = spelling.option("plot", self.plot)
             raise InputError(f"{option}: the name must end in .png or .svg")
         if self.save and self.save.suffix.lower() != ".json":
             option = spelling.option("save", self.save)
             raise InputError(f"{option}: the name must end in .json")
-        for path in filter(None, self):
-            if path.is_dir() or not path.parent.is_dir():
+        for path in (self.save, self.plot):
+            if path and (path.is_dir() or not path.parent.is_dir()):
                 raise InputError(f"{path}: give a file's name, in a folder that exists")
 
     def write(self, result: Result) -> None:
@@ -121,50 +162,94 @@ class Files(NamedTuple):
             plot(result, self.plot)
 
 
+class _SizeAxis:
+    """The plot's x axis: a log scale for sizes that are positive numbers, or else even steps."""
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        # By their text, since a size may be a list, which is no key.
+        by_label = {text.value(_size_of(cell)): _size_of(cell) for cell in cells}
+        self.labels = list(by_label)
+        self._sizes = list(by_label.values())
+        self.is_numeric = all(type(size) in (int, float) and size > 0 for size in self._sizes)
+        if self.is_numeric:
+            self.positions = self._sizes
+        else:
+            self.positions = list(range(len(self._sizes)))
+
+    def position(self, size: Any) -> float:
+        position: float = self.positions[self._sizes.index(size)]
+        return position
+
+
 def plot(result: Result, path: Path) -> None:
+    """Draws each contender's time against the size, with the crossovers, as PNG or SVG."""
     import matplotlib as mpl
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
     from gpurun.views.report.drawing import PLAIN_STYLE
 
     cells = [cell for cell in result["cells"] if cell["median_seconds"]]
-    sizes = list({text.value(_size(cell)): _size(cell) for cell in cells}.values())
-    numeric = all(type(size) in (int, float) and size > 0 for size in sizes)
-    places = sizes if numeric else list(range(len(sizes)))
-    names = list(dict.fromkeys(cell["contender"] for cell in cells))
+    size_axis = _SizeAxis(cells)
+    by_contender: dict[str, list[Cell]] = {}
+    for cell in cells:
+        by_contender.setdefault(cell["contender"], []).append(cell)
     with mpl.rc_context(PLAIN_STYLE):
         figure = Figure(figsize=(7, 4), dpi=130, layout="constrained")
         axes = figure.subplots()
-        lines = []
-        for name in names:
-            own = sorted(
-                ((places[sizes.index(_size(c))], c) for c in cells if c["contender"] == name),
-                key=lambda pair: pair[0],
-            )
-            at, medians = [place for place, _ in own], [c["median_seconds"] for _, c in own]
-            lines += axes.plot(at, medians, marker="o")
-            ranges = [[pick(c["samples"]) for _, c in own] for pick in (min, max)]
-            axes.vlines(at, ranges[0], ranges[1], color=lines[-1].get_color(), alpha=0.5)
+        lines = [_draw_contender(axes, size_axis, its_cells) for its_cells in by_contender.values()]
         for verdict in result["verdicts"]:
             if verdict["kind"] == "crossover":
-                low, high = (places[sizes.index(size)] for size in verdict["between"])
-                middle = verdict["estimate"] if numeric else (low + high) / 2
-                axes.axvspan(low, high, color="0.5", alpha=0.1, linewidth=0)
-                axes.axvline(middle, color="0.4", linestyle="--", linewidth=1)
-                axes.annotate(
-                    " crossover", (middle, 0.03), xycoords=("data", "axes fraction"), color="0.3"
-                )
-        axes.set(xscale="log" if numeric else "linear", yscale="log", xlabel=_varied(result))
-        axes.set_xticks(places, [text.value(size) for size in sizes])
-        axes.set_xticks([], minor=True)
-        low, high = axes.get_ylim()
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low > 4 else "all"))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: text.duration(seconds)))
-        axes.yaxis.set_minor_formatter(NullFormatter())
-        projected = ", projected" if any(cell["projected"] for cell in cells) else ""
-        axes.set(ylabel=f"whole run{projected} (lower is better)", title=result["name"])
+                _draw_crossover(axes, size_axis, verdict)
+        _label_sizes(axes, size_axis, key=_varied_key(result))
+        _label_times(axes, is_projected=any(cell["projected"] for cell in cells))
+        axes.set_title(result["name"])
         axes.grid(alpha=0.25)
-        axes.legend(lines, names, frameon=False)
+        axes.legend(lines, list(by_contender), frameon=False)
         with saving.replacing(path) as partial:
             figure.savefig(partial, format=path.suffix[1:].lower())
+
+
+def _draw_contender(axes: Axes, size_axis: _SizeAxis, cells: Sequence[Cell]) -> Line2D:
+    """Draws a line through the medians, with a bar from the fastest sample to the slowest."""
+    cells = sorted(cells, key=lambda cell: size_axis.position(_size_of(cell)))
+    positions = [size_axis.position(_size_of(cell)) for cell in cells]
+    medians = [cell["median_seconds"] for cell in cells]
+    fastest = [min(cell["samples"]) for cell in cells]
+    slowest = [max(cell["samples"]) for cell in cells]
+    (line,) = axes.plot(positions, medians, marker="o")
+    axes.vlines(positions, fastest, slowest, color=line.get_color(), alpha=0.5)
+    return line
+
+
+def _draw_crossover(axes: Axes, size_axis: _SizeAxis, verdict: Mapping[str, Any]) -> None:
+    """Shades the sizes between which the faster contender changes, and marks the estimate."""
+    low, high = map(size_axis.position, verdict["between"])
+    middle = verdict["estimate"] if size_axis.is_numeric else (low + high) / 2
+    axes.axvspan(low, high, color="0.5", alpha=0.1, linewidth=0)
+    axes.axvline(middle, color="0.4", linestyle="--", linewidth=1)
+    axes.annotate(" crossover", (middle, 0.03), xycoords=("data", "axes fraction"), color="0.3")
+
+
+def _label_sizes(axes: Axes, size_axis: _SizeAxis, key: str) -> None:
+    if size_axis.is_numeric:
+        axes.set_xscale("log")
+    axes.set_xlabel(key)
+    axes.set_xticks(size_axis.positions, size_axis.labels)
+    axes.set_xticks([], minor=True)
+
+
+def _label_times(axes: Axes, is_projected: bool) -> None:
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    if high / low > 4:
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    else:
+        axes.yaxis.set_major_locator(LogLocator(subs="all"))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda seconds, _: text.duration(seconds)))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    label = "whole run"
+    if is_projected:
+        label += ", projected"
+    axes.set_ylabel(f"{label} (lower is better)")

@@ -1,4 +1,4 @@
-"""A run's history as CSV."""
+"""Formats a run's history as CSV, without holding it in memory."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -10,17 +10,30 @@ _PIECE_BYTES = 1 << 16
 
 
 def csv_pieces(history: Iterable[HistoryLine]) -> Iterator[str]:
-    """Nothing for an empty history. The rows wait on disk, since the last may add a column."""
+    """Yields the CSV in pieces, and nothing for an empty history.
+
+    The rows wait on disk until all are read, since the last may add a column.
+    """
+    # Only the keys matter: they are the metrics' names, in the order of their columns.
     names: dict[str, object] = {}
     with tempfile.TemporaryFile() as waiting:
         for line in history:
             names |= line.metrics
-            cells = line.step, line.epoch, *map(line.metrics.get, names)
+            cells = (line.step, line.epoch, *map(line.metrics.get, names))
             waiting.write(",".join(map(repr, cells)).encode() + b"\n")
-        if waiting.tell():
-            yield text.as_csv((), ["step", "epoch", *names]) + "\n"
+        if not waiting.tell():
+            return
+        headers = ["step", "epoch", *names]
+        yield text.as_csv((), headers) + "\n"
         waiting.seek(0)
-        commas = len(names) + 1
-        while rows := waiting.readlines(_PIECE_BYTES):
-            padded = (row[:-1] + b"," * (commas - row.count(b",")) for row in rows)
-            yield b"\n".join(padded).replace(b"None", b"").decode() + "\n"
+        while True:
+            rows = waiting.readlines(_PIECE_BYTES)
+            if not rows:
+                return
+            yield _finish_rows(rows, commas=len(headers) - 1)
+
+
+def _finish_rows(rows: list[bytes], commas: int) -> str:
+    """Pads each row with the columns that came after it, and empties the missing values."""
+    padded = (row[:-1] + b"," * (commas - row.count(b",")) for row in rows)
+    return b"\n".join(padded).replace(b"None", b"").decode() + "\n"

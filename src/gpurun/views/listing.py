@@ -14,19 +14,25 @@ from gpurun.store.records import STATUSES, RunRecord, SweepRecord
 Listed = RunRecord | SweepRecord
 
 ABOUT = ("id", "name", "created", "status", "engine", "steps")
+_HIGHER_IS_BETTER = ("_accuracy", "_macro_f1", "_r2", "_auc")
 
 
 def records_in(root: Path, trials: bool) -> list[Listed]:
-    """With `trials`, a sweep's trials stand in its place."""
+    """Reads the records in a runs folder. With `trials`, a sweep's trials stand in its place."""
+    records = _readable_records(root)
+    if not trials:
+        return records
+    unfolded: list[Listed] = []
+    for record in records:
+        if isinstance(record, SweepRecord):
+            unfolded += _readable_records(Path(record.path))
+        else:
+            unfolded.append(record)
+    return unfolded
+
+
+def _readable_records(root: Path) -> list[Listed]:
     records, problems = catalog.listing(root)
-    if trials:
-        unfolded = []
-        for record in records:
-            is_sweep = isinstance(record, SweepRecord)
-            found = catalog.listing(Path(record.path)) if is_sweep else ([record], [])
-            unfolded += found[0]
-            problems += found[1]
-        records = unfolded
     for problem in problems:
         warn(f"left out: {problem}")
     return records
@@ -41,39 +47,63 @@ def select(
     reverse: bool,
     limit: int | None,
 ) -> list[Listed]:
+    """Filters the records by name, status and `wanted` fields, and then sorts and limits them."""
     if status and status not in STATUSES:
         raise InputError(f"there is no status {status!r}. {suggest(status, STATUSES)}")
-    if records and (wanted or sort):
-        known = {key for record in records for key in fields(record)}
-        if unknown := next((key for key in (*wanted, sort) if key and key not in known), None):
-            raise InputError(f"no run has {unknown!r}. {suggest(unknown, known)}")
-    records = [
-        record
-        for record in records
-        if (not name or fnmatch.fnmatchcase(record.name, name))
-        and status in (None, record.status)
-        and all(fields(record).get(key) == value for key, value in wanted.items())
-    ]
-    return _sorted(records, sort, reverse)[:limit]
+    _check_keys(records, [key for key in (*wanted, sort) if key])
+    if name:
+        records = [record for record in records if fnmatch.fnmatchcase(record.name, name)]
+    if status is not None:
+        records = [record for record in records if record.status == status]
+    for key, value in wanted.items():
+        records = [record for record in records if fields(record).get(key) == value]
+    if sort:
+        records = _sorted(records, sort, reverse)
+    elif reverse:
+        records = records[::-1]
+    return records[:limit]
+
+
+def _check_keys(records: list[Listed], keys: list[str]) -> None:
+    """Refuses a key that no run has, which is probably mistyped."""
+    if not records or not keys:
+        return
+    known: set[str] = set()
+    for record in records:
+        known.update(fields(record))
+    for key in keys:
+        if key not in known:
+            raise InputError(f"no run has {key!r}. {suggest(key, known)}")
 
 
 def fields(record: Listed) -> dict[str, Any]:
+    """Returns what a record can be filtered and sorted by, with its settings by dotted key."""
     about = {key: getattr(record, key, None) for key in ABOUT}
     about["seconds"] = record.seconds.total
     if isinstance(record, SweepRecord):
         return about
+    # The first `about` puts its keys in front, and the second makes its values win.
     return about | dict(record.metrics) | flatten(record.experiment) | about
 
 
-def _sorted(records: list[Listed], key: str | None, reverse: bool) -> list[Listed]:
-    """Runs that lack the key come last either way."""
-    if not key:
-        return records[::-1] if reverse else records
-    reverse ^= key.endswith(("_accuracy", "_macro_f1", "_r2", "_auc"))
-    valued = [(fields(record).get(key), record) for record in records]
-    present = sorted(
-        (pair for pair in valued if pair[0] is not None),
-        key=lambda pair: (0, pair[0]) if isinstance(pair[0], int | float) else (1, str(pair[0])),
-        reverse=reverse,
-    )
-    return [record for _, record in present] + [r for value, r in valued if value is None]
+def _sorted(records: list[Listed], key: str, reverse: bool) -> list[Listed]:
+    """Sorts by a field, with a metric's best first. Runs that lack it come last either way."""
+    if key.endswith(_HIGHER_IS_BETTER):
+        reverse = not reverse
+    with_value = []
+    without_value = []
+    for record in records:
+        value = fields(record).get(key)
+        if value is None:
+            without_value.append(record)
+        else:
+            with_value.append((_sort_key(value), record))
+    with_value.sort(key=lambda pair: pair[0], reverse=reverse)
+    return [record for _, record in with_value] + without_value
+
+
+def _sort_key(value: Any) -> tuple[int, Any]:
+    """Puts numbers first, and compares everything else as text."""
+    if isinstance(value, int | float):
+        return 0, value
+    return 1, str(value)

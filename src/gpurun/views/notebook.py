@@ -1,4 +1,4 @@
-"""Progress and results in a notebook, as HTML that is updated in place."""
+"""Shows progress and results in a notebook, as HTML that is updated in place."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,70 +9,92 @@ from gpurun.store.records import Trial
 from gpurun.views import text
 from gpurun.views.progress import Terminal, scores_in, trial_line
 
-# Or text between two dollar signs would be set as a formula.
-_PLAIN = 'class="tex2jax_ignore mathjax_ignore"'
-_CELL = 'style="text-align: left; white-space: pre-wrap"'
+# Without this, text between two dollar signs would be set as a formula.
+_NO_MATH = 'class="tex2jax_ignore mathjax_ignore"'
+_LEFT_ALIGNED = 'style="text-align: left; white-space: pre-wrap"'
 
 
 def is_running() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
-
-
-def _escaped(value: Any) -> str:
-    return escape(text.printable("" if value is None else str(value)))
+    """Tells whether this process is a notebook's kernel, without importing IPython."""
+    if "IPython" not in sys.modules:
+        return False
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 def html(
     rows: Iterable[Sequence[Any]], headers: Sequence[str] = (), above: str = "", below: str = ""
 ) -> str:
-    def row(cells: Sequence[Any], tag: str) -> str:
-        return f"<tr>{''.join(f'<{tag} {_CELL}>{_escaped(cell)}</{tag}>' for cell in cells)}</tr>"
+    """Returns a table between two texts, with everything in them escaped."""
+    head = ""
+    if headers:
+        head = f"<thead>{_row(headers, tag='th')}</thead>"
+    body = "".join(_row(cells, tag="td") for cells in rows)
+    table = f"<table>{head}<tbody>{body}</tbody></table>"
+    return f"<div {_NO_MATH}>{_paragraph(above)}{table}{_paragraph(below)}</div>"
 
-    head = f"<thead>{row(headers, 'th')}</thead>" if headers else ""
-    table = f"<table>{head}<tbody>{''.join(row(cells, 'td') for cells in rows)}</tbody></table>"
-    first, last = (f"<p {_CELL}>{_escaped(each)}</p>" if each else "" for each in (above, below))
-    return f"<div {_PLAIN}>{first}{table}{last}</div>"
+
+def _row(cells: Sequence[Any], tag: str) -> str:
+    content = "".join(f"<{tag} {_LEFT_ALIGNED}>{_escaped(cell)}</{tag}>" for cell in cells)
+    return f"<tr>{content}</tr>"
+
+
+def _paragraph(content: str) -> str:
+    if not content:
+        return ""
+    return f"<p {_LEFT_ALIGNED}>{_escaped(content)}</p>"
+
+
+def _escaped(value: Any) -> str:
+    return escape(text.cell_text(value))
 
 
 class Notebook(Terminal):
-    """One bar with the latest scores, where a terminal has a line for each scoring."""
+    """Shows one bar with the latest metrics, where a terminal has a line for each evaluation."""
 
     _display: Any = None
     _scores = ""
 
-    def _say(self, line: str) -> None:
-        # A notebook shows standard error as an alarm.
-        print(line, file=sys.stderr if line.startswith("Warning") else sys.stdout, flush=True)
+    def trials_ended(self, trials: Sequence[Trial], ended: int, total: int, metric: str) -> None:
+        if not self._quiet:
+            detail = trial_line(trials, metric)
+            self._draw_bar(done=ended, total=total, title=f"{ended}/{total}", detail=detail)
+
+    def ended(self) -> None:
+        if self._has_bar and self._latest_step_and_epoch:
+            # The bar stays in the notebook, so it shows where the run ended.
+            step, epoch = self._latest_step_and_epoch
+            title = self._title(step, epoch)
+            self._draw_bar(done=step, total=self._total_steps, title=title, detail="")
+        self._has_bar = False
+
+    def _print(self, line: str) -> None:
+        print(line, flush=True)
+
+    def _print_warning(self, line: str) -> None:
+        # A notebook shows standard error as an alarm, so only warnings go there.
+        print(line, file=sys.stderr, flush=True)
 
     def _open_bar(self) -> bool:
         return True
 
-    def _show(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
-        self._scores = text.metrics("", scores_in(metrics)).strip() or self._scores
+    def _show_metrics(self, step: int, epoch: int, metrics: Mapping[str, float | None]) -> None:
+        scores = scores_in(metrics)
+        if scores:
+            self._scores = text.metrics("", scores).strip()
         if not self._total_steps:
-            super()._show(step, epoch, metrics)
+            super()._show_metrics(step, epoch, metrics)
 
-    def _draw(self, done: int, total: int, title: str, detail: str) -> None:
+    def _draw_bar(self, *, done: int, total: int, title: str, detail: str) -> None:
         from IPython.display import display
 
-        shown = {
+        bar = f'<progress value="{done}" max="{total}" style="width: 16em"></progress>'
+        caption = f"{_escaped(title)} &nbsp; {_escaped(detail)}"
+        scores = f"<pre>{_escaped(self._scores)}</pre>"
+        bundle = {
             "text/plain": f"{title}  {detail}\n{self._scores}".rstrip(),
-            "text/html": f'<div {_PLAIN}><progress value="{done}" max="{total}" '
-            f'style="width: 16em"></progress> {_escaped(title)} &nbsp; {_escaped(detail)}'
-            f"<pre>{_escaped(self._scores)}</pre></div>",
+            "text/html": f"<div {_NO_MATH}>{bar} {caption}{scores}</div>",
         }
         if self._display:
-            self._display.update(shown, raw=True)
+            self._display.update(bundle, raw=True)
         else:
-            self._display = display(shown, raw=True, display_id=True)  # type: ignore[no-untyped-call]
-
-    def trials_ended(self, trials: Sequence[Trial], ended: int, total: int, metric: str) -> None:
-        if not self._quiet:
-            self._draw(ended, total, f"{ended}/{total}", trial_line(trials, metric))
-
-    def ended(self) -> None:
-        if self._has_bar and self._latest:
-            # It stays in the notebook, so it shows where the run ended.
-            self._draw(self._latest[0], self._total_steps, self._title(*self._latest), "")
-        self._has_bar = False
+            self._display = display(bundle, raw=True, display_id=True)  # type: ignore[no-untyped-call]

@@ -1,6 +1,6 @@
-"""Runs as text: one, a list, or several side by side."""
+"""Shows runs as text: one of them, a list, or several side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,150 +13,192 @@ from gpurun.store.records import Json, Prediction, RunRecord, SweepRecord, is_by
 from gpurun.views import text, vectors
 
 PHASES = ("setup", "train", "evaluate")
-_HEADLINES = [
-    f"{s}_{m}" for s in ("test", "validation", "train") for m in ("accuracy", "r2", "loss")
-]
-_STOPS = {"early_stop": "stopped early", "pruning": "pruned"}
+# A list of runs shows the first of these that a run has.
+_HEADLINE_METRICS = (
+    *("test_accuracy", "test_r2", "test_loss"),
+    *("validation_accuracy", "validation_r2", "validation_loss"),
+    *("train_accuracy", "train_r2", "train_loss"),
+)
+_STOP_REASONS = {"early_stop": "stopped early", "pruning": "pruned"}
 
 
 def why_stopped(reason: str) -> str:
-    return _STOPS.get(reason, f"stopped by a callback: {reason}")
+    """Words a record's `stopped_by`."""
+    return _STOP_REASONS.get(reason, f"stopped by a callback: {reason}")
 
 
 def row_counts(record: RunRecord) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in record.data.rows.items()) or "a stream"
+    """Words the number of rows in each split."""
+    if not record.data.rows:
+        return "a stream"
+    return ", ".join(f"{count:,} {split}" for split, count in record.data.rows.items())
 
 
 def what_was_kept(record: RunRecord) -> str:
-    return (
-        f"kept step {record.best_step:,}" if record.best_step else f"kept epoch {record.best_epoch}"
-    )
+    """Words the step or epoch whose weights early stopping kept."""
+    if record.best_step:
+        return f"kept step {record.best_step:,}"
+    return f"kept epoch {record.best_epoch}"
 
 
 def trivial_answer(record: RunRecord) -> str:
-    of_classes = any(name.endswith("accuracy") for name in record.baseline or ())
-    return "always the commonest class" if of_classes else "always the mean"
+    """Words what the baseline answers."""
+    if any(name.endswith("accuracy") for name in record.baseline or ()):
+        return "always the commonest class"
+    return "always the mean"
 
 
-def _baseline(record: RunRecord) -> list[tuple[str, str]]:
-    if not record.baseline:
-        return []
-    scores = ", ".join(f"{name} {text.number(value)}" for name, value in record.baseline.items())
-    return [("baseline", f"{scores} ({trivial_answer(record)})")]
+def summary(record: RunRecord) -> str:
+    """Returns what a command prints when a run ends."""
+    blocks = [text.table(summary_rows(record), wrap_last=True)]
+    if record.predictions:
+        blocks.append(_truth_table(record.predictions))
+    if record.profile:
+        blocks.append(_profile_table(record.profile))
+        blocks.append("trace.json in the run's folder opens in Perfetto or chrome://tracing.")
+    return "\n\n".join(blocks)
 
 
 def summary_rows(record: RunRecord) -> list[tuple[str, str]]:
-    seconds, memory, device = record.seconds, record.memory, record.device
-    phases = ", ".join(f"{k} {text.duration(s)}" for k, s in seconds if k in PHASES)
-    allocated, peak = text.size(memory.allocated_bytes), text.size(memory.peak_bytes)
-    counts = ", ".join(
-        f"{count:,} {unit}{'' if count == 1 else 's'}"
-        for count, unit in ((record.epochs, "epoch"), (record.steps, "step"))
-        if count or not is_by_steps(record.experiment)
-    )
-    status = f"{record.status}: {counts}" if record.steps else record.status
-    if record.stopped_by:
-        status += f", {why_stopped(record.stopped_by)}"
-    if record.best_epoch is not None:
-        status += f"; {what_was_kept(record)}"
+    """Returns a run's status, metrics, time and memory, each with its label."""
     rows = [
         ("run", record.id),
-        ("status", status),
-        ("device", f"{device.id} ({device.name}), engine {record.engine}"),
-        *((name, text.number(value)) for name, value in record.metrics.items()),
-        *_baseline(record),
-        ("time", f"{text.duration(seconds.total)} ({phases})"),
-        ("memory", f"{allocated} allocated, {peak} at peak"),
-        ("folder", record.path),
+        ("status", _status(record)),
+        ("device", f"{record.device.id} ({record.device.name}), engine {record.engine}"),
     ]
+    rows += [(name, text.number(value)) for name, value in record.metrics.items()]
+    if record.baseline:
+        scores = [f"{name} {text.number(value)}" for name, value in record.baseline.items()]
+        rows.append(("baseline", f"{', '.join(scores)} ({trivial_answer(record)})"))
+    phases = [f"{phase} {text.duration(getattr(record.seconds, phase))}" for phase in PHASES]
+    rows.append(("time", f"{text.duration(record.seconds.total)} ({', '.join(phases)})"))
+    allocated = text.size(record.memory.allocated_bytes)
+    peak = text.size(record.memory.peak_bytes)
+    rows.append(("memory", f"{allocated} allocated, {peak} at peak"))
+    rows.append(("folder", record.path))
     if record.error:
         rows.append(("error", record.error))
     return rows
 
 
-def summary(record: RunRecord) -> str:
-    blocks = [text.table(summary_rows(record), wrap_last=True)]
-    if record.predictions:
-        blocks.append(_truth_table(record.predictions))
-    if profile := record.profile:
-        total = sum(profile.values()) or 1
-        shares = [(name, text.duration(s), f"{s / total:.0%}") for name, s in profile.items()]
-        blocks.append(text.table(shares, ("part of a step", "time", "share")))
-        blocks.append("trace.json in the run's folder opens in Perfetto or chrome://tracing.")
-    return "\n\n".join(blocks)
+def _status(record: RunRecord) -> str:
+    status = record.status
+    if record.steps:
+        counts = []
+        if record.epochs or not is_by_steps(record.experiment):
+            counts.append(_counted(record.epochs, "epoch"))
+        counts.append(_counted(record.steps, "step"))
+        status += f": {', '.join(counts)}"
+    if record.stopped_by:
+        status += f", {why_stopped(record.stopped_by)}"
+    if record.best_epoch is not None:
+        status += f"; {what_was_kept(record)}"
+    return status
+
+
+def _counted(count: int, unit: str) -> str:
+    if count == 1:
+        return f"1 {unit}"
+    return f"{count:,} {unit}s"
 
 
 def _truth_table(predictions: Sequence[Prediction]) -> str:
     headers = ["target", "prediction"]
     if predictions[0].input is not None:
         headers.insert(0, "input")
-    rows = [[vectors.cell(getattr(row, key)) for key in headers] for row in predictions]
-    return vectors.table(rows, headers, "--json")
+    rows = []
+    for prediction in predictions:
+        rows.append([vectors.cell(getattr(prediction, header)) for header in headers])
+    return vectors.table(rows, headers, whole_with="--json")
+
+
+def _profile_table(profile: Mapping[str, float]) -> str:
+    total = sum(profile.values()) or 1
+    rows = [
+        (name, text.duration(seconds), f"{seconds / total:.0%}")
+        for name, seconds in profile.items()
+    ]
+    return text.table(rows, ("part of a step", "time", "share"))
 
 
 def details(record: RunRecord) -> str:
-    rows = [
-        ("started", _when(record, "%Y-%m-%d %H:%M:%S")),
-        ("command", " ".join(map(_argument, record.command or ()))),
-        ("versions", ", ".join(f"{name} {v}" for name, v in record.versions.items())),
+    """Returns what `show` prints: the summary, where the run came from, and every setting."""
+    origin = text.table(_origin_rows(record), wrap_last=True)
+    settings = [(key, _setting_cell(value)) for key, value in flatten(record.experiment).items()]
+    settings_table = vectors.table(settings, ("setting", "value"), whole_with="--json")
+    return "\n\n".join((summary(record), origin, settings_table))
+
+
+def _origin_rows(record: RunRecord) -> list[tuple[str, object]]:
+    versions = [f"{package} {version}" for package, version in record.versions.items()]
+    rows: list[tuple[str, object]] = [
+        ("started", _start_time(record, "%Y-%m-%d %H:%M:%S")),
+        ("command", " ".join(map(_fit_argument, record.command or ()))),
+        ("versions", ", ".join(versions)),
         ("threads", record.threads),
         ("parameters", f"{record.parameters:,}"),
         ("rows", row_counts(record)),
         ("data", record.data.fingerprint[:16]),
         ("weights", (record.weights_sha256 or "-")[:16]),
     ]
-    if git := record.git:
-        rows.append(("git", f"{git.commit[:12]}{', with changes' if git.dirty else ''}"))
+    if record.git:
+        commit = record.git.commit[:12]
+        if record.git.dirty:
+            commit += ", with changes"
+        rows.append(("git", commit))
     rows += [("note", note) for note in record.notes]
-    chosen = [(key, _setting(value)) for key, value in flatten(record.experiment).items()]
-    settings = vectors.table(chosen, ("setting", "value"), "--json")
-    return "\n\n".join((summary(record), text.table(rows, wrap_last=True), settings))
+    return rows
 
 
-def _argument(word: str) -> str:
-    """A list in a command has no spaces at which to fold it."""
-    room = text.terminal_width() - len("parameters  ")
-    return vectors.shortened(word, room) if "," in word else word
+def _fit_argument(argument: str) -> str:
+    """Shortens a long list in a command, since it has no spaces at which to fold it."""
+    if "," not in argument:
+        return argument
+    return vectors.shortened(argument, room=text.terminal_width() - len("parameters  "))
 
 
-def _setting(value: Any) -> str:
+def _setting_cell(value: Any) -> str:
+    """Formats a setting. Only a list of several items may be shortened."""
     shown = text.value(value)
-    return vectors.Cuttable(shown) if isinstance(value, list) and "," in shown else shown
+    if isinstance(value, list) and "," in shown:
+        return vectors.Cuttable(shown)
+    return shown
 
 
-def _when(record: RunRecord | SweepRecord, form: str) -> str:
+def _start_time(record: RunRecord | SweepRecord, time_format: str) -> str:
     try:
-        return datetime.fromisoformat(record.created).astimezone().strftime(form)
+        return datetime.fromisoformat(record.created).astimezone().strftime(time_format)
     except (ValueError, OverflowError, OSError):
         return "?"
 
 
-def _result(record: RunRecord | SweepRecord, metric: str | None) -> str:
-    if isinstance(record, SweepRecord):
-        done = sum(trial.status in ("finished", "pruned") for trial in record.trials)
-        return f"sweep: {done}/{len(record.trials)} trials"
-    name = next(
-        (name for name in (metric, *_HEADLINES, *record.metrics) if name in record.metrics), None
-    )
-    return f"{name} {text.number(record.metrics[name])}" if name else ""
-
-
 def listing(records: Sequence[RunRecord | SweepRecord], metric: str | None = None) -> str:
+    """Returns a table with a line for each run or sweep, which shows `metric` if the run has it."""
     rows = [
         (
-            r.id,
-            _when(r, "%m-%d %H:%M"),
-            r.status,
-            text.duration(r.seconds.total),
-            _result(r, metric),
+            record.id,
+            _start_time(record, "%m-%d %H:%M"),
+            record.status,
+            text.duration(record.seconds.total),
+            _headline(record, metric),
         )
-        for r in records
+        for record in records
     ]
     return text.table(rows, ("run", "started", "status", "time", "result"))
 
 
+def _headline(record: RunRecord | SweepRecord, metric: str | None) -> str:
+    if isinstance(record, SweepRecord):
+        done = sum(trial.status in ("finished", "pruned") for trial in record.trials)
+        return f"sweep: {done}/{len(record.trials)} trials"
+    for name in (metric, *_HEADLINE_METRICS, *record.metrics):
+        if name and name in record.metrics:
+            return f"{name} {text.number(record.metrics[name])}"
+    return ""
+
+
 def facts(record: RunRecord) -> dict[str, Any]:
-    """The settings, and whatever else could explain a difference between two runs."""
+    """Returns the settings, and whatever else could explain a difference between two runs."""
     return flatten(record.experiment) | {
         "device used": f"{record.device.id} ({record.device.name})",
         "engine used": record.engine,
@@ -168,43 +210,55 @@ def facts(record: RunRecord) -> dict[str, Any]:
 
 
 def compare(root: Path, references: Sequence[str]) -> dict[str, Any]:
+    """Finds the runs, and returns their `comparison`."""
     if len(references) < 2:
-        raise InputError(
-            f"compare needs two runs or more. {spelling.command('show')} inspects one."
-        )
-    return comparison([catalog.find_run(root, each).record() for each in references])
+        show = spelling.command("show")
+        raise InputError(f"compare needs two runs or more. {show} inspects one.")
+    return comparison([catalog.find_run(root, reference).record() for reference in references])
 
 
 def comparison(records: Sequence[RunRecord]) -> dict[str, Any]:
-    """For each differing setting, each metric and each time: one value a run."""
-
-    def side_by_side(tables: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-        keys = dict.fromkeys(key for table in tables for key in table)
-        return {key: [table.get(key) for table in tables] for key in keys}
-
-    every = side_by_side([facts(record) for record in records])
+    """Returns one value a run for each differing setting, each metric and each time."""
+    differing = {}
+    for key, values in _side_by_side([facts(record) for record in records]).items():
+        if any(value != values[0] for value in values):
+            differing[key] = values
+    times = [record.seconds.model_dump(include={"total", *PHASES}) for record in records]
     return {
         "runs": [record.id for record in records],
         "status": [record.status for record in records],
-        "settings": {k: vs for k, vs in every.items() if any(v != vs[0] for v in vs)},
-        "metrics": side_by_side([record.metrics for record in records]),
-        "seconds": side_by_side(
-            [record.seconds.model_dump(include={"total", *PHASES}) for record in records]
-        ),
+        "settings": differing,
+        "metrics": _side_by_side([record.metrics for record in records]),
+        "seconds": _side_by_side(times),
     }
 
 
+def _side_by_side(tables: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Returns each key's value in every table, with None where a table lacks it."""
+    return {key: [table.get(key) for table in tables] for key in text.all_keys(tables)}
+
+
 def comparison_rows(compared: Json, formatted: bool = True) -> list[list[Any]]:
-    def cells(values: Sequence[Any], form: Any) -> list[Any]:
-        return [("-" if v is None else form(v)) if formatted else v for v in values]
+    """Turns a `comparison` into labelled rows: of text, or else of the values themselves."""
+
+    def row(label: str, values: Sequence[Any], as_text: Callable[[Any], str]) -> list[Any]:
+        if not formatted:
+            return [label, *values]
+        return [label, *(_text_or_dash(value, as_text) for value in values)]
 
     unit = "time" if formatted else "seconds"
-    return [
-        *([key, *cells(values, text.value)] for key, values in compared["settings"].items()),
-        ["status", *compared["status"]],
-        *([key, *cells(values, text.number)] for key, values in compared["metrics"].items()),
-        *(
-            [f"{k} {unit}", *cells(values, text.duration)]
-            for k, values in compared["seconds"].items()
-        ),
-    ]
+    rows = []
+    for key, values in compared["settings"].items():
+        rows.append(row(key, values, text.value))
+    rows.append(["status", *compared["status"]])
+    for name, values in compared["metrics"].items():
+        rows.append(row(name, values, text.number))
+    for phase, values in compared["seconds"].items():
+        rows.append(row(f"{phase} {unit}", values, text.duration))
+    return rows
+
+
+def _text_or_dash(value: Any, as_text: Callable[[Any], str]) -> str:
+    if value is None:
+        return "-"
+    return as_text(value)

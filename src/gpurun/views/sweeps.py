@@ -1,4 +1,4 @@
-"""A sweep as text: its ranking, its plan, and its trials as CSV."""
+"""Shows a sweep as text: its ranking, its plan, and its trials as CSV."""
 
 import math
 from collections import Counter
@@ -11,130 +11,157 @@ from gpurun.store.records import Group, Json, SweepRecord
 from gpurun.views import text
 
 _SHOWN_SETTINGS = 20
-
-
-def _shown(value: Any) -> str:
-    return text.number(value) if isinstance(value, float) else text.value(value)
+_SHOWN_FAILURES = 3
 
 
 def view(record: SweepRecord) -> text.View:
-    groups, counts = record.groups, Counter(trial.status for trial in record.trials)
-    keys = list(groups[0].settings) if groups else []
-    extras = [name for name in ("failed", "pruned") if name == "failed" or counts[name]]
-    rows = [
-        [
-            place,
-            *(_shown(group.settings.get(key)) for key in keys),
-            text.number(group.mean),
-            " to ".join(map(text.number, group.interval or ())) or "-",
-            group.n,
-            *(getattr(group, name) for name in extras),
-        ]
-        for place, group in enumerate(groups[:_SHOWN_SETTINGS], 1)
-    ]
-    tally = ", ".join(f"{count:,} {status}" for status, count in counts.items())
-    took = text.duration(record.seconds.total)
+    """Returns the ranking of the settings, with the verdict and what to do next below it."""
+    keys = []
+    if record.groups:
+        keys = list(record.groups[0].settings)
+    counts = ["n", "failed"]
+    if any(trial.status == "pruned" for trial in record.trials):
+        counts.append("pruned")
+    rows = []
+    for place, group in enumerate(record.groups[:_SHOWN_SETTINGS], 1):
+        row: list[Any] = [place]
+        row += [text.rounded_value(group.settings.get(key)) for key in keys]
+        row += [text.number(group.mean), _interval(group)]
+        row += [getattr(group, name) for name in counts]
+        rows.append(row)
+    headers = ["#", *keys, "mean", "95% interval", *counts]
+    return text.View(above=_heading(record), headers=headers, rows=rows, below=_footer(record))
+
+
+def status_counts(record: SweepRecord) -> str:
+    """Counts the trials by status, as in "5 finished, 1 failed"."""
+    counts = Counter(trial.status for trial in record.trials)
+    return ", ".join(f"{count:,} {status}" for status, count in counts.items())
+
+
+def _interval(group: Group) -> str:
+    if not group.interval:
+        return "-"
+    return " to ".join(map(text.number, group.interval))
+
+
+def _heading(record: SweepRecord) -> str:
+    total_time = text.duration(record.seconds.total)
     better = "higher" if record.direction == "max" else "lower"
-    heading = (
-        f"{record.id} ({record.status}): {tally}; {took}\n"
+    return (
+        f"{record.id} ({record.status}): {status_counts(record)}; {total_time}\n"
         f"Ranked by {record.metric}, {better} is better."
     )
-    lines = [*record.notes, record.verdict]
-    if len(groups) > _SHOWN_SETTINGS:
+
+
+def _footer(record: SweepRecord) -> str:
+    lines = []
+    hidden = len(record.groups) - _SHOWN_SETTINGS
+    if hidden > 0:
         where = spelling.either(shell="--csv and --json", python="`table` and `record`")
-        lines.insert(0, f"{len(groups) - _SHOWN_SETTINGS:,} more settings are in {where}.")
+        lines.append(f"{hidden:,} more settings are in {where}.")
+    lines += record.notes
+    lines.append(record.verdict)
     failed = [trial for trial in record.trials if trial.status == "failed"]
-    lines += [f"{trial.id} failed: {trial.error}" for trial in failed[:3]]
+    lines += [f"{trial.id} failed: {trial.error}" for trial in failed[:_SHOWN_FAILURES]]
     if failed and record.status != "running":
-        resume = catalog.resume_command(record, retry_failed=True)
-        lines.append(f"To run the {len(failed):,} that failed again:\n  {resume}")
+        command = catalog.resume_command(record, retry_failed=True)
+        lines.append(f"To run the {len(failed):,} that failed again:\n  {command}")
     elif record.status == "interrupted":
         lines.append(catalog.how_to_resume(record))
-    if groups and groups[0].run:
-        lines += _test_result(record, groups[0])
-        lines.append(f"Its best run:{_how_to_show(record, groups[0].run)}")
-    headers = ["#", *keys, "mean", "95% interval", "n", *extras]
-    return text.View(heading, headers, rows, "\n".join(lines))
-
-
-def ranking_rows(record: SweepRecord) -> list[Json]:
-    return [
-        {
-            **group.settings,
-            "mean": group.mean,
-            **dict(zip(("low", "high"), group.interval or (math.nan, math.nan), strict=True)),
-            **group.model_dump(include={"n", "failed", "pruned", "run"}),
-        }
-        for group in record.groups
-    ]
-
-
-def _how_to_show(record: SweepRecord, run: str) -> str:
-    """By its path where the id would not be found: in another runs folder, or a renamed sweep."""
-    if Path(record.path) == catalog.runs_dir() / run.rpartition(".")[0]:
-        return f" {catalog.show_command(run)}"
-    return f"\n  {catalog.show_command(str(Path(record.path, run)))}"
+    if record.groups and record.groups[0].run:
+        lines += _test_result(record, record.groups[0])
+        lines.append(_how_to_show_best(record, record.groups[0].run))
+    return "\n".join(lines)
 
 
 def _test_result(record: SweepRecord, best: Group) -> list[str]:
-    """Of the best setting alone, so that the test rows are not there to choose by."""
+    """Returns a line with the best setting's test metric, or none if it has no such metric.
+
+    The other settings' are not shown, so that the test rows are not there to choose by.
+    """
     name = f"test_{record.metric.partition('_')[2]}"
-    own = (t for t in record.trials if t.settings == best.settings and t.status == "finished")
-    values = [value for trial in own if (value := trial.metrics.get(name)) is not None]
-    return (
-        [f"The best setting's mean {name} is {text.number(sum(values) / len(values))}."]
-        if values
-        else []
-    )
+    values = []
+    for trial in record.trials:
+        value = trial.metrics.get(name)
+        if trial.settings == best.settings and trial.status == "finished" and value is not None:
+            values.append(value)
+    if not values:
+        return []
+    return [f"The best setting's mean {name} is {text.number(sum(values) / len(values))}."]
 
 
-def _repeats(record: SweepRecord) -> list[str]:
-    """What sets a setting's trials apart."""
-    return ["seed", "fold"] if record.plan.get("folds") else ["seed"]
+def _how_to_show_best(record: SweepRecord, run_id: str) -> str:
+    """Names the best run by its id, or by its path where the id would not be found.
+
+    That is so in another runs folder, and in a sweep that was renamed.
+    """
+    sweep_id = run_id.rpartition(".")[0]
+    if Path(record.path) == catalog.runs_dir() / sweep_id:
+        return f"Its best run: {catalog.show_command(run_id)}"
+    path = Path(record.path, run_id)
+    return f"Its best run:\n  {catalog.show_command(str(path))}"
+
+
+def ranking_rows(record: SweepRecord) -> list[Json]:
+    """Returns a dict for each setting, best first, to make a DataFrame of."""
+    rows = []
+    for group in record.groups:
+        low, high = group.interval or (math.nan, math.nan)
+        statistics = {"mean": group.mean, "low": low, "high": high}
+        trials = group.model_dump(include={"n", "failed", "pruned", "run"})
+        rows.append(group.settings | statistics | trials)
+    return rows
 
 
 def planned(record: SweepRecord) -> text.View:
-    """For --dry-run."""
+    """Returns what a dry run shows: the trials, or for a search the space that they come from."""
     plan = record.plan
+    rows: list[list[Any]] = []
     if plan["budget"]:
-        headers, rows = ["key", "from"], [[k, text.value(v)] for k, v in plan["space"].items()]
+        count = plan["budget"] * plan["seeds"]
+        headers = ["key", "from"]
+        for key, values in plan["space"].items():
+            rows.append([key, text.value(values)])
     else:
-        rows = [
-            [
-                str(i),
-                *map(_shown, t.settings.values()),
-                *(getattr(t, key) for key in _repeats(record)),
-            ]
-            for i, t in enumerate(record.trials)
-        ]
-        headers = ["trial", *plan["space"], *_repeats(record)]
-    count = plan["budget"] * plan["seeds"] if plan["budget"] else len(record.trials)
-    lines = [f"{count:,} trials would be ranked by {record.metric}.", *record.notes]
-    return text.View("", headers, rows, " ".join(lines))
+        count = len(record.trials)
+        repeat_fields = _repeat_fields(record)
+        headers = ["trial", *plan["space"], *repeat_fields]
+        for number, trial in enumerate(record.trials):
+            settings = [text.rounded_value(value) for value in trial.settings.values()]
+            repeat = [getattr(trial, name) for name in repeat_fields]
+            rows.append([str(number), *settings, *repeat])
+    sentences = [f"{count:,} trials would be ranked by {record.metric}.", *record.notes]
+    return text.View(above="", headers=headers, rows=rows, below=" ".join(sentences))
 
 
-def _trial_table(record: SweepRecord) -> tuple[list[list[Any]], list[str]]:
-    trials = record.trials
-    keys = list(dict.fromkeys(key for trial in trials for key in trial.settings))
-    names = list(dict.fromkeys(name for trial in trials for name in trial.metrics))
-    rows = [
-        [
-            t.id,
-            *map(t.settings.get, keys),
-            *(getattr(t, key) for key in _repeats(record)),
-            t.status,
-            *map(t.metrics.get, names),
-            t.error,
-        ]
-        for t in trials
-    ]
-    return rows, ["id", *keys, *_repeats(record), "status", *names, "error"]
+def _repeat_fields(record: SweepRecord) -> list[str]:
+    """Returns the fields that set one setting's trials apart."""
+    if record.plan.get("folds"):
+        return ["seed", "fold"]
+    return ["seed"]
 
 
 def trial_rows(record: SweepRecord) -> list[Json]:
+    """Returns a dict for each trial, to make a DataFrame of."""
     rows, headers = _trial_table(record)
     return [dict(zip(headers, row, strict=True)) for row in rows]
 
 
 def trials_csv(record: SweepRecord) -> str:
-    return text.as_csv(*_trial_table(record))
+    rows, headers = _trial_table(record)
+    return text.as_csv(rows, headers)
+
+
+def _trial_table(record: SweepRecord) -> tuple[list[list[Any]], list[str]]:
+    """Returns a row for each trial, and the headers."""
+    keys = text.all_keys(trial.settings for trial in record.trials)
+    metric_names = text.all_keys(trial.metrics for trial in record.trials)
+    repeat_fields = _repeat_fields(record)
+    rows = []
+    for trial in record.trials:
+        settings = [trial.settings.get(key) for key in keys]
+        repeat = [getattr(trial, name) for name in repeat_fields]
+        metrics = [trial.metrics.get(name) for name in metric_names]
+        rows.append([trial.id, *settings, *repeat, trial.status, *metrics, trial.error])
+    return rows, ["id", *keys, *repeat_fields, "status", *metric_names, "error"]
