@@ -211,6 +211,8 @@ def test_a_damaged_part_costs_a_warning(runs, changes, lost, kept):
     assert result.exit_code == 0 and "Warning: left out" in result.stderr
     text = Page(runs.parent / "out.html").text
     assert "Warning: left out" in text and kept in text and lost not in text
+    (warning,) = [line for line in text.splitlines() if "Warning: left out" in line]
+    assert f": {path.relative_to(runs)} " in warning
 
 
 def places(value):

@@ -1,25 +1,26 @@
-"""Where a classifier goes wrong: evaluation.json, checked and made ready to show."""
+"""Shows where a classifier goes wrong, from a run's evaluation.json."""
 
-import base64
-import io
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import NDArray
 from pydantic import Field
 
-from gpurun.contract.errors import InputError
+from gpurun.store import files
 from gpurun.store.records import Json, Record, Whole
 from gpurun.views.report import drawing
 from gpurun.views.report.logged import data_uri
 
 _MAX_CLASSES = 1000
 _MAX_TABULATED_CLASSES = 16
-_PAIRS = 12
+_MAX_PAIRS = 12
 _MAX_MISTAKES = 48
 _MAX_SIDE = 512
+_BLUE = (0.23, 0.51, 0.87)
+_ORANGE = (0.91, 0.45, 0.16)
 
 
 class _Confusion(Record):
@@ -44,30 +45,46 @@ class _Mistakes(Record):
 
 
 def confusion(stored: Json, path: Path) -> Json | None:
+    """Prepares the confusion matrix: a table for a few classes, and otherwise a picture.
+
+    It returns None if the run stored no matrix.
+    """
     part = _Confusion.checked(stored, path)
-    classes, counts = part.classes, part.confusion
+    classes = part.classes
+    counts = part.confusion
     if counts is None:
         return None
-    if len(classes) > _MAX_CLASSES or {len(counts), *map(len, counts)} != {len(classes)}:
-        raise InputError(f"{path} is damaged: the confusion matrix does not fit the classes")
+    side_lengths = {len(counts), *map(len, counts)}
+    if len(classes) > _MAX_CLASSES or side_lengths != {len(classes)}:
+        raise files.damaged(path, "the confusion matrix does not fit the classes")
     matrix = np.array(counts, dtype=np.int64)
     is_right = np.eye(len(classes), dtype=bool)
     wrong = np.where(is_right, 0, matrix)
     # Errors get their own scale: on the diagonal's, a good model's would all be invisible.
-    shades = np.where(is_right, matrix / matrix.sum(1).clip(1), wrong / max(1, wrong.max()))
-    found = {"split": part.split, "wrong": int(wrong.sum()), "rows": int(matrix.sum())}
+    right_shades = matrix / matrix.sum(1).clip(1)
+    wrong_shades = wrong / max(1, wrong.max())
+    shades = np.where(is_right, right_shades, wrong_shades)
+    totals = {"split": part.split, "wrong": int(wrong.sum()), "rows": int(matrix.sum())}
     if len(classes) <= _MAX_TABULATED_CLASSES:
-        return found | {"classes": classes, "counts": counts, "shades": shades.tolist()}
-    worst = (divmod(int(i), len(classes)) for i in np.argsort(-wrong, None, "stable")[:_PAIRS])
-    return found | {
-        "svg": drawing.svg(partial(_draw, shades), height=4.7),
-        "pairs": [(t, classes[t], p, classes[p], counts[t][p]) for t, p in worst if wrong[t, p]],
-    }
+        return totals | {"classes": classes, "counts": counts, "shades": shades.tolist()}
+    svg = drawing.svg(partial(_draw_matrix, shades), height=4.7)
+    return totals | {"svg": svg, "pairs": _most_confused(wrong, classes)}
 
 
-def _draw(shades: Any, axes: Axes) -> None:
+def _most_confused(wrong: NDArray[np.int64], classes: list[str]) -> list[tuple[Any, ...]]:
+    """Lists the commonest errors: the true class's number and name, the guess's, and a count."""
+    pairs = []
+    for flat_index in np.argsort(-wrong, axis=None, kind="stable")[:_MAX_PAIRS]:
+        target, guess = divmod(int(flat_index), len(classes))
+        count = int(wrong[target, guess])
+        if count:
+            pairs.append((target, classes[target], guess, classes[guess], count))
+    return pairs
+
+
+def _draw_matrix(shades: NDArray[np.float64], axes: Axes) -> None:
     is_right = np.eye(len(shades))[..., None]
-    colors = np.where(is_right, (0.23, 0.51, 0.87), (0.91, 0.45, 0.16))
+    colors = np.where(is_right, _BLUE, _ORANGE)
     axes.imshow(np.dstack([colors, shades]), interpolation="none")
     axes.set(xlabel="predicted class", ylabel="true class")
     axes.locator_params(integer=True)
@@ -75,25 +92,25 @@ def _draw(shades: Any, axes: Axes) -> None:
 
 
 def mistakes(stored: Json, path: Path) -> list[Json]:
+    """Prepares a classifier's worst mistakes, each with its text, its line or its picture."""
     part = _Mistakes.checked(stored, path)
-    classes, listed = part.classes, part.mistakes[:_MAX_MISTAKES]
-    if any(max(each.target, each.prediction) >= len(classes) for each in listed):
-        raise InputError(f"{path} is damaged: a mistake names a class that is not listed")
-    return [
-        {
-            "row": each.row,
-            "target": classes[each.target],
-            "prediction": classes[each.prediction],
-            "confidence": each.confidence,
-            "text": each.text,
-            "line": each.line,
-            "uri": each.text is None
-            and each.line is None
-            and data_uri(partial(_decoded, each.png), path, _MAX_SIDE**2),
-        }
-        for each in listed
-    ]
-
-
-def _decoded(encoded: str) -> io.BytesIO:
-    return io.BytesIO(base64.b64decode(encoded, validate=True))
+    listed = part.mistakes[:_MAX_MISTAKES]
+    if any(max(mistake.target, mistake.prediction) >= len(part.classes) for mistake in listed):
+        raise files.damaged(path, "a mistake names a class that is not listed")
+    prepared = []
+    for mistake in listed:
+        uri = None
+        if mistake.text is None and mistake.line is None:
+            uri = data_uri(mistake.png, stored_in=path, max_pixels=_MAX_SIDE**2)
+        prepared.append(
+            {
+                "row": mistake.row,
+                "target": part.classes[mistake.target],
+                "prediction": part.classes[mistake.prediction],
+                "confidence": mistake.confidence,
+                "text": mistake.text,
+                "line": mistake.line,
+                "uri": uri,
+            }
+        )
+    return prepared

@@ -1,4 +1,4 @@
-"""Matplotlib figures as inline SVG that takes its colours and font from the page."""
+"""Draws matplotlib figures as inline SVG that takes its colours and font from the page."""
 
 import io
 import re
@@ -16,7 +16,9 @@ LARGEST = 1e100
 """Beyond this, the arithmetic of an axis can overflow."""
 
 # Stand-ins, each swapped for the CSS variable --cNN, so that one plot suits light and dark.
-INK, MUTED, RULE = "#abcd10", "#abcd11", "#abcd12"
+INK = "#abcd10"
+MUTED = "#abcd11"
+RULE = "#abcd12"
 
 PLAIN_STYLE: dict[Any, Any] = {
     "text.parse_math": False,
@@ -37,29 +39,37 @@ _STYLE = {
     "axes.formatter.useoffset": False,
     "grid.color": RULE,
     "lines.solid_capstyle": "round",
-    **{f"{axis}tick.color": MUTED for axis in "xy"},
-    **{f"{axis}tick.{kind}.size": 0 for axis in "xy" for kind in ("major", "minor")},
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
+    "xtick.major.size": 0,
+    "xtick.minor.size": 0,
+    "ytick.major.size": 0,
+    "ytick.minor.size": 0,
 }
 
 
 def hue(number: int) -> str:
+    """Returns the stand-in for the colour of the run with this number."""
     return f"#abcd{number % HUES:02}"
 
 
 def svg(draw: Callable[[Axes], None], height: float = 3.1) -> Markup:
+    """Calls `draw` with new axes, and returns the figure as an <svg> element."""
+    buffer = io.StringIO()
     # "default" first, since the user's matplotlibrc may turn on TeX.
     with style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about glyphs, which matplotlib only measures here
         figure = Figure((4.8, height), layout="constrained")
         draw(figure.subplots())
-        figure.savefig(buffer := io.StringIO(), format="svg", transparent=True)
+        figure.savefig(buffer, format="svg", transparent=True)
     document = buffer.getvalue()
     document = document[document.index("<svg") :]
     document = re.sub(r"<(metadata|style)\b.*?</\1>", "", document, flags=re.DOTALL)
-    return Markup(re.sub(r"<[^>]+>", _for_the_page, document))
+    return Markup(re.sub(r"<[^>]+>", _adapt_tag, document))
 
 
-def _for_the_page(tag: re.Match[str]) -> str:
+def _adapt_tag(tag: re.Match[str]) -> str:
+    """Drops a group's id, and swaps the stand-in colours for the page's variables."""
     # Every figure names its groups alike, and a page's ids must be unique.
     anonymous = re.sub(r'^<g id="[^"]*"', "<g", tag[0])
     return re.sub(r"#abcd(\d\d)\b", r"var(--c\1)", anonymous)

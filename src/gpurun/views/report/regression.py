@@ -1,4 +1,4 @@
-"""Where a regression goes wrong: evaluation.json, checked and made ready to show."""
+"""Shows where a regression goes wrong, from a run's evaluation.json."""
 
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,10 @@ from gpurun.views.report import drawing
 _Number = Annotated[float, Field(gt=-drawing.LARGEST, lt=drawing.LARGEST)]
 _Point = Annotated[list[_Number], Field(min_length=2, max_length=2)]
 """The true value and the predicted one."""
-_LISTED = 12
+_MAX_WORST_ROWS = 12
 
 
-class _Row(Record):
+class _WorstRow(Record):
     row: Whole
     line: Whole | None
     point: _Point
@@ -26,7 +26,7 @@ class _Row(Record):
 class _Output(Record):
     name: str
     points: list[_Point] = Field(min_length=1, max_length=5000)
-    worst: list[_Row] = Field(min_length=1)
+    worst: list[_WorstRow] = Field(min_length=1)
 
 
 class _Regression(Record):
@@ -36,6 +36,7 @@ class _Regression(Record):
 
 
 def outputs(stored: Json, path: Path) -> list[Json]:
+    """Prepares each of a regression's outputs: predicted against true, and the worst rows."""
     part = _Regression.checked(stored, path)
     return [
         {
@@ -43,22 +44,28 @@ def outputs(stored: Json, path: Path) -> list[Json]:
             "split": part.split,
             "rows": part.rows,
             "plotted": len(output.points),
-            "svg": drawing.svg(partial(_draw, output), height=4.2),
-            "worst": output.worst[:_LISTED],
+            "svg": drawing.svg(partial(_draw_output, output), height=4.2),
+            "worst": output.worst[:_MAX_WORST_ROWS],
         }
         for output in part.outputs
     ]
 
 
-def _draw(output: _Output, axes: Axes) -> None:
-    ends = [end(value for point in output.points for value in point) for end in (min, max)]
-    axes.plot(ends, ends, color=drawing.MUTED, linewidth=0.8)
-    worst = [row.point for row in output.worst[:_LISTED]]
-    for points, hue, alpha in ((output.points, 0, 0.45), (worst, 1, 1)):
-        true, predicted = zip(*points, strict=True)
-        axes.plot(true, predicted, "o", markersize=4, mew=0, color=drawing.hue(hue), alpha=alpha)
+def _draw_output(output: _Output, axes: Axes) -> None:
+    """Draws the rows as dots, round the line on which a perfect model's would lie."""
+    lowest = min(map(min, output.points))
+    highest = max(map(max, output.points))
+    axes.plot([lowest, highest], [lowest, highest], color=drawing.MUTED, linewidth=0.8)
+    worst = [row.point for row in output.worst[:_MAX_WORST_ROWS]]
+    _draw_dots(output.points, axes, color=drawing.hue(0), alpha=0.45)
+    _draw_dots(worst, axes, color=drawing.hue(1), alpha=1)
     axes.set(xlabel="true", ylabel="predicted")
     axes.grid()
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5))
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+
+
+def _draw_dots(points: list[_Point], axes: Axes, *, color: str, alpha: float) -> None:
+    true, predicted = zip(*points, strict=True)
+    axes.plot(true, predicted, "o", markersize=4, markeredgewidth=0, color=color, alpha=alpha)

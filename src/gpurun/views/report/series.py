@@ -1,8 +1,10 @@
-"""A run's history, reduced to the points that a plot can show."""
+"""Reduces a run's history to the points that a plot can show."""
+
+from __future__ import annotations
 
 from array import array
-from collections.abc import Collection, Iterable
-from itertools import pairwise
+from collections.abc import Collection, Iterable, Mapping
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
@@ -11,19 +13,21 @@ from numpy.typing import NDArray
 from gpurun.store.records import HistoryLine
 from gpurun.views.report import drawing
 
-_METRICS = ("loss", "accuracy", "r2", "perplexity")
+_USUAL_METRICS = ("loss", "accuracy", "r2", "perplexity")
 _MOST_SCALARS = 7
-_PREFIXES = {"train": ("train", "recent"), "validation": ("validation",), "test": ("test",)}
+_SPLITS = ("train", "validation", "test")
 _COLUMNS = 400  # about one for each pixel across a plot
 
 Points = list[tuple[float, float]]
 
 
 class Series(NamedTuple):
+    """One run's curves."""
+
     points: dict[tuple[str, str], Points]
     """(step, value), by split and metric."""
     rates: dict[str, Points]
-    """By the optimizer's name, which is empty for [optimizer]."""
+    """The learning rates by the optimizer's name, which is empty for [optimizer]."""
     epoch_length: float
     """In steps, or 0 if no epoch has ended or the run goes by steps."""
 
@@ -31,57 +35,98 @@ class Series(NamedTuple):
 def read(
     history: Iterable[HistoryLine], by_steps: bool = False, last: Collection[str] = ()
 ) -> Series | None:
-    """None if no step was logged: a run that was only evaluated has one line, at step 0.
+    """Collects the curves in one pass over the history, or returns None if no step was logged.
 
-    `last` names the run's final metrics, among which are the scalars of the user's own step.
+    A run that was only evaluated has one line, at step 0. `last` names the run's final metrics,
+    among which are the scalars of the user's own step.
     """
-    own = [name.removeprefix("train_") for name in last if name.startswith("train_")]
-    metrics = dict.fromkeys((*_METRICS, *own[:_MOST_SCALARS]))
-    names = [f"{p}_{metric}" for each in _PREFIXES.values() for p in each for metric in metrics]
-    logged = {name: array("d") for name in names}
+    metrics = _metrics_to_plot(last)
+    # Each array holds step, value, step, value..., which takes far less memory than tuples.
+    logged = {
+        f"{prefix}_{metric}": array("d")
+        for prefix, metric in product((*_SPLITS, "recent"), metrics)
+    }
     rates: dict[str, array[float]] = {}
-    has_steps, epoch_length = False, 0.0
+    has_steps = False
+    epoch_length = 0.0
     for line in history:
-        if (step := line.step) <= 0:
+        step = line.step
+        if step <= 0:
             continue
         has_steps = True
         if not epoch_length and "train_loss" in line.metrics and 0 < line.epoch <= step:
             epoch_length = step / line.epoch
         if not rates and "lr" in line.metrics:
-            named = [name for name in line.metrics if name.partition("_")[0] == "lr"]
-            rates = {name: array("d") for name in named[:_MOST_SCALARS]}
+            rates = {name: array("d") for name in _rate_names(line)}
             logged |= rates
         for name, value in line.metrics.items():
-            if value is not None and (pairs := logged.get(name)) is not None:
+            pairs = logged.get(name)
+            if pairs is not None and value is not None:
                 pairs.append(step)
                 pairs.append(value)
-    points = {
-        # Training is logged by the epoch and every so many steps; the finer one is drawn.
-        (split, metric): _drawable(max((logged[f"{p}_{metric}"] for p in prefixes), key=len))
-        for split, prefixes in _PREFIXES.items()
-        for metric in metrics
-    }
-    if any(name != "lr" and pairs == rates["lr"] for name, pairs in rates.items()):
-        del rates["lr"]
-    drawn = {name[3:]: _drawable(pairs) for name, pairs in rates.items()}
-    return Series(points, drawn, 0 if by_steps else epoch_length) if has_steps else None
+    if not has_steps:
+        return None
+    if by_steps:
+        epoch_length = 0
+    return Series(_metric_points(logged, metrics), _rate_points(rates), epoch_length)
 
 
-def _drawable(pairs: "array[float]") -> Points:
+def _metrics_to_plot(final_metrics: Collection[str]) -> list[str]:
+    scalars = [name.removeprefix("train_") for name in final_metrics if name.startswith("train_")]
+    return list(dict.fromkeys([*_USUAL_METRICS, *scalars[:_MOST_SCALARS]]))
+
+
+def _rate_names(line: HistoryLine) -> list[str]:
+    """Returns the names of the learning rates: lr, and lr_NAME for each named optimizer."""
+    names = [name for name in line.metrics if name.partition("_")[0] == "lr"]
+    return names[:_MOST_SCALARS]
+
+
+def _metric_points(
+    logged: Mapping[str, array[float]], metrics: list[str]
+) -> dict[tuple[str, str], Points]:
+    points = {}
+    for split, metric in product(_SPLITS, metrics):
+        pairs = logged[f"{split}_{metric}"]
+        if split == "train":
+            # Training is logged by the epoch and every so many steps; the finer one is drawn.
+            pairs = max(pairs, logged[f"recent_{metric}"], key=len)
+        points[split, metric] = _drawable(pairs)
+    return points
+
+
+def _rate_points(rates: Mapping[str, array[float]]) -> dict[str, Points]:
+    """Returns each optimizer's rates, without `lr` where it only repeats a named one's."""
+    named = {name: pairs for name, pairs in rates.items() if name != "lr"}
+    if rates.get("lr") in named.values():
+        rates = named
+    return {name[len("lr_") :]: _drawable(pairs) for name, pairs in rates.items()}
+
+
+def _drawable(pairs: array[float]) -> Points:
+    """Returns the points, without any too large for an axis, and thinned if there are many."""
     steps, values = np.asarray(pairs).reshape(-1, 2).T
     fits = abs(values) < drawing.LARGEST
-    return _thinned(steps[fits], values[fits])
-
-
-def _thinned(steps: NDArray[np.float64], values: NDArray[np.float64]) -> Points:
-    """Keeps both ends, and each column's lowest and highest point, so the outline is the same."""
+    steps = steps[fits]
+    values = values[fits]
     if len(steps) > 2 * _COLUMNS:
-        order = steps.argsort(kind="stable")
-        starts = np.linspace(steps.min(), steps.max(), _COLUMNS, endpoint=False)
-        edges = np.unique([*steps.searchsorted(starts, sorter=order), len(steps)])
-        kept = {0, len(steps) - 1}
-        for start, end in pairwise(edges):
-            column = order[start:end]
-            kept |= {column[values[column].argmin()], column[values[column].argmax()]}
-        steps, values = steps[sorted(kept)], values[sorted(kept)]
+        kept = _outline(steps, values)
+        steps = steps[kept]
+        values = values[kept]
     return list(zip(steps.tolist(), values.tolist(), strict=True))
+
+
+def _outline(steps: NDArray[np.float64], values: NDArray[np.float64]) -> list[int]:
+    """Returns the indices of both ends, and of each pixel column's lowest and highest point.
+
+    A curve through these alone has the same outline.
+    """
+    order = steps.argsort(kind="stable")
+    starts = np.linspace(steps.min(), steps.max(), _COLUMNS, endpoint=False)
+    edges = np.unique([*steps.searchsorted(starts, sorter=order), len(steps)])
+    kept = {0, len(steps) - 1}
+    for start, end in pairwise(edges):
+        column = order[start:end]
+        kept.add(column[values[column].argmin()])
+        kept.add(column[values[column].argmax()])
+    return sorted(kept)
