@@ -180,15 +180,6 @@ def for_the_shell(word: str) -> str:
     return f'"{word}"'
 
 
-def from_the_shell(quoted: str) -> str:
-    """Undoes `for_the_shell`, which escapes with a backslash on no system."""
-    lexer = shlex.shlex(quoted, posix=True)
-    lexer.whitespace_split = True
-    lexer.escape = ""
-    lexer.commenters = ""
-    return "".join(lexer)
-
-
 def show_command(reference: str) -> str:
     """Returns the command, or the Python call, that shows a run."""
     return spelling.either(
