@@ -17,7 +17,7 @@ from gpurun.store.files import FileError
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord, is_by_steps
 from gpurun.views import runs, text, vectors
-from gpurun.views.report import classifier, curves, drawing, logged, ranking, regression, series
+from gpurun.views.report import curves, drawing, evaluation, logged, ranking, series
 
 _MAX_LEGEND_SETTINGS = 3
 
@@ -116,12 +116,12 @@ def _add_evaluation(run: _Run, folder: RunFolder) -> None:
     path = folder.path / "evaluation.json"
     if "outputs" in stored:
         with _left_out_if_damaged("the predictions", folder):
-            run.outputs = regression.outputs(stored, path)
+            run.outputs = evaluation.outputs(stored, path)
         return
     with _left_out_if_damaged("the confusion matrix", folder):
-        run.confusion = classifier.confusion(stored, path)
+        run.confusion = evaluation.confusion(stored, path)
     with _left_out_if_damaged("the mistakes", folder):
-        run.mistakes = classifier.mistakes(stored, path)
+        run.mistakes = evaluation.mistakes(stored, path)
 
 
 @contextmanager
