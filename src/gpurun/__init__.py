@@ -26,8 +26,7 @@ if TYPE_CHECKING:
     from gpurun.contract.data import Context, Data, DataInfo, Rows
     from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require, suggest
     from gpurun.contract.executor import Executor, Outcome, Slot
-    from gpurun.contract.folds import Fold
-    from gpurun.contract.holding_out import hold_out
+    from gpurun.contract.holding_out import Fold, hold_out
     from gpurun.contract.hooks import hookimpl
     from gpurun.contract.images import Resize
     from gpurun.contract.tables import Table, read_table
@@ -105,7 +104,6 @@ _HOMES = (
     "contract.executor",
     "process.workers",
     "api",
-    "contract.folds",
     "contract.holding_out",
 )
 

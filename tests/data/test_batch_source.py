@@ -58,7 +58,9 @@ def test_steps_never_read_from_the_device_or_leave_it(stand_in_backends, monkeyp
     """On the meta device a read raises. With little memory free, the data is streamed."""
     # The checks before the first step do read.
     monkeypatch.setattr("gpurun.setup.output_clues.are_probabilities", lambda *_: False)
-    monkeypatch.setattr("gpurun.checks.first_evaluation.rehearse", lambda *_: [])
+    monkeypatch.setattr(
+        "gpurun.checks.first_evaluation._computable_metrics", lambda e, _: e.metrics
+    )
     document = experiment(
         model=toy("Everything"),
         dataset=toy("pictures"),

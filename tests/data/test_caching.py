@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import gpurun
 import toy_vision
 from gpurun.data import indexed_batches
-from gpurun.data.splits import CachedSplit
+from gpurun.data.kinds.tensors import CachedSplit
 from gpurun.training.loop import fit
 from support import (
     TESTS,

@@ -12,7 +12,8 @@ import torch
 
 import gpurun
 import toy_data
-from gpurun.data import batch_source, loader_workers
+from gpurun.contract import messages
+from gpurun.data import loader_workers
 from gpurun.store import checkpoints
 from gpurun.store.folder import RunFolder
 from support import (
@@ -74,9 +75,9 @@ def test_a_stream_whose_batches_are_pinned_goes_on_after_its_first_pass(monkeypa
     document = experiment(dataset=given("Sharded"), train={"workers": 2})
     unpinned = run(document)
     pinned = []
-    usual = batch_source.workers_for
+    usual = loader_workers.workers_for
     monkeypatch.setattr(
-        batch_source, "workers_for", lambda split, train, _, stop: usual(split, train, True, stop)
+        loader_workers, "workers_for", lambda *given: usual(*given[:3], True, given[4])
     )
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
@@ -130,7 +131,8 @@ def test_a_signal_leaves_no_process(tmp_path, number):
 @pytest.mark.parametrize(("noise", "differs"), [(0.1, True), (0.0, False)])
 def test_an_older_checkpoint_says_when_its_draws_now_differ(noise, differs):
     folder = RunFolder(stopped_at(experiment(dataset=given("Rows", noise=noise)), 2))
-    state = checkpoints.load(folder, pytest.fail)
+    with messages.sent_to(pytest.fail):
+        state = checkpoints.load(folder)
     del state["conditions"]["seeds_each_batch"]
     checkpoints.save(folder, state)
     assert any("draws now differ" in note for note in resume(folder.path)["notes"]) == differs

@@ -125,6 +125,7 @@ def test_a_stack_takes_threads_by_the_work_of_all_its_seeds(monkeypatch, seeds, 
     monkeypatch.setattr("gpurun_builtin.backends.machine.usable_cores", lambda: 2)
     document = experiment(model={"name": "mlp", "widths": [100, 100]}, train={"batch_size": 4})
     with built(document, seeds) as training:
+        training.start()
         assert (training.engine.name, torch.get_num_threads()) == ("stacked", threads)
 
 

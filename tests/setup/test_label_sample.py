@@ -66,7 +66,7 @@ def fixed(outputs):
 def test_the_count_is_the_true_one(model, rare, classes, reads_all):
     with built(job(model, rare)) as training:
         seen = training.batch_source.split.dataset.seen
-    assert (training.info.outputs, len(seen) == 1000) == (classes, reads_all)
+    assert (training.setup.info.outputs, len(seen) == 1000) == (classes, reads_all)
 
 
 def test_a_label_that_the_sample_missed_is_named():
@@ -90,7 +90,7 @@ def test_what_is_made_after_the_model_draws_as_if_nothing_was_sampled():
 
 def test_the_model_is_made_once_though_the_sample_fell_short():
     with built(job("own.py:grown", rare=4)) as training:
-        assert (len(training.learner.model), training.info.outputs) == (2, 5)
+        assert (len(training.learner.model), training.setup.info.outputs) == (2, 5)
 
 
 @pytest.mark.parametrize(

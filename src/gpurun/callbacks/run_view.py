@@ -11,7 +11,7 @@ from gpurun.contract import messages
 from gpurun.contract.callback import Run
 from gpurun.contract.errors import InputError, suggest
 from gpurun.data.batch_source import BatchSource
-from gpurun.data.splits import Split
+from gpurun.data.kinds.split import Split
 from gpurun.optim.learner import Learner
 from gpurun.optim.progress import Progress
 from gpurun.process.ranks import Ranks
@@ -59,7 +59,7 @@ class RunView(Run):
         return (batch for _, batch in every)
 
     def row_numbers(self, split: str) -> Tensor:
-        if not (found := self._split(split)).finds_rows:
+        if not (found := self._split(split)).has_row_numbers:
             raise InputError(f"the {split} rows come from a stream or in whole batches: no numbers")
         return found.rows.to(self.device, copy=True)
 

@@ -4,101 +4,145 @@ from collections.abc import Mapping
 
 from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import InputError
-from gpurun.data.splits import Split
+from gpurun.data.kinds.split import NoHoldOut, Split, no_hold_out
+from gpurun.data.loading import LoadedData
 from gpurun.optim.learner import Learner
 
 _RANKS = "several ranks. Start it without torchrun."
+_UNSCORED = "a run with a step function is scored only if it names a train.loss or train.objective."
 
 
-class NoHoldOut(InputError):
-    """train.validation does not suit this run."""
+def check_data(experiment: Experiment, loaded: LoadedData, ranks: int) -> None:
+    """Checks that the experiment suits its kind of data, and sends that kind's notes."""
+    splits = loaded.splits
+    train = splits["train"]
+    if ranks > 1:
+        for name, split in splits.items():
+            split.check_ranks(is_trained=name == "train")
+    if getattr(train.sampler, "num_replicas", 1) > 1:
+        problem = "gpurun shares the rows out to the ranks. Drop the loader's sampler."
+        raise InputError(problem, key="dataset")
+    if experiment.sampler:
+        train.check_sampler()
+    if not experiment.is_scored:
+        _check_unscored(experiment)
+    if _holds_out(experiment, splits):
+        _check_hold_out(experiment, train)
+    _check_fixed_settings(experiment, train)
+
+    for name, split in splits.items():
+        split.comment(name)
+    if experiment.train.cache is not True:
+        has_own_generator = bool(loaded.steady_fingerprint)
+        train.comment_on_workers(experiment.train.workers, has_own_generator)
 
 
-def _refuse(what: str, others: Mapping[str, object]) -> None:
-    for other, is_there in others.items():
-        if is_there:
-            raise InputError(f"{what} cannot be combined with {other}")
+def _check_unscored(experiment: Experiment) -> None:
+    if experiment.metrics:
+        raise InputError(_UNSCORED, key="train.metrics")
+    early_stop = experiment.train.early_stop
+    if early_stop and early_stop.metric != "train_loss":
+        raise InputError(_UNSCORED, key="train.early_stop")
 
 
-def _holding_key(experiment: Experiment) -> str:
+def _holds_out(experiment: Experiment, splits: Mapping[str, Split]) -> bool:
+    return experiment.train.holds_out and "validation" not in splits
+
+
+def _hold_out_key(experiment: Experiment) -> str:
     return "train.folds" if experiment.train.folds else "train.validation"
 
 
-def check_data(experiment: Experiment, splits: Mapping[str, Split], ranks: int) -> None:
-    train, sampler = splits["train"], experiment.sampler
-    own = train.loader.sampler if train.loader else None
-    if any(split.stream for split in splits.values()):
-        _refuse("dataset: an IterableDataset", {_RANKS: ranks > 1})
-    if train.comes_whole:
-        _refuse("dataset: a DataLoader whose batch_size is None", {_RANKS: ranks > 1})
-    if getattr(own, "num_replicas", 1) > 1:
-        raise InputError(
-            "gpurun shares the rows out to the ranks. Drop the loader's sampler.", key="dataset"
-        )
-    if sampler:
-        others = {
-            "an IterableDataset, which has its own order.": train.stream,
-            "a DataLoader that has a sampler of its own.": own is not None,
-            "a DataLoader whose batch_size is None.": train.has_whole_batches,
-        }
-        _refuse("train.sampler: it", others)
+def _check_hold_out(experiment: Experiment, train: Split) -> None:
+    key = _hold_out_key(experiment)
     if not experiment.is_scored:
-        stop = experiment.train.early_stop
-        for key, is_there in {
-            "metrics": experiment.metrics,
-            "early_stop": stop and stop.metric != "train_loss",
-        }.items():
-            if is_there:
-                raise InputError(f"{_UNSCORED}", key=f"train.{key}")
-    if experiment.train.holds_out and "validation" not in splits:
-        key = _holding_key(experiment)
-        if not experiment.is_scored:
-            raise NoHoldOut(f"{_UNSCORED}", key=key)
-        if train.stream or own is not None or sampler not in (None, "balanced"):
-            what = "an IterableDataset" if train.stream else "a sampler of your own"
-            raise NoHoldOut(f"{key} cannot be combined with {what}. {_GIVE_A_SPLIT}")
+        raise NoHoldOut(_UNSCORED, key=key)
+    train.check_hold_out(key)
+    if experiment.sampler not in (None, "balanced"):
+        raise no_hold_out(key, "a sampler of your own")
 
 
-_UNSCORED = "a run with a step function is scored only if it names a train.loss or train.objective."
-_GIVE_A_SPLIT = "Have the data set give a validation split."
+def _check_fixed_settings(experiment: Experiment, train: Split) -> None:
+    for key, fixed in sorted(train.fixed_settings().items()):
+        if key in experiment.written and getattr(experiment.train, key) != fixed.value:
+            problem = f"{fixed.reason}. Remove the key, or change the data set."
+            raise InputError(problem, key=f"train.{key}")
 
 
 def check_step(
     experiment: Experiment, learner: Learner, splits: Mapping[str, Split], ranks: int
 ) -> None:
-    """`splits` are those that the data set gave."""
-    train, optimizers = experiment.train, learner.optimizers.by_name
-    searching = next((each for each in optimizers.values() if each.needs_closure), None)
-    searcher = f"{type(searching.public).__name__ if searching else ''}, which repeats each step."
+    """Checks a step function, a carried state and an optimizer such as LBFGS against the rest.
+
+    `splits` are those that the data set gave.
+    """
+    searcher = _optimizer_with_closure(learner)
     if experiment.step_function:
-        others = {
-            _RANKS: ranks > 1,
-            "train.accumulate. Give `update` the sum of the losses.": train.accumulate > 1,
-            f'the engine {train.engine}. Use "auto".': train.engine not in ("auto", "eager"),
-            f"{searcher} Name a train.objective instead.": searching,
-        }
-        _refuse("train.step_function: it", others)
+        _check_step_function(experiment, searcher, ranks)
     if learner.carried:
-        _refuse("train: a `state` from batch to batch", {_RANKS: ranks > 1, searcher: searching})
-        rows = splits["train"]
-        if not (
-            "shuffle" in experiment.written or experiment.sampler or rows.loader or rows.stream
-        ):
-            raise InputError(
-                "a `state` goes from one batch to the next, so write out whether "
-                "they are shuffled. A recurrent net's needs shuffle = false.",
-                key="train.shuffle",
-            )
-        if train.holds_out and "validation" not in splits:
-            raise NoHoldOut(
-                f"{_holding_key(experiment)} would tear the rows that `state` runs through. "
-                f"{_GIVE_A_SPLIT}"
-            )
-    if searching:
-        others = {
-            _RANKS: ranks > 1,
-            "other optimizers.": len(optimizers) > 1,
-            "train.clip_norm: its search needs the true gradients.": bool(train.clip_norm),
-            'fp16. Use "fp32" or "bf16".': train.precision == "fp16",
-        }
-        _refuse(f"optimizer: {type(searching.public).__name__}", others)
+        _check_carried_state(experiment, splits, searcher, ranks)
+    if searcher:
+        _check_closure(experiment, learner, searcher, ranks)
+
+
+def _optimizer_with_closure(learner: Learner) -> str | None:
+    """Names the optimizer that evaluates the loss several times in a step, if there is one."""
+    for optimizer in learner.optimizers.by_name.values():
+        if optimizer.needs_closure:
+            return type(optimizer.public).__name__
+    return None
+
+
+def _check_step_function(experiment: Experiment, searcher: str | None, ranks: int) -> None:
+    engine = experiment.train.engine
+    if ranks > 1:
+        other = _RANKS
+    elif experiment.train.accumulate > 1:
+        other = "train.accumulate. Give `update` the sum of the losses."
+    elif engine not in ("auto", "eager"):
+        other = f'the engine {engine}. Use "auto".'
+    elif searcher:
+        other = f"{searcher}, which repeats each step. Name a train.objective instead."
+    else:
+        return
+    raise _conflict("train.step_function", "it", other)
+
+
+def _check_carried_state(
+    experiment: Experiment, splits: Mapping[str, Split], searcher: str | None, ranks: int
+) -> None:
+    what = "a `state` from batch to batch"
+    if ranks > 1:
+        raise _conflict("train", what, _RANKS)
+    if searcher:
+        raise _conflict("train", what, f"{searcher}, which repeats each step.")
+    is_order_given = "shuffle" in experiment.written or experiment.sampler
+    if not (is_order_given or splits["train"].fixed_settings()):
+        raise InputError(
+            "a `state` goes from one batch to the next, so write out whether they are shuffled. "
+            "A recurrent net's needs shuffle = false.",
+            key="train.shuffle",
+        )
+    if _holds_out(experiment, splits):
+        raise NoHoldOut(
+            f"{_hold_out_key(experiment)} would tear the rows that `state` runs through. "
+            f"{NoHoldOut.advice}"
+        )
+
+
+def _check_closure(experiment: Experiment, learner: Learner, searcher: str, ranks: int) -> None:
+    if ranks > 1:
+        other = _RANKS
+    elif len(learner.optimizers.by_name) > 1:
+        other = "other optimizers."
+    elif experiment.train.clip_norm:
+        other = "train.clip_norm: its search needs the true gradients."
+    elif experiment.train.precision == "fp16":
+        other = 'fp16. Use "fp32" or "bf16".'
+    else:
+        return
+    raise _conflict("optimizer", searcher, other)
+
+
+def _conflict(key: str, what: str, other: str) -> InputError:
+    return InputError(f"{what} cannot be combined with {other}", key=key)

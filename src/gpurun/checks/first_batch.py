@@ -1,170 +1,161 @@
 """Runs a few rows through the model before training, to find what would go wrong, even silently."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gpurun.config.experiment import Experiment
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
-from gpurun.data.batches import leaves, split_batch
-from gpurun.data.splits import DatasetSplit, Split
+from gpurun.contract.messages import warn
+from gpurun.data.kinds.split import Split
+from gpurun.model.building import has_given_weights
+from gpurun.model.decoding import Decoder
+from gpurun.model.first_call import FirstRows, try_batch
 from gpurun.model.objective import Objective, Scored
-from gpurun.model.state import untouched
 from gpurun.runtime.randomness import Generators
+from gpurun.runtime.runtime import Runtime
 
-_WITH_A_MODE = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+
+@dataclass(frozen=True, kw_only=True)
+class FirstBatch:
+    """A model that is ready to train, and the rows to try it on."""
+
+    model: nn.Module
+    objective: Objective
+    rows: FirstRows
+    info: DataInfo
+    decoder: Decoder
+    skipped_labels: frozenset[int]
+    """Those that are no class, and that the loss leaves out."""
 
 
-def try_batch(model: nn.Module, objective: Objective, data: Any) -> Scored:
-    """In eval mode, so that nothing is learnt. It also gives lazy layers their shapes."""
-    inputs, target = split_batch(data)
-    if not objective.function and objective.task == "classification":
-        # Labels are checked afterwards, by name; on a GPU a bad one would end the process.
-        target.zero_()
-    model.eval()
-    try:
-        with warnings.catch_warnings(), untouched(objective.module):
-            warnings.filterwarnings("error", "Using a target size")
-            return objective(model, data)
-    except UserWarning as warning:
-        raise InputError(f"train.loss would broadcast: {warning}") from warning
-    except Exception as error:
-        shapes = ", ".join(
-            f"{tuple(t.shape)} {t.dtype}".replace("torch.", "") for t in leaves(inputs)
+def check_first_batch(
+    first: FirstBatch, splits: Mapping[str, Split], experiment: Experiment, runtime: Runtime
+) -> dict[str, Split]:
+    """Tries the model, and returns the splits with their labels checked.
+
+    Tensors are checked now. A Dataset comes back set to check each batch as it is read.
+    """
+    objective = first.objective
+    checked = dict(splits)
+    if objective.can_score:
+        with runtime.generators.preserved():
+            scored = try_batch(first.model, objective, first.rows.on_device())
+            checked = _check_labels(first, scored, splits)
+            if experiment.model.code and objective.loss is not None:
+                _check_repeatable(first, runtime.generators)
+            # Whole batches cannot be doubled.
+            if not objective.built_in and first.rows.split.chunk_size(2) == 2:
+                _check_mean(first, scored)
+    _check_weights(first.model, experiment, runtime)
+    return checked
+
+
+def _check_labels(
+    first: FirstBatch, scored: Scored, splits: Mapping[str, Split]
+) -> dict[str, Split]:
+    info = first.info
+    decoder = first.decoder
+    is_readable = decoder.gives_labels and decoder.task == info.task
+    if first.objective.function or not (is_readable and isinstance(scored.output, Tensor)):
+        return dict(splits)
+    output = decoder.arranged(scored.output)
+    if info.task == "binary" and first.objective.built_in:
+        return _with_checks(splits, _Labels(highest=1, must_be_whole=False))
+    if info.task != "classification" or output.ndim < 2 or output.shape[1] < 2:
+        return dict(splits)
+
+    outputs = output.shape[1]
+    if outputs > info.outputs:
+        warn(
+            f"The model has {outputs} outputs and the data {info.outputs} classes. "
+            f"It trains, but is better given a size, as in num_classes = {info.outputs}."
         )
-        has_several = isinstance(inputs, tuple | Mapping) and not objective.function
-        how = ". All but its target goes to the model; a train.objective can choose" * has_several
-        error.add_note(f"the model fails on a first batch of {shapes}{how}:")
-        raise
-    finally:
-        model.train()
+    classes = min(outputs, len(info.classes)) if info.classes else outputs
+    checked = _with_checks(splits, _Labels(highest=classes - 1, skipped=first.skipped_labels))
+    if outputs < info.outputs:
+        raise InputError(
+            f"it has {outputs} outputs, and the data has {info.outputs} classes: the label "
+            f"{info.outputs - 1} would be outside them",
+            key="model",
+        )
+    return checked
 
 
-def check_repeatable(
-    model: nn.Module,
-    objective: Objective,
-    data: Any,
-    generators: Generators,
-    warn: Callable[[str], None],
-) -> None:
+@dataclass(frozen=True, kw_only=True)
+class _Labels:
+    """The labels that a model can be trained on."""
+
+    highest: int
+    must_be_whole: bool = True
+    skipped: frozenset[int] = frozenset()
+
+    def check(self, split_name: str, labels: Tensor) -> None:
+        labels = labels.double()
+        is_wrong = ~((labels >= 0) & (labels <= self.highest))
+        if self.must_be_whole:
+            is_wrong |= labels != labels.round()
+        for label in self.skipped:
+            is_wrong &= labels != label
+        if not is_wrong.any():
+            return
+        wrong = float(labels[is_wrong][0])
+        problem = (
+            f"the {split_name} rows have the label {wrong:g}, outside 0 to {self.highest}, which "
+            "the model's outputs and the data's classes allow."
+        )
+        if wrong < 0:
+            problem += " If it marks padding, give it to the loss as ignore_index."
+        raise InputError(problem, key="dataset")
+
+
+def _with_checks(splits: Mapping[str, Split], labels: _Labels) -> dict[str, Split]:
+    return {
+        name: split.with_label_check(partial(labels.check, name)) for name, split in splits.items()
+    }
+
+
+def _check_repeatable(first: FirstBatch, generators: Generators) -> None:
+    """Warns of a model that draws from torch's generators in eval mode."""
+    batch = first.rows.on_device()
     before = generators.state()
-    try_batch(model, objective, data)
-    if not all(
-        torch.equal(generators.state()[k], v)
-        for k, v in before.items()
-        if k.startswith(("torch", "device"))
-    ):
+    try_batch(first.model, first.objective, batch)
+    after = generators.state()
+    names = [name for name in before if name.startswith(("torch", "device"))]
+    if not all(torch.equal(before[name], after[name]) for name in names):
         warn(
             "The model draws at random even when it is evaluated, so its answers will vary. "
             "F.dropout needs training=self.training."
         )
 
 
-def check_mean(
-    model: nn.Module,
-    objective: Objective,
-    once: Scored,
-    copies: Callable[[int], Any],
-    warn: Callable[[str], None],
-) -> None:
-    """`copies` gives each row of the batch that gave `once` so many times."""
+def _check_mean(first: FirstBatch, once: Scored) -> None:
+    """Warns of a loss that grows in step with the batch."""
+
+    def grows_with(copies: int) -> bool:
+        scored = try_batch(first.model, first.objective, first.rows.on_device(copies))
+        return bool(0.95 < scored.scalars["loss"] / copies / once.scalars["loss"] < 1.05)
+
     # The user's code may count on one size of batch.
     with suppress(Exception):
         # Two counts, since a contrastive loss grows with the batch too, as its logarithm.
-        losses = (try_batch(model, objective, copies(n)).scalars["loss"] / n for n in (2, 4))
-        if all(0.95 < loss / once.scalars["loss"] < 1.05 for loss in losses):
+        if grows_with(2) and grows_with(4):
             warn(
                 "Your loss is a sum over the batch, so the losses shown are a batch's, not a "
                 "row's. Divide it by the number of rows to compare them across batch sizes."
             )
 
 
-def check_labels(
-    splits: Mapping[str, Split],
-    info: DataInfo,
-    objective: Objective,
-    output: Any,
-    padding: int | None,
-    warn: Callable[[str], None],
-) -> dict[str, Split]:
-    """Tensors are checked now; a Dataset comes back set to check each batch as it is read.
-
-    `output` has its classes second.
-    """
-    if objective.function or not isinstance(output, Tensor):
-        return dict(splits)
-    if info.task == "binary" and objective.built_in:
-        limit, ignored = 1, None
-    elif info.task == "classification" and output.ndim > 1 and output.shape[1] > 1:
-        limit = min(output.shape[1], len(info.classes or ()) or output.shape[1]) - 1
-        ignored = objective.ignored
-        if output.shape[1] > info.outputs:
-            warn(
-                f"The model has {output.shape[1]} outputs and the data {info.outputs} classes. "
-                f"It trains, but is better given a size, as in num_classes = {info.outputs}."
-            )
-    else:
-        return dict(splits)
-
-    def check(name: str, labels: Tensor) -> None:
-        labels = labels.double()
-        wrong = ~((labels >= 0) & (labels <= limit))
-        if info.task == "classification":
-            wrong |= labels != labels.round()
-        if (wrong := wrong & (labels != ignored) & (labels != padding)).any():
-            label = float(labels[wrong][0])
-            way_out = (
-                "If it marks padding, give it to the loss as ignore_index." if label < 0 else ""
-            )
-            raise InputError(
-                f"the {name} rows have the label {label:g}, outside 0 to {limit}, which "
-                f"the model's outputs and the data's classes allow. {way_out}".rstrip(),
-                key="dataset",
-            )
-
-    def check_batch(name: str, batch: Any) -> None:
-        check(name, split_batch(batch)[1])
-
-    checked = dict(splits)
-    for name, split in splits.items():
-        if isinstance(split, DatasetSplit):
-            checked[name] = replace(split, check=partial(check_batch, name))
-        else:
-            check(name, split.targets)
-    if info.task == "classification" and output.shape[1] < info.outputs:
-        raise InputError(
-            f"it has {output.shape[1]} outputs, and the data has {info.outputs} classes: "
-            f"the label {info.outputs - 1} would be outside them",
-            key="model",
-        )
-    return checked
-
-
-def check_state(model: nn.Module) -> None:
-    for name, value in model.state_dict().items():
-        if not isinstance(value, Tensor):
-            raise InputError(f"its state_dict holds {name}, which is not a tensor", key="model")
-        if nn.parameter.is_lazy(value):
-            raise InputError(f"the lazy {name} is never used, so it has no shape", key="model")
-
-
-def held_in_eval_mode(model: nn.Module) -> set[str]:
-    """Layers that have a mode, within a frozen part that is in eval mode, such as a teacher."""
-    return {
-        inner
-        for name, part in model.named_modules()
-        if name and not part.training and (weights := list(part.parameters()))
-        if not any(weight.requires_grad for weight in weights)
-        for inner, layer in part.named_modules(prefix=name)
-        if isinstance(layer, _WITH_A_MODE) and not layer.training
-    }
-
-
-def has_lazy_layers(model: nn.Module) -> bool:
-    return any(map(torch.nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+def _check_weights(model: nn.Module, experiment: Experiment, runtime: Runtime) -> None:
+    is_trainable = any(parameter.requires_grad for parameter in model.parameters())
+    if is_trainable and not (experiment.trains or has_given_weights(experiment)):
+        warn("There is no training and no start_from, so the weights are untrained.")
+    if experiment.trains and experiment.deterministic:
+        unsaved = runtime.device.backend.unsaved_state(model)
+        if unsaved:
+            warn(f"If this run is stopped, it will not resume bit for bit: {unsaved}.")

@@ -1,63 +1,68 @@
-"""Tries a scoring and a save before the first step, since either may first be due hours later."""
+"""Tries an evaluation and a save before the first step, since either may be due hours later."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 
 from gpurun.contract.errors import InputError
-from gpurun.data.splits import Split
+from gpurun.contract.messages import note, warn
+from gpurun.data.kinds.split import Split
 from gpurun.evaluation.evaluator import Evaluator
 from gpurun.evaluation.metrics import Metric
-from gpurun.model.decoding import Decoder
 from gpurun.optim.learner import Learner
 from gpurun.store import tensor_format
 from gpurun.store.checkpoints import pack
 
+_SET_OUTPUTS = 'Set train.outputs = "logits" to cut it at 0, or "probabilities" to cut it at 0.5.'
 
-def rehearse(
-    evaluator: Evaluator,
-    splits: Mapping[str, Split],
-    doubt: str | None,
-    is_resumed: bool,
-    warn: Callable[[str], None],
-) -> list[str]:
-    """Drops the usual metrics that cannot be had, and returns a note of that."""
-    check_saving(evaluator.learner)
-    every, evaluator.metrics = evaluator.metrics, _computable_metrics(evaluator, splits, warn)
-    if not splits and any(metric.is_asked_for for metric in every):
+
+def with_computable_metrics(
+    evaluator: Evaluator, splits: Mapping[str, Split], doubt: str | None, is_resumed: bool
+) -> Evaluator:
+    """Tries an evaluation, and returns the evaluator without the metrics that cannot be had.
+
+    One that the user has asked for is an error in a new run. `doubt` is the reason, if known.
+    """
+    if not splits and any(metric.is_asked_for for metric in evaluator.metrics):
         warn("train.metrics is not used: there are no validation or test rows.")
-    lost, notes = [metric for metric in every if metric not in evaluator.metrics], []
-    perplexity = next((m for m in lost if m.name == "perplexity" and not m.function), None)
-    if perplexity and not evaluator.learner.objective.built_in:
-        evaluator.metrics, evaluator.exponentiates_loss = [*evaluator.metrics, perplexity], True
-        lost.remove(perplexity)
-        notes.append(
-            "The perplexity is e to your loss, which must be a label's mean cross-entropy."
-        )
+    kept = _computable_metrics(evaluator, splits)
+    lost = [metric for metric in evaluator.metrics if metric not in kept]
     if not lost:
-        return notes
-    why = doubt or _why_uncomputable(evaluator.decoder, bool(evaluator.learner.objective.function))
-    if not is_resumed and (asked := [metric.name for metric in lost if metric.is_asked_for]):
-        raise InputError(f"{asked[0]} cannot be computed: {why}", key="train.metrics")
-    return [*notes, f"No {', '.join(metric.name for metric in lost)} is given: {why}"]
+        return evaluator
+
+    perplexity = next((m for m in lost if m.name == "perplexity" and not m.function), None)
+    exponentiates_loss = False
+    if perplexity and not evaluator.learner.objective.built_in:
+        exponentiates_loss = True
+        kept.append(perplexity)
+        lost.remove(perplexity)
+        note("The perplexity is e to your loss, which must be a label's mean cross-entropy.")
+
+    why = doubt or _why_uncomputable(evaluator)
+    asked_for = [metric.name for metric in lost if metric.is_asked_for]
+    if asked_for and not is_resumed:
+        raise InputError(f"{asked_for[0]} cannot be computed: {why}", key="train.metrics")
+    if lost:
+        note(f"No {', '.join(metric.name for metric in lost)} is given: {why}")
+    return replace(evaluator, metrics=kept, exponentiates_loss=exponentiates_loss)
 
 
-def _computable_metrics(
-    evaluator: Evaluator, splits: Mapping[str, Split], warn: Callable[[str], None]
-) -> list[Metric]:
-    """Raises what a scoring would. The weights are untrained, and nothing is kept."""
+def _computable_metrics(evaluator: Evaluator, splits: Mapping[str, Split]) -> list[Metric]:
+    """Evaluates the untrained model on a few rows, and raises what a later evaluation would."""
     if evaluator.is_plain or not splits:
         return list(evaluator.metrics)
-    # Of a stream, only the rows that were looked at.
-    split = (smallest := min(splits.values(), key=len)).subset(torch.arange(len(smallest)))
-    alone, rows = replace(evaluator, by_workers=False), split.batch_size(evaluator.batch_size)
+    smallest = min(splits.values(), key=len)
+    # Of a stream, this is only its preview.
+    split = smallest.subset(torch.arange(len(smallest)))
+    one_batch = split.at_most(split.batch_size(evaluator.batch_size), in_sequence=True)
+    evaluate = replace(evaluator, by_workers=False)
     try:
         try:
-            found = alone(split.subset(torch.arange(min(len(split), rows))))
+            found = evaluate(one_batch)
         except Exception:
             # A metric may need every class, or more rows than these.
-            found = alone(split)
+            found = evaluate(split)
     except ArithmeticError as error:
         # Such as a precision, while the model says no to every row.
         warn(f"Scoring the untrained model raises {error!r}. A later scoring may fail likewise.")
@@ -68,25 +73,28 @@ def _computable_metrics(
     return [metric for metric in evaluator.metrics if metric.name in found.metrics]
 
 
-def _why_uncomputable(decoder: Decoder, has_objective: bool) -> str:
-    is_unknown = decoder.task == "binary" and decoder.gives_probabilities is None
-    if is_unknown and not has_objective:
-        return f"the loss does not show where the model's output turns into a yes. {_OUTPUTS}"
-    if not has_objective:
-        return "the model's output is not one tensor that lines up with the target."
-    why = (
-        'the objective must return a dict whose "output" lines up with the target or its "target", '
-        "as (rows, classes) does with (rows,)."
-    )
-    return f"{why} {_OUTPUTS}" if is_unknown else why
-
-
-_OUTPUTS = 'Set train.outputs = "logits" to cut it at 0, or "probabilities" to cut it at 0.5.'
+def _why_uncomputable(evaluator: Evaluator) -> str:
+    decoder = evaluator.decoder
+    is_cut_unknown = decoder.task == "binary" and decoder.gives_probabilities is None
+    if evaluator.learner.objective.function:
+        why = (
+            'the objective must return a dict whose "output" lines up with the target or its '
+            '"target", as (rows, classes) does with (rows,).'
+        )
+    elif is_cut_unknown:
+        why = "the loss does not show where the model's output turns into a yes."
+    else:
+        why = "the model's output is not one tensor that lines up with the target."
+    if is_cut_unknown:
+        return f"{why} {_SET_OUTPUTS}"
+    return why
 
 
 def check_saving(learner: Learner) -> None:
-    """An optimizer of the user's shows its state only once it has taken a step."""
+    """Checks that the learner's state can be saved. A user's optimizer shows it after a step."""
+    state = {name: each.state_dict() for name, each in learner.checkpointed.items()}
     try:
-        tensor_format.check(pack({n: s.state_dict() for n, s in learner.checkpointed.items()})[0])
+        tensors, _ = pack(state)
+        tensor_format.check(tensors)
     except InputError as error:
         raise InputError(f"the run could not be saved: {error}") from error

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpurun.checks import first_batch
 from gpurun.components.registry import discover
 from gpurun.config.parts import Part
 from gpurun.conformance.building import GENERATORS, Unbuilt
 from gpurun.contract.component import Component, load_callable
 from gpurun.contract.data import DataInfo
 from gpurun.data.batches import leaves, mapped
+from gpurun.model.building import check_state
+from gpurun.model.first_call import try_batch
 from gpurun.model.functions import takes
 from gpurun.model.losses import DEFAULT_LOSSES
 from gpurun.model.objective import Objective
@@ -49,7 +50,7 @@ def faults(build: Any, component: Component, given: Sample | None) -> Iterator[s
             loss = None if own else Part.with_defaults(registry, "loss", name).build(info)
             objective = Objective(task=info.task, loss=loss, function=own, takes_rows=takes_rows)
             model = build(info)
-            output = first_batch.try_batch(model, objective, mapped(torch.clone, batch)).output
+            output = try_batch(model, objective, mapped(torch.clone, batch)).output
         except Exception as error:
             errors.append(error)
             continue
@@ -72,7 +73,7 @@ def _in_training(build: Any, objective: Objective, batch: Any) -> Iterator[str]:
     model, twin, other = build(), build(), build(seed=2)
     for each in (model, twin, other):
         score(each, False)  # Gives lazy layers their shapes.
-    first_batch.check_state(model)
+    check_state(model)
     loss, twin_loss = score(model, True), score(twin, True)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     if not loss.isfinite():

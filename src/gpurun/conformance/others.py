@@ -13,6 +13,7 @@ from gpurun.contract.tracker import Tracker
 from gpurun.data import loading
 from gpurun.data.batches import leaves, split_batch
 from gpurun.data.kept_files import KeptFiles
+from gpurun.data.labels import has_one_label_a_row
 from gpurun.data.making_splits import checked_splits
 from gpurun.devices.active import ActiveDevice
 from gpurun.runtime.randomness import Generators
@@ -30,7 +31,7 @@ def dataset_faults(build: Any) -> Iterator[str]:
         yield "one seed gives two sets of rows: draw from context.seed"
     info = task.describe(data, splits, None)
     for name, split in splits.items():
-        inputs, target = split_batch(split.take(split.rows[:256]))
+        inputs, target = split_batch(split.first(256))
         shape = tuple(leaves(inputs)[0].shape[1:])
         if shape != info.input_shape and not data.collate:
             yield f"its {name} rows have shape {shape}, and its train rows {info.input_shape}"
@@ -38,7 +39,7 @@ def dataset_faults(build: Any) -> Iterator[str]:
             t.isfinite().all() for t in leaves(target if data.tabular else [inputs, target])
         ):
             yield f"its {name} rows hold NaN or infinity"
-        if info.task == "classification" and task.has_one_label_a_row(info):
+        if info.task == "classification" and has_one_label_a_row(info):
             wrong = split.targets[(split.targets < 0) | (split.targets >= info.outputs)]
             if len(wrong):
                 yield f"its {name} rows have the label {wrong[0]}, outside its classes"

@@ -1,3 +1,5 @@
+"""What a data set gets and gives, and what a model is told of the data."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.utils.data import DataLoader, Dataset
 
-    from gpurun.contract.folds import Fold
+    from gpurun.contract.holding_out import Fold, HeldOutLog
     from gpurun.contract.images import Resize
 
 Task = Literal["classification", "binary", "regression", "other"]
@@ -41,6 +43,7 @@ class Context:
     fold: Fold | None = None
     """Under cross-validation. A data set that fits a coding to its training rows should take these
     out first, and give them as its validation split. Otherwise gpurun takes them out afterwards."""
+    _held_out: HeldOutLog | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

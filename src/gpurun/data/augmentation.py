@@ -12,9 +12,10 @@ _WIDEST_RATIO = 4 / 3
 
 
 def draw(rows: int, wanted: Preprocess, generator: torch.Generator) -> Tensor:
-    """For each row: top, left, mirrored; then four fractions for the box, and three for colour."""
+    """Draws for each row: top, left, mirrored, four fractions for a box, and three for colour."""
     corners = torch.randint(2 * wanted.crop + 1, (rows, 2), generator=generator)
-    mirrored = torch.randint(2 if wanted.flip else 1, (rows, 1), generator=generator)
+    sides = 2 if wanted.flip else 1
+    mirrored = torch.randint(sides, (rows, 1), generator=generator)
     fractions = 7 if wanted.resized_crop or wanted.color_jitter else 0
     more = torch.randint(_STEPS, (rows, fractions), generator=generator)
     return torch.cat([corners, mirrored, more], dim=1)
@@ -23,22 +24,29 @@ def draw(rows: int, wanted: Preprocess, generator: torch.Generator) -> Tensor:
 def augment(
     images: Tensor, draws: Tensor, wanted: Preprocess, dtype: torch.dtype, divisor: float | None
 ) -> Tensor:
-    """The result has the images' own scale."""
+    """Applies each row's draws to its image. The result has the images' own scale."""
     if wanted.resized_crop or wanted.color_jitter:
         white = whitest(images, divisor)
-        images, fractions = images.to(dtype), draws[:, 3:].to(dtype) / _STEPS
+        images = images.to(dtype)
+        fractions = draws[:, 3:].to(dtype) / _STEPS
         if wanted.resized_crop:
             images = zoomed(images, *boxes(fractions[:, :4], wanted.resized_crop))
         if wanted.color_jitter:
             images = jittered(images, 1 + wanted.color_jitter * (2 * fractions[:, 4:] - 1), white)
-    return shifted(images, draws, wanted.crop) if wanted.flip or wanted.crop else images
+    if wanted.flip or wanted.crop:
+        images = shifted(images, draws, wanted.crop)
+    return images
 
 
 def whitest(images: Tensor, divisor: float | None) -> float:
-    return divisor or (255 if images.dtype == torch.uint8 else 1)
+    """Returns the value of a white pixel."""
+    if divisor:
+        return divisor
+    return 255 if images.dtype == torch.uint8 else 1
 
 
 def shifted(images: Tensor, draws: Tensor, crop: int) -> Tensor:
+    """Crops each padded image at its drawn corner, and mirrors those that drew it."""
     count, channels, height, width = images.shape
     top, left, mirrored = draws[:, :3].split(1, dim=1)
     if crop:
@@ -51,29 +59,33 @@ def shifted(images: Tensor, draws: Tensor, crop: int) -> Tensor:
 
 
 def boxes(fractions: Tensor, least_area: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Top, left, height and width, as shares of the image's sides."""
+    """Returns top, left, height and width, as shares of the image's sides."""
     area, ratio, top, left = fractions.unbind(1)
     area = least_area + (1 - least_area) * area
     # Only among the proportions that fit, so that no draw is ever refused.
     ratio = area.reciprocal().clamp(max=_WIDEST_RATIO) ** (2 * ratio - 1)
-    height, width = (area / ratio).sqrt(), (area * ratio).sqrt()
+    height = (area / ratio).sqrt()
+    width = (area * ratio).sqrt()
     return top * (1 - height), left * (1 - width), height, width
 
 
 def zoomed(images: Tensor, top: Tensor, left: Tensor, height: Tensor, width: Tensor) -> Tensor:
+    """Scales each image's box up to the whole image."""
+
     def places(start: Tensor, share: Tensor, pixels: int) -> Tensor:
         centres = (torch.arange(pixels, device=start.device).to(start.dtype) + 0.5) / pixels
         # Held within the outer pixels' centres, or black would bleed in.
         edge = 1 - 1 / pixels
         return (2 * (start[:, None] + share[:, None] * centres) - 1).clamp(-edge, edge)
 
-    down, across = places(top, height, images.shape[2]), places(left, width, images.shape[3])
+    down = places(top, height, images.shape[2])
+    across = places(left, width, images.shape[3])
     grid = torch.stack(torch.broadcast_tensors(across[:, None, :], down[:, :, None]), dim=3)
     return F.grid_sample(images, grid, align_corners=False)
 
 
 def jittered(images: Tensor, factors: Tensor, white: float) -> Tensor:
-    """Each row's brightness, contrast and saturation, multiplied in that order."""
+    """Multiplies each row's brightness, contrast and saturation, in that order."""
     brightness, contrast, saturation = factors[:, :, None, None, None].unbind(1)
     images = (images * brightness).clamp_(0, white)
     images = torch.lerp(_grey(images).mean((1, 2, 3), True), images, contrast).clamp_(0, white)

@@ -1,25 +1,21 @@
-"""Brings batches to the device as the model takes them: for the steps, and for a scoring."""
+"""Brings batches to the device as the model takes them, for the steps and for evaluations."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from functools import partial
-from itertools import cycle, islice
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from gpurun.config.experiment import Experiment
+from gpurun.config.settings import Preprocess, Train
 from gpurun.contract.errors import RunError
-from gpurun.data import augmentation, streams
-from gpurun.data.batches import Batch, count_rows, join_batch, mapped, split_batch
-from gpurun.data.loader_workers import Request, Workers, fulfil, workers_for
-from gpurun.data.orders import Batching
+from gpurun.data import augmentation
+from gpurun.data.batches import Batch, Batching, count_rows, join_batch, mapped, split_batch
+from gpurun.data.kinds.split import CPU, Split
+from gpurun.data.loader_workers import Reader
 from gpurun.data.preprocessing import Preprocessor, PreprocessSpec
-from gpurun.data.splits import CPU, DatasetSplit, Split
 from gpurun.devices.active import ActiveDevice
-from gpurun.model.frozen_body import FrozenBody
 from gpurun.process.ranks import Ranks
 from gpurun.process.signals import Stop
 from gpurun.runtime import randomness
@@ -27,11 +23,87 @@ from gpurun.runtime.runtime import Runtime
 
 
 def scaling_device(spec: PreprocessSpec, device: ActiveDevice) -> torch.device:
-    """The host, where raw columns need more digits than the device has."""
-    return CPU if spec.wide and not device.has_float64 else device.torch_device
+    """Returns where inputs are scaled: the host, if they need more digits than the device has."""
+    if spec.wide and not device.has_float64:
+        return CPU
+    return device.torch_device
+
+
+class Preparer:
+    """Sends a batch that was read to the device, and augments and preprocesses it."""
+
+    def __init__(
+        self, preprocessor: Preprocessor, settings: Preprocess, seed: int, device: ActiveDevice
+    ) -> None:
+        self._scales_on = scaling_device(preprocessor.spec, device)
+        self._is_sent_first = self._scales_on != CPU
+        self._is_sent_last = self._scales_on != device.torch_device
+        self._send = device.send
+        self._settings = settings
+        self._seed = seed
+        self.preprocessor = preprocessor.to(self._scales_on)
+        self.augments = settings.augments
+
+    def __call__(self, data: Any, draws: Tensor | None = None) -> Any:
+        """Prepares a batch. With `draws`, it is augmented."""
+        if self._is_sent_first:
+            data = mapped(self._send, data)
+        if draws is not None:
+            images, target = split_batch(data)
+            divisor = self.preprocessor.spec.divisor
+            dtype = self.preprocessor.dtype
+            images = augmentation.augment(images, draws, self._settings, dtype, divisor)
+            data = join_batch(data, images, target)
+        data = self.preprocessor.batch(data)
+        if self._is_sent_last:
+            data = mapped(self._send, data)
+        return data
+
+    def draw(self, rows: int, purpose: str, index: int) -> Tensor | None:
+        """Draws the augmentation of so many rows. None if there is no augmentation."""
+        if not self.augments:
+            return None
+        generator = randomness.generator(self._seed, purpose, index)
+        return augmentation.draw(rows, self._settings, generator).to(self._scales_on)
+
+    def one_at_a_time(self, batch: Batch, epoch: int, number: int) -> Batch:
+        """Prepares a training batch whose size was not known when the epoch began."""
+        draws = self.draw(batch.rows, f"augmentation in {epoch}", number)
+        return Batch(self(batch.data, draws), batch.rows)
+
+
+class FeatureStore(Protocol):
+    """Keeps what a model's frozen body makes of each row. See model/frozen_body.py."""
+
+    def serves(self, split: Split) -> bool: ...
+
+    def batch(self, split: Split, rows: Tensor, whole_pass: Callable[[], Iterable[Any]]) -> Any: ...
+
+    def forget(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feed:
+    """What every kind of batch source is made with."""
+
+    batching: Batching
+    preparer: Preparer
+    settings: Train
+    seed: int
+    runtime: Runtime
+    frozen_body: FeatureStore | None = None
+    """While it serves a split, that split's batches hold its features."""
+    numbers_rows: bool = False
+    """Each batch carries the numbers of its rows."""
 
 
 class BatchSource(ABC):
+    """Gives each step its training batches, and reads any split in order."""
+
     steps_per_epoch: int | None
     """Of the first epoch. None for a stream that may have no end."""
     is_regular = False
@@ -39,65 +111,83 @@ class BatchSource(ABC):
     is_constant = False
     """Every step gets the very same batch."""
 
-    def __init__(
-        self,
-        split: Split,
-        preprocessor: Preprocessor,
-        batching: Batching,
-        experiment: Experiment,
-        runtime: Runtime,
-    ) -> None:
-        self.split, self.batching, self.ranks = split, batching, runtime.ranks
-        self.device, self._send = runtime.device.torch_device, runtime.device.send
-        self._scales_on = scaling_device(preprocessor.spec, runtime.device)
-        self.preprocessor = preprocessor.to(self._scales_on)
-        self._train, self._seed = experiment.train, experiment.seed
-        self._preprocess, self._augments = experiment.preprocess, experiment.preprocess.augments
-        self.frozen_body: FrozenBody | None = None
-        """While it serves a split, that split's batches hold its features."""
+    def __init__(self, split: Split, feed: Feed) -> None:
+        self.split = split
+        self.batching = feed.batching
+        self.preprocessor = feed.preparer.preprocessor
+        self.frozen_body = feed.frozen_body
+        self.ranks = feed.runtime.ranks
+        self.device = feed.runtime.device.torch_device
         self.has_failed = False
         """The latest step got no batches, so the run is as it was after the step before."""
-        self.numbers_rows = False
         self.stop = Stop()
         """Once it has a signal's number, a worker is no longer waited for."""
-        self._scoring_workers: dict[Split, Generator[Any]] = {}
-        self._first_states: dict[Split, Any] = {}
-        runtime.cleanup.callback(self.close)
+        self._feed = feed
+        self._prepare = feed.preparer
+        self._reader = Reader(
+            feed.settings,
+            feed.seed,
+            pins_memory=self.device.type == "cuda",
+            is_stopping=lambda: bool(self.stop.signal_number),
+        )
+        feed.runtime.cleanup.callback(self.close)
 
     @abstractmethod
     def batches(self, step: int) -> list[Batch]:
-        """Those of a step, counted from 0."""
+        """Returns the batches of a step, counted from 0."""
 
     @abstractmethod
     def rows(self, step: int) -> int:
-        """How many rows the step has, over all ranks. Unless regular, only once it is read."""
+        """Counts the step's rows over all ranks. Unless regular, only once the step is read."""
 
     @abstractmethod
     def epochs_after(self, steps: int) -> int:
-        """How many epochs have ended when so many steps are taken."""
+        """Counts the epochs that have ended when so many steps are taken."""
+
+    @property
+    def checkpointed(self) -> dict[str, Any]:
+        """What has a state for the checkpoint, by its name there."""
+        if self.frozen_body:
+            return {"frozen_body": self.frozen_body}
+        return {}
+
+    @property
+    def conditions(self) -> dict[str, Any]:
+        """What decides the batches besides the experiment, so that a resume can compare it."""
+        return {"kept features": bool(self.frozen_body)}
 
     def close(self) -> None:
         """Ends the workers. Reading on starts them again."""
-        while self._scoring_workers:
-            self._scoring_workers.popitem()[1].close()
+        self._reader.close()
 
     def sample(self, rows: int = 1) -> Any:
-        """The first training rows, as a batch."""
-        return self._prepared(self.split.take(self.split.rows[:rows].to(self.split.device)))
+        """Returns the first training rows as a batch."""
+        return self._prepare(self.split.first(rows))
 
     def usual_batches(self) -> list[Batch]:
-        """Batches of a full step's shape. Asking for them does not move a stream or a sampler."""
+        """Returns batches of a full step's shape, without moving a stream or a sampler."""
         if self.is_regular:
             return self.batches(0)
         data = self.sample(self.batching.size)
         return [Batch(data, count_rows(data))] * self.batching.accumulate
 
+    def in_order(
+        self, split: Split, size: int, ranks: Ranks, by_workers: bool = False
+    ) -> Iterator[tuple[Tensor, Any]]:
+        """Yields a rank's share of a split, as (positions in the split, batch)."""
+        for positions, data in split.in_order(size, ranks, self._reader, by_workers):
+            yield positions, self._prepare(data)
+
     def to_score(self, split: Split, size: int, by_workers: bool) -> Iterator[tuple[Tensor, Any]]:
-        """As `in_order`, but with a frozen body's features where those are kept."""
-        if not (self.frozen_body and self.frozen_body.serves(split)):
-            return self.in_order(split, size, self.ranks, by_workers)
-        batches = torch.arange(len(split)).split(split.batch_size(size))
-        return ((positions, self._features(split, split.rows[positions])) for positions in batches)
+        """Yields as `in_order` does, but with a frozen body's features where those are kept."""
+        if not self._has_features(split):
+            yield from self.in_order(split, size, self.ranks, by_workers)
+            return
+        for positions in torch.arange(len(split)).split(split.batch_size(size)):
+            yield positions, self._features(split, split.rows[positions])
+
+    def _has_features(self, split: Split) -> bool:
+        return self.frozen_body is not None and self.frozen_body.serves(split)
 
     def _features(self, split: Split, rows: Tensor) -> Any:
         def whole_pass() -> Iterator[Any]:
@@ -109,93 +199,3 @@ class BatchSource(ABC):
 
         assert self.frozen_body
         return self.frozen_body.batch(split, rows, whole_pass)
-
-    def in_order(
-        self, split: Split, size: int, ranks: Ranks, by_workers: bool = False
-    ) -> Iterator[tuple[Tensor, Any]]:
-        """A rank's share of a split, for scoring: (positions in the split, batch)."""
-        size = split.batch_size(size)
-        positions = torch.arange(len(split))[ranks.rank :: ranks.size]
-        if not len(positions):
-            return
-        found: Iterator[Any]
-        indices = split.rows[positions].to(split.device).split(size)
-        if not isinstance(split, DatasetSplit):
-            found = map(split.take, indices)
-        elif split.stream:
-            found = self._scored_stream(split, size, by_workers)
-        else:
-            found = self._scored_rows(split, indices, by_workers)
-        if split.finds_rows:
-            yield from zip(positions.split(size), map(self._prepared, found), strict=True)
-            return
-        seen = 0
-        for data in found:
-            yield torch.arange(seen, seen := seen + count_rows(data)), self._prepared(data)
-
-    def _scored_rows(
-        self, split: DatasetSplit, indices: tuple[Tensor, ...], by_workers: bool
-    ) -> Iterator[Any]:
-        seeds = (randomness.derive(self._seed, "scored rows", n) for n in range(len(indices)))
-        requests = list(map(Request, seeds, map(Tensor.tolist, indices)))
-        if not (by_workers and (workers := self._workers(split))):
-            yield from map(split.checked, map(partial(fulfil, split), requests))
-            return
-        # They stay for the next scoring, unless this one is left halfway.
-        reading: Any = self._scoring_workers.pop(split, None) or workers.fulfil(
-            split, cycle(requests)
-        )
-        try:
-            yield from map(split.checked, islice(reading, len(requests)))
-        except BaseException:
-            reading.close()
-            raise
-        self._scoring_workers[split] = reading
-
-    def _scored_stream(self, split: DatasetSplit, size: int, by_workers: bool) -> Iterator[Any]:
-        if split is self.split:
-            # Iterating the training stream once more might move it.
-            yield from split.chunks(size)
-            return
-        most, seed = self._train.evaluate_batches, randomness.derive(self._seed, "scored rows")
-        batching = Batching(size, drop_last=bool(split.loader and split.loader.drop_last))
-        # Only a DataLoader with workers shows that the stream shares its rows out.
-        workers = self._workers(split) if by_workers and split.workers(None) else None
-        reading = streams.Reading(split, batching, workers, must_end=not most)
-        if streams.has_state(stream := reading.stream.dataset):
-            if split not in self._first_states:
-                self._first_states[split] = streams.own_state(stream)
-            streams.restore(stream, self._first_states[split])
-        batch = None
-        with closing(reading.one_pass(randomness.OwnDraws(seed), seed)) as batches:
-            for batch in islice(batches, most):
-                yield batch.data
-        if batch is None:
-            raise streams.no_rows("validation or test")
-
-    def _workers(self, split: Split) -> Workers | None:
-        pins = self.device.type == "cuda"
-        return workers_for(split, self._train, pins, lambda: bool(self.stop.signal_number))
-
-    def _draw_augmentation(self, rows: int, purpose: str, index: int) -> Tensor:
-        generator = randomness.generator(self._seed, purpose, index)
-        return augmentation.draw(rows, self._preprocess, generator).to(self._scales_on)
-
-    def _prepared(self, data: Any, draws: Tensor | None = None) -> Any:
-        """`draws` augment it."""
-        if self._scales_on != CPU:
-            data = mapped(self._send, data)
-        if draws is not None:
-            images, target = split_batch(data)
-            dtype, divisor = self.preprocessor.dtype, self.preprocessor.spec.divisor
-            images = augmentation.augment(images, draws, self._preprocess, dtype, divisor)
-            data = join_batch(data, images, target)
-        data = self.preprocessor.batch(data)
-        return data if self._scales_on == self.device else mapped(self._send, data)
-
-    def _prepared_alone(self, batch: Batch, epoch: int, number: int) -> Batch:
-        """For a batch whose size is not known beforehand."""
-        draws = None
-        if self._augments:
-            draws = self._draw_augmentation(batch.rows, f"augmentation in {epoch}", number)
-        return Batch(self._prepared(batch.data, draws), batch.rows)

@@ -1,19 +1,21 @@
-"""Training batches from tensors, or from a Dataset whose rows have numbers."""
+"""Training batches from data whose items have numbers: tensors, a Dataset, or whole batches."""
 
 import math
 import time
+from abc import abstractmethod
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gpurun.contract.messages import note
-from gpurun.data.batch_source import BatchSource
+from gpurun.data.batch_source import BatchSource, Feed
 from gpurun.data.batches import Batch, count_rows
+from gpurun.data.kinds.dataset import DatasetSplit
+from gpurun.data.kinds.split import Split
+from gpurun.data.kinds.tensors import TensorSplit
 from gpurun.data.loader_workers import Request, fulfil
 from gpurun.data.orders import Epoch, Order, SampledOrder
-from gpurun.data.splits import DatasetSplit, TensorSplit
 from gpurun.runtime import randomness
 
 # Few enough to stay in the processor's cache.
@@ -21,165 +23,242 @@ _VALUES_AT_ONCE = 2**19
 _SECONDS_BEFORE_ADVICE = 3
 
 
-class _Waiting:
-    """Times the waits for rows, against the steps between them."""
+class _Share(NamedTuple):
+    """A rank's part of some batches."""
 
-    def __init__(self) -> None:
-        self._waited = self._passed = 0.0
-        self._came: float | None = None
-        self._is_told = False
-
-    def share_once(self, asked: float, is_first: bool) -> float | None:
-        """Once it is above a third. An epoch's first batch follows a scoring, so it is left out."""
-        before, self._came = self._came, time.perf_counter()
-        if before is None or is_first or self._is_told:
-            return None
-        self._waited += self._came - asked
-        self._passed += self._came - before
-        self._is_told = self._passed > _SECONDS_BEFORE_ADVICE and self._waited > self._passed / 3
-        return self._waited / self._passed if self._is_told else None
-
-
-def _slow_loading(share: float, workers: int, can_be_kept: bool) -> str:
-    cache = ", or train.cache = true if its rows fit in memory and have nothing random"
-    return (
-        f"Reading the Dataset takes {share:.0%} of the training time. Try train.workers = "
-        f"{max(2, 2 * workers)} if there are cores to spare{cache * can_be_kept}."
-    )
+    positions: slice
+    """In the epoch. A rank that has no row gets one as a stand-in."""
+    rows: int
 
 
 class IndexedBatches(BatchSource):
-    def __init__(self, order: Order | SampledOrder, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._reading: Any = None
-        split, self._order = self.split, order
-        self._sampled = split.loader.sampled if split.loader else None
+    """Follows an order through the epochs. A subclass says how one batch is read."""
+
+    def __init__(self, split: Split, order: Order | SampledOrder, feed: Feed) -> None:
+        super().__init__(split, feed)
         self.steps_per_epoch = order.steps_per_epoch
-        self.is_regular = order.is_regular and not self.split.comes_whole
-        self.is_constant = (
-            order.is_constant and not self._augments and isinstance(split, TensorSplit)
-        )
-        self._number, self._epoch = -1, order.epoch(0)
-        self._draws, self._rows = split.rows, 0
-        self._window, self._prepared_rows = range(0), tuple[Tensor, ...]()
-        self._batches_at_once = 1
-        if isinstance(split, TensorSplit) and self.ranks.size == 1:
-            first, *others = (tuple(tensor.shape[1:]) for tensor in split.tensors)
-            shapes = (self.preprocessor.spec.resized(first), *others)
-            values = self.batching.size * sum(map(math.prod, shapes))
-            self._batches_at_once = max(1, _VALUES_AT_ONCE // max(1, values))
-        self._waiting = _Waiting()
-        self._due: tuple[int, int] | None = None
-        self._usual_rows, self._last_rows = map(self._rows_in, (0, order.steps_per_epoch - 1))
+        self.is_regular = order.is_regular
+        self._order = order
+        self._epoch_number = -1
+        self._epoch = order.epoch(0)
+        self._draws: Tensor | None = None
+        self._rows_of_a_full_step = self._count_rows(0)
+        self._rows_of_the_last_step = self._count_rows(order.steps_per_epoch - 1)
+        self._rows_just_read = 0
+
+    @abstractmethod
+    def _batch(self, number: int) -> Batch:
+        """Reads and prepares a batch of the current epoch."""
 
     def epochs_after(self, steps: int) -> int:
         return self._order.epochs_after(steps)
 
     def rows(self, step: int) -> int:
         if not self.is_regular:
-            return self._rows
-        return self._usual_rows if (step + 1) % self._order.steps_per_epoch else self._last_rows
+            return self._rows_just_read
+        if (step + 1) % self._order.steps_per_epoch:
+            return self._rows_of_a_full_step
+        return self._rows_of_the_last_step
 
     def batches(self, step: int) -> list[Batch]:
         self.has_failed = True
-        if (number := self._order.epochs_after(step)) != self._number:
-            self._begin(number)
-        within = step - self._order.first_step(number)
-        numbers = self._numbers(within)
-        if self.frozen_body and self.frozen_body.serves(self.split):
-            shares = [self._share(self._epoch, batch, batch + 1) for batch in numbers]
-            batches = [Batch(self._features(self.split, self._epoch.rows[p]), n) for p, n in shares]
-        elif self._batches_at_once > 1 and len(self._epoch.starts) > 2:
-            batches = [self._from_window(batch) for batch in numbers]
+        epoch_number = self._order.epochs_after(step)
+        if epoch_number != self._epoch_number:
+            self._begin_epoch(epoch_number)
+        step_in_epoch = step - self._order.first_step(epoch_number)
+        numbers = self._batch_numbers(step_in_epoch)
+        if self._has_features(self.split):
+            batches = [self._batch_of_features(number) for number in numbers]
         else:
-            batches = [self._batch(batch, batch + 1) for batch in numbers]
-        if self.numbers_rows:
-            shares = [self._share(self._epoch, batch, batch + 1) for batch in numbers]
-            own = (self._epoch.rows[positions].clone() for positions, _ in shares)
-            batches = [b._replace(numbers=rows) for b, rows in zip(batches, own, strict=True)]
+            batches = [self._batch(number) for number in numbers]
+        if self._feed.numbers_rows:
+            batches = list(map(self._with_row_numbers, batches, numbers))
         if not self.is_regular:
-            self._rows = (
-                sum(b.rows for b in batches) if self.split.comes_whole else self._rows_in(within)
-            )
+            self._rows_just_read = self._count_rows_read(step_in_epoch, batches)
         self.has_failed = False
         return batches
 
-    def close(self) -> None:
-        super().close()
-        self._stop_reading()
-
-    def _numbers(self, within: int) -> range:
-        """The batches of an epoch's step."""
-        first, each = within * self.batching.accumulate, self.batching.accumulate
-        return range(first, min(first + each, len(self._epoch.starts) - 1))
-
-    def _rows_in(self, within: int) -> int:
-        numbers, starts = self._numbers(within), self._epoch.starts
-        return starts[numbers.stop] - starts[numbers.start]
-
-    def _begin(self, number: int) -> None:
-        if self._number < 0 or not self._order.is_constant:
+    def _begin_epoch(self, number: int) -> None:
+        if self._epoch_number < 0 or not self._order.is_constant:
             rows, starts = self._order.epoch(number)
             self._epoch = Epoch(rows.to(self.split.device), starts)
-        if self._augments:
-            self._draws = self._draw_augmentation(len(self._epoch.rows), "augmentation", number)
-        self._number, self._window = number, range(0)
+        self._draws = self._prepare.draw(len(self._epoch.rows), "augmentation", number)
+        self._epoch_number = number
 
-    def _from_window(self, batch: int) -> Batch:
-        """Small batches are prepared many at once, since each operation has a fixed cost."""
-        starts = self._epoch.starts
-        if batch not in self._window:
-            first = batch - batch % self._batches_at_once
-            self._window = range(first, min(first + self._batches_at_once, len(starts) - 1))
-            self._prepared_rows = self._batch(first, self._window.stop).data
-        offset = starts[self._window.start]
-        start, end = starts[batch] - offset, starts[batch + 1] - offset
-        return Batch(tuple([tensor[start:end] for tensor in self._prepared_rows]), end - start)
+    def _batch_numbers(self, step_in_epoch: int) -> range:
+        first = step_in_epoch * self.batching.accumulate
+        return range(first, min(first + self.batching.accumulate, self._epoch.batches))
 
-    def _share(self, epoch: Epoch, first: int, end: int) -> tuple[slice, int]:
-        """This rank's positions in these batches, and how many. With none, it gets a stand-in."""
-        start, stop = epoch.starts[first], epoch.starts[end]
+    def _count_rows(self, step_in_epoch: int) -> int:
+        numbers = self._batch_numbers(step_in_epoch)
+        return self._epoch.starts[numbers.stop] - self._epoch.starts[numbers.start]
+
+    def _count_rows_read(self, step_in_epoch: int, batches: list[Batch]) -> int:
+        return self._count_rows(step_in_epoch)
+
+    def _share(self, epoch: Epoch, first: int, batches: int = 1) -> _Share:
+        start = epoch.starts[first]
+        stop = epoch.starts[first + batches]
         own = range(start + self.ranks.rank, stop, self.ranks.size)
-        return slice(own.start, stop, own.step) if own else slice(start, start + 1), len(own)
+        if not own:
+            return _Share(slice(start, start + 1), rows=0)
+        return _Share(slice(own.start, stop, own.step), rows=len(own))
 
-    def _batch(self, first: int, end: int) -> Batch:
-        positions, rows = self._share(self._epoch, first, end)
-        if isinstance(split := self.split, DatasetSplit):
-            asked = time.perf_counter()
-            data = split.checked(self._read(self._sampled or split, first))
-            if (share := self._waiting.share_once(asked, is_first=not first)) and not split.origin:
-                workers = split.workers(self._train.workers)
-                note(_slow_loading(share, workers, split.finds_rows))
-        else:
-            data = split.take(self._epoch.rows[positions])
-        if self.split.comes_whole:
-            return self._prepared_alone(Batch(data, count_rows(data)), self._number, first)
-        return Batch(self._prepared(data, self._draws[positions] if self._augments else None), rows)
+    def _prepared(self, data: Any, share: _Share) -> Batch:
+        if self._draws is None:
+            return Batch(self._prepare(data), share.rows)
+        return Batch(self._prepare(data, self._draws[share.positions]), share.rows)
 
-    def _read(self, split: DatasetSplit, batch: int) -> Any:
-        place, due, self._due = (self._number, batch), self._due, None
-        if place != due:
-            self._stop_reading()
-            if not (workers := self._workers(self.split)):
-                return fulfil(split, self._request(self._epoch, *place))
-            self._reading = workers.fulfil(split, self._requests(*place))
-        data = next(self._reading)
-        is_last = batch == len(self._epoch.starts) - 2
-        self._due = (self._number + 1, 0) if is_last else (self._number, batch + 1)
+    def _batch_of_features(self, number: int) -> Batch:
+        share = self._share(self._epoch, number)
+        return Batch(self._features(self.split, self._epoch.rows[share.positions]), share.rows)
+
+    def _with_row_numbers(self, batch: Batch, number: int) -> Batch:
+        share = self._share(self._epoch, number)
+        return batch._replace(numbers=self._epoch.rows[share.positions].clone())
+
+
+class TensorBatches(IndexedBatches):
+    """Prepares a window of small batches at once, since each operation has a fixed cost."""
+
+    def __init__(self, split: TensorSplit, order: Order | SampledOrder, feed: Feed) -> None:
+        super().__init__(split, order, feed)
+        self.is_constant = order.is_constant and not feed.preparer.augments
+        self._window = range(0)
+        self._window_tensors: tuple[Tensor, ...] = ()
+        self._window_size = 1
+        if self.ranks.size == 1:
+            first, *others = (tuple(tensor.shape[1:]) for tensor in split.tensors)
+            shapes = (self.preprocessor.spec.resized(first), *others)
+            values_in_a_batch = self.batching.size * sum(map(math.prod, shapes))
+            self._window_size = max(1, _VALUES_AT_ONCE // max(1, values_in_a_batch))
+
+    def _begin_epoch(self, number: int) -> None:
+        super()._begin_epoch(number)
+        self._window = range(0)
+
+    def _batch(self, number: int) -> Batch:
+        starts = self._epoch.starts
+        if self._window_size == 1 or len(starts) == 2:
+            return self._joined(number, batches=1)
+        if number not in self._window:
+            first = number - number % self._window_size
+            self._window = range(first, min(first + self._window_size, self._epoch.batches))
+            self._window_tensors = self._joined(first, len(self._window)).data
+        offset = starts[self._window.start]
+        start = starts[number] - offset
+        end = starts[number + 1] - offset
+        return Batch(tuple([tensor[start:end] for tensor in self._window_tensors]), end - start)
+
+    def _joined(self, first: int, batches: int) -> Batch:
+        share = self._share(self._epoch, first, batches)
+        return self._prepared(self.split.take(self._epoch.rows[share.positions]), share)
+
+
+class DatasetBatches(IndexedBatches):
+    """Reads each batch under a seed of its own, here or in workers that read ahead."""
+
+    split: DatasetSplit
+
+    def __init__(self, split: DatasetSplit, order: Order | SampledOrder, feed: Feed) -> None:
+        self._from_workers: Any = None
+        self._next_from_workers: tuple[int, int] | None = None
+        """The epoch and the number of the batch that the workers will give next."""
+        self._waiting = _Waiting()
+        super().__init__(split, order, feed)
+
+    def close(self) -> None:
+        super().close()
+        self._stop_workers()
+
+    def _batch(self, number: int) -> Batch:
+        return self._prepared(self._timed_read(number), self._share(self._epoch, number))
+
+    def _timed_read(self, number: int) -> Any:
+        asked_at = time.perf_counter()
+        data = self.split.checked(self._read(number))
+        share_of_time = self._waiting.share_once(asked_at, is_first=number == 0)
+        if share_of_time:
+            self.split.advise_on_slow_reading(share_of_time, self._reader.requested_workers)
         return data
 
-    def _stop_reading(self) -> None:
-        if self._reading:
-            self._reading.close()
-        self._reading = self._due = None
+    def _read(self, number: int) -> Any:
+        epoch_number = self._epoch_number
+        if (epoch_number, number) != self._next_from_workers:
+            self._stop_workers()
+            wanted = self.split.workers(self._reader.requested_workers)
+            workers = self._reader.workers(wanted, self.split.loader)
+            rows = self.split.sampled
+            if not workers:
+                return fulfil(rows.read, self._request(self._epoch, epoch_number, number))
+            self._from_workers = rows.read_by(workers, self._requests(epoch_number, number))
+        # If this fails, the workers start afresh.
+        self._next_from_workers = None
+        data = next(self._from_workers)
+        if number + 1 == self._epoch.batches:
+            self._next_from_workers = (epoch_number + 1, 0)
+        else:
+            self._next_from_workers = (epoch_number, number + 1)
+        return data
+
+    def _stop_workers(self) -> None:
+        if self._from_workers:
+            self._from_workers.close()
+        self._from_workers = None
+        self._next_from_workers = None
 
     def _requests(self, first_epoch: int, first_batch: int) -> Iterator[Request]:
-        """Without end, so that the workers also read ahead across epochs."""
-        for number in count(first_epoch):
-            epoch = self._order.epoch(number)
-            for batch in range(first_batch if number == first_epoch else 0, len(epoch.starts) - 1):
-                yield self._request(epoch, number, batch)
+        """Yields requests without end, so that the workers also read ahead across epochs."""
+        for epoch_number in count(first_epoch):
+            epoch = self._order.epoch(epoch_number)
+            for number in range(first_batch, epoch.batches):
+                yield self._request(epoch, epoch_number, number)
+            first_batch = 0
 
-    def _request(self, epoch: Epoch, number: int, batch: int) -> Request:
-        seed = randomness.derive(self._seed, f"rows of rank {self.ranks.rank} in {number}", batch)
-        return Request(seed, epoch.rows[self._share(epoch, batch, batch + 1)[0]].tolist())
+    def _request(self, epoch: Epoch, epoch_number: int, number: int) -> Request:
+        purpose = f"rows of rank {self.ranks.rank} in {epoch_number}"
+        seed = randomness.derive(self._feed.seed, purpose, number)
+        return Request(seed, epoch.rows[self._share(epoch, number).positions].tolist())
+
+
+class WholeBatches(DatasetBatches):
+    """Reads items that are batches, whose sizes show only once they are read."""
+
+    def __init__(self, split: DatasetSplit, order: Order | SampledOrder, feed: Feed) -> None:
+        super().__init__(split, order, feed)
+        self.is_regular = False
+
+    def _batch(self, number: int) -> Batch:
+        data = self._timed_read(number)
+        batch = Batch(data, count_rows(data))
+        return self._prepare.one_at_a_time(batch, self._epoch_number, number)
+
+    def _count_rows_read(self, step_in_epoch: int, batches: list[Batch]) -> int:
+        return sum(batch.rows for batch in batches)
+
+
+class _Waiting:
+    """Times the waits for rows, against the steps between them."""
+
+    def __init__(self) -> None:
+        self._waited = 0.0
+        self._passed = 0.0
+        self._latest_arrival: float | None = None
+        self._is_told = False
+
+    def share_once(self, asked_at: float, is_first: bool) -> float | None:
+        """Returns the waits' share of the time, the first time that it is above a third.
+
+        An epoch's first batch follows an evaluation, so it is left out.
+        """
+        previous_arrival = self._latest_arrival
+        now = time.perf_counter()
+        self._latest_arrival = now
+        if previous_arrival is None or is_first or self._is_told:
+            return None
+        self._waited += now - asked_at
+        self._passed += now - previous_arrival
+        if self._passed <= _SECONDS_BEFORE_ADVICE or self._waited <= self._passed / 3:
+            return None
+        self._is_told = True
+        return self._waited / self._passed

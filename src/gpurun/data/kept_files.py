@@ -15,6 +15,8 @@ from gpurun.store.folder import RunFolder
 
 @dataclass
 class KeptFiles:
+    """Lends a part the folder `Context.files`, and collects what it leaves there."""
+
     owner: str
     """The kind of part: a model or a dataset."""
     earlier: RunFolder | None = None
@@ -25,18 +27,29 @@ class KeptFiles:
 
     @contextmanager
     def context(self, seed: int, kind: type[Context] = Context, **more: Any) -> Iterator[Context]:
-        """The call gets a copy: a new run has no folder yet, and a stored one must not change."""
+        """Gives a call its Context.
+
+        The folder is a copy, since a new run has none yet and a stored one must not change.
+        """
         place = f"files/{self.owner}"
         with tempfile.TemporaryDirectory(prefix="gpurun-") as scratch:
             folder = Path(scratch)
-            if self.earlier and (stored := self.earlier.path / place).is_dir():
-                for file in filter(Path.is_file, stored.rglob("*")):
-                    (copy := folder / file.relative_to(stored)).parent.mkdir(
-                        parents=True, exist_ok=True
-                    )
-                    shutil.copyfile(file, copy)
+            if self.earlier:
+                _copy_files(self.earlier.path / place, folder)
             yield data_context(seed, kind, restoring=self.restoring, files=folder, **more)
             self.contents = {
                 f"{place}/{file.relative_to(folder).as_posix()}": file.read_bytes()
-                for file in sorted(filter(Path.is_file, folder.rglob("*")))
+                for file in _files_in(folder)
             }
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def _copy_files(source: Path, target: Path) -> None:
+    """Copies contents alone, so that the copy of a read-only run can be written to."""
+    for file in _files_in(source):
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)

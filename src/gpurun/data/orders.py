@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from gpurun.contract.errors import InputError
-from gpurun.data.splits import Split
+from gpurun.data.batches import Batching
+from gpurun.data.kinds.split import Split
 from gpurun.runtime import randomness
 
 MOST_SAMPLED_ROWS = 10**7
@@ -22,27 +23,9 @@ class Epoch(NamedTuple):
     starts: Sequence[int]
     """Where each batch begins in `rows`, and where the last one ends."""
 
-
-class Batching(NamedTuple):
-    size: int
-    accumulate: int = 1
-    drop_last: bool = False
-    smallest: int = 1
-    """A last batch below this joins the one before: BatchNorm needs two rows."""
-
-    def starts(self, rows: int) -> list[int]:
-        whole, rest = divmod(rows, self.size)
-        if not self.drop_last:
-            return [*range(0, max(1, whole + (rest >= self.smallest)) * self.size, self.size), rows]
-        if not whole:
-            raise InputError(
-                f"it leaves no batch of {self.size:,} from {rows:,} rows. Lower the batch size.",
-                key="train.drop_last",
-            )
-        return list(range(0, whole * self.size + 1, self.size))
-
-    def steps(self, batches: int) -> int:
-        return -(-batches // self.accumulate)
+    @property
+    def batches(self) -> int:
+        return len(self.starts) - 1
 
 
 class Order:
@@ -54,13 +37,15 @@ class Order:
     def __init__(
         self, split: Split, batching: Batching, seed: int, shuffles: bool, balances: bool = False
     ) -> None:
-        self._split, self._batching, self._seed = split, batching, seed
+        self._split = split
+        self._seed = seed
         self._starts = batching.starts(len(split))
         self._balances = balances
         # Within a single batch, the order would change nothing but rounding.
         self._shuffles = shuffles and self._starts != [0, len(split)]
-        self.is_constant = len(self._starts) == 2 and not (self._shuffles or balances)
-        self.steps_per_epoch = batching.steps(len(self._starts) - 1)
+        batches = len(self._starts) - 1
+        self.is_constant = batches == 1 and not (self._shuffles or balances)
+        self.steps_per_epoch = batching.steps(batches)
 
     def epochs_after(self, steps: int) -> int:
         return steps // self.steps_per_epoch
@@ -70,36 +55,48 @@ class Order:
 
     def epoch(self, number: int) -> Epoch:
         rows = self._split.rows
-        if self._balances or self._shuffles:
-            draws = randomness.generator(self._seed, "order", number)
-            shuffled = torch.randperm(len(rows), generator=draws)
-            rows = rows[self._balanced(draws) if self._balances else shuffled]
-        return Epoch(rows, self._starts)
+        if not (self._balances or self._shuffles):
+            return Epoch(rows, self._starts)
+        generator = randomness.generator(self._seed, "order", number)
+        # Balanced rows are drawn after this, and stored runs count on that.
+        positions = torch.randperm(len(rows), generator=generator)
+        if self._balances:
+            positions = self._balanced(generator)
+        return Epoch(rows[positions], self._starts)
 
-    def _balanced(self, draws: torch.Generator) -> Tensor:
-        """A class, then one of its rows. torch.multinomial takes only 2**24 rows."""
+    def _balanced(self, generator: torch.Generator) -> Tensor:
+        """Draws a class, and then one of its rows. torch.multinomial takes only 2**24 rows."""
         labels, by_class = self._split.targets.flatten().sort(stable=True)
-        counts = labels.unique_consecutive(return_counts=True)[1]
-        classes = torch.randint(len(counts), labels.shape, generator=draws)
-        within = torch.randint(2**62, labels.shape, generator=draws) % counts[classes]
-        return by_class[(counts.cumsum(0) - counts)[classes] + within]
+        _, counts = labels.unique_consecutive(return_counts=True)
+        class_starts = counts.cumsum(0) - counts
+        classes = torch.randint(len(counts), labels.shape, generator=generator)
+        within = torch.randint(2**62, labels.shape, generator=generator) % counts[classes]
+        return by_class[class_starts[classes] + within]
 
 
 class SampledOrder:
-    """By the user's Sampler, which is asked for each epoch in turn, also on a resume.
+    """The order that the user's Sampler gives.
 
-    So one that keeps a generator or a counter of its own still resumes exactly.
+    It is asked for each epoch in turn, also on a resume. So a sampler that keeps a generator or a
+    counter of its own still resumes exactly.
     """
 
-    is_regular = is_constant = False
+    is_regular = False
+    is_constant = False
 
     def __init__(
         self, sampler: Iterable[Any], rows: Tensor, batching: Batching, seed: int, steps: int | None
     ) -> None:
         """With `steps`, no more is drawn for an epoch than a run so long needs."""
-        self._sampler, self._rows, self._batching, self._seed = sampler, rows, batching, seed
-        self._most_batches = steps and (steps + 1) * batching.accumulate
+        self._sampler = sampler
+        self._rows = rows
+        self._batching = batching
+        self._seed = seed
+        self._most_batches = None
+        if steps:
+            self._most_batches = (steps + 1) * batching.accumulate
         self._ends: list[int] = []
+        """The step at which each epoch that has been drawn ends."""
         self._drawn: dict[int, Epoch] = {}
         self._draw_next()
         self.steps_per_epoch = self._ends[0]
@@ -122,11 +119,12 @@ class SampledOrder:
 
     def _draw_next(self) -> None:
         number = len(self._ends)
-        if set_epoch := getattr(self._sampler, "set_epoch", None):
+        set_epoch = getattr(self._sampler, "set_epoch", None)
+        if set_epoch:
             set_epoch(number)
         with randomness.seeded(randomness.derive(self._seed, "order", number)):
             epoch = draw_epoch(self._sampler, len(self._rows), self._batching, self._most_batches)
-        self._ends.append(self.first_step(number) + self._batching.steps(len(epoch.starts) - 1))
+        self._ends.append(self.first_step(number) + self._batching.steps(epoch.batches))
         self._drawn[number] = Epoch(self._rows[epoch.rows], epoch.starts)
         # Workers may read many short epochs ahead, and `bench` goes back to the first.
         kept = max(3, _MOST_STEPS_AHEAD // self._ends[0])
@@ -137,24 +135,37 @@ class SampledOrder:
 def draw_epoch(
     sampler: Iterable[Any], rows: int, batching: Batching, most_batches: int | None = None
 ) -> Epoch:
-    """One pass of a sampler that yields rows' numbers, or a list of them for each batch."""
-    name, drawn = f"the sampler {type(sampler).__name__}", iter(sampler)
-    if not (first := list(islice(drawn, 1))):
-        raise InputError(f"{name} gives no rows. It must begin again each time it is iterated.")
-    gives_lists = isinstance(first[0], Sized) and getattr(first[0], "ndim", 1) > 0
-    most = most_batches and most_batches * (1 if gives_lists else batching.size)
-    items = list(islice(_bounded(chain(first, drawn), name, max(rows, most or 0)), most))
+    """Takes one pass of a sampler that yields rows' numbers, or a list of them for each batch."""
+    name = f"the sampler {type(sampler).__name__}"
+    drawn = iter(sampler)
     try:
-        numbers = torch.tensor([*map(operator.index, chain(*items) if gives_lists else items)])
+        first = next(drawn)
+    except StopIteration:
+        problem = f"{name} gives no rows. It must begin again each time it is iterated."
+        raise InputError(problem) from None
+    gives_lists = isinstance(first, Sized) and getattr(first, "ndim", 1) > 0
+    most_items = most_batches
+    if most_batches and not gives_lists:
+        most_items = most_batches * batching.size
+    bounded = _bounded(chain([first], drawn), name, expected=max(rows, most_items or 0))
+    items = list(islice(bounded, most_items))
+
+    flat = chain.from_iterable(items) if gives_lists else items
+    try:
+        numbers = torch.tensor(list(map(operator.index, flat)))
     except TypeError:
-        raise InputError(f"{name} must give rows' numbers, not {first[0]!r:.60}") from None
-    if len(wrong := numbers[(numbers < 0) | (numbers >= rows)]):
+        raise InputError(f"{name} must give rows' numbers, not {first!r:.60}") from None
+    wrong = numbers[(numbers < 0) | (numbers >= rows)]
+    if len(wrong):
         raise InputError(f"{name} asks for row {int(wrong[0])}, and there are {rows:,} rows")
-    sizes = filter(None, map(len, items)) if gives_lists else None
-    return Epoch(numbers, [0, *accumulate(sizes)] if sizes else batching.starts(len(numbers)))
+    if not gives_lists:
+        return Epoch(numbers, batching.starts(len(numbers)))
+    sizes = [len(item) for item in items if len(item)]
+    return Epoch(numbers, [0, *accumulate(sizes)])
 
 
 def _bounded(items: Iterator[Any], name: str, expected: int) -> Iterator[Any]:
+    """Passes a sampler's items on, and raises an error if they seem to have no end."""
     count = 0
     for item in items:
         count += len(item) if isinstance(item, list) else 1

@@ -1,7 +1,8 @@
-"""Raw rows -> what the model sees. The run stores it, so that `predict` does the same."""
+"""Turns raw rows into what the model sees. The run stores how, so that `predict` does the same."""
 
+import math
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +10,15 @@ from torch.nn import functional as F
 
 from gpurun.contract.images import Resize
 from gpurun.data.batches import join_batch, mapped, split_batch
-from gpurun.data.splits import Split
+from gpurun.data.kinds.split import Split
 
 STATISTICS = ("fill", "mean", "std", "target_mean", "target_std")
 
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessSpec:
+    """The steps from a raw row to the model's input, with their fitted numbers."""
+
     divisor: float | None = None
     resize: dict[str, Any] | None = None
     """A Resize's fields."""
@@ -30,17 +33,26 @@ class PreprocessSpec:
     """Scale in float64, for raw columns that need the digits."""
 
     def resized(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """Of a row."""
+        """Returns a row's shape after resizing."""
         if not self.resize:
             return shape
-        return (self.resize.get("channels", 1) if shape[0] == 1 else shape[0], *self.resize["size"])
+        channels = shape[0]
+        if channels == 1:
+            channels = self.resize.get("channels", 1)
+        return (channels, *self.resize["size"])
+
+    def model_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns a row's shape as the model gets it."""
+        if self.flatten:
+            return (math.prod(self.resized(shape)),)
+        return self.resized(shape)
 
     def stored(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
 
 
 class Preprocessor(nn.Module):
-    """A module, so that an export can carry it."""
+    """Applies a PreprocessSpec. It is a module, so that an export can carry it."""
 
     fill: Tensor | None
     mean: Tensor | None
@@ -50,11 +62,14 @@ class Preprocessor(nn.Module):
 
     def __init__(self, spec: PreprocessSpec, dtype: torch.dtype) -> None:
         super().__init__()
-        self.spec, self.dtype = spec, dtype
+        self.spec = spec
+        self.dtype = dtype
+        scaling_dtype = torch.float64 if spec.wide else dtype
         for name in STATISTICS:
             values = getattr(spec, name)
-            kind = torch.float64 if spec.wide else dtype
-            self.register_buffer(name, None if values is None else torch.tensor(values, dtype=kind))
+            if values is not None:
+                values = torch.tensor(values, dtype=scaling_dtype)
+            self.register_buffer(name, values)
         self._resize = Resize(**spec.resize) if spec.resize else None
         # Reading a module's buffer is slow enough to show in a small step.
         self._scales = spec.fill is not None or spec.mean is not None
@@ -79,15 +94,22 @@ class Preprocessor(nn.Module):
         return inputs.flatten(1) if self.spec.flatten else inputs
 
     def _resized(self, images: Tensor, resize: Resize) -> Tensor:
-        """An image that has the size already counts as done."""
+        """Scales and crops images, unless they have the size already."""
         if images.shape[2:] != resize.size:
             *scaled, top, left = resize.geometry(*images.shape[2:])
             images = F.interpolate(
                 images.to(self.dtype), scaled, mode=resize.interpolation, antialias=True
-            )[:, :, top : top + resize.size[0], left : left + resize.size[1]]
-            # A bicubic curve overshoots at edges.
-            images = images.clamp(0, 1) if self.spec.divisor else images.contiguous()
-        return images.repeat(1, 3, 1, 1) if (images.shape[1], resize.channels) == (1, 3) else images
+            )
+            height, width = resize.size
+            images = images[:, :, top : top + height, left : left + width]
+            if self.spec.divisor:
+                # A bicubic curve overshoots at edges.
+                images = images.clamp(0, 1)
+            else:
+                images = images.contiguous()
+        if images.shape[1] == 1 and resize.channels == 3:
+            images = images.repeat(1, 3, 1, 1)
+        return images
 
     def batch(self, data: Any) -> Any:
         inputs, target = split_batch(data)
@@ -96,7 +118,9 @@ class Preprocessor(nn.Module):
         return join_batch(data, self.inputs(inputs), mapped(self._cast, target))
 
     def in_target_units(self, values: Tensor) -> Tensor:
-        mean, std = self.spec.target_mean, self.spec.target_std
+        """Undoes the scaling of a regression's targets."""
+        mean = self.spec.target_mean
+        std = self.spec.target_std
         if mean is None or std is None:
             return values
 
@@ -112,22 +136,33 @@ class Preprocessor(nn.Module):
         return tensor
 
 
-def statistics(
-    split: Split, part: int, divisor: float | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Mean, deviation and "holds only 0 and 1", for each column or channel. NaN is left out.
+class Statistics(NamedTuple):
+    """One value for each column or channel."""
+
+    mean: Tensor
+    std: Tensor
+    """1 where the values are all the same."""
+    has_only_0_and_1: Tensor
+
+
+def statistics(split: Split, part: int, divisor: float | None = None) -> Statistics:
+    """Measures each column or channel in one pass over a split. NaN is left out.
 
     `part` is 0 for the inputs and 1 for the target.
     """
-    sums, shift = torch.zeros(()), None
+    sums = torch.zeros(())
+    shift = None
     for chunk in split.chunks(512):
         values = split_batch(chunk)[part].cpu().double() / (divisor or 1)
-        by_column = values.ndim == 2 or values.ndim >= 4
-        values = values.transpose(0, 1).flatten(1) if by_column else values.reshape(1, -1)
+        if values.ndim == 2 or values.ndim >= 4:
+            values = values.transpose(0, 1).flatten(1)
+        else:
+            values = values.reshape(1, -1)
         if shift is None:
             # Centred early, so that squaring a large offset does not eat the variance.
             shift = values.nanmean(1, keepdim=True).nan_to_num()
-        known, centred = ~values.isnan(), values - shift
+        known = ~values.isnan()
+        centred = values - shift
         other = known & (values != 0) & (values != 1)
         terms = (known.sum(1), centred.nansum(1), centred.square().nansum(1), other.sum(1))
         sums = sums + torch.stack([term.double() for term in terms])
@@ -136,4 +171,5 @@ def statistics(
     offset = total / count.clamp(min=1)
     mean = shift[:, 0] + offset
     std = (squares / count.clamp(min=1) - offset.square()).clamp(min=0).sqrt()
-    return mean, torch.where(std > 1e-12 * mean.abs(), std, 1.0), others == 0
+    std = torch.where(std > 1e-12 * mean.abs(), std, 1.0)
+    return Statistics(mean, std, has_only_0_and_1=others == 0)

@@ -1,158 +1,108 @@
-"""Settles how rows become batches, from [train] and the data's own DataLoader."""
+"""Chooses the order and the batch source for each kind of data, and places the rows."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from gpurun.config.experiment import Experiment
 from gpurun.config.parts import Part
+from gpurun.config.settings import Train
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
-from gpurun.data.batch_source import BatchSource, scaling_device
-from gpurun.data.indexed_batches import IndexedBatches
-from gpurun.data.orders import Batching, Order, SampledOrder
-from gpurun.data.preprocessing import Preprocessor, PreprocessSpec
-from gpurun.data.splits import CPU, CachedSplit, LoadedData, Split, TensorSplit
-from gpurun.data.stream_batches import StreamBatches
-from gpurun.data.streams import has_state
+from gpurun.contract.messages import note
+from gpurun.data.batch_source import BatchSource, Feed, scaling_device
+from gpurun.data.batches import Batching
+from gpurun.data.indexed_batches import DatasetBatches, TensorBatches, WholeBatches
+from gpurun.data.kinds.dataset import DatasetSplit
+from gpurun.data.kinds.split import CPU, Split
+from gpurun.data.kinds.stream import StreamSplit
+from gpurun.data.kinds.tensors import TensorSplit
+from gpurun.data.labels import has_one_label_a_row
+from gpurun.data.orders import Order, SampledOrder
+from gpurun.data.preprocessing import PreprocessSpec
+from gpurun.data.stream_batches import StreamBatches, count_steps
 from gpurun.devices.active import ActiveDevice
 from gpurun.runtime import randomness
-from gpurun.runtime.runtime import Runtime
-from gpurun.setup.task import has_one_label_a_row
-
-Say = Callable[[str], None]
-
-_STEPS_BETWEEN_SCORINGS = 500
 
 
-def follow_the_data(experiment: Experiment, train: Split, note: Say) -> Experiment:
-    """With the settings that a DataLoader or a stream has already decided."""
-    settings, loader, written = experiment.train, train.loader, experiment.written
-    decided: dict[str, Any] = {"shuffle": False} if train.stream else {}
-    if loader:
-        decided |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-        decided |= {"shuffle": loader.shuffle} if loader.sampler is None else {}
-    for key in sorted(decided.keys() & written):
-        if getattr(settings, key) != decided[key]:
-            theirs = f"the data's DataLoader has {key}={decided[key]}"
-            if key == "shuffle" and train.stream:
-                theirs = "an IterableDataset has its own order"
-            raise InputError(
-                f"{theirs}. Remove the key, or change the data set.", key=f"train.{key}"
-            )
-    if train.has_whole_batches:
-        note("The DataLoader's batches come whole, so each counts as one row.")
-    is_scheduled = written & {"evaluate_every_steps", "evaluate_every_epochs"}
-    if experiment.trains and train.length is None and not is_scheduled:
-        decided["evaluate_every_steps"] = every = _STEPS_BETWEEN_SCORINGS
-        note(f"The stream may have no end, so train.evaluate_every_steps is {every}.")
-    return replace(experiment, train=settings.model_copy(update=decided))
+class SourcePlan(NamedTuple):
+    """How the training rows will be read."""
 
-
-def check_workers(experiment: Experiment, loaded: LoadedData, note: Say, warn: Say) -> None:
-    train, asked = loaded.splits["train"], experiment.train.workers
-    if experiment.train.cache is True or isinstance(train, CachedSplit):
-        return
-    if asked and not train.workers(asked):
-        why = (
-            "the DataLoader has its own __iter__"
-            if train.stream
-            else "the rows are tensors already"
-        )
-        note(f"train.workers is not used: {why}.")
-    elif train.workers(asked) and not train.stream and loaded.steady_fingerprint:
-        warn(
-            "The Dataset reads differently each time, as from a generator of its own. Each worker "
-            "has a copy of that, so they repeat its draws, and their number changes the result. "
-            "Draw from torch's, NumPy's or Python's global generator."
-        )
-
-
-def check_streams(splits: Mapping[str, Split], warn: Say) -> None:
-    for name, split in splits.items():
-        if not (stream := split.stream) or stream.is_steady or has_state(stream.dataset):
-            continue
-        if name == "validation":
-            warn(
-                "The validation stream begins with other rows each time, so its scores may not "
-                "compare, and a resumed run may score other rows. Have __iter__ begin anew, or "
-                "give it a state_dict and a load_state_dict."
-            )
-        elif stream.was_read:
-            warn(
-                f"The checks have read the start of the {name} stream, and it does not begin "
-                "there again, so those rows may be left out. Name a function that makes the stream."
-            )
+    steps_per_epoch: int | None
+    build: Callable[[Feed], BatchSource]
 
 
 def on_device(
-    splits: Mapping[str, Split], spec: PreprocessSpec, device: ActiveDevice, note: Say
+    splits: Mapping[str, Split], spec: PreprocessSpec, device: ActiveDevice
 ) -> dict[str, Split]:
-    held = [split for split in splits.values() if isinstance(split, TensorSplit)]
-    if scaling_device(spec, device) == CPU or not held:
+    """Moves the rows that are in tensors to the device, if they take at most half of its room."""
+    if scaling_device(spec, device) == CPU:
         return dict(splits)
-    unmoved = [split for split in held if device.torch_device not in split.moved]
-    sizes = {id(tensor): tensor.nbytes for split in unmoved for tensor in split.tensors}
-    free = device.memory().free_bytes
+    # Splits may share their tensors.
+    sizes = {}
+    for split in splits.values():
+        for tensor in split.tensors_to_send(device):
+            sizes[id(tensor)] = tensor.nbytes
+    free = device.memory().free_bytes if sizes else None
     if free is not None and sum(sizes.values()) > free // 2:
         note("The data would fill the device, so it is sent a batch at a time.")
         return dict(splits)
-    return {n: s.to(device) if isinstance(s, TensorSplit) else s for n, s in splits.items()}
+    return {name: split.to(device) for name, split in splits.items()}
 
 
-def make_source(
-    split: Split,
-    preprocessor: Preprocessor,
-    model: nn.Module,
-    info: DataInfo,
-    experiment: Experiment,
-    runtime: Runtime,
-) -> BatchSource:
-    train = experiment.train
-    size = split.length if train.batch_size == "all" else train.batch_size or 1
-    if size is None:
+def choose_batching(split: Split, settings: Train, model: nn.Module, ranks: int) -> Batching:
+    if settings.batch_size != "all":
+        size = settings.batch_size or 1
+    elif split.length is not None:
+        size = split.length
+    else:
         raise InputError('"all" needs a stream that ends', key="train.batch_size")
-    normalizes = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
-    smallest = 2 * runtime.ranks.size if normalizes and not split.has_whole_batches else 1
-    batching = Batching(size, train.accumulate, train.drop_last, smallest)
-    arguments = split, preprocessor, batching, experiment, runtime
-    if split.stream:
-        return StreamBatches(*arguments)
-    return IndexedBatches(_order(split, batching, info, experiment), *arguments)
+    smallest = 1
+    if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
+        smallest = split.chunk_size(2 * ranks)
+    return Batching(size, settings.accumulate, settings.drop_last, smallest)
+
+
+def plan_source(
+    split: Split, batching: Batching, experiment: Experiment, settings: Train, info: DataInfo
+) -> SourcePlan:
+    """Pairs a kind of data with its batch source. `settings` are [train] as the data left it."""
+    if isinstance(split, StreamSplit):
+        return SourcePlan(count_steps(split.length, batching), partial(StreamBatches, split))
+    if isinstance(split, TensorSplit):
+        order = _order(split, split, batching, experiment, settings, info)
+        return SourcePlan(order.steps_per_epoch, partial(TensorBatches, split, order))
+    assert isinstance(split, DatasetSplit)
+    order = _order(split, split.sampled, batching, experiment, settings, info)
+    kind = WholeBatches if split.has_unknown_layout else DatasetBatches
+    return SourcePlan(order.steps_per_epoch, partial(kind, split, order))
 
 
 def _order(
-    split: Split, batching: Batching, info: DataInfo, experiment: Experiment
+    split: Split,
+    sampled: Split,
+    batching: Batching,
+    experiment: Experiment,
+    settings: Train,
+    info: DataInfo,
 ) -> Order | SampledOrder:
-    seed, named, loader = experiment.seed, experiment.sampler, split.loader
-    sampler: Any = loader.sampler if loader else None
-    if isinstance(named, Part):
-        with randomness.seeded(randomness.derive(seed, "sampler")):
-            sampler = named.build(split)
-        if not isinstance(sampler, Iterable):
-            raise InputError(
-                f"{named.name} gave {sampler!r:.60}, not a Sampler", key="train.sampler"
-            )
+    """Builds the order. A sampler's numbers refer to the rows of `sampled`."""
+    sampler = split.sampler
+    if isinstance(experiment.sampler, Part):
+        sampler = _build_sampler(experiment.sampler, split, experiment.seed)
     if sampler is not None:
-        sampled = loader.sampled if loader and loader.sampled is not None else split
-        return SampledOrder(sampler, sampled.rows, batching, seed, experiment.train.steps)
-    if named and not has_one_label_a_row(info):
+        return SampledOrder(sampler, sampled.rows, batching, experiment.seed, settings.steps)
+    balances = experiment.sampler == "balanced"
+    if balances and not has_one_label_a_row(info):
         raise InputError('"balanced" needs one class label for each row', key="train.sampler")
-    return Order(split, batching, seed, experiment.train.shuffle, balances=bool(named))
+    return Order(split, batching, experiment.seed, settings.shuffle, balances)
 
 
-def to_score(
-    splits: Mapping[str, Split], size: int, batches: int | None, in_sequence: bool
-) -> dict[str, Split]:
-    """So many `batches` of each. They are spread over the split, which may be sorted."""
-
-    def part_of(split: Split) -> Split:
-        rows = (batches or 0) * split.batch_size(size)
-        if split.stream or not 0 < rows < len(split):
-            return split
-        return split.subset(torch.arange(rows) * (rows if in_sequence else len(split)) // rows)
-
-    return {name: part_of(split) for name, split in splits.items()}
+def _build_sampler(part: Part, split: Split, seed: int) -> Iterable[Any]:
+    with randomness.seeded(randomness.derive(seed, "sampler")):
+        sampler = part.build(split)
+    if not isinstance(sampler, Iterable):
+        raise InputError(f"{part.name} gave {sampler!r:.60}, not a Sampler", key="train.sampler")
+    return sampler

@@ -3,103 +3,158 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
 
 from gpurun.contract.errors import InputError
-from gpurun.data import streams
-from gpurun.data.batches import Batch, count_rows, leaves, split_batch
+from gpurun.data.batches import Batch, leaves, split_batch
 from gpurun.data.data_loaders import Given
-from gpurun.data.splits import DatasetSplit, Stream
+from gpurun.data.kinds import stream
+from gpurun.data.kinds.stream import StreamSplit
 from gpurun.runtime import randomness
 
 _USUAL_ROWS = 1000
+_USUAL_BATCH_SIZE = 32
 _MOST_ROWS_READ_WHOLE = 10_000
 _MOST_KEPT_BYTES = 2**26
 _MOST_TARGETS = 10**7
-_MOST_ROWS, _MOST_SECONDS = 1_000_000, 10
+_MOST_ROWS = 1_000_000
+_MOST_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Needs:
+class StreamNeeds:
     """What a run asks of its streams."""
 
-    an_end: dict[str, str] = field(default_factory=dict)
-    """The splits whose stream must end, and what to do about one that doesn't."""
+    must_end: dict[str, str] = field(default_factory=dict)
+    """The splits whose stream must end, each with the advice for one that doesn't."""
     is_patient: bool = False
     """A resumed run has found that end before, so it waits for it."""
 
 
-def survey(name: str, given: Given, needs: Needs) -> DatasetSplit:
-    dataset, stated = given.dataset, None
-    with suppress(TypeError, NotImplementedError):
-        stated = len(dataset)
-    way_out = needs.an_end.get(name) if stated is None else None
-    reads_all = way_out or (stated is not None and stated <= _MOST_ROWS_READ_WHOLE)
-    most = 2 * stated + _USUAL_ROWS if reads_all and stated is not None else _USUAL_ROWS
-    deadline = math.inf if needs.is_patient else time.monotonic() + _MOST_SECONDS
-    first_state = streams.own_state(dataset) if streams.has_state(dataset) else None
-    kept, targets, count, rows, size, values = list[Any](), list[Tensor](), 0, 0, 0, 0
-    has_ended, first = True, None
+class _Seen:
+    """What has been read of a stream."""
+
+    def __init__(self) -> None:
+        self.items = 0
+        self.rows = 0
+        self.has_ended = False
+        self.first_digest: str | None = None
+        self.kept_items: list[Any] = []
+        self.targets: list[Tensor] = []
+        self._kept_bytes = 0
+        self._target_values = 0
+
+    def add(self, items: list[Any], batch: Batch) -> None:
+        if self.first_digest is None:
+            self.first_digest = stream.digest(batch)
+        if self.rows < _USUAL_ROWS and self._kept_bytes < _MOST_KEPT_BYTES:
+            self.kept_items += items
+            self._kept_bytes += sum(tensor.nbytes for tensor in leaves(batch.data))
+        _, target = split_batch(batch.data)
+        if isinstance(target, Tensor) and self._target_values < _MOST_TARGETS:
+            self.targets.append(target.flatten())
+            self._target_values += target.numel()
+        self.items += len(items)
+        self.rows += batch.rows
+
+
+def preview(name: str, given: Given, needs: StreamNeeds) -> StreamSplit:
+    """Reads the start of a split's stream, or all of it if it is short or its length is needed."""
+    dataset = given.dataset
+    length = _stated_length(dataset)
+    first_state = stream.copy_of_state(dataset) if stream.has_state(dataset) else None
     with randomness.seeded(0):
-        for items, batch in _chunks(given):
-            first = first or streams.digest(batch)
-            if rows < _USUAL_ROWS and size < _MOST_KEPT_BYTES:
-                kept += items
-                size += sum(tensor.nbytes for tensor in leaves(batch.data))
-            if isinstance(target := split_batch(batch.data)[1], Tensor) and values < _MOST_TARGETS:
-                targets.append(target.flatten())
-                values += target.numel()
-            count, rows = count + len(items), rows + batch.rows
-            if way_out and (rows > _MOST_ROWS or time.monotonic() > deadline):
-                raise InputError(
-                    f"the {name} stream has not ended after {rows:,} rows. If it is "
-                    f"endless, {way_out}. If it is only long, give it a __len__.",
-                    key="dataset",
-                )
-            if not way_out and (count if reads_all else rows) >= most:
-                has_ended = False
-                break
-    if not count:
-        raise streams.no_rows(name)
-    # One that keeps its place shows that only after a pass that was left halfway.
-    is_cut_short = name != "train" and name not in needs.an_end
-    is_steady = all(_first_digest(given) == first for _ in range(1 + is_cut_short))
+        if length is None and name in needs.must_end:
+            seen = _read_to_the_end(name, given, needs)
+        else:
+            seen = _read_the_start(given, length)
+    if not seen.items:
+        raise stream.no_rows(name)
+    if seen.has_ended:
+        length = seen.items
+
+    begins_alike = _first_digest(given) == seen.first_digest
+    if begins_alike and name != "train" and name not in needs.must_end:
+        # Its evaluations stop halfway, and only that shows a stream that keeps its position.
+        begins_alike = _first_digest(given) == seen.first_digest
     if first_state is not None:
-        streams.restore(dataset, first_state)
-    stream = Stream(
-        dataset=dataset,
-        length=count if has_ended else stated,
-        targets=torch.cat(targets) if targets else None,
-        surveyed=count,
-        is_steady=is_steady,
-    )
-    return DatasetSplit(
-        rows=torch.arange(len(kept)),
-        dataset=kept,
-        collate=given.collate,
+        stream.restore_state(dataset, first_state)
+
+    kept = given._replace(dataset=seen.kept_items, rows=None).as_dataset_split()
+    targets = torch.cat(seen.targets) if seen.targets else None
+    return StreamSplit(
+        rows=kept.rows,
         loader=given.loader,
-        has_whole_batches=given.has_whole_batches,
-        stream=stream,
+        dataset=dataset,
+        preview=kept,
+        known_length=length,
+        seen_items=seen.items,
+        seen_targets=targets,
+        begins_alike=begins_alike,
     )
+
+
+def _stated_length(dataset: Any) -> int | None:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _read_to_the_end(name: str, given: Given, needs: StreamNeeds) -> _Seen:
+    seconds = math.inf if needs.is_patient else _MOST_SECONDS
+    deadline = time.monotonic() + seconds
+    seen = _Seen()
+    for items, batch in _chunks(given):
+        seen.add(items, batch)
+        if seen.rows > _MOST_ROWS or time.monotonic() > deadline:
+            raise InputError(
+                f"the {name} stream has not ended after {seen.rows:,} rows. If it is endless, "
+                f"{needs.must_end[name]}. If it is only long, give it a __len__.",
+                key="dataset",
+            )
+    seen.has_ended = True
+    return seen
+
+
+def _read_the_start(given: Given, stated_length: int | None) -> _Seen:
+    """Reads all of a stream that says it is short, with room for a length that is too low."""
+    seen = _Seen()
+    for items, batch in _chunks(given):
+        seen.add(items, batch)
+        if stated_length is not None and stated_length <= _MOST_ROWS_READ_WHOLE:
+            is_enough = seen.items >= 2 * stated_length + _USUAL_ROWS
+        else:
+            is_enough = seen.rows >= _USUAL_ROWS
+        if is_enough:
+            return seen
+    seen.has_ended = True
+    return seen
 
 
 def _chunks(given: Given) -> Iterator[tuple[list[Any], Batch]]:
-    items = iter(given.dataset)
-    size = 1 if given.has_whole_batches else (given.loader and given.loader.batch_size) or 32
-    while taken := list(islice(items, size)):
-        data = (given.collate or default_collate)(taken)
-        yield taken, Batch(data, count_rows(data) if given.has_whole_batches else len(taken))
-        if len(taken) < size:
+    """Yields a few items at a time, with the batch that they make."""
+    size = _USUAL_BATCH_SIZE
+    if given.has_whole_batches:
+        size = 1
+    elif given.loader and given.loader.batch_size:
+        size = given.loader.batch_size
+    source = iter(given.dataset)
+    while True:
+        items = list(islice(source, size))
+        if items:
+            yield items, stream.collated(items, given.collate, given.has_whole_batches)
+        if len(items) < size:
             return
 
 
 def _first_digest(given: Given) -> str | None:
     with randomness.seeded(0):
-        return next((streams.digest(batch) for _, batch in _chunks(given)), None)
+        for _, batch in _chunks(given):
+            return stream.digest(batch)
+    return None

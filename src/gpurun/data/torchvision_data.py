@@ -24,6 +24,7 @@ _VALUES_AT_ONCE = 2**16
 
 
 def is_steady(dataset: Any) -> bool:
+    """Whether the data set is known to give the same row every time."""
     if type(dataset) is Subset:
         return is_steady(dataset.dataset)
     if type(dataset) is ConcatDataset:
@@ -37,7 +38,7 @@ def is_steady(dataset: Any) -> bool:
 
 
 def has_array(dataset: Any) -> bool:
-    """For a steady one: whether `from_array` can read it."""
+    """Whether `from_array` can read a steady data set."""
     if type(dataset) is Subset:
         return has_array(dataset.dataset)
     is_held = _name(type(dataset), "datasets") in _IN_AN_ARRAY
@@ -45,7 +46,10 @@ def has_array(dataset: Any) -> bool:
 
 
 def from_array(dataset: Any, rows: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The transform is run once on a channel's 256 values, and each pixel looks its own up."""
+    """Returns the transformed images and the labels of these rows.
+
+    The transform is run once on a channel's 256 values, and each pixel looks its own up.
+    """
     from PIL import Image
 
     if type(dataset) is Subset:
@@ -55,9 +59,9 @@ def from_array(dataset: Any, rows: Tensor) -> tuple[Tensor, Tensor] | None:
     if pixels.dtype != np.uint8 or pixels.shape[3:] not in ((), (3,)):
         return None
     shades = np.arange(256, dtype=np.uint8).reshape(16, 16)
-    table = dataset.transform(
-        Image.fromarray(np.dstack([shades] * 3) if pixels.ndim > 3 else shades)
-    )
+    if pixels.ndim > 3:
+        shades = np.dstack([shades] * 3)
+    table = dataset.transform(Image.fromarray(shades))
     table = table.as_subclass(Tensor).flatten(1)
     planes = torch.from_numpy(pixels[rows.numpy()]).reshape(len(rows), *pixels.shape[1:3], -1)
     images = table.new_empty((len(rows), len(table), *pixels.shape[1:3]))
@@ -70,8 +74,10 @@ def from_array(dataset: Any, rows: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def _name(kind: Any, package: str) -> str | None:
-    is_theirs = getattr(kind, "__module__", "").startswith(f"torchvision.{package}.")
-    return getattr(kind, "__name__", None) if is_theirs else None
+    """Returns the name of a class or function, if it is from this package of torchvision."""
+    if not getattr(kind, "__module__", "").startswith(f"torchvision.{package}."):
+        return None
+    return getattr(kind, "__name__", None)
 
 
 def _is_made_of(transform: Any, known: set[str]) -> bool:

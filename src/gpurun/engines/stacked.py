@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gpurun.contract.errors import RunError
 from gpurun.data.batch_source import BatchSource
-from gpurun.data.splits import TensorSplit
 from gpurun.engines import Declined
 from gpurun.engines.dense import Dense
 from gpurun.engines.engine import Engine
@@ -33,7 +32,7 @@ class Stacked(Engine):
             raise Declined("train.clip_norm acts on each seed apart")
         if (schedule := learner.optimizer.schedule) and not schedule.is_same_for_all_seeds:
             raise Declined("the scheduler may act on each seed apart")
-        if not isinstance(batch_source.split, TensorSplit):
+        if not batch_source.split.is_in_memory:
             raise Declined("the data is streamed")
         self.stack: _Stack | None = None
         self.index = 0

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from gpurun.contract.errors import InputError
 from gpurun.data.batch_source import BatchSource
 from gpurun.data.batches import Batch, mapped, split_batch
-from gpurun.data.splits import Split, TensorSplit
+from gpurun.data.kinds.split import Split
 from gpurun.evaluation import metrics
 from gpurun.evaluation.large_batches import largest_batch
 from gpurun.model.decoding import Decoder, align
@@ -96,7 +96,7 @@ class Evaluator:
 
     def _rows_at_once(self, split: Split) -> int:
         # A Dataset's rows may be padded by the batch, and reading them takes the time anyway.
-        if not self.may_enlarge or not isinstance(split, TensorSplit):
+        if not self.may_enlarge or not split.is_in_memory:
             return self.batch_size
         return self._largest_batch if len(split) > self.batch_size else self.batch_size
 
@@ -107,9 +107,9 @@ class Evaluator:
     def _tally(self, split: Split, rows: int) -> _Tally:
         tally, state = _Tally(), dict[str, Any]()
         is_table = self.batch_source.preprocessor.spec.fill is not None
-        is_listed = split.finds_rows and (is_table or len(split) <= MAX_LISTED_ROWS)
+        is_listed = split.has_row_numbers and (is_table or len(split) <= MAX_LISTED_ROWS)
         for positions, data in self.batch_source.to_score(split, rows, self.by_workers):
-            is_numbered = self.learner.objective.takes_rows and split.finds_rows
+            is_numbered = self.learner.objective.takes_rows and split.has_row_numbers
             numbers = split.rows[positions] if is_numbered else None
             scored = self.gradient_mode(self.learner.score, data, state, numbers)
             count = self.learner.objective.count(Batch(data, len(positions)))

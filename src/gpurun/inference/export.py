@@ -3,6 +3,7 @@
 import copy
 import io
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +54,15 @@ def export(trained: Trained, path: Path) -> Json:
     with explaining(RunError, f"cannot export {path}"), saving.replacing(path) as partial:
         exported = _WRITERS[suffix](trained, complete, partial)
         difference = 0.0
-        if trained.stored["row"] or suffix != ".safetensors":
+        if trained.setup.row or suffix != ".safetensors":
             difference = _largest_difference(trained, complete, exported)
         # Written so that NaN fails too.
         if not difference <= _TOLERANCE:
             raise RunError(f"its outputs differ from the model's by {difference:.2g} of their size")
     result = {"path": str(path), "bytes": path.stat().st_size, "largest_difference": difference}
-    row = trained.stored["row"]
-    resize = trained.spec.resize
-    if row and resize and row["shape"][1:] == resize["size"]:
+    row = trained.setup.row
+    resize = trained.setup.preprocess.resize
+    if row and resize and row.shape[1:] == tuple(resize["size"]):
         # The file takes images of that size, so resizing is left to its caller.
         result["resize"] = resize
     return result
@@ -73,7 +74,7 @@ def _check_request(trained: Trained, path: Path, suffix: str) -> None:
         raise InputError(f"the name must end in one of {', '.join(_WRITERS)}").at(str(path))
     if not path.parent.is_dir():
         raise InputError(f"there is no folder {path.parent}").at(str(path))
-    has_example = trained.stored["row"] or "tokens" in trained.stored
+    has_example = trained.setup.row or trained.setup.tokens
     if not has_example and suffix != ".safetensors":
         raise InputError(
             f"{suffix} needs a model whose input is one tensor of one shape. Use .safetensors."
@@ -82,12 +83,13 @@ def _check_request(trained: Trained, path: Path, suffix: str) -> None:
 
 def _example_batch(trained: Trained, batch_size: int) -> Tensor:
     """Makes up inputs like the training inputs. Tokens get another length at each batch size."""
-    row = trained.stored["row"]
+    row = trained.setup.row
     if not row:
-        row = trained.stored["tokens"] | {"shape": [_FEWEST_TOKENS + batch_size]}
-    dtype = getattr(torch, row["dtype"])
-    shape = (batch_size, *row["shape"])
-    spec = trained.spec
+        assert trained.setup.tokens
+        row = replace(trained.setup.tokens, shape=(_FEWEST_TOKENS + batch_size,))
+    dtype = getattr(torch, row.dtype)
+    shape = (batch_size, *row.shape)
+    spec = trained.setup.preprocess
     generator = torch.Generator().manual_seed(batch_size)
     is_scaled = spec.divisor or spec.mean
     if not dtype.is_floating_point and not is_scaled:
@@ -126,7 +128,7 @@ def _seeded_outputs(forward: Forward, inputs: Tensor) -> list[Tensor]:
 
 def _free_axes(trained: Trained) -> dict[int, str]:
     """Returns the input's axes that may have any size, with their names."""
-    if trained.stored["row"]:
+    if trained.setup.row:
         return {0: "batch"}
     return {0: "batch", 1: "tokens"}
 

@@ -181,7 +181,7 @@ def _from_frame(trained: Trained, frame: pd.DataFrame, keep: Sequence[str]) -> R
 
 def _in_trained_order(trained: Trained, frame: pd.DataFrame) -> pd.DataFrame:
     """Picks the columns that the run trained on, where it knows their names."""
-    names = trained.stored.get("input_columns")
+    names = trained.setup.input_columns
     frame = frame.rename(columns=str)
     if not names or names == list(frame):
         return frame
@@ -195,7 +195,7 @@ def _in_trained_order(trained: Trained, frame: pd.DataFrame) -> pd.DataFrame:
 
 def _from_values(trained: Trained, rows: Any) -> Inputs | Rows:
     """Converts tensors, an array or a list of rows."""
-    if isinstance(rows, tuple | Mapping) and leaves(rows) and not trained.stored["row"]:
+    if isinstance(rows, tuple | Mapping) and leaves(rows) and not trained.setup.row:
         return Rows(inputs=rows)
     if not isinstance(rows, list | tuple | np.ndarray | Tensor):
         raise InputError(f"give {_KINDS}, not a {type(rows).__name__}", key="rows")
@@ -214,8 +214,8 @@ def _as_typed_cells(trained: Trained, rows: Any) -> Inputs | None:
     if isinstance(rows, Tensor):
         rows = rows.tolist()
     cells = np.atleast_2d(np.array(rows, object))
-    training_row = trained.stored["row"]
-    if training_row and len(training_row["shape"]) > 1:
+    training_row = trained.setup.row
+    if training_row and len(training_row.shape) > 1:
         return None
     if cells.ndim != 2 or any(np.ndim(cell) for cell in cells.flat):
         return None
@@ -231,11 +231,11 @@ def _cell_text(cell: Any) -> str:
 def _like_training_inputs(trained: Trained, rows: Any) -> Tensor:
     """Returns the rows as a tensor with the shape and the type of the training inputs."""
     inputs = _as_tensor(rows)
-    row = trained.stored["row"]
+    row = trained.setup.row
     if not row:
         return inputs
-    shape = tuple(row["shape"])
-    dtype = getattr(torch, row["dtype"])
+    shape = row.shape
+    dtype = getattr(torch, row.dtype)
     inputs = _reshaped(inputs, shape, dtype)
     if dtype.is_floating_point:
         if inputs.dtype == torch.uint8 and len(shape) > 1:
@@ -286,7 +286,7 @@ def with_class_types(predictions: pd.Series, trained: Trained, rows: Any) -> pd.
 
     A run names its classes as text. They stay text if the caller's own target column is.
     """
-    classes = trained.info.classes
+    classes = trained.setup.info.classes
     if not classes or not is_string_dtype(predictions) or _has_text_target(trained, rows):
         return predictions
     values = {name: _literal(name) for name in classes}

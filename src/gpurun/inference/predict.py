@@ -33,13 +33,13 @@ def predict(trained: Trained, inputs: Inputs | Rows, keep: Sequence[str] = ()) -
         kept = {name: _column(rows, name) for name in keep}
         for note in rows.notes:
             warn(note)
-        if trained.stored.get("whole_batches"):
+        if trained.setup.whole_batches:
             warn(
                 "The run's batches came whole, and `predict` puts the rows first. If the model "
                 "takes time first, these answers are wrong: call gpurun.load's model yourself."
             )
         predictions = _Predictor(trained, rows).predict_all()
-    if trained.decoder.gives_probabilities is None:
+    if trained.setup.decoder.gives_probabilities is None:
         warn(
             "These are the model's own outputs: the run could not tell what they mean. "
             "train.outputs and train.class_axis tell a new run."
@@ -87,7 +87,7 @@ def _read(trained: Trained, inputs: Inputs) -> Rows:
         keywords = {}
         if takes_context(read):
             keywords["context"] = context
-        returned = read(trained.stored["state"], list(inputs), **keywords)
+        returned = read(trained.setup.state, list(inputs), **keywords)
     rows = _as_rows(returned, inputs)
     if not rows.collate and not leaves(rows.inputs):
         raise InputError(f"the `read` of {trained.experiment.dataset.name} returned no tensor")
@@ -115,12 +115,12 @@ def _read_numbers(trained: Trained, inputs: Inputs) -> Rows:
 
     A Python caller's numbers never come here, since they are a tensor already.
     """
-    row = trained.stored["row"]
+    row = trained.setup.row
     if row is None or any(isinstance(item, str) for item in inputs):
         raise _no_reader_error(trained)
-    dtype = getattr(torch, row["dtype"])
+    dtype = getattr(torch, row.dtype)
     parse = float if dtype.is_floating_point else int
-    count = math.prod(row["shape"])
+    count = math.prod(row.shape)
     tensors = []
     for cells in inputs:
         try:
@@ -129,7 +129,7 @@ def _read_numbers(trained: Trained, inputs: Inputs) -> Rows:
             raise InputError(f"--values {_name_of(cells)}: {error}") from error
         if len(numbers) != count:
             raise InputError(f"--values has {len(numbers)} numbers, and the model takes {count}")
-        tensors.append(torch.tensor(numbers, dtype=dtype).view(row["shape"]))
+        tensors.append(torch.tensor(numbers, dtype=dtype).view(row.shape))
     return Rows(inputs=torch.stack(tensors), names=[_name_of(cells) for cells in inputs])
 
 
@@ -141,7 +141,7 @@ def _no_reader_error(trained: Trained) -> InputError:
         advice = f"Add one to the run's copy, {dataset.code.place}"
     else:
         advice = "Add one"
-    if trained.stored["row"]:
+    if trained.setup.row:
         values = spelling.either(shell="--values", python="a row of values")
         advice += f", or give numbers with {values}"
     return InputError(
@@ -192,7 +192,7 @@ class _Predictor:
         except (TypeError, NotImplementedError) as error:
             error.add_note("`predict` calls model(inputs). gpurun.load gives you the model:")
             raise
-        output = main_tensor(returned, self._trained.decoder.place)
+        output = main_tensor(returned, self._trained.setup.decoder.place)
         if output is None:
             raise InputError("the model returns no tensor")
         if output.ndim and len(output) == end - start:
@@ -205,7 +205,7 @@ class _Predictor:
 
 def _decode(trained: Trained, output: Tensor) -> list[Json]:
     """Turns a batch's output into each row's prediction."""
-    decoder = trained.decoder
+    decoder = trained.setup.decoder
     if not decoder.gives_labels:
         if decoder.task != "regression":
             output = output.float()
@@ -219,8 +219,8 @@ def _decode(trained: Trained, output: Tensor) -> list[Json]:
 
 def _several_labels_a_row(trained: Trained, output: Tensor, predicted: Tensor) -> list[Json]:
     """Gives a sequence of classes by their names, and anything else as numbers."""
-    is_sequence = trained.decoder.task == "classification" and predicted.ndim == 2
-    if not (is_sequence and trained.info.classes):
+    is_sequence = trained.setup.decoder.task == "classification" and predicted.ndim == 2
+    if not (is_sequence and trained.setup.info.classes):
         return [{"prediction": plain_values(row)} for row in predicted]
     labels = _labels(trained, output.shape[1])
     predictions = []
@@ -231,8 +231,8 @@ def _several_labels_a_row(trained: Trained, output: Tensor, predicted: Tensor) -
 
 def _one_label_a_row(trained: Trained, output: Tensor, predicted: Tensor) -> list[Json]:
     """Gives each row's class, with its probability and those of all the classes."""
-    probabilities = trained.decoder.probabilities(output).reshape(len(output), -1)
-    if trained.decoder.task == "binary":
+    probabilities = trained.setup.decoder.probabilities(output).reshape(len(output), -1)
+    if trained.setup.decoder.task == "binary":
         probabilities = torch.cat([1 - probabilities, probabilities], dim=1)
     labels = _labels(trained, probabilities.shape[1])
     keys = [str(label) for label in labels]
@@ -248,5 +248,5 @@ def _one_label_a_row(trained: Trained, output: Tensor, predicted: Tensor) -> lis
 
 def _labels(trained: Trained, count: int) -> list[str | int]:
     """Returns the classes' names, and then numbers for the outputs that have none."""
-    classes = trained.info.classes or ()
+    classes = trained.setup.info.classes or ()
     return [*classes, *range(len(classes), count)]

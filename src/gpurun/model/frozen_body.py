@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.data.batches import Features, forward, split_batch
-from gpurun.data.splits import Split
+from gpurun.data.kinds.split import Split
 from gpurun.model.precision import Autocast
 from gpurun.model.state import evaluating
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from gpurun.contract.component import Options
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
-from gpurun.data.splits import Split
+from gpurun.data.kinds.split import Split
 
 DEFAULT_LOSSES = {
     "classification": "cross-entropy",

@@ -5,7 +5,6 @@ import math
 import torch
 
 from gpurun.contract.component import Options
-from gpurun.data.splits import TensorSplit
 from gpurun.evaluation import metrics
 from gpurun.store.records import Metrics
 from gpurun.training.training import Training
@@ -14,9 +13,9 @@ _COMPARED = (*metrics.FOR_LABELS, *metrics.FOR_NUMBERS)
 
 
 def baseline(training: Training) -> Metrics | None:
-    info, train, name = training.info, training.batch_source.split, training.reported_split
+    info, train, name = training.setup.info, training.batch_source.split, training.reported_split
     is_plain = info.task == "regression" or (info.task != "other" and not info.target_shape)
-    if not (name and is_plain and training.loaded.data.tabular and isinstance(train, TensorSplit)):
+    if not (name and is_plain and training.loaded.data.tabular and train.is_in_memory):
         return None
     split = training.splits[name]
     trained, scored = train.targets.double(), split.targets.double()

@@ -8,9 +8,10 @@ from typing import Any
 
 from gpurun.config.experiment import Experiment
 from gpurun.config.resolve import resolve
-from gpurun.config.source import Source, open_source
+from gpurun.config.source import Source, is_within, open_source
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, RunError
+from gpurun.contract.messages import note
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
@@ -38,6 +39,7 @@ _ENDLESS = ("step", "plateau", "constant")
 
 
 def check(source: Source, context: RunContext) -> RunRecord:
+    """Builds the run without training it, and returns the record that it would have."""
     experiment = resolve(source, context.registry)
     context.import_torch(experiment)
     from gpurun.runner.run import dry_run
@@ -46,11 +48,10 @@ def check(source: Source, context: RunContext) -> RunRecord:
 
 
 def start(source: Source, context: RunContext, profile: bool = False) -> RunRecord:
+    """Runs an experiment to its end."""
     experiment = resolve(source, context.registry)
     if source.is_stored and experiment.model.component.defaults:
-        context.observer.note(
-            "The file's first line marks it as a run's own, so no model's defaults apply."
-        )
+        note("The file's first line marks it as a run's own, so no model's defaults apply.")
     if profile:
         if not experiment.trains:
             problem = f"{spelling.switch('profile')} needs [train], with epochs to time"
@@ -67,15 +68,16 @@ def start(source: Source, context: RunContext, profile: bool = False) -> RunReco
 def check_resume_options(
     record: RunRecord | SweepRecord, has_overrides: bool, jobs: int | None, retry_failed: bool
 ) -> None:
+    """Refuses a run's options for a sweep, and a sweep's for a run."""
     if isinstance(record, SweepRecord):
         if has_overrides:
             raise InputError("a sweep's settings cannot change midway. Start a new sweep.")
     elif jobs:
-        raise InputError(f"--jobs is for sweeps, and {record.id} is one run")
+        raise InputError(f"{spelling.option('jobs')} is for sweeps, and {record.id} is one run")
     elif retry_failed:
         raise InputError(
-            f"--retry-failed is for sweeps, and {record.id} is one run. Leave that out: "
-            "a failed run resumes like a stopped one."
+            f"{spelling.switch('retry_failed')} is for sweeps, and {record.id} is one run. "
+            "Leave that out: a failed run resumes like a stopped one."
         )
 
 
@@ -85,6 +87,7 @@ def resume(
     context: RunContext,
     objects: LiveObjects | None = None,
 ) -> RunRecord:
+    """Goes on with a stopped run, or with a finished one that the overrides make longer."""
     with explaining(RunError), ExitStack() as cleanup:
         # An unreadable or newer record is refused before the folder is touched.
         record = folder.record()
@@ -93,24 +96,9 @@ def resume(
             record = folder.record()
         objects = objects or LiveObjects()
         experiment = stored_experiment(folder, overrides, context, objects)
-        if record.status == "finished":
-            train, way_out = experiment.train, how_to_start_from(record)
-            unit = "steps" if train.steps else "epochs"
-            extends = f"train.{unit}" in overrides
-            has_stopped = record.stopped_by not in (None, "pruning")
-            if extends and has_stopped:
-                raise InputError(
-                    f"{record.id} stopped early, so more {unit} would not run. "
-                    f"To train on, {way_out}."
-                )
-            if not (extends and getattr(train, unit) > getattr(record, unit)):
-                scheduler = experiment.scheduler
-                keeps_rates = not scheduler or scheduler.code or scheduler.core_name in _ENDLESS
-                advice = f"To train on, {way_out}."
-                if experiment.trains and keeps_rates and not has_stopped:
-                    advice = f"--set train.{unit}=N, if higher, extends it."
-                context.observer.note(f"It has finished. {advice}")
-                return record
+        if record.status == "finished" and not _is_extended(record, experiment, overrides):
+            note(f"It has finished. {_how_to_train_on(record, experiment)}")
+            return record
         objects.require(experiment.document())
         context.import_torch(experiment)
         from gpurun.runner import run
@@ -118,8 +106,38 @@ def resume(
         return run.resume(experiment, with_threads_of(record, context), folder)
 
 
+def _length_unit(experiment: Experiment) -> str:
+    return "steps" if experiment.train.steps else "epochs"
+
+
+def _has_stopped_early(record: RunRecord) -> bool:
+    return record.stopped_by not in (None, "pruning")
+
+
+def _is_extended(record: RunRecord, experiment: Experiment, overrides: Mapping[str, Any]) -> bool:
+    """Whether the overrides give a finished run more to do."""
+    unit = _length_unit(experiment)
+    if f"train.{unit}" not in overrides:
+        return False
+    if _has_stopped_early(record):
+        raise InputError(
+            f"{record.id} stopped early, so more {unit} would not run. "
+            f"To train on, {how_to_start_from(record)}."
+        )
+    return bool(getattr(experiment.train, unit) > getattr(record, unit))
+
+
+def _how_to_train_on(record: RunRecord, experiment: Experiment) -> str:
+    scheduler = experiment.scheduler
+    keeps_rates = not scheduler or scheduler.code or scheduler.core_name in _ENDLESS
+    if experiment.trains and keeps_rates and not _has_stopped_early(record):
+        longer = spelling.override(f"train.{_length_unit(experiment)}", "N")
+        return f"{longer}, if higher, extends it."
+    return f"To train on, {how_to_start_from(record)}."
+
+
 def with_threads_of(record: RunRecord, context: RunContext) -> RunContext:
-    """The last bits depend on the thread count, so a run keeps its own where the cores allow."""
+    """Gives a run its earlier number of threads if the cores allow, for the same last bits."""
     if record.threads > (os.cpu_count() or 1):
         return context
     return replace(context, slot=replace(context.slot, threads=record.threads))
@@ -128,18 +146,19 @@ def with_threads_of(record: RunRecord, context: RunContext) -> RunContext:
 def stored_experiment(
     folder: RunFolder, overrides: Mapping[str, Any], context: RunContext, objects: LiveObjects
 ) -> Experiment:
-    way_out = how_to_start_from(folder.record())
+    """Reads a run's experiment, with those overrides that a run can take midway."""
+    advice = how_to_start_from(folder.record())
     for key in overrides:
-        if not any(f"{key}.".startswith(f"{allowed}.") for allowed in _CHANGEABLE):
+        if not any(is_within(key, allowed) for allowed in _CHANGEABLE):
             raise InputError(
                 f"a run cannot change {key} midway; only {', '.join(_CHANGEABLE)}. "
-                f"For that, {way_out}."
+                f"For that, {advice}."
             )
     source = replace(open_source(folder.experiment_file), is_stored=True, objects=objects)
     experiment = resolve(source.overridden(overrides), context.registry)
-    trained = "train" in source.document and source.document["train"].get("epochs") != 0
-    if trained and not experiment.trains:
-        raise InputError(f"a run cannot be cut to 0. To score it, {way_out}.", key="train.epochs")
-    if not trained and (experiment.trains or "train.epochs" in overrides):
-        raise InputError(f"{folder.path.name} only evaluated its model. To train it, {way_out}.")
+    has_trained = "train" in source.document and source.document["train"].get("epochs") != 0
+    if has_trained and not experiment.trains:
+        raise InputError(f"a run cannot be cut to 0. To score it, {advice}.", key="train.epochs")
+    if not has_trained and (experiment.trains or "train.epochs" in overrides):
+        raise InputError(f"{folder.path.name} only evaluated its model. To train it, {advice}.")
     return experiment

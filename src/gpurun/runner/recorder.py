@@ -6,8 +6,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-import torch
-
 from gpurun.callbacks.dispatch import CallbackFailed, Rebuilt
 from gpurun.checks.code_edits import note_the_end
 from gpurun.checks.first_evaluation import check_saving
@@ -70,10 +68,9 @@ class Recorder:
         with ExitStack() as cleanup:
             if runtime.ranks.leads:
                 cleanup.callback(locks.acquire(folder.path).release)
-                folder.write_files({**training.code.files, **training.files})
+                folder.write_files({**training.origin.code.files, **training.files})
                 folder.write_experiment(record.experiment)
-                with runtime.generators.preserved():
-                    folder.write_part("data", summaries.data_part(training))
+                folder.write_part("data", summaries.data_part(training))
             recorder._cleanup = cleanup.pop_all()
         return recorder
 
@@ -263,7 +260,9 @@ class Recorder:
         return isinstance(error, CallbackFailed) or (is_between_steps and self._ranks.size == 1)
 
     def _how_to_mend(self) -> str:
-        where = ", if it is code in the run's copy in code/" if self.training.code.files else ""
+        where = (
+            ", if it is code in the run's copy in code/" if self.training.origin.code.files else ""
+        )
         return f"`predict` and start_from can use it. To resume, first mend the cause{where}."
 
     def _checkpoint(self) -> None:
@@ -285,7 +284,7 @@ class Recorder:
         training.evaluate_seconds = 0.0
         record.status, record.stopped_by = status, progress.stopped_by
         record.device, record.engine = training.runtime.device.describe(), training.engine.name
-        record.threads, record.ranks = torch.get_num_threads(), self._ranks.size
+        record.threads, record.ranks = training.threads, self._ranks.size
         record.epochs = training.callbacks.run.finished_epochs
         record.steps, record.metrics = progress.step, progress.metrics
         record.seconds = Seconds(**{name: round(s, 4) for name, s in self._seconds.items()})

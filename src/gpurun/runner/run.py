@@ -62,7 +62,7 @@ def dry_run(experiment: Experiment, context: RunContext) -> RunRecord:
                 )
                 engine.step(0)
                 check_saving(training.learner)
-    record.experiment = training.experiment.document()
+    record.experiment = training.setup.document(experiment)
     record.steps, per_epoch = training.total_steps, training.batch_source.steps_per_epoch
     record.epochs = record.steps // per_epoch if per_epoch else 0
     record.notes = [message.text for message in training.inbox.take()]

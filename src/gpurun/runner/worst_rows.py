@@ -25,7 +25,7 @@ def evaluation_part(training: Training) -> Json | None:
         return None
     if "confidence" in rows:
         return _of_classes(training, name, rows)
-    is_table = training.loaded.data.tabular and training.info.task == "regression"
+    is_table = training.loaded.data.tabular and training.setup.info.task == "regression"
     return _of_numbers(training, name, rows) if is_table else None
 
 
@@ -66,7 +66,7 @@ def _lines(training: Training, name: str, positions: Tensor) -> list[int]:
 
 
 def _of_classes(training: Training, name: str, rows: dict[str, Tensor]) -> Json:
-    info = training.info
+    info = training.setup.info
     target, predicted = rows["target"], rows["prediction"]
     count = max(2, info.outputs, int(predicted.max()) + 1)
     names = [*(info.classes or ()), *map(str, range(len(info.classes or ()), count))]
@@ -93,7 +93,7 @@ def _of_classes(training: Training, name: str, rows: dict[str, Tensor]) -> Json:
 
 def _shown(training: Training, name: str, positions: Tensor) -> list[Json]:
     """These rows of a split as texts, lines of a file or pictures, if they are any."""
-    if not (split := training.splits[name]).finds_rows:
+    if not (split := training.splits[name]).has_row_numbers:
         return []
     if texts := texts_of(training, name, positions, _TEXT_LENGTH):
         return [{"text": text} for text in texts]

@@ -1,1 +1,4 @@
-"""Decides what a new run's file leaves open, such as its task and loss, and stores that."""
+"""What a run decides from its data and its model before the first step.
+
+A new run decides a `Setup` (deciding.py) and stores it (stored.py). A resume and `predict` read it.
+"""

@@ -1,11 +1,11 @@
 """Checks that the model, the loss and the usual metrics agree on what the outputs are."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import warn
 from gpurun.data.batches import split_batch
 from gpurun.model.decoding import Decoder
 from gpurun.setup import output_clues
@@ -58,9 +58,7 @@ def _prefers_other_amounts(probe: LossProbe, target: Tensor) -> bool:
     return smaller < same or larger <= same < opposite
 
 
-def check_last_layer(
-    name: str | None, output: Tensor, decoder: Decoder, warn: Callable[[str], None]
-) -> None:
+def check_last_layer(name: str | None, output: Tensor, decoder: Decoder) -> None:
     """That the outputs are what the built-in loss of this name takes them for."""
     last = output_clues.last_operation(output)
     if name == "nll" and not output_clues.are_probabilities(output.exp(), decoder.class_axis):

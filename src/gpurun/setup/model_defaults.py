@@ -1,87 +1,135 @@
 """Takes back those of a model's defaults that do not suit the first weights or the data."""
 
 import json
-from collections.abc import Callable, Collection
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 import pydantic
 
 from gpurun.config.experiment import Experiment
-from gpurun.config.parts import Code, dump
+from gpurun.config.parts import Code, Part, dump
+from gpurun.config.settings import Preprocess
+from gpurun.config.source import Table
 from gpurun.contract.data import Data, DataInfo
-from gpurun.start_from.weights import EarlierRun
+from gpurun.contract.messages import note
+from gpurun.setup.stored import StoredRun
 
-_OF_PIXELS = ("preprocess.resize", "preprocess.normalize")
+_RESIZE = "preprocess.resize"
+_NORMALIZE = "preprocess.normalize"
 
 
-def as_trained(experiment: Experiment, earlier: EarlierRun | None) -> Experiment:
-    """An earlier run's weights expect that run's inputs."""
+@dataclass(frozen=True)
+class InputSettings:
+    """The [dataset] and [preprocess] that hold."""
+
+    dataset: Part
+    preprocess: Preprocess
+    defaults: Table
+    """The model's defaults that still apply, by dotted key."""
+
+    @property
+    def has_dataset_defaults(self) -> bool:
+        return any(key.startswith("dataset.") for key in self.defaults)
+
+    def without(self, keys: Collection[str]) -> "InputSettings":
+        """Takes these defaults back, and unsets those of them that are in [preprocess]."""
+        taken_back = [key for key in (_RESIZE, _NORMALIZE) if key in keys and key in self.defaults]
+        unset = {key.removeprefix("preprocess."): None for key in taken_back}
+        return replace(
+            self,
+            preprocess=self.preprocess.model_copy(update=unset),
+            defaults={key: value for key, value in self.defaults.items() if key not in keys},
+        )
+
+    def changes_to(self, experiment: Experiment) -> Table:
+        """Returns how they differ from the experiment's, by dotted key. None removes a key."""
+        dataset = _changes("dataset", experiment.dataset.arguments, self.dataset.arguments)
+        return dataset | _changes("preprocess", dump(experiment.preprocess), dump(self.preprocess))
+
+
+def _changes(table: str, before: Table, after: Table) -> Table:
+    return {
+        f"{table}.{name}": after.get(name)
+        for name in before | after
+        if before.get(name) != after.get(name)
+    }
+
+
+def as_trained(experiment: Experiment, earlier: StoredRun | None) -> InputSettings:
+    """Replaces the model's defaults for the inputs with what an earlier run's weights expect."""
+    settings = InputSettings(experiment.dataset, experiment.preprocess, experiment.defaults)
     if not (earlier and experiment.defaults):
-        return experiment
-    options, is_same = experiment.dataset.options, earlier.has(experiment.dataset)
-    then = earlier.record.experiment["dataset"] if is_same else earlier.spec.resize or {}
-    if names := experiment.dataset_defaults:
-        assert not isinstance(options, Code)
-        table = {name: value for name, value in dump(options).items() if name not in names}
-        table |= {name: then[name] for name in names if name in then}
-        # Otherwise the data set requires what that run does not say.
-        with suppress(pydantic.ValidationError):
-            options = type(options).model_validate_json(json.dumps(table))
-        experiment = replace(experiment, dataset=replace(experiment.dataset, options=options))
-    return _without(experiment, [*(f"dataset.{name}" for name in names), *_OF_PIXELS])
+        return settings
+    names = experiment.dataset_defaults
+    if names:
+        settings = replace(settings, dataset=_dataset_as_in(earlier, experiment.dataset, names))
+    return settings.without([_RESIZE, _NORMALIZE, *(f"dataset.{name}" for name in names)])
 
 
-def for_the_data(
-    experiment: Experiment, data: Data, info: DataInfo, note: Callable[[str], None]
-) -> Experiment:
-    """Only raw pixels are known not to be prepared already."""
-    wanted = {key: experiment.defaults[key] for key in _OF_PIXELS if key in experiment.defaults}
-    if not isinstance(wanted.get("preprocess.normalize"), dict):
-        wanted.pop("preprocess.normalize", None)
-    if wanted and not (data.divisor and len(info.input_shape) == 3):
-        experiment = _without(experiment, wanted)
+def _dataset_as_in(earlier: StoredRun, dataset: Part, names: list[str]) -> Part:
+    """Gives these options of the data set the values that an earlier run had."""
+    options = dataset.options
+    assert not isinstance(options, Code)
+    if earlier.has(dataset):
+        trained = earlier.record.experiment["dataset"]
+    else:
+        trained = earlier.setup.preprocess.resize or {}
+    table = {name: value for name, value in dump(options).items() if name not in names}
+    table |= {name: trained[name] for name in names if name in trained}
+    try:
+        return replace(dataset, options=type(options).model_validate_json(json.dumps(table)))
+    except pydantic.ValidationError:
+        # The data set requires something that the earlier run does not say.
+        return dataset
+
+
+def for_the_data(settings: InputSettings, data: Data, info: DataInfo) -> InputSettings:
+    """Keeps the defaults for resizing and normalizing only where the rows are raw pixels.
+
+    Any other rows may be prepared already.
+    """
+    for_pixels = {}
+    if _RESIZE in settings.defaults:
+        for_pixels[_RESIZE] = settings.defaults[_RESIZE]
+    if isinstance(settings.defaults.get(_NORMALIZE), dict):
+        for_pixels[_NORMALIZE] = settings.defaults[_NORMALIZE]
+    are_raw_pixels = data.divisor and len(info.input_shape) == 3
+    if for_pixels and are_raw_pixels:
+        settings = _for_pixels(settings, data, channels=info.input_shape[0])
+    elif for_pixels:
+        settings = settings.without(for_pixels)
         note(
             "The rows may be prepared already, so they are left as they are. If they are pixels "
-            f"from 0 to 1, give the model what it expects: {_listed(wanted)}."
+            f"from 0 to 1, give the model what it expects: {_listed(for_pixels)}."
         )
-    elif wanted:
-        experiment = _for_pixels(experiment, data, info.input_shape[0])
-    if experiment.defaults:
-        note(f"The model's defaults are {_listed(experiment.defaults)}.")
-    return experiment
+    if settings.defaults:
+        note(f"The model's defaults are {_listed(settings.defaults)}.")
+    return settings
 
 
-def _for_pixels(experiment: Experiment, data: Data, channels: int) -> Experiment:
+def _for_pixels(settings: InputSettings, data: Data, channels: int) -> InputSettings:
+    """Leaves resizing to a data set that does it, and fits the normalization to the channels."""
     if data.resize:
-        experiment = _without(experiment, ["preprocess.resize"])
-    if channels == 1 and (resize := data.resize or experiment.preprocess.resizing):
+        settings = settings.without([_RESIZE])
+    resize = data.resize or settings.preprocess.resizing
+    if channels == 1 and resize:
         channels = resize.channels or 1
-    normalize = experiment.defaults.get("preprocess.normalize")
-    if isinstance(normalize, dict) and len(experiment.preprocess.normalize["mean"]) != channels:
-        given = experiment.preprocess.normalize
-        shared = {name: [round(fmean(numbers), 6)] for name, numbers in given.items()}
-        experiment = replace(
-            experiment,
-            preprocess=experiment.preprocess.model_copy(update={"normalize": shared}),
-            defaults={**experiment.defaults, "preprocess.normalize": shared},
-        )
-    return experiment
-
-
-def _without(experiment: Experiment, keys: Collection[str]) -> Experiment:
-    dropped = [key for key in keys if key in experiment.defaults and key in _OF_PIXELS]
-    update = {key.partition(".")[2]: None for key in dropped}
+    if not isinstance(settings.defaults.get(_NORMALIZE), dict):
+        return settings
+    normalize = settings.preprocess.normalize
+    if len(normalize["mean"]) == channels:
+        return settings
+    averaged = {name: [round(fmean(numbers), 6)] for name, numbers in normalize.items()}
     return replace(
-        experiment,
-        preprocess=experiment.preprocess.model_copy(update=update),
-        defaults={key: value for key, value in experiment.defaults.items() if key not in keys},
+        settings,
+        preprocess=settings.preprocess.model_copy(update={"normalize": averaged}),
+        defaults={**settings.defaults, _NORMALIZE: averaged},
     )
 
 
-def _listed(values: Any) -> str:
+def _listed(values: Table) -> str:
     return ", ".join(f"{key} = {_as_toml(value)}" for key, value in values.items())
 
 

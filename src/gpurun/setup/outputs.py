@@ -1,7 +1,6 @@
 """Finds out what a model's outputs mean: where their classes are, and whether they are logits."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gpurun.checks.first_batch import try_batch
 from gpurun.config.experiment import Experiment
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import warn
 from gpurun.data.batches import leaves, split_batch
 from gpurun.model.decoding import Decoder, align, classes_second, logits_of, main_tensor
+from gpurun.model.first_call import FirstRows, model_output, try_batch
 from gpurun.model.objective import Objective, Scored
 from gpurun.setup import loss_agreement, output_clues
 from gpurun.setup.loss_probe import LossProbe
-from gpurun.setup.task import loss_kind
 
 
 class Tried(NamedTuple):
@@ -35,44 +34,55 @@ class Tried(NamedTuple):
 class Decoders(NamedTuple):
     for_metrics: Decoder
     for_predictions: Decoder
-    """Another one where an objective hands on something else than the model's output."""
     padding: int | None = None
-    """A label that the user's loss has turned out to skip."""
     doubt: str | None = None
-    """Why the usual metrics would be wrong on the model's own output."""
 
 
-def model_output(model: nn.Module, batch: Any) -> Any:
-    returned = []
+class Reading(NamedTuple):
+    """How to read a model's outputs. The fields are those of a Setup."""
 
-    def keep(output: Any, target: Any) -> Tensor:
-        returned.append(output)
-        return torch.zeros(())
-
-    try_batch(model, Objective(task="other", loss=keep), batch)
-    return returned[0]
+    decoder: Decoder
+    metric_decoder: Decoder
+    loss_class_axis: int | None
+    padding: int | None
+    doubt: str | None
 
 
 @dataclass(frozen=True)
 class OutputReader:
     experiment: Experiment
     info: DataInfo
+    loss_kind: str | None
+    """The built-in loss that reads outputs as the run's does, where that is known."""
     earlier: Decoder | None
     """Of the run whose weights this one gets."""
     is_task_stated: bool
 
-    def try_model(self, model: nn.Module, objective: Objective, sample: Callable[[], Any]) -> Tried:
+    def read(self, model: nn.Module, tried: Tried, on_host: Any) -> Reading:
+        """Decides how to read the outputs. `on_host` is the batch that was tried."""
+        found = self.decoders(model, tried, on_host)
+        return Reading(
+            decoder=found.for_predictions,
+            metric_decoder=found.for_metrics,
+            loss_class_axis=tried.objective.class_axis,
+            padding=found.padding,
+            doubt=found.doubt,
+        )
+
+    def try_model(self, model: nn.Module, objective: Objective, rows: FirstRows) -> Tried:
         """The user's loss gets the output as it is, and if it fails on that, as torch's take it."""
-        target, returned = split_batch(sample())[1], None
         if not objective.can_score:
-            return Tried(objective, Scored({}, None, None), None, target)
+            return Tried(objective, Scored({}, None, None), None, None)
+        sample = rows.on_device
+        returned = None
         if objective.function:
             scored = try_batch(model, objective, sample())
             if self.info.task != "other":
                 with suppress(Exception):
                     returned = model_output(model, sample())
-            return Tried(objective, scored, returned, target)
+            return Tried(objective, scored, returned, split_batch(sample())[1])
         returned = model_output(model, sample())
+        _, target = split_batch(sample())
 
         def tried(class_axis: int | None) -> Tried:
             fitted = replace(objective, class_axis=class_axis)
@@ -80,7 +90,7 @@ class OutputReader:
 
         output = logits_of(returned)
         has_classes = self.info.task == "classification" and isinstance(output, Tensor)
-        if loss_kind(self.experiment.loss):
+        if self.loss_kind:
             return tried((has_classes and self._class_axis(output, target)) or 1)
         try:
             return tried(None)
@@ -90,9 +100,7 @@ class OutputReader:
                     return tried((has_classes and self._class_axis(output, target)) or 1)
             raise
 
-    def decoders(
-        self, model: nn.Module, tried: Tried, on_host: Any, warn: Callable[[str], None]
-    ) -> Decoders:
+    def decoders(self, model: nn.Module, tried: Tried, on_host: Any) -> Decoders:
         """`on_host` is the batch that was tried."""
         task, scored, target = self.info.task, tried.scored, tried.target
         unknown = None if task in ("classification", "binary") else False
@@ -107,7 +115,7 @@ class OutputReader:
             if self.info.outputs not in first.shape[1:] and probe.ignores_labels():
                 raw = Decoder(task="other", gives_probabilities=False)
                 return Decoders(raw, raw, doubt="the objective does not use the labels.")
-        place = self._place(tried, warn)
+        place = self._place(tried)
         decoder = Decoder(task=task, gives_probabilities=unknown, place=place)
         own = main_tensor(tried.returned, place)
         if task == "other" or own is None or not isinstance(target, Tensor):
@@ -115,11 +123,11 @@ class OutputReader:
         probe = LossProbe(model, tried.objective, on_host, tried.returned, own)
         if task != "regression":
             decoder = replace(self._decoder(own, target, tried, probe), place=place)
-            loss_agreement.check_last_layer(loss_kind(self.experiment.loss), own, decoder, warn)
+            loss_agreement.check_last_layer(self.loss_kind, own, decoder)
         elif _is_same(own, scored.output) and self._takes_shares(own, target, probe):
             decoder = Decoder(task="classification", gives_probabilities=False, place=place)
         for_metrics = self._of_handed(tried, own, decoder)
-        if loss_kind(self.experiment.loss) or decoder.task != task:
+        if self.loss_kind or decoder.task != task:
             return Decoders(for_metrics, decoder)
         padding, doubt, is_readable = loss_agreement.examine(probe, decoder)
         if self._stated() is not None or not doubt:
@@ -131,7 +139,7 @@ class OutputReader:
             for_metrics = unread
         return Decoders(for_metrics, decoder if is_readable else unread, padding, doubt)
 
-    def _place(self, tried: Tried, warn: Callable[[str], None]) -> int:
+    def _place(self, tried: Tried) -> int:
         """Which of the tensors that the model returns is its answer."""
         tensors, target, info = leaves(logits_of(tried.returned)), tried.target, self.info
         if len(tensors) < 2 or info.task == "other" or not isinstance(target, Tensor):
@@ -205,7 +213,7 @@ class OutputReader:
                 )
             if self.info.outputs > 2:
                 return Decoder(task="classification", gives_probabilities=None)
-        if probe and not loss_kind(self.experiment.loss):
+        if probe and not self.loss_kind:
             self._refuse_blind_loss(tried, probe)
         if probe and not tried.objective.built_in:
             is_one_hot = target.ndim == 2 and target.shape[1] > 1 and (target.sum(1) == 1).all()
@@ -263,7 +271,7 @@ class OutputReader:
             return True
         if self.earlier and not self.experiment.trains:
             return bool(self.earlier.gives_probabilities)
-        if loss_kind(self.experiment.loss) or output_clues.are_probabilities(output.exp(), axis):
+        if self.loss_kind or output_clues.are_probabilities(output.exp(), axis):
             return False
         return bool(probe and probe.wants_probabilities(axis))
 
@@ -276,7 +284,7 @@ class OutputReader:
             return stated
         if self.earlier and not self.experiment.trains:
             return self.earlier.gives_probabilities
-        if kind := loss_kind(self.experiment.loss):
+        if kind := self.loss_kind:
             return kind != "bce-with-logits"
         if is_squashed:
             return True

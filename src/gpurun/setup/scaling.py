@@ -1,168 +1,182 @@
-"""Fits the preprocessing to the training rows, once the others are set aside."""
+"""Fits the preprocessing to the training rows, once the others are held out."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpurun.config.experiment import Experiment
 from gpurun.config.parts import dump
 from gpurun.config.settings import Preprocess
 from gpurun.contract.data import Data, DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.contract.images import Resize
+from gpurun.contract.messages import warn
 from gpurun.data.augmentation import whitest
 from gpurun.data.batches import leaves, split_batch
-from gpurun.data.preprocessing import STATISTICS, PreprocessSpec, statistics
-from gpurun.data.splits import Split
-from gpurun.start_from.weights import EarlierRun
+from gpurun.data.kinds.split import Split
+from gpurun.data.preprocessing import PreprocessSpec, statistics
+from gpurun.setup.model_defaults import InputSettings
+from gpurun.setup.stored import StoredRun
 
 # In deviations, or as a factor between two of them: targets that far off are of another kind.
 _FAR_OFF = 10
-_OF_IMAGES = ("resize", "flip", "crop", "resized_crop", "color_jitter")
+_KEYS_FOR_IMAGES = ("resize", "flip", "crop", "resized_crop", "color_jitter")
 _SAMPLED_IMAGES = 16
 
 
 def fit_preprocessing(
-    experiment: Experiment,
+    settings: InputSettings,
     data: Data,
     info: DataInfo,
     train: Split,
-    earlier: EarlierRun | None,
-    warn: Callable[[str], None],
+    earlier: StoredRun | None,
+    trains: bool,
 ) -> PreprocessSpec:
-    resize = _resize(experiment, data, info, earlier)
-    spec = PreprocessSpec(
-        divisor=data.divisor, resize=resize, flatten=bool(experiment.preprocess.flatten)
-    )
-    _check(experiment.preprocess, spec, info, train)
-    spec = _fitted(spec, experiment.preprocess, data, info, train)
-    if earlier and earlier.is_resumed:
-        spec = replace(spec, **{name: getattr(earlier.spec, name) for name in STATISTICS})
-    elif earlier and not data.recoded:
-        spec = _with_input_scaling(spec, experiment.preprocess, info, earlier, warn)
-        if info.task == earlier.info.task == "regression":
-            spec = _with_target_scaling(spec, experiment.trains, earlier, warn)
-    if earlier and experiment.preprocess.flatten is None and len(info.input_shape) > 1:
-        spec = replace(spec, flatten=earlier.spec.flatten)
-    types = [t.dtype for t in leaves(train.take(train.rows[:1]))] if spec.fill or spec.mean else []
-    return replace(spec, wide=torch.float64 in types)
-
-
-def _resize(
-    experiment: Experiment, data: Data, info: DataInfo, earlier: EarlierRun | None
-) -> dict[str, Any] | None:
-    wanted, then = experiment.preprocess, earlier.spec.resize if earlier else None
-    if earlier and earlier.is_resumed:
-        return then
-    if not data.resize:
-        is_open = wanted.resize is None and len(info.input_shape) == 3
-        return then if is_open else wanted.resize or None
-    if wanted.resize:
-        raise InputError(
-            "this data set sizes its own images. Set dataset.size.", key="preprocess.resize"
-        )
-    # Otherwise gpurun.load's model takes any size as it comes, as a convolutional net can.
-    is_chosen = data.resize != Resize(size=data.resize.size, channels=data.resize.channels)
-    is_needed = is_chosen or then or data.resize.size != info.input_shape[1:]
-    return dump(data.resize) if is_needed or experiment.dataset_defaults else None
-
-
-def _with_input_scaling(
-    own: PreprocessSpec,
-    wanted: Preprocess,
-    info: DataInfo,
-    earlier: EarlierRun,
-    warn: Callable[[str], None],
-) -> PreprocessSpec:
-    """The weights expect their inputs as they were then, unless the file asks otherwise."""
-    then, spec = earlier.spec, own
-    if then.fill and len(then.fill) == len(own.fill or ()):
-        spec = replace(spec, fill=then.fill)
-    is_open = wanted.normalize is None or (wanted.normalize is True and then.mean)
-    if is_open and (
-        not then.mean or (len(then.mean),) in ((1,), own.resized(info.input_shape)[:1])
-    ):
-        spec = replace(spec, mean=then.mean, std=then.std)
-    if (spec.divisor, spec.mean, spec.std) != (then.divisor, then.mean, then.std):
-        cause = "" if is_open else " Leave preprocess.normalize out to keep that run's scaling."
-        warn(f"The inputs are not scaled as {earlier.record.id}'s weights expect.{cause}")
+    """Decides the preprocessing. The weights of an `earlier` run get the one that they expect."""
+    wanted = settings.preprocess
+    resize = _resize(settings, data, info, earlier)
+    spec = PreprocessSpec(divisor=data.divisor, resize=resize, flatten=bool(wanted.flatten))
+    _check(wanted, spec, info, train)
+    spec = _with_statistics(spec, wanted, data, info, train)
+    if earlier and not data.recoded:
+        spec = _with_earlier_input_scaling(spec, wanted, info, earlier)
+        if info.task == earlier.setup.info.task == "regression":
+            spec = _with_earlier_target_scaling(spec, earlier, trains)
+    if earlier and wanted.flatten is None and len(info.input_shape) > 1:
+        spec = replace(spec, flatten=earlier.setup.preprocess.flatten)
+    if spec.fill or spec.mean:
+        has_doubles = any(tensor.dtype == torch.float64 for tensor in leaves(train.first(1)))
+        spec = replace(spec, wide=has_doubles)
     return spec
 
 
-def _with_target_scaling(
-    own: PreprocessSpec, trains: bool, earlier: EarlierRun, warn: Callable[[str], None]
-) -> PreprocessSpec:
-    then = earlier.spec
-    if then.target_mean and own.target_mean and len(then.target_mean) != len(own.target_mean):
-        return own
-    if trains and own.target_mean:
-        scales = (own.target_mean, own.target_std, then.target_mean or [0], then.target_std or [1])
-        mean, std, old_mean, old_std = (torch.tensor(each, dtype=torch.float64) for each in scales)
-        gaps = torch.cat([(mean - old_mean).abs() / old_std, std / old_std, old_std / std])
-        if gaps.max() > _FAR_OFF:
-            warn(f"The targets are unlike {earlier.record.id}'s, so they are standardized afresh.")
-            return own
-    return replace(own, target_mean=then.target_mean, target_std=then.target_std)
+def _resize(
+    settings: InputSettings, data: Data, info: DataInfo, earlier: StoredRun | None
+) -> dict[str, Any] | None:
+    wanted = settings.preprocess.resize
+    inherited = earlier.setup.preprocess.resize if earlier else None
+    if not data.resize:
+        if wanted is None and len(info.input_shape) == 3:
+            return inherited
+        return wanted or None
+    if wanted:
+        problem = "this data set sizes its own images. Set dataset.size."
+        raise InputError(problem, key="preprocess.resize")
+    is_plain = data.resize == Resize(size=data.resize.size, channels=data.resize.channels)
+    is_done = data.resize.size == info.input_shape[1:]
+    if is_plain and is_done and not (inherited or settings.has_dataset_defaults):
+        # gpurun.load's model then takes any size as it comes, as a convolutional net can.
+        return None
+    return dump(data.resize)
 
 
-def _fitted(
+def _with_statistics(
     spec: PreprocessSpec, wanted: Preprocess, data: Data, info: DataInfo, train: Split
 ) -> PreprocessSpec:
     normalize = data.tabular if wanted.normalize is None else wanted.normalize
     if data.tabular or normalize is True:
-        mean, std, only_0_and_1 = statistics(train, 0, data.divisor)
+        mean, std, is_indicator = statistics(train, part=0, divisor=data.divisor)
         if not (mean.isfinite().all() and std.isfinite().all()):
             raise InputError("the training inputs hold an infinite value", key="dataset")
         if data.tabular:
             spec = replace(spec, fill=mean.tolist())
             # Standardized, a rare category would become a huge number.
-            mean, std = torch.where(only_0_and_1, 0, mean), torch.where(only_0_and_1, 1, std)
+            mean = torch.where(is_indicator, 0, mean)
+            std = torch.where(is_indicator, 1, std)
         if normalize is True:
             spec = replace(spec, mean=mean.tolist(), std=std.tolist())
     if isinstance(normalize, dict):
         spec = replace(spec, mean=normalize["mean"], std=normalize["std"])
     if data.tabular and info.task == "regression":
-        mean, std, _ = statistics(train, 1)
-        spec = replace(spec, target_mean=mean.tolist(), target_std=std.tolist())
+        targets = statistics(train, part=1)
+        spec = replace(spec, target_mean=targets.mean.tolist(), target_std=targets.std.tolist())
     return spec
 
 
+def _with_earlier_input_scaling(
+    spec: PreprocessSpec, wanted: Preprocess, info: DataInfo, earlier: StoredRun
+) -> PreprocessSpec:
+    """Scales the inputs as the earlier run did, unless the experiment asks otherwise."""
+    old = earlier.setup.preprocess
+    if old.fill and len(old.fill) == len(spec.fill or ()):
+        spec = replace(spec, fill=old.fill)
+    is_open = wanted.normalize is None or (wanted.normalize is True and old.mean)
+    channels = spec.resized(info.input_shape)[:1]
+    fits = not old.mean or len(old.mean) in (1, *channels)
+    if is_open and fits:
+        spec = replace(spec, mean=old.mean, std=old.std)
+    if (spec.divisor, spec.mean, spec.std) != (old.divisor, old.mean, old.std):
+        warning = f"The inputs are not scaled as {earlier.record.id}'s weights expect."
+        if not is_open:
+            warning += " Leave preprocess.normalize out to keep that run's scaling."
+        warn(warning)
+    return spec
+
+
+def _with_earlier_target_scaling(
+    spec: PreprocessSpec, earlier: StoredRun, trains: bool
+) -> PreprocessSpec:
+    """Scales the targets as the earlier run did, unless they are of another kind."""
+    old = earlier.setup.preprocess
+    if old.target_mean and spec.target_mean and len(old.target_mean) != len(spec.target_mean):
+        return spec
+    if trains and spec.target_mean and _are_far_apart(spec, old):
+        warn(f"The targets are unlike {earlier.record.id}'s, so they are standardized afresh.")
+        return spec
+    return replace(spec, target_mean=old.target_mean, target_std=old.target_std)
+
+
+def _are_far_apart(new: PreprocessSpec, old: PreprocessSpec) -> bool:
+    mean = torch.tensor(new.target_mean, dtype=torch.float64)
+    std = torch.tensor(new.target_std, dtype=torch.float64)
+    old_mean = torch.tensor(old.target_mean or [0], dtype=torch.float64)
+    old_std = torch.tensor(old.target_std or [1], dtype=torch.float64)
+    gaps = torch.cat([(mean - old_mean).abs() / old_std, std / old_std, old_std / std])
+    return bool(gaps.max() > _FAR_OFF)
+
+
 def _check(wanted: Preprocess, spec: PreprocessSpec, info: DataInfo, train: Split) -> None:
-    shape = info.input_shape
-    of_images = [key for key in _OF_IMAGES if getattr(wanted, key)]
-    if not (of_images or wanted.flatten or wanted.normalize):
+    """Raises an error if [preprocess] does not suit the rows."""
+    for_images = [key for key in _KEYS_FOR_IMAGES if getattr(wanted, key)]
+    if not (for_images or wanted.flatten or wanted.normalize):
         return
-    if not shape or not isinstance(split_batch(train.take(train.rows[:1]))[0], Tensor):
+    shape = info.input_shape
+    inputs, _ = split_batch(train.first(1))
+    if not shape or not isinstance(inputs, Tensor):
         raise InputError("it needs rows whose input is one tensor", key="preprocess")
-    if of_images and len(shape) != 3:
-        raise InputError(
-            f"it needs (channels, height, width) images, not rows of {shape}",
-            key=f"preprocess.{of_images[0]}",
-        )
-    if (moving := set(of_images) - {"color_jitter"}) and len(info.target_shape) > 1:
-        raise InputError(
-            "it would move an image away from its targets", key=f"preprocess.{min(moving)}"
-        )
+    if for_images and len(shape) != 3:
+        problem = f"it needs (channels, height, width) images, not rows of {shape}"
+        raise InputError(problem, key=f"preprocess.{for_images[0]}")
+    moving = set(for_images) - {"color_jitter"}
+    if moving and len(info.target_shape) > 1:
+        problem = "it would move an image away from its targets"
+        raise InputError(problem, key=f"preprocess.{min(moving)}")
     if wanted.color_jitter:
-        _check_pixels(split_batch(train.take(train.rows[:_SAMPLED_IMAGES]))[0], spec.divisor)
+        images, _ = split_batch(train.first(_SAMPLED_IMAGES))
+        _check_pixels(images, spec.divisor)
     if isinstance(wanted.normalize, dict):
-        for key, values in wanted.normalize.items():
-            if len(values) not in (1, count := spec.resized(shape)[0]):
-                raise InputError(
-                    f"has {len(values)} numbers, and the rows have {count} channels or columns",
-                    key=f"preprocess.normalize.{key}",
-                )
+        _check_counts(wanted.normalize, channels=spec.resized(shape)[0])
 
 
 def _check_pixels(images: Tensor, divisor: float | None) -> None:
-    low, high, white = float(images.min()), float(images.max()), whitest(images, divisor)
-    if images.shape[1] not in (1, 3) or low < 0 or high > white:
+    low = float(images.min())
+    high = float(images.max())
+    white = whitest(images, divisor)
+    channels = images.shape[1]
+    if channels not in (1, 3) or low < 0 or high > white:
         raise InputError(
-            f"it needs grey or RGB pixels from 0 to {white:g}, and the "
-            f"rows have {images.shape[1]} channels from {low:.3g} to {high:.3g}. If the data set "
-            "normalizes them, leave that to preprocess.normalize.",
+            f"it needs grey or RGB pixels from 0 to {white:g}, and the rows have {channels} "
+            f"channels from {low:.3g} to {high:.3g}. If the data set normalizes them, leave that "
+            "to preprocess.normalize.",
             key="preprocess.color_jitter",
         )
+
+
+def _check_counts(normalize: dict[str, list[float]], channels: int) -> None:
+    for key, values in normalize.items():
+        if len(values) not in (1, channels):
+            raise InputError(
+                f"has {len(values)} numbers, and the rows have {channels} channels or columns",
+                key=f"preprocess.normalize.{key}",
+            )

@@ -1,25 +1,31 @@
-"""What kind of problem the data poses, and which rows are held out."""
+"""Decides what kind of problem the data poses, and which loss suits it."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import get_args
+from collections.abc import Mapping
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
+from gpurun.components.registry import Registry
 from gpurun.config.experiment import Experiment
-from gpurun.config.parts import Part
+from gpurun.config.parts import Code, Part
 from gpurun.contract.data import Data, DataInfo, Task
 from gpurun.contract.errors import InputError
-from gpurun.contract.folds import Fold
+from gpurun.contract.messages import note
 from gpurun.data.batches import TARGET_KEYS, leaves, split_batch
-from gpurun.data.splits import DatasetSplit, LoadedData, Split
-from gpurun.runtime.randomness import generator
+from gpurun.data.kinds.split import Split
+from gpurun.data.loading import LoadedData
+from gpurun.model.functions import ignored_label, takes
+from gpurun.model.losses import DEFAULT_LOSSES
+from gpurun.setup.setup import registered_loss
+from gpurun.setup.stored import StoredRun
 
 _FOR_LABELS = ("cross-entropy", "nll")
 _FOR_NUMBERS = ("mse", "mae")
 _MAX_INFERRED_CLASSES = 100_000
 _SAMPLED_LABELS = 64
+_MANY_CLASSES = 20
+_FEW_ROWS_A_CLASS = 10
 _TORCH_LOSSES = {
     "crossentropy": "cross-entropy",
     "nll": "nll",
@@ -28,53 +34,125 @@ _TORCH_LOSSES = {
 }
 
 
+class Problem(NamedTuple):
+    """What the data asks of a model, and the loss for that."""
+
+    info: DataInfo
+    loss: Part | None
+    """None where an objective or a step function takes its place."""
+    is_loss_open: bool
+    """The loss followed from the task, since nothing named one."""
+    is_count_sampled: bool = False
+    """The classes were counted in a sample. The model's outputs must confirm that number."""
+
+
+def decide_problem(
+    experiment: Experiment, loaded: LoadedData, earlier: StoredRun | None, registry: Registry
+) -> Problem:
+    """Infers the task from the targets. The loss is the experiment's, or follows from the task."""
+    if _has_objective(experiment):
+        return Problem(
+            describe(loaded.data, loaded.splits, experiment.loss), experiment.loss, False
+        )
+    loss = experiment.loss
+    if earlier and not loss and not experiment.trains:
+        loss = _loss_of(earlier, registry)
+    if experiment.model.component.loss and not loss:
+        loss = Part.with_defaults(registry, "loss", experiment.model.component.loss)
+
+    sample = _label_sample(experiment, loaded, loss)
+    info = describe(loaded.data, sample or loaded.splits, loss)
+    if earlier and not loss and _differ_only_in_outputs(info, earlier.setup.info):
+        loss = _loss_of(earlier, registry)
+        info = describe(loaded.data, loaded.splits, loss)
+    if info.task == "other":
+        _require_target(loaded.splits["train"])
+    return Problem(
+        info=info,
+        loss=loss or Part.with_defaults(registry, "loss", DEFAULT_LOSSES[info.task]),
+        is_loss_open=loss is None,
+        is_count_sampled=sample is not None,
+    )
+
+
+def _has_objective(experiment: Experiment) -> bool:
+    """Whether something else than a loss scores the model, or nothing does."""
+    is_models_own = experiment.model.component.objective and not experiment.loss
+    return bool(experiment.objective or is_models_own or not experiment.is_scored)
+
+
+def _differ_only_in_outputs(info: DataInfo, other: DataInfo) -> bool:
+    """Whether both have two classes, for which one has a single output and one has two."""
+    tasks = {info.task, other.task}
+    return tasks == {"binary", "classification"} and info.outputs + other.outputs == 3
+
+
+def _loss_of(earlier: StoredRun, registry: Registry) -> Part:
+    """Returns an earlier run's loss. Another run's code is never run, so that has a stand-in."""
+    setup = earlier.setup
+    table = earlier.record.experiment.get("train", {}).get("loss") or setup.loss or {}
+    if table.get("name") in (*DEFAULT_LOSSES.values(), "nll", "mae"):
+        return registered_loss(table, registry)
+    if setup.own_scoring:
+        raise InputError(
+            f"no built-in loss can stand in for {earlier.record.id}'s own. Name that in [train], "
+            "with epochs = 0 to only score.",
+            key="start_from",
+        )
+    name = DEFAULT_LOSSES[setup.decoder.task]
+    if setup.decoder.task == "binary" and setup.decoder.gives_probabilities:
+        name = "mse"
+    stand_in: dict[str, object] = {"name": name}
+    if name == "cross-entropy" and setup.padding is not None:
+        stand_in["ignore_index"] = setup.padding
+    elif name == "cross-entropy":
+        stand_in["ignore_index"] = table.get("ignore_index", -100)
+    note(f"The loss is {name}, which may not be what {earlier.record.id} was trained with.")
+    return registered_loss(stand_in, registry)
+
+
+def _require_target(split: Split) -> None:
+    _, target = split_batch(split.first(1))
+    if target is None:
+        raise InputError(
+            "its rows have no target. Give (input, target) pairs, or dicts with one of the keys "
+            f"{', '.join(TARGET_KEYS)}; or name a train.objective.",
+            key="dataset",
+        )
+
+
 def loss_kind(loss: Part | None) -> str | None:
-    """The built-in loss that reads outputs and targets as this one does, where that is known."""
-    if loss and (code := loss.code) and isinstance(code.place, str):
-        name = code.attribute.rpartition(".")[2].lower().replace("_", "").removesuffix("loss")
-        return _TORCH_LOSSES.get(name) if code.place.startswith("torch") else None
-    return loss.core_name if loss else None
+    """Names the built-in loss that reads outputs and targets as this one does, if that is known."""
+    if not loss:
+        return None
+    code = loss.code
+    if not (code and isinstance(code.place, str)):
+        return loss.core_name
+    if not code.place.startswith("torch"):
+        return None
+    name = code.attribute.rpartition(".")[2]
+    return _TORCH_LOSSES.get(name.lower().replace("_", "").removesuffix("loss"))
 
 
-def ignored_label(loss: Part | None) -> int | None:
-    return loss.arguments.get("ignore_index") if loss else None
-
-
-def describe(data: Data, splits: Mapping[str, Split], named: Part | None) -> DataInfo:
-    """The loss that was `named` settles what the data leaves open."""
-    loss, ignored = loss_kind(named), ignored_label(named)
-    train = splits["train"]
-    inputs, target = split_batch(train.take(train.rows[:2]))
+def describe(data: Data, splits: Mapping[str, Split], loss: Part | None) -> DataInfo:
+    """Finds the shapes, the task and the number of outputs. A named loss decides what is open."""
+    inputs, target = split_batch(splits["train"].first(2))
     if not leaves(inputs):
         raise InputError("its rows hold no input tensor", key="dataset")
     if data.task not in (None, *get_args(Task)):
-        raise InputError(
-            f"the task {data.task!r} is none of {', '.join(get_args(Task))}", key="dataset"
-        )
+        problem = f"the task {data.task!r} is none of {', '.join(get_args(Task))}"
+        raise InputError(problem, key="dataset")
     classes = None if data.classes is None else tuple(map(str, data.classes))
     task: Task = "other"
-    shape: tuple[int, ...] = ()
+    target_shape: tuple[int, ...] = ()
     outputs = 1
     if isinstance(target, Tensor):
-        shape, outputs = tuple(target.shape[1:]), target[0].numel()
-        task = data.task or _infer_task(train, target, classes, loss)
-        if task == "binary" and loss in _FOR_LABELS:
-            task, outputs = "classification", 2
-        elif task == "classification":
-            outputs = len(classes) if classes else _count_classes(splits, ignored)
-            if outputs == 2 and loss in (*_FOR_NUMBERS, "bce-with-logits"):
-                task, outputs = "binary", target[0].numel()
-        if named and named.core_name and (task == "classification") != (loss in _FOR_LABELS):
-            kind = f"labels of {outputs} classes" if task == "classification" else "numbers"
-            better = "cross-entropy" if task == "classification" else "mse"
-            raise InputError(
-                f"{loss} does not suit the targets, which are {kind}: the model's "
-                f'output and the target would not match in shape. Set train.loss = "{better}".',
-                key="train.loss",
-            )
+        target_shape = tuple(target.shape[1:])
+        task, outputs = _task_and_outputs(data, splits, target, loss)
+        _check_loss_suits(loss, task, outputs)
     return DataInfo(
         input_shape=tuple(leaves(inputs)[0].shape[1:]),
-        target_shape=shape,
+        target_shape=target_shape,
         outputs=outputs,
         classes=classes,
         extra=dict(data.extra),
@@ -82,109 +160,142 @@ def describe(data: Data, splits: Mapping[str, Split], named: Part | None) -> Dat
     )
 
 
-def _infer_task(train: Split, target: Tensor, classes: object, loss: str | None) -> Task:
-    whole = not target.is_floating_point() and target.dtype != torch.bool
-    if (whole or loss in _FOR_LABELS) and (classes or loss in (None, *_FOR_LABELS)):
-        return "classification" if whole or _is_whole(train.targets) else "regression"
+def _task_and_outputs(
+    data: Data, splits: Mapping[str, Split], target: Tensor, loss: Part | None
+) -> tuple[Task, int]:
+    kind = loss_kind(loss)
+    named_classes = 0 if data.classes is None else len(data.classes)
+    task = data.task or _infer_task(splits["train"], target, bool(named_classes), kind)
+    if task == "binary" and kind in _FOR_LABELS:
+        return "classification", 2
+    if task != "classification":
+        return task, target[0].numel()
+    classes = named_classes or _count_classes(splits, ignored_label(loss))
+    if classes == 2 and kind in (*_FOR_NUMBERS, "bce-with-logits"):
+        return "binary", target[0].numel()
+    return "classification", classes
+
+
+def _infer_task(train: Split, target: Tensor, has_classes: bool, loss: str | None) -> Task:
+    is_integer = _is_integer(target)
+    wants_labels = loss in _FOR_LABELS
+    if is_integer and (has_classes or wants_labels or loss is None):
+        return "classification"
+    if wants_labels:
+        return "classification" if _are_whole(train.targets) else "regression"
     if loss == "bce-with-logits":
         return "binary"
-    if bool(((target == 0) | (target == 1)).all()):
-        values = train.targets
-        return "binary" if bool(((values == 0) | (values == 1)).all()) else "regression"
-    return "classification" if classes and _is_whole(train.targets) else "regression"
+    if _are_0_or_1(target):
+        return "binary" if _are_0_or_1(train.targets) else "regression"
+    if has_classes and _are_whole(train.targets):
+        return "classification"
+    return "regression"
 
 
-def _is_whole(values: Tensor) -> bool:
+def _is_integer(target: Tensor) -> bool:
+    return not target.is_floating_point() and target.dtype != torch.bool
+
+
+def _are_whole(values: Tensor) -> bool:
     return values.squeeze().ndim <= 1 and bool((values == values.long()).all())
+
+
+def _are_0_or_1(values: Tensor) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
 
 
 def _count_classes(splits: Mapping[str, Split], ignored: int | None) -> int:
     labels = torch.cat([split.targets.flatten().long() for split in splits.values()])
-    count = int(torch.where(labels == ignored, 0, labels).max() if ignored else labels.max()) + 1
-    if count > _MAX_INFERRED_CLASSES:
+    if ignored:
+        labels = torch.where(labels == ignored, 0, labels)
+    highest = int(labels.max())
+    if highest >= _MAX_INFERRED_CLASSES:
         raise InputError(
-            f"its whole-number targets reach {count - 1}, too high for class labels. "
+            f"its whole-number targets reach {highest}, too high for class labels. "
             'If they are amounts, set train.loss = "mse".',
             key="dataset",
         )
-    return max(2, count)
+    return max(2, highest + 1)
 
 
-def label_sample(experiment: Experiment, loaded: LoadedData) -> LoadedData | None:
-    """The data with a few of its training rows, if only reading all would show their labels, and
-    the model's size does not follow from them.
-    """
-    code, train = experiment.model.code, loaded.splits["train"]
-    is_slow = isinstance(train, DatasetSplit) and not (
-        train.origin or hasattr(train.dataset, "targets")
+def _check_loss_suits(loss: Part | None, task: Task, outputs: int) -> None:
+    if not (loss and loss.core_name):
+        return
+    has_labels = task == "classification"
+    if has_labels == (loss.core_name in _FOR_LABELS):
+        return
+    targets = f"labels of {outputs} classes" if has_labels else "numbers"
+    better = "cross-entropy" if has_labels else "mse"
+    raise InputError(
+        f"{loss.core_name} does not suit the targets, which are {targets}: the model's output "
+        f'and the target would not match in shape. Set train.loss = "{better}".',
+        key="train.loss",
     )
-    if not is_slow or len(train) < 4 * _SAMPLED_LABELS or loaded.data.classes is not None:
+
+
+def _label_sample(
+    experiment: Experiment, loaded: LoadedData, loss: Part | None
+) -> dict[str, Split] | None:
+    """Returns the splits with only a few training rows, where those may do to count the classes.
+
+    That spares a slow Dataset a pass. A higher label is then an error, which each batch's check
+    finds. It needs data that is sure to have classes, and a run that does not use their number.
+    """
+    train = loaded.splits["train"]
+    if train.has_targets_at_hand or len(train) < 4 * _SAMPLED_LABELS:
         return None
-    if not code or experiment.objective or experiment.step_function or experiment.start_from:
+    if loaded.data.classes is not None or loaded.data.task not in (None, "classification"):
         return None
-    needs_labels = experiment.train.holds_out or experiment.sampler
-    if needs_labels or not all(split.finds_rows for split in loaded.splits.values()):
+    if not all(split.has_row_numbers for split in loaded.splits.values()):
         return None
-    if not isinstance(code.load(), nn.Module) and "data" in code.keywords(data=None):
+    if loss_kind(loss) not in (None, *_FOR_LABELS) or _needs_all_labels(experiment, loss):
+        return None
+    _, target = split_batch(train.first(1))
+    if not (isinstance(target, Tensor) and _is_integer(target)):
         return None
     # With the last row, since rows are often sorted by class.
     shares = torch.linspace(0, 1, _SAMPLED_LABELS, dtype=torch.float64)
-    few = train.subset((shares * (len(train) - 1)).long())
-    return replace(loaded, splits={**loaded.splits, "train": few})
+    return {**loaded.splits, "train": train.subset((shares * (len(train) - 1)).long())}
 
 
-def require_target(info: DataInfo, split: Split) -> None:
-    if info.task == "other" and split_batch(split.take(split.rows[:1]))[1] is None:
-        raise InputError(
-            "its rows have no target. Give (input, target) pairs, or dicts with one of "
-            f"the keys {', '.join(TARGET_KEYS)}; or name a train.objective.",
-            key="dataset",
+def _needs_all_labels(experiment: Experiment, loss: Part | None) -> bool:
+    """Whether the labels or their number are used before the model has shown its outputs."""
+    if experiment.train.holds_out or experiment.sampler:
+        return True
+    if experiment.step_function or experiment.start_from:
+        return True
+    if _takes_data(experiment.model.code):
+        return True
+    if loss and loss.core_name:
+        return bool(loss.arguments.get("class_weights"))
+    return loss is not None and _takes_data(loss.code)
+
+
+def _takes_data(code: Code | None) -> bool:
+    """Whether a part may be told of the data. One that is not the user's code always is."""
+    if code is None:
+        return True
+    found = code.load()
+    return not isinstance(found, nn.Module) and takes("data", found, positional=0)
+
+
+def comment_on_class_count(experiment: Experiment, loaded: LoadedData, problem: Problem) -> None:
+    """Says so where the number of classes was inferred, and may be wrong."""
+    info = problem.info
+    if info.task != "classification" or info.classes or _has_objective(experiment):
+        return
+    train = loaded.splits["train"]
+    if train.part_with_known_targets:
+        note(
+            f"The data is taken to have {info.outputs:,} classes, though only "
+            f"{train.part_with_known_targets} were read. If it has more, list them in a "
+            "gpurun.Data's `classes`."
         )
-
-
-def has_one_label_a_row(info: DataInfo) -> bool:
-    return info.task in ("classification", "binary") and info.target_shape in ((), (1,))
-
-
-def fold_of(experiment: Experiment) -> Fold | None:
-    if not (count := experiment.train.folds):
-        return None
-    return Fold(index=experiment.seed % count, count=count, seed=experiment.data_seed)
-
-
-def with_validation(
-    splits: Mapping[str, Split], experiment: Experiment, info: DataInfo, note: Callable[[str], None]
-) -> dict[str, Split]:
-    train, share, fold = splits["train"], experiment.train.validation, fold_of(experiment)
-    if fold:
-        note(f"The validation rows are fold {fold.index + 1} of {fold.count}.")
-    if share and (fold or "validation" in splits):
-        cause = "train.folds takes its place" if fold else "the data has validation rows"
-        note(f"train.validation is not used: {cause}.")
-    if "validation" in splits or not (fold or share):
-        return dict(splits)
-    if fold:
-        labels = train.targets.flatten().long() if has_one_label_a_row(info) else train.rows * 0
-        held = torch.from_numpy(fold.validates(labels.numpy()))
-        rest, validation = train.subset(~held), train.subset(held)
-    else:
-        rest, validation = hold_out(train, share, info, experiment.seed)
-    return {**splits, "train": rest, "validation": validation}
-
-
-def hold_out(train: Split, share: float, info: DataInfo, seed: int) -> tuple[Split, Split]:
-    """(the rest, the held-out rows), each in its own order. Classes keep their proportions."""
-    # The data sets' splitter would pick other rows, and stored runs must find theirs again.
-    count = round(share * len(train))
-    if not 0 < count < len(train):
-        raise InputError(
-            f"{share:g} of {len(train)} training rows leaves "
-            f"{'none to train on' if count else 'none to validate on'}",
-            key="train.validation",
+        return
+    rows = train.length or len(train)
+    is_guessed = problem.is_loss_open and not (loaded.data.task or info.target_shape)
+    if is_guessed and info.outputs > max(_MANY_CLASSES, rows / _FEW_ROWS_A_CLASS):
+        note(
+            f"The whole-number targets are taken for {info.outputs:,} classes, in only {rows:,} "
+            'rows. If they are amounts, set train.loss = "mse".'
         )
-    order = torch.randperm(len(train), generator=generator(seed, "validation"))
-    if has_one_label_a_row(info):
-        order = order[train.targets.flatten()[order].long().argsort(stable=True)]
-    held = torch.zeros(len(train), dtype=torch.bool)
-    held[order[(2 * torch.arange(count) + 1) * len(train) // (2 * count)]] = True
-    return train.subset(~held), train.subset(held)

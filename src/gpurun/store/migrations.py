@@ -1,6 +1,7 @@
 """Upgrades what earlier releases stored, as it is read. The files themselves stay as they are.
 
-Any module of the store may call this one, which imports neither them nor torch.
+Any module of the store may call this one, which imports neither them nor torch. The one migration
+that needs a run's data and model is in setup/old_runs.py.
 """
 
 import copy
@@ -12,6 +13,9 @@ from gpurun.config.source import Source, lookup
 from gpurun.contract.errors import Error
 
 Json = dict[str, Any]
+
+SEEDS_EACH_BATCH = "seeds_each_batch"
+"""A condition that a checkpoint lacks if its Dataset drew from the training's own generators."""
 
 
 class _TrialFolder(Protocol):

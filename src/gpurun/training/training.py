@@ -4,59 +4,60 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from gpurun.callbacks.dispatch import Callbacks
 from gpurun.callbacks.monitors import EarlyStop, PlateauHistory, ReduceOnPlateau
 from gpurun.callbacks.profiling import Profiler
 from gpurun.config.experiment import Experiment
-from gpurun.contract.data import DataInfo
 from gpurun.contract.messages import Inbox
 from gpurun.data.batch_source import BatchSource
-from gpurun.data.splits import LoadedData, Split
-from gpurun.data.stream_batches import StreamBatches
+from gpurun.data.kinds.split import Split
+from gpurun.data.loading import LoadedData
 from gpurun.engines.engine import Engine
 from gpurun.evaluation.evaluator import Evaluation, Evaluator
-from gpurun.model.decoding import Decoder
 from gpurun.optim.learner import Learner, Stateful
 from gpurun.optim.progress import LossBuffer, Progress, diverged
 from gpurun.runtime.randomness import RandomState
 from gpurun.runtime.runtime import Runtime
+from gpurun.setup.setup import Setup
+from gpurun.setup.stored import Trace
+from gpurun.start_from.leaks import Leak
 from gpurun.training.timetable import Timetable
 from gpurun.usercode.loader import CodeSnapshot
 
 
-class Leak(NamedTuple):
-    """The first weights were trained on rows that are now scored."""
+class Origin(NamedTuple):
+    """Where a run's code and first weights come from."""
 
-    warning: str
-    is_certain: bool
+    code: CodeSnapshot
+    trace: Trace
+    leaks: Mapping[str, Leak]
+    """By split. Only a new run looks for them."""
 
 
 @dataclass(kw_only=True)
 class Training:
+    """Everything that `fit` steps, and that a checkpoint holds."""
+
     experiment: Experiment
-    """With the loss filled in."""
+    """As the user gave it. `setup` has what was decided since."""
     runtime: Runtime
-    code: CodeSnapshot
+    setup: Setup
+    origin: Origin
     files: Mapping[str, bytes]
     """What the model and the data set keep in the run."""
     loaded: LoadedData
-    info: DataInfo
-    """As the model got it."""
     batch_source: BatchSource
     timetable: Timetable
     splits: Mapping[str, Split]
     """The ones to score: validation and test, where the data has them."""
     learner: Learner
     engine: Engine
+    threads: int
+    """How many torch gets once the run starts. The runtime puts the earlier number back."""
     evaluator: Evaluator
-    decoder: Decoder
-    """Of the model's own output."""
-    lineage: Mapping[str, Any]
-    """What a later run or a resume needs to know of this one's rows and code."""
-    leaks: Mapping[str, Leak]
-    """By split."""
     callbacks: Callbacks
     early_stop: EarlyStop | None
     plateau: ReduceOnPlateau | PlateauHistory | None
@@ -86,16 +87,15 @@ class Training:
 
     @property
     def reported_split(self) -> str | None:
-        """The one that the baseline and the worst rows are of."""
+        """The split that the baseline and the worst rows are of."""
         return next((name for name in ("test", "validation") if name in self.evaluations), None)
 
     @property
     def checkpointed(self) -> dict[str, Stateful]:
         """All that a resumed run needs. New state gets a name here, and nothing else."""
-        source = self.batch_source
-        named = self.learner.checkpointed | {
-            "stream": source if isinstance(source, StreamBatches) else None,
-            "frozen_body": source.frozen_body,
+        named = {
+            **self.learner.checkpointed,
+            **self.batch_source.checkpointed,
             "progress": self.progress,
             "early_stop": self.early_stop,
             "plateau": self.plateau,
@@ -106,10 +106,13 @@ class Training:
         return {name: each for name, each in named.items() if each}
 
     def start(self) -> None:
-        """Calls on_start, once for the run and once after each `load_state_dict`."""
+        """Sets the threads and calls on_start: once, and again after each `load_state_dict`."""
         if self._has_started:
             return
-        restored, self._restored, self._has_started = self._restored, None, True
+        self._has_started = True
+        restored = self._restored
+        self._restored = None
+        torch.set_num_threads(self.threads)
         self.callbacks.start()
         # What on_start does to the model, it has done before the checkpoint too.
         if restored:
@@ -117,7 +120,7 @@ class Training:
                 each.load_state_dict(restored[name])
 
     def state_dict(self) -> dict[str, Any]:
-        """The tensors are the live ones. Every rank must call this at the same step."""
+        """Returns the state, with the live tensors. Every rank must call this at the same step."""
         self.losses.settle()
         parameters = list(self.learner.parameters.values())
         if parameters and not nn.utils.get_total_norm(parameters, float("inf")).isfinite():
@@ -127,8 +130,9 @@ class Training:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.losses.settle()
         for name, each in self.checkpointed.items():
-            # Whether features are kept may differ from one sitting to the next.
-            each.load_state_dict(state.get(name, {}) if name == "frozen_body" else state[name])
+            # Whether features are kept may differ from one resume to the next.
+            if name != "frozen_body" or name in state:
+                each.load_state_dict(state[name])
         # Kept no longer than needed, as it is as large as the model and the optimizer together.
         self._restored = state if self.callbacks.may_change_the_model else None
         self._has_started = False

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from gpurun.config.parts import Code
 from gpurun.contract.callback import Callback
 from gpurun.contract.data import Context, DataInfo
-from gpurun.data.splits import Split
+from gpurun.data.kinds.split import Split
 from gpurun.model.ties import tie_like, tied_views
 
 

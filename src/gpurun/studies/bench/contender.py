@@ -12,11 +12,11 @@ import torch
 from gpurun.config.resolve import resolve
 from gpurun.config.source import Source
 from gpurun.contract.errors import InputError
-from gpurun.data import loading
 from gpurun.data.batches import forward, mapped, split_batch
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.runtime.runtime import open_runtime
+from gpurun.setup.loading import load_for_new_run
 from gpurun.store.checkpoints import pack, unpack
 from gpurun.training.build import build
 from gpurun.training.loop import evaluate, fit
@@ -35,7 +35,7 @@ class Contender:
         self._startup = {"context": self._clock() - began}
         # Reading the files is the same work for every contender, so it is left out.
         with explaining(InputError, experiment.label):
-            loading.load(experiment, runtime)
+            load_for_new_run(experiment, runtime)
         began = self._clock()
         self._training = training = build(experiment, runtime)
         self._cleanup.enter_context(training.inbox)
@@ -81,7 +81,7 @@ class Contender:
         evaluator = replace(self._training.evaluator, learner=learner, by_workers=False)
         size = self._rows.batch_size(self._training.batch_source.batching.size)
         # Whole batches, on which a state or a model may count.
-        count = 1 if self._rows.has_whole_batches else min(len(self._rows), 256)
+        count = min(len(self._rows), self._rows.chunk_size(256))
         first_rows = self._rows.subset(torch.arange(count - count % size or count))
         return evaluator(first_rows).metrics.get("loss")
 

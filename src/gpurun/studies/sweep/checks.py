@@ -4,13 +4,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gpurun.callbacks.monitors import selectable
-from gpurun.checks.conflicts import NoHoldOut
 from gpurun.contract.errors import InputError
-from gpurun.data import loading
+from gpurun.data.kinds.split import NoHoldOut
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.runtime.runtime import open_runtime
-from gpurun.start_from.weights import EarlierRun, source_digest
+from gpurun.setup.loading import load_for_new_run
+from gpurun.setup.stored import find_earlier
+from gpurun.start_from.weights import source_digest
 from gpurun.studies.sweep import input_checks
 from gpurun.studies.sweep.jobs import HELD_OUT, Checked, Job
 from gpurun.training.build import build
@@ -24,7 +25,7 @@ def check(job: Job, context: RunContext) -> Checked:
     """Builds the setting, and says how it would be trained and ranked."""
     experiment, plan = input_checks.experiment_of(job, job.settings, context), job.plan
     with open_runtime(experiment, context) as runtime, explaining(InputError, experiment.label):
-        loaded = loading.load(experiment, runtime)
+        loaded = load_for_new_run(experiment, runtime)
         splits, own = loaded.splits, input_checks.seen(job, experiment.seed, loaded.fingerprint)
         own.start_from_sha256 = source_digest(experiment, context.runs_dir)
         witness = input_checks.first_witness(job, own, runtime)
@@ -34,7 +35,7 @@ def check(job: Job, context: RunContext) -> Checked:
             and len(splits["train"]) >= _FEWEST_ROWS_TO_SPARE
             and plan.metric != "train_loss"
         )
-        earlier = EarlierRun.find(experiment, context.runs_dir)
+        earlier = find_earlier(experiment, context.runs_dir)
         if earlier and earlier.record.experiment["seed"] == experiment.seed:
             # Another seed, to see whether the earlier run has trained on rows that it holds out.
             experiment = replace(experiment, seed=experiment.seed + plan.seeds - 1)
@@ -56,10 +57,10 @@ def check(job: Job, context: RunContext) -> Checked:
         stacks = training.engine.name == "stacked" and not (plan.budget or plan.folds)
         is_users = bool(experiment.dataset.code)
         # Their advice, to change the seed, is no use to a sweep.
-        leaked = [leak.warning for leak in training.leaks.values()]
+        leaked = [leak.warning for leak in training.origin.leaks.values()]
         notes = [each for each in training.inbox.texts("warning") if each not in leaked]
-        notes += [_LEAK.format(split) for split in training.leaks]
-        leak = training.leaks.get(metric.partition("_")[0])
+        notes += [_LEAK.format(split) for split in training.origin.leaks]
+        leak = training.origin.leaks.get(metric.partition("_")[0])
         is_leaked = bool(leak and leak.is_certain)
         return Checked(
             holds_out, metric, direction, stacks, notes, witness, is_users, is_leaked, why

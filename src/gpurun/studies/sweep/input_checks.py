@@ -9,12 +9,12 @@ from gpurun.config.experiment import Experiment
 from gpurun.config.resolve import resolve
 from gpurun.config.source import Table
 from gpurun.contract.errors import OutOfMemory, RunError
-from gpurun.data import loading
-from gpurun.data.splits import LoadedData
+from gpurun.data.loading import LoadedData
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explain
 from gpurun.process.workers import Worker
 from gpurun.runtime.runtime import Runtime, open_runtime
+from gpurun.setup.loading import load_for_new_run
 from gpurun.start_from.weights import source_digest
 from gpurun.store.records import Witness
 from gpurun.studies.sweep.jobs import Job
@@ -105,7 +105,7 @@ def _reloaded(job: Job, witness: Witness, runtime: Runtime) -> LoadedData:
     try:
         torch.set_num_threads(witness.threads or threads)
         with runtime.generators.preserved():
-            return loading.load(experiment, replace(runtime, context=context))
+            return load_for_new_run(experiment, replace(runtime, context=context))
     finally:
         torch.set_num_threads(threads)
 

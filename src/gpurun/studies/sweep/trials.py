@@ -10,7 +10,6 @@ from gpurun.callbacks.monitors import Pruning
 from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import Error, InputError, RunError
 from gpurun.contract.messages import Inbox
-from gpurun.data.splits import TensorSplit
 from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explain
@@ -19,6 +18,8 @@ from gpurun.runner import launch
 from gpurun.runner.recorder import Recorder
 from gpurun.runner.resuming import reopen
 from gpurun.runtime.runtime import Runtime, open_runtime
+from gpurun.setup.sharing import Shared
+from gpurun.setup.stored import open_run
 from gpurun.store import checkpoints, locks, saving
 from gpurun.store.files import NewerFormat
 from gpurun.store.folder import RunFolder
@@ -34,9 +35,10 @@ from gpurun.training.training import Training
 def train(job: Job, context: RunContext) -> Done:
     """Results go to the trials' folders."""
     errors = dict[str, str]()
+    shared = Shared()
     with signals.deferred() as stop:
         for trials in [job.trials] if job.stacks else [(trial,) for trial in job.trials]:
-            group = _Group(job, trials, stop)
+            group = _Group(job, trials, stop, shared)
             group.run(context)
             errors |= group.errors
             if group.errors:
@@ -50,7 +52,10 @@ def train(job: Job, context: RunContext) -> Done:
 class _Group:
     """Trials that train together: one, or a stack."""
 
-    def __init__(self, job: Job, trials: Sequence[Trial], stop: signals.Stop) -> None:
+    def __init__(
+        self, job: Job, trials: Sequence[Trial], stop: signals.Stop, shared: Shared
+    ) -> None:
+        self._shared = shared
         self._job, self._trials, self._stop = job, trials, stop
         self.errors: dict[str, str] = {}
         """By id, the trials' own. They may not have reached the folders."""
@@ -150,7 +155,7 @@ class _Group:
             self._hold_to_the_data(trial, own, recorder.training)
             return recorder
         seeded = replace(experiment, seed=trial.seed)
-        training = build(seeded, runtime, seeds=seeds, callbacks=callbacks)
+        training = build(seeded, runtime, seeds=seeds, shared=self._shared, callbacks=callbacks)
         self._hold_to_the_data(trial, own, training)
         input_checks.require_same_start(job, seeded, runtime.context)
         with saving.writing(folder.path):
@@ -164,14 +169,13 @@ class _Group:
         elif witness.steady_fingerprint:
             own.steady_fingerprint = training.loaded.steady_fingerprint
         input_checks.require_same_data(self._job, own, training.runtime)
-        if not all(isinstance(split, TensorSplit) for split in training.loaded.splits.values()):
+        if not training.loaded.is_in_memory:
             self._streamed.append((trial, own))
 
 
 def _is_damaged(folder: RunFolder) -> bool:
     try:
-        folder.record()
-        folder.data()
+        open_run(folder)
         with Inbox():
             checkpoints.load(folder)
     except InputError as error:

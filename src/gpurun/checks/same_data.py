@@ -1,0 +1,59 @@
+"""Checks that a resumed run has the data that it began with."""
+
+from gpurun.contract.errors import InputError
+from gpurun.contract.messages import warn
+from gpurun.data.loading import LoadedData
+from gpurun.store.catalog import how_to_start_from
+from gpurun.store.records import RunRecord
+
+
+def check_same_data(
+    record: RunRecord, steady_fingerprint: str | None, divisor: float | None, loaded: LoadedData
+) -> None:
+    """Refuses other data than the run's, and warns where a change could not be noticed."""
+    is_same = loaded.fingerprint == record.data.fingerprint
+    is_random = loaded.has_steady_parts(steady_fingerprint)
+    before, now = _row_counts(record, loaded)
+    if before != now:
+        raise _changed(record, f"its rows were {before} and are {now}")
+    if not (is_same or is_random) or loaded.data.divisor != divisor:
+        raise _changed(record, "the values differ")
+    if is_random and not (is_same and _streams_are_restored(loaded)):
+        warn(
+            "The Dataset reads differently each time, as from a generator of its own. So the run "
+            "is not bit-identical to one that never stopped, and other inputs would go unnoticed."
+        )
+
+
+def _row_counts(record: RunRecord, loaded: LoadedData) -> tuple[dict[str, int], dict[str, int]]:
+    """Returns the data set's rows by split, at the start and now, where both are known.
+
+    The record counts the rows that the run uses, which may be fewer or divided anew.
+    """
+    before = dict(record.data.rows)
+    is_divided = "validation" in before and "validation" not in loaded.splits
+    if record.experiment.get("train", {}).get("evaluate_batches"):
+        before = {} if is_divided else {"train": before.get("train", 0)}
+    elif is_divided:
+        before["train"] += before.pop("validation")
+    now = {}
+    for name, split in loaded.splits.items():
+        # A stream that draws its own way may also end elsewhere.
+        if before.get(name) and split.length is not None and split.is_repeatable:
+            now[name] = split.length
+    return {name: before[name] for name in now}, now
+
+
+def _streams_are_restored(loaded: LoadedData) -> bool:
+    """Whether the randomness lies in streams, and each is restored or read up to its position."""
+    unrepeatable = {name: s for name, s in loaded.splits.items() if not s.is_repeatable}
+    if not unrepeatable:
+        return False
+    return all(name == "train" or split.saves_its_position for name, split in unrepeatable.items())
+
+
+def _changed(record: RunRecord, how: str) -> InputError:
+    return InputError(
+        f"the data has changed since the run began: {how}. "
+        f"Put the old data back, or {how_to_start_from(record)}."
+    )

@@ -1,0 +1,178 @@
+"""Decides a new run's Setup, or reads a stored one, and builds the model and the objective."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from gpurun.checks.first_batch import FirstBatch
+from gpurun.config.experiment import Experiment
+from gpurun.config.source import Table
+from gpurun.contract.messages import Inbox, note
+from gpurun.data.batches import split_batch
+from gpurun.data.kept_files import KeptFiles
+from gpurun.data.kinds.split import Split
+from gpurun.data.loading import LoadedData
+from gpurun.runtime.runtime import Runtime
+from gpurun.setup import model_defaults, task
+from gpurun.setup.first_model import Draft, Examiner, ModelMaker
+from gpurun.setup.scaling import fit_preprocessing
+from gpurun.setup.setup import HeldOut, RowForm, Setup
+from gpurun.setup.sharing import Shared
+from gpurun.setup.stored import ResumedRun, StoredRun
+from gpurun.setup.task import Problem
+from gpurun.setup.validation import draw_validation_rows, with_validation
+
+_STEPS_BETWEEN_EVALUATIONS = 500
+
+
+class Prepared(NamedTuple):
+    """A Setup, with what was built by it."""
+
+    setup: Setup
+    splits: dict[str, Split]
+    """With the validation rows held out."""
+    first_batch: FirstBatch
+    """Holds the model and the objective."""
+    model_files: dict[str, bytes]
+
+
+def decide(
+    experiment: Experiment,
+    runtime: Runtime,
+    loaded: LoadedData,
+    earlier: StoredRun | None,
+    shared: Shared | None = None,
+) -> Prepared:
+    """Decides a new run's Setup. `earlier` is the run that start_from names.
+
+    The model is built on the way, since only its outputs show how they are to be read.
+    """
+    if shared is None or not loaded.is_in_memory:
+        # Reading the user's Dataset may change it, so every seed reads it alike.
+        shared = Shared()
+    data = loaded.data
+    seed = experiment.seed if loaded.depends_on_seed else None
+    rows_key = (loaded.fingerprint, seed)
+    settings = batch_settings(experiment, loaded.splits["train"])
+    problem = shared.once(
+        ("problem", rows_key),
+        lambda: task.decide_problem(experiment, loaded, earlier, runtime.context.registry),
+    )
+    inputs = model_defaults.as_trained(experiment, earlier)
+    inputs = model_defaults.for_the_data(inputs, data, problem.info)
+    settings |= inputs.changes_to(experiment)
+    if earlier and not Path(experiment.start_from or "").is_file():
+        settings["start_from"] = str(earlier.folder.path)
+    validation = draw_validation_rows(experiment, loaded.splits, problem.info)
+    splits = with_validation(loaded.splits, validation)
+    spec = shared.once(
+        ("preprocessing", rows_key, validation),
+        lambda: fit_preprocessing(
+            inputs, data, problem.info, splits["train"], earlier, experiment.trains
+        ),
+    )
+    files = KeptFiles("model", restoring=bool(experiment.start_from))
+    earlier_decoder = None
+    if earlier:
+        files = earlier.model_files(experiment.model)
+        earlier_decoder = earlier.setup.decoder
+    draft = Draft(
+        settings=settings,
+        problem=problem,
+        validation=validation,
+        splits=splits,
+        spec=spec,
+        files=files,
+        may_flatten=inputs.preprocess.flatten is None,
+        earlier_decoder=earlier_decoder,
+    )
+    return finish(draft, experiment, runtime, loaded, shared)
+
+
+def restore(
+    setup: Setup, resumed: ResumedRun, experiment: Experiment, runtime: Runtime, loaded: LoadedData
+) -> Prepared:
+    """Builds the model and the objective by a stored Setup, and infers nothing."""
+    splits = with_validation(loaded.splits, setup.held_out.validation)
+    loss = setup.loss_part(experiment, runtime.context.registry)
+    problem = Problem(setup.data_info, loss, is_loss_open=False)
+    files = resumed.model_files(experiment.model)
+    maker = ModelMaker(experiment, runtime, problem, splits["train"], setup.settings, files)
+    model = maker.model(setup.preprocess)
+    return Prepared(setup, splits, maker.first_batch(model, setup), files.contents)
+
+
+def batch_settings(experiment: Experiment, train: Split) -> Table:
+    """Returns the keys of [train] that a DataLoader or a stream decides."""
+    settings = {f"train.{key}": fixed.value for key, fixed in train.fixed_settings().items()}
+    is_scheduled = experiment.written & {"evaluate_every_steps", "evaluate_every_epochs"}
+    if experiment.trains and train.length is None and not is_scheduled:
+        steps = _STEPS_BETWEEN_EVALUATIONS
+        settings["train.evaluate_every_steps"] = steps
+        note(f"The stream may have no end, so train.evaluate_every_steps is {steps}.")
+    return settings
+
+
+def finish(
+    draft: Draft, experiment: Experiment, runtime: Runtime, loaded: LoadedData, shared: Shared
+) -> Prepared:
+    """Builds the model, learns from it how to read its outputs, and completes the Setup."""
+    problem = draft.problem
+    train = draft.splits["train"]
+    maker = ModelMaker(experiment, runtime, problem, train, draft.settings, draft.files)
+    examiner = Examiner(draft, maker, loaded)
+    key = ("outputs", repr(problem.info), repr(draft.spec.resize))
+    outcome = shared.once(key, examiner.examine)
+    spec = replace(draft.spec, flatten=outcome.is_flattened)
+    model = examiner.model
+    if model is None:
+        # Another seed's was examined, and its messages have been sent.
+        with Inbox():
+            model = maker.model(spec)
+
+    info = outcome.info
+    reading = outcome.reading
+    chosen_loss = None
+    if problem.loss and not experiment.loss:
+        chosen_loss = problem.loss.table()
+    with runtime.generators.preserved():
+        row_fields = _describe_rows(loaded, train)
+    setup = Setup(
+        info=replace(info, input_shape=spec.model_shape(info.input_shape)),
+        raw_shape=info.input_shape,
+        state=dict(loaded.data.state),
+        preprocess=spec,
+        held_out=HeldOut(by_dataset=tuple(loaded.held_out), validation=draft.validation),
+        settings=draft.settings,
+        loss=chosen_loss,
+        decoder=reading.decoder,
+        metric_decoder=reading.metric_decoder,
+        loss_class_axis=reading.loss_class_axis,
+        padding=reading.padding,
+        doubt=reading.doubt,
+        own_scoring=bool(reading.doubt),
+        **row_fields,
+    )
+    return Prepared(setup, draft.splits, maker.first_batch(model, setup), draft.files.contents)
+
+
+def _describe_rows(loaded: LoadedData, train: Split) -> dict[str, Any]:
+    """Returns the fields of a Setup that tell `predict` and `export` what a row is like."""
+    data = loaded.data
+    fields: dict[str, Any] = {"whole_batches": train.has_unknown_layout}
+    inputs, _ = split_batch(train.first(1))
+    if isinstance(inputs, Tensor):
+        dtype = str(inputs.dtype).removeprefix("torch.")
+        form = RowForm(shape=tuple(inputs.shape[1:]), dtype=dtype)
+        # Rows that need a `collate` may differ in shape.
+        if not data.collate:
+            fields["row"] = form
+        elif inputs.ndim == 2 and not inputs.is_floating_point():
+            fields["tokens"] = form
+    if isinstance(data.train, tuple | list) and hasattr(data.train[0], "columns"):
+        fields["input_columns"] = list(map(str, data.train[0].columns))
+    if data.target_names:
+        fields["target_names"] = list(data.target_names)
+    return fields

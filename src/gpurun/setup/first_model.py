@@ -1,0 +1,208 @@
+"""Builds a run's objective and model, and tries a new run's to learn how to read its outputs."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from gpurun.checks.first_batch import FirstBatch
+from gpurun.config.experiment import Experiment
+from gpurun.config.source import Table
+from gpurun.contract.data import DataInfo
+from gpurun.contract.errors import InputError, RunError, TooLarge
+from gpurun.contract.holding_out import Mask
+from gpurun.contract.messages import Inbox, note, send
+from gpurun.data.kept_files import KeptFiles
+from gpurun.data.kinds.split import Split
+from gpurun.data.loading import LoadedData
+from gpurun.data.preprocessing import Preprocessor, PreprocessSpec
+from gpurun.model.building import float_type, make_model, make_ready
+from gpurun.model.decoding import Decoder, logits_of
+from gpurun.model.first_call import FirstRows, count_first_rows
+from gpurun.model.functions import make_objective
+from gpurun.process.explain import is_out_of_memory
+from gpurun.runtime.runtime import Runtime
+from gpurun.setup import task
+from gpurun.setup.outputs import OutputReader, Reading, Tried
+from gpurun.setup.setup import Setup, train_settings
+from gpurun.setup.task import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draft:
+    """What is decided before there is a model."""
+
+    settings: Table
+    problem: Problem
+    validation: Mask | None
+    splits: dict[str, Split]
+    spec: PreprocessSpec
+    files: KeptFiles
+    may_flatten: bool
+    """A model that fails on images is built again for flat rows."""
+    earlier_decoder: Decoder | None
+    """Of the run whose weights this one gets."""
+
+
+class Outcome(NamedTuple):
+    """What the model has shown."""
+
+    is_flattened: bool
+    info: DataInfo
+    reading: Reading
+
+
+class ModelMaker:
+    """Builds the objective, and then the model, alike for a new run and for a resumed one."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        runtime: Runtime,
+        problem: Problem,
+        train: Split,
+        settings: Table,
+        files: KeptFiles,
+    ) -> None:
+        self.experiment = experiment
+        self.runtime = runtime
+        self._info = problem.info
+        self._train = train
+        self._files = files
+        # So that a loss's random constants do not depend on which rows have been read.
+        runtime.generators.seed(0)
+        device = runtime.device.torch_device
+        self.objective = make_objective(experiment, problem.loss, problem.info, train, device)
+        self._row_count = count_first_rows(train_settings(experiment, settings), self.objective)
+
+    def rows(self, spec: PreprocessSpec) -> FirstRows:
+        preprocessor = Preprocessor(spec, float_type(self.experiment))
+        return FirstRows(self._train, self._row_count, preprocessor, self.runtime.device)
+
+    def model(self, spec: PreprocessSpec) -> nn.Module:
+        """Builds the model for rows that are preprocessed so, on the device."""
+        free_bytes = self.runtime.device.memory().free_bytes
+        info = replace(self._info, input_shape=spec.model_shape(self._info.input_shape))
+        model = make_model(self.experiment, info, self.runtime.generators, self._files, free_bytes)
+        make_ready(
+            model,
+            self.experiment,
+            self.objective,
+            self.rows(spec),
+            is_restoring=self._files.restoring,
+            free_bytes=free_bytes,
+        )
+        return model
+
+    def first_batch(self, model: nn.Module, setup: Setup) -> FirstBatch:
+        """Joins the model with the objective, set to read its outputs as the Setup says."""
+        objective = replace(self.objective, class_axis=setup.loss_class_axis)
+        if setup.padding is not None:
+            objective = replace(objective, ignored=setup.padding)
+        skipped = (self.objective.ignored, setup.padding)
+        return FirstBatch(
+            model=model,
+            objective=objective,
+            rows=self.rows(setup.preprocess),
+            info=setup.data_info,
+            decoder=setup.decoder,
+            skipped_labels=frozenset(label for label in skipped if label is not None),
+        )
+
+
+class Examiner:
+    """Builds a new run's model and tries it, without moving the random generators."""
+
+    def __init__(self, draft: Draft, maker: ModelMaker, loaded: LoadedData) -> None:
+        self._draft = draft
+        self._maker = maker
+        self._loaded = loaded
+        self._generators = maker.runtime.generators
+        self.model: nn.Module | None = None
+        """The one that was examined."""
+        self._was_built = False
+        """The latest attempt got as far as having a model."""
+
+    def examine(self) -> Outcome:
+        draft = self._draft
+        spec, model, tried = self._working_model()
+        self.model = model
+        if spec.flatten and draft.may_flatten:
+            shape = draft.problem.info.input_shape
+            note(f"The model takes flat rows, so each {shape} is flattened.")
+        with self._generators.preserved():
+            problem = self._with_true_count(tried)
+            task.comment_on_class_count(self._maker.experiment, self._loaded, problem)
+            batch = self._maker.rows(spec).on_host()
+            reading = self._reader(problem.info).read(model, tried, batch)
+        if reading.padding not in (None, tried.objective.ignored):
+            note(f"The loss skips the label {reading.padding}, so the metrics do.")
+        return Outcome(spec.flatten, problem.info, reading)
+
+    def _working_model(self) -> tuple[PreprocessSpec, nn.Module, Tried]:
+        """Builds the model for the rows as they are, or else for flat ones.
+
+        Tutorial models often expect the script around them to flatten the images.
+        """
+        draft = self._draft
+        try:
+            return self._attempt(draft.spec)
+        except Exception as error:
+            is_unrelated = is_out_of_memory(error) or isinstance(error, RunError)
+            if is_unrelated or not draft.may_flatten or len(draft.problem.info.input_shape) < 2:
+                raise
+            return self._flat_attempt(error)
+
+    def _flat_attempt(self, first_error: Exception) -> tuple[PreprocessSpec, nn.Module, Tried]:
+        """Tries flat rows. If that fails too, the first error stands unless this one says more."""
+        try:
+            return self._attempt(replace(self._draft.spec, flatten=True))
+        except InputError as error:
+            says_more = self._was_built or isinstance(error, TooLarge)
+            if says_more and not isinstance(first_error, InputError):
+                raise error from None
+            raise first_error from None
+        except Exception:
+            raise first_error from None
+
+    def _attempt(self, spec: PreprocessSpec) -> tuple[PreprocessSpec, nn.Module, Tried]:
+        maker = self._maker
+        self._was_built = False
+        # The messages of a model that fails are dropped.
+        with Inbox() as inbox:
+            model = maker.model(spec)
+            self._was_built = True
+            with self._generators.preserved():
+                reader = self._reader(self._draft.problem.info)
+                tried = reader.try_model(model, maker.objective, maker.rows(spec))
+        for message in inbox.take():
+            send(message)
+        return spec, model, tried
+
+    def _with_true_count(self, tried: Tried) -> Problem:
+        """Counts the classes in all rows, unless the model has as many outputs as the sample."""
+        problem = self._draft.problem
+        if not problem.is_count_sampled or _count_outputs(tried) == problem.info.outputs:
+            return problem
+        info = task.describe(self._loaded.data, self._loaded.splits, problem.loss)
+        return problem._replace(info=info, is_count_sampled=False)
+
+    def _reader(self, info: DataInfo) -> OutputReader:
+        return OutputReader(
+            experiment=self._maker.experiment,
+            info=info,
+            loss_kind=task.loss_kind(self._draft.problem.loss),
+            earlier=self._draft.earlier_decoder,
+            is_task_stated=bool(self._loaded.data.task),
+        )
+
+
+def _count_outputs(tried: Tried) -> int | None:
+    """Counts the classes that the model gives, where it is plain which axis has them."""
+    output = logits_of(tried.returned)
+    if not isinstance(output, Tensor) or output.ndim < 2:
+        return None
+    if output.ndim == 2:
+        return output.shape[1]
+    axis = tried.objective.class_axis
+    return output.shape[axis] if axis else None

@@ -1,0 +1,128 @@
+"""A stored run, as a resume, `predict` and start_from read it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+
+from gpurun.components.registry import DISTRIBUTION
+from gpurun.config.experiment import Experiment
+from gpurun.config.parts import Part
+from gpurun.contract.errors import InputError
+from gpurun.data.kept_files import KeptFiles
+from gpurun.data.loading import Inherited
+from gpurun.process.explain import explaining
+from gpurun.setup.setup import ModelSetup, Setup
+from gpurun.store import catalog
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import Json, RunRecord
+
+Parsed = TypeVar("Parsed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """What data.json holds beside the Setup, for a later run to compare itself with."""
+
+    trained_rows: dict[str, Any] | None = None
+    """Digests of the rows that the weights have been trained on. See start_from/leaks.py."""
+    steady_fingerprint: str | None = None
+    live_code: dict[str, Any] | None = None
+    """Digests of the code that the run has no copy of. See checks/code_edits.py."""
+    keeps_features: bool = False
+    """The run began with a frozen body's features kept."""
+
+    def as_json(self) -> Json:
+        return {name: value for name, value in vars(self).items() if value}
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    """A run whose weights are about to be used."""
+
+    folder: RunFolder
+    record: RunRecord
+    setup: ModelSetup
+    """A whole Setup, unless the run is from release 0.2.0 or earlier."""
+    trace: Trace
+
+    def has(self, part: Part) -> bool:
+        """Whether it has the same model or data set, whatever the options and the file's folder."""
+        stored_name = str(self.record.experiment[part.entry.kind]["name"])
+        names = {stored_name.rpartition("/")[2], part.name.rpartition("/")[2]}
+        if names == {"csv", "table"}:
+            # One built-in has both names. A plugin may have either.
+            return part.entry.distribution == DISTRIBUTION and "features" in self.setup.state
+        return len(names) == 1
+
+    def inherited_by(self, dataset: Part) -> Inherited:
+        """Returns what a data set needs in order to code its inputs as these weights expect."""
+        if not self.has(dataset):
+            return Inherited(info=self.setup.info)
+        return Inherited(info=self.setup.info, state=self.setup.state, folder=self.folder)
+
+    def model_files(self, model: Part) -> KeptFiles:
+        folder = self.folder if self.has(model) else None
+        return KeptFiles("model", folder, restoring=True)
+
+
+@dataclass(frozen=True)
+class ResumedRun(StoredRun):
+    """A run that goes on."""
+
+    has_checkpoint: bool
+
+    def inherited_by(self, dataset: Part) -> Inherited:
+        setup = self.setup
+        held_out = setup.held_out.by_dataset if isinstance(setup, Setup) else ()
+        if not self.has(dataset):
+            return Inherited(info=setup.info, held_out=held_out)
+        return Inherited(
+            info=setup.info,
+            state=setup.state,
+            folder=self.folder,
+            is_resumed=True,
+            held_out=held_out,
+        )
+
+    def model_files(self, model: Part) -> KeptFiles:
+        files = super().model_files(model)
+        files.restoring = self.has_checkpoint or "start_from" in self.record.experiment
+        return files
+
+
+def open_run(folder: RunFolder) -> StoredRun:
+    return StoredRun(folder, folder.record(), *_read_data(folder))
+
+
+def open_resumed(folder: RunFolder, record: RunRecord, has_checkpoint: bool) -> ResumedRun:
+    return ResumedRun(folder, record, *_read_data(folder), has_checkpoint)
+
+
+def find_earlier(experiment: Experiment, runs_dir: Path) -> StoredRun | None:
+    """Opens the run that start_from names. None if it names none, or a file outside any run."""
+    reference = experiment.start_from
+    if not reference:
+        return None
+    with explaining(InputError, key="start_from"):
+        if not Path(reference).is_file():
+            return open_run(catalog.find_run(runs_dir, reference))
+        folder = RunFolder(Path(reference).parent)
+        return open_run(folder) if folder.exists() else None
+
+
+def _read_data(folder: RunFolder) -> tuple[ModelSetup, Trace]:
+    stored = folder.data()
+    kind = Setup if "held_out" in stored else ModelSetup
+    return _parse(kind, stored, folder), _parse(Trace, stored, folder)
+
+
+def _parse(kind: type[Parsed], stored: Json, folder: RunFolder) -> Parsed:
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(stored)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        path = folder.path / "data.json"
+        raise InputError(f"{path} is damaged: {key}: {first['msg']}") from error
