@@ -57,7 +57,7 @@ def test_a_last_batch_of_one_row_does_not_crash_batchnorm():
 def test_steps_never_read_from_the_device_or_leave_it(stand_in_backends, monkeypatch, free_bytes):
     """On the meta device a read raises. With little memory free, the data is streamed."""
     # The checks before the first step do read.
-    monkeypatch.setattr("gpurun.setup.output_clues.are_probabilities", lambda *_: False)
+    monkeypatch.setattr("gpurun.setup.outputs.clues.are_probabilities", lambda *_: False)
     monkeypatch.setattr(
         "gpurun.checks.first_evaluation._computable_metrics", lambda e, _: e.metrics
     )

@@ -23,7 +23,7 @@ from gpurun.model.functions import make_objective
 from gpurun.process.explain import is_out_of_memory
 from gpurun.runtime.runtime import Runtime
 from gpurun.setup import task
-from gpurun.setup.outputs import OutputReader, Reading, Tried
+from gpurun.setup.outputs.reader import OutputReader, Reading, Tried
 from gpurun.setup.setup import Setup, train_settings
 from gpurun.setup.task import Problem
 

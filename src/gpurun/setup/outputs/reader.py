@@ -16,8 +16,8 @@ from gpurun.data.batches import leaves, split_batch
 from gpurun.model.decoding import Decoder, align, classes_second, logits_of, main_tensor
 from gpurun.model.first_call import FirstRows, model_output, try_batch
 from gpurun.model.objective import Objective, Scored
-from gpurun.setup import loss_agreement, output_clues
-from gpurun.setup.loss_probe import LossProbe
+from gpurun.setup.outputs import clues, loss_agreement
+from gpurun.setup.outputs.loss_probe import LossProbe
 
 
 class Tried(NamedTuple):
@@ -168,7 +168,7 @@ class OutputReader:
         return (
             is_own
             and are_shares
-            and output_clues.are_probabilities(target, 1)
+            and clues.are_probabilities(target, 1)
             and probe.sees_only_differences()
         )
 
@@ -182,9 +182,9 @@ class OutputReader:
             return decoder
         other = self._decoder(handed, target, tried, None)
         if other.task == "binary" and own is not None:
-            if output_clues.is_part_of(handed, own):
+            if clues.is_part_of(handed, own):
                 return replace(other, gives_probabilities=decoder.gives_probabilities)
-            if output_clues.is_part_of(handed, own.sigmoid()):
+            if clues.is_part_of(handed, own.sigmoid()):
                 return replace(other, gives_probabilities=True)
         return other
 
@@ -217,9 +217,7 @@ class OutputReader:
             self._refuse_blind_loss(tried, probe)
         if probe and not tried.objective.built_in:
             is_one_hot = target.ndim == 2 and target.shape[1] > 1 and (target.sum(1) == 1).all()
-            if is_one_hot and (
-                probe.sees_only_differences() or output_clues.normalized_axes(output, [1])
-            ):
+            if is_one_hot and (probe.sees_only_differences() or clues.normalized_axes(output, [1])):
                 found = self._among_classes(output, 1, None)
                 return Decoder(task="classification", gives_probabilities=found)
         return Decoder(task="binary", gives_probabilities=self._yes_or_no(output, tried, probe))
@@ -248,7 +246,7 @@ class OutputReader:
             fitting = [axis for axis in axes if output.shape[axis] == self.info.outputs]
         if len(fitting) < 2:
             return next(iter(fitting), None)
-        if axis := (probe and probe.class_axis(fitting)) or output_clues.evident_axis(output):
+        if axis := (probe and probe.class_axis(fitting)) or clues.evident_axis(output):
             return axis
         if self.earlier:
             return self.earlier.class_axis
@@ -267,17 +265,17 @@ class OutputReader:
         """Whether it gives probabilities. The prediction is the largest either way."""
         if probe and (stated := self._stated()) is not None:
             return stated
-        if output_clues.are_probabilities(output, axis):
+        if clues.are_probabilities(output, axis):
             return True
         if self.earlier and not self.experiment.trains:
             return bool(self.earlier.gives_probabilities)
-        if self.loss_kind or output_clues.are_probabilities(output.exp(), axis):
+        if self.loss_kind or clues.are_probabilities(output.exp(), axis):
             return False
         return bool(probe and probe.wants_probabilities(axis))
 
     def _yes_or_no(self, output: Tensor, tried: Tried, probe: LossProbe | None) -> bool | None:
         """Whether it gives probabilities."""
-        is_squashed = re.match("Sigmoid|Softmax|Hardsigmoid", output_clues.last_operation(output))
+        is_squashed = re.match("Sigmoid|Softmax|Hardsigmoid", clues.last_operation(output))
         if not probe and (is_squashed or ((output == 0) | (output == 1)).all()):
             return True
         if (stated := self._stated()) is not None:
@@ -296,14 +294,13 @@ class OutputReader:
         return (
             False
             if has_graph
-            and output_clues.uses(tried.scored.scalars["loss"], "BinaryCrossEntropyWithLogits")
+            and clues.uses(tried.scored.scalars["loss"], "BinaryCrossEntropyWithLogits")
             else None
         )
 
     def _refuse_blind_loss(self, tried: Tried, probe: LossProbe) -> None:
         if (
-            not tried.objective.function
-            or output_clues.uses(tried.scored.scalars["loss"], "LogSoftmax")
+            not tried.objective.function or clues.uses(tried.scored.scalars["loss"], "LogSoftmax")
         ) and probe.is_blind():
             key = "objective" if tried.objective.function else "loss"
             raise InputError(

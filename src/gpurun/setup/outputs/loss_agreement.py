@@ -8,8 +8,8 @@ from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.data.batches import split_batch
 from gpurun.model.decoding import Decoder
-from gpurun.setup import output_clues
-from gpurun.setup.loss_probe import LossProbe
+from gpurun.setup.outputs import clues
+from gpurun.setup.outputs.loss_probe import LossProbe
 
 _OWN_PAIRS = 'To say what to compare, return "output" and "target" from a train.objective.'
 
@@ -60,8 +60,8 @@ def _prefers_other_amounts(probe: LossProbe, target: Tensor) -> bool:
 
 def check_last_layer(name: str | None, output: Tensor, decoder: Decoder) -> None:
     """That the outputs are what the built-in loss of this name takes them for."""
-    last = output_clues.last_operation(output)
-    if name == "nll" and not output_clues.are_probabilities(output.exp(), decoder.class_axis):
+    last = clues.last_operation(output)
+    if name == "nll" and not clues.are_probabilities(output.exp(), decoder.class_axis):
         raise InputError(
             "nll needs log-probabilities, and the model's outputs are not. End the "
             'model with log_softmax over the classes, or set train.loss = "cross-entropy".',
