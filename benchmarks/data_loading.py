@@ -21,13 +21,16 @@ from PIL import Image
 from tabulate import tabulate
 
 import gpurun
-from gpurun_builtin.datasets import mnist, options
+from gpurun_builtin.datasets import mnist
+from gpurun_builtin.datasets.options import MnistOptions
 from gpurun_builtin.images import folder
+from gpurun_builtin.images.options import ImageFolderOptions
+from gpurun_builtin.tables.options import TableOptions
 
 
 def write_csv(path: Path, mnist_folder: Path | None) -> None:
     context = gpurun.Context(seed=0, data_dir=path.parent)
-    images, labels = mnist.build(options.MnistOptions(root=mnist_folder), context).train
+    images, labels = mnist.build(MnistOptions(root=mnist_folder), context).train
     words = [str(value) for value in range(256)]
     with path.open("w") as file:
         print("label", *(f"pixel{n}" for n in range(784)), sep=",", file=file)
@@ -49,12 +52,12 @@ def load_csv(path: Path) -> None:
     from gpurun_builtin.tables.build import build
 
     context = gpurun.Context(seed=0, data_dir=path.parent)
-    data = build(options.TableOptions(path=path, target="label"), context)
+    data = build(TableOptions(path=path, target="label"), context)
     assert data.train[0].shape == (48_000, 784)
 
 
 def stream_one_epoch(root: Path) -> None:
-    settings = options.ImageFolderOptions(path=root, max_memory_mb=0)
+    settings = ImageFolderOptions(path=root, max_memory_mb=0)
     train = folder.build(settings, gpurun.Context(seed=0, data_dir=root.parent)).train
     for start in range(0, len(train), 100):
         train.__getitems__(range(start, min(start + 100, len(train))))

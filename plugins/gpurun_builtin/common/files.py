@@ -11,6 +11,10 @@ from pathlib import Path
 import gpurun
 
 GIB = 2**30
+IMAGE_SUFFIXES = (
+    *(".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm"),
+    *(".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
 # Large, because a thread that reads while torch is being imported waits for the GIL after each.
 _CHUNK_BYTES = 4 * 2**20
 

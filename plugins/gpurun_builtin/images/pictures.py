@@ -12,6 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 import gpurun
 from gpurun_builtin.common import files, wording
+from gpurun_builtin.common.files import IMAGE_SUFFIXES
 from gpurun_builtin.common.types import Array
 
 MAX_PIXELS = 150_000_000
@@ -19,9 +20,6 @@ _MAX_ASPECT_RATIO = 64
 _MAX_PROBLEMS_LISTED = 200
 _DARK_BELOW = 64
 _LIGHT_ABOVE = 160
-SUFFIXES = frozenset(
-    {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)
 # Pillow goes by content, and would hand a misnamed PostScript file to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 # MAX_PIXELS decides, and Pillow warns well below it. `catch_warnings` is not safe in threads.
@@ -34,7 +32,7 @@ def is_hidden(name: str) -> bool:
 
 def is_picture(name: str) -> bool:
     suffix = name[name.rfind(".") :]
-    return suffix.lower() in SUFFIXES
+    return suffix.lower() in IMAGE_SUFFIXES
 
 
 def walk(folder: Path) -> Iterator[str]:
@@ -58,7 +56,7 @@ def find(path: Path) -> list[Path]:
         return [path]
     found = [path / name for name in walk(path) if is_picture(name)]
     if not found:
-        raise gpurun.InputError(f"{path} holds no images ({', '.join(sorted(SUFFIXES))}).")
+        raise gpurun.InputError(f"{path} holds no images ({', '.join(IMAGE_SUFFIXES)}).")
     return found
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 import gpurun
 from gpurun_builtin.common import wording
+from gpurun_builtin.common.files import IMAGE_SUFFIXES
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import dates, features, kinds
 from gpurun_builtin.tables.categories import Matcher
@@ -18,10 +19,6 @@ _FEWEST_TO_MARK = 3
 # Two of the reasons to drop a column.
 _TEXTS = "identifiers, names or free text (dataset.categories keeps them)"
 _IMAGES = 'names of images (to train on those, use "image-folder" with dataset.labels)'
-_IMAGE_SUFFIXES = (
-    *(".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm"),
-    *(".png", ".ppm", ".tif", ".tiff", ".webp"),
-)
 
 
 @dataclass(kw_only=True)
@@ -198,7 +195,7 @@ class Fitter:
 
 
 def _names_image(text: str) -> bool:
-    return text.lower().endswith(_IMAGE_SUFFIXES)
+    return text.lower().endswith(IMAGE_SUFFIXES)
 
 
 def _describe_date(date: features.State) -> str:

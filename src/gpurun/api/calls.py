@@ -10,11 +10,13 @@ from typing import Any, Protocol
 
 from gpurun.components.registry import discover
 from gpurun.contract import messages, spelling
-from gpurun.contract.errors import Error, InputError, Interrupted
+from gpurun.contract.errors import Error, InputError, Interrupted, RunError
 from gpurun.process.context import Observer, RunContext
 from gpurun.store import catalog
 from gpurun.views import notebook, text
 from gpurun.views.progress import Terminal
+
+_PUBLIC_ERRORS = (InputError, RunError, Interrupted, Error)
 
 PathLike = str | os.PathLike[str]
 Settings = Mapping[str, Any]
@@ -81,7 +83,8 @@ def _new_observer(quiet: bool) -> Observer:
 
 def _hide_traceback_in_ipython(error: BaseException) -> None:
     """Makes IPython show the message alone, since gpurun's own frames would tell nothing."""
-    lines = [text.printable(f"gpurun.{type(error).__name__}: {error}")]
+    public = next(kind for kind in _PUBLIC_ERRORS if isinstance(error, kind))
+    lines = [text.printable(f"gpurun.{public.__name__}: {error}")]
     vars(error)["_render_traceback_"] = partial(list, lines)
 
 

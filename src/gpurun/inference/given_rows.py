@@ -27,7 +27,6 @@ _KINDS = "a DataFrame, a tensor, an array, a list of rows, or the names of files
 # Not "007", which is a code.
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 # The flag, with the example that may follow it, and not as a part of a path.
-_VALUES_FLAG = re.compile(r"(?<![\w/-])--values( [^\s:]*,[^\s:]*)?")
 
 
 @dataclass(frozen=True)
@@ -76,25 +75,16 @@ def as_inputs(trained: Trained, rows: Any, keep: Sequence[str]) -> Iterator[Give
     rows = _in_a_usual_form(rows)
     if _is_empty(rows):
         raise InputError("there are none", key="rows")
-    with _renaming(_without_values_flag):
-        if _is_list_of(rows, str | os.PathLike):
-            names = [os.fspath(name) for name in rows]
-            yield Given(names, names=names)
-        elif not isinstance(rows, pd.DataFrame):
-            yield Given(_from_values(trained, rows))
-        elif reader_of(trained):
-            with _as_csv_file(trained, rows) as path:
-                yield Given([path], index=rows.index)
-        else:
-            yield Given(_from_frame(trained, rows, keep), index=rows.index)
-
-
-def _without_values_flag(text: str) -> str:
-    """Replaces --values, which a Python caller never typed.
-
-    A plugin's `read` calls a list of cells by that flag, since it is not told who its caller is.
-    """
-    return _VALUES_FLAG.sub("a row of values", text)
+    if _is_list_of(rows, str | os.PathLike):
+        names = [os.fspath(name) for name in rows]
+        yield Given(names, names=names)
+    elif not isinstance(rows, pd.DataFrame):
+        yield Given(_from_values(trained, rows))
+    elif reader_of(trained):
+        with _as_csv_file(trained, rows) as path:
+            yield Given([path], index=rows.index)
+    else:
+        yield Given(_from_frame(trained, rows, keep), index=rows.index)
 
 
 def _in_a_usual_form(rows: Any) -> Any:
