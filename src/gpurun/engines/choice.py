@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpurun.callbacks.dispatch import Named
+from gpurun.config.settings import Train
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, remark
 from gpurun.data.batch_source import BatchSource
@@ -15,6 +16,7 @@ from gpurun.engines.engine import Engine
 from gpurun.engines.graph import Graph
 from gpurun.engines.stacked import Stacked
 from gpurun.engines.static import check_static
+from gpurun.engines.supported import check_supported
 from gpurun.optim.learner import Learner
 from gpurun.optim.torch_schedulers import Replayed
 
@@ -28,6 +30,7 @@ STEPS_THAT_REPAY_DYNAMO = 1_000
 class Job:
     """What an engine is chosen for."""
 
+    settings: Train
     learner: Learner
     batch_source: BatchSource
     device: ActiveDevice
@@ -81,16 +84,9 @@ def _build(name: str, job: Job, is_named: bool) -> Engine:
         return Eager(learner, job.batch_source)
     if name == "compile":
         return Compiled(learner, job.batch_source)
-    if learner.carried:
-        raise Declined("the objective carries a state")
-    if learner.objective.takes_rows:
-        raise Declined("the objective takes the rows' numbers")
+    check_supported(name, job.settings, learner, job.batch_source)
     if name == "graph":
         return _build_graph(job, is_named)
-    if not job.batch_source.is_regular:
-        raise Declined("the batches come whole, from a stream or by your own sampler")
-    if len(learner.optimizers.by_name) > 1:
-        raise Declined("there are several optimizers")
     if job.writers and not is_named:
         # So that the callback is named only where nothing else stands in the way.
         Dense(learner, job.batch_source)

@@ -129,7 +129,9 @@ def _built_in_twin(optimizer: Optimizer, group: dict[str, Any]) -> Functional:
         kind = core_parts.Sgd
     elif group["decoupled_weight_decay"]:
         kind = core_parts.AdamW
-    options = kind.model_construct(**{key: group[key] for key in kind.model_fields})
+    # An option that torch's optimizer lacks keeps its default.
+    settings = {key: value for key, value in group.items() if key in kind.model_fields}
+    options = kind.model_construct(**settings)
     held = set(map(id, group["params"]))
     parameters = {name: each for name, each in optimizer.parameters.items() if id(each) in held}
     return functional(parameters, options, fused=True)

@@ -56,8 +56,6 @@ class Graph(Engine):
 
         With `keeps_grads`, each step leaves the parameters their `.grad`, as eager does.
         """
-        if batch_source.ranks.size > 1:
-            raise Declined("the run has several ranks")
         self.name = "graph"
         self._learner = learner
         self._batch_source = batch_source

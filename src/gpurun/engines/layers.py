@@ -179,14 +179,7 @@ def _unknown(name: str) -> Declined:
 def recognise(learner: Learner, batch_source: BatchSource) -> list[Layer]:
     """The model's layers, if the whole step can be written without autograd."""
     loss = learner.objective.built_in
-    if loss is None:
-        raise Declined("the loss is not a built-in one")
-    if loss.class_weights is not None or loss.ignore_index is not None:
-        raise Declined("the loss has class weights or an ignored label")
-    if learner.precision in ("bf16", "fp16"):
-        raise Declined(f"the precision is {learner.precision}")
-    if batch_source.ranks.size > 1:
-        raise Declined("the run has several ranks")
+    assert loss
     check_static(learner.model)
     batches = batch_source.batches(0)
     inputs = split_batch(batches[0].data)[0]

@@ -28,8 +28,6 @@ class Stacked(Engine):
         self.dense = Dense(learner, batch_source)
         if self.dense.has_modes:
             raise Declined("dropout and BatchNorm act on each seed apart")
-        if learner.clip_norm:
-            raise Declined("train.clip_norm acts on each seed apart")
         if (schedule := learner.optimizer.schedule) and not schedule.is_same_for_all_seeds:
             raise Declined("the scheduler may act on each seed apart")
         if not batch_source.split.is_in_memory:

@@ -291,6 +291,7 @@ class Parts:
         if not self.experiment.trains or source.frozen_body or self._has_been_eager():
             wanted = "eager"
         job = choice.Job(
+            settings=self.settings,
             learner=learner,
             batch_source=source,
             device=self.runtime.device,
