@@ -22,8 +22,8 @@ from gpurun.contract.component import Component
 from gpurun.contract.data import DataInfo
 from gpurun.data.batches import mapped, split_batch
 from gpurun.model.decoding import align
-from gpurun.optim.own_optimizer import Adapted
 from gpurun.optim.schedules import Plan
+from gpurun.optim.torch_optimizers import Adapted
 from gpurun.process.context import RunContext
 from gpurun.runtime.runtime import open_runtime
 from gpurun.store.checkpoints import digest, pack, unpack

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from gpurun.engines.layers import Activation, Affine, Dropping, Layer, Normalizing
+from gpurun.engines.dense_layers import Activation, Affine, Dropping, Layer, Normalizing
 from gpurun.model.losses import Loss
 
 _FEW_ROWS = 16

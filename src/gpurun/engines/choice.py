@@ -15,7 +15,7 @@ from gpurun.engines.eager import Compiled, Eager
 from gpurun.engines.engine import Engine
 from gpurun.engines.graph import Graph
 from gpurun.engines.stacked import Stacked
-from gpurun.engines.static import check_static
+from gpurun.engines.static_models import check_static
 from gpurun.engines.supported import check_supported
 from gpurun.optim.learner import Learner
 from gpurun.optim.torch_schedulers import Replayed

@@ -10,8 +10,8 @@ from gpurun.data.batch_source import BatchSource
 from gpurun.data.batches import split_batch
 from gpurun.engines import Declined
 from gpurun.engines.backprop import Backprop, stage_for
+from gpurun.engines.dense_layers import Activation, Affine, recognise
 from gpurun.engines.engine import Engine
-from gpurun.engines.layers import Activation, Affine, recognise
 from gpurun.optim.learner import Learner
 from gpurun.optim.optimizers import Functional, Sgd
 

@@ -12,7 +12,7 @@ from gpurun.data.batch_source import BatchSource
 from gpurun.data.batches import Batch, mapped
 from gpurun.engines.engine import Engine
 from gpurun.optim.learner import Learner
-from gpurun.optim.own_optimizer import Adapted
+from gpurun.optim.torch_optimizers import Adapted
 
 Scalars = dict[str, Tensor]
 Phase = Callable[[str], AbstractContextManager[object]]

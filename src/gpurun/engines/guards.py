@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from gpurun.data.batches import mapped
 from gpurun.engines import Declined
-from gpurun.engines.static import has_global_hooks
+from gpurun.engines.static_models import has_global_hooks
 from gpurun.optim.learner import Learner
 from gpurun.process.silence import silenced
 from gpurun.runtime.randomness import Generators

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.engines import Declined
-from gpurun.engines.static import is_static
+from gpurun.engines.static_models import is_static
 from gpurun.model.dropout import DropoutInputs
 from gpurun.model.ties import tied_views
 

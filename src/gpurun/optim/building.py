@@ -17,8 +17,8 @@ from gpurun.model.functions import make_function
 from gpurun.model.ties import tied_views
 from gpurun.optim import optimizers, schedules
 from gpurun.optim.named_optimizers import DEFAULT, Optimizers
-from gpurun.optim.own_optimizer import Adapted
 from gpurun.optim.schedules import Groups, Plan, Schedule, WarmUp
+from gpurun.optim.torch_optimizers import Adapted
 from gpurun.optim.torch_schedulers import Replayed
 from gpurun.runtime import randomness
 

@@ -27,7 +27,7 @@ from gpurun.engines.dense import Dense
 from gpurun.engines.eager import Eager, Phase
 from gpurun.engines.engine import Engine
 from gpurun.engines.own_step import OwnStep
-from gpurun.engines.static import is_static
+from gpurun.engines.static_models import is_static
 from gpurun.evaluation.building import make_metrics
 from gpurun.evaluation.evaluator import Evaluator
 from gpurun.model import functions

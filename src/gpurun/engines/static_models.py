@@ -3,7 +3,7 @@
 from torch import nn
 
 from gpurun.engines import Declined
-from gpurun.engines.reading import check_forward
+from gpurun.engines.forward_reader import check_forward
 
 _STOCK = """Sequential ModuleList Identity Flatten Unflatten Linear Conv1d Conv2d Conv3d
 ConvTranspose2d BatchNorm1d BatchNorm2d BatchNorm3d LayerNorm GroupNorm Dropout Dropout2d

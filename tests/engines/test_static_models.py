@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from gpurun.engines import Declined
-from gpurun.engines.static import check_static
+from gpurun.engines.static_models import check_static
 from support import built, experiment, run, toy, weights
 
 MODEL = """

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from gpurun.data.batch_source import BatchSource
 from gpurun.data.batches import split_batch
 from gpurun.engines import Declined
-from gpurun.engines.static import STOCK_MODULES, check_static
+from gpurun.engines.static_models import STOCK_MODULES, check_static
 from gpurun.model.ties import tied_views
 from gpurun.optim.learner import Learner
 
