@@ -6,7 +6,6 @@ from torch import Tensor
 
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
-from gpurun.data.batches import split_batch
 from gpurun.model.decoding import Decoder
 from gpurun.setup.outputs import clues
 from gpurun.setup.outputs.loss_probe import LossProbe
@@ -15,51 +14,74 @@ _OWN_PAIRS = 'To say what to compare, return "output" and "target" from a train.
 
 
 class Findings(NamedTuple):
+    """What the user's loss has shown."""
+
     padding: int | None = None
+    """The label that it skips."""
     doubt: str | None = None
+    """Why the usual metrics would be wrong."""
     is_readable: bool = True
     """Whether `predict` can still answer as usual."""
 
 
 def examine(probe: LossProbe, decoder: Decoder) -> Findings:
-    target, axis = split_batch(probe.batch)[1], decoder.class_axis
-    if decoder.task == "regression" and _prefers_other_amounts(probe, target):
-        return Findings(None, f"the loss is not lowest where output equals target. {_OWN_PAIRS}")
+    """Checks that the user's loss rewards what the usual metrics count, and finds its padding."""
+    if decoder.task == "regression" and _prefers_other_amounts(probe):
+        return Findings(doubt=f"the loss is not lowest where output equals target. {_OWN_PAIRS}")
     if decoder.task != "classification" or not decoder.gives_labels:
         return Findings()
-    padding = _padding_label(probe, target, axis)
-    if probe.gain(0.9, 0.5, axis) < 0 < probe.gain(0.1, 0.5, axis):
+    axis = decoder.class_axis
+    padding = _padding_label(probe, axis)
+    if _prefers_the_smallest(probe, axis):
         doubt = f"the loss wants the right class's output to be the smallest. {_OWN_PAIRS}"
         return Findings(padding, doubt, is_readable=False)
-    if target.ndim == 2 and target.shape[1] > 1 and probe.skips_an_end(axis, padding):
-        return Findings(
-            padding,
+    are_sequences = probe.target.ndim == 2 and probe.target.shape[1] > 1
+    if are_sequences and probe.skips_an_end(axis, padding):
+        doubt = (
             f"the loss leaves some positions out, as when it shifts or masks them. {_OWN_PAIRS} "
-            'To count every position, set train.outputs = "logits".',
+            'To count every position, set train.outputs = "logits".'
         )
+        return Findings(padding, doubt)
     return Findings(padding)
 
 
-def _padding_label(probe: LossProbe, target: Tensor, class_axis: int) -> int | None:
-    """The label that the loss skips. With one label a row, a class that costs nothing is none."""
-    classes, seen = probe.real.shape[class_axis], target.long().flatten()
-    likely = [int(each) for each in (seen.mode().values, seen.min(), seen.max())]
+def _padding_label(probe: LossProbe, class_axis: int) -> int | None:
+    """Finds the label that the loss skips, among the likely ones."""
+    classes = probe.answer.shape[class_axis]
+    labels = probe.target.long().flatten()
+    likely = [int(labels.mode().values), int(labels.min()), int(labels.max())]
     likely += [0, classes - 1, -1, classes, 255]
-    if len(seen) == len(target):
+    if len(labels) == len(probe.target):
+        # With one label a row, a class that costs nothing is not padding.
         likely = [label for label in likely if not 0 <= label < classes]
-    return next((each for each in dict.fromkeys(likely) if probe.skips(each, class_axis)), None)
+    for label in dict.fromkeys(likely):
+        if probe.skips(label, class_axis):
+            return label
+    return None
 
 
-def _prefers_other_amounts(probe: LossProbe, target: Tensor) -> bool:
-    """As with a hinge on -1 and 1, or the logarithm of a rate."""
-    if probe.real.numel() != target.numel():
+def _prefers_the_smallest(probe: LossProbe, class_axis: int) -> bool:
+    """Whether raising the right class's output costs more, and lowering it less."""
+    raising_costs = probe.gain(yes=0.9, no=0.5, class_axis=class_axis) < 0
+    return raising_costs and probe.gain(yes=0.1, no=0.5, class_axis=class_axis) > 0
+
+
+def _prefers_other_amounts(probe: LossProbe) -> bool:
+    """Whether the loss is lowest away from the target.
+
+    That is so with a hinge on -1 and 1, or where the output is the logarithm of a rate.
+    """
+    if probe.answer.numel() != probe.target.numel():
         return False
-    same, larger, smaller, opposite = (probe.loss_of_scaled(f) for f in (1, 3, 1 / 3, -1))
+    same = probe.loss_of_scaled(1)
+    larger = probe.loss_of_scaled(3)
+    smaller = probe.loss_of_scaled(1 / 3)
+    opposite = probe.loss_of_scaled(-1)
     return smaller < same or larger <= same < opposite
 
 
 def check_last_layer(name: str | None, output: Tensor, decoder: Decoder) -> None:
-    """That the outputs are what the built-in loss of this name takes them for."""
+    """Checks that the outputs are what the built-in loss of this name takes them for."""
     last = clues.last_operation(output)
     if name == "nll" and not clues.are_probabilities(output.exp(), decoder.class_axis):
         raise InputError(
