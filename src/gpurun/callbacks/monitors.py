@@ -21,7 +21,7 @@ from gpurun.store.records import Metrics
 def selectable(
     key: str, wanted: str, splits: Collection[str], metrics: Sequence[Metric]
 ) -> tuple[str, str]:
-    """The full name and the direction of a metric to choose by."""
+    """Checks a metric to choose by, and returns its full name and its direction."""
     name = re.sub(r"\W", "_", wanted)
     if name == "train_loss":
         return name, "min"
@@ -31,47 +31,66 @@ def selectable(
             f"Use {name.replace('test_', 'validation_', 1)}.",
             key=key,
         )
-    name = name if name.startswith("validation_") else f"validation_{name}"
-    directions = {"validation_loss": "min"} | {f"validation_{m.name}": m.direction for m in metrics}
+    if not name.startswith("validation_"):
+        name = f"validation_{name}"
+    directions: dict[str, str | None] = {"validation_loss": "min"}
+    for metric in metrics:
+        directions[f"validation_{metric.name}"] = metric.direction
     if name not in directions:
         raise InputError(f"there is no metric {name!r}. {suggest(name, directions)}", key=key)
     if "validation" not in splits:
         raise InputError(f"{name} needs validation rows. Set train.validation = 0.1.", key=key)
-    if not (direction := directions[name]):
+    direction = directions[name]
+    if not direction:
         raise InputError(f'give {name} a direction, "max" or "min", in train.metrics', key=key)
     return name, direction
 
 
 class MetricMonitor:
-    """Follows one metric from scoring to scoring."""
+    """Follows one metric from evaluation to evaluation."""
 
     best: float
     stale_scorings: int
+    """How many evaluations have passed since the best."""
 
     def __init__(self, metric: str, direction: str, margin: float = 0.0) -> None:
         """`margin` is the share by which a value must beat the best."""
-        self._metric, self._margin = metric, margin
+        self._metric = metric
+        self._margin = margin
         self._sign = 1 if direction == "max" else -1
         self.restore(None)
 
+    def saved(self) -> list[Any]:
+        return [self.best, self.stale_scorings]
+
     def restore(self, saved: Sequence[Any] | None) -> None:
-        self.best, self.stale_scorings = saved or (-self._sign * math.inf, 0)
+        """Undoes `saved`, or with None starts afresh."""
+        if saved:
+            self.best, self.stale_scorings = saved
+        else:
+            self.best = -self._sign * math.inf
+            self.stale_scorings = 0
 
     def is_beaten_by(self, metrics: Mapping[str, float | None]) -> bool:
         value = metrics.get(self._metric)
-        margin = self._margin * abs(self.best) if math.isfinite(self.best) else 0
-        return value is not None and self._sign * value > self._sign * self.best + margin
+        if value is None:
+            return False
+        to_beat = self._sign * self.best
+        if math.isfinite(self.best):
+            to_beat += self._margin * abs(self.best)
+        return self._sign * value > to_beat
 
     def update(self, metrics: Mapping[str, float | None]) -> None:
         if self.is_beaten_by(metrics):
-            self.best, self.stale_scorings = metrics[self._metric] or 0.0, 0
+            self.best = metrics[self._metric] or 0.0
+            self.stale_scorings = 0
         else:
             self.stale_scorings += 1
 
 
 @dataclass
 class EarlyStop(Callback):
-    """Keeps the best scoring's weights, and stops the run when none better comes."""
+    """Keeps the best evaluation's weights, and stops the run when none better comes."""
 
     monitor: MetricMonitor
     patience: int
@@ -84,24 +103,33 @@ class EarlyStop(Callback):
         self.monitor.update(run.metrics)
         if self.monitor.stale_scorings == 0:
             self.weights = copy_of_weights(run.model)
-            self.epoch, self.step, self.metrics = run.epoch, run.step, dict(run.metrics)
+            self.epoch = run.epoch
+            self.step = run.step
+            self.metrics = dict(run.metrics)
         elif self.monitor.stale_scorings >= self.patience:
             run.stop("early_stop")
 
     def state_dict(self) -> dict[str, Any]:
-        best = [self.monitor.best, self.monitor.stale_scorings]
-        when = {"epoch": self.epoch, "step": self.step}
-        return {"best": best, "weights": self.weights, "metrics": self.metrics, **when}
+        return {
+            "best": self.monitor.saved(),
+            "weights": self.weights,
+            "metrics": self.metrics,
+            "epoch": self.epoch,
+            "step": self.step,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.monitor.restore(state["best"])
-        self.weights, self.epoch, self.metrics = state["weights"], state["epoch"], state["metrics"]
+        self.weights = state["weights"]
+        self.metrics = state["metrics"]
+        self.epoch = state["epoch"]
+        # Older checkpoints have no step.
         self.step = state.get("step", 0)
 
 
 @dataclass
 class ReduceOnPlateau(Callback):
-    """Tells the plateau scheduler when to lower the rate."""
+    """Tells the plateau scheduler when to lower the learning rate."""
 
     # As in torch's ReduceLROnPlateau.
     MARGIN = 1e-4
@@ -116,8 +144,7 @@ class ReduceOnPlateau(Callback):
             self.monitor.stale_scorings = 0
 
     def state_dict(self) -> dict[str, Any]:
-        best = [self.monitor.best, self.monitor.stale_scorings]
-        return {"best": best, "reductions": self.rate.reductions}
+        return {"best": self.monitor.saved(), "reductions": self.rate.reductions}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.monitor.restore(state["best"])
@@ -133,7 +160,9 @@ class PlateauHistory(Callback):
 
     def on_evaluation(self, run: Run) -> None:
         value = run.metrics.get(self.metric)
-        self.values.append(math.nan if value is None else value)
+        if value is None:
+            value = math.nan
+        self.values.append(value)
 
     def state_dict(self) -> dict[str, Any]:
         return {"values": torch.tensor(self.values, dtype=torch.float64)}
@@ -151,7 +180,11 @@ class Pruning(Callback):
 
     def on_evaluation(self, run: Run) -> None:
         train = self.train
-        goes_on = run.step < train.steps if train.steps else run.finished_epochs < train.epochs
-        point = run.step if train.steps or train.evaluate_every_steps else run.epoch
+        if train.steps:
+            goes_on = run.step < train.steps
+        else:
+            goes_on = run.finished_epochs < train.epochs
+        counts_steps = train.steps or train.evaluate_every_steps
+        point = run.step if counts_steps else run.epoch
         if goes_on and self.is_hopeless(point, run.metrics):
             run.stop("pruning")

@@ -20,6 +20,8 @@ from gpurun.store.records import Metrics
 
 
 class RunView(Run):
+    """Shows a callback the training. `Run` documents the public methods."""
+
     def __init__(
         self,
         learner: Learner,
@@ -28,11 +30,13 @@ class RunView(Run):
         progress: Progress,
         metric_names: Collection[str],
     ) -> None:
-        self.model, self.device = learner.model, learner.device
+        self.model = learner.model
+        self.device = learner.device
         self.optimizers = {name: each.public for name, each in learner.optimizers.by_name.items()}
         self._batch_source = batch_source
         self._splits = {"train": batch_source.split, **splits}
-        self._progress, self._metric_names = progress, metric_names
+        self._progress = progress
+        self._metric_names = metric_names
         self.logged_scalars: Metrics = {}
         self.logged_media: list[tuple[str, str | Tensor]] = []
 
@@ -42,7 +46,9 @@ class RunView(Run):
 
     @property
     def epoch(self) -> int:
-        return self._batch_source.epochs_after(self.step - 1) + 1 if self.step else 0
+        if not self.step:
+            return 0
+        return self._batch_source.epochs_after(self.step - 1) + 1
 
     @property
     def finished_epochs(self) -> int:
@@ -55,11 +61,12 @@ class RunView(Run):
 
     def batches(self, split: str) -> Iterator[Any]:
         source = self._batch_source
-        every = source.in_order(self._split(split), source.batching.size, Ranks())
-        return (batch for _, batch in every)
+        batches = source.in_order(self._split(split), source.batching.size, Ranks())
+        return (batch for _, batch in batches)
 
     def row_numbers(self, split: str) -> Tensor:
-        if not (found := self._split(split)).has_row_numbers:
+        found = self._split(split)
+        if not found.has_row_numbers:
             raise InputError(f"the {split} rows come from a stream or in whole batches: no numbers")
         return found.rows.to(self.device, copy=True)
 
@@ -69,18 +76,14 @@ class RunView(Run):
         return self._splits[name]
 
     def log(self, /, **scalars: SupportsFloat) -> None:
-        own = {"loss", *self._metric_names, *self._progress.epoch}
+        taken = {"loss", *self._metric_names, *self._progress.epoch}
         for name, value in scalars.items():
             media.check_name(name)
             split, _, metric = name.partition("_")
-            is_own = split in ("train", "validation", "test", "recent") and metric in own
-            if is_own or name in ("step", "epoch"):
+            is_taken = split in ("train", "validation", "test", "recent") and metric in taken
+            if is_taken or name in ("step", "epoch"):
                 raise InputError(f"{name} is one of the run's own metrics. Log under another name.")
-            try:
-                number = float(value.detach() if isinstance(value, Tensor) else value)
-            except (TypeError, ValueError, RuntimeError):
-                raise InputError(f"run.log: {name} must be one number: {value!r:.60}") from None
-            self.logged_scalars[name] = number if math.isfinite(number) else None
+            self.logged_scalars[name] = _finite_number(name, value)
 
     def log_text(self, name: str, text: str) -> None:
         media.check_name(name)
@@ -90,9 +93,9 @@ class RunView(Run):
 
     def log_images(self, name: str, batch: Any) -> None:
         media.check_name(name)
-        is_listed = isinstance(batch, list | tuple) and batch
-        given = torch.stack(list(map(torch.as_tensor, batch))) if is_listed else batch
-        images = torch.as_tensor(given).detach().to("cpu", copy=True)
+        if isinstance(batch, list | tuple) and batch:
+            batch = torch.stack([torch.as_tensor(image) for image in batch])
+        images = torch.as_tensor(batch).detach().to("cpu", copy=True)
         if images.ndim != 4 or images.shape[1] not in (1, 3) or not images.numel():
             raise InputError(
                 f"run.log_images: {name} has shape {tuple(images.shape)}, and must be (rows, 1 or "
@@ -104,13 +107,31 @@ class RunView(Run):
         messages.warn(str(text))
 
     def take_logged(self) -> tuple[Metrics, list[tuple[str, str | Tensor]]]:
-        logged = self.logged_scalars, self.logged_media
-        self.logged_scalars, self.logged_media = {}, []
-        return logged
+        """Returns the scalars and the media that were logged since the last call."""
+        scalars = self.logged_scalars
+        logged_media = self.logged_media
+        self.logged_scalars = {}
+        self.logged_media = []
+        return scalars, logged_media
 
     @property
     def stopped_by(self) -> str | None:
         return self._progress.stopped_by
 
     def stop(self, reason: str) -> None:
-        self._progress.stopped_by = self._progress.stopped_by or str(reason) or "a callback"
+        if not self._progress.stopped_by:
+            self._progress.stopped_by = str(reason) or "a callback"
+
+
+def _finite_number(name: str, value: SupportsFloat) -> float | None:
+    """Reads a logged value. NaN and infinity become None."""
+    try:
+        if isinstance(value, Tensor):
+            number = float(value.detach())
+        else:
+            number = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"run.log: {name} must be one number: {value!r:.60}") from None
+    if math.isfinite(number):
+        return number
+    return None

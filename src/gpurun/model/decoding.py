@@ -11,35 +11,48 @@ from gpurun.data.batches import leaves
 
 
 def logits_of(output: Any) -> Any:
-    """The tensor inside an output such as Hugging Face's; any other output as it is."""
+    """Returns the logits inside an output such as Hugging Face's, or else the output as it is."""
     if isinstance(output, Tensor):
         return output
-    inner = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    return inner if isinstance(inner, Tensor) else output
+    if isinstance(output, Mapping):
+        logits = output.get("logits")
+    else:
+        logits = getattr(output, "logits", None)
+    if isinstance(logits, Tensor):
+        return logits
+    return output
 
 
 def main_tensor(output: Any, place: int) -> Tensor | None:
-    """What `predict` answers by: the logits, or else the tensor at this place."""
-    return next(iter(leaves(logits_of(output))[place:]), None)
+    """Returns what `predict` answers by: the logits, or else the tensor at this place."""
+    tensors = leaves(logits_of(output))
+    if place < len(tensors):
+        return tensors[place]
+    return None
 
 
 def classes_second(output: Tensor, class_axis: int) -> Tensor:
-    """The layout that torch's losses take."""
-    return output.movedim(class_axis, 1) if output.ndim > 2 else output
+    """Moves the classes to the second axis, where torch's losses take them."""
+    if output.ndim > 2:
+        return output.movedim(class_axis, 1)
+    return output
 
 
 def align(task: Task, output: Tensor, target: Tensor) -> Tensor | None:
-    """The target in the form that the output calls for; None where torch would broadcast.
+    """Returns the target in the form that the output calls for, or None if torch would broadcast.
 
-    An output has its classes second.
+    The output has its classes second.
     """
     if task == "classification":
         if target.ndim == output.ndim > 1 and target.shape[1] == 1:
             target = target.squeeze(1)
-        fits = output.ndim > 1 and target.shape == (output.shape[0], *output.shape[2:])
-        return target.long() if fits else None
+        if output.ndim > 1 and target.shape == (output.shape[0], *output.shape[2:]):
+            return target.long()
+        return None
     if target.shape != output.shape:
-        if target.numel() != output.numel() or (output.ndim and len(output) != len(target)):
+        if target.numel() != output.numel():
+            return None
+        if output.ndim and len(output) != len(target):
             return None
         if output.ndim > 2 and output.squeeze().shape != target.squeeze().shape:
             return None
@@ -49,6 +62,8 @@ def align(task: Task, output: Tensor, target: Tensor) -> Tensor | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
+    """Turns a model's output into labels and probabilities."""
+
     task: Task
     gives_probabilities: bool | None
     """Otherwise logits, or log-probabilities, which decode alike. None where nobody knows."""
@@ -61,16 +76,22 @@ class Decoder:
         return self.task in ("classification", "binary") and self.gives_probabilities is not None
 
     def arranged(self, output: Tensor) -> Tensor:
-        """As the other methods take it."""
-        return classes_second(output, self.class_axis) if self.task == "classification" else output
+        """Returns the output as the other methods take it, with any classes second."""
+        if self.task == "classification":
+            return classes_second(output, self.class_axis)
+        return output
 
     def predictions(self, output: Tensor) -> Tensor:
         if self.task == "classification":
             return output.argmax(1)
-        return (output >= 0.5 if self.gives_probabilities else output > 0).long()
+        if self.gives_probabilities:
+            return (output >= 0.5).long()
+        return (output > 0).long()
 
     def probabilities(self, output: Tensor) -> Tensor:
-        """Of each class; for a binary task, of 1."""
+        """Returns the probability of each class, or for a binary task that of 1."""
         if self.gives_probabilities:
             return output.clamp(0, 1)
-        return output.softmax(1) if self.task == "classification" else output.sigmoid()
+        if self.task == "classification":
+            return output.softmax(1)
+        return output.sigmoid()

@@ -1,4 +1,7 @@
-"""Dropout draws its mask in the order of memory, so another layout would drop other units."""
+"""Keeps dropout's masks the same in any memory layout.
+
+Dropout draws its mask in the order of memory, so another layout would drop other units.
+"""
 
 import inspect
 from typing import Any
@@ -16,10 +19,13 @@ class RowMajorMasks(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.dropout or args[0].is_contiguous():
             return func(*args, **kwargs or {})
-        given = _SIGNATURE.bind(*args, **kwargs or {}).arguments
-        values, is_in_place = given.pop("input"), given.pop("inplace", False)
-        mask = F.dropout(values.new_ones(values.shape), **given)
-        return values.mul_(mask) if is_in_place else values * mask
+        options = _SIGNATURE.bind(*args, **kwargs or {}).arguments
+        values = options.pop("input")
+        is_in_place = options.pop("inplace", False)
+        mask = F.dropout(values.new_ones(values.shape), **options)
+        if is_in_place:
+            return values.mul_(mask)
+        return values * mask
 
 
 class DropoutInputs(TorchFunctionMode):
@@ -31,5 +37,9 @@ class DropoutInputs(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (F.dropout, torch.dropout):
-            self.layouts.append(None if args[0].is_contiguous() else args[0].stride())
+            values = args[0]
+            if values.is_contiguous():
+                self.layouts.append(None)
+            else:
+                self.layouts.append(values.stride())
         return func(*args, **kwargs or {})

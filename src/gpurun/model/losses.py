@@ -40,17 +40,28 @@ class Loss:
             # The CPU's backward pass refuses pixels whose classes were moved from the last axis.
             return F.nll_loss(output.contiguous(), target, weights, ignore_index=ignored)
         if self.name == "bce-with-logits":
-            each = None if weights is None else torch.lerp(weights[0], weights[1], target)
-            return F.binary_cross_entropy_with_logits(output, target, each)
-        return (F.mse_loss if self.name == "mse" else F.l1_loss)(output, target)
+            if weights is not None:
+                weights = torch.lerp(weights[0], weights[1], target)
+            return F.binary_cross_entropy_with_logits(output, target, weights)
+        if self.name == "mse":
+            return F.mse_loss(output, target)
+        return F.l1_loss(output, target)
 
     def count(self, target: Tensor) -> Tensor | int:
-        """What the mean divides by, so that means over several batches add up right."""
-        weights = self.class_weights if self.name != "bce-with-logits" else None
+        """Returns what the mean divides by, so that means over several batches add up right."""
+        weights = self.class_weights
+        if self.name == "bce-with-logits":
+            # Its mean divides by the number of targets, whatever their weights.
+            weights = None
         if self.ignore_index is None:
-            return target.numel() if weights is None else weights[target.long()].sum()
-        kept = target != self.ignore_index
-        return kept.sum() if weights is None else (weights[(target * kept).long()] * kept).sum()
+            if weights is None:
+                return target.numel()
+            return weights[target.long()].sum()
+        is_counted = target != self.ignore_index
+        if weights is None:
+            return is_counted.sum()
+        labels = (target * is_counted).long()
+        return (weights[labels] * is_counted).sum()
 
 
 def is_over_labels(loss: object) -> bool:
@@ -77,24 +88,28 @@ def one_label_a_row(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def build(name: str, options: Options, data: DataInfo) -> Loss:
-    """Without the class weights, which may need the rows: see `weighted`."""
+    """Builds the loss without its class weights, which may need the rows: see `weighted`."""
     return Loss(name=name, **options.model_dump(exclude={"class_weights"}))
 
 
 def weighted(
     loss: Loss, wanted: str | list[float], info: DataInfo, train: Split, like: Tensor
 ) -> Loss:
-    """`like` has the run's device and type of float."""
+    """Returns the loss with its class weights. `like` has the run's device and type of float."""
     classes = info.outputs if info.task == "classification" else 2
     if wanted == "balanced":
-        labels = train.targets.flatten().long()
-        labels = labels[(labels >= 0) & (labels < classes) & (labels != loss.ignore_index)]
-        counts = torch.bincount(labels, minlength=classes).double()
-        weights = torch.where(counts > 0, counts.sum() / (counts.count_nonzero() * counts), 1.0)
+        weights = _balanced_weights(train.targets, classes, loss.ignore_index)
     elif len(wanted) == classes:
         weights = torch.tensor(wanted, dtype=torch.float64)
     else:
-        raise InputError(
-            f"{len(wanted)} numbers, {classes} classes", key="train.loss.class_weights"
-        )
+        problem = f"{len(wanted)} numbers, {classes} classes"
+        raise InputError(problem, key="train.loss.class_weights")
     return replace(loss, class_weights=weights.to(like.dtype).to(like.device))
+
+
+def _balanced_weights(targets: Tensor, classes: int, ignored: int | None) -> Tensor:
+    """Weighs each class by how rare it is. One that does not occur gets 1."""
+    labels = targets.flatten().long()
+    is_counted = (labels >= 0) & (labels < classes) & (labels != ignored)
+    counts = torch.bincount(labels[is_counted], minlength=classes).double()
+    return torch.where(counts > 0, counts.sum() / (counts.count_nonzero() * counts), 1.0)

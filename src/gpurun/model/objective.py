@@ -21,6 +21,8 @@ COUNTED = "#counted"
 
 
 class Scored(NamedTuple):
+    """What an objective makes of one batch."""
+
     scalars: dict[str, Tensor]
     """The loss, and whatever else an objective logs."""
     output: Any
@@ -30,6 +32,8 @@ class Scored(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
+    """Computes a batch's loss, by `loss(output, target)` or by `function(model, batch)`."""
+
     task: Task
     loss: Callable[[Any, Any], Any] | None = None
     function: Callable[..., Any] | None = None
@@ -45,13 +49,18 @@ class Objective:
 
     @property
     def built_in(self) -> Loss | None:
-        return self.loss if isinstance(self.loss, Loss) else None
+        """The loss, if it is one of the core's."""
+        if isinstance(self.loss, Loss):
+            return self.loss
+        return None
 
     @property
     def module(self) -> nn.Module | None:
-        """A loss that may have a mode and buffers."""
-        own = self.function or self.loss
-        return own if isinstance(own, nn.Module) else None
+        """The loss or the function, if it is a module and so may have a mode and buffers."""
+        scorer = self.function or self.loss
+        if isinstance(scorer, nn.Module):
+            return scorer
+        return None
 
     @property
     def can_score(self) -> bool:
@@ -66,106 +75,154 @@ class Objective:
         state: dict[str, Any] | None = None,
         rows: Tensor | None = None,
     ) -> Scored:
-        """A probe gives no `rows`, and its batch then counts from 0."""
-        asked: dict[str, Any] = (
-            {"state": {} if state is None else state} if self.takes_state else {}
-        )
-        if self.takes_rows:
-            first = leaves(data)[0]
-            asked["rows"] = (torch.arange(len(first)) if rows is None else rows).to(first.device)
-        scored = self._score(model, data, mixed, asked)
+        """Scores a batch. Without `rows`, as in a probe, its rows are numbered from 0."""
+        if self.function:
+            scored = self._score_by_function(model, data, mixed, state, rows)
+        else:
+            scored = self._score_by_loss(model, data, mixed)
         if self.task != "classification" or self.ignored is None:
             return scored
-        labels = split_batch(data)[1] if scored.target is None else scored.target
-        if not isinstance(labels, Tensor) or not labels.numel():
-            return scored
-        # torch's mean over no labels is NaN, with a gradient of zero.
-        loss = scored.scalars["loss"]
-        # The user's code may pad its sequences with a label that gpurun is not told of.
-        padding = labels.flatten()[0] if labels.ndim > 1 and not self.built_in else self.ignored
-        is_empty = loss.isnan() & (labels == padding).all()
-        scalars = {name: torch.where(is_empty, 0, v) for name, v in scored.scalars.items()}
-        return scored._replace(scalars=scalars | {COUNTED: (~is_empty).to(loss.dtype)})
+        return self._zeroed_if_all_ignored(scored, data)
 
-    def _score(
-        self, model: nn.Module, data: Any, mixed: Autocast | None, asked: dict[str, Any]
+    def count(self, batch: Batch) -> Tensor | int:
+        """Returns the weight of this batch's loss in a mean over several batches."""
+        loss = self.built_in
+        if loss and batch.rows:
+            _, target = split_batch(batch.data)
+            return loss.count(target)
+        return batch.rows
+
+    def _score_by_function(
+        self,
+        model: nn.Module,
+        data: Any,
+        mixed: Autocast | None,
+        state: dict[str, Any] | None,
+        rows: Tensor | None,
     ) -> Scored:
-        if self.function:
-            with around_a_loss(mixed) if mixed else nullcontext():
-                returned = self.function(model, data, **asked)
-                if state := asked.get("state"):
-                    detach_all(state)
-                return _unpack(returned)
+        assert self.function is not None
+        keywords: dict[str, Any] = {}
+        if self.takes_state:
+            if state is None:
+                state = {}
+            keywords["state"] = state
+        if self.takes_rows:
+            first = leaves(data)[0]
+            if rows is None:
+                rows = torch.arange(len(first))
+            keywords["rows"] = rows.to(first.device)
+        precision = around_a_loss(mixed) if mixed else nullcontext()
+        with precision:
+            returned = self.function(model, data, **keywords)
+            if self.takes_state and state:
+                detach_all(state)
+            return _read_returned(returned)
+
+    def _score_by_loss(self, model: nn.Module, data: Any, mixed: Autocast | None) -> Scored:
         inputs, target = split_batch(data)
-        with mixed() if mixed else nullcontext():
+        if mixed:
+            with mixed():
+                output = forward(model, inputs)
+        else:
             output = forward(model, inputs)
         if self.class_axis or self.built_in:
             output = logits_of(output)
         if mixed and not can_widen(output):
             with around_a_loss(mixed):
                 return self._compare(output, target)
-        return self._compare(
-            widened(output) if mixed or isinstance(output, Tensor) else output, target
-        )
+        if mixed or isinstance(output, Tensor):
+            output = widened(output)
+        return self._compare(output, target)
 
     def _compare(self, output: Any, target: Any) -> Scored:
+        """Calls the loss, with the output and the target in the forms that it takes."""
         assert self.loss is not None
-        given = output
-        labels = target
+        loss_input = output
+        loss_target = target
         if isinstance(output, Tensor) and isinstance(target, Tensor):
-            given = classes_second(output, self.class_axis) if self.class_axis else output
-            fitted = align(self.task, given, target)
-            if fitted is None and self.built_in:
-                raise InputError(_misfit(self.task, output, target))
-            target = target if fitted is None else fitted
-            labels = target
+            if self.class_axis:
+                loss_input = classes_second(output, self.class_axis)
+            aligned = align(self.task, loss_input, target)
+            if aligned is not None:
+                target = aligned
+                loss_target = aligned
+            elif self.built_in:
+                raise InputError(_describe_misfit(self.task, output, target))
             if self.flattens_labels:
-                given, labels = one_label_a_row(given, target)
+                loss_input, loss_target = one_label_a_row(loss_input, target)
         elif self.built_in:
             raise InputError(
                 f"the model returns a {type(output).__name__}, and {self.built_in.name} needs one "
                 "tensor, or something with `logits`. Name a train.objective that turns it into a "
                 "loss."
             )
-        loss = one_number("the loss", self.loss(given, labels))
+        loss = one_number("the loss", self.loss(loss_input, loss_target))
         return Scored({"loss": loss}, logits_of(output), target)
 
-    def count(self, batch: Batch) -> Tensor | int:
-        loss = self.built_in
-        return loss.count(split_batch(batch.data)[1]) if loss and batch.rows else batch.rows
+    def _zeroed_if_all_ignored(self, scored: Scored, data: Any) -> Scored:
+        """Gives zeros for a batch whose labels are all ignored, and adds COUNTED to the scalars.
+
+        torch's mean over no labels is NaN, with a gradient of zero.
+        """
+        labels = scored.target
+        if labels is None:
+            _, labels = split_batch(data)
+        if not isinstance(labels, Tensor) or not labels.numel():
+            return scored
+        padding: Any = self.ignored
+        if labels.ndim > 1 and not self.built_in:
+            # The user's code may pad its sequences with a label that gpurun is not told of.
+            padding = labels.flatten()[0]
+        loss = scored.scalars["loss"]
+        is_empty = loss.isnan() & (labels == padding).all()
+        scalars = {name: torch.where(is_empty, 0, value) for name, value in scored.scalars.items()}
+        scalars[COUNTED] = (~is_empty).to(loss.dtype)
+        return Scored(scalars, scored.output, scored.target)
 
 
-def _misfit(task: Task, output: Tensor, target: Tensor) -> str:
+def _describe_misfit(task: Task, output: Tensor, target: Tensor) -> str:
     shapes = (
         f"the model's output has shape {tuple(output.shape)} and the target {tuple(target.shape)}"
     )
-    if task == "classification":
-        wanted = ", ".join(map(str, (len(target), "classes", *target.shape[1:])))
-        last = ", or have the classes last" if target.ndim > 1 else ""
-        other = " A train.objective can reshape it." if output.ndim > target.ndim + 1 else ""
-        return f"{shapes}. For these labels it should be ({wanted}){last}.{other}"
-    return f"{shapes}. They must match, or the loss would broadcast one against the other."
+    if task != "classification":
+        return f"{shapes}. They must match, or the loss would broadcast one against the other."
+    wanted = ", ".join(str(size) for size in (len(target), "classes", *target.shape[1:]))
+    message = f"{shapes}. For these labels it should be ({wanted})"
+    if target.ndim > 1:
+        message += ", or have the classes last"
+    message += "."
+    if output.ndim > target.ndim + 1:
+        message += " A train.objective can reshape it."
+    return message
 
 
-def _unpack(returned: Any) -> Scored:
-    named = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
-    output, target = named.pop("output", None), named.pop("target", None)
+def _read_returned(returned: Any) -> Scored:
+    """Reads what an objective function returns: the loss, or a dict that holds it."""
+    if isinstance(returned, Mapping):
+        named = dict(returned)
+    else:
+        named = {"loss": returned}
+    output = named.pop("output", None)
+    target = named.pop("target", None)
     if "loss" not in named:
         raise InputError("train.objective must return the loss, or a dict with the key 'loss'")
     loss = one_number("train.objective's loss", named.pop("loss"))
-    others = {
-        name: one_number(f"train.objective's {name!r}", _tensor(value, loss))
-        for name, value in named.items()
-    }
-    return Scored({"loss": loss, **others}, logits_of(output), target)
-
-
-def _tensor(value: Any, like: Tensor) -> Any:
-    return like.new_full((), value) if isinstance(value, (int, float)) else value
+    scalars = {"loss": loss}
+    for name, value in named.items():
+        if isinstance(value, (int, float)):
+            value = loss.new_full((), value)
+        scalars[name] = one_number(f"train.objective's {name!r}", value)
+    return Scored(scalars, logits_of(output), target)
 
 
 def one_number(what: str, value: Any) -> Tensor:
-    if not isinstance(value, Tensor) or value.numel() != 1:
-        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-        raise InputError(f"{what} must be a tensor with one number, such as a mean, not {got}")
-    return value.reshape(()) if value.ndim else value
+    """Returns a tensor of one number without its axes, and refuses anything else."""
+    if not isinstance(value, Tensor):
+        got = type(value).__name__
+    elif value.numel() != 1:
+        got = f"shape {tuple(value.shape)}"
+    elif value.ndim:
+        return value.reshape(())
+    else:
+        return value
+    raise InputError(f"{what} must be a tensor with one number, such as a mean, not {got}")

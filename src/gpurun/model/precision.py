@@ -21,6 +21,7 @@ _LOSSES = {
 
 
 def autocast(device: torch.device, precision: str) -> Autocast | None:
+    """Returns what enters this precision's autocast, or None where the precision is not mixed."""
     if precision not in _HALF:
         return None
     # A graph cannot replay the cache of cast weights.
@@ -28,27 +29,32 @@ def autocast(device: torch.device, precision: str) -> Autocast | None:
 
 
 def widened(value: Any) -> Any:
-    """The same tensor or container, with fp32 for any half precision."""
+    """Returns the same tensor or container, with fp32 for any half precision."""
     if isinstance(value, Tensor):
-        return value.float() if value.dtype in _HALF.values() else value
+        if value.dtype in _HALF.values():
+            return value.float()
+        return value
     return pytree.tree_map_only(Tensor, widened, value)
 
 
 def can_widen(value: Any) -> bool:
-    """False if it holds an object, such as a dataclass, whose tensors are out of reach."""
+    """Whether `widened` reaches all its tensors. It cannot inside an object such as a dataclass."""
     leaves = pytree.tree_leaves(value)
     return all(leaf is None or isinstance(leaf, (Tensor, int, float)) for leaf in leaves)
 
 
 @contextmanager
 def around_a_loss(mixed: Autocast) -> Iterator[None]:
-    """For code that cannot be parted from the model: torch's losses in it leave the autocast."""
+    """Enters an autocast that torch's losses leave, for code that runs both model and loss."""
     with mixed(), _WideLosses(mixed):
         yield
 
 
 class _WideLosses(TorchFunctionMode):
-    """CUDA's autocast refuses binary cross-entropy, and leaves some others in half precision."""
+    """Runs torch's losses in fp32.
+
+    CUDA's autocast refuses binary cross-entropy, and leaves some others in half precision.
+    """
 
     def __init__(self, mixed: Autocast) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Saves and restores a module: its weights, and what its state_dict leaves out."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,6 +16,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Weights:
+    """A model's weights, as a part of a checkpoint."""
+
     model: nn.Module
 
     def state_dict(self) -> dict[str, Any]:
@@ -39,18 +41,19 @@ class LossState:
 
 
 def loose_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """The non-persistent ones, which a state_dict leaves out."""
-    kept = model.state_dict().keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name not in kept}
+    """Returns the non-persistent buffers, which a state_dict leaves out."""
+    saved = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name not in saved}
 
 
 def copy_of_weights(model: nn.Module) -> dict[str, Tensor]:
-    """With the non-persistent buffers."""
-    every = model.state_dict() | loose_buffers(model)
-    return {name: tensor.detach().clone() for name, tensor in every.items()}
+    """Copies the model's weights, with its non-persistent buffers."""
+    weights = model.state_dict() | loose_buffers(model)
+    return {name: tensor.detach().clone() for name, tensor in weights.items()}
 
 
 def train_except(model: nn.Module, in_eval_mode: list[nn.Module]) -> None:
+    """Puts the model in training mode, but for these layers."""
     model.train()
     for module in in_eval_mode:
         module.training = False
@@ -58,7 +61,7 @@ def train_except(model: nn.Module, in_eval_mode: list[nn.Module]) -> None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for a while. A layer that was in it already stays so."""
+    """Puts the model in eval mode for a while. A layer that was in it already stays so."""
     in_eval_mode = [module for module in model.modules() if not module.training]
     model.eval()
     try:
@@ -69,7 +72,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def untouched(loss: nn.Module | None) -> Iterator[None]:
-    """Eval mode for a loss, whose buffers are put back even if it ignores its mode."""
+    """Puts a loss in eval mode for a while, and restores its buffers in case it ignores that."""
     if loss is None:
         yield
         return
@@ -100,61 +103,87 @@ class GradientMode:
 
 
 def _buffer_slot(model: nn.Module, name: str) -> tuple[nn.Module, str] | None:
-    """Also for a buffer that is None until the first step."""
-    path, _, last = name.rpartition(".")
-    with suppress(AttributeError):
-        if last in (owner := model.get_submodule(path))._buffers:
-            return owner, last
-    return None
+    """Returns a buffer's layer and attribute, even if the buffer is None until the first step."""
+    path, _, attribute = name.rpartition(".")
+    try:
+        layer = model.get_submodule(path)
+    except AttributeError:
+        return None
+    if attribute not in layer._buffers:
+        return None
+    return layer, attribute
 
 
 def load_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
-    """In place where that can be done: a buffer may have grown, or be an expanded view."""
+    """Sets those of the buffers that the model has.
+
+    They are written in place, unless one has grown or is an expanded view.
+    """
     for name, saved in buffers.items():
-        if not (slot := _buffer_slot(model, name)):
+        slot = _buffer_slot(model, name)
+        if slot is None:
             continue
-        if (buffer := getattr(*slot)) is None:
-            setattr(*slot, saved.to(next(model.parameters(), saved).device, copy=True))
+        layer, attribute = slot
+        buffer = getattr(layer, attribute)
+        if buffer is None:
+            device = next(model.parameters(), saved).device
+            setattr(layer, attribute, saved.to(device, copy=True))
         elif buffer.shape == saved.shape and 0 not in buffer.stride():
             buffer.data.copy_(saved)
-        elif not torch.equal(buffer, own := saved.to(buffer, copy=True)):
-            buffer.data = own
+        else:
+            replacement = saved.to(buffer, copy=True)
+            if not torch.equal(buffer, replacement):
+                buffer.data = replacement
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:
-    """`weights` may also have non-persistent buffers."""
-    own = model.state_dict(keep_vars=True)
-    loose = {n: t for n, t in weights.items() if n not in own and _buffer_slot(model, n)}
-    problems = [f"it has no {name}" for name in own if name not in weights]
+    """Loads weights, which may include non-persistent buffers. `origin` names them in an error."""
+    expected = model.state_dict(keep_vars=True)
+    loose = {}
+    problems = [f"it has no {name}" for name in expected if name not in weights]
     for name, tensor in weights.items():
-        if name in loose:
-            continue
-        if name not in own:
+        if name in expected:
+            if not nn.parameter.is_lazy(expected[name]) and expected[name].shape != tensor.shape:
+                there = tuple(tensor.shape)
+                here = tuple(expected[name].shape)
+                problems.append(f"{name} has shape {there} there and {here} in the model")
+        elif _buffer_slot(model, name):
+            loose[name] = tensor
+        else:
             problems.append(f"the model has no {name}")
-        elif not nn.parameter.is_lazy(own[name]) and own[name].shape != tensor.shape:
-            there, here = tuple(tensor.shape), tuple(own[name].shape)
-            problems.append(f"{name} has shape {there} there and {here} in the model")
     if problems:
-        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise InputError(f"the model does not fit {origin}: {'; '.join(problems[:3])}{more}")
+        listed = "; ".join(problems[:3])
+        if len(problems) > 3:
+            listed += f", and {len(problems) - 3} more"
+        raise InputError(f"the model does not fit {origin}: {listed}")
     load_buffers(model, loose)
     model.load_state_dict({name: weights[name] for name in model.state_dict()})
 
 
 def parted_ties(model: nn.Module, loaded: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tied views that could not all take the values that were loaded."""
+    """Returns the tied views that could not all take the values that were loaded."""
 
     def differs(name: str, tensor: Tensor) -> bool:
         return name in loaded and not torch.equal(tensor, loaded[name].to(tensor))
 
-    groups = [g for g in tied_views(model) if any(differs(*each) for each in g.items())]
-    return {name: tensor for group in groups for name, tensor in group.items()}
+    parted: dict[str, Tensor] = {}
+    for group in tied_views(model):
+        if any(differs(name, tensor) for name, tensor in group.items()):
+            parted |= group
+    return parted
 
 
 def restore_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:
-    """A run's own weights. Release 0.1.0 trained tied views apart, and such a run keeps them so."""
+    """Loads the weights that a run has stored, whichever release stored them.
+
+    Release 0.1.0 trained tied views as separate weights, so its runs hold different values for
+    them. For such a run the views are untied, and each gets its own values. This migration is not
+    in store/migrations.py, since it needs torch and the model.
+    """
     load_weights(model, weights, origin)
-    if parted := parted_ties(model, weights):
-        for tensor in parted.values():
-            tensor.data = tensor.data.clone()
-        load_weights(model, weights, origin)
+    parted = parted_ties(model, weights)
+    if not parted:
+        return
+    for tensor in parted.values():
+        tensor.data = tensor.data.clone()
+    load_weights(model, weights, origin)

@@ -16,39 +16,55 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _end(tensor: Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return int(tensor.storage_offset()) + sum((size - 1) * step for size, step in steps) + 1
+    """Returns the offset in its storage just past its last element."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    extent = sum((size - 1) * stride for size, stride in axes)
+    return int(tensor.storage_offset()) + extent + 1
+
+
+def _has_plain_storage(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_sparse or tensor.is_sparse_csr:
+        return False
+    return tensor.numel() > 0 and not tensor.is_meta
 
 
 def tied_views(model: nn.Module) -> list[dict[str, Tensor]]:
-    """Each group overlaps in memory."""
+    """Finds the groups of parameters and buffers that overlap in memory."""
     by_storage: dict[Any, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in _tensors(model).items():
-        is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse
-        if is_plain and not tensor.is_sparse_csr and tensor.numel() and not tensor.is_meta:
-            by_storage[tensor.untyped_storage().data_ptr(), tensor.dtype][name] = tensor
+        if _has_plain_storage(tensor):
+            storage = (tensor.untyped_storage().data_ptr(), tensor.dtype)
+            by_storage[storage][name] = tensor
     groups: list[dict[str, Tensor]] = []
     for sharing in by_storage.values():
-        reached = 0
+        group_end = 0
         for name, tensor in sorted(sharing.items(), key=lambda item: item[1].storage_offset()):
-            if tensor.storage_offset() >= reached:
+            if tensor.storage_offset() >= group_end:
                 groups.append({})
-            groups[-1][name], reached = tensor, max(reached, _end(tensor))
+            groups[-1][name] = tensor
+            group_end = max(group_end, _end(tensor))
     return [group for group in groups if len(group) > 1]
 
 
 def tie_like(model: nn.Module, groups: list[dict[str, Tensor]]) -> None:
-    """`groups` are the tied views of the model's original."""
-    own = _tensors(model) if groups else {}
+    """Ties the model's weights again, as `groups`, the tied views of its original, were tied."""
+    if not groups:
+        return
+    tensors = _tensors(model)
     for group in groups:
-        shared = own[next(iter(group))].detach().new_empty(max(map(_end, group.values())))
-        for name, then in group.items():
-            view = shared.as_strided(then.shape, then.stride(), then.storage_offset())
-            own[name].data = view.copy_(own[name].detach())
+        first_name = next(iter(group))
+        size = max(_end(original) for original in group.values())
+        shared = tensors[first_name].detach().new_empty(size)
+        for name, original in group.items():
+            view = shared.as_strided(original.shape, original.stride(), original.storage_offset())
+            tensors[name].data = view.copy_(tensors[name].detach())
 
 
 @contextmanager
 def keeping_ties(model: nn.Module) -> Iterator[None]:
-    groups = [{name: t.detach() for name, t in group.items()} for group in tied_views(model)]
+    """Ties the model's views again after the block, which may cast or move it."""
+    groups = []
+    for group in tied_views(model):
+        groups.append({name: tensor.detach() for name, tensor in group.items()})
     yield
     tie_like(model, groups)

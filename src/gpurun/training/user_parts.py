@@ -1,4 +1,7 @@
-"""The `build` of each kind of part, where a name with a colon stands for it."""
+"""Builds the parts that are the user's own code, which an experiment names with a colon.
+
+Each kind of part has a function of its name here, which stands in for a component's `build`.
+"""
 
 import copy
 import functools
@@ -16,14 +19,16 @@ from gpurun.data.kinds.split import Split
 from gpurun.model.ties import tie_like, tied_views
 
 
-def _made(code: Code, kind: type, **offered: Any) -> Any:
-    if isinstance(found := code.load(), kind):
+def _build(code: Code, kind: type, **offered: Any) -> Any:
+    """Calls the user's class or function, unless the code names an instance of this kind."""
+    found = code.load()
+    if isinstance(found, kind):
         return _instance(code, found)
     return found(**code.keywords(**offered))
 
 
 def _instance(code: Code, instance: Any) -> Any:
-    """A copy, so that each run starts from the same one, unless the caller has lent it."""
+    """Copies an instance, so that each run starts from the same one, unless it is lent in place."""
     code.refuse_arguments()
     if code.is_live and code.loader.objects.in_place:
         return instance
@@ -31,7 +36,7 @@ def _instance(code: Code, instance: Any) -> Any:
 
 
 class _CopyingAnyTensor(TorchFunctionMode):
-    """torch would refuse a result that `forward` has kept, and a lazy layer's buffers."""
+    """Copies what deepcopy refuses: a result that `forward` has kept, or a lazy layer's buffer."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__ and nn.parameter.is_lazy(args[0]):
@@ -44,23 +49,25 @@ class _CopyingAnyTensor(TorchFunctionMode):
 
 
 def copy_of(instance: Any) -> Any:
+    """Makes a deep copy, in which a module's tied views are still tied."""
     with _CopyingAnyTensor():
-        made = copy.deepcopy(instance)
+        copied = copy.deepcopy(instance)
     if isinstance(instance, nn.Module):
-        tie_like(made, tied_views(instance))
-    return made
+        tie_like(copied, tied_views(instance))
+    return copied
 
 
 def model(code: Code, data: DataInfo) -> Any:
-    return _made(code, nn.Module, data=data)
+    return _build(code, nn.Module, data=data)
 
 
 def callback(code: Code) -> Any:
-    return _made(code, Callback)
+    return _build(code, Callback)
 
 
 def dataset(code: Code, context: Context) -> Any:
-    if callable(found := code.load()):
+    found = code.load()
+    if callable(found):
         return found(**code.keywords(context=context))
     code.refuse_arguments()
     return found
@@ -75,8 +82,13 @@ def scheduler(code: Code, optimizer: torch.optim.Optimizer, offered: dict[str, A
 
 
 def sampler(code: Code, split: Split) -> Any:
-    """Its first parameter gets the rows as a Dataset, and one called `targets` their targets."""
-    if not callable(found := code.load()):
+    """Builds a sampler.
+
+    Its first parameter gets the rows as a Dataset, and one called `targets` or `labels` gets their
+    targets.
+    """
+    found = code.load()
+    if not callable(found):
         code.refuse_arguments()
         return found
     parameters = inspect.signature(found).parameters
@@ -90,34 +102,49 @@ def sampler(code: Code, split: Split) -> Any:
 
 
 def loss(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
-    return _function(code, 2, data, dtype)
-
-
-def objective(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
-    return _function(code, 2, data, dtype, later=("state", "rows"))
-
-
-def step_function(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
-    return _function(code, 3, data, dtype, later=("state",))
-
-
-def _function(
-    code: Code, positional: int, data: DataInfo, dtype: torch.dtype, later: tuple[str, ...] = ()
-) -> Any:
-    """A class is made, and a function gets its options. Calls may give those named `later`."""
-    found = code.load()
-    if isinstance(found, nn.Module):
-        return _instance(code, found)
-    if not inspect.isclass(found):
-        arguments = code.keywords(positional, data=data, **dict.fromkeys(later))
-        for name in set(later) - code.arguments.keys():
-            arguments.pop(name, None)
-        return functools.partial(found, **arguments)
-    arguments = code.keywords(data=data)
-    for name, parameter in inspect.signature(found).parameters.items():
-        if isinstance(arguments.get(name), list) and "Tensor" in str(parameter.annotation):
-            arguments[name] = torch.tensor(arguments[name], dtype=dtype)
-    return found(**arguments)
+    return _function(code, data, dtype, positional=2)
 
 
 metric = loss
+
+
+def objective(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
+    return _function(code, data, dtype, positional=2, per_call=("state", "rows"))
+
+
+def step_function(code: Code, data: DataInfo, dtype: torch.dtype = torch.float32) -> Any:
+    return _function(code, data, dtype, positional=3, per_call=("state",))
+
+
+def _function(
+    code: Code,
+    data: DataInfo,
+    dtype: torch.dtype,
+    *,
+    positional: int,
+    per_call: tuple[str, ...] = (),
+) -> Any:
+    """Returns something to call: an instance of the user's class, or a function with its options.
+
+    Each call gives it so many `positional` arguments, and may give the keywords in `per_call`.
+    """
+    found = code.load()
+    if isinstance(found, nn.Module):
+        return _instance(code, found)
+    if inspect.isclass(found):
+        return _construct(code, found, data, dtype)
+    # They are offered only so that they do not count as missing options.
+    arguments = code.keywords(positional, data=data, **dict.fromkeys(per_call))
+    for name in per_call:
+        if name not in code.arguments:
+            arguments.pop(name, None)
+    return functools.partial(found, **arguments)
+
+
+def _construct(code: Code, kind: type, data: DataInfo, dtype: torch.dtype) -> Any:
+    """Makes an instance of the class. A list becomes a tensor where the class asks for one."""
+    arguments = code.keywords(data=data)
+    for name, parameter in inspect.signature(kind).parameters.items():
+        if isinstance(arguments.get(name), list) and "Tensor" in str(parameter.annotation):
+            arguments[name] = torch.tensor(arguments[name], dtype=dtype)
+    return kind(**arguments)
