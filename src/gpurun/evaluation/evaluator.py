@@ -1,8 +1,12 @@
-"""Scores a whole split."""
+"""Evaluates the model on a whole split.
+
+Each batch adds to sums on the device, and to the rows that are kept. They are read once, at the
+end, and joined with those of the other ranks.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -25,10 +29,14 @@ from gpurun.runtime import randomness
 from gpurun.runtime.runtime import Runtime
 
 MAX_LISTED_ROWS = 16
+# Marks the objective's scalars among the sums, since the user chooses their names.
+_SCALAR = "="
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A split's loss and metrics. One that is not finite is None."""
+
     metrics: dict[str, float | None]
     rows: dict[str, Tensor]
     """In the split's order, where kept: "prediction", "target", and a label's "confidence"."""
@@ -36,16 +44,25 @@ class Evaluation:
 
 @dataclass
 class _Tally:
+    """What an evaluation has gathered so far."""
+
     sums: metrics.Sums = field(default_factory=dict)
+    """The metrics' sums, the batches' "weight", and each of the objective's scalars times that."""
     kept: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    """What cannot be added up, with one piece for each batch."""
 
     def add(self, sums: metrics.Sums) -> None:
         for key, value in sums.items():
-            self.sums[key] = self.sums[key] + value if key in self.sums else value
+            if key in self.sums:
+                self.sums[key] = self.sums[key] + value
+            else:
+                self.sums[key] = value
 
 
 @dataclass(kw_only=True)
 class Evaluator:
+    """Computes the loss and the metrics of the split that it is called with."""
+
     learner: Learner
     batch_source: BatchSource
     decoder: Decoder
@@ -77,18 +94,22 @@ class Evaluator:
 
     @torch.no_grad()
     def _score(self, split: Split) -> Evaluation:
-        own = None
-        if (rows := self._rows_at_once(split)) > self.batch_size:
+        tally = None
+        batch_size = self._rows_at_once(split)
+        if batch_size > self.batch_size:
             try:
-                own = self._tally(split, rows)
+                tally = self._tally(split, batch_size)
             except RuntimeError:
-                # Exhaustion has many forms, and any other fault will come again below.
+                # Running out of memory has many forms, and any other fault will come again below.
                 self.may_enlarge = False
-        own = own or self._tally(split, self.batch_size)
+        if tally is None:
+            tally = self._tally(split, self.batch_size)
+
+        joined = {key: [_joined(pieces)] for key, pieces in tally.kept.items()}
         # The first wait for the device.
-        read = mapped(Tensor.cpu, (own.sums, {k: [_joined(v)] for k, v in own.kept.items()}))
+        on_host = mapped(Tensor.cpu, (tally.sums, joined))
         total = _Tally()
-        for sums, kept in self.runtime.ranks.gather(read):
+        for sums, kept in self.runtime.ranks.gather(on_host):
             total.add(sums)
             for key, pieces in kept.items():
                 total.kept[key] += pieces
@@ -96,127 +117,217 @@ class Evaluator:
 
     def _rows_at_once(self, split: Split) -> int:
         # A Dataset's rows may be padded by the batch, and reading them takes the time anyway.
-        if not self.may_enlarge or not split.is_in_memory:
-            return self.batch_size
-        return self._largest_batch if len(split) > self.batch_size else self.batch_size
+        if self.may_enlarge and split.is_in_memory and len(split) > self.batch_size:
+            return self._largest_batch
+        return self.batch_size
 
     @cached_property
     def _largest_batch(self) -> int:
-        return largest_batch(self.learner.model, split_batch(self.batch_source.sample())[0])
+        inputs, _ = split_batch(self.batch_source.sample())
+        return largest_batch(self.learner.model, inputs)
 
-    def _tally(self, split: Split, rows: int) -> _Tally:
-        tally, state = _Tally(), dict[str, Any]()
+    @cached_property
+    def _built_in_names(self) -> list[str]:
+        return [metric.name for metric in self.metrics if not metric.function]
+
+    @cached_property
+    def _has_function_metrics(self) -> bool:
+        return any(metric.function for metric in self.metrics)
+
+    def _tally(self, split: Split, batch_size: int) -> _Tally:
+        """Goes through this rank's share of the split."""
+        objective = self.learner.objective
         is_table = self.batch_source.preprocessor.spec.fill is not None
         is_listed = split.has_row_numbers and (is_table or len(split) <= MAX_LISTED_ROWS)
-        for positions, data in self.batch_source.to_score(split, rows, self.by_workers):
-            is_numbered = self.learner.objective.takes_rows and split.has_row_numbers
+        is_numbered = objective.takes_rows and split.has_row_numbers
+        tally = _Tally()
+        state: dict[str, Any] = {}
+        for positions, data in self.batch_source.to_score(split, batch_size, self.by_workers):
             numbers = split.rows[positions] if is_numbered else None
             scored = self.gradient_mode(self.learner.score, data, state, numbers)
-            count = self.learner.objective.count(Batch(data, len(positions)))
+            count = objective.count(Batch(data, len(positions)))
             # A number stays on the host, as a tensor that any device's can be multiplied by.
             weight = self._for_sums(torch.as_tensor(count)).double()
-            totals = {n: self._for_sums(v).double() * weight for n, v in scored.scalars.items()}
+            totals = {}
+            for name, value in scored.scalars.items():
+                totals[name] = self._for_sums(value).double() * weight
             tally.add({"weight": totals.pop(COUNTED, weight)})
-            tally.add({f"={name}": total for name, total in totals.items()})
+            tally.add({f"{_SCALAR}{name}": total for name, total in totals.items()})
             if isinstance(scored.output, Tensor):
                 self._add_outputs(tally, scored, data, positions, is_listed)
         return tally
 
     def _for_sums(self, tensor: Tensor) -> Tensor:
-        """Sums need float64, so a device without it hands each batch to the host."""
-        return tensor if self.runtime.device.has_float64 else tensor.cpu()
+        """Moves the tensor to the host if the device has no float64, which sums need."""
+        if self.runtime.device.has_float64:
+            return tensor
+        return tensor.cpu()
 
     def _add_outputs(
-        self, tally: _Tally, scored: Scored, data: Any, positions: Tensor, listed: bool
+        self, tally: _Tally, scored: Scored, data: Any, positions: Tensor, is_listed: bool
     ) -> None:
-        task, given = self.decoder.task, scored.target
-        given = split_batch(data)[1] if given is None else given
-        if not isinstance(given, Tensor):
+        """Adds what the metrics need of one batch's outputs.
+
+        A regression's predictions are kept only if `is_listed`.
+        """
+        decoder = self.decoder
+        preprocessor = self.batch_source.preprocessor
+        raw_target = scored.target
+        if raw_target is None:
+            _, raw_target = split_batch(data)
+        if not isinstance(raw_target, Tensor):
             return
-        own = torch.atleast_1d(self._for_sums(scored.output.detach()))
-        own, given = own.to(self.batch_source.preprocessor.dtype), given.to(own.device)
-        output = self.decoder.arranged(own)
-        target = align(task, output, given)
-        shown = given if target is None else target
-        if task == "classification" and target is None and given.shape == own.shape:
-            target = self.decoder.arranged(given).argmax(1)  # One-hot.
-        keep = {"position": positions}
-        if target is not None and self.decoder.gives_labels:
-            predicted, labels = self.decoder.predictions(output), target.round().long()
-            classes = output.shape[1] if task == "classification" else 2
-            counted = (labels >= 0) & (labels < classes)
-            if (ignored := self.learner.objective.ignored) is not None:
-                counted &= labels != ignored
-            tally.add(metrics.label_sums(predicted, labels, counted, classes))
-            wanted = [metric.name for metric in self.metrics if not metric.function]
-            are_probabilities = bool(self.decoder.gives_probabilities)
-            if task == "classification":
-                tally.add(metrics.class_sums(wanted, output, labels, counted, are_probabilities))
-            if "auc" in wanted and output.ndim <= 2:
-                keep |= metrics.to_rank(self.decoder, output.cpu(), labels.cpu(), counted.cpu())
-            if labels.numel() == len(positions):
-                sure = self.decoder.probabilities(output)
-                sure = sure.amax(1) if task == "classification" else torch.maximum(sure, 1 - sure)
-                found = {"prediction": predicted, "target": labels, "confidence": sure}
-                keep |= {key: value.flatten() for key, value in found.items()}
-        elif target is not None and self.decoder.gives_probabilities is not None:
-            columns = output.shape[1] if output.ndim == 2 else 1
-            in_units = self.batch_source.preprocessor.in_target_units
-            own = output = in_units(output.double())
-            shown = target = in_units(target.double())
-            flat = output.reshape(-1, columns), target.reshape(-1, columns)
-            tally.add(metrics.number_sums(*flat, self.target_shift))
-            if listed and output.ndim <= 2:
-                keep |= {"prediction": output, "target": target}
-        if any(metric.function for metric in self.metrics):
+        raw_output = torch.atleast_1d(self._for_sums(scored.output.detach()))
+        raw_output = raw_output.to(preprocessor.dtype)
+        raw_target = raw_target.to(raw_output.device)
+
+        # The built-in metrics take these two, and a metric's function takes the raw ones.
+        output = decoder.arranged(raw_output)
+        target = align(decoder.task, output, raw_target)
+        if target is not None:
+            raw_target = target
+        elif decoder.task == "classification" and raw_target.shape == raw_output.shape:
+            target = decoder.arranged(raw_target).argmax(1)  # One-hot.
+
+        tally.kept["position"].append(positions)
+        if target is not None and decoder.gives_labels:
+            self._add_labels(tally, output, target, row_count=len(positions))
+        elif target is not None and decoder.gives_probabilities is not None:
+            raw_output = preprocessor.in_target_units(output.double())
+            raw_target = preprocessor.in_target_units(target.double())
+            self._add_numbers(tally, raw_output, raw_target, is_listed)
+        if self._has_function_metrics:
             # A whole split's outputs may not fit on the device.
-            keep |= {"outputs": own.cpu(), "targets": shown.cpu()}
-        for key, value in keep.items():
-            tally.kept[key].append(value)
+            tally.kept["outputs"].append(raw_output.cpu())
+            tally.kept["targets"].append(raw_target.cpu())
+
+    def _add_labels(self, tally: _Tally, output: Tensor, target: Tensor, row_count: int) -> None:
+        decoder = self.decoder
+        has_classes = decoder.task == "classification"
+        predicted = decoder.predictions(output)
+        labels = target.round().long()
+        classes = output.shape[1] if has_classes else 2
+        counted = (labels >= 0) & (labels < classes)
+        ignored = self.learner.objective.ignored
+        if ignored is not None:
+            counted &= labels != ignored
+        tally.add(metrics.label_sums(predicted, labels, counted, classes))
+
+        wanted = self._built_in_names
+        if has_classes:
+            are_probabilities = bool(decoder.gives_probabilities)
+            tally.add(metrics.class_sums(wanted, output, labels, counted, are_probabilities))
+        if "auc" in wanted and output.ndim <= 2:
+            ranked = metrics.to_rank(decoder, output.cpu(), labels.cpu(), counted.cpu())
+            for key, value in ranked.items():
+                tally.kept[key].append(value)
+        if labels.numel() == row_count:
+            probabilities = decoder.probabilities(output)
+            if has_classes:
+                confidence = probabilities.amax(1)
+            else:
+                confidence = torch.maximum(probabilities, 1 - probabilities)
+            tally.kept["prediction"].append(predicted.flatten())
+            tally.kept["target"].append(labels.flatten())
+            tally.kept["confidence"].append(confidence.flatten())
+
+    def _add_numbers(self, tally: _Tally, output: Tensor, target: Tensor, is_listed: bool) -> None:
+        columns = output.shape[1] if output.ndim == 2 else 1
+        flat_output = output.reshape(-1, columns)
+        flat_target = target.reshape(-1, columns)
+        tally.add(metrics.number_sums(flat_output, flat_target, self.target_shift))
+        if is_listed and output.ndim <= 2:
+            tally.kept["prediction"].append(output)
+            tally.kept["target"].append(target)
 
     def _conclude(self, tally: _Tally) -> Evaluation:
-        sums = tally.sums
-        means = {key[1:]: v / sums["weight"] for key, v in sums.items() if key[0] == "="}
+        """Computes the means and the metrics from what all ranks have gathered."""
+        means = _scalar_means(tally.sums)
+        found = {}
         # With only ignored labels there is no loss, which is not the same as one of NaN.
-        found = {name: float(mean) for name, mean in means.items()} if sums["weight"] else {}
-        rows = {key: _joined(pieces) for key, pieces in tally.kept.items()}
-        if (positions := rows.pop("position", None)) is not None:
-            order = positions.argsort()
-            rows = {key: v[order] if len(v) == len(order) else v for key, v in rows.items()}
-        computed = metrics.from_sums(sums)
+        if tally.sums["weight"]:
+            found = {name: float(mean) for name, mean in means.items()}
+        rows = _in_split_order(tally.kept)
+        built_in = metrics.from_sums(tally.sums)
         if "scores" in rows:
-            computed["auc"] = metrics.auc(rows.pop("scores"), rows.pop("truths"))
+            built_in["auc"] = metrics.auc(rows.pop("scores"), rows.pop("truths"))
         if self.exponentiates_loss and "loss" in found:
-            computed["perplexity"] = float(means["loss"].exp())
-        outputs, targets = rows.pop("outputs", None), rows.pop("targets", None)
+            built_in["perplexity"] = float(means["loss"].exp())
+
+        outputs = rows.pop("outputs", None)
+        targets = rows.pop("targets", None)
         for metric in self.metrics:
             if metric.function and outputs is not None and targets is not None:
-                # Its own copies, in the usual layout: it may write to them, or take a view.
-                given = (t.clone(memory_format=torch.contiguous_format) for t in (outputs, targets))
-                found[metric.name] = _number(metric.name, metric.function(*given))
-            elif not metric.function and metric.name in computed:
-                found[metric.name] = computed[metric.name]
-        return Evaluation({k: v if math.isfinite(v) else None for k, v in found.items()}, rows)
+                found[metric.name] = _call_metric(metric.name, metric.function, outputs, targets)
+            elif not metric.function and metric.name in built_in:
+                found[metric.name] = built_in[metric.name]
+
+        finite: dict[str, float | None] = dict.fromkeys(found)
+        for name, value in found.items():
+            if math.isfinite(value):
+                finite[name] = value
+        return Evaluation(finite, rows)
+
+
+def _scalar_means(sums: metrics.Sums) -> dict[str, Tensor]:
+    """Returns the mean of the loss, and of whatever else the objective logs."""
+    means = {}
+    for key, total in sums.items():
+        if key.startswith(_SCALAR):
+            means[key.removeprefix(_SCALAR)] = total / sums["weight"]
+    return means
+
+
+def _in_split_order(kept: dict[str, list[Tensor]]) -> dict[str, Tensor]:
+    """Joins the kept pieces, and sorts those that have one entry for each row."""
+    rows = {key: _joined(pieces) for key, pieces in kept.items()}
+    positions = rows.pop("position", None)
+    if positions is None:
+        return rows
+    order = positions.argsort()
+    for key, values in rows.items():
+        if len(values) == len(order):
+            rows[key] = values[order]
+    return rows
 
 
 def _joined(pieces: list[Tensor]) -> Tensor:
-    """Batches of sequences differ in length: labels are padded with -100, the rest with 0."""
+    """Concatenates batches.
+
+    Those of sequences differ in length: labels are padded with -100, and the rest with 0.
+    """
     if len(pieces) == 1:
         return pieces[0]
-    widest = [max(sizes) for sizes in zip(*(piece.shape[1:] for piece in pieces), strict=True)]
+    row_shapes = [piece.shape[1:] for piece in pieces]
+    widest = tuple(max(sizes) for sizes in zip(*row_shapes, strict=True))
     padded = []
-    for piece in pieces:
-        missing = [size - own for size, own in zip(widest, piece.shape[1:], strict=True)]
-        sides = [side for count in reversed(missing) for side in (0, count)]
-        filler = 0 if piece.is_floating_point() else -100
-        padded.append(F.pad(piece, sides, value=filler) if any(missing) else piece)
+    for piece, shape in zip(pieces, row_shapes, strict=True):
+        if shape != widest:
+            piece = _padded(piece, widest)
+        padded.append(piece)
     return torch.cat(padded)
 
 
-def _number(name: str, value: Any) -> float:
+def _padded(piece: Tensor, row_shape: tuple[int, ...]) -> Tensor:
+    # F.pad takes the amounts before and after each axis, from the last axis back.
+    amounts = []
+    for axis in range(-1, -len(row_shape) - 1, -1):
+        amounts += [0, row_shape[axis] - piece.shape[axis]]
+    if piece.is_floating_point():
+        return F.pad(piece, amounts, value=0)
+    return F.pad(piece, amounts, value=-100)
+
+
+def _call_metric(
+    name: str, function: Callable[[Tensor, Tensor], Any], outputs: Tensor, targets: Tensor
+) -> float:
+    """Calls a metric's function on copies in the usual layout: it may write, or take a view."""
+    value = function(
+        outputs.clone(memory_format=torch.contiguous_format),
+        targets.clone(memory_format=torch.contiguous_format),
+    )
     try:
         return float(value)
     except (TypeError, ValueError, RuntimeError):
-        raise InputError(
-            f"{name} must return one number: {value!r:.60}", key="train.metrics"
-        ) from None
+        problem = f"{name} must return one number: {value!r:.60}"
+        raise InputError(problem, key="train.metrics") from None

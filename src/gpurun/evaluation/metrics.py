@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpurun.contract.component import Options
-from gpurun.contract.data import DataInfo
+from gpurun.contract.data import DataInfo, Task
 from gpurun.contract.errors import InputError
 from gpurun.model.decoding import Decoder
 
@@ -27,6 +27,8 @@ DEFAULT_METRICS = {
 
 @dataclass(frozen=True)
 class Metric:
+    """A metric that a run records."""
+
     name: str
     direction: str | None
     function: Callable[[Tensor, Tensor], object] | None
@@ -35,34 +37,44 @@ class Metric:
 
 
 def build(name: str, options: Options, data: DataInfo) -> Callable[[Tensor, Tensor], float]:
-    """The metric as a function of a whole split's logits or numbers, as a plugin's is."""
-    has_labels = data.task in ("classification", "binary")
-    suits = name in (FOR_LABELS if has_labels else FOR_NUMBERS)
-    # Rows of tokens may have no target, since an objective shifts them itself.
-    if not (suits or (name in _FOR_CLASSES and data.task in ("classification", "other"))):
+    """Builds the metric as a function of a whole split's logits or numbers, as a plugin's is."""
+    if not _suits(name, data.task):
         raise InputError(f"{name} does not suit a {data.task} task", key="train.metrics")
+    recorded_name = name.replace("-", "_")
 
     def metric(outputs: Tensor, targets: Tensor) -> float:
+        if name in FOR_NUMBERS:
+            sums = number_sums(outputs.double(), targets.double(), shift=float(targets.mean()))
+            return from_sums(sums)[recorded_name]
+        labels = targets.long()
+        counted = targets >= 0
         if name in _FOR_CLASSES:
-            sums = class_sums(
-                {name.replace("-", "_")}, outputs, targets.long(), targets >= 0, False
-            )
-        elif has_labels:
-            decoder = Decoder(task=data.task, gives_probabilities=False)
-            if name == "auc":
-                return auc(**to_rank(decoder, outputs, targets.long(), targets >= 0))
-            predicted = decoder.predictions(outputs)
-            sums = label_sums(predicted, targets.long(), targets >= 0, max(2, data.outputs))
-        else:
-            sums = number_sums(outputs.double(), targets.double(), float(targets.mean()))
-        return from_sums(sums)[name.replace("-", "_")]
+            sums = class_sums({recorded_name}, outputs, labels, counted, are_probabilities=False)
+            return from_sums(sums)[recorded_name]
+        decoder = Decoder(task=data.task, gives_probabilities=False)
+        if name == "auc":
+            return auc(**to_rank(decoder, outputs, labels, counted))
+        predicted = decoder.predictions(outputs)
+        sums = label_sums(predicted, labels, counted, classes=max(2, data.outputs))
+        return from_sums(sums)[recorded_name]
 
     return metric
 
 
+def _suits(name: str, task: Task) -> bool:
+    if name in _FOR_CLASSES:
+        # Rows of tokens may have no target, since an objective shifts them itself.
+        return task in ("classification", "other")
+    if task in ("classification", "binary"):
+        return name in FOR_LABELS
+    return name in FOR_NUMBERS
+
+
 def label_sums(predicted: Tensor, target: Tensor, counted: Tensor, classes: int) -> Sums:
+    """Counts each class's labels, predictions and hits, at the places that are `counted`."""
     target = (target * counted).flatten()
-    predicted, counted = predicted.flatten(), counted.flatten()
+    predicted = predicted.flatten()
+    counted = counted.flatten()
 
     def count(labels: Tensor, included: Tensor) -> Tensor:
         # bincount and a boolean index would each wait for the device.
@@ -82,44 +94,65 @@ def class_sums(
     counted: Tensor,
     are_probabilities: bool,
 ) -> Sums:
-    """Only those that are `wanted`, since each takes a pass over every class's output."""
-    labels, sums = (target * counted).unsqueeze(1), {}
+    """Returns the sums for top-5 accuracy and perplexity.
+
+    Only those that are `wanted` are computed, since each takes a pass over every class's output.
+    """
+    labels = (target * counted).unsqueeze(1)
+    sums = {}
     if "top_5_accuracy" in wanted:
         likeliest = output.topk(min(5, output.shape[1]), dim=1).indices
-        sums["top_5_hits"] = ((likeliest == labels).any(1) & counted).sum()
+        is_hit = (likeliest == labels).any(1) & counted
+        sums["top_5_hits"] = is_hit.sum()
     if "perplexity" in wanted:
-        logs = output.log() if are_probabilities else output.log_softmax(1)
-        sums["surprise"] = (
-            -torch.where(counted, logs.gather(1, labels).squeeze(1), 0).double().sum()
-        )
-    return sums and sums | {"labels": counted.sum().double()}
+        if are_probabilities:
+            logs = output.log()
+        else:
+            logs = output.log_softmax(1)
+        logs_of_labels = logs.gather(1, labels).squeeze(1)
+        sums["surprise"] = -torch.where(counted, logs_of_labels, 0).double().sum()
+    if sums:
+        sums["labels"] = counted.sum().double()
+    return sums
 
 
 def to_rank(decoder: Decoder, output: Tensor, target: Tensor, counted: Tensor) -> Sums:
-    """What `auc` takes. It needs every row at once, so these are kept and not added up."""
-    scores = output.double().reshape(len(output), -1)
-    target, counted = target.reshape(len(output), -1), counted.reshape(len(output), -1)
+    """Returns the arguments of `auc`. It needs every row at once, so they are not added up."""
+    rows = len(output)
+    scores = output.double().reshape(rows, -1)
+    target = target.reshape(rows, -1)
+    counted = counted.reshape(rows, -1)
     if decoder.task == "classification":
         if not decoder.gives_probabilities:
             scores = scores.log_softmax(1)
-        target = (target == torch.arange(scores.shape[1], device=target.device)).long()
-    return {"scores": scores, "truths": torch.where(counted, target, -1).to(torch.int8)}
+        classes = torch.arange(scores.shape[1], device=target.device)
+        target = (target == classes).long()
+    truths = torch.where(counted, target, -1).to(torch.int8)
+    return {"scores": scores, "truths": truths}
 
 
 def auc(scores: Tensor, truths: Tensor) -> float:
-    """The mean over the columns of how often a 1 scores above a 0. A tie counts half."""
+    """Returns how often a 1 scores above a 0, as a mean over the columns. A tie counts half."""
     areas = []
     for score, truth in zip(scores.T, truths.T, strict=True):
-        ones, zeros = score[truth == 1], score[truth == 0].sort().values
+        ones = score[truth == 1]
+        zeros = score[truth == 0].sort().values
         if len(ones) and len(zeros):
-            below = sum(torch.searchsorted(zeros, ones, right=tie).sum() for tie in (False, True))
-            areas.append(int(below) / (2 * len(ones) * len(zeros)))
-    return sum(areas) / len(areas) if areas else math.nan
+            below = torch.searchsorted(zeros, ones).sum()
+            below_or_tied = torch.searchsorted(zeros, ones, right=True).sum()
+            areas.append(int(below + below_or_tied) / (2 * len(ones) * len(zeros)))
+    if not areas:
+        return math.nan
+    return sum(areas) / len(areas)
 
 
 def number_sums(output: Tensor, target: Tensor, shift: float) -> Sums:
-    """For each column. `shift` is near the targets, so that their variance keeps its digits."""
-    error, centred = output - target, target - shift
+    """Returns each column's sums for the regression metrics.
+
+    `shift` is near the targets, so that their variance keeps its digits.
+    """
+    error = output - target
+    centred = target - shift
     return {
         "count": torch.tensor(len(target)),
         "absolute": error.abs().sum(0),
@@ -130,26 +163,27 @@ def number_sums(output: Tensor, target: Tensor, shift: float) -> Sums:
 
 
 def from_sums(sums: Mapping[str, Tensor]) -> dict[str, float]:
-    """Every built-in metric that the sums give. One that is undefined is NaN."""
+    """Computes every built-in metric that the sums give. One that is undefined is NaN."""
     found = {}
     if "top_5_hits" in sums:
         found["top_5_accuracy"] = float(sums["top_5_hits"] / sums["labels"])
     if "surprise" in sums:
         found["perplexity"] = float((sums["surprise"] / sums["labels"]).exp())
     if "support" in sums:
-        support, predicted, hits = (sums[key].double() for key in ("support", "predicted", "hits"))
-        return found | {
-            "accuracy": float(hits.sum() / support.sum()),
-            "balanced_accuracy": float((hits / support).nanmean()),
-            "macro_f1": float((2 * hits / (support + predicted)).nanmean()),
-        }
-    if "squared" in sums:
+        support = sums["support"].double()
+        predicted = sums["predicted"].double()
+        hits = sums["hits"].double()
+        found["accuracy"] = float(hits.sum() / support.sum())
+        found["balanced_accuracy"] = float((hits / support).nanmean())
+        found["macro_f1"] = float((2 * hits / (support + predicted)).nanmean())
+    elif "squared" in sums:
         count = sums["count"]
         variation = sums["total_squared"] - sums["total"].square() / count
         varies = bool((variation > 1e-12 * sums["total_squared"]).all())
-        return {
-            "mae": float(sums["absolute"].mean() / count),
-            "rmse": math.sqrt(sums["squared"].mean() / count),
-            "r2": float((1 - sums["squared"] / variation).mean()) if varies else math.nan,
-        }
+        found["mae"] = float(sums["absolute"].mean() / count)
+        found["rmse"] = math.sqrt(sums["squared"].mean() / count)
+        if varies:
+            found["r2"] = float((1 - sums["squared"] / variation).mean())
+        else:
+            found["r2"] = math.nan
     return found
