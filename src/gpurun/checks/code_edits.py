@@ -34,43 +34,77 @@ _LAYERS = "its layers"
 
 
 def digests(experiment: Experiment, model: nn.Module, parts: bool = True) -> Json | None:
-    """Of the model, and with `parts` of what trains it. None if the run has a copy of it all."""
+    """Digests the model's code, and with `parts` that of what trains it.
+
+    Returns None if the run has a copy of it all.
+    """
     named = {"model": experiment.model}
     if parts:
-        others = {"loss": experiment.loss, "objective": experiment.objective}
-        others |= {"step function": experiment.step_function, "scheduler": experiment.scheduler}
+        others = {
+            "loss": experiment.loss,
+            "objective": experiment.objective,
+            "step function": experiment.step_function,
+            "scheduler": experiment.scheduler,
+        }
         named |= {key: part for key, part in others.items() if part}
         named["optimizer"] = experiment.optimizer
-    found = {key: _of_part(p, model if key == "model" else None) for key, p in named.items()}
-    found |= {f"{key}'s option": _of_options(p.code) for key, p in named.items() if p.code}
+    found = {}
+    for key, part in named.items():
+        if key == "model":
+            found[key] = _of_part(part, model)
+        else:
+            found[key] = _of_part(part, None)
+    for key, part in named.items():
+        if part.code:
+            found[f"{key}'s option"] = _of_options(part.code)
     kept = {key: each for key, each in found.items() if each}
-    return {"python": sys.implementation.cache_tag, "parts": kept} if kept else None
+    if not kept:
+        return None
+    return {"python": sys.implementation.cache_tag, "parts": kept}
 
 
 def note_the_end(folder: RunFolder, experiment: Experiment, model: nn.Module) -> None:
-    """The training may have changed a setting itself, as when a callback lowers a temperature."""
+    """Stores the digests at the end of a run, if they have changed.
+
+    The training may have changed a setting itself, as when a callback lowers a temperature.
+    """
     now = None
     # Whatever the training has left in the model, the run has done its work.
     with suppress(Exception):
         now = digests(experiment, model)
     if not now:
         return
-    then = (data := folder.data()).get("live_code")
-    if then and then.get("at_the_end", then["parts"]) != now["parts"]:
-        folder.write_part("data", data | {"live_code": then | {"at_the_end": now["parts"]}})
+    data = folder.data()
+    stored = data.get("live_code")
+    if stored and stored.get("at_the_end", stored["parts"]) != now["parts"]:
+        updated = stored | {"at_the_end": now["parts"]}
+        folder.write_part("data", data | {"live_code": updated})
 
 
-def check(then: Json | None, now: Json | None, experiment: Experiment) -> None:
-    """What was added since, such as a method, changes nothing that the run used."""
-    if not (then and now):
+def check(stored: Json | None, now: Json | None, experiment: Experiment) -> None:
+    """Warns of code that has changed since the run, and refuses an edited live model.
+
+    What was added since, such as a method, changes nothing that the run used.
+    """
+    if not (stored and now):
         return
-    if then["python"] != now["python"]:
+    if stored["python"] != now["python"]:
         warn("The run was made by another Python, so an edit of its code would go unnoticed.")
         return
-    for key, own in now["parts"].items():
-        first, last = then["parts"].get(key, {}), then.get("at_the_end", {}).get(key, {})
-        changed = [n for n, was in first.items() if own.get(n) not in (was, last.get(n, was))]
-        code, edited = experiment.model.code, [n for n in changed if not n.startswith(VALUE)]
+    code = experiment.model.code
+    for key, current in now["parts"].items():
+        at_start = stored["parts"].get(key, {})
+        at_end = stored.get("at_the_end", {}).get(key, {})
+        changed = []
+        stale = []
+        for name, first in at_start.items():
+            today = current.get(name)
+            if today not in (first, at_end.get(name, first)):
+                changed.append(name)
+            # Of the layers' settings, schedules change dropout and momentum, which alter no answer.
+            if name != _LAYERS and today != at_end.get(name, today):
+                stale.append(name)
+        edited = [name for name in changed if not name.startswith(VALUE)]
         if edited and key == "model" and code and code.is_live:
             raise InputError(
                 f"{experiment.model.name} has changed since this run, in {edited[0]}, so its "
@@ -84,8 +118,7 @@ def check(then: Json | None, now: Json | None, experiment: Experiment) -> None:
                 f"The {key} may not be the run's: {changed[0]} has changed since the run began. "
                 "Unless the training changed that itself, put it back."
             )
-        # Of the layers' settings, schedules change dropout and momentum, which alter no answer.
-        elif stale := [n for n in first if n != _LAYERS and own.get(n) != last.get(n, own.get(n))]:
+        elif stale:
             warn(
                 f"The {key} is not as the run left it: {stale[0]} changed during the training, and "
                 "is now as at its start. Set it as it was at the end, or train with it in a buffer."
@@ -100,16 +133,17 @@ def _of_part(part: Part, model: nn.Module | None) -> dict[str, str]:
 
 
 def _of_options(code: Code) -> dict[str, str]:
-    """A module among them becomes part of what is trained."""
+    """Digests the live objects among the options, but for modules, which are trained."""
     found = Digests()
     for key, name in live.names_in(code.arguments):
-        if not isinstance(value := code.loader.objects.by_name.get(name), nn.Module):
+        value = code.loader.objects.by_name.get(name)
+        if not isinstance(value, nn.Module):
             found.add(key, value)
     return found.by_name
 
 
 def digest_of(value: Any) -> str:
-    """Of an object's code, and of a module's layers and weights."""
+    """Returns one digest of an object's code, and of a module's layers and weights."""
     if not isinstance(value, nn.Module):
         return digest(_of_value("", value, None))
     weights = {k: v for k, v in value.state_dict().items() if not nn.parameter.is_lazy(v)}
@@ -118,10 +152,12 @@ def digest_of(value: Any) -> str:
 
 def _of_value(name: str, value: Any, model: nn.Module | None) -> dict[str, str]:
     if isinstance(value, nn.Module):
-        model = value if model is None else model
+        if model is None:
+            model = value
         found = Digests(made=model.modules())
     else:
-        (found := Digests()).add(name, value)
+        found = Digests()
+        found.add(name, value)
     if model is not None:
         written = _written_attributes(model)
         # The code first, so that what it covers does not depend on what the layers hold today.
@@ -136,7 +172,7 @@ def _of_value(name: str, value: Any, model: nn.Module | None) -> dict[str, str]:
 
 
 def _settings(layer: nn.Module, written: set[str]) -> Iterator[tuple[str, Any]]:
-    """Its attributes, but for those in which it or a hook may keep a result."""
+    """Yields a layer's attributes, but for those in which it or a hook may keep a result."""
     skipped = {*_SIZES, "training", *getattr(layer, "__constants__", ()), *written}
     for name, value in vars(layer).items():
         if not (name.startswith("_") or name in skipped or _is_result(value)):
@@ -144,30 +180,43 @@ def _settings(layer: nn.Module, written: set[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _written_attributes(model: nn.Module) -> dict[type, set[str]]:
-    """By class: those that `forward` writes, and those that only other methods write and read."""
+    """Finds, for each class, the attributes that hold results.
+
+    They are those that `forward` writes, and those that only other methods write and read.
+    """
     kinds = {type(layer) for layer in model.modules()}
-    forward = {kind: _reached(kind, ["forward", "__call__"]) for kind in kinds}
-    read = {of for each in forward.values() for does, of in each if does == "LOAD_ATTR"}
+    in_forward = {kind: _reached(kind, ["forward", "__call__"]) for kind in kinds}
+    read_in_forward: set[str] = set()
+    for instructions in in_forward.values():
+        read_in_forward |= _loaded_attributes(instructions)
     found = {}
     for kind in kinds:
         anywhere = _reached(kind, [name for name in dir(kind) if name != "__init__"])
-        found[kind] = {
-            *written_by(forward[kind], "ATTR"),
-            *({*written_by(anywhere, "ATTR")} - read),
-        }
+        written_in_forward = set(written_by(in_forward[kind], "ATTR"))
+        written_anywhere = set(written_by(anywhere, "ATTR"))
+        found[kind] = written_in_forward | (written_anywhere - read_in_forward)
     return found
 
 
+def _loaded_attributes(instructions: list[tuple[str, Any]]) -> set[str]:
+    return {argument for operation, argument in instructions if operation == "LOAD_ATTR"}
+
+
 def _reached(kind: type, names: list[str]) -> list[tuple[str, Any]]:
-    """The instructions of these methods, and of those that they call."""
-    own, found = [vars(base) for base in kind.__mro__ if is_editable(base.__module__)], []
+    """Returns the instructions of these methods, and of those that they call."""
+    namespaces = [vars(base) for base in kind.__mro__ if is_editable(base.__module__)]
+    found: list[tuple[str, Any]] = []
+    # The list of names grows as calls are found.
     for name in names:
-        for method in (function_behind(members[name]) for members in own if name in members):
-            function = inspect.unwrap(method) if isinstance(method, FunctionType) else None
+        methods = [function_behind(members[name]) for members in namespaces if name in members]
+        for method in methods:
+            if not isinstance(method, FunctionType):
+                continue
+            function = inspect.unwrap(method)
             if isinstance(function, FunctionType):
-                found += (instructions := instructions_of(function.__code__))
-                called = {of for does, of in instructions if does == "LOAD_ATTR"}
-                names += called - {*names, "__init__"}
+                instructions = instructions_of(function.__code__)
+                found += instructions
+                names += _loaded_attributes(instructions) - {*names, "__init__"}
     return found
 
 
@@ -181,7 +230,7 @@ def _is_result(value: Any) -> bool:
 
 
 def _outline(layer: nn.Module) -> list[Any]:
-    """Its kind, and the settings that no weight shows, such as a stride."""
+    """Returns a layer's kind, and the settings that no weight shows, such as a stride."""
     kind = getattr(layer, "cls_to_become", None) or type(layer)
     settings = [name for name in getattr(kind, "__constants__", ()) if name not in _SIZES]
     values = (getattr(layer, name, None) for name in settings)

@@ -1,7 +1,7 @@
 """Builds a component and tries it as a run would. Downloads nothing, and needs no GPU."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from gpurun.config.parts import Part
 from gpurun.config.resolve import resolve
 from gpurun.config.source import Source, open_source
 from gpurun.conformance import models, others, training_parts
-from gpurun.conformance.building import GENERATORS, Unbuilt, built, checked_options
+from gpurun.conformance.building import GENERATORS, Unbuilt, build_part, checked_options
 from gpurun.contract.component import Component, load_callable, takes_context
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import Error
@@ -22,6 +22,8 @@ from gpurun.data.kept_files import KeptFiles
 
 # Those whose build gets more than its options.
 _TAKES_AN_ARGUMENT = ("model", "dataset", "loss", "metric", "optimizer", "scheduler")
+# The fields of a Component that name a function.
+_FUNCTIONS = ("build", "objective", "prepare", "read", "prefetch")
 
 
 def faults(
@@ -31,42 +33,18 @@ def faults(
     sample: models.Sample | None = None,
     experiment: Source | None = None,
 ) -> list[str]:
-    """With `options` None, what cannot be built from its defaults is not a fault.
+    """Checks a component, and returns what is wrong with it.
 
-    Nor is a tracker or a callback started then, since it may post to a service.
+    With `options` None, what cannot be built from its defaults is not a fault. Nor is a tracker or
+    a callback started then, since it may post to a service.
     """
     found: list[str] = []
     with GENERATORS.preserved(), torch.enable_grad():
         try:
-            found.extend(_declaration(kind, component))
+            found.extend(_declaration_faults(kind, component))
             checked = checked_options(component, options or {})
             part = Part(component.name, Entry(kind, component, "", ""), checked)
-            build = partial(built, part)
-            match kind:
-                case "model":
-                    _check_defaults(part)
-                    found.extend(models.faults(partial(_model, part), component, sample))
-                case "dataset":
-                    found.extend(others.dataset_faults(build))
-                case "loss":
-                    found.extend(training_parts.loss_faults(build, sample))
-                case "metric":
-                    found.extend(training_parts.metric_faults(build, component, sample))
-                case "optimizer":
-                    found.extend(training_parts.optimizer_faults(build))
-                case "scheduler":
-                    found.extend(training_parts.scheduler_faults(build))
-                case "backend":
-                    found.extend(others.backend_faults(build(), component.name))
-                case "executor":
-                    found.extend(others.executor_faults(build()))
-                case _ if options is None:
-                    build()
-                case "tracker":
-                    others.track_a_run(build())
-                case "callback":
-                    build()
-                    found.extend(training_parts.callback_faults(part, experiment))
+            found.extend(_faults_in_use(part, sample, experiment, may_start=options is not None))
         except Unbuilt as reason:
             if options is not None:
                 found.append(f"it could not be built: {reason}")
@@ -75,12 +53,48 @@ def faults(
     return list(dict.fromkeys(found))
 
 
-def _model(part: Part, data: DataInfo, seed: int = 1) -> Any:
+def _faults_in_use(
+    part: Part, sample: models.Sample | None, experiment: Source | None, may_start: bool
+) -> Iterable[str]:
+    """Builds the part, and runs the checks for its kind."""
+    component = part.component
+    build = partial(build_part, part)
+    match part.entry.kind:
+        case "model":
+            _check_defaults(part)
+            return models.faults(partial(_build_model, part), component, sample)
+        case "dataset":
+            return others.dataset_faults(build)
+        case "loss":
+            return training_parts.loss_faults(build, sample)
+        case "metric":
+            return training_parts.metric_faults(build, component, sample)
+        case "optimizer":
+            return training_parts.optimizer_faults(build)
+        case "scheduler":
+            return training_parts.scheduler_faults(build)
+        case "backend":
+            return others.backend_faults(build(), component.name)
+        case "executor":
+            return others.executor_faults(build())
+        case _ if not may_start:
+            build()
+        case "tracker":
+            others.track_a_run(build())
+        case "callback":
+            build()
+            return training_parts.callback_faults(part, experiment)
+    return ()
+
+
+def _build_model(part: Part, data: DataInfo, seed: int = 1) -> Any:
     with KeptFiles("model").context(seed) as context:
-        return built(part, data, seed=seed, **part.asks_for(replace(context, offline=True)))
+        offered = part.asks_for(replace(context, offline=True))
+        return build_part(part, data, seed=seed, **offered)
 
 
 def _check_defaults(part: Part) -> None:
+    """Raises an error if the settings that a model brings are not a valid experiment."""
     if not part.component.defaults:
         return
     try:
@@ -92,24 +106,35 @@ def _check_defaults(part: Part) -> None:
     resolve(replace(open_source(document), label="its defaults"), discover())
 
 
-def _declaration(kind: str, component: Component) -> Iterator[str]:
-    for field in ("build", "objective", "prepare", "read", "prefetch"):
-        if target := getattr(component, field):
-            count = 1 if field == "build" and kind not in _TAKES_AN_ARGUMENT else 2
-            signature = inspect.signature(load_callable(target))
-            takes_model = kind == "optimizer" and "model" in signature.parameters
-            more = {"model": None} if takes_model else {}
-            if (field == "read" or kind == "model") and takes_context(load_callable(target)):
-                more["context"] = None
-            if field == "objective":
-                more |= dict.fromkeys({"rows", "state"} & {*list(signature.parameters)[2:]})
-            try:
-                signature.bind(*range(count), **more)
-            except TypeError:
-                yield f"its {field} cannot be called with {count} positional arguments"
+def _declaration_faults(kind: str, component: Component) -> Iterator[str]:
+    """Checks what the component declares, without building it."""
+    for field in _FUNCTIONS:
+        target = getattr(component, field)
+        if target:
+            yield from _signature_faults(kind, field, load_callable(target))
     if component.loss and not discover().named(component.loss, "loss"):
         known = (entry.component.name for entry in discover().of_kind("loss"))
         yield f"its loss {component.loss!r} is none of {', '.join(known)}"
     if component.options.model_config.get("extra") != "forbid":
         yield "its options accept unknown keys, so a misspelt one would go unnoticed"
     component.options.model_json_schema()
+
+
+def _signature_faults(kind: str, field: str, function: Any) -> Iterator[str]:
+    """Checks that one of the component's functions takes the arguments that a run would give."""
+    count = 2
+    if field == "build" and kind not in _TAKES_AN_ARGUMENT:
+        count = 1
+    signature = inspect.signature(function)
+    keywords = []
+    if kind == "optimizer" and "model" in signature.parameters:
+        keywords.append("model")
+    if (field == "read" or kind == "model") and takes_context(function):
+        keywords.append("context")
+    if field == "objective":
+        after_the_batch = list(signature.parameters)[2:]
+        keywords += [name for name in ("rows", "state") if name in after_the_batch]
+    try:
+        signature.bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        yield f"its {field} cannot be called with {count} positional arguments"

@@ -1,7 +1,7 @@
-"""A component's options and its build, under a known seed."""
+"""Checks a component's options, and builds it under a known seed."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from gpurun.contract.executor import Executor
 from gpurun.contract.tracker import Tracker
 from gpurun.runtime.randomness import Generators
 
-_MADE: dict[str, Any] = {
+_BUILT_TYPES: dict[str, Any] = {
     "model": nn.Module,
     "dataset": Data,
     "optimizer": torch.optim.Optimizer,
@@ -38,8 +38,10 @@ GENERATORS = Generators()
 
 
 def checked_options(component: Component, given: Mapping[str, Any]) -> Any:
+    """Validates the options as if an experiment's file held them."""
     checker = Checker(open_source({}))
-    options = checker.options("", component.options, json.loads(json.dumps(given, default=str)))
+    plain = json.loads(json.dumps(given, default=str))
+    options = checker.options("", component.options, plain)
     if options is None:
         raise Unbuilt(f"give it valid options ({'; '.join(checker.problems)})")
     # Defaults are first validated when a run's experiment.toml is read back.
@@ -48,14 +50,24 @@ def checked_options(component: Component, given: Mapping[str, Any]) -> Any:
     return options
 
 
-def built(part: Part, *arguments: Any, seed: int = 1, **offered: Any) -> Any:
+def most_telling(errors: Sequence[Exception]) -> Exception:
+    """Picks the error to report after several tries: a real fault before an Unbuilt."""
+    for error in errors:
+        if not isinstance(error, Unbuilt):
+            return error
+    return errors[0]
+
+
+def build_part(part: Part, *arguments: Any, seed: int = 1, **offered: Any) -> Any:
+    """Builds the part, and checks the type of the result and that the seed still holds."""
     GENERATORS.seed(seed)
     try:
-        made = part.build(*arguments, **offered)
+        built = part.build(*arguments, **offered)
     except (Error, FileNotFoundError) as error:
         raise Unbuilt(error) from error
-    if not isinstance(made, wanted := _MADE.get(part.entry.kind, Callable)):
-        raise TypeError(f"its build returned {made!r:.60}, not a {wanted.__name__}")
+    wanted = _BUILT_TYPES.get(part.entry.kind, Callable)
+    if not isinstance(built, wanted):
+        raise TypeError(f"its build returned {built!r:.60}, not a {wanted.__name__}")
     if torch.initial_seed() != seed:
         raise ValueError("its build reseeds torch, which overrides the run's seed")
-    return made
+    return built

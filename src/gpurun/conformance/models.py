@@ -1,4 +1,4 @@
-"""Shapes, gradients, seeding, state and device placement."""
+"""The checks of models: shapes, gradients, seeding, state and device placement."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpurun.components.registry import discover
+from gpurun.components.registry import Registry, discover
 from gpurun.config.parts import Part
-from gpurun.conformance.building import GENERATORS, Unbuilt
+from gpurun.conformance.building import GENERATORS, most_telling
 from gpurun.contract.component import Component, load_callable
 from gpurun.contract.data import DataInfo
 from gpurun.data.batches import leaves, mapped
@@ -22,80 +22,128 @@ from gpurun.model.objective import Objective
 from gpurun.store.tensors import sha256
 
 Sample = tuple[DataInfo, Any]
+"""A kind of data, and one batch of it."""
 
 
 def sample_of(info: DataInfo, tokens: bool = False) -> Sample:
-    draw, shape = torch.Generator().manual_seed(0), (4, *info.input_shape)
-    inputs = torch.rand(shape, generator=draw)
-    labels = info.outputs if info.task == "classification" else 2
-    targets = torch.randint(labels, (4, *info.target_shape), generator=draw)
-    return info, (inputs.round().long() if tokens else inputs, targets)
+    """Makes up a batch of four rows. With `tokens`, its inputs are whole numbers."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.rand((4, *info.input_shape), generator=generator)
+    if tokens:
+        inputs = inputs.round().long()
+    classes = info.outputs if info.task == "classification" else 2
+    targets = torch.randint(classes, (4, *info.target_shape), generator=generator)
+    return info, (inputs, targets)
 
 
-def faults(build: Any, component: Component, given: Sample | None) -> Iterator[str]:
-    """It gets the first two kinds of data that it runs on: few models suit them all."""
-    usual = [
+def _usual_samples() -> list[Sample]:
+    return [
         sample_of(DataInfo(input_shape=(3, 32, 32), outputs=7)),
         sample_of(DataInfo(input_shape=(3,), target_shape=(1,), outputs=1, task="binary")),
         sample_of(DataInfo(input_shape=(1, 28, 28), outputs=10)),
         sample_of(DataInfo(input_shape=(12,), outputs=7), tokens=True),
     ]
-    own = load_callable(component.objective) if component.objective else None
-    takes_rows = bool(own and takes("rows", own, positional=2))
+
+
+def faults(build: Any, component: Component, given: Sample | None) -> Iterator[str]:
+    """Checks a model on the given sample, or on the first two usual ones that it runs on.
+
+    Few models suit them all.
+    """
+    samples = [given] if given else _usual_samples()
+    function = None
+    if component.objective:
+        function = load_callable(component.objective)
+    registry = discover()
     errors: list[Exception] = []
-    tried, registry = 0, discover()
-    for info, batch in [given] if given else usual:
+    checked = 0
+    for info, batch in samples:
         try:
-            name = component.loss or DEFAULT_LOSSES[info.task]
-            loss = None if own else Part.with_defaults(registry, "loss", name).build(info)
-            objective = Objective(task=info.task, loss=loss, function=own, takes_rows=takes_rows)
+            objective = _objective(component, function, info, registry)
             model = build(info)
             output = try_batch(model, objective, mapped(torch.clone, batch)).output
         except Exception as error:
             errors.append(error)
             continue
-        if not own and info.task == "classification" and output.shape[1] != info.outputs:
+        if not function and info.task == "classification" and output.shape[1] != info.outputs:
             yield f"it gives {output.shape[1]} outputs where data.outputs is {info.outputs}"
         else:
-            yield from _in_training(partial(build, info), objective, batch)
-        if (tried := tried + 1) == 2:
+            yield from _training_faults(partial(build, info), objective, batch)
+        checked += 1
+        if checked == 2:
             break
-    if not tried:
-        raise next((error for error in errors if not isinstance(error, Unbuilt)), errors[0])
+    if not checked:
+        raise most_telling(errors)
 
 
-def _in_training(build: Any, objective: Objective, batch: Any) -> Iterator[str]:
-    def score(model: nn.Module, training: bool, device: str = "cpu") -> Tensor:
-        GENERATORS.seed(3)
-        data = mapped(lambda tensor: tensor.to(device, copy=True), batch)
-        return objective(model.train(training), data).scalars["loss"]
+def _objective(
+    component: Component, function: Any, info: DataInfo, registry: Registry
+) -> Objective:
+    """Builds the objective from the model's own function, or else from its loss."""
+    if function:
+        takes_rows = takes("rows", function, positional=2)
+        return Objective(task=info.task, function=function, takes_rows=takes_rows)
+    name = component.loss or DEFAULT_LOSSES[info.task]
+    loss = Part.with_defaults(registry, "loss", name).build(info)
+    return Objective(task=info.task, loss=loss)
 
-    model, twin, other = build(), build(), build(seed=2)
+
+def _loss_of(
+    objective: Objective, batch: Any, model: nn.Module, *, training: bool, device: str = "cpu"
+) -> Tensor:
+    """Scores a copy of the batch, always under the same seed."""
+    GENERATORS.seed(3)
+    data = mapped(lambda tensor: tensor.to(device, copy=True), batch)
+    return objective(model.train(training), data).scalars["loss"]
+
+
+def _training_faults(build: Any, objective: Objective, batch: Any) -> Iterator[str]:
+    """Compares the model with a twin of the same seed, and restores it into one of another."""
+    loss_of = partial(_loss_of, objective, batch)
+    model = build()
+    twin = build()
+    other = build(seed=2)
     for each in (model, twin, other):
-        score(each, False)  # Gives lazy layers their shapes.
+        loss_of(each, training=False)  # Gives lazy layers their shapes.
     check_state(model)
-    loss, twin_loss = score(model, True), score(twin, True)
-    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+    loss = loss_of(model, training=True)
+    twin_loss = loss_of(twin, training=True)
     if not loss.isfinite():
         yield "its loss is not finite"
         return
     if loss != twin_loss or sha256(model.state_dict()) != sha256(twin.state_dict()):
         yield "one seed gives two results: draw from the global generators, which gpurun seeds"
         return
+    yield from _gradient_faults(model, loss)
+
+    other.load_state_dict(model.state_dict())
+    expected = loss_of(model, training=False)
+    restored = loss_of(other, training=False)
+    if not torch.allclose(expected, restored, rtol=1e-5, atol=1e-7, equal_nan=True):
+        yield "its state_dict does not restore it: keep tensors as parameters or buffers"
+    yield from _placement_faults(twin, objective, batch)
+
+
+def _gradient_faults(model: nn.Module, loss: Tensor) -> Iterator[str]:
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if loss.requires_grad:
         loss.backward()
-    gradients = {name: p.grad.to_dense() for name, p in trained.items() if p.grad is not None}
+    gradients = {name: weight.grad for name, weight in trained.items() if weight.grad is not None}
     if trained and not gradients:
         yield "no gradient reaches its parameters"
-    if broken := [name for name, gradient in gradients.items() if not gradient.isfinite().all()]:
-        yield f"the gradient of {broken[0]} is not finite"
-    other.load_state_dict(model.state_dict())
-    if not torch.allclose(score(model, False), score(other, False), 1e-5, 1e-7, equal_nan=True):
-        yield "its state_dict does not restore it: keep tensors as parameters or buffers"
-    twin.to("meta")
+    for name, gradient in gradients.items():
+        if not gradient.to_dense().isfinite().all():
+            yield f"the gradient of {name} is not finite"
+            return
+
+
+def _placement_faults(model: nn.Module, objective: Objective, batch: Any) -> Iterator[str]:
+    """Moves the model to the meta device, which stands in for a GPU, and runs it there."""
+    model.to("meta")
     try:
         with _OneDevice():  # type: ignore[no-untyped-call]
-            score(twin, True, "meta")
+            _loss_of(objective, batch, model, training=True, device="meta")
     except _Misplaced as operation:
         yield (
             f"on a GPU, {operation} would get a tensor left on the CPU: register it as a buffer, "
@@ -106,11 +154,11 @@ def _in_training(build: Any, objective: Objective, batch: Any) -> Iterator[str]:
 
 
 class _Misplaced(Exception):
-    pass
+    """An operation, which the message names, got tensors on two devices."""
 
 
 class _OneDevice(TorchDispatchMode):
-    """The meta device alone lets a CPU tensor into some operations."""
+    """Refuses to mix devices. The meta device alone lets a CPU tensor into some operations."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gpurun.contract.backend import Activation, Backend, Finding, Memory
+from gpurun.contract.backend import Activation, Backend, Device, Finding, Memory
 from gpurun.contract.executor import Executor
 from gpurun.contract.tracker import Tracker
 from gpurun.data import loading
@@ -21,13 +21,16 @@ from gpurun.setup import task
 
 
 def dataset_faults(build: Any) -> Iterator[str]:
-    def built() -> Any:
+    """Builds the data set twice with one seed, and looks at each split's first rows."""
+
+    def build_offline() -> Any:
         with KeptFiles("dataset").context(1) as context:
             return build(replace(context, offline=True))
 
-    first = loading.fingerprint(checked_splits(built()))
-    splits = checked_splits(data := built())
-    if loading.fingerprint(splits) != first:
+    first_fingerprint = loading.fingerprint(checked_splits(build_offline()))
+    data = build_offline()
+    splits = checked_splits(data)
+    if loading.fingerprint(splits) != first_fingerprint:
         yield "one seed gives two sets of rows: draw from context.seed"
     info = task.describe(data, splits, None)
     for name, split in splits.items():
@@ -35,9 +38,11 @@ def dataset_faults(build: Any) -> Iterator[str]:
         shape = tuple(leaves(inputs)[0].shape[1:])
         if shape != info.input_shape and not data.collate:
             yield f"its {name} rows have shape {shape}, and its train rows {info.input_shape}"
-        if not all(
-            t.isfinite().all() for t in leaves(target if data.tabular else [inputs, target])
-        ):
+        must_be_finite = leaves(target)
+        # A table's inputs may have gaps, which the preprocessing fills.
+        if not data.tabular:
+            must_be_finite += leaves(inputs)
+        if not all(tensor.isfinite().all() for tensor in must_be_finite):
             yield f"its {name} rows hold NaN or infinity"
         if info.task == "classification" and has_one_label_a_row(info):
             wrong = split.targets[(split.targets < 0) | (split.targets >= info.outputs)]
@@ -46,7 +51,9 @@ def dataset_faults(build: Any) -> Iterator[str]:
 
 
 def backend_faults(backend: Backend, name: str) -> Iterator[str]:
-    if not (devices := backend.devices()):
+    """Checks what the backend lists, and tries its first available device."""
+    devices = backend.devices()
+    if not devices:
         yield "it lists no device: list an unavailable one, with the reason"
     if not all(isinstance(finding, Finding) for finding in backend.diagnose()):
         yield "its diagnose returns something other than Findings"
@@ -55,31 +62,52 @@ def backend_faults(backend: Backend, name: str) -> Iterator[str]:
             yield f"the id {device.id!r} is neither {name!r} nor '{name}:INDEX'"
         if not device.available and not device.reason:
             yield f"{device.id} is unavailable, and gives no reason"
-    for device in [device for device in devices if device.available][:1]:
-        active = ActiveDevice(name, backend, device)
-        generators = Generators(active)
-        with backend.activate(device, Activation()), generators.preserved():
-            draws = []
-            for _ in range(2):
-                generators.seed(1)
-                with generators.preserved():
-                    draws.append(torch.rand(8, device=active.torch_device).tolist())
-                draws.append(torch.rand(8, device=active.torch_device).tolist())
-            if draws != draws[:1] * 4:
-                yield f"seed and the generator's state do not repeat the draws on {device.id}"
-            backend.synchronize(device)
-            if not isinstance(backend.memory(device), Memory):
-                yield "its memory returns something other than a Memory"
+    available = [device for device in devices if device.available]
+    if available:
+        yield from _device_faults(backend, name, available[0])
+
+
+def _device_faults(backend: Backend, name: str, device: Device) -> Iterator[str]:
+    active = ActiveDevice(name, backend, device)
+    generators = Generators(active)
+
+    def draw() -> list[float]:
+        return torch.rand(8, device=active.torch_device).tolist()
+
+    with backend.activate(device, Activation()), generators.preserved():
+        draws = []
+        for _ in range(2):
+            generators.seed(1)
+            with generators.preserved():
+                draws.append(draw())
+            draws.append(draw())
+        if any(each != draws[0] for each in draws):
+            yield f"seed and the generator's state do not repeat the draws on {device.id}"
+        backend.synchronize(device)
+        if not isinstance(backend.memory(device), Memory):
+            yield "its memory returns something other than a Memory"
 
 
 def track_a_run(tracker: Tracker) -> None:
+    """Reports a made-up run to the tracker, through each of its methods."""
     with tempfile.TemporaryDirectory() as folder:
-        record: dict[str, Any] = {"format": 1, "id": "check", "name": "check", "path": folder}
-        record |= {"status": "running", "engine": "eager", "epochs": 0, "steps": 0, "metrics": {}}
-        record |= {"device": {"backend": "cpu", "id": "cpu", "name": "cpu"}, "seconds": {}}
-        record["experiment"] = {"seed": 0, "model": {"name": "mlp"}, "dataset": {"name": "xor"}}
+        record: dict[str, Any] = {
+            "format": 1,
+            "id": "check",
+            "name": "check",
+            "path": folder,
+            "status": "running",
+            "engine": "eager",
+            "epochs": 0,
+            "steps": 0,
+            "metrics": {},
+            "device": {"backend": "cpu", "id": "cpu", "name": "cpu"},
+            "seconds": {},
+            "experiment": {"seed": 0, "model": {"name": "mlp"}, "dataset": {"name": "xor"}},
+        }
+        metrics = {"train_loss": 0.5}
         tracker.start(record)
-        tracker.log(1, metrics := {"train_loss": 0.5})
+        tracker.log(1, metrics)
         tracker.log_text(1, "sample", "some words")
         tracker.log_images(1, "samples", torch.zeros((2, 3, 4, 4), dtype=torch.uint8))
         tracker.finish(record | {"status": "finished", "epochs": 1, "steps": 1, "metrics": metrics})
