@@ -158,6 +158,14 @@ def test_sound_but_unusual_models_pass_and_leave_the_generators_alone():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_models_objective_may_take_state():
+    def objective(model, batch, state):
+        state["calls"] = state.get("calls", 0) + 1
+        return model(batch[0]).mean()
+
+    assert check("model", PLAIN, objective=objective) == []
+
+
 class Open(gpurun.Options):
     model_config = pydantic.ConfigDict(extra="allow")
 

@@ -81,8 +81,12 @@ def _objective(
 ) -> Objective:
     """Builds the objective from the model's own function, or else from its loss."""
     if function:
-        takes_rows = takes("rows", function, positional=2)
-        return Objective(task=info.task, function=function, takes_rows=takes_rows)
+        return Objective(
+            task=info.task,
+            function=function,
+            takes_state=takes("state", function, positional=2),
+            takes_rows=takes("rows", function, positional=2),
+        )
     name = component.loss or DEFAULT_LOSSES[info.task]
     loss = Part.with_defaults(registry, "loss", name).build(info)
     return Objective(task=info.task, loss=loss)
