@@ -11,7 +11,8 @@ from gpurun.config.resolve import resolve
 from gpurun.config.source import open_source
 from gpurun.contract import holding_out
 from gpurun.runtime.runtime import open_runtime
-from gpurun.setup import deciding, outputs, task, validation
+from gpurun.setup import deciding, task, validation
+from gpurun.setup.outputs.reader import OutputReader
 from gpurun.setup.sharing import Shared
 from gpurun.training.build import build
 from support import assert_same_run, built, experiment, host, resume, run, stopped_at
@@ -57,7 +58,7 @@ def forbid_inferring(monkeypatch):
 
     monkeypatch.setattr(task, "describe", fail)
     monkeypatch.setattr(deciding, "fit_preprocessing", fail)
-    monkeypatch.setattr(outputs.OutputReader, "read", fail)
+    monkeypatch.setattr(OutputReader, "read", fail)
     monkeypatch.setattr(holding_out, "_shuffled_within", fail)
     monkeypatch.setattr(validation, "_draw_share", fail)
 
