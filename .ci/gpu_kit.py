@@ -13,7 +13,7 @@ from speed import unpack
 
 WHEELS = (
     *("cloudpickle", "hatchling", "platformdirs", "pooch", "pydantic"),
-    *("python-calamine", "tomli", "tomli-w"),
+    *("python-calamine", "tabulate[widechars]", "tomli", "tomli-w"),
 )
 LIMIT_MIB = 60
 
