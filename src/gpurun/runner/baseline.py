@@ -1,10 +1,12 @@
-"""What a table's metrics would be without a model: by the commonest class, or the mean."""
+"""Computes a table's metrics without a model: by always giving the commonest class or the mean."""
 
 import math
 
 import torch
+from torch import Tensor
 
 from gpurun.contract.component import Options
+from gpurun.contract.data import DataInfo
 from gpurun.evaluation import metrics
 from gpurun.store.records import Metrics
 from gpurun.training.training import Training
@@ -13,23 +15,34 @@ _COMPARED = (*metrics.FOR_LABELS, *metrics.FOR_NUMBERS)
 
 
 def baseline(training: Training) -> Metrics | None:
-    info, train, name = training.setup.info, training.batch_source.split, training.reported_split
-    is_plain = info.task == "regression" or (info.task != "other" and not info.target_shape)
-    if not (name and is_plain and training.loaded.data.tabular and train.is_in_memory):
+    """Returns the built-in metrics of that answer on the reported split, if the data is a table."""
+    info = training.setup.info
+    train = training.batch_source.split
+    split_name = training.reported_split
+    has_plain_target = info.task == "regression" or (info.task != "other" and not info.target_shape)
+    is_table = training.loaded.data.tabular and train.is_in_memory
+    if not (split_name and has_plain_target and is_table):
         return None
-    split = training.splits[name]
-    trained, scored = train.targets.double(), split.targets.double()
+    split = training.splits[split_name]
+    targets = split.targets.double()
     if info.task == "regression":
-        scored = scored.reshape(len(split), -1)
-        answer = trained.reshape(len(trained), -1).mean(0).expand_as(scored)
-    elif info.task == "binary":
-        answer = (trained.mean() - 0.5).expand_as(scored)
-    else:
-        counts = torch.bincount(trained[trained >= 0].long(), minlength=info.outputs)
-        answer = counts.double().expand(len(scored), -1)
+        targets = targets.reshape(len(split), -1)
+    outputs = _constant_outputs(info, trained=train.targets.double(), scored=targets)
     found: Metrics = {}
     for metric in training.evaluator.metrics:
-        if not metric.function and (core := metric.name.replace("_", "-")) in _COMPARED:
-            value = metrics.build(core, Options(), info)(answer, scored)
-            found[f"{name}_{metric.name}"] = value if math.isfinite(value) else None
+        component_name = metric.name.replace("_", "-")
+        if not metric.function and component_name in _COMPARED:
+            value = metrics.build(component_name, Options(), info)(outputs, targets)
+            found[f"{split_name}_{metric.name}"] = value if math.isfinite(value) else None
     return found or None
+
+
+def _constant_outputs(info: DataInfo, *, trained: Tensor, scored: Tensor) -> Tensor:
+    """Returns, for each scored target, the output that the trained targets alone suggest."""
+    if info.task == "regression":
+        return trained.reshape(len(trained), -1).mean(0).expand_as(scored)
+    if info.task == "binary":
+        # As a logit, this is positive if most of the labels are 1.
+        return (trained.mean() - 0.5).expand_as(scored)
+    counts = torch.bincount(trained[trained >= 0].long(), minlength=info.outputs)
+    return counts.double().expand(len(scored), -1)

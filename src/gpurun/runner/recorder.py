@@ -27,7 +27,7 @@ from gpurun.training.training import Training
 
 
 class Recorder:
-    """A context manager: entering starts the run, and an exception marks it as failed.
+    """Keeps a run's folder up to date. Entering starts the run, and an exception fails it.
 
     Every rank has one, and only the leader's writes.
     """
@@ -36,32 +36,41 @@ class Recorder:
         self, training: Training, folder: RunFolder, record: RunRecord, began: float
     ) -> None:
         """`began` is when this process began to set the run up, by `time.perf_counter`."""
-        self.training, self.folder, self.record = training, folder, record
+        runtime = training.runtime
+        self.training = training
+        self.folder = folder
+        self.record = record
         self.stop_signal = 0
-        self._ranks, self._clock = training.runtime.ranks, training.runtime.device.clock
-        self._writes = self._ranks.leads
-        self._observer = training.runtime.context.observer if self._writes else Observer()
-        self._seconds, setup = record.seconds.as_json(), self._clock() - began
-        self._seconds["setup"] += setup
-        self._seconds["total"] += setup
+        """The number of the signal that all ranks have agreed to stop for."""
+        self._ranks = runtime.ranks
+        self._writes = runtime.ranks.leads
+        self._observer = runtime.context.observer if self._writes else Observer()
+        self._cleanup = ExitStack()
+        self._is_stepping = False
+
+        self._clock = runtime.device.clock
+        setup_seconds = self._clock() - began
+        self._seconds = record.seconds.as_json()
+        self._seconds["setup"] += setup_seconds
+        self._seconds["total"] += setup_seconds
+        self._timed_since: float | None = None
+        self._runs_sharing_the_time = 1
+        self._save_at = 0.0
+
         trackers = training.experiment.trackers if self._writes else ()
         with training.inbox:
-            self._trackers = Trackers(trackers, training.runtime.generators)
-        self._cleanup = ExitStack()
-        self._timed_since: float | None = None
-        self._sharing = 1
-        self._save_at = 0.0
-        self._is_stepping = False
+            self._trackers = Trackers(trackers, runtime.generators)
 
     @classmethod
     def create(
         cls, training: Training, origin: Json, began: float, path: Path | None = None
     ) -> Self:
-        """For a new run, in `path` or else in a new folder among the runs."""
+        """Makes a new run's folder and its recorder: at `path`, or else among the runs."""
         runtime = training.runtime
         if runtime.ranks.leads and not path:
             path = catalog.create(runtime.context.runs_dir, training.experiment.name)
-        folder = RunFolder(runtime.ranks.gather(path or Path())[0])
+        leaders_path = runtime.ranks.gather(path or Path())[0]
+        folder = RunFolder(leaders_path)
         place = {"id": folder.path.name, "path": str(folder.path)}
         record = RunRecord.model_validate(summaries.new_record(training).as_json() | origin | place)
         recorder = cls(training, folder, record, began)
@@ -94,47 +103,55 @@ class Recorder:
 
     def _start(self) -> None:
         training = self.training
-        self._update("running")
+        self._update_record("running")
         self._observer.started(
             self.record, training.total_steps, training.timetable.epochs, training.losses.latest
         )
         self._write_record()
         self._trackers.call("start", self.record.as_json())
         training.start()
-        self._write_logged(training.progress.step, training.callbacks.run.epoch, {})
-        is_fresh = training.total_steps and not training.progress.step
-        if is_fresh and has_given_weights(training.experiment):
+        self._write_callbacks_logs()
+        is_before_first_step = training.total_steps and not training.progress.step
+        if is_before_first_step and has_given_weights(training.experiment):
             # From here on, resuming no longer needs the weights that it started from.
             self.save()
         self._is_stepping = True
         self.start_clock()
 
+    # Timing
+
     def start_clock(self, sharing: int = 1) -> None:
         """Counts time as training's, and toward the next save. `sharing` runs step together."""
-        self._timed_since, self._sharing = self._clock(), sharing
+        self._timed_since = self._clock()
+        self._runs_sharing_the_time = sharing
         self._save_at = time.monotonic() + self.training.experiment.train.checkpoint_every_seconds
 
     def stop_clock(self, clock: Callable[[], float] | None = None) -> None:
-        if self._timed_since is not None:
-            seconds = ((clock or self._clock)() - self._timed_since) / self._sharing
-            training_seconds = max(0.0, seconds - self.training.evaluate_seconds)
-            self._seconds["train"] += training_seconds
-            self._seconds["total"] += training_seconds + self.training.evaluate_seconds
-            self._timed_since = None
+        """Adds the time since `start_clock` to the record's. The device's clock is the default."""
+        if self._timed_since is None:
+            return
+        clock = clock or self._clock
+        seconds = (clock() - self._timed_since) / self._runs_sharing_the_time
+        evaluate_seconds = self.training.evaluate_seconds
+        train_seconds = max(0.0, seconds - evaluate_seconds)
+        self._seconds["train"] += train_seconds
+        self._seconds["total"] += train_seconds + evaluate_seconds
+        self._timed_since = None
+
+    # Between steps
 
     @contextmanager
     def heeding(self, stop: Stop) -> Iterator[None]:
-        """After a stop request, data that fails to come ends the run as interrupted."""
+        """Lets a stop request end the wait for data. The run is then interrupted, not failed."""
         source = self.training.batch_source
         if self._ranks.size == 1:
             source.stop = stop
         try:
             yield
         except Exception as error:
-            is_whole = self._is_whole_after(explained := explain(error))
-            if not (source.stop.signal_number and is_whole) or isinstance(
-                explained, CallbackFailed
-            ):
+            explained = explain(error)
+            is_stopped = source.stop.signal_number and self._is_whole_after(explained)
+            if not is_stopped or isinstance(explained, CallbackFailed):
                 raise
             self.stop_signal = stop.signal_number
 
@@ -143,104 +160,116 @@ class Recorder:
         self.log(event)
         if event.step == 1 and self.training.experiment.may_have_odd_state:
             check_saving(self.training.learner)
-        self.stop_signal, is_due = self._ranks.largest(
+        self.stop_signal, is_save_due = self._ranks.largest(
             stop.signal_number, time.monotonic() >= self._save_at
         )
-        if is_due and not (self.stop_signal or self.training.is_done):
+        if is_save_due and not (self.stop_signal or self.training.is_done):
             self.save()
             self.start_clock()
 
     def log(self, event: Event) -> None:
+        """Stores and shows what a step has logged, and raises if a callback failed in it."""
         run = self.training.callbacks.run
-        metrics = event.metrics
-        if metrics or run.logged_scalars or run.logged_media:
-            metrics = self._write_logged(*event)
-        self._observer.stepped(event.step, event.epoch, metrics if event.metrics else {})
+        shown = event.metrics
+        if event.metrics:
+            shown = self._write_logs(event)
+        elif run.logged_scalars or run.logged_media:
+            self._write_logs(event)
+        self._observer.stepped(event.step, event.epoch, shown)
         self.training.callbacks.raise_failure()
 
-    def _write_logged(self, step: int, epoch: int, metrics: Metrics) -> Metrics:
-        """Stores the metrics with what the callbacks have logged, and returns the numbers."""
-        scalars, items = self.training.callbacks.run.take_logged()
-        metrics = metrics | scalars
-        self._take_notes()
+    def _write_callbacks_logs(self) -> None:
+        training = self.training
+        self._write_logs(Event(training.progress.step, training.callbacks.run.epoch, metrics={}))
+
+    def _write_logs(self, event: Event) -> Metrics:
+        """Stores the metrics with what the callbacks have logged, and returns all the numbers."""
+        scalars, texts_and_images = self.training.callbacks.run.take_logged()
+        metrics = event.metrics | scalars
+        self._take_messages()
         if self._writes and metrics:
-            self.folder.append_history(step, epoch, metrics)
-            self._trackers.call("log", step, {k: v for k, v in metrics.items() if v is not None})
-        if self._writes and items:
-            media.write(self.folder, step, items)
-            for name, item in items:
+            self.folder.append_history(event.step, event.epoch, metrics)
+            finite = {name: value for name, value in metrics.items() if value is not None}
+            self._trackers.call("log", event.step, finite)
+        if self._writes and texts_and_images:
+            media.write(self.folder, event.step, texts_and_images)
+            for name, item in texts_and_images:
                 method = "log_text" if isinstance(item, str) else "log_images"
-                self._trackers.call(method, step, name, item)
+                self._trackers.call(method, event.step, name, item)
         return metrics
+
+    def save(self, status: str = "running") -> None:
+        """Writes a checkpoint and the record."""
+        self.stop_clock()
+        began = time.perf_counter()
+        # A resume takes the recorded engine, which must be the one for the next step.
+        self.training.engine.notice_changes()
+        self._write_checkpoint()
+        self._write_status(status, began)
+
+    # The end
 
     def close(self) -> RunRecord:
         """Finishes the run, or saves it as interrupted if it has steps left."""
-        if not self.training.is_done:
+        if self.training.is_done:
+            self._finish()
+        else:
             self.save("interrupted")
             self._note_live_code()
-            return self.record
+        return self.record
+
+    def _finish(self) -> None:
+        training = self.training
         self.stop_clock()
-        training, began = self.training, time.perf_counter()
+        began = time.perf_counter()
         if training.total_steps:
-            self._checkpoint()
+            self._write_checkpoint()
         self._is_stepping = False
         if not training.total_steps:
-            self.log(Event(0, 0, evaluate(training)))
-        with final_weights(training) as kept:
-            if kept:
-                self.record.best_epoch = kept[0]
-                self.record.best_step = kept[1] if is_by_steps(self.record.experiment) else None
+            self.log(Event(step=0, epoch=0, metrics=evaluate(training)))
+        with final_weights(training) as best:
+            if best:
+                self.record.best_epoch, step = best
+                self.record.best_step = step if is_by_steps(self.record.experiment) else None
             if self._writes:
                 self._write_results()
-        self._write_logged(training.progress.step, training.callbacks.run.epoch, {})
+        self._write_callbacks_logs()
         training.callbacks.raise_failure()
         self._note_live_code()
         if self._writes:
             saving.remove(self.folder.path / checkpoints.PREVIOUS)
         self._write_status("finished", began)
-        return self.record
 
     def _note_live_code(self) -> None:
         if self._writes:
             note_the_end(self.folder, self.training.experiment, self.training.learner.model)
 
     def _write_results(self) -> None:
-        training, record = self.training, self.record
-        weights = training.learner.model.state_dict()
-        record.weights_sha256 = tensors.save(self.folder.weights_file, weights)
-        if buffers := loose_buffers(training.learner.model):
+        training = self.training
+        model = training.learner.model
+        self.record.weights_sha256 = tensors.save(self.folder.weights_file, model.state_dict())
+        buffers = loose_buffers(model)
+        if buffers:
             tensors.save(self.folder.path / checkpoints.BUFFERS, buffers)
-        record.predictions = summaries.truth_table(training)
-        record.baseline = baseline(training)
-        if part := worst_rows.evaluation_part(training):
-            self.folder.write_part("evaluation", part)
-
-    def save(self, status: str = "running") -> None:
-        self.stop_clock()
-        began = time.perf_counter()
-        # A resume takes the recorded engine, which must be the one for the next step.
-        self.training.engine.notice_changes()
-        self._checkpoint()
-        self._write_status(status, began)
+        self.record.predictions = summaries.truth_table(training)
+        self.record.baseline = baseline(training)
+        evaluation = worst_rows.evaluation_part(training)
+        if evaluation:
+            self.folder.write_part("evaluation", evaluation)
 
     def fail(self, cause: BaseException) -> Error:
         """Records the failure, if the disk still takes that, and returns it explained."""
-        error, alone = explain(cause), self._ranks.size == 1
+        error = explain(cause)
         self.stop_clock(time.perf_counter)
         # A queued kernel's fault surfaces in some later call, often under another name. Among
-        # ranks the wait might never end.
-        if alone and (fault := self.training.runtime.device.fault()):
-            error = explain(fault)
-        if is_whole := self._is_whole_after(error):
-            advice = self._how_to_mend()
-            if isinstance(error, CallbackFailed):
-                self.training.progress.unscored, advice = (
-                    None,
-                    "`resume` does not repeat that call.",
-                )
-            with suppress(Exception):
-                self._checkpoint()
-                error.add_line(f"The run is saved. {advice}")
+        # ranks the wait for it might never end.
+        if self._ranks.size == 1:
+            fault = self.training.runtime.device.fault()
+            if fault:
+                error = explain(fault)
+        is_whole = self._is_whole_after(error)
+        if is_whole:
+            self._save_despite(error)
         self.record.error = str(error)
         with suppress(Error):
             self._write_status("failed", time.perf_counter())
@@ -250,52 +279,76 @@ class Recorder:
         return error
 
     def _is_whole_after(self, error: Error) -> bool:
-        """Any other failure may have left a step half done, or have reached only this rank."""
+        """Whether the run's state is still fit to save.
+
+        Most failures may have left a step half done, or have reached only this rank.
+        """
         training = self.training
         if not self._is_stepping or isinstance(error, Diverged | Rebuilt):
             return False
-        is_between_steps = (
-            training.progress.unscored is not None or training.batch_source.has_failed
-        )
-        return isinstance(error, CallbackFailed) or (is_between_steps and self._ranks.size == 1)
+        if isinstance(error, CallbackFailed):
+            return True
+        was_evaluating = training.progress.unscored is not None
+        is_between_steps = was_evaluating or training.batch_source.has_failed
+        return is_between_steps and self._ranks.size == 1
 
-    def _how_to_mend(self) -> str:
-        where = (
-            ", if it is code in the run's copy in code/" if self.training.origin.code.files else ""
-        )
-        return f"`predict` and start_from can use it. To resume, first mend the cause{where}."
+    def _save_despite(self, error: Error) -> None:
+        """Tries to write a checkpoint, and then adds to the error how to go on from it."""
+        if isinstance(error, CallbackFailed):
+            self.training.progress.unscored = None
+            advice = "`resume` does not repeat that call."
+        else:
+            where = ""
+            if self.training.origin.code.files:
+                where = ", if it is code in the run's copy in code/"
+            advice = f"`predict` and start_from can use it. To resume, first mend the cause{where}."
+        with suppress(Exception):
+            self._write_checkpoint()
+            error.add_line(f"The run is saved. {advice}")
 
-    def _checkpoint(self) -> None:
+    # The checkpoint and the record
+
+    def _write_checkpoint(self) -> None:
         state = self.training.state_dict() | {"conditions": summaries.conditions(self.training)}
         if self._writes:
             checkpoints.save(self.folder, state)
 
     def _write_status(self, status: str, began: float) -> None:
+        """Writes the record with this status. The time since `began` counts toward its total."""
         self._seconds["total"] += time.perf_counter() - began
-        self._update(status)
+        self._update_record(status)
         self._write_record()
         if status != "running":
             self._trackers.call("finish", self.record.as_json())
-            self._take_notes()
+            self._take_messages()
 
-    def _update(self, status: str) -> None:
-        training, progress, record = self.training, self.training.progress, self.record
+    def _update_record(self, status: str) -> None:
+        training = self.training
+        progress = training.progress
+        device = training.runtime.device
         self._seconds["evaluate"] += training.evaluate_seconds
         training.evaluate_seconds = 0.0
-        record.status, record.stopped_by = status, progress.stopped_by
-        record.device, record.engine = training.runtime.device.describe(), training.engine.name
-        record.threads, record.ranks = training.threads, self._ranks.size
+
+        record = self.record
+        record.status = status
+        record.stopped_by = progress.stopped_by
+        record.device = device.describe()
+        record.engine = training.engine.name
+        record.threads = training.threads
+        record.ranks = self._ranks.size
         record.epochs = training.callbacks.run.finished_epochs
-        record.steps, record.metrics = progress.step, progress.metrics
-        record.seconds = Seconds(**{name: round(s, 4) for name, s in self._seconds.items()})
-        record.profile = training.profiler.seconds if training.profiler else record.profile
+        record.steps = progress.step
+        record.metrics = progress.metrics
+        record.seconds = Seconds(**{name: round(each, 4) for name, each in self._seconds.items()})
+        if training.profiler:
+            record.profile = training.profiler.seconds
         # After a fault, a device may refuse even this question.
         if status != "failed" and progress.step >= min(1, training.total_steps):
-            memory = training.runtime.device.memory()
+            memory = device.memory()
             peak = int(max(memory.peak_bytes, record.memory.peak_bytes))
             record.memory = MemoryUse(allocated_bytes=int(memory.allocated_bytes), peak_bytes=peak)
 
-    def _take_notes(self) -> None:
+    def _take_messages(self) -> None:
         """Shows and records what the run's parts have had to say since the last call."""
         for message in self.training.inbox.take():
             self._observer.show(message)
@@ -303,6 +356,6 @@ class Recorder:
                 self.record.notes.append(message.text)
 
     def _write_record(self) -> None:
-        self._take_notes()
+        self._take_messages()
         if self._writes:
             self.folder.write_record(self.record)

@@ -1,4 +1,4 @@
-"""One run, from its checked experiment to its record."""
+"""Takes one run from its checked experiment to its record."""
 
 from gpurun.checks.first_evaluation import check_saving
 from gpurun.config.experiment import Experiment
@@ -19,16 +19,20 @@ from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
 from gpurun.training.build import build
 from gpurun.training.loop import fit
+from gpurun.training.training import Training
 
 
 def run(experiment: Experiment, context: RunContext, origin: Json, profile: bool) -> RunRecord:
+    """Builds a new run and trains it to its end."""
     with open_runtime(experiment, context, Ranks.from_environment()) as runtime:
         training = build(experiment, runtime, profile=profile)
         with signals.deferred() as stop:
-            return run_to_end(Recorder.create(training, origin, context.began), stop)
+            recorder = Recorder.create(training, origin, context.began)
+            return run_to_end(recorder, stop)
 
 
 def run_to_end(recorder: Recorder, stop: signals.Stop) -> RunRecord:
+    """Trains until the run finishes. After a stop request, it saves and raises Interrupted."""
     with recorder.training.inbox, recorder:
         with recorder.heeding(stop):
             for event in fit(recorder.training):
@@ -43,6 +47,7 @@ def run_to_end(recorder: Recorder, stop: signals.Stop) -> RunRecord:
 
 
 def resume(experiment: Experiment, context: RunContext, folder: RunFolder) -> RunRecord:
+    """Rebuilds a stored run and trains it on from its checkpoint."""
     with open_runtime(experiment, context, Ranks.from_environment()) as runtime:
         recorder = reopen(experiment, runtime, folder)
         with signals.deferred() as stop:
@@ -50,20 +55,26 @@ def resume(experiment: Experiment, context: RunContext, folder: RunFolder) -> Ru
 
 
 def dry_run(experiment: Experiment, context: RunContext) -> RunRecord:
-    """The record that the run would have, with the length that it would reach."""
+    """Returns the record that the run would have, with the length that it would reach."""
     with open_runtime(experiment, context) as runtime:
         training = build(experiment, runtime)
         record = new_record(training)
         if experiment.trains and experiment.may_have_odd_state:
             with explaining(InputError, experiment.label), Inbox():
-                is_own = isinstance(training.engine, OwnStep)
-                engine = (
-                    training.engine if is_own else Eager(training.learner, training.batch_source)
-                )
-                engine.step(0)
-                check_saving(training.learner)
+                _check_saving_after_a_step(training)
     record.experiment = training.setup.document(experiment)
-    record.steps, per_epoch = training.total_steps, training.batch_source.steps_per_epoch
-    record.epochs = record.steps // per_epoch if per_epoch else 0
+    record.steps = training.total_steps
+    steps_per_epoch = training.batch_source.steps_per_epoch
+    if steps_per_epoch:
+        record.epochs = record.steps // steps_per_epoch
     record.notes = [message.text for message in training.inbox.take()]
     return record
+
+
+def _check_saving_after_a_step(training: Training) -> None:
+    """Takes a step first, since a model or an optimizer may create its state in one."""
+    engine = training.engine
+    if not isinstance(engine, OwnStep):
+        engine = Eager(training.learner, training.batch_source)
+    engine.step(0)
+    check_saving(training.learner)

@@ -1,4 +1,4 @@
-"""evaluation.json: where the model goes wrong, so that `report` needs neither it nor the data."""
+"""Builds evaluation.json: where the model goes wrong, so that `report` needs no model or data."""
 
 import base64
 from itertools import zip_longest
@@ -6,7 +6,7 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from gpurun.runner.summaries import raw_inputs, texts_of
+from gpurun.runner.summaries import given_split, raw_inputs, texts_of
 from gpurun.store import media
 from gpurun.store.records import Json
 from gpurun.training.training import Training
@@ -20,84 +20,107 @@ _PLOTTED_TARGETS = 6
 
 
 def evaluation_part(training: Training) -> Json | None:
-    name = training.reported_split
-    if not name or "prediction" not in (rows := training.evaluations[name].rows):
+    """Returns the file's contents for a classifier or a table's regression, and otherwise None."""
+    split_name = training.reported_split
+    if not split_name:
+        return None
+    rows = training.evaluations[split_name].rows
+    if "prediction" not in rows:
         return None
     if "confidence" in rows:
-        return _of_classes(training, name, rows)
-    is_table = training.loaded.data.tabular and training.setup.info.task == "regression"
-    return _of_numbers(training, name, rows) if is_table else None
+        return _classification(training, split_name, rows)
+    if training.loaded.data.tabular and training.setup.info.task == "regression":
+        return _regression(training, split_name, rows)
+    return None
 
 
-def _of_numbers(training: Training, name: str, rows: dict[str, Tensor]) -> Json:
-    targets, predictions = (
-        rows[key].reshape(len(rows[key]), -1) for key in ("target", "prediction")
-    )
-    names, outputs = training.loaded.data.target_names or (), []
+def _regression(training: Training, split_name: str, rows: dict[str, Tensor]) -> Json:
+    """Lists, for each of the first targets, some points to plot and the rows furthest off."""
+    targets = rows["target"].reshape(len(rows["target"]), -1)
+    predictions = rows["prediction"].reshape(len(rows["prediction"]), -1)
+    target_names = training.loaded.data.target_names
+    evenly_spread = torch.linspace(0, len(targets) - 1, min(len(targets), _PLOTTED_ROWS))
+    outputs = []
     for column in range(min(targets.shape[1], _PLOTTED_TARGETS)):
-        target, predicted = targets[:, column], predictions[:, column]
+        target = targets[:, column]
+        predicted = predictions[:, column]
         worst = (predicted - target).abs().argsort(descending=True, stable=True)[:_MISTAKES]
-        spread = torch.linspace(0, len(target) - 1, min(len(target), _PLOTTED_ROWS)).round().long()
-        plotted = torch.cat([spread, worst]).unique()
-        lines = _lines(training, name, worst)
+        plotted = torch.cat([evenly_spread.round().long(), worst]).unique()
+        lines = _line_numbers(training, split_name, worst)
+        name = target_names[column] if target_names else f"output {column + 1}"
         outputs.append(
             {
-                "name": names[column] if names else f"output {column + 1}",
-                "points": [_pair(target, predicted, row) for row in plotted],
+                "name": name,
+                "points": [_point(target[row], predicted[row]) for row in plotted],
                 "worst": [
-                    {"row": int(row), "line": line, "point": _pair(target, predicted, row)}
+                    {"row": int(row), "line": line, "point": _point(target[row], predicted[row])}
                     for row, line in zip_longest(worst, lines)
                 ],
             }
         )
-    return {"split": name, "rows": len(targets), "outputs": outputs}
+    return {"split": split_name, "rows": len(targets), "outputs": outputs}
 
 
-def _pair(target: Tensor, predicted: Tensor, row: Tensor) -> list[float]:
+def _point(target: Tensor, predicted: Tensor) -> list[float]:
     # Scaling there and back has blurred the digits beyond float32's.
-    return [float(f"{float(values[row]):.7g}") for values in (target, predicted)]
+    return [float(f"{float(value):.7g}") for value in (target, predicted)]
 
 
-def _lines(training: Training, name: str, positions: Tensor) -> list[int]:
-    loaded = training.loaded
-    lines = loaded.data.lines.get(name if name in loaded.splits else "train", ())
-    rows = training.splits[name].rows[positions].tolist() if len(lines) else []
+def _line_numbers(training: Training, split_name: str, positions: Tensor) -> list[int]:
+    """Returns the lines of the data's file that these rows came from, if the data set tells."""
+    lines = training.loaded.data.lines.get(given_split(training, split_name), ())
+    if not len(lines):
+        return []
+    rows = training.splits[split_name].rows[positions].tolist()
     return [int(lines[row]) for row in rows]
 
 
-def _of_classes(training: Training, name: str, rows: dict[str, Tensor]) -> Json:
+def _classification(training: Training, split_name: str, rows: dict[str, Tensor]) -> Json:
+    """Gives the confusion matrix, and the mistakes that the model was surest of."""
     info = training.setup.info
-    target, predicted = rows["target"], rows["prediction"]
+    target = rows["target"]
+    predicted = rows["prediction"]
+    confidence = rows["confidence"]
     count = max(2, info.outputs, int(predicted.max()) + 1)
-    names = [*(info.classes or ()), *map(str, range(len(info.classes or ()), count))]
-    labelled = (target >= 0) & (target < count)
-    part: Json = {"split": name, "classes": names}
+    names = list(info.classes or ())
+    names += map(str, range(len(names), count))
+    part: Json = {"split": split_name, "classes": names}
+
+    is_labelled = (target >= 0) & (target < count)
     if count <= _MAX_CONFUSED_CLASSES:
-        cells = torch.bincount((target * count + predicted)[labelled], minlength=count * count)
-        part["confusion"] = cells.view(count, count).tolist()
-    wrong = ((target != predicted) & labelled).nonzero().flatten()
-    worst = wrong[rows["confidence"][wrong].argsort(descending=True, stable=True)[:_MISTAKES]]
-    if len(worst) and (shown := _shown(training, name, worst)):
+        cells = (target * count + predicted)[is_labelled]
+        confusion = torch.bincount(cells, minlength=count * count)
+        part["confusion"] = confusion.view(count, count).tolist()
+
+    wrong = ((target != predicted) & is_labelled).nonzero().flatten()
+    if not len(wrong):
+        return part
+    worst = wrong[confidence[wrong].argsort(descending=True, stable=True)[:_MISTAKES]]
+    contents = _contents(training, split_name, worst)
+    if contents:
         part["mistakes"] = [
             {
                 "row": int(row),
                 "target": int(target[row]),
                 "prediction": int(predicted[row]),
-                "confidence": round(float(rows["confidence"][row]), 4),
+                "confidence": round(float(confidence[row]), 4),
                 **content,
             }
-            for row, content in zip(worst, shown, strict=True)
+            for row, content in zip(worst, contents, strict=True)
         ]
     return part
 
 
-def _shown(training: Training, name: str, positions: Tensor) -> list[Json]:
-    """These rows of a split as texts, lines of a file or pictures, if they are any."""
-    if not (split := training.splits[name]).has_row_numbers:
+def _contents(training: Training, split_name: str, positions: Tensor) -> list[Json]:
+    """Returns these rows of a split as texts, lines of a file or pictures, if they are any."""
+    split = training.splits[split_name]
+    if not split.has_row_numbers:
         return []
-    if texts := texts_of(training, name, positions, _TEXT_LENGTH):
+    texts = texts_of(training, split_name, positions, _TEXT_LENGTH)
+    if texts:
         return [{"text": text} for text in texts]
-    if lines := _lines(training, name, positions):
+    lines = _line_numbers(training, split_name, positions)
+    if lines:
         return [{"line": line} for line in lines]
     images = raw_inputs(split, positions)
     if images is None or images.ndim != 4 or images.shape[1] not in (1, 3):
@@ -106,4 +129,5 @@ def _shown(training: Training, name: str, positions: Tensor) -> list[Json]:
 
 
 def _thumbnail(image: Tensor) -> str:
-    return base64.b64encode(media.png(media.as_pixels(image[None]), _THUMBNAIL_SIDE)).decode()
+    png = media.png(media.as_pixels(image[None]), _THUMBNAIL_SIDE)
+    return base64.b64encode(png).decode()
