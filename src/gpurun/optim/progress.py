@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -63,6 +63,34 @@ class LossBuffer:
         self._progress.step += 1
         if len(self._unread) >= _MAX_UNREAD_STEPS:
             self.settle()
+
+    def add_many(
+        self, losses: Sequence[float], rows: Sequence[int], are_first: Sequence[bool]
+    ) -> None:
+        """Does what `add` would for each of these losses, with far less work for each.
+
+        `rows` and `are_first` describe the same steps, and may go on beyond them.
+        """
+        if not all(map(math.isfinite, losses)):
+            # The run then fails at the step where it would have.
+            for loss, is_first in zip(losses, are_first, strict=False):
+                self.add({"loss": loss}, is_first)
+            return
+        self.settle()
+        progress = self._progress
+        recent_total, recent_rows = progress.recent.get("loss") or (0.0, 0)
+        epoch_total, epoch_rows = progress.epoch.get("loss") or (0.0, 0)
+        for loss, count, is_first in zip(losses, rows, are_first, strict=False):
+            if is_first:
+                epoch_total = 0.0
+                epoch_rows = 0
+            recent_total += loss * count
+            recent_rows += count
+            epoch_total += loss * count
+            epoch_rows += count
+        progress.recent["loss"] = [recent_total, recent_rows]
+        progress.epoch["loss"] = [epoch_total, epoch_rows]
+        progress.step += len(losses)
 
     def latest(self) -> float | None:
         """For the eye: it waits for the device, and among ranks it is this rank's."""

@@ -9,6 +9,9 @@ from gpurun.optim.progress import diverged, means
 from gpurun.store.records import Metrics
 from gpurun.training.training import Training
 
+# Their losses are all held until the last of them is taken.
+_MOST_QUIET_STEPS = 1000
+
 
 class Event(NamedTuple):
     """One finished step. Between events the state is whole: it can be saved, or left."""
@@ -21,17 +24,22 @@ class Event(NamedTuple):
 
 def fit(training: Training, evaluates: bool = True) -> Iterator[Event]:
     """Trains from wherever the progress stands. To stop early, stop iterating."""
-    progress, callbacks, timetable = training.progress, training.callbacks, training.timetable
+    progress = training.progress
+    callbacks = training.callbacks
+    timetable = training.timetable
+    optimizers = training.learner.optimizers
     training.start()
     while not training.is_done:
-        # Unless a resumed run owes the scoring that it failed in.
-        if (metrics := progress.unscored) is None:
+        # A resumed run may owe the evaluation that it failed in, and then takes no step first.
+        metrics = progress.unscored
+        if metrics is None:
             metrics = _step(training)
             if timetable.is_scoring_due(progress.step) or training.took_last_step:
                 training.losses.settle()
-                if training.learner.optimizers.scheduled:
-                    metrics |= training.learner.optimizers.rates
-                progress.unscored = metrics | callbacks.run.logged_scalars if evaluates else None
+                if optimizers.scheduled:
+                    metrics |= optimizers.rates
+                if evaluates:
+                    progress.unscored = metrics | callbacks.run.logged_scalars
         if progress.unscored is not None:
             metrics = metrics | evaluate(training)
         yield Event(progress.step, callbacks.run.epoch, metrics)
@@ -39,101 +47,168 @@ def fit(training: Training, evaluates: bool = True) -> Iterator[Event]:
 
 
 def _step(training: Training) -> Metrics:
-    learner, progress, timetable = training.learner, training.progress, training.timetable
-    step, begins_epoch = progress.step, timetable.ends_epoch(progress.step)
-    if begins_epoch and learner.carried:
+    """Takes one step, and returns what is to be logged for it."""
+    learner = training.learner
+    progress = training.progress
+    step = progress.step
+    if learner.carried and training.timetable.ends_epoch(step):
         learner.carried.values.clear()
     for optimizer in learner.optimizers.scheduled:
         optimizer.follow(step)
-    is_first = timetable.is_scoring_due(step) if timetable.every_steps else begins_epoch
-    training.losses.add(training.engine.step(step), is_first)
+    restarts_means = _restarts_train_means(training, step)
+    training.losses.add(training.engine.step(step), restarts_means)
     metrics: Metrics = {}
-    if progress.step % training.experiment.train.log_every_steps == 0:
+    if _logs_losses(training, step):
         training.losses.settle()
         metrics = means("recent", progress.recent) | learner.optimizers.rates
         progress.recent = {}
-    elif (warmup := training.experiment.scheduling.warmup_steps) and step in (0, warmup):
-        # Or a plot of the rate would miss a short warm-up.
+    elif _logs_warm_up(training, step):
         metrics = learner.optimizers.rates
     if training.callbacks.follow_steps:
         training.callbacks.call("on_step")
     return metrics
 
 
+def _restarts_train_means(training: Training, step: int) -> bool:
+    """Whether the train_ metrics begin again at this step, which is counted from 0."""
+    timetable = training.timetable
+    if timetable.every_steps:
+        return timetable.is_scoring_due(step)
+    return timetable.ends_epoch(step)
+
+
+def _logs_losses(training: Training, step: int) -> bool:
+    return (step + 1) % training.experiment.train.log_every_steps == 0
+
+
+def _logs_warm_up(training: Training, step: int) -> bool:
+    """Both ends of a warm-up are logged, or a plot of the learning rate would miss a short one."""
+    warmup_steps = training.experiment.scheduling.warmup_steps
+    return bool(warmup_steps) and step in (0, warmup_steps)
+
+
+class QuietSteps(NamedTuple):
+    """Steps in a row at which `fit` would only update the weights and add up the losses."""
+
+    steps: range
+    rows: list[int]
+    restarts_means: list[bool]
+
+
+def next_quiet_steps(training: Training) -> QuietSteps:
+    """Finds the steps before the next one that is logged, evaluated or watched, or is the last.
+
+    A stack takes them for all its seeds at once, and hands each its losses. `fit` must then take
+    a step before the run is saved, since only that brings the learning rates up to date.
+    """
+    source = training.batch_source
+    first = training.progress.step
+    is_watched = training.callbacks.follow_steps or training.learner.carried
+    is_stepping = not training.took_last_step and training.progress.unscored is None
+    end = first
+    if is_stepping and source.is_regular and not is_watched:
+        while end - first < _MOST_QUIET_STEPS and _is_quiet(training, end):
+            end += 1
+    steps = range(first, end)
+    return QuietSteps(
+        steps=steps,
+        rows=[source.rows(step) for step in steps],
+        restarts_means=[_restarts_train_means(training, step) for step in steps],
+    )
+
+
+def _is_quiet(training: Training, step: int) -> bool:
+    timetable = training.timetable
+    is_evaluated = timetable.is_scoring_due(step + 1) or timetable.is_over(step + 1)
+    return not (is_evaluated or _logs_losses(training, step) or _logs_warm_up(training, step))
+
+
 def evaluate(training: Training) -> Metrics:
     """Scores the splits that are due, and lets the callbacks act on the result."""
-    progress, callbacks = training.progress, training.callbacks
-    epoch, every = callbacks.run.epoch, training.experiment.train.evaluate_every_epochs
-    trained = means("train", progress.epoch)
-    progress.metrics = progress.metrics | trained
-    # One more after the last step must not steer the run, or extending it would change it.
-    is_due = training.timetable.is_scoring_due(progress.step)
+    progress = training.progress
+    callbacks = training.callbacks
+    train_metrics = means("train", progress.epoch)
+    progress.metrics = progress.metrics | train_metrics
+    # An extra evaluation after the last step must not steer the run, or extending the run would
+    # change it.
+    is_regular = training.timetable.is_scoring_due(progress.step)
+    is_test_due = callbacks.run.epoch % training.experiment.train.evaluate_every_epochs == 0
     with _timed(training):
         with callbacks.scoring():
-            with_test = epoch % every == 0 or training.took_last_step
-            metrics = trained | score(training, with_test)
-            progress.metrics, progress.unscored = metrics, None
-            if is_due:
+            metrics = train_metrics | score(training, is_test_due or training.took_last_step)
+            progress.metrics = metrics
+            progress.unscored = None
+            if is_regular:
                 callbacks.call_core("on_evaluation")
         logged = _call_and_keep_logged(training, "on_evaluation")
-    if is_due and training.early_stop and training.early_stop.monitor.stale_scorings == 0:
-        training.early_stop.metrics |= logged
+    early_stop = training.early_stop
+    if is_regular and early_stop and early_stop.monitor.stale_scorings == 0:
+        early_stop.metrics |= logged
     return metrics
 
 
 def score(training: Training, with_test: bool = True) -> Metrics:
+    """Evaluates the splits, and returns their metrics under names such as `test_loss`."""
     names = [name for name in training.splits if with_test or name != "test"]
     training.evaluations = {name: training.evaluator(training.splits[name]) for name in names}
-    for name, evaluation in training.evaluations.items():
+    metrics: Metrics = {}
+    for split, evaluation in training.evaluations.items():
         if evaluation.metrics.get("loss", 0) is None:
-            raise diverged(f"the {name} loss is not finite after step {training.progress.step}")
-    return {
-        f"{split}_{name}": value
-        for split, evaluation in training.evaluations.items()
-        for name, value in evaluation.metrics.items()
-    }
+            raise diverged(f"the {split} loss is not finite after step {training.progress.step}")
+        for name, value in evaluation.metrics.items():
+            metrics[f"{split}_{name}"] = value
+    return metrics
 
 
 @contextmanager
 def final_weights(training: Training) -> Iterator[tuple[int, int] | None]:
-    """Inside, the model has the weights that the run ends with, and the progress their metrics.
+    """Gives the model the weights that the run ends with, and the progress their metrics.
 
-    Under early stopping, it gives their epoch and step.
+    Under early stopping, it yields their epoch and step.
     """
-    progress, best, model = training.progress, training.early_stop, training.learner.model
-    kept = None
+    progress = training.progress
+    callbacks = training.callbacks
+    early_stop = training.early_stop
+    model = training.learner.model
+    epoch_and_step = None
+    final_copy = None
     is_scored = training.evaluations.keys() == training.splits.keys()
-    with training.callbacks.scoring():
-        if best and best.monitor.is_beaten_by(progress.metrics):
-            kept = training.callbacks.run.epoch, progress.step
-        elif best and best.weights:
-            kept = best.epoch, best.step
-            load_weights(model, best.weights, "its best weights")
-            progress.metrics, is_scored = best.metrics, False
-        if not is_scored or training.callbacks.may_change_the_model:
+    with callbacks.scoring():
+        if early_stop and early_stop.monitor.is_beaten_by(progress.metrics):
+            epoch_and_step = (callbacks.run.epoch, progress.step)
+        elif early_stop and early_stop.weights:
+            epoch_and_step = (early_stop.epoch, early_stop.step)
+            load_weights(model, early_stop.weights, "its best weights")
+            progress.metrics = early_stop.metrics
+            is_scored = False
+        if not is_scored or callbacks.may_change_the_model:
             with _timed(training):
                 progress.metrics = progress.metrics | score(training)
-        yield kept
-        saved = copy_of_weights(model) if training.callbacks.may_change_the_model else None
-    training.callbacks.raise_failure()
-    if saved:
+        yield epoch_and_step
+        if callbacks.may_change_the_model:
+            final_copy = copy_of_weights(model)
+    callbacks.raise_failure()
+    if final_copy:
         # on_finish sees the run's result, whatever `scoring` has swapped back.
-        load_weights(model, saved, "its final weights")
+        load_weights(model, final_copy, "its final weights")
     _call_and_keep_logged(training, "on_finish")
 
 
 def _call_and_keep_logged(training: Training, hook: str) -> Metrics:
-    """Returns the numbers that the callbacks log, which also join the run's metrics."""
+    """Calls a hook, and returns the numbers that it logs, which also join the run's metrics."""
     run = training.callbacks.run
-    earlier, run.logged_scalars = run.logged_scalars, {}
+    logged_before = run.logged_scalars
+    run.logged_scalars = {}
     training.callbacks.call_named(hook)
-    logged, run.logged_scalars = run.logged_scalars, earlier | run.logged_scalars
+    logged = run.logged_scalars
+    run.logged_scalars = logged_before | logged
     training.progress.metrics = training.progress.metrics | logged
     return logged
 
 
 @contextmanager
 def _timed(training: Training) -> Iterator[None]:
+    """Counts the time inside as the evaluations'."""
     began = training.runtime.device.clock()
     yield
     training.evaluate_seconds += training.runtime.device.clock() - began

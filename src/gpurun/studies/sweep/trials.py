@@ -102,8 +102,7 @@ class _Group:
                             self.errors[trial.id] = str(explain(error))
                         else:
                             self._blame([trial], error, runtime.context)
-            for cohort in lockstep.cohorts(recorders):
-                lockstep.train(cohort, self._stop)
+            lockstep.train(recorders, self._stop)
         records = [recorder.record for recorder in recorders]
         self.errors |= {record.id: record.error for record in records if record.error}
         self.is_pruned = any(record.stopped_by == "pruning" for record in records)
