@@ -27,11 +27,11 @@ def work(job: Job, slot: Slot) -> Done:
 
 def _perform(job: Job, slot: Slot) -> Done:
     context = worker_context(job.runs_dir, slot)
-    from gpurun.studies.sweep import checks, trials
+    from gpurun.studies.sweep import setting_check, trials
 
     if job.trials:
         return trials.train(job, context)
-    return Done(checked=checks.check(job, context))
+    return Done(checked=setting_check.check(job, context))
 
 
 def _perform_in_a_copy(job: Job, slot: Slot) -> Done:
