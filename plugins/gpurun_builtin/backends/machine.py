@@ -3,12 +3,12 @@
 On Linux, control groups (cgroups, v1 or v2) may limit both. Importing this imports no torch.
 """
 
+import functools
 import os
 import platform
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -121,8 +121,14 @@ def _performance_cores() -> int:
 # Memory
 
 
+@functools.cache
+def _process(pid: int) -> psutil.Process:
+    """Making one takes longer than asking it, and a sweep asks twice for each trial."""
+    return psutil.Process(pid)
+
+
 def resident_bytes() -> int:
-    return psutil.Process().memory_info().rss
+    return _process(os.getpid()).memory_info().rss
 
 
 def peak_bytes() -> int:
@@ -190,12 +196,18 @@ def cgroup_free_bytes(root: Path = ROOT) -> int | None:
     return min(free, default=None)
 
 
-def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
-    """Yields the folder of the process's own group, and those of its parents.
+def _cgroup_folders(controller: str, root: Path) -> list[Path]:
+    """Returns the folder of the process's own group, and those of its parents.
 
     A parent's limit binds too, and a container may see its own group only, at the top.
     """
-    for line in read_kernel_file(root / "proc/self/cgroup").splitlines():
+    return _folders_of(read_kernel_file(root / "proc/self/cgroup"), controller, root)
+
+
+@functools.cache
+def _folders_of(memberships: str, controller: str, root: Path) -> list[Path]:
+    folders = []
+    for line in memberships.splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers:  # v2 has one hierarchy for all controllers.
             mount = root / "sys/fs/cgroup"
@@ -204,9 +216,8 @@ def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
         else:
             continue
         group = Path(name.lstrip("/"))
-        yield mount / group
-        for parent in group.parents:
-            yield mount / parent
+        folders += [mount / each for each in (group, *group.parents)]
+    return folders
 
 
 def _read_numbers(group: Path, *file_names: str) -> list[int]:

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from gpurun.contract.errors import InputError
 from gpurun.data.batch_source import BatchSource
-from gpurun.data.batches import Batch, mapped, split_batch
+from gpurun.data.batches import Batch, split_batch
 from gpurun.data.kinds.split import Split
 from gpurun.evaluation import metrics
 from gpurun.evaluation.large_batches import largest_batch
@@ -105,11 +105,11 @@ class Evaluator:
         if tally is None:
             tally = self._tally(split, self.batch_size)
 
-        joined = {key: [_joined(pieces)] for key, pieces in tally.kept.items()}
         # The first wait for the device.
-        on_host = mapped(Tensor.cpu, (tally.sums, joined))
+        own_kept = {key: [_joined(pieces).cpu()] for key, pieces in tally.kept.items()}
+        own_sums = {key: value.cpu() for key, value in tally.sums.items()}
         total = _Tally()
-        for sums, kept in self.runtime.ranks.gather(on_host):
+        for sums, kept in self.runtime.ranks.gather((own_sums, own_kept)):
             total.add(sums)
             for key, pieces in kept.items():
                 total.kept[key] += pieces
