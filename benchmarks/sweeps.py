@@ -1,4 +1,4 @@
-"""A sweep of 100 seeds against a plain loop over them, and a sweep's cost for each trial."""
+"""Times a sweep of 100 seeds against a plain loop over them, and its cost for each trial."""
 
 import sys
 
@@ -20,24 +20,41 @@ def plain_loop():
         peer.loop(work, model, optimizer, lambda: [peer.XOR], lambda: [peer.XOR], "cpu", 1000)
 
 
-def main():
-    sweeps = {
+def against_the_plain_loop():
+    commands = {
+        "plain loop": [sys.executable, __file__, "plain"],
         "gpurun": [*SWEEP, "--seeds=100"],
         "gpurun --jobs 2": [*SWEEP, "--seeds=100", "--jobs=2"],
     }
-    runs = in_turns({"plain loop": [sys.executable, __file__, "plain"], **sweeps}, 5)
-    for name, own in runs.items():
-        ratio = median(runs["plain loop"]) / median(own)
-        spread = f"{min(r.seconds for r in own):.1f}-{max(r.seconds for r in own):.1f}"
-        print(f"100 seeds, {name}: {median(own):.1f} s ({spread}), ratio {ratio:.1f}", flush=True)
+    runs = in_turns(commands, 5)
+    for name, its_runs in runs.items():
+        middle = median(its_runs)
+        ratio = median(runs["plain loop"]) / middle
+        seconds = [run.seconds for run in its_runs]
+        spread = f"{min(seconds):.1f}-{max(seconds):.1f}"
+        print(f"100 seeds, {name}: {middle:.1f} s ({spread}), ratio {ratio:.1f}", flush=True)
+
+
+def cost_of_a_trial(engine):
+    """Runs trials of one step, so that all that is left is the cost of being a trial."""
+    one_step = [*SWEEP, "--set=train.epochs=1", f"--set=train.engine={engine}"]
+    runs = in_turns({count: [*one_step, f"--seeds={count}"] for count in (100, 1000)}, 2)
+    each = (median(runs[1000]) - median(runs[100])) / 900
+    peak_of_few = median(runs[100], lambda run: run.peak_bytes) / 1e6
+    peak_of_many = median(runs[1000], lambda run: run.peak_bytes) / 1e6
+    print(
+        f"{engine}: {each * 1e3:.1f} ms a trial; peak {peak_of_few:.0f}, then {peak_of_many:.0f} MB"
+    )
+
+
+def main():
+    against_the_plain_loop()
     for engine in ("dense", "stacked"):
-        # Trials of one step: all that is left is the cost of being a trial.
-        brief = [*SWEEP, "--set=train.epochs=1", f"--set=train.engine={engine}"]
-        runs = in_turns({count: [*brief, f"--seeds={count}"] for count in (100, 1000)}, 2)
-        each = (median(runs[1000]) - median(runs[100])) / 900
-        few, many = (median(runs[n], lambda run: run.peak_bytes) / 1e6 for n in (100, 1000))
-        print(f"{engine}: {each * 1e3:.1f} ms a trial; peak {few:.0f}, then {many:.0f} MB")
+        cost_of_a_trial(engine)
 
 
 if __name__ == "__main__":
-    plain_loop() if sys.argv[1:] == ["plain"] else main()
+    if sys.argv[1:] == ["plain"]:
+        plain_loop()
+    else:
+        main()

@@ -2,8 +2,10 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -25,6 +27,7 @@ from support import (
     run,
     stopped_at,
     weights,
+    write,
 )
 
 PAGE = (TESTS.parent / "docs" / "plugins.md").read_text(encoding="utf-8")
@@ -149,19 +152,19 @@ def test_a_namesake_metric_stands_beside_the_built_in(install):
 FROZEN = "build = lambda options, plan: lambda step, base: 0"
 
 
-@pytest.mark.parametrize(
-    "notes",
-    [
-        pytest.param([], id="before the built-in came"),
-        pytest.param(
-            [
-                "The scheduler 'constant' is twin-dist's. "
-                "For the other of that name, write 'gpurun-torch/constant'."
-            ],
-            id="release 0.2.0",
-        ),
-    ],
-)
+NOTES_OF_OLD_RUNS = [
+    pytest.param([], id="before the built-in came"),
+    pytest.param(
+        [
+            "The scheduler 'constant' is twin-dist's. "
+            "For the other of that name, write 'gpurun-torch/constant'."
+        ],
+        id="release 0.2.0",
+    ),
+]
+
+
+@pytest.mark.parametrize("notes", NOTES_OF_OLD_RUNS)
 def test_a_stored_run_keeps_the_plugin_that_had_the_name(install, notes):
     install("twin", offering("scheduler", FROZEN, "constant"))
     first = run(experiment(scheduler="twin-dist/constant"))
@@ -173,6 +176,51 @@ def test_a_stored_run_keeps_the_plugin_that_had_the_name(install, notes):
         record = resume(first.path, **{"train.epochs": epochs})
         assert record["epochs"] == epochs
         assert record["weights_sha256"] == first.weights_sha256
+
+
+def half_done(sweep):
+    """Leaves only the sweep's first trial, and returns the folder."""
+    folder = Path(sweep["path"])
+    record = json.loads((folder / "sweep.json").read_text())
+    record["status"] = "interrupted"
+    for trial in record["trials"][1:]:
+        trial["status"] = "waiting"
+        shutil.rmtree(folder / trial["id"])
+    (folder / "sweep.json").write_text(json.dumps(record))
+    return folder
+
+
+def weights_of_trials(sweep):
+    return [cli_json("show", trial["id"])["weights_sha256"] for trial in sweep["trials"]]
+
+
+@pytest.mark.parametrize("notes", NOTES_OF_OLD_RUNS)
+def test_a_half_done_sweep_keeps_the_plugin_that_had_the_name(here, install, notes):
+    install("twin", offering("scheduler", FROZEN, "constant"))
+    path = write(here, experiment(scheduler="twin-dist/constant"))
+    whole = cli_json("sweep", path, "--seeds", 3)
+    wanted = weights_of_trials(whole)
+    folder = half_done(whole)
+    for file in (folder / "sweep.json", *folder.glob("*/experiment.toml")):
+        file.write_text(file.read_text().replace("twin-dist/constant", "constant"))
+    (file,) = folder.glob("*/run.json")
+    record = json.loads(file.read_text().replace("twin-dist/constant", "constant"))
+    # The first trial is reopened too.
+    file.write_text(json.dumps(record | {"notes": notes, "status": "interrupted"}))
+    assert weights_of_trials(cli_json("resume", folder)) == wanted
+    last = Path(folder, whole["trials"][-1]["id"])
+    assert resume(last, **{"train.epochs": 3})["weights_sha256"] == wanted[-1]
+
+
+def test_a_half_done_sweep_keeps_the_built_in_beside_the_plugins_other_parts(here, install):
+    metrics = offering("metric", "build = lambda o, d: lambda out, y: 7")
+    scheduler = offering("scheduler", FROZEN, "constant").replace("build =", "frozen =")
+    install("twin", metrics + scheduler.replace("build=build", "build=frozen"))
+    path = write(here, experiment(name="constant", train={"metrics": ["own"]}))
+    # The one trial that is left has the plugin's metric, and has had no use for the name.
+    whole = cli_json("sweep", path, "--vary", "scheduler=cosine,constant")
+    wanted = weights_of_trials(whole)
+    assert weights_of_trials(cli_json("resume", half_done(whole))) == wanted
 
 
 def test_a_stored_run_keeps_the_built_in_beside_the_plugins_other_parts(install):

@@ -10,6 +10,13 @@ import psutil
 import pytest
 import torch
 
+from gpurun.config.source import open_source
+from gpurun.contract import spelling
+from gpurun.contract.errors import InputError
+from gpurun.contract.executor import Slot
+from gpurun.studies.sweep import worker
+from gpurun.studies.sweep.jobs import Job
+from gpurun.studies.sweep.plan import make_plan
 from real_data import skip_or_fail
 from support import (
     XOR,
@@ -214,3 +221,15 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes_exactly(here, number, flag
         whole = run(log.with_name("experiment.toml")).record
     assert resumed["weights_sha256"] == whole["weights_sha256"]
     assert history(log.parent) == history(whole["path"])
+
+
+def test_a_job_carries_its_callers_spelling_to_any_worker(here, monkeypatch):
+    plan = make_plan(open_source(experiment()), {}, {"name": "local"})
+    with spelling.for_python():
+        job = Job(plan=plan, index=0, settings={}, runs_dir=here)
+
+    def refuse(job, slot):
+        raise InputError(spelling.switch("profile"))
+
+    monkeypatch.setattr(worker, "_perform", refuse)
+    assert str(worker.work(job, Slot()).error) == "profile=True"

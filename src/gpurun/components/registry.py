@@ -7,8 +7,8 @@ DISTRIBUTION/NAME. Between two plugins, both must be written in full.
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from importlib import metadata
 
 import pluggy
@@ -101,6 +101,16 @@ class Registry:
         """Returns the plugins' components against which this one has kept its name."""
         key = _kind_and_name(entry)
         return [other for other in self.displaced if _kind_and_name(other) == key]
+
+    def with_short_names_for(self, namesakes: Collection[tuple[str, str]]) -> "Registry":
+        """Returns a copy in which these displaced components win, by kind and full name."""
+        winners = [each for each in self.displaced if (each.kind, each.full_name) in namesakes]
+        names = set(map(_kind_and_name, winners))
+        losers = [each for each in self.entries if _kind_and_name(each) in names]
+        entries = [each for each in self.entries if each not in losers] + winners
+        displaced = [each for each in self.displaced if each not in winners] + losers
+        entries.sort(key=_listing_order)
+        return replace(self, entries=tuple(entries), displaced=tuple(displaced))
 
     def clash_notes(self, entries: Iterable[Entry]) -> list[str]:
         """Returns a sentence for each of these that has kept its name against another."""

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from gpurun.components.registry import Entry, Registry
+from gpurun.components.registry import DISTRIBUTION, Entry, Registry
 from gpurun.config.arguments import FlagArgument, absolute_if_path
 from gpurun.config.flags import read_flags
 from gpurun.config.parts import Code, Part, is_code
@@ -138,10 +138,10 @@ class PartChecker(Checker):
         if name == entry.full_name:
             return entry
         namesakes = self.registry.displaced_by(entry)
-        if namesakes and self.source.is_stored:
+        if namesakes and self.source.is_stored and entry.distribution == DISTRIBUTION:
             record = _read_record(Path(self.source.folder))
             for namesake in namesakes:
-                if _had_the_name(namesake, built_in=entry, record=record):
+                if had_the_name(namesake, built_in=entry, record=record):
                     return namesake
         self.notes += self.registry.clash_notes([entry])
         return entry
@@ -259,7 +259,7 @@ def _read_record(folder: Path) -> Table:
         return {}
 
 
-def _had_the_name(plugin: Entry, *, built_in: Entry, record: Table) -> bool:
+def had_the_name(plugin: Entry, *, built_in: Entry, record: Table) -> bool:
     """Whether a stored run meant the plugin's component by a name that a built-in has too.
 
     If both were installed then, the run's notes give the full name of the one that it passed over.

@@ -220,13 +220,16 @@ def _settings_of(record: RunRecord | SweepRecord) -> Json:
     if not record.plan:
         return {}
     stored = record.plan["source"]
-    varied: Json = record.plan["space"]
     overrides = tuple(
         Override(each["key"], each["value"], folder="") for each in stored["overrides"]
     )
-    experiment = Source("", "", stored["document"], overrides).merged()
+    return sweep_choices(Source("", "", stored["document"], overrides), record.plan["space"])
+
+
+def sweep_choices(source: Source, varied: Json) -> Json:
+    """Returns a sweep's experiment, with all that its varied keys may be, by dotted key."""
     fixed = {}
-    for key, value in flatten(experiment).items():
+    for key, value in flatten(source.merged()).items():
         if not any(is_within(key, table) for table in ("sweep", *varied)):
             fixed[key] = value
     return fixed | varied

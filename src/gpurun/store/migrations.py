@@ -5,12 +5,15 @@ that needs a run's data and model is in setup/old_runs.py.
 """
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from gpurun.config.source import Source, lookup
 from gpurun.contract.errors import Error
+
+if TYPE_CHECKING:
+    from gpurun.components.registry import Registry
 
 Json = dict[str, Any]
 
@@ -18,10 +21,16 @@ SEEDS_EACH_BATCH = "seeds_each_batch"
 """A condition that a checkpoint lacks if its Dataset drew from the training's own generators."""
 
 
+class _Record(Protocol):
+    def as_json(self) -> Json: ...
+
+
 class _TrialFolder(Protocol):
     """What is needed of a trial's `RunFolder`."""
 
     def data(self) -> Json: ...
+
+    def record(self) -> _Record: ...
 
 
 def checkpoint_from_format_1(tensors: Mapping[str, Any], values: Json) -> Json:
@@ -100,3 +109,42 @@ def _has_coding_1(trial: _TrialFolder) -> bool:
         state = trial.data().get("state") or {}
         return "features" in state and "coding" not in state
     return False
+
+
+def namesakes_used_by(
+    trials: Iterable[_TrialFolder], registry: "Registry"
+) -> frozenset[tuple[str, str]]:
+    """Returns the plugins' components that a sweep's trials had under a built-in's short name.
+
+    Each is given by its kind and full name. Release 0.2.0 let a plugin keep the name of a built-in
+    that 0.1.0 lacked, and the sweep's remaining trials must get the same component.
+    """
+    if not registry.displaced:
+        return frozenset()
+    # It takes long to import, and a command that only lists runs has no other use for it.
+    from gpurun.config.part_tables import had_the_name
+
+    used = set()
+    for trial in trials:
+        # A trial that has not begun has no record. A damaged one is reported when it is resumed.
+        with suppress(Error):
+            record = trial.record().as_json()
+            names = set(_part_names(list(record["experiment"].values())))
+            for plugin in registry.displaced:
+                name = plugin.component.name
+                built_in = registry.find(plugin.kind, name)
+                if name in names and had_the_name(plugin, built_in=built_in, record=record):
+                    used.add((plugin.kind, plugin.full_name))
+    return frozenset(used)
+
+
+def _part_names(value: object) -> Iterator[str]:
+    """Yields the `name` of each table in a piece of a stored experiment."""
+    if isinstance(value, dict):
+        if "name" in value:
+            # A device's name may end in an index.
+            yield str(value["name"]).partition(":")[0]
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _part_names(item)

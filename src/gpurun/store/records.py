@@ -158,7 +158,7 @@ class Trial(Record):
     first_weights_sha256: str | None = None
 
 
-class Witness(Record):
+class DataSignature(Record):
     """What a setting's data was with one seed. Loading that again shows whether it has changed."""
 
     settings: Json
@@ -213,7 +213,7 @@ class SweepRecord(FolderRecord):
     plan: Json
     stacked: list[int]
     origin: Json
-    witnesses: list[Witness] = []
+    witnesses: list[DataSignature] = []
     ranks_on_trained_rows: bool = False
 
     @pydantic.model_validator(mode="before")

@@ -1,4 +1,4 @@
-"""For `gpurun doctor`: a few real steps on a device, against a plain loop on the CPU."""
+"""For `gpurun doctor`: checks a few real steps on each device against a plain loop on the CPU."""
 
 import copy
 from typing import Any
@@ -18,12 +18,15 @@ from gpurun.training.build import build
 from gpurun.training.loop import fit
 
 # Enough to get past the graph engine's warm-up and checks.
-_STEPS, _BATCH, _CLASSES = 8, 16, 4
+_STEPS = 8
+_BATCH = 16
+_CLASSES = 4
 # Of how far the weights moved. fp32's rounding stays a hundred times below it.
 _TOLERANCE = 0.01
 
 
 def rows() -> tuple[Tensor, Tensor]:
+    """Returns small random images, with labels that can be learnt from them."""
     generator = torch.Generator().manual_seed(0)
     images = torch.randn(_STEPS * _BATCH, 3, 8, 8, generator=generator)
     return images, images[:, 0, 0, :_CLASSES].argmax(1)
@@ -36,8 +39,14 @@ def mlp() -> nn.Module:
 
 def cnn() -> nn.Module:
     return nn.Sequential(
-        *(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.SiLU(), nn.AvgPool2d(2)),
-        *(nn.Conv2d(8, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(32, _CLASSES)),
+        nn.Conv2d(3, 8, 3, padding=1),
+        nn.BatchNorm2d(8),
+        nn.SiLU(),
+        nn.AvgPool2d(2),
+        nn.Conv2d(8, 8, 3),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Linear(32, _CLASSES),
     )
 
 
@@ -48,6 +57,7 @@ _OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def check_training(context: RunContext) -> list[Finding]:
+    """Trains two small models on each usable device, and says whether it computes rightly."""
     return [
         _finding(candidate, context)
         for candidate in list_candidates(context.registry)
@@ -75,7 +85,7 @@ def _finding(candidate: DeviceCandidate, context: RunContext) -> Finding:
 
 
 def _gap(name: str, device: str, context: RunContext) -> float:
-    """How far the device's weights end from the plain loop's, as a share of how far those moved."""
+    """Returns how far the weights end from the plain loop's, as a share of how far those moved."""
     optimizer, options = _OPTIMIZERS[name]
     document = {
         "model": f"{__name__}:{name}",
@@ -92,10 +102,10 @@ def _gap(name: str, device: str, context: RunContext) -> float:
         start = _flat(reference)
         for _ in fit(training):
             pass
-        _train_plainly(
-            reference, getattr(torch.optim, optimizer)(reference.parameters(), **options)
-        )
-        return float((_flat(model) - _flat(reference)).norm() / (_flat(reference) - start).norm())
+        plain_optimizer = getattr(torch.optim, optimizer)(reference.parameters(), **options)
+        _train_plainly(reference, plain_optimizer)
+        end = _flat(reference)
+        return float((_flat(model) - end).norm() / (end - start).norm())
 
 
 def _train_plainly(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -107,5 +117,6 @@ def _train_plainly(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 
 
 def _flat(model: nn.Module) -> Tensor:
-    state = model.state_dict().values()
-    return torch.cat([t.cpu().double().flatten() for t in state if t.is_floating_point()])
+    """Returns the model's weights and statistics as one vector."""
+    tensors = [each for each in model.state_dict().values() if each.is_floating_point()]
+    return torch.cat([tensor.cpu().double().flatten() for tensor in tensors])

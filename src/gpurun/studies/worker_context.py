@@ -1,3 +1,5 @@
+"""Gives the workers of a sweep or a bench their RunContext."""
+
 import functools
 import time
 from dataclasses import replace
@@ -16,7 +18,7 @@ def _first_context() -> RunContext:
 
 
 def worker_context(runs_dir: Path, slot: Slot | None = None) -> RunContext:
-    """A worker's context, with torch imported. The plugins and the data last from job to job."""
+    """Returns a job's context, with torch imported. Plugins and data last from job to job."""
     return replace(
         _first_context(), runs_dir=runs_dir, slot=slot or Slot(), began=time.perf_counter()
     )

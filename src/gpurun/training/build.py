@@ -34,11 +34,13 @@ def build(
     shared: Shared | None = None,
     callbacks: Sequence[Callback] = (),
     profile: bool = False,
+    warns_of_leaks: bool = True,
 ) -> Training:
     """Builds a new run, which decides its Setup.
 
     `seeds` counts the runs that may train together, this one included, and `shared` has what other
-    seeds have decided. `callbacks` are the caller's own.
+    seeds have decided. `callbacks` are the caller's own. The leaks are in the run's `origin`,
+    whether or not it warns of them.
     """
     with explaining(InputError, experiment.label), Inbox() as inbox:
         code = experiment.snapshot()
@@ -49,7 +51,7 @@ def build(
         splits = check_first_batch(prepared.first_batch, prepared.splits, experiment, runtime)
         _give_first_weights(prepared, experiment, earlier)
         dataset = prepared.setup.document(experiment, code.folders)["dataset"]
-        found_leaks = _compare_with(earlier, experiment, dataset, data, prepared)
+        found_leaks = _compare_with(earlier, experiment, dataset, data, prepared, warns_of_leaks)
         origin = Origin(code, _trace(experiment, data, prepared, earlier), found_leaks)
         parts = Parts(experiment, runtime, data, prepared, splits, seeds)
         return parts.assemble(origin, inbox, callbacks, profile)
@@ -110,14 +112,16 @@ def _compare_with(
     dataset: Mapping[str, object],
     data: LoadedData,
     prepared: Prepared,
+    warns_of_leaks: bool,
 ) -> dict[str, Leak]:
     """Warns where the scores would be too good, or the first weights expect other inputs."""
     leaks.warn_if_tested_on_trained(experiment, data)
     if not earlier:
         return {}
     found = leaks.find_leaks(earlier, experiment, dict(dataset), data, prepared.splits)
-    for leak in found.values():
-        warn(leak.warning)
+    if warns_of_leaks:
+        for leak in found.values():
+            warn(leak.warning)
     warn_of_other_coding(earlier, data, prepared.setup.info)
     return found
 

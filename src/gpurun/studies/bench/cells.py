@@ -9,14 +9,14 @@ from typing import Any
 import pydantic
 
 from gpurun.config.experiment import Experiment
-from gpurun.config.source import flatten
+from gpurun.config.source import flatten, is_within
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import files
 
-# These change how the work is done or shown, not what it is. The data has its fingerprint.
 # A bench that was saved before this key existed has done the same work.
 _ABSENT_WHEN_OFF = ("train.drop_last",)
+# These change how the work is done or shown, not what it is. The data has its fingerprint.
 _NOT_WORK = (
     "name",
     "deterministic",
@@ -34,9 +34,12 @@ _NOT_WORK = (
 
 @dataclass(kw_only=True)
 class Cell:
+    """One contender's times at one size. Saved benches hold these fields by name."""
+
     contender: str
     vary: dict[str, Any]
     work: dict[str, Any] = field(default_factory=dict)
+    """See `work_of`."""
     samples: list[pydantic.PositiveFloat] = field(default_factory=list)
     """Seconds for the whole run, start-up left out; one for each turn."""
     projected: bool = True
@@ -90,44 +93,50 @@ class Cell:
 
 
 def work_of(experiment: Experiment) -> dict[str, Any]:
-    """What two machines must share for their times to be comparable."""
+    """Returns the settings and the code that two machines must share for their times to compare."""
     code = experiment.snapshot()
-    settings = flatten(experiment.document(code.folders))
-    work = {
-        key: value
-        for key, value in settings.items()
-        if not any(f"{key}.".startswith(f"{ignored}.") for ignored in _NOT_WORK)
-        if value or key not in _ABSENT_WHEN_OFF
-    }
-    # Line endings differ between two clones of one repository.
-    sources = (text for name, text in sorted(code.files.items()) if name.endswith((".py", ".txt")))
-    texts = [text.replace(b"\r\n", b"\n") for text in sources]
-    digest = {"code": hashlib.sha256(b"\0".join(texts)).hexdigest()[:12]} if texts else {}
-    return work | {"dataset.name": experiment.dataset.name} | digest
+    work = {}
+    for key, value in flatten(experiment.document(code.folders)).items():
+        is_work = not any(is_within(key, ignored) for ignored in _NOT_WORK)
+        if is_work and (value or key not in _ABSENT_WHEN_OFF):
+            work[key] = value
+    work["dataset.name"] = experiment.dataset.name
+    texts = []
+    for name, text in sorted(code.files.items()):
+        if name.endswith((".py", ".txt")):
+            # Line endings differ between two clones of one repository.
+            texts.append(text.replace(b"\r\n", b"\n"))
+    if texts:
+        work["code"] = hashlib.sha256(b"\0".join(texts)).hexdigest()[:12]
+    return work
 
 
 def read_saved(path: Path) -> list[Cell]:
-    """Another machine's own cells, renamed after the file."""
+    """Reads the cells that another machine measured itself, and names them after the file."""
     try:
         cells = pydantic.TypeAdapter(list[Cell]).validate_python(files.read_json(path).get("cells"))
     except pydantic.ValidationError:
         writer = spelling.either(shell="`gpurun bench --save`", python="gpurun.bench(save=...)")
         raise InputError(f"{path} is damaged, or was not written by {writer}") from None
-    own = [cell for cell in cells if not cell.saved_in]
-    for cell in own:
-        cell.contender, cell.saved_in = f"{cell.contender} ({path.stem})", path.name
-    return own
+    measured_there = [cell for cell in cells if not cell.saved_in]
+    for cell in measured_there:
+        cell.contender = f"{cell.contender} ({path.stem})"
+        cell.saved_in = path.name
+    return measured_there
 
 
 def refuse_other_work(saved: list[Cell], cell: Cell) -> None:
-    twins = [other for other in saved if other.vary == cell.vary]
-    for other in twins:
+    """Raises if a saved cell of the same size timed other settings, code or data."""
+    for other in saved:
+        if other.vary != cell.vary:
+            continue
         differences = [
             f"{key} is {other.work.get(key)} there and {cell.work.get(key)} here"
             for key in other.work | cell.work
             if other.work.get(key) != cell.work.get(key)
         ]
-        if len({other.data_fingerprint, cell.data_fingerprint} - {None}) > 1:
+        known_fingerprints = {other.data_fingerprint, cell.data_fingerprint} - {None}
+        if len(known_fingerprints) > 1:
             differences.append("the data differs")
         if differences:
             raise InputError(f"{other.saved_in} timed different work: {'; '.join(differences[:5])}")

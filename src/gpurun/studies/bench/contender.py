@@ -1,4 +1,4 @@
-"""Inside a contender's process: the product's own loop, some steps at a time."""
+"""Inside a contender's process: times gpurun's own loop, some steps at a time."""
 
 import math
 import time
@@ -23,31 +23,42 @@ from gpurun.training.loop import evaluate, fit
 
 # Enough for the graph engine's warm-up, capture and checked replays.
 WARM_UP_STEPS = 12
+_SHORTEST_TIMING_SECONDS = 0.05
+_ROWS_FOR_THE_LOSS = 256
 
 
 class Contender:
+    """A built run that can be timed again and again. One that does not train times inference."""
+
     def __init__(self, source: Source, context: RunContext) -> None:
         experiment = resolve(source, context.registry)
+        self._trains = experiment.trains
         self._cleanup = ExitStack()
         began = time.perf_counter()
         runtime = self._cleanup.enter_context(open_runtime(experiment, context))
         self._clock = runtime.device.clock
-        self._startup = {"context": self._clock() - began}
+        self._startup_seconds = {"context": self._clock() - began}
+
         # Reading the files is the same work for every contender, so it is left out.
         with explaining(InputError, experiment.label):
             load_for_new_run(experiment, runtime)
         began = self._clock()
-        self._training = training = build(experiment, runtime)
+        training = build(experiment, runtime)
+        self._training = training
         self._cleanup.enter_context(training.inbox)
         training.start()
-        self._startup["build_and_transfer"] = self._clock() - began
-        self._trains = experiment.trains
+        self._startup_seconds["build_and_transfer"] = self._clock() - began
         if self._trains and training.is_done:
             raise InputError("a callback stops the run before its first step")
-        tensors, self._values = pack(training.state_dict())
-        self._tensors = {name: t.detach().to("cpu", copy=True) for name, t in tensors.items()}
-        scored = training.splits.values()
-        self._rows = training.batch_source.split if self._trains else next(iter(scored))
+
+        tensors, self._first_values = pack(training.state_dict())
+        self._first_tensors = {
+            name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()
+        }
+        self._timed_split = training.batch_source.split
+        if not self._trains:
+            self._timed_split = next(iter(training.splits.values()))
+        self._loop: Iterator[object]
         self._restart()
 
     def __enter__(self) -> Self:
@@ -57,74 +68,103 @@ class Contender:
         self._cleanup.close()
 
     def _restart(self, evaluates: bool = False) -> None:
-        """Back to the first step. Evaluation is usually timed apart."""
+        """Goes back to the first step. Evaluation is usually timed apart."""
         training = self._training
         # Copies, since an optimizer or a callback may keep what it is given.
-        training.load_state_dict(unpack(mapped(torch.clone, self._tensors), self._values))
+        copies = mapped(torch.clone, self._first_tensors)
+        training.load_state_dict(unpack(copies, self._first_values))
         training.start()
-        self._loop: Iterator[object] = fit(training, evaluates) if self._trains else self._infer()
+        self._loop = fit(training, evaluates) if self._trains else self._infer()
 
     def _infer(self) -> Iterator[object]:
-        training = self._training
-        training.learner.model.eval()
-        size, ranks = training.batch_source.batching.size, training.runtime.ranks
-        for _, data in training.batch_source.in_order(self._rows, size, ranks):
+        """Yields after each batch's forward pass."""
+        model = self._training.learner.model
+        source = self._training.batch_source
+        ranks = self._training.runtime.ranks
+        model.eval()
+        for _, data in source.in_order(self._timed_split, source.batching.size, ranks):
+            inputs, _ = split_batch(data)
             with torch.no_grad():
-                output = forward(training.learner.model, split_batch(data)[0])
+                output = forward(model, inputs)
             yield [output]
 
+    @property
+    def _batch_size(self) -> int:
+        return self._timed_split.batch_size(self._training.batch_source.batching.size)
+
     def _loss(self) -> float | None:
-        """On the first rows, in full precision and without dropout: it shows only the weights."""
+        """Returns the loss on the first rows.
+
+        It is in full precision and without dropout, so that it shows only the weights.
+        """
         learner = replace(self._training.learner, precision="fp32")
         if not learner.objective.can_score:
             return None
         evaluator = replace(self._training.evaluator, learner=learner, by_workers=False)
-        size = self._rows.batch_size(self._training.batch_source.batching.size)
-        # Whole batches, on which a state or a model may count.
-        count = min(len(self._rows), self._rows.chunk_size(256))
-        first_rows = self._rows.subset(torch.arange(count - count % size or count))
-        return evaluator(first_rows).metrics.get("loss")
+        split = self._timed_split
+        count = min(len(split), split.chunk_size(_ROWS_FOR_THE_LOSS))
+        if count > self._batch_size:
+            # Whole batches, on which a state or a model may count.
+            count -= count % self._batch_size
+        return evaluator(split.subset(torch.arange(count))).metrics.get("loss")
 
     def warm_up(self) -> dict[str, Any]:
-        """Returns what is known of this contender before the timed turns."""
+        """Returns what is known before the timed turns: a Cell's fields, and `step_seconds`."""
         training = self._training
         first_loss = self._loss()
         self._restart()
-        body_seconds = self._time_frozen_body()
-        warming = self.time_steps(1)
-        step_rows = training.batch_source.rows(0)
-        warming += self.time_steps(WARM_UP_STEPS - 1)
+        evaluate_seconds = self._time_frozen_body()
+        warm_up_seconds = self.time_steps(1)
+        first_step_rows = training.batch_source.rows(0)
+        warm_up_seconds += self.time_steps(WARM_UP_STEPS - 1)
         loss = self._loss() if self._trains else first_loss
-        steps = 2
-        while (seconds := self.time_steps(steps)) < 0.05:
-            steps *= 4
-        self._startup["warm_up"] = max(0.0, warming - WARM_UP_STEPS * seconds / steps)
-        evaluating = self._time_evaluations() if self._trains else 0.0
+        step_seconds = self._time_one_step()
+        self._startup_seconds["warm_up"] = max(0.0, warm_up_seconds - WARM_UP_STEPS * step_seconds)
+        if self._trains:
+            evaluate_seconds += self._time_evaluations()
         self._restart()
-        source, rows = training.batch_source, self._rows.length or len(self._rows)
-        batches = math.ceil(rows / self._rows.batch_size(source.batching.size))
-        if self._trains and source.is_regular:
-            rows = sum(map(source.rows, range(source.steps_per_epoch or 0)))
-            rows = rows * training.total_steps // (source.steps_per_epoch or 1)
-        elif self._trains:
-            rows = step_rows * training.total_steps
-        return {
+
+        split_rows = self._timed_split.length or len(self._timed_split)
+        facts = {
             "device": training.runtime.device.describe().as_json(),
-            "engine": training.engine.name if self._trains else "inference",
+            "engine": "inference",
             "threads": torch.get_num_threads(),
             "data_fingerprint": training.loaded.fingerprint,
-            "steps": training.total_steps or batches,
-            "rows": rows,
-            "startup_seconds": self._startup,
-            "evaluate_seconds": evaluating + body_seconds,
-            "step_seconds": seconds / steps,
+            "steps": training.total_steps or math.ceil(split_rows / self._batch_size),
+            "rows": split_rows,
+            "startup_seconds": self._startup_seconds,
+            "evaluate_seconds": evaluate_seconds,
+            "step_seconds": step_seconds,
             "first_loss": first_loss,
             "loss": loss,
         }
+        if self._trains:
+            facts["engine"] = training.engine.name
+            facts["rows"] = self._count_trained_rows(first_step_rows)
+        return facts
+
+    def _count_trained_rows(self, first_step_rows: int) -> int:
+        """Counts the rows of all the run's steps. Uneven epochs are judged by the first step."""
+        source = self._training.batch_source
+        total_steps = self._training.total_steps
+        if not source.is_regular:
+            return first_step_rows * total_steps
+        epoch_rows = sum(map(source.rows, range(source.steps_per_epoch or 0)))
+        return epoch_rows * total_steps // (source.steps_per_epoch or 1)
+
+    def _time_one_step(self) -> float:
+        """Takes ever more steps until they last long enough to time, and returns their mean."""
+        steps = 2
+        while True:
+            seconds = self.time_steps(steps)
+            if seconds >= _SHORTEST_TIMING_SECONDS:
+                return seconds / steps
+            steps *= 4
 
     def _time_frozen_body(self) -> float:
         """Its one pass is most of such a run, so it counts as work, not as start-up."""
-        source, began = self._training.batch_source, self._clock()
+        source = self._training.batch_source
+        began = self._clock()
         if not source.frozen_body:
             return 0.0
         for split in (source.split, *self._training.splits.values()):
@@ -132,18 +172,19 @@ class Contender:
         return self._clock() - began
 
     def _time_evaluations(self) -> float:
-        training = self._training
+        """Projects the seconds of all the run's evaluations from the quickest of a few."""
         self._restart()
         times: list[float] = []
         while len(times) < 3 and sum(times) < 1:
             began = self._clock()
-            evaluate(training)
+            evaluate(self._training)
             times.append(self._clock() - began)
-        return min(times) * training.timetable.scorings
+        return min(times) * self._training.timetable.scorings
 
     def time_steps(self, count: int) -> float:
-        """A run that is shorter than `count` starts again, off the clock."""
-        seconds, began = 0.0, self._clock()
+        """Times the next steps. A run that is shorter than `count` starts again, off the clock."""
+        seconds = 0.0
+        began = self._clock()
         while count:
             if next(self._loop, None) is not None:
                 count -= 1
@@ -156,9 +197,11 @@ class Contender:
         return seconds + self._clock() - began
 
     def time_run(self) -> float:
+        """Times the whole run, with its evaluations."""
         self._restart(evaluates=True)
-        if body := self._training.batch_source.frozen_body:
-            body.forget()
+        frozen_body = self._training.batch_source.frozen_body
+        if frozen_body:
+            frozen_body.forget()
         began = self._clock()
         for _ in self._loop:
             pass

@@ -9,28 +9,31 @@ from gpurun.devices.selection import list_candidates
 from gpurun.studies.worker_context import worker_context
 
 _contenders: list[Any] = []
+"""The one that this process has prepared, which must last from call to call."""
 
 
-def wake() -> None:
+def import_torch() -> None:
     worker_context(Path())
 
 
 def list_devices() -> list[Device]:
-    """The CPU comes first, so that it is the baseline."""
+    """Lists the devices. The CPU comes first, so that it is the baseline."""
     found = list_candidates(worker_context(Path()).registry)
     found.sort(key=lambda candidate: candidate.backend_name != "cpu")
     return [candidate.device for candidate in found]
 
 
 def prepare(source: Source, runs_dir: Path) -> dict[str, Any]:
+    """Builds this process's contender, and returns what its warm-up has shown."""
     from gpurun.studies.bench.contender import Contender
 
-    _contenders.append(contender := Contender(source, worker_context(runs_dir)))
+    contender = Contender(source, worker_context(runs_dir))
+    _contenders.append(contender)
     return contender.warm_up()
 
 
 def take_turn(steps: int | None) -> tuple[float, int]:
-    """The seconds for so many steps, or for a whole run; and the peak memory."""
+    """Times so many steps, or else a whole run. Returns the seconds and the peak memory."""
     contender = _contenders[-1]
     seconds = contender.time_steps(steps) if steps else contender.time_run()
     return seconds, contender.peak_bytes()

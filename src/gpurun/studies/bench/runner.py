@@ -1,16 +1,17 @@
 """Spawns the contenders, and gives them turns."""
 
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from gpurun.config.resolve import resolve
-from gpurun.config.source import Source
+from gpurun.config.source import Source, Table
 from gpurun.contract import spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, OutOfMemory
+from gpurun.contract.messages import announce
 from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.workers import Worker
@@ -19,6 +20,7 @@ from gpurun.studies.bench import remote, verdicts
 from gpurun.studies.bench.cells import Cell, read_saved, refuse_other_work, work_of
 
 Alternatives = tuple[str, Sequence[Any]]
+"""A key, and the values to give it."""
 
 MAX_CONTENDERS = 16
 MAX_REPEATS = 1000
@@ -29,6 +31,8 @@ _LONGEST_TURN_SECONDS = 2.0
 
 @dataclass(kw_only=True)
 class BenchRunner:
+    """Times each contender at each size. A size is an override, as a contender is."""
+
     source: Source
     context: RunContext
     contenders: Alternatives | None
@@ -36,13 +40,16 @@ class BenchRunner:
     vary: Alternatives | None
     repeats: int
     full: bool
+    """Each turn is a whole run, and nothing is projected."""
     saved: list[Cell] = field(default_factory=list)
+    """From another machine."""
     cells: list[Cell] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
+    """A sentence for each device that cannot be used."""
     errors: list[Error] = field(default_factory=list)
     stopped_by: int = 0
     """A signal's number."""
-    _idle: list[Worker] = field(default_factory=list)
+    _workers: list[Worker] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -55,20 +62,23 @@ class BenchRunner:
         full: bool,
         against: Path | None,
     ) -> Self:
+        """Checks a caller's options, and fills in the defaults."""
         if len(contenders) > 1 or len(vary) > 1:
             raise InputError(
                 f"bench takes one {spelling.option('contenders')} and one {spelling.option('vary')}"
             )
         if repeats is not None and not (type(repeats) is int and 1 <= repeats <= MAX_REPEATS):
-            raise InputError(f"repeats: should be from 1 to {MAX_REPEATS:,}, not {repeats!r}")
+            raise InputError(f"should be from 1 to {MAX_REPEATS:,}, not {repeats!r}", key="repeats")
+        usual_repeats = 3 if full else 9
+        saved = read_saved(against) if against else []
         return cls(
             source=source,
             context=context,
             contenders=next(iter(contenders), None),
             vary=next(iter(vary), None),
-            repeats=repeats or (3 if full else 9),
+            repeats=repeats or usual_repeats,
             full=full,
-            saved=read_saved(against) if against else [],
+            saved=saved,
         )
 
     @property
@@ -85,8 +95,11 @@ class BenchRunner:
         raise InputError("no device is usable")
 
     def run(self) -> dict[str, Any]:
-        """What was measured, even if a signal cut it short."""
-        sizes = [{self.vary[0]: value} for value in self.vary[1]] if self.vary else [{}]
+        """Returns what was measured, even if a signal cut it short."""
+        sizes: list[Table] = [{}]
+        if self.vary:
+            key, values = self.vary
+            sizes = [{key: value} for value in values]
         name = self._check(sizes)
         try:
             with signals.raising():
@@ -96,21 +109,28 @@ class BenchRunner:
         except KeyboardInterrupt as stop:
             self.stopped_by = getattr(stop, "signal_number", signal.SIGINT)
         finally:
-            Worker.stop(self._idle)
-        own = [cell for cell in self.cells if cell.samples or cell.error]
-        cells = [cell for size in sizes for cell in (*own, *self.saved) if cell.vary == size]
+            Worker.stop(self._workers)
+        return self._result(name, sizes)
+
+    def _result(self, name: str, sizes: Sequence[Table]) -> dict[str, Any]:
+        tried = [cell for cell in self.cells if cell.samples or cell.error]
+        cells = []
+        for size in sizes:
+            cells += [cell for cell in (*tried, *self.saved) if cell.vary == size]
         verdicts.add_speedups(cells)
+        status = "interrupted" if self.stopped_by else "finished"
         return {
             "format": files.FORMAT,
             "name": name,
-            "status": "interrupted" if self.stopped_by else "finished",
+            "status": status,
             "hardware": provenance.hardware(),
             "cells": [cell.as_json() for cell in cells],
             "verdicts": verdicts.judge(cells),
             "missing": self.missing,
         }
 
-    def _check(self, sizes: Sequence[Mapping[str, Any]]) -> str:
+    def _check(self, sizes: Sequence[Table]) -> str:
+        """Makes the checks that need no torch, and returns the experiment's name."""
         if len({repr(size) for size in sizes}) < len(sizes):
             raise InputError(f"{spelling.option('vary')} lists a value twice")
         contenders = _labelled(self.contenders) if self.contenders else {}
@@ -122,73 +142,89 @@ class BenchRunner:
             both = f"{spelling.option('contenders')} and {spelling.option('vary')}"
             raise InputError(f"{both} both set {self.vary[0]}")
         if self.saved and not any(cell.vary in sizes for cell in self.saved):
-            there = [cell.vary for cell in self.saved]
-            values = dict.fromkeys(str(value) for size in there for value in size.values())
-            flag = f"no {spelling.option('vary')}"
-            if there[0]:
-                key = next(iter(there[0]))
-                listed = ",".join(values)
-                flag = spelling.either(
-                    shell=f"--vary {key}={listed}", python=f'vary={{"{key}": [{listed}]}}'
-                )
-            raise InputError(f"{self.saved[0].saved_in} timed different work. It had {flag}.")
+            saved_in = self.saved[0].saved_in
+            raise InputError(f"{saved_in} timed different work. It had {_vary_of(self.saved)}.")
         for size in sizes:
             experiment = resolve(self.source.overridden(size), self.context.registry)
-            refuse_other_work(
-                self.saved, Cell(contender="", vary=dict(size), work=work_of(experiment))
-            )
+            planned = Cell(contender="", vary=size, work=work_of(experiment))
+            refuse_other_work(self.saved, planned)
             for override in contenders.values():
-                resolve(self.source.overridden({**size, **override}), self.context.registry)
+                resolve(self.source.overridden(size | override), self.context.registry)
         return experiment.name
 
     def _usable_devices(self) -> list[str]:
-        self._idle.append(worker := Worker())
+        worker = Worker()
+        self._workers.append(worker)
         devices = worker.call(remote.list_devices)
-        self.missing = [f"{d.id} is not timed: {d.reason}" for d in devices if not d.available]
+        for device in devices:
+            if not device.available:
+                self.missing.append(f"{device.id} is not timed: {device.reason}")
         return [device.id for device in devices if device.available]
 
-    def _time_size(self, size: dict[str, Any], contenders: Mapping[str, Mapping[str, Any]]) -> None:
-        """In new processes, so that each size pays its own start-up and has its own peak."""
-        while len(self._idle) < len(contenders):
-            self._idle.append(Worker())
-        workers = self._idle[: len(contenders)]
-        for worker in workers:
-            worker.submit(remote.wake)
-        for worker in workers:
-            with suppress(Error):
-                worker.result()
+    def _time_size(self, size: Table, contenders: Mapping[str, Table]) -> None:
+        """Times one size in new processes, so that it has its own start-up and peak memory."""
+        workers = self._start_workers(len(contenders))
         work = work_of(resolve(self.source.overridden(size), self.context.registry))
-        ready, step_seconds = [], []
+        where = "".join(f" at {key} = {value}" for key, value in size.items())
+        ready = []
+        step_seconds = []
         for worker, (label, override) in zip(workers, contenders.items(), strict=True):
-            where = "".join(f" at {key} = {value}" for key, value in size.items())
-            self.context.observer.note(f"Timing {label}{where}")
-            self.cells.append(
-                cell := Cell(contender=label, vary=size, work=work, projected=not self.full)
-            )
-            source = self.source.overridden({**size, **override})
-            if facts := self._call(cell, worker, remote.prepare, source, self.context.runs_dir):
+            announce(f"Timing {label}{where}")
+            cell = Cell(contender=label, vary=size, work=work, projected=not self.full)
+            self.cells.append(cell)
+            source = self.source.overridden(size | override)
+            facts = self._call(cell, worker, remote.prepare, source, self.context.runs_dir)
+            if facts:
                 step_seconds.append(facts.pop("step_seconds"))
                 vars(cell).update(facts)
                 refuse_other_work(self.saved, cell)
                 ready.append((cell, worker))
-        steps = None if self.full or not ready else _steps_a_turn(step_seconds)
-        for turn in range(self.repeats):
+        steps = None
+        if ready and not self.full:
+            steps = _steps_a_turn(step_seconds)
+        for _ in range(self.repeats):
+            for cell, worker in ready:
+                self._take_turn(cell, worker, steps)
             # There and back, so that a drift in the machine's speed favours nobody.
-            for cell, worker in ready[:: -1 if turn % 2 else 1]:
-                if not cell.error and (timed := self._call(cell, worker, remote.take_turn, steps)):
-                    seconds, cell.peak_bytes = timed
-                    whole = (
-                        seconds / steps * cell.steps + cell.evaluate_seconds if steps else seconds
-                    )
-                    cell.samples.append(whole)
-        Worker.stop(self._idle)
-        self._idle.clear()
+            ready.reverse()
+        Worker.stop(self._workers)
+        self._workers.clear()
 
-    def _call(self, cell: Cell, worker: Worker, *call: Any) -> Any:
+    def _start_workers(self, count: int) -> list[Worker]:
+        """Returns so many workers, which have all imported torch at the same time."""
+        while len(self._workers) < count:
+            self._workers.append(Worker())
+        workers = self._workers[:count]
+        for worker in workers:
+            worker.submit(remote.import_torch)
+        for worker in workers:
+            # The next call meets the same fault, and records it.
+            with suppress(Error):
+                worker.result()
+        return workers
+
+    def _take_turn(self, cell: Cell, worker: Worker, steps: int | None) -> None:
+        """Adds a sample: of a whole run, or projected from so many steps."""
+        if cell.error:
+            return
+        measured = self._call(cell, worker, remote.take_turn, steps)
+        if not measured:
+            return
+        seconds, cell.peak_bytes = measured
+        if steps:
+            seconds = seconds / steps * cell.steps + cell.evaluate_seconds
+        cell.samples.append(seconds)
+
+    def _call(
+        self, cell: Cell, worker: Worker, function: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Calls a contender's worker. After an error, which the cell gets, it returns None."""
         try:
-            return worker.call(*call)
+            return worker.call(function, *arguments)
         except Error as error:
-            cell.error = str(error).removeprefix(f"{self.source.label}: ")
+            # Every cell is of the same file.
+            error.places = tuple(place for place in error.places if place != self.source.label)
+            cell.error = str(error)
             cell.out_of_memory = isinstance(error, OutOfMemory)
             self.errors.append(error)
             # Its memory must not count against the others.
@@ -196,18 +232,37 @@ class BenchRunner:
             return None
 
 
-def _labelled(contenders: Alternatives) -> dict[str, dict[str, Any]]:
+def _labelled(contenders: Alternatives) -> dict[str, Table]:
+    """Returns each contender's override, by the name that it is shown under."""
     key, values = contenders
-    key = "device.name" if key == "device" else key
-    labelled: dict[str, dict[str, Any]] = {}
+    if key == "device":
+        key = "device.name"
+    labelled: dict[str, Table] = {}
     for number, value in enumerate(values, 1):
-        label = value if isinstance(value, str) else f"{key.rpartition('.')[2]}={value}"
-        labelled[f"{label} #{number}" if label in labelled else label] = {key: value}
+        label = value
+        if not isinstance(value, str):
+            label = f"{key.rpartition('.')[2]}={value}"
+        if label in labelled:
+            label += f" #{number}"
+        labelled[label] = {key: value}
     return labelled
 
 
+def _vary_of(cells: Sequence[Cell]) -> str:
+    """Spells the option that gave these cells their sizes."""
+    if not cells[0].vary:
+        return f"no {spelling.option('vary')}"
+    key = next(iter(cells[0].vary))
+    values: dict[str, None] = {}
+    for cell in cells:
+        values |= dict.fromkeys(map(str, cell.vary.values()))
+    listed = ",".join(values)
+    return spelling.either(shell=f"--vary {key}={listed}", python=f'vary={{"{key}": [{listed}]}}')
+
+
 def _steps_a_turn(step_seconds: Sequence[float]) -> int:
-    """The same for all, so that they see the same batches."""
-    slowest, fastest = max(step_seconds), min(step_seconds)
+    """Chooses one number for all contenders, so that they see the same batches."""
+    slowest = max(step_seconds)
+    fastest = min(step_seconds)
     wanted = max(_TURN_SECONDS / slowest, _SHORTEST_TURN_SECONDS / fastest)
     return max(2, round(min(wanted, _LONGEST_TURN_SECONDS / slowest)))

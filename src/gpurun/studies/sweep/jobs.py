@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.config.source import Table
-from gpurun.contract.errors import Error
-from gpurun.store.records import Trial, Witness
+from gpurun.contract import spelling
+from gpurun.contract.errors import Error, RunError
+from gpurun.contract.executor import Outcome
+from gpurun.store.records import DataSignature, Trial
 from gpurun.studies.sweep.plan import Plan
 
 HELD_OUT = 0.1
+"""The share of the training rows that a sweep ranks on, if the data has no validation split."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,54 +22,79 @@ class Job:
 
     plan: Plan
     index: int
+    """The setting's number."""
     settings: Table
     runs_dir: Path
     folder: Path | None = None
     """The sweep's. None until the checks have passed."""
     trials: tuple[Trial, ...] = ()
-    stacks: bool = False
-    changes: Table = field(default_factory=dict)
-    """Overrides that unfinished trials get too."""
+    is_stacked: bool = False
+    overrides: Table = field(default_factory=dict)
+    """Those of a resume, which the trials that have begun get too."""
     origin: Table = field(default_factory=dict)
-    retries: bool = False
+    """The command and the commit, for each trial's record."""
+    restarts_damaged: bool = False
     """A trial whose folder is too damaged to go on from begins anew."""
-    witnesses: dict[int, Witness] = field(default_factory=dict)
+    expected_data: dict[int, DataSignature] = field(default_factory=dict)
     """By seed, what shows whether a trial's data is still the sweep's."""
-    is_hopeless: Callable[[int, Mapping[str, Any]], bool] | None = None
+    should_prune: Callable[[int, Mapping[str, Any]], bool] | None = None
     files: dict[str, bytes] | None = None
     """Without a shared disk: the files of the sweep's folder that the job needs."""
+    is_for_python: bool = field(default_factory=spelling.is_python)
+    """How the caller spells options, which an executor need not pass on to its workers."""
+
+    @property
+    def stacked_seeds(self) -> int:
+        """Counts the plan's seeds and not this job's, so that a resumed trial keeps its threads."""
+        return self.plan.seeds if self.is_stacked else 1
 
 
-@dataclass(frozen=True)
-class Checked:
+@dataclass(frozen=True, kw_only=True)
+class CheckedSetting:
     """How a setting would be trained and ranked."""
 
     holds_out: bool
+    """The sweep must hold out validation rows of its own."""
     metric: str
     direction: str
-    stacks: bool
+    is_stacked: bool
     warnings: list[str]
-    witness: Witness
+    data: DataSignature
     is_users_data: bool
     ranks_on_trained_rows: bool
     why_unvalidated: str
+    """The start of a sentence, for a sweep that ranks on the training loss."""
 
 
-@dataclass(frozen=True)
-class Done:
-    checked: Checked | None = None
+@dataclass(frozen=True, kw_only=True)
+class JobResult:
+    """What a worker sends back. The trials' results are in their folders."""
+
+    checked: CheckedSetting | None = None
     error: Error | None = None
     """What stopped the job, and is no trial's result. Outcome.error would lose its type."""
     trial_errors: dict[str, str] = field(default_factory=dict)
     """By id, those that may not have reached the trials' folders."""
     files: dict[str, bytes] = field(default_factory=dict)
-    retired: bool = False
+    """Without a shared disk: the trials' folders."""
+    has_worker_retired: bool = False
     """A trial spoilt the worker's device, so the job's later trials were not begun."""
 
 
-def pack(root: Path, folders: Iterable[str]) -> dict[str, bytes]:
-    paths = (path for folder in folders for path in (root / folder).rglob("*"))
-    kept = [path for path in paths if path.is_file() and path.name != "lock"]
+def result_of(outcome: Outcome) -> JobResult:
+    """Returns a job's result, or one with an error if its worker died."""
+    if outcome.error is not None:
+        return JobResult(error=RunError(outcome.error))
+    result: JobResult = outcome.value
+    return result
+
+
+def read_folders(root: Path, names: Iterable[str]) -> dict[str, bytes]:
+    """Reads the files in these folders, by their paths within `root`."""
+    paths: list[Path] = []
+    for name in names:
+        paths += [each for each in (root / name).rglob("*") if each.is_file()]
+    paths = [path for path in paths if path.name != "lock"]
     # run.json last, so that a folder never claims more than has arrived.
-    kept.sort(key=lambda path: path.name == "run.json")
-    return {path.relative_to(root).as_posix(): path.read_bytes() for path in kept}
+    paths.sort(key=lambda path: path.name == "run.json")
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}

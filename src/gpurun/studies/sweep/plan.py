@@ -8,20 +8,24 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gpurun.config import settings
-from gpurun.config.source import Override, Source, Table, flatten, is_within
+from gpurun.config.settings import Sweep
+from gpurun.config.source import Override, Source, Table
 from gpurun.config.validation import Checker
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
-from gpurun.store import migrations
+from gpurun.store import catalog, migrations
 from gpurun.store.folder import RunFolder
 from gpurun.usercode.live import LiveObjects
 
 MAX_TRIALS = 10_000
+# The model's file may make the data as well, and the device and its threads decide the last bits.
+_OTHER_KEYS_OF_THE_DATA = ("model", "model.name", "device", "device.threads")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """A sweep's experiment, and what it varies. Stored sweeps hold these fields by name."""
+
     source: Source
     space: dict[str, Any]
     """For each key, a list of choices or a range {low, high, log}."""
@@ -44,48 +48,54 @@ class Plan:
     """Of the Python caller's objects, by name, so that a resume gets the same ones."""
     csv_coding: int | None = None
     """The table coding that an earlier release began the sweep with. Found when it is read."""
+    kept_namesakes: frozenset[tuple[str, str]] = frozenset()
+    """The kind and the full name of each plugin's component that the sweep's trials know by a name
+    that a built-in has since taken. Found when it is resumed."""
 
     def data_key(self, settings: Table) -> str:
-        """Equal for settings that share their data. The model's file may make the data as well."""
-        tables = ("dataset", "start_from", *(["model"] if self.model_prepares_data else []))
-        bearing = {
+        """Returns a text that is equal for settings that share their data."""
+        tables = ["dataset", "start_from"]
+        if self.model_prepares_data:
+            tables.append("model")
+        of_the_data = {
             key: value
             for key, value in settings.items()
-            if key.partition(".")[0] in tables
-            or key in ("model", "model.name", "device", "device.threads")
+            if key.partition(".")[0] in tables or key in _OTHER_KEYS_OF_THE_DATA
         }
-        return json.dumps(bearing, sort_keys=True)
+        return json.dumps(of_the_data, sort_keys=True)
 
     def grid(self) -> list[Table]:
-        return [
-            dict(zip(self.space, each, strict=True))
-            for each in itertools.product(*self.space.values())
-        ]
+        """Returns every combination of the choices."""
+        combinations = itertools.product(*self.space.values())
+        return [dict(zip(self.space, values, strict=True)) for values in combinations]
 
     def to_check(self) -> list[Table]:
-        """A grid's every setting; for a search, each choice and each end of a range once."""
+        """Returns a grid's every setting; for a search, each choice and each range's ends once."""
         if self.budget is None:
             return self.grid()
-        ends = {
-            k: v if isinstance(v, list) else [v["low"], v["high"]] for k, v in self.space.items()
-        }
-        first = {key: values[0] for key, values in ends.items()}
-        return [first, *(first | {key: v} for key, values in ends.items() for v in values[1:])]
+        first = {key: _values_to_check(values)[0] for key, values in self.space.items()}
+        settings = [first]
+        for key, values in self.space.items():
+            settings += [first | {key: value} for value in _values_to_check(values)[1:]]
+        return settings
 
     def checked_like(self, settings: Table) -> list[Table]:
-        """The checked settings that between them make each of this one's choices."""
+        """Returns the checked settings that between them make each of this one's choices."""
         if self.budget is None:
             return [settings]
-        first, *others = self.to_check()
-        return [
-            each
-            for each in (first, *others)
-            if all(settings[key] == value for key, value in each.items() if value != first[key])
-        ]
+        all_checked = self.to_check()
+        first = all_checked[0]
+        alike = []
+        for checked in all_checked:
+            changed_keys = [key for key in checked if checked[key] != first[key]]
+            if all(settings[key] == checked[key] for key in changed_keys):
+                alike.append(checked)
+        return alike
 
-    def source_for(self, chosen: Mapping[str, Any], sweep_folder: Path | None = None) -> Source:
+    def source_for(self, settings: Mapping[str, Any], sweep_folder: Path | None = None) -> Source:
+        """Returns a setting's experiment. With `sweep_folder`, it reads the code's copies there."""
         source = self.source
-        for key, value in chosen.items():
+        for key, value in settings.items():
             source = source.overridden({key: value}, self.folders.get(key))
         if self.csv_coding:
             source = migrations.with_csv_coding(source, self.csv_coding)
@@ -94,22 +104,28 @@ class Plan:
         copies = {old: str(sweep_folder / name) for old, name in self.code_folders.items()}
         return replace(source, code_copies=copies)
 
-    def stored(self) -> Table:
-        stored = asdict(replace(self, source=replace(self.source, objects=LiveObjects())))
-        del stored["source"]["objects"]
-        del stored["csv_coding"]
-        return stored
+    def overridden(self, values: Table) -> "Plan":
+        """Returns a copy in which every trial's experiment has these overrides."""
+        return replace(self, source=self.source.overridden(values))
 
     def choices(self) -> Table:
-        """The experiment, with all that its varied keys may be, by dotted key."""
-        fixed = flatten({k: v for k, v in self.source.merged().items() if k != "sweep"})
-        kept = [key for key in fixed if not any(is_within(key, each) for each in self.space)]
-        return {key: fixed[key] for key in kept} | self.space
+        """Returns the experiment, with all that its varied keys may be, by dotted key."""
+        return catalog.sweep_choices(self.source, self.space)
+
+    def stored(self) -> Table:
+        """Returns the plan as sweep.json holds it."""
+        without_objects = replace(self, source=replace(self.source, objects=LiveObjects()))
+        stored = asdict(without_objects)
+        del stored["source"]["objects"]
+        del stored["csv_coding"]
+        del stored["kept_namesakes"]
+        return stored
 
     @classmethod
     def from_stored(
         cls, stored: Table, objects: LiveObjects | None = None, trials: Iterable[RunFolder] = ()
     ) -> "Plan":
+        """Reads what `stored` gave. The trials tell what an earlier release left out of that."""
         stored = migrations.upgrade_plan(stored, trials)
         overrides = tuple(Override(**each) for each in stored["source"]["overrides"])
         source = replace(
@@ -119,40 +135,22 @@ class Plan:
 
 
 def make_plan(source: Source, vary: Mapping[str, list[Any]], executor: Table) -> Plan:
-    checker = Checker(source)
-    table = checker.table("sweep", source.merged().get("sweep", {}))
-    own = {key: table.pop(key) for key in settings.Sweep.model_fields if key in table}
-    options = checker.options("sweep", settings.Sweep, own)
-    space = dict(_dimensions(table))
-    folders = {key: str(source.folder_of(f"sweep.{key}")) for key in space}
-    for key, values in vary.items():
-        space[key] = values[0] if len(values) == 1 and _is_range(values[0]) else values
-        folders[key] = str(Path.cwd())
-    for key, values in space.items():
-        with checker.at(f"sweep.{key}"):
-            _check_dimension(key, values, searches=bool(options and options.trials))
-    checker.finish()
-    assert options
+    """Reads and checks the [sweep] table, to which `vary` adds the caller's keys."""
+    options, space, folders = _read_sweep_table(source, vary)
     if options.trials and not space:
         option = spelling.option("vary")
         raise InputError(f"a search needs something to vary: give {option} or keys in [sweep]")
-    distinct = math.prod(map(_choices, space.values()))
-    budget = options.trials and int(min(options.trials, distinct))
-    train = source.merged().get("train")
-    if "train.folds" in space or (
-        isinstance(train, dict) and "folds" in train and not options.folds
-    ):
-        folds = spelling.option("folds", "K")
-        raise InputError(
-            f"to cross-validate, give {folds} or folds = K in [sweep], not train.folds"
-        )
-    if options.folds and train is not None:
-        source = source.overridden({"train.folds": options.folds})
+    source = _with_folds(source, space, options.folds)
+
+    settings_count = math.prod(map(_count_values, space.values()))
+    budget = None
+    if options.trials:
+        budget = int(min(options.trials, settings_count))
     seeds = options.seeds * (options.folds or 1)
-    count = seeds * (budget or distinct)
-    if count > MAX_TRIALS:
+    trial_count = seeds * (budget or settings_count)
+    if trial_count > MAX_TRIALS:
         raise InputError(
-            f"that is {count:,} trials, and a sweep has at most {MAX_TRIALS:,}. "
+            f"that is {trial_count:,} trials, and a sweep has at most {MAX_TRIALS:,}. "
             f"Vary less, or search with {spelling.option('trials', 'N')}."
         )
     return Plan(
@@ -168,19 +166,45 @@ def make_plan(source: Source, vary: Mapping[str, list[Any]], executor: Table) ->
     )
 
 
-def _choices(values: Any) -> float:
-    if isinstance(values, list):
-        return len(values)
-    whole = isinstance(values["low"], int) and isinstance(values["high"], int)
-    return values["high"] - values["low"] + 1 if whole else math.inf
+def _read_sweep_table(
+    source: Source, vary: Mapping[str, list[Any]]
+) -> tuple[Sweep, Table, dict[str, str]]:
+    """Returns the table's own options, and a Plan's `space` and `folders`."""
+    checker = Checker(source)
+    table = checker.table("sweep", source.merged().get("sweep", {}))
+    written_options = {key: table.pop(key) for key in Sweep.model_fields if key in table}
+    options = checker.options("sweep", Sweep, written_options)
+    space = dict(_dimensions(table))
+    folders = {key: str(source.folder_of(f"sweep.{key}")) for key in space}
+    for key, values in vary.items():
+        space[key] = values
+        if len(values) == 1 and _is_range(values[0]):
+            space[key] = values[0]
+        folders[key] = str(Path.cwd())
+    for key, values in space.items():
+        with checker.at(f"sweep.{key}"):
+            _check_dimension(key, values, is_search=bool(options and options.trials))
+    checker.finish()
+    assert options
+    return options, space, folders
 
 
-def _is_range(value: Any) -> bool:
-    return isinstance(value, dict) and ("low" in value or "high" in value)
+def _with_folds(source: Source, space: Table, folds: int | None) -> Source:
+    """Passes the sweep's folds on to train.folds, which the user must leave to it."""
+    train = source.merged().get("train")
+    is_written = isinstance(train, dict) and "folds" in train
+    if "train.folds" in space or (is_written and not folds):
+        option = spelling.option("folds", "K")
+        raise InputError(
+            f"to cross-validate, give {option} or folds = K in [sweep], not train.folds"
+        )
+    if folds and train is not None:
+        return source.overridden({"train.folds": folds})
+    return source
 
 
 def _dimensions(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """TOML makes nested tables of `optimizer.lr = [...]`."""
+    """Yields each dotted key with its values. TOML nests the tables of `optimizer.lr = [...]`."""
     for key, value in table.items():
         if isinstance(value, dict) and not _is_range(value):
             yield from _dimensions(value, f"{prefix}{key}.")
@@ -188,32 +212,56 @@ def _dimensions(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def _check_dimension(key: str, values: Any, searches: bool) -> None:
+def _is_range(value: Any) -> bool:
+    return isinstance(value, dict) and ("low" in value or "high" in value)
+
+
+def is_whole_range(ends: Table) -> bool:
+    """Whether a range is of whole numbers."""
+    return isinstance(ends["low"], int) and isinstance(ends["high"], int)
+
+
+def _count_values(values: Any) -> float:
+    if isinstance(values, list):
+        return len(values)
+    if is_whole_range(values):
+        return int(values["high"] - values["low"] + 1)
+    return math.inf
+
+
+def _values_to_check(values: Any) -> list[Any]:
+    if isinstance(values, list):
+        return values
+    return [values["low"], values["high"]]
+
+
+def _check_dimension(key: str, values: Any, is_search: bool) -> None:
     if key == "seed":
         seeds = spelling.option("seeds", "N")
         raise InputError(f"seeds are not a setting. Give {seeds}, or seeds = N in [sweep].")
-    if not _is_range(values):
-        if not isinstance(values, list) or not values:
-            raise InputError(
-                "should be a list of values or {low = ..., high = ...}. "
-                f"The table's own keys are {', '.join(settings.Sweep.model_fields)}."
-            )
-        if len(set(map(repr, values))) < len(values):
-            raise InputError("lists a value twice")
-        return
-    low, high, log = values.get("low"), values.get("high"), values.get("log", False)
-    numbers = all(type(end) in (int, float) for end in (low, high))
-    if (
-        not numbers
-        or low >= high
-        or type(log) is not bool
-        or values.keys() - {"low", "high", "log"}
-    ):
+    if _is_range(values):
+        _check_range(values, is_search)
+    elif not isinstance(values, list) or not values:
+        raise InputError(
+            "should be a list of values or {low = ..., high = ...}. "
+            f"The table's own keys are {', '.join(Sweep.model_fields)}."
+        )
+    elif len(set(map(repr, values))) < len(values):
+        raise InputError("lists a value twice")
+
+
+def _check_range(ends: Table, is_search: bool) -> None:
+    low: Any = ends.get("low")
+    high: Any = ends.get("high")
+    log = ends.get("log", False)
+    are_numbers = type(low) in (int, float) and type(high) in (int, float)
+    unknown_keys = ends.keys() - {"low", "high", "log"}
+    if not are_numbers or low >= high or type(log) is not bool or unknown_keys:
         raise InputError(
             "a range has the numbers low and high, in that order, and perhaps log = true"
         )
     if log and low <= 0:
         raise InputError("a log range must start above 0")
-    if not searches:
+    if not is_search:
         trials = spelling.option("trials", "N")
         raise InputError(f"a range needs a search: give {trials}, or trials = N in [sweep]")

@@ -1,4 +1,4 @@
-"""Hands the trials to an executor, and keeps sweep.json."""
+"""Starts or resumes a sweep, and hands its trials to an executor."""
 
 import math
 import os
@@ -15,15 +15,16 @@ from gpurun.config.source import Table
 from gpurun.contract import spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require
 from gpurun.contract.executor import Executor, Outcome
+from gpurun.contract.messages import announce, note
 from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
-from gpurun.store import catalog, locks
+from gpurun.store import catalog, locks, migrations
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import SweepRecord, Trial
 from gpurun.studies import statistics
 from gpurun.studies.sweep import preparing
-from gpurun.studies.sweep.jobs import Job, pack
+from gpurun.studies.sweep.jobs import Job, read_folders, result_of
 from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.search import Search
 from gpurun.studies.sweep.state import ENDED, SweepState
@@ -35,24 +36,25 @@ _LARGEST_STACK = 128
 
 
 def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord:
+    """Checks every setting and runs the trials. A dry run only lists them, and writes nothing."""
     if plan.budget:
         require("optuna", "a search")
     plan, name, code = preparing.resolve_all(plan, context)
     statistics.preload()
-    with _executor(plan, context) as executor, ExitStack() as cleanup:
-        checks, witnesses = preparing.check_all(plan, code, executor, context)
+    with _open_executor(plan.executor, context) as executor, ExitStack() as cleanup:
+        checks, signatures = preparing.check_all(plan, code, executor, context)
         record = preparing.new_record(plan, name, checks)
         folder = Path(name) if dry_run else catalog.create(context.runs_dir, name)
-        record.ranks_on_trained_rows = any(check.ranks_on_trained_rows for check in checks)
         state = SweepState(folder, record, plan.source.objects)
-        state.hold_to(witnesses)
-        for settings in [] if plan.budget else plan.grid():
-            state.add(settings)
+        state.expect_data(signatures)
+        if not plan.budget:
+            for settings in plan.grid():
+                state.add(settings)
         if dry_run:
             return record
         cleanup.callback(locks.acquire(folder).release)
         RunFolder(folder).write_files(code.files)
-        return SweepRunner(state, executor, context, {}).run()
+        return _Scheduler(state, executor, context, overrides={}).run()
 
 
 def resume(
@@ -63,34 +65,44 @@ def resume(
     retry_failed: bool = False,
     objects: LiveObjects | None = None,
 ) -> SweepRecord:
+    """Runs a stored sweep's trials that have not ended, and on request those that failed."""
+    # An unreadable or newer record is refused before the folder is touched.
     catalog.read_sweep(folder)
     with ExitStack() as cleanup:
         cleanup.callback(locks.acquire(folder).release)
-        with explaining(InputError, f"{folder / catalog.SWEEP_FILE} is damaged"):
-            state = SweepState(folder, catalog.read_sweep(folder), objects)
-            if any(Path(trial.id).name != trial.id for trial in state.trials):
-                raise InputError("a trial's id is not a folder's name")
-        if retry_failed or state.record.status != "finished":
+        state = _read_state(folder, objects, context)
+        status = state.record.status
+        if retry_failed or status != "finished":
             preparing.require_same_objects(state.plan)
-        plan = replace(
-            state.plan, executor=state.plan.executor | ({"jobs": slots} if slots else {})
-        )
-        executor = cleanup.enter_context(_executor(plan, context))
-        changes = {"device.name": device} if device else {}
-        runner = SweepRunner(state, executor, context, changes, retry_failed)
-        if not state.record.witnesses and (retry_failed or state.record.status == "interrupted"):
-            runner.look_for_random_data()
+        executor_table = dict(state.plan.executor)
+        if slots:
+            executor_table["jobs"] = slots
+        executor = cleanup.enter_context(_open_executor(executor_table, context))
+        overrides = {"device.name": device} if device else {}
+        scheduler = _Scheduler(state, executor, context, overrides, restarts_damaged=retry_failed)
+        if not state.record.witnesses and (retry_failed or status == "interrupted"):
+            scheduler.look_for_random_data()
         state.refresh_all()
         if retry_failed:
             state.retry_failed()
-        elif {t.status for t in state.trials} - {"finished", "pruned"} == {"failed"}:
-            retry = spelling.switch("retry_failed")
-            context.observer.note(f"Failed trials run again only with {retry}.")
+        elif {trial.status for trial in state.trials} - {"finished", "pruned"} == {"failed"}:
+            note(f"Failed trials run again only with {spelling.switch('retry_failed')}.")
         state.set_aside_unrepeatable()
-        return runner.run()
+        return scheduler.run()
+
+
+def _read_state(folder: Path, objects: LiveObjects | None, context: RunContext) -> SweepState:
+    with explaining(InputError, f"{folder / catalog.SWEEP_FILE} is damaged"):
+        state = SweepState(folder, catalog.read_sweep(folder), objects)
+        if any(Path(trial.id).name != trial.id for trial in state.trials):
+            raise InputError("a trial's id is not a folder's name")
+    namesakes = migrations.namesakes_used_by(map(state.folder_of, state.trials), context.registry)
+    state.plan = replace(state.plan, kept_namesakes=namesakes)
+    return state
 
 
 def raise_unless_ended(record: SweepRecord) -> None:
+    """Raises if the sweep has no result, or has trials left."""
     if record.status == "failed":
         raise RunError("every trial failed")
     if record.status == "interrupted":
@@ -98,8 +110,8 @@ def raise_unless_ended(record: SweepRecord) -> None:
 
 
 @contextmanager
-def _executor(plan: Plan, context: RunContext) -> Iterator[Executor]:
-    choice = resolve_executor(plan.executor, context.registry)
+def _open_executor(table: Table, context: RunContext) -> Iterator[Executor]:
+    part = resolve_executor(table, context.registry)
     with ExitStack() as stack:
         if "PYTHONHASHSEED" not in os.environ:
             # Or data that follows the order of a set of strings would differ in each worker.
@@ -107,138 +119,190 @@ def _executor(plan: Plan, context: RunContext) -> Iterator[Executor]:
             stack.callback(os.environ.pop, "PYTHONHASHSEED")
         stack.enter_context(signals.raising())
         stack.enter_context(explaining(RunError))
-        yield stack.enter_context(closing(choice.build()))
+        yield stack.enter_context(closing(part.build()))
 
 
-class SweepRunner:
+class _Scheduler:
+    """Makes jobs of the trials that have not ended, and takes in their results."""
+
     def __init__(
         self,
         state: SweepState,
         executor: Executor,
         context: RunContext,
-        changes: Table,
-        retries: bool = False,
+        overrides: Table,
+        restarts_damaged: bool = False,
     ) -> None:
-        self.retries = retries
-        self.state, self.executor, self.context, self.changes = state, executor, context, changes
-        self.plan, record = state.plan, state.record
-        self.left_over: list[Job] = []
-        self.search = None
-        if self.plan.budget:
-            self.search = Search(self.plan, record.metric, record.direction, state.settings_count)
+        self._state = state
+        self._plan = state.plan
+        self._executor = executor
+        self._context = context
+        self._overrides = overrides
+        self._restarts_damaged = restarts_damaged
+        self._left_over: list[Job] = []
+        """With the trials that a worker did not get to before it retired."""
+        self._search = None
+        if state.plan.budget:
+            self._search = Search(
+                state.plan,
+                metric=state.record.metric,
+                direction=state.record.direction,
+                tried=state.settings_count,
+            )
 
     def look_for_random_data(self) -> None:
-        """For a sweep of gpurun 0.1, whose only witnesses are its trials."""
-        distinct = {self.plan.data_key(settings): settings for settings in self.plan.to_check()}
-        checking = (self.job(0, settings, [], stacks=False) for settings in distinct.values())
-        checks = (
-            preparing.done_of(outcome).checked for outcome in self.executor.run(work, checking)
-        )
-        witnesses = [check.witness for check in checks if check]
-        self.state.hold_to([witness for witness in witnesses if witness.fingerprint is None])
+        """Finds the data that differs at each load, for a sweep of gpurun 0.1, which kept none."""
+        by_data = {self._plan.data_key(settings): settings for settings in self._plan.to_check()}
+        jobs = (self._job(0, settings, trials=[]) for settings in by_data.values())
+        random_data = []
+        for outcome in self._executor.run(work, jobs):
+            checked = result_of(outcome).checked
+            if checked and checked.data.fingerprint is None:
+                random_data.append(checked.data)
+        self._state.expect_data(random_data)
 
     def run(self) -> SweepRecord:
-        state, record = self.state, self.state.record
-        record.id, record.path = state.folder.name, str(state.folder)
-        total = self.plan.seeds * (self.plan.budget or state.settings_count)
+        state = self._state
+        record = state.record
+        record.id = state.folder.name
+        record.path = str(state.folder)
         try:
-            state.save()
-            self.context.observer.note(
-                f"{record.id}: {preparing.counted(total, 'trial')}, ranked by {record.metric}"
-            )
-            for outcome in self.outcomes():
-                trials = self.take_in(outcome)
-                if outcome.value and outcome.value.error:
-                    self.halt(outcome.value.error)
-                ended = sum(trial.status in ENDED for trial in state.trials)
-                self.context.observer.trials_ended(trials, ended, total, record.metric)
-                state.save(now=False)
+            self._run_trials()
         except KeyboardInterrupt as stop:
-            self.stop()
+            self._stop()
             message = f"Stopped and saved. {catalog.how_to_resume(record)}"
             raise Interrupted(message, getattr(stop, "signal_number", signal.SIGINT)) from None
-        status = (
-            "finished" if all(trial.status in ENDED for trial in state.trials) else "interrupted"
-        )
-        state.save("failed" if all(trial.status == "failed" for trial in state.trials) else status)
+        if all(trial.status == "failed" for trial in state.trials):
+            state.save("failed")
+        elif all(trial.status in ENDED for trial in state.trials):
+            state.save("finished")
+        else:
+            state.save("interrupted")
         return record
 
-    def stop(self) -> None:
-        self.executor.close()
-        self.state.refresh_all()
-        self.state.save("interrupted")
+    def _run_trials(self) -> None:
+        state = self._state
+        metric = state.record.metric
+        total = self._plan.seeds * (self._plan.budget or state.settings_count)
+        state.save()
+        announce(f"{state.record.id}: {preparing.counted(total, 'trial')}, ranked by {metric}")
+        for outcome in self._outcomes():
+            trials = self._take_in(outcome)
+            if outcome.value and outcome.value.error:
+                self._halt(outcome.value.error)
+            ended = sum(trial.status in ENDED for trial in state.trials)
+            self._context.observer.trials_ended(trials, ended, total, metric)
+            state.save_if_due()
 
-    def halt(self, fault: Error) -> NoReturn:
-        self.stop()
-        way_on = catalog.how_to_resume(self.state.record)
-        raise RunError(f"{fault}\nThe sweep has stopped, and no trial failed for this. {way_on}")
+    def _stop(self) -> None:
+        self._executor.close()
+        self._state.refresh_all()
+        self._state.save("interrupted")
 
-    def outcomes(self) -> Iterator[Outcome]:
-        yield from self.executor.run(work, self.jobs())
-        while self.left_over:
-            again, self.left_over = self.left_over, []
-            yield from self.executor.run(work, again)
+    def _halt(self, fault: Error) -> NoReturn:
+        """Stops the sweep for a fault that is no trial's own, such as changed data."""
+        self._stop()
+        advice = catalog.how_to_resume(self._state.record)
+        raise RunError(f"{fault}\nThe sweep has stopped, and no trial failed for this. {advice}")
 
-    def jobs(self) -> Iterator[Job]:
-        state, search = self.state, self.search
-        for index in range(self.plan.budget or state.settings_count):
-            if search and index < state.settings_count:
-                search.ask(index, state.trials_of(index)[0].settings)
-            elif search:
-                state.add(search.ask(index))
-                state.save()
+    def _outcomes(self) -> Iterator[Outcome]:
+        yield from self._executor.run(work, self._jobs())
+        while self._left_over:
+            jobs = self._left_over
+            self._left_over = []
+            yield from self._executor.run(work, jobs)
+
+    def _jobs(self) -> Iterator[Job]:
+        """Yields the jobs. A search chooses each setting only once a worker is free for it."""
+        state = self._state
+        for index in range(self._plan.budget or state.settings_count):
+            if self._search:
+                self._choose_setting(self._search, index)
             left = [trial for trial in state.trials_of(index) if trial.status not in ENDED]
-            if search and not left:
-                self.tell(index)
-            stacks = index in state.record.stacked
-            size = self.plan.seeds if search else self.stack_size(len(left)) if stacks else 1
-            for at in range(0, len(left), size):
-                yield self.job(index, left[0].settings, left[at : at + size], stacks)
+            if self._search and not left:
+                self._tell_result(self._search, index)
+            is_stacked = index in state.record.stacked
+            size = self._trials_in_a_job(len(left), is_stacked)
+            for start in range(0, len(left), size):
+                yield self._job(index, left[0].settings, left[start : start + size], is_stacked)
 
-    def stack_size(self, seeds: int) -> int:
-        """As large as leaves no worker idle."""
-        pieces = max(
-            math.ceil(self.executor.slots / self.state.settings_count),
-            math.ceil(seeds / _LARGEST_STACK),
+    def _choose_setting(self, search: Search, index: int) -> None:
+        state = self._state
+        if index < state.settings_count:
+            search.replay(index, state.trials_of(index)[0].settings)
+        else:
+            state.add(search.ask(index))
+            state.save()
+
+    def _trials_in_a_job(self, trials_left: int, is_stacked: bool) -> int:
+        """A search keeps a setting's seeds together. A stack is as large as leaves no one idle."""
+        if self._search:
+            return self._plan.seeds
+        if not is_stacked:
+            return 1
+        stacks = max(
+            math.ceil(self._executor.slots / self._state.settings_count),
+            math.ceil(trials_left / _LARGEST_STACK),
         )
-        return max(1, math.ceil(seeds / pieces))
+        return max(1, math.ceil(trials_left / stacks))
 
-    def job(self, index: int, settings: Table, trials: Sequence[Trial], stacks: bool) -> Job:
-        needed = [*self.plan.code_folders.values(), *(trial.id for trial in trials)]
+    def _job(
+        self, index: int, settings: Table, trials: Sequence[Trial], is_stacked: bool = False
+    ) -> Job:
+        state = self._state
+        expected_data = {}
+        for trial in trials:
+            signature = state.known_data.expected_for(trial)
+            if signature:
+                expected_data[trial.seed] = signature
+        should_prune = None
+        if self._search and trials:
+            should_prune = self._search.pruner(index)
+        files = None
+        if not self._executor.shares_disk:
+            needed = [*self._plan.code_folders.values(), *(trial.id for trial in trials)]
+            files = read_folders(state.folder, needed)
         return Job(
-            plan=self.plan,
+            plan=self._plan,
             index=index,
             settings=settings,
-            runs_dir=self.context.runs_dir,
-            folder=self.state.folder,
+            runs_dir=self._context.runs_dir,
+            folder=state.folder,
             trials=tuple(trials),
-            stacks=stacks,
-            changes=self.changes,
-            origin=self.state.record.origin,
-            retries=self.retries,
-            witnesses={t.seed: w for t in trials if (w := self.state.witnesses.nearest(t))},
-            is_hopeless=self.search.pruner(index) if self.search and trials else None,
-            files=None if self.executor.shares_disk else pack(self.state.folder, needed),
+            is_stacked=is_stacked,
+            overrides=self._overrides,
+            origin=state.record.origin,
+            restarts_damaged=self._restarts_damaged,
+            expected_data=expected_data,
+            should_prune=should_prune,
+            files=files,
         )
 
-    def take_in(self, outcome: Outcome) -> list[Trial]:
-        job, done = outcome.job, preparing.done_of(outcome)
+    def _take_in(self, outcome: Outcome) -> list[Trial]:
+        """Brings a job's trials up to date, and returns them."""
+        job = outcome.job
+        result = result_of(outcome)
+        RunFolder(self._state.folder).write_files(result.files)
         ids = {trial.id for trial in job.trials}
-        RunFolder(self.state.folder).write_files(done.files)
-        trials = [trial for trial in self.state.trials_of(job.index) if trial.id in ids]
-        errors = dict.fromkeys(ids, outcome.error) if outcome.error else done.trial_errors
-        self.state.refresh(trials, errors)
+        trials = [trial for trial in self._state.trials_of(job.index) if trial.id in ids]
+        errors = result.trial_errors
+        if outcome.error:
+            errors = dict.fromkeys(ids, outcome.error)
+        self._state.refresh(trials, errors)
         left = [trial for trial in trials if trial.status not in ENDED]
-        if 0 < len(left) < len(trials) and done.retired:
-            self.left_over.append(self.job(job.index, job.settings, left, job.stacks))
-        elif self.search:
-            self.tell(job.index)
+        if 0 < len(left) < len(trials) and result.has_worker_retired:
+            self._left_over.append(self._job(job.index, job.settings, left, job.is_stacked))
+        elif self._search:
+            self._tell_result(self._search, job.index)
         return trials
 
-    def tell(self, index: int) -> None:
-        assert self.search
-        trials, metric = self.state.trials_of(index), self.state.record.metric
+    def _tell_result(self, search: Search, index: int) -> None:
+        """Gives the search a setting's mean score, if every finished seed has a score."""
+        trials = self._state.trials_of(index)
+        metric = self._state.record.metric
         values = [trial.metrics.get(metric) for trial in trials if trial.status == "finished"]
-        known = [value for value in values if value is not None]
-        mean = fmean(known) if values and known == values else None
-        self.search.tell(index, self.state.curve(index), mean, trials[0].status == "pruned")
+        scores = [value for value in values if value is not None]
+        mean = None
+        if scores and len(scores) == len(values):
+            mean = fmean(scores)
+        search.tell(index, self._state.curve(index), mean, is_pruned=trials[0].status == "pruned")

@@ -7,72 +7,99 @@ from typing import Any
 
 from gpurun.config.source import Table
 from gpurun.contract.errors import require
-from gpurun.studies.sweep.plan import Plan
+from gpurun.studies.sweep.plan import Plan, is_whole_range
 
-_DRAWS = 200
+_MOST_REDRAWS = 200
 
 
 class Search:
-    def __init__(self, plan: Plan, metric: str, direction: str, tried: int) -> None:
+    """An Optuna study, whose trials are the sweep's settings by their numbers.
+
+    Optuna is given a list's positions for choices, since its own cannot be lists or tables.
+    """
+
+    def __init__(self, plan: Plan, *, metric: str, direction: str, tried: int) -> None:
         """`tried` settings come from before a resume; the sampler must not draw them again."""
-        self._optuna = optuna = require("optuna", "a search")
+        optuna = require("optuna", "a search")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._plan, self._metric = plan, metric
+        self._optuna = optuna
+        self._plan = plan
+        self._metric = metric
         self._space = {key: self._distribution(values) for key, values in plan.space.items()}
+        seed = (plan.first_seed + tried) % 2**32
+        optuna_direction = "maximize" if direction == "max" else "minimize"
         self._study = optuna.create_study(
-            direction="maximize" if direction == "max" else "minimize",
-            sampler=optuna.samplers.TPESampler(seed=(plan.first_seed + tried) % 2**32),
+            direction=optuna_direction,
+            sampler=optuna.samplers.TPESampler(seed=seed),
             pruner=optuna.pruners.MedianPruner(n_startup_trials=4),
         )
-        self._fallback = optuna.samplers.RandomSampler(seed=(plan.first_seed + tried) % 2**32)
-        self._tried: list[Table] = []
-        self._open: dict[int, Any] = {}
+        self._random_sampler = optuna.samplers.RandomSampler(seed=seed)
+        self._tried_params: list[Table] = []
+        self._open_trials: dict[int, Any] = {}
 
     def _distribution(self, values: Any) -> Any:
-        kinds = self._optuna.distributions
+        distributions = self._optuna.distributions
         if isinstance(values, list):
-            # By position, since Optuna's choices cannot be lists or tables.
-            return kinds.CategoricalDistribution(range(len(values)))
-        whole = isinstance(values["low"], int) and isinstance(values["high"], int)
-        return (kinds.IntDistribution if whole else kinds.FloatDistribution)(**values)
+            return distributions.CategoricalDistribution(range(len(values)))
+        if is_whole_range(values):
+            return distributions.IntDistribution(**values)
+        return distributions.FloatDistribution(**values)
 
-    def ask(self, index: int, fixed: Table | None = None) -> Table:
-        space = self._plan.space
-        if fixed is not None:
-            self._study.enqueue_trial(
-                {
-                    k: space[k].index(v) if isinstance(space[k], list) else v
-                    for k, v in fixed.items()
-                }
-            )
-        trial, sampler = self._study.ask(self._space), self._study.sampler
-        # TPE returns to settings that did well, which with the same seeds would teach nothing.
-        self._study.sampler = self._fallback
-        for _ in range(_DRAWS if fixed is None else 0):
-            if trial.params not in self._tried:
+    def ask(self, index: int) -> Table:
+        """Chooses the setting of this number."""
+        trial = self._redrawn_until_new(self._study.ask(self._space))
+        self._open(index, trial)
+        settings = dict(trial.params)
+        for key, position in trial.params.items():
+            if isinstance(self._plan.space[key], list):
+                settings[key] = self._plan.space[key][position]
+        return settings
+
+    def replay(self, index: int, settings: Table) -> None:
+        """Takes in a setting that was chosen before a resume."""
+        params = dict(settings)
+        for key, value in settings.items():
+            if isinstance(self._plan.space[key], list):
+                params[key] = self._plan.space[key].index(value)
+        self._study.enqueue_trial(params)
+        self._open(index, self._study.ask(self._space))
+
+    def _open(self, index: int, trial: Any) -> None:
+        self._tried_params.append(trial.params)
+        self._open_trials[index] = trial
+
+    def _redrawn_until_new(self, trial: Any) -> Any:
+        """TPE returns to settings that did well, which with the same seeds would teach nothing."""
+        usual_sampler = self._study.sampler
+        self._study.sampler = self._random_sampler
+        for _ in range(_MOST_REDRAWS):
+            if trial.params not in self._tried_params:
                 break
             self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)
             trial = self._study.ask(self._space)
-        self._study.sampler = sampler
-        self._tried.append(trial.params)
-        self._open[index] = trial
-        return {
-            k: space[k][v] if isinstance(space[k], list) else v for k, v in trial.params.items()
-        }
+        self._study.sampler = usual_sampler
+        return trial
 
     def pruner(self, index: int) -> Callable[[int, Mapping[str, Any]], bool] | None:
-        return _Pruner(pickle.dumps(self._open[index]), self._metric) if self._plan.prune else None
+        """Returns what tells a worker to give this setting up, if the sweep prunes."""
+        if not self._plan.prune:
+            return None
+        return _Pruner(pickle.dumps(self._open_trials[index]), self._metric)
 
     def tell(
-        self, index: int, curve: Mapping[int, float], value: float | None, pruned: bool
+        self, index: int, curve: Mapping[int, float], value: float | None, is_pruned: bool
     ) -> None:
-        trial, states = self._open.pop(index), self._optuna.trial.TrialState
+        """Gives Optuna a setting's result. One without a value was pruned, or has failed."""
+        trial = self._open_trials.pop(index)
+        states = self._optuna.trial.TrialState
         for epoch, point in curve.items():
             trial.report(point, epoch)
-        if value is None:
-            self._study.tell(trial, state=states.PRUNED if pruned else states.FAIL)
-        else:
+        if value is not None:
             self._study.tell(trial, value)
+        elif is_pruned:
+            self._study.tell(trial, state=states.PRUNED)
+        else:
+            self._study.tell(trial, state=states.FAIL)
 
 
 @dataclass

@@ -4,64 +4,118 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gpurun.callbacks.monitors import selectable
+from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import InputError
 from gpurun.data.kinds.split import NoHoldOut
+from gpurun.data.loading import LoadedData
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
-from gpurun.runtime.runtime import open_runtime
+from gpurun.runtime.runtime import Runtime, open_runtime
 from gpurun.setup.loading import load_for_new_run
 from gpurun.setup.stored import find_earlier
 from gpurun.start_from.weights import source_digest
 from gpurun.studies.sweep import input_checks
-from gpurun.studies.sweep.jobs import HELD_OUT, Checked, Job
+from gpurun.studies.sweep.jobs import HELD_OUT, CheckedSetting, Job
+from gpurun.studies.sweep.plan import Plan
 from gpurun.training.build import build
+from gpurun.training.training import Training
 
 _FEWEST_ROWS_TO_SPARE = 50
 _FEWEST_STACKED_SEEDS = 4
-_LEAK = "start_from may have trained on a seed's {0} rows, so the {0} scores may be too good."
 
 
-def check(job: Job, context: RunContext) -> Checked:
+def check(job: Job, context: RunContext) -> CheckedSetting:
     """Builds the setting, and says how it would be trained and ranked."""
-    experiment, plan = input_checks.experiment_of(job, job.settings, context), job.plan
+    plan = job.plan
+    experiment = input_checks.experiment_of(job, job.settings, context)
     with open_runtime(experiment, context) as runtime, explaining(InputError, experiment.label):
         loaded = load_for_new_run(experiment, runtime)
-        splits, own = loaded.splits, input_checks.seen(job, experiment.seed, loaded.fingerprint)
-        own.start_from_sha256 = source_digest(experiment, context.runs_dir)
-        witness = input_checks.first_witness(job, own, runtime)
-        holds_out = (
-            "validation" not in splits
-            and not experiment.train.holds_out
-            and len(splits["train"]) >= _FEWEST_ROWS_TO_SPARE
-            and plan.metric != "train_loss"
-        )
-        earlier = find_earlier(experiment, context.runs_dir)
-        if earlier and earlier.record.experiment["seed"] == experiment.seed:
-            # Another seed, to see whether the earlier run has trained on rows that it holds out.
-            experiment = replace(experiment, seed=experiment.seed + plan.seeds - 1)
-        may_stack = plan.seeds >= _FEWEST_STACKED_SEEDS and not (plan.budget or plan.folds)
-        seeds, training = plan.seeds if may_stack else 1, None
-        why = "There are too few rows to spare for validation"
-        if not experiment.is_scored:
-            why = "The step function has no train.loss or objective beside it to be scored by"
-        elif holds_out:
-            why = "The data has no validation split, and its rows cannot be held out"
-            train = experiment.train.model_copy(update={"validation": HELD_OUT})
-            with suppress(NoHoldOut):
-                training = build(replace(experiment, train=train), runtime, seeds=seeds)
-        holds_out, training = bool(training), training or build(experiment, runtime, seeds=seeds)
-        metrics = training.evaluator.metrics
-        usual = next((m.name for m in metrics if m.name in ("accuracy", "rmse")), "loss")
-        wanted = plan.metric or (usual if "validation" in training.splits else "train_loss")
-        metric, direction = selectable("sweep.metric", wanted, training.splits, metrics)
-        stacks = training.engine.name == "stacked" and not (plan.budget or plan.folds)
-        is_users = bool(experiment.dataset.code)
-        # Their advice, to change the seed, is no use to a sweep.
-        leaked = [leak.warning for leak in training.origin.leaks.values()]
-        notes = [each for each in training.inbox.texts("warning") if each not in leaked]
-        notes += [_LEAK.format(split) for split in training.origin.leaks]
+        signature = input_checks.signature_of(job, experiment.seed, loaded.fingerprint)
+        signature.start_from_sha256 = source_digest(experiment, context.runs_dir)
+        signature = input_checks.without_randomness(job, signature, runtime)
+
+        wants_hold_out = _wants_hold_out(experiment, loaded, plan)
+        experiment = _with_telling_seed(experiment, plan, context)
+        training, holds_out = _build(experiment, runtime, plan, wants_hold_out)
+        metric, direction = _ranking_metric(training, plan)
         leak = training.origin.leaks.get(metric.partition("_")[0])
-        is_leaked = bool(leak and leak.is_certain)
-        return Checked(
-            holds_out, metric, direction, stacks, notes, witness, is_users, is_leaked, why
+        return CheckedSetting(
+            holds_out=holds_out,
+            metric=metric,
+            direction=direction,
+            is_stacked=training.engine.name == "stacked" and _may_stack(plan),
+            warnings=_warnings(training),
+            data=signature,
+            is_users_data=bool(experiment.dataset.code),
+            ranks_on_trained_rows=bool(leak and leak.is_certain),
+            why_unvalidated=_why_unvalidated(experiment, wants_hold_out),
         )
+
+
+def _wants_hold_out(experiment: Experiment, loaded: LoadedData, plan: Plan) -> bool:
+    """Whether the sweep needs validation rows of its own, and the data can spare them."""
+    return (
+        "validation" not in loaded.splits
+        and not experiment.train.holds_out
+        and len(loaded.splits["train"]) >= _FEWEST_ROWS_TO_SPARE
+        and plan.metric != "train_loss"
+        and experiment.is_scored
+    )
+
+
+def _with_telling_seed(experiment: Experiment, plan: Plan, context: RunContext) -> Experiment:
+    """Takes another seed than start_from's, to see whether that trained on rows it holds out."""
+    earlier = find_earlier(experiment, context.runs_dir)
+    if earlier and earlier.record.experiment["seed"] == experiment.seed:
+        return replace(experiment, seed=experiment.seed + plan.seeds - 1)
+    return experiment
+
+
+def _may_stack(plan: Plan) -> bool:
+    return not (plan.budget or plan.folds)
+
+
+def _build(
+    experiment: Experiment, runtime: Runtime, plan: Plan, wants_hold_out: bool
+) -> tuple[Training, bool]:
+    """Builds the run, and says whether the sweep's validation rows could be held out of it."""
+    seeds = 1
+    if _may_stack(plan) and plan.seeds >= _FEWEST_STACKED_SEEDS:
+        seeds = plan.seeds
+    if wants_hold_out:
+        train = experiment.train.model_copy(update={"validation": HELD_OUT})
+        holding_out = replace(experiment, train=train)
+        with suppress(NoHoldOut):
+            return build(holding_out, runtime, seeds=seeds, warns_of_leaks=False), True
+    return build(experiment, runtime, seeds=seeds, warns_of_leaks=False), False
+
+
+def _ranking_metric(training: Training, plan: Plan) -> tuple[str, str]:
+    """Returns the metric to rank by, and its direction."""
+    metrics = training.evaluator.metrics
+    usual = "train_loss"
+    if "validation" in training.splits:
+        usual = next((each.name for each in metrics if each.name in ("accuracy", "rmse")), "loss")
+    return selectable("sweep.metric", plan.metric or usual, training.splits, metrics)
+
+
+def _warnings(training: Training) -> list[str]:
+    """Returns the run's warnings, and the sweep's own for each leak.
+
+    A run's warning of a leak advises another seed, which is no use to a sweep.
+    """
+    warnings = training.inbox.texts("warning")
+    for split in training.origin.leaks:
+        warnings.append(
+            f"start_from may have trained on a seed's {split} rows, "
+            f"so the {split} scores may be too good."
+        )
+    return warnings
+
+
+def _why_unvalidated(experiment: Experiment, wants_hold_out: bool) -> str:
+    if not experiment.is_scored:
+        return "The step function has no train.loss or objective beside it to be scored by"
+    if wants_hold_out:
+        return "The data has no validation split, and its rows cannot be held out"
+    return "There are too few rows to spare for validation"

@@ -1,5 +1,6 @@
-"""sweep.json: the plan, and a row for each trial. The trials' own folders are the truth."""
+"""Keeps sweep.json: the plan, and a row for each trial. The trials' own folders are the truth."""
 
+import itertools
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -7,29 +8,44 @@ from pathlib import Path
 
 from gpurun.config.source import Table
 from gpurun.contract.errors import Error
-from gpurun.store import catalog, saving
+from gpurun.store import catalog, locks, saving
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import SweepRecord, Trial, Witness, is_by_steps
-from gpurun.studies.sweep import ranking, retries
-from gpurun.studies.sweep.data_identity import (
-    MIXED_DATA,
-    RANDOM_DATA,
-    TRAINED_ROWS,
-    Witnesses,
-)
+from gpurun.store.records import DataSignature, SweepRecord, Trial, is_by_steps
+from gpurun.studies.sweep import ranking
+from gpurun.studies.sweep.data_identity import KnownData
 from gpurun.studies.sweep.plan import Plan
 from gpurun.usercode.live import LiveObjects
 
 ENDED = ("finished", "pruned", "failed")
+SET_ASIDE_FOLDER = "set-aside"
+LOCK_WAIT_SECONDS = 30
+"""A worker of a killed sweep may still be saving the trial."""
+
 _SAVE_EVERY_SECONDS = 2.0
+_RANDOM_DATA = (
+    "The data differs each time it is loaded, so a change to it would go unnoticed, and a stopped "
+    "trial begins anew. Draw it from context.seed to mend that."
+)
+_NOT_ENDED = "No lead is claimed until every trial has ended."
+_MIXED_DATA = (
+    "No lead is claimed: trials with the same seed trained on different rows, so the data changed "
+    "between them. Start a new sweep."
+)
+_TRAINED_ROWS = (
+    "No lead is claimed: start_from was trained on rows that the seeds hold out, which favours "
+    "the settings that change its weights least. Sweep on rows that it has not seen."
+)
 
 
 class SweepState:
+    """A sweep's record, with the means to bring it up to date and to save it."""
+
     def __init__(self, folder: Path, record: SweepRecord, objects: LiveObjects | None) -> None:
-        self.folder, self.record, self.trials = folder, record, record.trials
-        trial_folders = (RunFolder(folder / trial.id) for trial in record.trials)
-        self.plan = Plan.from_stored(record.plan, objects, trial_folders)
-        self.witnesses = Witnesses(self.plan, record.witnesses)
+        self.folder = folder
+        self.record = record
+        self.trials = record.trials
+        self.plan = Plan.from_stored(record.plan, objects, map(self.folder_of, record.trials))
+        self.known_data = KnownData(self.plan, record.witnesses)
         self._began = time.perf_counter() - record.seconds.total
         self._saved_at = 0.0
 
@@ -38,97 +54,153 @@ class SweepState:
         return len(self.trials) // self.plan.seeds
 
     def trials_of(self, index: int) -> list[Trial]:
+        """Returns the trials of the setting with this number."""
         return self.trials[index * self.plan.seeds : (index + 1) * self.plan.seeds]
 
-    def add(self, settings: Table) -> None:
-        for seed in range(self.plan.first_seed, self.plan.first_seed + self.plan.seeds):
-            name = catalog.trial_folder(self.folder, len(self.trials)).name
-            fold = seed % self.plan.folds + 1 if self.plan.folds else None
-            self.trials.append(
-                Trial(
-                    id=name, settings=settings, seed=seed, fold=fold, status="waiting", metrics={}
-                )
-            )
+    def folder_of(self, trial: Trial) -> RunFolder:
+        return RunFolder(self.folder / trial.id)
 
-    def hold_to(self, witnesses: Sequence[Witness]) -> None:
-        self.record.witnesses, self.witnesses = list(witnesses), Witnesses(self.plan, witnesses)
-        if not all(witness.identity for witness in witnesses):
-            self.record.notes.append(RANDOM_DATA)
+    def add(self, settings: Table) -> None:
+        """Adds a setting, with a waiting trial for each seed."""
+        plan = self.plan
+        for seed in range(plan.first_seed, plan.first_seed + plan.seeds):
+            name = catalog.trial_folder(self.folder, len(self.trials)).name
+            trial = Trial(id=name, settings=settings, seed=seed, status="waiting", metrics={})
+            if plan.folds:
+                trial.fold = seed % plan.folds + 1
+            self.trials.append(trial)
+
+    def expect_data(self, signatures: Sequence[DataSignature]) -> None:
+        """Records the data that the checks have seen, which every trial must then get."""
+        self.record.witnesses = list(signatures)
+        self.known_data = KnownData(self.plan, signatures)
+        if not all(signature.identity for signature in signatures):
+            self.record.notes.append(_RANDOM_DATA)
 
     def retry_failed(self) -> None:
         for trial in self.trials:
             if trial.status == "failed":
-                retries.forget_failure(RunFolder(self.folder / trial.id))
-                trial.status, trial.error = "waiting", None
+                forget_failure(self.folder_of(trial))
+                trial.status = "waiting"
+                trial.error = None
 
     def set_aside_unrepeatable(self) -> None:
-        """A trial whose rows cannot be drawn again has nothing to go on with."""
+        """Lets the stopped trials begin anew whose rows cannot be drawn again."""
         for trial in self.trials:
-            witness = self.witnesses.nearest(trial)
-            if trial.status not in ENDED and witness and not witness.identity:
-                retries.set_aside(RunFolder(self.folder / trial.id))
-                self.refresh([trial], {})
+            expected = self.known_data.expected_for(trial)
+            if trial.status not in ENDED and expected and not expected.identity:
+                set_aside(self.folder_of(trial))
+                self.refresh([trial], errors={})
 
     def refresh_all(self) -> None:
         for index in range(self.settings_count):
-            self.refresh(self.trials_of(index), {})
+            self.refresh(self.trials_of(index), errors={})
 
     def refresh(self, trials: Sequence[Trial], errors: Mapping[str, str]) -> None:
         """Reads these trials' folders. `errors`, by id, apply to those that have not ended."""
         for trial in trials:
-            folder, error = RunFolder(self.folder / trial.id), errors.get(trial.id)
-            if folder.exists():
-                try:
-                    self._read(trial, folder, error)
-                except Error as damage:
-                    error = str(damage)
-            elif trial.status not in ENDED:
-                trial.status, trial.metrics, trial.engine = "waiting", {}, None
-                trial.fingerprint = trial.first_weights_sha256 = None
-            if error and trial.status not in ENDED:
-                trial.status, trial.error = "failed", error
+            self._refresh_one(trial, errors.get(trial.id))
         # A search judges a setting by its first seed, and spares the others.
         if self.plan.budget and trials and trials[0].status == "pruned":
-            for trial in trials[1:]:
-                trial.status = trial.status if trial.status in ENDED else "pruned"
+            for trial in trials:
+                if trial.status not in ENDED:
+                    trial.status = "pruned"
 
-    def _read(self, trial: Trial, folder: RunFolder, error: str | None) -> None:
+    def _refresh_one(self, trial: Trial, error: str | None) -> None:
+        if self.folder_of(trial).exists():
+            try:
+                self._read_record(trial, error)
+            except Error as damage:
+                error = str(damage)
+        elif trial.status not in ENDED:
+            trial.status = "waiting"
+            trial.metrics = {}
+            trial.engine = None
+            trial.fingerprint = None
+            trial.first_weights_sha256 = None
+        if error and trial.status not in ENDED:
+            trial.status = "failed"
+            trial.error = error
+
+    def _read_record(self, trial: Trial, error: str | None) -> None:
+        folder = self.folder_of(trial)
         run = folder.record()
         if error and run.status == "interrupted":
-            run.status, run.error = "failed", error
+            run.status = "failed"
+            run.error = error
             with suppress(Error):
                 folder.write_record(run)
         trial.status = "pruned" if run.stopped_by == "pruning" else run.status
-        trial.metrics, trial.engine, trial.error = run.metrics, run.engine, run.error
+        trial.metrics = run.metrics
+        trial.engine = run.engine
+        trial.error = run.error
         trial.fingerprint = run.data.fingerprint
         trial.first_weights_sha256 = run.first_weights_sha256
-        self.witnesses.learn(trial)
+        self.known_data.learn_from(trial)
 
     def curve(self, index: int) -> dict[int, float]:
-        """The ranking metric by epoch or by step, for the setting's first seed."""
-        folder = RunFolder(self.folder / self.trials_of(index)[0].id)
-        if not (history := folder.history()):
+        """Returns the ranking metric by epoch or by step, for the setting's first seed."""
+        folder = self.folder_of(self.trials_of(index)[0])
+        history = folder.history()
+        if not history:
             return {}
-        by_step = is_by_steps(folder.record().experiment)
-        points = (
-            (h.step if by_step else h.epoch, h.metrics.get(self.record.metric)) for h in history
-        )
-        return {point: value for point, value in points if value is not None}
+        unit = "step" if is_by_steps(folder.record().experiment) else "epoch"
+        curve = {}
+        for line in history:
+            value = line.metrics.get(self.record.metric)
+            if value is not None:
+                curve[getattr(line, unit)] = value
+        return curve
 
-    def save(self, status: str = "running", now: bool = True) -> None:
-        if not now and time.perf_counter() - self._saved_at < _SAVE_EVERY_SECONDS:
-            return
+    def save_if_due(self) -> None:
+        if time.perf_counter() - self._saved_at >= _SAVE_EVERY_SECONDS:
+            self.save()
+
+    def save(self, status: str = "running") -> None:
+        """Ranks the settings, and writes sweep.json."""
         record = self.record
-        ranked = ranking.rank(
+        record.status = status
+        record.groups, record.best, record.ahead, record.verdict = ranking.rank(
             self.trials, self.plan.seeds, record.metric, record.direction, self.plan.folds
         )
-        record.groups, record.best, record.ahead, record.verdict = ranked
-        if status in ("running", "interrupted") and record.best:
-            record.ahead, record.verdict = None, "No lead is claimed until every trial has ended."
-        elif self.witnesses.are_contradicted(self.trials):
-            record.ahead, record.verdict = None, MIXED_DATA
-        elif record.ranks_on_trained_rows and record.best:
-            record.ahead, record.verdict = None, TRAINED_ROWS
-        record.status, record.seconds.total = status, round(time.perf_counter() - self._began, 3)
+        objection = self._objection_to_a_lead()
+        if objection:
+            record.ahead = None
+            record.verdict = objection
+        record.seconds.total = round(time.perf_counter() - self._began, 3)
         saving.write_json(self.folder / catalog.SWEEP_FILE, record.as_json())
         self._saved_at = time.perf_counter()
+
+    def _objection_to_a_lead(self) -> str | None:
+        record = self.record
+        if record.status in ("running", "interrupted") and record.best:
+            return _NOT_ENDED
+        if self.known_data.has_changed_between(self.trials):
+            return _MIXED_DATA
+        if record.ranks_on_trained_rows and record.best:
+            return _TRAINED_ROWS
+        return None
+
+
+def forget_failure(folder: RunFolder) -> None:
+    """Lets a failed trial go on from its checkpoint. A damaged one shows its fault again then."""
+    with suppress(Error):
+        if not folder.exists():
+            return
+        record = folder.record()
+        if record.status == "failed":
+            record.status = "interrupted"
+            record.error = None
+            folder.write_record(record)
+
+
+def set_aside(folder: RunFolder) -> None:
+    """Lets a trial begin anew. What it had is kept, where the sweep does not look."""
+    if not folder.path.exists():
+        return
+    locks.acquire(folder.path, LOCK_WAIT_SECONDS).release()
+    parent = folder.path.parent / SET_ASIDE_FOLDER
+    places = (parent / f"{folder.path.name}-{number}" for number in itertools.count(1))
+    with saving.writing(folder.path):
+        parent.mkdir(exist_ok=True)
+        folder.path.rename(next(place for place in places if not place.exists()))

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from gpurun.callbacks.monitors import Pruning
 from gpurun.config.experiment import Experiment
+from gpurun.contract.callback import Callback
 from gpurun.contract.errors import Error, InputError, RunError
 from gpurun.contract.messages import Inbox
 from gpurun.process import signals
@@ -23,47 +24,59 @@ from gpurun.setup.stored import open_run
 from gpurun.store import checkpoints, locks, saving
 from gpurun.store.files import NewerFormat
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import Json, Trial, Witness
+from gpurun.store.records import DataSignature, Json, Trial
 from gpurun.store.tensors import sha256
 from gpurun.studies.sweep import input_checks, lockstep
-from gpurun.studies.sweep.jobs import Done, Job
-from gpurun.studies.sweep.retries import LOCK_WAIT_SECONDS, SHELF, forget_failure, set_aside
+from gpurun.studies.sweep.input_checks import DataChanged, OutsideFault
+from gpurun.studies.sweep.jobs import Job, JobResult
+from gpurun.studies.sweep.state import (
+    LOCK_WAIT_SECONDS,
+    SET_ASIDE_FOLDER,
+    forget_failure,
+    set_aside,
+)
 from gpurun.training.build import build
 from gpurun.training.training import Training
 
 
-def train(job: Job, context: RunContext) -> Done:
-    """Results go to the trials' folders."""
-    errors = dict[str, str]()
+def train(job: Job, context: RunContext) -> JobResult:
+    """Trains a job's trials, as one stack or one by one. Their results go to their folders."""
+    groups = [job.trials] if job.is_stacked else [(trial,) for trial in job.trials]
+    errors: dict[str, str] = {}
     shared = Shared()
     with signals.deferred() as stop:
-        for trials in [job.trials] if job.stacks else [(trial,) for trial in job.trials]:
-            group = _Group(job, trials, stop, shared)
+        for trials in groups:
+            group = _TrialGroup(job, trials, stop, shared)
             group.run(context)
             errors |= group.errors
             if group.errors:
                 # An error's traceback and the run hold each other, and with them its tensors.
                 gc.collect()
-            if group.fault or group.is_pruned or Worker.is_retiring:
+            if group.outside_fault:
+                return JobResult(error=RunError(group.outside_fault), trial_errors=errors)
+            if group.is_pruned or Worker.is_retiring:
                 break
-    return Done(error=RunError(group.fault) if group.fault else None, trial_errors=errors)
+    return JobResult(trial_errors=errors)
 
 
-class _Group:
+class _TrialGroup:
     """Trials that train together: one, or a stack."""
 
     def __init__(
         self, job: Job, trials: Sequence[Trial], stop: signals.Stop, shared: Shared
     ) -> None:
-        self._shared = shared
-        self._job, self._trials, self._stop = job, trials, stop
         self.errors: dict[str, str] = {}
         """By id, the trials' own. They may not have reached the folders."""
-        self.fault: str | None = None
-        """Of the surroundings."""
+        self.outside_fault: str | None = None
         self.is_pruned = False
-        self._spared: list[Trial] = []
-        self._streamed: list[tuple[Trial, Witness]] = []
+        self._job = job
+        self._trials = trials
+        self._stop = stop
+        self._shared = shared
+        self._blameless: list[Trial] = []
+        """Those that the outside fault has stopped, which must not count as failed."""
+        self._read_while_training: list[tuple[Trial, DataSignature]] = []
+        """Those whose data is not in memory, with what it was at their start."""
 
     def _folder(self, trial: Trial) -> RunFolder:
         assert self._job.folder
@@ -71,105 +84,141 @@ class _Group:
 
     def run(self, context: RunContext) -> None:
         try:
-            for folder in map(self._folder, self._trials if self._job.retries else ()):
-                if folder.exists() and _is_damaged(folder):
-                    set_aside(folder)
+            if self._job.restarts_damaged:
+                self._set_aside_damaged()
             experiment = input_checks.experiment_of(self._job, self._job.settings, context)
-            if (first := self._folder(self._trials[0])).exists():
-                context = launch.with_threads_of(first.record(), context)
+            first_folder = self._folder(self._trials[0])
+            if first_folder.exists():
+                context = launch.with_threads_of(first_folder.record(), context)
             with open_runtime(experiment, context) as runtime:
                 self._train(experiment, runtime)
-                if self._streamed and not runtime.device.fault():
-                    self._check_streamed(runtime)
+                if self._read_while_training and not runtime.device.fault():
+                    self._check_data_afterwards(runtime)
         except (Exception, SystemExit) as error:
-            self._blame(self._trials, error, context)
-        for trial in self._spared:
+            self._assign_blame(self._trials, error, context)
+        for trial in self._blameless:
             self.errors.pop(trial.id, None)
             forget_failure(self._folder(trial))
 
+    def _set_aside_damaged(self) -> None:
+        for folder in map(self._folder, self._trials):
+            if folder.exists() and _is_damaged(folder):
+                set_aside(folder)
+
     def _train(self, experiment: Experiment, runtime: Runtime) -> None:
-        recorders = []
         with ExitStack() as cleanup:
             with lockstep.saving_together(experiment, len(self._trials)):
-                for trial in self._trials:
-                    if self._stop.signal_number or self.fault:
-                        break
-                    try:
-                        if recorder := self._open(trial, experiment, runtime, cleanup):
-                            recorders.append(cleanup.enter_context(recorder))
-                    except (Exception, SystemExit) as error:
-                        if runtime.device.fault():
-                            self.errors[trial.id] = str(explain(error))
-                        else:
-                            self._blame([trial], error, runtime.context)
+                recorders = self._start_all(experiment, runtime, cleanup)
             lockstep.train(recorders, self._stop)
         records = [recorder.record for recorder in recorders]
         self.errors |= {record.id: record.error for record in records if record.error}
         self.is_pruned = any(record.stopped_by == "pruning" for record in records)
 
-    def _blame(self, trials: Sequence[Trial], error: BaseException, context: RunContext) -> None:
-        seed = trials[0].seed
-        if not Worker.is_retiring and (
-            fault := input_checks.to_blame(self._job, seed, error, context)
-        ):
-            self.fault = str(fault)
-            self._spared += trials
-        else:
-            self.errors |= {trial.id: str(explain(error)) for trial in trials}
-
-    def _check_streamed(self, runtime: Runtime) -> None:
-        """A Dataset may read its files at each step, so they could change under the trial."""
-        for trial, own in self._streamed:
+    def _start_all(
+        self, experiment: Experiment, runtime: Runtime, cleanup: ExitStack
+    ) -> list[Recorder]:
+        """Builds or reopens each trial, and returns the recorders of those that are to train."""
+        recorders = []
+        for trial in self._trials:
+            if self._stop.signal_number or self.outside_fault:
+                break
             try:
-                input_checks.require_unchanged(self._job, own, runtime)
-            except input_checks.Unfit as fault:
-                self.fault = str(fault)
-                self._spared.append(trial)
-                if isinstance(fault, input_checks.DataChanged):
-                    set_aside(self._folder(trial))
-                    self.fault += f" {trial.id} may have read both, and is moved to {SHELF}/."
+                if self._folder(trial).exists():
+                    recorder = self._reopen(trial, experiment, runtime, cleanup)
+                else:
+                    recorder = self._create(trial, experiment, runtime)
+                if recorder:
+                    recorders.append(cleanup.enter_context(recorder))
+            except (Exception, SystemExit) as error:
+                if runtime.device.fault():
+                    self.errors[trial.id] = str(explain(error))
+                else:
+                    self._assign_blame([trial], error, runtime.context)
+        return recorders
 
-    def _open(
+    def _create(self, trial: Trial, experiment: Experiment, runtime: Runtime) -> Recorder:
+        job = self._job
+        began = time.perf_counter()
+        signature = input_checks.signature_of(job, trial.seed, fingerprint=None)
+        seeded = replace(experiment, seed=trial.seed)
+        training = build(
+            seeded,
+            runtime,
+            seeds=job.stacked_seeds,
+            shared=self._shared,
+            callbacks=self._callbacks(trial, experiment),
+        )
+        self._check_data(trial, signature, training)
+        input_checks.require_same_start(job, seeded, runtime.context)
+        path = self._folder(trial).path
+        with saving.writing(path):
+            path.mkdir(exist_ok=True)
+        return Recorder.create(training, job.origin | _first_weights_field(training), began, path)
+
+    def _reopen(
         self, trial: Trial, experiment: Experiment, runtime: Runtime, cleanup: ExitStack
     ) -> Recorder | None:
-        """None if the trial turns out to be finished."""
-        job, folder, began = self._job, self._folder(trial), time.perf_counter()
-        # The plan's count, not this job's, so that a resumed trial gets the same threads.
-        seeds, callbacks = job.plan.seeds if job.stacks else 1, []
-        if job.is_hopeless and trial.seed == job.plan.first_seed:
-            callbacks.append(Pruning(job.is_hopeless, experiment.train))
-        own = input_checks.seen(job, trial.seed, None)
-        if folder.exists():
-            try:
-                cleanup.callback(locks.acquire(folder.path, LOCK_WAIT_SECONDS).release)
-            except Error as error:
-                raise input_checks.Unfit(str(error)) from None
-            if folder.record().status == "finished":
-                return None
-            changes = {key: value for key, value in job.changes.items() if key.startswith("device")}
-            stored = launch.stored_experiment(
-                folder, changes, runtime.context, job.plan.source.objects
-            )
-            recorder = reopen(stored, runtime, folder, seeds, callbacks)
-            self._hold_to_the_data(trial, own, recorder.training)
-            return recorder
-        seeded = replace(experiment, seed=trial.seed)
-        training = build(seeded, runtime, seeds=seeds, shared=self._shared, callbacks=callbacks)
-        self._hold_to_the_data(trial, own, training)
-        input_checks.require_same_start(job, seeded, runtime.context)
-        with saving.writing(folder.path):
-            folder.path.mkdir(exist_ok=True)
-        return Recorder.create(training, job.origin | _first_weights(training), began, folder.path)
+        """Rebuilds a trial that has begun, or returns None if it turns out to be finished."""
+        job = self._job
+        folder = self._folder(trial)
+        signature = input_checks.signature_of(job, trial.seed, fingerprint=None)
+        try:
+            cleanup.callback(locks.acquire(folder.path, LOCK_WAIT_SECONDS).release)
+        except Error as error:
+            raise OutsideFault(str(error)) from None
+        if folder.record().status == "finished":
+            return None
+        overrides = {key: value for key, value in job.overrides.items() if key.startswith("device")}
+        objects = job.plan.source.objects
+        stored = launch.stored_experiment(folder, overrides, runtime.context, objects)
+        callbacks = self._callbacks(trial, experiment)
+        recorder = reopen(stored, runtime, folder, job.stacked_seeds, callbacks)
+        self._check_data(trial, signature, recorder.training)
+        return recorder
 
-    def _hold_to_the_data(self, trial: Trial, own: Witness, training: Training) -> None:
-        witness = self._job.witnesses.get(trial.seed)
-        if witness is None or witness.fingerprint:
-            own.fingerprint = training.loaded.fingerprint
-        elif witness.steady_fingerprint:
-            own.steady_fingerprint = training.loaded.steady_fingerprint
-        input_checks.require_same_data(self._job, own, training.runtime)
+    def _callbacks(self, trial: Trial, experiment: Experiment) -> list[Callback]:
+        """A search judges a setting by its first seed."""
+        if self._job.should_prune and trial.seed == self._job.plan.first_seed:
+            return [Pruning(self._job.should_prune, experiment.train)]
+        return []
+
+    def _check_data(self, trial: Trial, signature: DataSignature, training: Training) -> None:
+        """Completes the signature of the data that a trial has loaded, and compares it."""
+        expected = self._job.expected_data.get(trial.seed)
+        if expected is None or expected.fingerprint:
+            signature.fingerprint = training.loaded.fingerprint
+        elif expected.steady_fingerprint:
+            signature.steady_fingerprint = training.loaded.steady_fingerprint
+        input_checks.require_same_data(self._job, signature, training.runtime)
         if not training.loaded.is_in_memory:
-            self._streamed.append((trial, own))
+            self._read_while_training.append((trial, signature))
+
+    def _check_data_afterwards(self, runtime: Runtime) -> None:
+        """A Dataset may read its files at each step, so they could change under the trial."""
+        for trial, signature in self._read_while_training:
+            try:
+                input_checks.require_unchanged(self._job, signature, runtime)
+            except OutsideFault as fault:
+                self.outside_fault = str(fault)
+                self._blameless.append(trial)
+                if isinstance(fault, DataChanged):
+                    set_aside(self._folder(trial))
+                    self.outside_fault += (
+                        f" {trial.id} may have read both, and is moved to {SET_ASIDE_FOLDER}/."
+                    )
+
+    def _assign_blame(
+        self, trials: Sequence[Trial], error: BaseException, context: RunContext
+    ) -> None:
+        """Counts an error as these trials' own, unless something outside them has caused it."""
+        fault = None
+        if not Worker.is_retiring:
+            fault = input_checks.outside_cause(self._job, trials[0].seed, error, context)
+        if fault:
+            self.outside_fault = str(fault)
+            self._blameless += trials
+        else:
+            self.errors |= {trial.id: str(explain(error)) for trial in trials}
 
 
 def _is_damaged(folder: RunFolder) -> bool:
@@ -182,8 +231,11 @@ def _is_damaged(folder: RunFolder) -> bool:
     return False
 
 
-def _first_weights(training: Training) -> Json:
-    """Nothing where the seeds share them on purpose: with start_from, or as constants."""
+def _first_weights_field(training: Training) -> Json:
+    """Returns the record's digest of the first weights, which shows seeds that share them.
+
+    There is none where they do so on purpose: with start_from, or as constants.
+    """
     weights = dict(training.learner.model.named_parameters())
     are_constant = all((each == each.flatten()[:1]).all() for each in weights.values())
     if training.experiment.start_from or are_constant:
