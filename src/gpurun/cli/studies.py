@@ -44,6 +44,8 @@ def sweep(
     as_csv: bool,
 ) -> None:
     """Run the experiment in FILE with many settings and seeds, and rank the settings."""
+    if executor == "local":
+        _start_first_worker()
     from gpurun.config.flags import read_alternatives
     from gpurun.config.source import open_source, plain
     from gpurun.studies.sweep import runner
@@ -67,6 +69,15 @@ def sweep(
         _print_planned_trials(call, record, as_csv)
     else:
         print_sweep_result(call, record, as_csv)
+
+
+def _start_first_worker() -> None:
+    """Lets a worker start up during this process's own imports, which take as long."""
+    from gpurun.process import workers
+
+    with workers.same_hash_seed():
+        early_start = workers.starting_early("gpurun.studies.sweep.worker")
+        click.get_current_context().with_resource(early_start)
 
 
 def print_sweep_result(call: common.Call, record: "SweepRecord", as_csv: bool) -> None:

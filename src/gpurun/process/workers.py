@@ -1,5 +1,7 @@
 """Spawned processes that end when their parent does."""
 
+import gc
+import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -7,9 +9,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, ClassVar, NamedTuple
 
 from gpurun.contract import spelling
 from gpurun.contract.errors import Error, RanOutOfMemory, RunError
@@ -18,6 +20,61 @@ from gpurun.usercode import by_value
 
 _GRACE_SECONDS = 20
 _POLL_SECONDS = 0.5
+
+
+class _Spawned(NamedTuple):
+    process: Any
+    connection: Any
+    lifeline: Any
+    """Closing this asks the worker to stop, on any system and even if this process is killed."""
+
+
+_started_early: list[_Spawned] = []
+
+
+def _spawn(preloaded_module: str | None = None) -> _Spawned:
+    # A fork would inherit a CUDA context and thread pools that no longer work.
+    context = multiprocessing.get_context("spawn")
+    connection, workers_connection = context.Pipe()
+    workers_lifeline, lifeline = context.Pipe(duplex=False)
+    arguments = (workers_connection, workers_lifeline, preloaded_module)
+    process = context.Process(target=_serve, args=arguments)
+    with by_value.main_hidden():
+        process.start()
+    workers_connection.close()
+    workers_lifeline.close()
+    return _Spawned(process, connection, lifeline)
+
+
+@contextmanager
+def starting_early(preloaded_module: str) -> Iterator[None]:
+    """Starts the next Worker's process now, to import a module while the caller imports its own."""
+    _started_early.append(_spawn(preloaded_module))
+    try:
+        yield
+    finally:
+        if _started_early:
+            unused = _started_early.pop()
+            unused.process.kill()
+            unused.process.join()
+            unused.connection.close()
+            unused.lifeline.close()
+
+
+@contextmanager
+def same_hash_seed() -> Iterator[None]:
+    """Makes the processes that start inside hash strings alike.
+
+    Otherwise data that follows the order of a set of strings would differ in each.
+    """
+    if "PYTHONHASHSEED" in os.environ:
+        yield
+        return
+    os.environ["PYTHONHASHSEED"] = "0"
+    try:
+        yield
+    finally:
+        del os.environ["PYTHONHASHSEED"]
 
 
 class Worker:
@@ -32,20 +89,12 @@ class Worker:
         cls.is_retiring = True
 
     def __init__(self) -> None:
-        # A fork would inherit a CUDA context and thread pools that no longer work.
-        context = multiprocessing.get_context("spawn")
-        self._connection, worker_connection = context.Pipe()
-        # Closing this asks the worker to stop, on any system and even if this process is killed.
-        lifeline, self._lifeline = context.Pipe(duplex=False)
-        self._process = context.Process(target=_serve, args=(worker_connection, lifeline))
-        with by_value.main_hidden():
-            self._process.start()
-        worker_connection.close()
-        lifeline.close()
+        spawned = _started_early.pop() if _started_early else _spawn()
+        self._process, self._connection, self._lifeline = spawned
 
     @property
     def is_alive(self) -> bool:
-        return self._process.is_alive()
+        return bool(self._process.is_alive())
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Starts a call in the worker, and returns without waiting for it."""
@@ -122,7 +171,7 @@ def describe_death(status: int) -> RunError:
     return RunError(killed)
 
 
-def _serve(connection: Any, lifeline: Any) -> None:
+def _serve(connection: Any, lifeline: Any, preloaded_module: str | None) -> None:
     """Answers the parent's calls until it closes the connection. This is a worker's main loop."""
     # A keystroke reaches the whole process group, and the parent decides what stops.
     for number in FROM_KEYBOARD:
@@ -130,6 +179,12 @@ def _serve(connection: Any, lifeline: Any) -> None:
     # Standard output is for the parent's result.
     os.dup2(2, 1)
     threading.Thread(target=_follow_parent, args=(lifeline,), daemon=True).start()
+    if preloaded_module:
+        # An import makes no garbage to speak of, so looking for some is wasted time.
+        gc.disable()
+        importlib.import_module(preloaded_module)
+        gc.freeze()
+        gc.enable()
     try:
         while True:
             _answer_one_call(connection)

@@ -1,7 +1,6 @@
 """Starts or resumes a sweep, and hands its trials to an executor."""
 
 import math
-import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -19,6 +18,7 @@ from gpurun.contract.messages import announce, note
 from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
+from gpurun.process.workers import same_hash_seed
 from gpurun.store import catalog, locks, migrations
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import SweepRecord, Trial
@@ -78,7 +78,9 @@ def resume(
         if slots:
             executor_table["jobs"] = slots
         executor = cleanup.enter_context(_open_executor(executor_table, context))
-        overrides = {"device.name": device} if device else {}
+        overrides: Table = {}
+        if device:
+            overrides["device.name"] = device
         scheduler = _Scheduler(state, executor, context, overrides, restarts_damaged=retry_failed)
         if not state.record.witnesses and (retry_failed or status == "interrupted"):
             scheduler.look_for_random_data()
@@ -112,14 +114,13 @@ def raise_unless_ended(record: SweepRecord) -> None:
 @contextmanager
 def _open_executor(table: Table, context: RunContext) -> Iterator[Executor]:
     part = resolve_executor(table, context.registry)
-    with ExitStack() as stack:
-        if "PYTHONHASHSEED" not in os.environ:
-            # Or data that follows the order of a set of strings would differ in each worker.
-            os.environ["PYTHONHASHSEED"] = "0"
-            stack.callback(os.environ.pop, "PYTHONHASHSEED")
-        stack.enter_context(signals.raising())
-        stack.enter_context(explaining(RunError))
-        yield stack.enter_context(closing(part.build()))
+    with (
+        same_hash_seed(),
+        signals.raising(),
+        explaining(RunError),
+        closing(part.build()) as executor,
+    ):
+        yield executor
 
 
 class _Scheduler:
