@@ -72,7 +72,9 @@ class Stack:
         self._members = members
         self._optimizer = _shared_optimizer(learners, weights)
         self._backprop = first.plan(weights)
-        self._constant_batch = self._batch(0) if first.batch_source.is_constant else None
+        self._constant_batch = None
+        if first.batch_source.is_constant:
+            self._constant_batch = self._batch(0)
         self._latest_step: int | None = -1
         """None during a step, and so for good after one that failed."""
         self._latest_losses: Sequence[Tensor | float] = ()
@@ -140,8 +142,10 @@ def _shared_optimizer(learners: Sequence[Learner], weights: Mapping[str, Tensor]
         shared.slots[slot] = {}
         for name, first in first_tensors.items():
             tensors = [optimizer.slots[slot][name] for optimizer in optimizers]
-            share = _share if first.ndim else _share_counter
-            shared.slots[slot][name] = share(tensors)
+            if first.ndim:
+                shared.slots[slot][name] = _share(tensors)
+            else:
+                shared.slots[slot][name] = _share_counter(tensors)
     return shared
 
 

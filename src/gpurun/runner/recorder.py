@@ -230,7 +230,8 @@ class Recorder:
         with final_weights(training) as best:
             if best:
                 self.record.best_epoch, step = best
-                self.record.best_step = step if is_by_steps(self.record.experiment) else None
+                if is_by_steps(self.record.experiment):
+                    self.record.best_step = step
             if self._writes:
                 self._write_results()
         self._write_callbacks_logs()

@@ -47,7 +47,9 @@ def _regression(training: Training, split_name: str, rows: dict[str, Tensor]) ->
         worst = (predicted - target).abs().argsort(descending=True, stable=True)[:_MISTAKES]
         plotted = torch.cat([evenly_spread.round().long(), worst]).unique()
         lines = _line_numbers(training, split_name, worst)
-        name = target_names[column] if target_names else f"output {column + 1}"
+        name = f"output {column + 1}"
+        if target_names:
+            name = target_names[column]
         outputs.append(
             {
                 "name": name,

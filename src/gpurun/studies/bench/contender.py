@@ -74,7 +74,10 @@ class Contender:
         copies = mapped(torch.clone, self._first_tensors)
         training.load_state_dict(unpack(copies, self._first_values))
         training.start()
-        self._loop = fit(training, evaluates) if self._trains else self._infer()
+        if self._trains:
+            self._loop = fit(training, evaluates)
+        else:
+            self._loop = self._infer()
 
     def _infer(self) -> Iterator[object]:
         """Yields after each batch's forward pass."""
@@ -117,7 +120,9 @@ class Contender:
         warm_up_seconds = self.time_steps(1)
         first_step_rows = training.batch_source.rows(0)
         warm_up_seconds += self.time_steps(WARM_UP_STEPS - 1)
-        loss = self._loss() if self._trains else first_loss
+        loss = first_loss
+        if self._trains:
+            loss = self._loss()
         step_seconds = self._time_one_step()
         self._startup_seconds["warm_up"] = max(0.0, warm_up_seconds - WARM_UP_STEPS * step_seconds)
         if self._trains:

@@ -35,5 +35,6 @@ def prepare(source: Source, runs_dir: Path) -> dict[str, Any]:
 def take_turn(steps: int | None) -> tuple[float, int]:
     """Times so many steps, or else a whole run. Returns the seconds and the peak memory."""
     contender = _contenders[-1]
-    seconds = contender.time_steps(steps) if steps else contender.time_run()
-    return seconds, contender.peak_bytes()
+    if steps:
+        return contender.time_steps(steps), contender.peak_bytes()
+    return contender.time_run(), contender.peak_bytes()

@@ -70,7 +70,9 @@ class BenchRunner:
         if repeats is not None and not (type(repeats) is int and 1 <= repeats <= MAX_REPEATS):
             raise InputError(f"should be from 1 to {MAX_REPEATS:,}, not {repeats!r}", key="repeats")
         usual_repeats = 3 if full else 9
-        saved = read_saved(against) if against else []
+        saved = []
+        if against:
+            saved = read_saved(against)
         return cls(
             source=source,
             context=context,
@@ -133,7 +135,9 @@ class BenchRunner:
         """Makes the checks that need no torch, and returns the experiment's name."""
         if len({repr(size) for size in sizes}) < len(sizes):
             raise InputError(f"{spelling.option('vary')} lists a value twice")
-        contenders = _labelled(self.contenders) if self.contenders else {}
+        contenders = {}
+        if self.contenders:
+            contenders = _labelled(self.contenders)
         if len(contenders) > MAX_CONTENDERS:
             raise InputError(
                 f"at most {MAX_CONTENDERS}, as each is a process", key=spelling.name("contenders")

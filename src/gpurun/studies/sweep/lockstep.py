@@ -67,7 +67,9 @@ class _Cohort:
 
         engines = [recorder.training.engine for recorder in recorders]
         members = [engine for engine in engines if isinstance(engine, stacked.Stacked)]
-        self._stack = stacked.join(members) if members else None
+        self._stack = None
+        if members:
+            self._stack = stacked.join(members)
         # A trial that was resumed by itself may have been given another length.
         self._keeps_one_schedule = all(
             _schedule_key(recorder.training) == _schedule_key(first) for recorder in recorders

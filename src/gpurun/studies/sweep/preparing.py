@@ -121,7 +121,9 @@ def check_all(
 def _checking_jobs(
     plan: Plan, code: CodeSnapshot, executor: Executor, runs_dir: Path
 ) -> Iterator[Job]:
-    files = None if executor.shares_disk else code.files
+    files = None
+    if not executor.shares_disk:
+        files = code.files
     jobs = [
         Job(plan=plan, index=index, settings=settings, runs_dir=runs_dir, files=files)
         for index, settings in enumerate(plan.to_check())

@@ -143,7 +143,9 @@ def _judge(ranked: Sequence[Scored], criterion: _Criterion) -> _Verdict:
         verdicts.append(verdict)
     if len(rivals) == 1:
         return verdicts[0]
-    others = "#3" if len(ranked) == 3 else f"each of #3 to #{len(ranked)}"
+    others = "#3"
+    if len(ranked) > 3:
+        others = f"each of #3 to #{len(ranked)}"
     return _Verdict(True, f"{verdicts[0].text} It also beats {others}.")
 
 

@@ -130,7 +130,9 @@ class SweepState:
             run.error = error
             with suppress(Error):
                 folder.write_record(run)
-        trial.status = "pruned" if run.stopped_by == "pruning" else run.status
+        trial.status = run.status
+        if run.stopped_by == "pruning":
+            trial.status = "pruned"
         trial.metrics = run.metrics
         trial.engine = run.engine
         trial.error = run.error

@@ -41,7 +41,9 @@ from gpurun.training.training import Training
 
 def train(job: Job, context: RunContext) -> JobResult:
     """Trains a job's trials, as one stack or one by one. Their results go to their folders."""
-    groups = [job.trials] if job.is_stacked else [(trial,) for trial in job.trials]
+    groups = [job.trials]
+    if not job.is_stacked:
+        groups = [(trial,) for trial in job.trials]
     errors: dict[str, str] = {}
     shared = Shared()
     with signals.deferred() as stop:

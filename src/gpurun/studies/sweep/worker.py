@@ -16,7 +16,9 @@ from gpurun.studies.worker_context import worker_context
 
 def work(job: Job, slot: Slot) -> JobResult:
     """Does a job, and returns any error as part of its result."""
-    perform = _perform if job.files is None else _perform_in_a_copy
+    perform = _perform
+    if job.files is not None:
+        perform = _perform_in_a_copy
     with spelling.for_python(job.is_for_python):
         try:
             result = perform(job, slot)
