@@ -2,6 +2,7 @@ import csv
 import importlib.util
 import io
 import json
+import multiprocessing
 import os
 import signal
 import statistics
@@ -233,3 +234,8 @@ def test_a_job_carries_its_callers_spelling_to_any_worker(here, monkeypatch):
 
     monkeypatch.setattr(worker, "_perform", refuse)
     assert str(worker.work(job, Slot()).error) == "profile=True"
+
+
+def test_a_refused_sweep_leaves_no_worker_behind(here):
+    cli("sweep", write(here, experiment()), "--vary", "seed=1,2", status=2)
+    assert not multiprocessing.active_children()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from gpurun.config.experiment import Experiment
-from gpurun.contract.component import load_callable
+from gpurun.contract.component import load_callable, takes_context
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError, TooLarge
 from gpurun.contract.messages import warn
@@ -45,8 +45,8 @@ def make_model(
 ) -> nn.Module:
     """Calls the model's `build`. It gives the same model each time, random constants included."""
     generators.seed(experiment.seed)
-    with _within(free_bytes), files.context(experiment.seed) as context:
-        model = experiment.model.build(info, **experiment.model.asks_for(context))
+    with _within(free_bytes):
+        model = _call_build(experiment, info, files)
     if not isinstance(model, nn.Module):
         problem = f"{experiment.model.name} gave {model!r:.60}, not a torch.nn.Module"
         raise InputError(problem, key="model")
@@ -61,6 +61,15 @@ def make_model(
         with keeping_ties(model):
             model.double()
     return model
+
+
+def _call_build(experiment: Experiment, info: DataInfo, files: KeptFiles) -> object:
+    part = experiment.model
+    if not (files.earlier or takes_context(load_callable(part.component.build))):
+        # Making and removing the context's folder takes as long as building a small model.
+        return part.build(info)
+    with files.context(experiment.seed) as context:
+        return part.build(info, **part.asks_for(context))
 
 
 def make_ready(
