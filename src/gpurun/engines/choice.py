@@ -9,7 +9,7 @@ from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, remark
 from gpurun.data.batch_source import BatchSource
 from gpurun.devices.active import ActiveDevice
-from gpurun.engines import Declined, Mendable
+from gpurun.engines import Declined, Fixable
 from gpurun.engines.dense import Dense
 from gpurun.engines.eager import Compiled, Eager
 from gpurun.engines.engine import Engine
@@ -35,50 +35,63 @@ class Job:
     batch_source: BatchSource
     device: ActiveDevice
     steps: int
-    """Of the whole run, so that a resume chooses alike."""
+    """The length of the whole run, so that a resume chooses alike."""
     seeds: int
-    """How many may train together, this one included."""
+    """How many seeds may train together, this one included."""
     writers: Sequence[Named]
     """The callbacks that may change the model or the optimizer."""
 
 
 def choose(wanted: str, job: Job) -> Engine:
     """Builds the engine that is wanted or, for "auto", the fastest that takes the job."""
-    supported = ("eager", *job.device.backend.engines)
-    if wanted != "auto":
-        if wanted not in supported:
-            raise InputError(
-                f"the {job.device.backend_name} backend has no engine {wanted!r}. "
-                f"Choose from: auto, {', '.join(supported)}.",
-                key="train.engine",
-            )
-        try:
-            return _build(wanted, job, is_named=True)
-        except Declined as reason:
-            raise InputError(
-                f'{wanted} cannot run this: {reason}. "auto" picks one that can.',
-                key="train.engine",
-            ) from None
-    candidates = [name for name in supported if name in ("dense", "graph")]
-    small = sum(p.numel() for p in job.learner.parameters.values()) <= MAX_STACKED_PARAMETERS
-    if job.seeds > 1 and small and "stacked" in supported:
-        candidates.insert(0, "stacked")
-    why, is_mendable = None, False
-    for name in candidates:
+    if wanted == "auto":
+        return _build_fastest(job)
+    offered = ("eager", *job.device.backend.engines)
+    if wanted not in offered:
+        raise InputError(
+            f"the {job.device.backend_name} backend has no engine {wanted!r}. "
+            f"Choose from: auto, {', '.join(offered)}.",
+            key="train.engine",
+        )
+    try:
+        return _build(wanted, job, is_named=True)
+    except Declined as reason:
+        raise InputError(
+            f'{wanted} cannot run this: {reason}. "auto" picks one that can.',
+            key="train.engine",
+        ) from None
+
+
+def _build_fastest(job: Job) -> Engine:
+    """Builds the first fast engine that takes the job. Otherwise it builds eager, and says why."""
+    message = None
+    is_fixable = False
+    for name in _candidates(job):
         try:
             return _build(name, job, is_named=False)
         except Declined as reason:
-            why = f"The engine is eager, not {name}: {reason}."
-            is_mendable = isinstance(reason, Mendable)
+            message = f"The engine is eager, not {name}: {reason}."
+            is_fixable = isinstance(reason, Fixable)
     engine = Eager(job.learner, job.batch_source)
-    if why and is_mendable:
-        note(why)
-    elif why:
-        remark(why)
+    if message and is_fixable:
+        note(message)
+    elif message:
+        remark(message)
     return engine
 
 
+def _candidates(job: Job) -> list[str]:
+    """Returns the engines that "auto" tries, in order."""
+    offered = job.device.backend.engines
+    candidates = [name for name in offered if name in ("dense", "graph")]
+    size = sum(parameter.numel() for parameter in job.learner.parameters.values())
+    if job.seeds > 1 and size <= MAX_STACKED_PARAMETERS and "stacked" in offered:
+        candidates.insert(0, "stacked")
+    return candidates
+
+
 def _build(name: str, job: Job, is_named: bool) -> Engine:
+    """Builds one engine, or raises Declined. `is_named` says that the user has asked for it."""
     learner = job.learner
     if name == "eager":
         return Eager(learner, job.batch_source)
@@ -90,7 +103,8 @@ def _build(name: str, job: Job, is_named: bool) -> Engine:
     if job.writers and not is_named:
         # So that the callback is named only where nothing else stands in the way.
         Dense(learner, job.batch_source)
-    if change := _outside_change(job):
+    change = _change_between_steps(job)
+    if change:
         raise change
     if name == "dense":
         return Dense(learner, job.batch_source)
@@ -99,26 +113,27 @@ def _build(name: str, job: Job, is_named: bool) -> Engine:
 
 def _build_graph(job: Job, is_named: bool) -> Graph:
     """Builds a graph, with Dynamo's guards unless reading the code shows that it needs none."""
-    change = _outside_change(job)
+    change = _change_between_steps(job)
     doubt = _doubt_about_the_step(job.learner) or change
     if doubt and not is_named and job.steps < STEPS_THAT_REPAY_DYNAMO:
         raise type(doubt)(
             f"{doubt}, and a run of under {STEPS_THAT_REPAY_DYNAMO:,} steps is too short to trace"
         )
     graph = Graph(job.learner, job.batch_source, job.device, keeps_grads=bool(change))
-    if doubt:
-        try:
-            graph.add_guards()
-        except Declined as reason:
-            # Whoever names the engine vouches for the model and the loss.
-            if change or not is_named:
-                raise
-            note(f"The graph is not guarded: {reason}. A replay runs none of your Python.")
+    if not doubt:
+        return graph
+    try:
+        graph.add_guards()
+    except Declined as reason:
+        # Whoever names the engine vouches for the model and the loss.
+        if change or not is_named:
+            raise
+        note(f"The graph is not guarded: {reason}. A replay runs none of your Python.")
     return graph
 
 
 def _doubt_about_the_step(learner: Learner) -> Declined | None:
-    """Why reading the code does not show that the step is always the same."""
+    """Says why reading the code does not show that the step is always the same."""
     try:
         check_static(learner.model)
     except Declined as reason:
@@ -128,20 +143,21 @@ def _doubt_about_the_step(learner: Learner) -> Declined | None:
     return None
 
 
-def _outside_change(job: Job) -> Declined | None:
-    """What may change the model or the optimizer between two steps."""
+def _change_between_steps(job: Job) -> Declined | None:
+    """Says what may change the model or the optimizer between two steps."""
     for optimizer in job.learner.optimizers.scheduled:
         schedule = optimizer.schedule
-        if isinstance(schedule, Replayed) and not _is_torchs(schedule.scheduler):
+        if isinstance(schedule, Replayed) and not _is_from_torch(schedule.scheduler):
             return Declined("the scheduler is not one of torch's, and may change the model")
     if not job.writers:
         return None
     reason = f"the callback {job.writers[0].name} does not set reads_only = True"
-    if all(each.is_users for each in job.writers):
-        return Mendable(reason)
+    if all(writer.is_users for writer in job.writers):
+        return Fixable(reason)
     return Declined(reason)
 
 
-def _is_torchs(scheduler: object) -> bool:
+def _is_from_torch(scheduler: object) -> bool:
+    """Whether torch defines this scheduler, and all that it chains."""
     chained = getattr(scheduler, "_schedulers", ())
-    return scheduler.__module__.startswith("torch.") and all(map(_is_torchs, chained))
+    return scheduler.__module__.startswith("torch.") and all(map(_is_from_torch, chained))

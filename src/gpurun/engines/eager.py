@@ -1,4 +1,4 @@
-"""Plain autograd: what every other engine must agree with."""
+"""Takes the step with plain autograd, which every other engine must agree with."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -24,22 +24,31 @@ class _Scorer(nn.Module):
 
     def __init__(self, learner: Learner) -> None:
         super().__init__()
-        self.model, self.score, self.carried = learner.model, learner.score, learner.carried
+        self.model = learner.model
+        self.score = learner.score
+        self.carried = learner.carried
 
     def forward(self, data: Any, rows: Tensor | None) -> Scalars:
-        return self.score(data, self.carried.values if self.carried else None, rows).scalars
+        state = self.carried.values if self.carried else None
+        return self.score(data, state, rows).scalars
 
 
 class Eager(Engine):
+    """Runs the forward pass, the backward pass and the update as a plain loop would."""
+
     name = "eager"
 
     def __init__(
         self, learner: Learner, batch_source: BatchSource, phase: Phase = nullcontext
     ) -> None:
-        self.learner, self.batch_source, self.phase = learner, batch_source, phase
+        self.learner = learner
+        self.batch_source = batch_source
+        self.phase = phase
+        self._ranks = batch_source.ranks.size
         self._score: Any = _Scorer(learner)
-        self._shared = set(learner.parameters)
-        if batch_source.ranks.size > 1 and learner.parameters:
+        self._synchronized = set(learner.parameters)
+        """The parameters whose gradients the ranks share."""
+        if self._ranks > 1 and learner.parameters:
             self._score = nn.parallel.DistributedDataParallel(
                 self._score, find_unused_parameters=True
             )
@@ -50,62 +59,86 @@ class Eager(Engine):
         return self.train_on(batches)
 
     def train_on(self, batches: list[Batch]) -> Scalars:
+        """Takes one step on these batches."""
         learner = self.learner
-        if isinstance(optimizer := learner.optimizer, Adapted) and optimizer.needs_closure:
-            return self._search(optimizer, batches)
-        totals = self._differentiate(batches)
+        optimizer = learner.optimizer
+        if isinstance(optimizer, Adapted) and optimizer.needs_closure:
+            return self._step_with_closure(optimizer, batches)
+        totals = self._compute_gradients(batches)
         with self.phase("update"):
             gradients = learner.gradients()
-            if self.batch_source.ranks.size > 1 and (late := gradients.keys() - self._shared):
-                raise InputError(
-                    f"{min(late)} has been unfrozen, and the ranks would not share its gradient. "
-                    "Leave it trainable in the model, and freeze it in a callback's on_start."
-                )
+            if self._ranks > 1:
+                self._check_synchronized(gradients)
             learner.update(gradients)
         return totals
 
-    def _search(self, optimizer: Adapted, batches: list[Batch]) -> Scalars:
-        """The step's loss is the first that the optimizer asks for: that of its starting point."""
-        tried: list[Scalars] = []
+    def _check_synchronized(self, gradients: dict[str, Tensor]) -> None:
+        unfrozen = gradients.keys() - self._synchronized
+        if unfrozen:
+            raise InputError(
+                f"{min(unfrozen)} has been unfrozen, and the ranks would not share its gradient. "
+                "Leave it trainable in the model, and freeze it in a callback's on_start."
+            )
+
+    def _step_with_closure(self, optimizer: Adapted, batches: list[Batch]) -> Scalars:
+        """Takes a step of an optimizer that computes the loss several times, as LBFGS does.
+
+        The step's loss is the first that the optimizer asks for: that of its starting point.
+        """
+        evaluations: list[Scalars] = []
 
         def closure() -> Tensor:
             with torch.enable_grad():
-                copies = [each._replace(data=mapped(torch.clone, each.data)) for each in batches]
-                tried.append(self._differentiate(copies))
-            return tried[-1]["loss"]
+                copies = [batch._replace(data=mapped(torch.clone, batch.data)) for batch in batches]
+                evaluations.append(self._compute_gradients(copies))
+            return evaluations[-1]["loss"]
 
         self.learner.adopt_unfrozen()
         optimizer.step_with(closure)
-        return tried[0]
+        return evaluations[0]
 
-    def _differentiate(self, batches: list[Batch]) -> Scalars:
-        learner, ranks = self.learner, self.batch_source.ranks.size
-        learner.forget_gradients()
+    def _compute_gradients(self, batches: list[Batch]) -> Scalars:
+        """Sets the parameters' gradients from these batches, and returns the step's scalars."""
+        self.learner.forget_gradients()
         totals: Scalars = {}
         for batch, share in zip(batches, self._shares(batches), strict=True):
-            waits = ranks > 1 and batch is not batches[-1]
-            with self._score.no_sync() if waits else nullcontext():
-                with self.phase("forward"):
-                    scalars = self._score(batch.data, batch.numbers)
-                if share is not None:
-                    # A rank's stand-in batch must add nothing, not even a NaN.
-                    scalars = {n: torch.where(share > 0, v * share, 0) for n, v in scalars.items()}
-                with self.phase("backward"):
-                    # DistributedDataParallel averages the ranks' gradients; the shares need a sum.
-                    learner.backward(scalars["loss"] * ranks if ranks > 1 else scalars["loss"])
+            if self._ranks > 1 and batch is not batches[-1]:
+                with self._score.no_sync():
+                    scalars = self._forward_and_backward(batch, share)
+            else:
+                scalars = self._forward_and_backward(batch, share)
             for name, value in scalars.items():
-                totals[name] = totals[name] + value.detach() if name in totals else value.detach()
+                if name in totals:
+                    totals[name] = totals[name] + value.detach()
+                else:
+                    totals[name] = value.detach()
         return totals
 
+    def _forward_and_backward(self, batch: Batch, share: Tensor | None) -> Scalars:
+        with self.phase("forward"):
+            scalars: Scalars = self._score(batch.data, batch.numbers)
+        if share is not None:
+            # A rank's stand-in batch must add nothing, not even a NaN.
+            scalars = {
+                name: torch.where(share > 0, value * share, 0) for name, value in scalars.items()
+            }
+        with self.phase("backward"):
+            loss = scalars["loss"]
+            if self._ranks > 1:
+                # DistributedDataParallel averages the ranks' gradients; the shares need a sum.
+                loss = loss * self._ranks
+            self.learner.backward(loss)
+        return scalars
+
     def _shares(self, batches: list[Batch]) -> list[Tensor] | list[None]:
-        """Each batch's part in the step's mean, over all batches and ranks."""
-        if len(batches) == 1 and self.batch_source.ranks.size == 1:
+        """Returns each batch's part in the step's mean, over all batches and ranks."""
+        if len(batches) == 1 and self._ranks == 1:
             return [None]
-        zero = torch.zeros(
-            (), dtype=self.batch_source.preprocessor.dtype, device=self.batch_source.device
-        )
+        source = self.batch_source
+        zero = torch.zeros((), dtype=source.preprocessor.dtype, device=source.device)
         counts = torch.stack([zero + self.learner.objective.count(batch) for batch in batches])
-        return list((counts / self.batch_source.ranks.sum(counts.sum())).nan_to_num())
+        total = source.ranks.sum(counts.sum())
+        return list((counts / total).nan_to_num())
 
 
 class Compiled(Eager):

@@ -1,4 +1,4 @@
-"""What every engine does."""
+"""The interface of an engine."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -12,7 +12,7 @@ class Engine(Protocol):
     name: str
 
     def step(self, step: int) -> Mapping[str, Tensor | float]:
-        """Update the learner with this step's batches. Returns the loss, and waits for no GPU."""
+        """Updates the learner with this step's batches. Returns the loss, and waits for no GPU."""
 
     def notice_changes(self) -> None:
         """Becomes eager now, if a change since the last step would make the next one eager."""

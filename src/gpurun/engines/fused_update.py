@@ -1,4 +1,4 @@
-"""The optimizers' update in a form that a graph can replay: fused, and with no host read."""
+"""Puts the optimizers' update in a form that a graph can replay: fused, with no host read."""
 
 import copy
 from typing import Any
@@ -8,41 +8,47 @@ from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 
 from gpurun.components import core_parts
-from gpurun.engines import Declined, Mendable
+from gpurun.engines import Declined, Fixable
 from gpurun.model.ties import tied_views
 from gpurun.optim.learner import Learner
 from gpurun.optim.named_optimizers import Optimizers
 from gpurun.optim.optimizers import Functional, Named, Optimizer, functional
 
-_TORCHS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_TORCH_OPTIMIZERS = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
 
 class FusedUpdate(Optimizers):
     """Steps a learner's optimizers group by group. Their settings and state stay their own."""
 
     def __init__(self, learner: Learner, has_fused_kernels: bool) -> None:
-        super().__init__(learner.optimizers.by_name, learner.optimizers.owners)
-        is_real = all(each.is_floating_point() for each in learner.parameters.values())
+        """Prepares a fused update for each group, or raises Declined."""
+        super().__init__(learner.optimizers.by_name, learner.optimizers.name_by_parameter)
+        is_real = all(parameter.is_floating_point() for parameter in learner.parameters.values())
         if not has_fused_kernels or not is_real or tied_views(learner.model):
             raise Declined("the optimizer cannot be fused")
         self._groups: list[_Group] = []
         for optimizer in self.by_name.values():
             _check_replayable(optimizer, learner.precision)
-            self._groups += [_Group(optimizer, each, learner.device) for each in optimizer.groups]
-        self.tensors = [tensor for group in self._groups for tensor in group.tensors]
+            for group in optimizer.groups:
+                self._groups.append(_Group(optimizer, group, learner.device))
+        self.tensors: list[Tensor] = []
         """The state that the kernels write to."""
+        for fused_group in self._groups:
+            for slot in fused_group.fused.slots.values():
+                self.tensors += slot.values()
         self._facts = copy.deepcopy(self._frozen_facts())
 
     def step(self, gradients: Named, skip: Tensor | None) -> None:
         for group in self._groups:
-            own = {name: each for name, each in gradients.items() if name in group.fused.parameters}
-            if own:
-                group.fused.step(own, skip)
+            parameters = group.fused.parameters
+            share = {name: gradient for name, gradient in gradients.items() if name in parameters}
+            if share:
+                group.fused.step(share, skip)
 
     def prepare(self) -> None:
-        """Takes on the rates and the state that the optimizers have now."""
+        """Takes on the learning rates and the state that the optimizers have now."""
         for group in self._groups:
-            group.follow_rate()
+            group.follow_learning_rate()
             group.share_state()
 
     def check(self) -> None:
@@ -56,9 +62,11 @@ class FusedUpdate(Optimizers):
             group.release()
 
     def _frozen_facts(self) -> list[Any]:
+        """Returns all that a captured graph has built in."""
+        optimizers = self.by_name.values()
         return [
             [group.settings() for group in self._groups],
-            [(len(each.parameters), _is_plain(each)) for each in self.by_name.values()],
+            [(len(optimizer.parameters), _is_plain(optimizer)) for optimizer in optimizers],
             [tensor.data_ptr() for tensor in self.tensors],
         ]
 
@@ -76,23 +84,25 @@ class _Group:
         else:
             self.fused = _built_in_twin(optimizer, group)
             for slot, tensors in self.fused.slots.items():
-                self._shared += [(self.fused.parameters[n], slot, t) for n, t in tensors.items()]
-        self.tensors = [each for slot in self.fused.slots.values() for each in slot.values()]
+                for name, tensor in tensors.items():
+                    self._shared.append((self.fused.parameters[name], slot, tensor))
         self._lr = group["lr"]
         if optimizer.schedule:
             self.fused.lr_on_device = torch.full((), self._lr, dtype=torch.float32, device=device)
 
     def settings(self) -> dict[str, Any]:
-        """The group's settings that a graph freezes, with an id in place of each tensor."""
-        settings = {}
+        """Returns the settings that a graph freezes, with an id in place of each tensor."""
+        settings = dict(self._group)
         for key, value in self._group.items():
-            settings[key] = id(value) if isinstance(value, Tensor) else value
+            if isinstance(value, Tensor):
+                settings[key] = id(value)
         settings["params"] = list(map(id, self._group["params"]))
         if self._optimizer.schedule:
             del settings["lr"]
         return settings
 
-    def follow_rate(self) -> None:
+    def follow_learning_rate(self) -> None:
+        """Copies a scheduled learning rate to the device, if it has changed."""
         if self.fused.lr_on_device is not None and self._group["lr"] != self._lr:
             self._lr = self._group["lr"]
             self.fused.lr_on_device.fill_(self._lr)
@@ -117,13 +127,14 @@ class _Group:
         """Moves Adam's counts to the CPU, where it would otherwise wait for each at every step."""
         if not self._shared or self._group.get("fused") or self._group.get("capturable"):
             return
-        for state in map(self._optimizer.public.state.get, self._group["params"]):
+        for parameter in self._group["params"]:
+            state = self._optimizer.public.state.get(parameter)
             if state and isinstance(state.get("step"), Tensor):
                 state["step"] = state["step"].cpu()
 
 
 def _built_in_twin(optimizer: Optimizer, group: dict[str, Any]) -> Functional:
-    """A built-in optimizer that takes the steps which torch's would take for this group."""
+    """Returns a built-in optimizer that takes the steps which torch's would take for this group."""
     kind: type[core_parts.Optimizer] = core_parts.Adam
     if isinstance(optimizer.public, torch.optim.SGD):
         kind = core_parts.Sgd
@@ -133,7 +144,9 @@ def _built_in_twin(optimizer: Optimizer, group: dict[str, Any]) -> Functional:
     settings = {key: value for key, value in group.items() if key in kind.model_fields}
     options = kind.model_construct(**settings)
     held = set(map(id, group["params"]))
-    parameters = {name: each for name, each in optimizer.parameters.items() if id(each) in held}
+    parameters = {
+        name: parameter for name, parameter in optimizer.parameters.items() if id(parameter) in held
+    }
     return functional(parameters, options, fused=True)
 
 
@@ -144,19 +157,24 @@ def _is_plain(optimizer: Optimizer) -> bool:
     if torch_optimizer._global_optimizer_pre_hooks or torch_optimizer._global_optimizer_post_hooks:
         return False
     public = optimizer.public
-    return type(public) in _TORCHS and "step" not in vars(public) and not optimizer.unsaved_state
+    is_step_replaced = "step" in vars(public)
+    return (
+        type(public) in _TORCH_OPTIMIZERS and not is_step_replaced and not optimizer.unsaved_state
+    )
 
 
 def _check_replayable(optimizer: Optimizer, precision: str) -> None:
+    """Declines an optimizer or a schedule whose steps a replay would not repeat."""
     if not _is_plain(optimizer):
         raise Declined("the optimizer is not a plain SGD, Adam or AdamW")
     if optimizer.schedule and optimizer.schedule.cycles_momentum:
-        raise Mendable("a graph would freeze the momentum: set scheduler.cycle_momentum = false")
+        raise Fixable("a graph would freeze the momentum: set scheduler.cycle_momentum = false")
     if optimizer.schedule and precision == "fp64":
         raise Declined("a graph reads a scheduled rate as fp32")
     for group in optimizer.groups:
         for key in ("dampening", "maximize", "differentiable"):
             if group.get(key):
                 raise Declined(f"the optimizer has {key}")
-        if any(isinstance(each, Tensor) for each in (*group.values(), *group.get("betas", ()))):
+        settings = (*group.values(), *group.get("betas", ()))
+        if any(isinstance(setting, Tensor) for setting in settings):
             raise Declined("one of the optimizer's settings is a tensor")

@@ -31,6 +31,7 @@ def _reach(*inputs: Any) -> NoReturn:
 
 
 def _forward_pass(learner: Learner, batch: Any) -> Any:
+    """Computes the loss. This is the function that Dynamo traces."""
     if not torch.compiler.is_compiling():
         raise Declined("Dynamo is switched off")
     # A copy, so that a batch which the model stores is an output of the graph too.
@@ -50,28 +51,30 @@ class _Tracer:
         """An object that the code reads, and whose state no guard covers."""
         self.changed = "something that the step reads"
         """What the latest failed guard was about."""
-        self._guarded: list[str] = []
+        self._guarded_names: list[str] = []
         # Dynamo remembers modules by name, and would guard an earlier run's copy of a user's file.
         _dynamo.symbolic_convert._import_module.cache_clear()
         # It keeps those modules among a function's globals, and a few graphs on its code.
-        own_function = FunctionType(_forward_pass.__code__.replace(), dict(globals()))
+        fresh_function = FunctionType(_forward_pass.__code__.replace(), dict(globals()))
         self.traced = _dynamo.optimize(
             self._take_graph,
             nopython=True,
             dynamic=False,
             guard_filter_fn=self._keep_guards,
             guard_fail_fn=self._note_failure,
-        )(own_function)
+        )(fresh_function)
 
     def _take_graph(self, module: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+        """Stands in for Dynamo's compiler: it counts the graph's outputs, and compiles nothing."""
         if self.outputs is not None:
             raise Declined("it was traced again")
         self.outputs = len(module.graph.output_node().all_input_nodes)
         return _reach
 
     def _keep_guards(self, guards: list[Any]) -> list[bool]:
+        """Keeps every guard, notes what it is about, and declines a hidden state."""
         for guard in guards:
-            self._guarded.append(_as_written(guard.name))
+            self._guarded_names.append(_as_written(guard.name))
             if guard.has_value and isinstance(guard.value, random.Random | Iterator):
                 self.hidden_state = _as_written(guard.name)
                 # At once, since Dynamo's code would draw from it before it reaches the graph.
@@ -79,13 +82,16 @@ class _Tracer:
         return [True] * len(guards)
 
     def _note_failure(self, failure: Any) -> None:
-        condition = _as_written(failure.reason.partition("\n")[0].partition("#")[0])
-        if named := [name for name in self._guarded if name and name in condition]:
-            self.changed = f"`{max(named, key=len)}`"
+        """Finds the longest guarded name that the failed guard's condition mentions."""
+        first_line = failure.reason.partition("\n")[0]
+        condition = _as_written(first_line.partition("#")[0])
+        mentioned = [name for name in self._guarded_names if name and name in condition]
+        if mentioned:
+            self.changed = f"`{max(mentioned, key=len)}`"
 
 
 def _as_written(expression: str) -> str:
-    """Dynamo's expression, with its paths spelled as the user's code would."""
+    """Returns Dynamo's expression, with its paths spelled as the user's code would."""
     plain = re.sub(r"(L\['learner'\]|learner|G\[.*?\])\.", "", expression)
     return re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", plain)
 
@@ -109,16 +115,16 @@ class Guards:
             silenced(),
             Generators().preserved(),
         ):
-            before = random.getstate()
+            random_state = random.getstate()
             try:
                 self.inputs = self._graph_inputs()
                 """Every tensor that the forward pass reads, registered with the model or not."""
                 self._facts = self._facts_of(self.inputs)
             except Exception as error:
-                if hidden := self._tracer.hidden_state:
-                    raise Declined(f"the step draws from `{hidden}`") from None
+                if self._tracer.hidden_state:
+                    raise Declined(f"the step draws from `{self._tracer.hidden_state}`") from None
                 raise Declined(_why_untraceable(error)) from None
-            if random.getstate() != before:
+            if random.getstate() != random_state:
                 raise Declined("the step draws from Python's `random`")
         if self._tracer.outputs != 1:
             raise Declined("the step stores a tensor, as `self.last = x` and `spectral_norm` do")
@@ -143,14 +149,15 @@ class Guards:
             raise Declined("a method of one of the model's classes has been replaced")
 
     def _graph_inputs(self) -> list[Tensor]:
+        """Calls the traced function, and returns the tensors that its graph would take."""
         try:
             self._tracer.traced(self._learner, self._batch)
         except _Reached as reached:
-            return [each for each in reached.args if isinstance(each, Tensor)]
+            return [value for value in reached.args if isinstance(value, Tensor)]
         raise Declined("it found no graph")
 
     def _facts_of(self, inputs: list[Tensor]) -> list[Any]:
-        """What a replay relies on, and Dynamo does not guard."""
+        """Returns what a replay relies on, and Dynamo does not guard."""
         facts: list[Any] = []
         for tensor in inputs:
             if tensor.device.type == self._learner.device.type:
@@ -162,12 +169,18 @@ class Guards:
 
 
 def _classes_in(model: nn.Module) -> set[type]:
-    classes = {kind for module in model.modules() for kind in type(module).__mro__}
+    """Returns the classes of the model's modules, and their bases below nn.Module."""
+    classes: set[type] = set()
+    for module in model.modules():
+        classes.update(type(module).__mro__)
     return classes - {nn.Module, object}
 
 
 def _methods_of(classes: set[type]) -> list[Any]:
-    return [each for kind in classes for each in vars(kind).values() if callable(each)]
+    methods: list[Any] = []
+    for kind in classes:
+        methods += filter(callable, vars(kind).values())
+    return methods
 
 
 def _has_hook(tensor: Tensor) -> bool:
@@ -175,7 +188,9 @@ def _has_hook(tensor: Tensor) -> bool:
 
 
 def _why_untraceable(error: Exception) -> str:
-    cause = (str(error) or repr(error)).splitlines()[0].rstrip(".")
+    """Words Dynamo's error, with the user's line where Dynamo gives it."""
+    message = str(error) or repr(error)
+    cause = message.splitlines()[0].rstrip(".")
     frames = getattr(error, "real_stack", None)
     if frames and frames[-1].line:
         return f"Dynamo cannot trace `{frames[-1].line:.50}`: {cause}"

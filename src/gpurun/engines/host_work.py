@@ -27,6 +27,7 @@ def refusing_host_work(device: torch.device) -> Iterator[None]:
 
 
 def _generator_states() -> tuple[Any, ...]:
+    """Returns the states of Python's and NumPy's generators, in a form that `==` compares."""
     _, words, *position = np.random.get_state()
     return random.getstate(), np.asarray(words).tobytes(), position
 
@@ -45,33 +46,40 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        places = _device_types((args, kwargs))
-        result_place = _device_types(kwargs.get("device")) or places
-        if torch.Tag.nondeterministic_seeded in func.tags and self._device_type not in result_place:
+        argument_devices = _device_types((args, kwargs))
+        result_devices = _device_types(kwargs.get("device")) or argument_devices
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if is_random and self._device_type not in result_devices:
             raise Declined("the step draws a tensor on the CPU: give it `device=x.device`")
-        if _device_types(_written(func, args, kwargs)) - {self._device_type}:
+        written_devices = _device_types(_written_arguments(func, args, kwargs))
+        if written_devices - {self._device_type}:
             raise Declined("the step changes a tensor on the CPU: register it as a buffer")
-        if func in _COPIES and len(places) > 1:
+        if func in _COPIES and len(argument_devices) > 1:
             raise Declined("the step copies a tensor between the CPU and the device")
         return func(*args, **kwargs)
 
 
 def _device_types(arguments: Any) -> set[str]:
-    found = set()
-    for each in tree_leaves(arguments):
-        if isinstance(each, Tensor):
-            found.add(each.device.type)
-        elif isinstance(each, torch.device):
-            found.add(each.type)
-    return found
+    """Returns the types of the devices that these arguments are on, or name."""
+    types = set()
+    for leaf in tree_leaves(arguments):
+        if isinstance(leaf, Tensor):
+            types.add(leaf.device.type)
+        elif isinstance(leaf, torch.device):
+            types.add(leaf.type)
+    return types
 
 
-def _written(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments whose values the operation changes."""
+def _written_arguments(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Returns the arguments whose values the operation changes."""
     if torch.Tag.inplace_view in operation.tags:
         return []
-    declared = operation._schema.arguments
-    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
-    return [
-        given.get(each.name) for each in declared if each.alias_info and each.alias_info.is_write
-    ]
+    written = []
+    for position, parameter in enumerate(operation._schema.arguments):
+        if not (parameter.alias_info and parameter.alias_info.is_write):
+            continue
+        if position < len(args):
+            written.append(args[position])
+        else:
+            written.append(kwargs.get(parameter.name))
+    return written

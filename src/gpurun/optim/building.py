@@ -1,7 +1,7 @@
 """Builds the optimizers, each for its own parameters, and their schedules."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import torch
@@ -17,10 +17,13 @@ from gpurun.model.functions import make_function
 from gpurun.model.ties import tied_views
 from gpurun.optim import optimizers, schedules
 from gpurun.optim.named_optimizers import DEFAULT, Optimizers
-from gpurun.optim.schedules import Groups, Plan, Schedule, WarmUp
+from gpurun.optim.schedules import Groups, Plan, Rate, Schedule, WarmUp
 from gpurun.optim.torch_optimizers import Adapted
 from gpurun.optim.torch_schedulers import Replayed
 from gpurun.runtime import randomness
+
+ScheduleMaker = Callable[[Groups], Schedule]
+"""Gives the schedule for an optimizer's groups."""
 
 
 def make_optimizers(
@@ -28,99 +31,146 @@ def make_optimizers(
     model: nn.Module,
     trained: Mapping[str, Tensor],
     fused: bool,
-    schedule_for: Callable[[Groups], Schedule] | None,
+    schedule_for: ScheduleMaker | None,
 ) -> Optimizers:
-    owners, made = _owners(model, list(experiment.optimizers)), {}
-    for owner, part in {DEFAULT: experiment.optimizer, **experiment.optimizers}.items():
-        own = {name: p for name, p in model.named_parameters() if owners[name] == owner}
-        if own or not experiment.optimizers:
-            key = "optimizer" if owner == DEFAULT else f"optimizers.{owner}"
-            trainable = {name: parameter for name, parameter in own.items() if name in trained}
-            made[owner] = _optimizer(key, part, model, own, trainable, fused)
-            if schedule_for:
-                made[owner].set_schedule(schedule_for(made[owner].groups))
-    return Optimizers(made, owners)
+    """Builds [optimizer] and each table under [optimizers], with their schedules."""
+    name_by_parameter = _assign_parameters(model, list(experiment.optimizers))
+    by_name = {}
+    for name, part in {DEFAULT: experiment.optimizer, **experiment.optimizers}.items():
+        assigned = {
+            path: parameter
+            for path, parameter in model.named_parameters()
+            if name_by_parameter[path] == name
+        }
+        if experiment.optimizers and not assigned:
+            continue
+        trainable = {path: parameter for path, parameter in assigned.items() if path in trained}
+        key = "optimizer" if name == DEFAULT else f"optimizers.{name}"
+        optimizer: optimizers.Optimizer
+        if part.core_name:
+            _check_no_sparse_gradients(key, part, model, assigned)
+            optimizer = _built_in_optimizer(part, model, trainable, fused)
+        else:
+            optimizer = _torch_optimizer(key, part, model, assigned=assigned, trainable=trainable)
+        if schedule_for:
+            optimizer.set_schedule(schedule_for(optimizer.groups))
+        by_name[name] = optimizer
+    return Optimizers(by_name, name_by_parameter)
 
 
-def _owners(model: nn.Module, named: list[str]) -> dict[str, str]:
-    """Each parameter's optimizer. A tied one goes by any of its names."""
-    every = dict(model.named_parameters(remove_duplicate=False))
-    claimed: dict[int, str] = {}
-    for owner in named:
-        if not (own := [name for name in every if is_within(name, owner)]):
-            holders = {name.rsplit(".", n)[0] for name in every for n in range(name.count(".") + 1)}
-            near = {each for each in holders if each.count(".") <= owner.count(".")}
-            raise InputError(
-                f"the model has no such submodule with parameters. {suggest(owner, near)}",
-                key=f"optimizers.{owner}",
-            )
-        for name in own:
-            if (other := claimed.setdefault(id(every[name]), owner)) != owner:
+def _assign_parameters(model: nn.Module, submodules: list[str]) -> dict[str, str]:
+    """Returns the name of each parameter's optimizer. A tied one goes by any of its names."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    submodule_by_id: dict[int, str] = {}
+    for submodule in submodules:
+        key = f"optimizers.{submodule}"
+        paths = [path for path in parameters if is_within(path, submodule)]
+        if not paths:
+            hint = suggest(submodule, _prefixes(parameters, most_parts=submodule.count(".") + 1))
+            raise InputError(f"the model has no such submodule with parameters. {hint}", key=key)
+        for path in paths:
+            earlier = submodule_by_id.setdefault(id(parameters[path]), submodule)
+            if earlier != submodule:
                 raise InputError(
-                    f"{name} belongs to optimizers.{other} too, and a "
+                    f"{path} belongs to optimizers.{earlier} too, and a "
                     "parameter can have only one optimizer",
-                    key=f"optimizers.{owner}",
+                    key=key,
                 )
-    return {name: claimed.get(id(parameter), DEFAULT) for name, parameter in every.items()}
+    return {
+        path: submodule_by_id.get(id(parameter), DEFAULT) for path, parameter in parameters.items()
+    }
 
 
-def _optimizer(
-    key: str,
-    part: Part,
-    model: nn.Module,
-    owned: Mapping[str, Tensor],
-    trainable: Mapping[str, Tensor],
-    fused: bool,
-) -> optimizers.Optimizer:
-    own = set(map(id, owned.values()))
-    if part.core_name:
-        sparse = (m for m in model.modules() if getattr(m, "sparse", False) is True)
-        if any(id(parameter) in own for module in sparse for parameter in module.parameters()):
+def _prefixes(paths: Iterable[str], most_parts: int) -> set[str]:
+    """Returns the beginnings of dotted paths: "a" and "a.b" for "a.b.c", with at most two parts."""
+    prefixes = set()
+    for path in paths:
+        parts = path.split(".")
+        for length in range(1, most_parts + 1):
+            prefixes.add(".".join(parts[:length]))
+    return prefixes
+
+
+def _check_no_sparse_gradients(
+    key: str, part: Part, model: nn.Module, assigned: Mapping[str, Tensor]
+) -> None:
+    assigned_ids = set(map(id, assigned.values()))
+    for module in model.modules():
+        is_sparse = getattr(module, "sparse", False) is True
+        if is_sparse and any(id(parameter) in assigned_ids for parameter in module.parameters()):
             raise InputError(
                 f"{part.name} takes no sparse gradients. Drop sparse=True from the "
                 'model, or name "torch.optim:SGD" or "torch.optim:SparseAdam".',
                 key=key,
             )
-        has_ties = bool(tied_views(model))
-        built_in = optimizers.functional(trainable, part.options, fused and not has_ties)
-        built_in.has_ties = has_ties
-        return built_in
+
+
+def _built_in_optimizer(
+    part: Part, model: nn.Module, trainable: Mapping[str, Tensor], fused: bool
+) -> optimizers.Functional:
+    has_ties = bool(tied_views(model))
+    optimizer = optimizers.functional(trainable, part.options, fused=fused and not has_ties)
+    optimizer.has_ties = has_ties
+    return optimizer
+
+
+def _torch_optimizer(
+    key: str,
+    part: Part,
+    model: nn.Module,
+    *,
+    assigned: Mapping[str, Tensor],
+    trainable: Mapping[str, Tensor],
+) -> Adapted:
+    """Builds the user's or a plugin's optimizer, and checks which parameters it holds."""
     # torch refuses an empty list, and skips what is frozen.
-    optimizer = part.build(list((trainable or owned).values()), model=model)
+    given = trainable or assigned
+    optimizer = part.build(list(given.values()), model=model)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise InputError(f"{part.name} gave {optimizer!r:.60}, not an Optimizer", key=key)
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    if held - own:
-        is_a_copy = held - set(map(id, model.parameters()))
-        whose = "another copy of the model" if is_a_copy else "another optimizer"
-        raise InputError(
-            f"{part.name} holds parameters of {whose}. "
-            "Build it from the parameters that it is given.",
-            key=key,
-        )
-    return Adapted(trainable, optimizer)
+    held_ids: set[int] = set()
+    for group in optimizer.param_groups:
+        held_ids.update(map(id, group["params"]))
+    if held_ids.issubset(map(id, assigned.values())):
+        return Adapted(trainable, optimizer)
+    if held_ids.issubset(map(id, model.parameters())):
+        whose = "another optimizer"
+    else:
+        whose = "another copy of the model"
+    raise InputError(
+        f"{part.name} holds parameters of {whose}. Build it from the parameters that it is given.",
+        key=key,
+    )
 
 
 def unused_keys(experiment: Experiment) -> list[str]:
-    """Those that [optimizer] sets, and that no table under [optimizers] has taken over."""
-    part, others = experiment.optimizer, experiment.optimizers.values()
-    usual = dump(part.component.options()) if part.core_name else {}
-    return [
-        key
-        for key, value in part.arguments.items()
-        if value != usual.get(key) and all(each.arguments.get(key) != value for each in others)
-    ]
+    """Returns the keys that [optimizer] sets, and no table under [optimizers] has taken over."""
+    part = experiment.optimizer
+    defaults = {}
+    if part.core_name:
+        defaults = dump(part.component.options())
+    others = experiment.optimizers.values()
+    unused = []
+    for key, value in part.arguments.items():
+        is_taken_over = any(other.arguments.get(key) == value for other in others)
+        if value != defaults.get(key) and not is_taken_over:
+            unused.append(key)
+    return unused
 
 
 def is_plateau(experiment: Experiment) -> bool:
-    """By its name, since that is all there is to go by before the scheduler is made."""
+    """Whether the scheduler waits for a metric to stall.
+
+    It goes by the name, since that is all there is before the scheduler is made.
+    """
     part = experiment.scheduler
     return part is not None and "plateau" in part.name.rpartition(":")[2].lower()
 
 
 def counts_epochs(experiment: Experiment) -> bool:
-    """Whether the schedule would stand still on data with no end."""
-    if not (part := experiment.scheduler) or is_plateau(experiment):
+    """Whether the schedule counts epochs, and so would stand still on data with no end."""
+    part = experiment.scheduler
+    if not part or is_plateau(experiment):
         return False
     if part.code:
         return experiment.scheduling.interval != "step"
@@ -128,63 +178,104 @@ def counts_epochs(experiment: Experiment) -> bool:
 
 
 def to_count_steps(experiment: Experiment) -> str:
-    is_code = experiment.scheduler and experiment.scheduler.code
-    return 'set scheduler.interval = "step"' if is_code else "set scheduler.every_steps"
+    """Returns the advice that makes a schedule count steps, in place of epochs."""
+    if experiment.scheduler and experiment.scheduler.code:
+        return 'set scheduler.interval = "step"'
+    return "set scheduler.every_steps"
 
 
 def schedule_maker(
     experiment: Experiment, source: BatchSource, total_steps: int
-) -> Callable[[Groups], Schedule] | None:
-    """Gives the schedule for an optimizer's groups."""
-    if not (part := experiment.scheduler):
+) -> ScheduleMaker | None:
+    """Returns what gives each optimizer its schedule, or None if there is no scheduler."""
+    part = experiment.scheduler
+    if not part:
         return None
-    steps = experiment.scheduling.warmup_steps or 0
     plan = Plan(total_steps=total_steps, steps_per_epoch=source.steps_per_epoch or total_steps)
-    if not part.code:
-        schedule = _schedule(part, experiment, source, plan, steps)
-        return lambda groups: schedule
-    by_step = experiment.scheduling.interval == "step"
-    has_own = "warmup_steps" in part.code.keywords(positional=1, plan=plan, warmup_steps=steps)
-    offered = {"warmup_steps": steps} if experiment.scheduling.warmup_steps is not None else {}
+    if part.code:
+        return _torch_schedule_maker(part, experiment, source, plan)
+    schedule = _component_schedule(part, experiment, source, plan)
+    return lambda groups: schedule
+
+
+def _torch_schedule_maker(
+    part: Part, experiment: Experiment, source: BatchSource, plan: Plan
+) -> ScheduleMaker:
+    """Returns the maker for a scheduler that is named as code. Each optimizer gets its own."""
+    assert part.code
+    scheduling = experiment.scheduling
+    warmup_steps = scheduling.warmup_steps or 0
+    offered: dict[str, object] = {"plan": plan}
+    if scheduling.warmup_steps is not None:
+        offered["warmup_steps"] = warmup_steps
+    taken = part.code.keywords(positional=1, plan=plan, warmup_steps=warmup_steps)
+    if "warmup_steps" in taken:
+        # The scheduler warms up by itself.
+        warmup_steps = 0
+
+    def calls_before(step: int) -> int:
+        if scheduling.interval == "step":
+            return step
+        return source.epochs_after(step)
+
     return partial(
         Replayed,
-        lambda optimizer: part.build(optimizer, {"plan": plan, **offered}),
-        calls_before=(lambda step: step) if by_step else source.epochs_after,
-        warm_up=WarmUp(0 if has_own else steps),
+        lambda optimizer: part.build(optimizer, dict(offered)),
+        calls_before=calls_before,
+        warm_up=WarmUp(warmup_steps),
         scores=[],
     )
 
 
-def _schedule(
-    part: Part, experiment: Experiment, source: BatchSource, plan: Plan, steps: int
+def _component_schedule(
+    part: Part, experiment: Experiment, source: BatchSource, plan: Plan
 ) -> Schedule:
-    warm_up = WarmUp(steps, delays=part.core_name in ("cosine", "linear"))
+    """Builds the schedule of a built-in or a plugin's scheduler. All optimizers share it."""
+    warmup_steps = experiment.scheduling.warmup_steps or 0
+    warm_up = WarmUp(warmup_steps, delays=part.core_name in ("cosine", "linear"))
     if warm_up.delays:
-        plan = Plan(
-            total_steps=max(1, plan.total_steps - steps), steps_per_epoch=plan.steps_per_epoch
-        )
+        steps_left = max(1, plan.total_steps - warmup_steps)
+        plan = Plan(total_steps=steps_left, steps_per_epoch=plan.steps_per_epoch)
     with randomness.seeded(randomness.derive(experiment.seed, "scheduler")):
         rate = make_function("scheduler", part, plan, torch.zeros(()))
+    if not part.core_name:
+        return Schedule(rate=warm_up.around(_checked(rate, part.name)))
 
-    def by_real_epochs(step: int, base: float) -> float:
+    plateau = None
+    if isinstance(rate, schedules.Plateau):
+        plateau = rate
+    momentum = None
+    if isinstance(rate, schedules.OneCycle) and rate.options.cycle_momentum:
+        momentum = rate.momentum
+    if counts_epochs(experiment):
+        rate = _by_real_epochs(rate, source, plan)
+    return Schedule(
+        rate=warm_up.around(rate),
+        momentum=momentum,
+        plateau=plateau,
+        is_same_for_all_seeds=not plateau,
+    )
+
+
+def _by_real_epochs(rate: Rate, source: BatchSource, plan: Plan) -> Rate:
+    """Makes a rate follow the epochs as they end, since they may differ in length."""
+
+    def by_epochs(step: int, base: float) -> float:
         return float(rate(source.epochs_after(step) * plan.steps_per_epoch, base))
+
+    return by_epochs
+
+
+def _checked(rate: Rate, scheduler_name: str) -> Rate:
+    """Makes a plugin's rate refuse all but a finite number from 0 up, and tries it once."""
 
     def checked(step: int, base: float) -> float:
         value = rate(step, base)
         if not (hasattr(value, "__float__") and 0 <= float(value) < math.inf):
             raise InputError(
-                f"{part.name} gave the rate {value!r:.60} for step {step}", key="scheduler"
+                f"{scheduler_name} gave the rate {value!r:.60} for step {step}", key="scheduler"
             )
         return float(value)
 
-    if not part.core_name:
-        checked(0, 1.0)
-        return Schedule(rate=warm_up.around(checked))
-    plateau = rate if isinstance(rate, schedules.Plateau) else None
-    cycle = rate if isinstance(rate, schedules.OneCycle) and rate.options.cycle_momentum else None
-    return Schedule(
-        rate=warm_up.around(by_real_epochs if counts_epochs(experiment) else rate),
-        momentum=cycle.momentum if cycle else None,
-        plateau=plateau,
-        is_same_for_all_seeds=not plateau,
-    )
+    checked(0, 1.0)
+    return checked

@@ -1,8 +1,8 @@
-"""How far a run has come: its position and its running sums."""
+"""Tracks how far a run has come: its step, and the running sums of its losses."""
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -18,31 +18,34 @@ _MAX_UNREAD_STEPS = 1000
 
 @dataclass
 class Progress:
-    """All JSON, since a checkpoint holds it."""
+    """A run's position and sums. It is all JSON, since a checkpoint holds it."""
 
     step: int = 0
     recent: dict[str, list[float]] = field(default_factory=dict)
     """[sum, rows] of each training scalar since the last log line."""
     epoch: dict[str, list[float]] = field(default_factory=dict)
-    """The same, over this epoch; under train.evaluate_every_steps, since the last scoring."""
+    """The same, over this epoch; under train.evaluate_every_steps, since the last evaluation."""
     metrics: dict[str, float | None] = field(default_factory=dict)
-    """At the latest evaluation."""
+    """The metrics of the latest evaluation."""
     stopped_by: str | None = None
     unscored: dict[str, float | None] | None = None
-    """While a scoring is under way: what its step has logged so far."""
+    """While an evaluation is under way: what its step has logged so far."""
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update({"unscored": None, **copy.deepcopy(state)})
+        # An older checkpoint lacks it.
+        self.unscored = None
+        vars(self).update(copy.deepcopy(state))
 
 
 class Diverged(RunError):
-    """The state is worth less than the last checkpoint's."""
+    """The loss or the weights are not finite, so the last checkpoint is worth more than they."""
 
 
 def diverged(what: str) -> Diverged:
+    """Returns the error for this finding, with advice."""
     return Diverged(
         f"{what}. Lower optimizer.lr, set train.clip_norm, or look for huge values in the data."
     )
@@ -52,13 +55,19 @@ class LossBuffer:
     """Keeps the steps' losses on the device, and reads them in bulk."""
 
     def __init__(self, batch_source: BatchSource, progress: Progress) -> None:
-        self._batch_source, self._progress = batch_source, progress
+        self._batch_source = batch_source
+        self._progress = progress
         self._unread: list[tuple[Mapping[str, Tensor | float], int, bool]] = []
+        """The scalars, the rows and the `is_first` of each step that is not in the sums yet."""
         self._latest: Mapping[str, Tensor | float] = {}
 
     def add(self, scalars: Mapping[str, Tensor | float], is_first: bool = False) -> None:
-        """With `is_first`, the sums for the train_ metrics begin again at this step."""
-        self._unread.append((scalars, self._batch_source.rows(self._progress.step), is_first))
+        """Keeps a step's scalars, and counts the step.
+
+        With `is_first`, the sums for the train_ metrics begin again at this step.
+        """
+        rows = self._batch_source.rows(self._progress.step)
+        self._unread.append((scalars, rows, is_first))
         self._latest = scalars
         self._progress.step += 1
         if len(self._unread) >= _MAX_UNREAD_STEPS:
@@ -93,30 +102,53 @@ class LossBuffer:
         progress.step += len(losses)
 
     def latest(self) -> float | None:
-        """For the eye: it waits for the device, and among ranks it is this rank's."""
+        """Returns the last step's loss, only for display.
+
+        It waits for the device, and among ranks it is this rank's.
+        """
         loss = self._latest.get("loss")
-        return None if loss is None else float(loss) * self._batch_source.ranks.size
+        if loss is None:
+            return None
+        return float(loss) * self._batch_source.ranks.size
 
     def settle(self) -> None:
-        """Sums go step by step, so that when they are read never changes a bit."""
-        unread, self._unread = self._unread, []
-        found: list[Any] = [value for scalars, _, _ in unread for value in scalars.values()]
-        if found and isinstance(found[0], Tensor):
-            found = self._batch_source.ranks.sum(torch.stack(found)).tolist()
-        values, progress = iter(found), self._progress
-        for step, (scalars, rows, is_first) in enumerate(unread, progress.step - len(unread)):
+        """Reads the unread steps' scalars, and adds them to the progress's sums.
+
+        The sums go step by step, so that when they are read never changes a bit.
+        """
+        unread = self._unread
+        self._unread = []
+        progress = self._progress
+        values = iter(self._read(scalars for scalars, _, _ in unread))
+        first_step = progress.step - len(unread)
+        for step, (scalars, rows, is_first) in enumerate(unread, first_step):
             if is_first:
                 progress.epoch = {}
-            read = {name: next(values) for name in scalars}
-            counted = rows * read.pop(COUNTED, 1)
-            for name, value in read.items():
+            numbers = {name: next(values) for name in scalars}
+            counted_rows = rows * numbers.pop(COUNTED, 1)
+            for name, value in numbers.items():
                 if name == "loss" and not math.isfinite(value):
                     raise diverged(f"the loss became {value} at step {step + 1}")
                 for sums in (progress.recent, progress.epoch):
                     total, count = sums.get(name) or (0.0, 0)
-                    sums[name] = [total + value * rows, count + counted]
+                    sums[name] = [total + value * rows, count + counted_rows]
+
+    def _read(self, steps: Iterable[Mapping[str, Tensor | float]]) -> list[float]:
+        """Returns these steps' scalars in order, summed over the ranks, with one wait for a GPU."""
+        values: list[Any] = []
+        for scalars in steps:
+            values += scalars.values()
+        if values and isinstance(values[0], Tensor):
+            return self._batch_source.ranks.sum(torch.stack(values)).tolist()
+        return values
 
 
 def means(prefix: str, sums: Mapping[str, list[float]]) -> dict[str, float | None]:
-    found = {f"{prefix}_{name}": total / n if n else math.nan for name, (total, n) in sums.items()}
-    return {name: value if math.isfinite(value) else None for name, value in found.items()}
+    """Turns sums into means named `prefix_name`. One of no rows, or not finite, is None."""
+    result: dict[str, float | None] = {}
+    for name, (total, rows) in sums.items():
+        mean = None
+        if rows and math.isfinite(total / rows):
+            mean = total / rows
+        result[f"{prefix}_{name}"] = mean
+    return result

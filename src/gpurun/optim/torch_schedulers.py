@@ -1,4 +1,4 @@
-"""A scheduler class of torch's kind, such as MultiStepLR, as a Schedule."""
+"""Turns a scheduler class of torch's kind, such as MultiStepLR, into a Schedule."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,10 @@ from gpurun.optim.schedules import Groups, Schedule, WarmUp
 
 
 class _StandIn(torch.optim.Optimizer):
-    """Copies of the groups, for a scheduler to write to. torch's __init__ imports the compiler."""
+    """Holds copies of the groups, for a scheduler to write to.
+
+    It skips torch's __init__, which imports the compiler.
+    """
 
     def __init__(self, groups: Groups) -> None:
         self.param_groups = [dict(group) for group in groups]
@@ -23,21 +26,28 @@ class _StandIn(torch.optim.Optimizer):
 
 
 class Replayed(Schedule):
-    """No checkpoint holds the scheduler: a resume steps a new one as often. So any class fits."""
+    """Steps a scheduler on a stand-in optimizer, and copies the result to the real one.
+
+    No checkpoint holds the scheduler: a resume steps a new one as often. So any class fits.
+    """
 
     def __init__(
         self,
-        make: Callable[[torch.optim.Optimizer], Any],
+        make_scheduler: Callable[[torch.optim.Optimizer], Any],
         groups: Groups,
         calls_before: Callable[[int], int],
         warm_up: WarmUp,
         scores: list[float],
     ) -> None:
-        """`calls_before` a step is how often it has been stepped; a plateau takes the `scores`."""
-        super().__init__(rate=self._first_rate)
-        self._make, self._first = make, [g | {"lr": float(g["lr"])} for g in groups]
-        self._calls_before, self._warm_up, self.scores = calls_before, warm_up, scores
-        self._begin()
+        super().__init__(rate=self._rate_of_first_group)
+        self._make_scheduler = make_scheduler
+        self._initial_groups = [group | {"lr": float(group["lr"])} for group in groups]
+        self._calls_before = calls_before
+        """Tells how often the scheduler has been stepped before a training step."""
+        self._warm_up = warm_up
+        self.scores = scores
+        """A ReduceLROnPlateau is stepped once with each of these."""
+        self._restart()
 
     @property
     def watches_a_metric(self) -> bool:
@@ -48,19 +58,28 @@ class Replayed(Schedule):
         return bool(getattr(self.scheduler, "cycle_momentum", False))
 
     def apply(self, groups: Groups, bases: Sequence[float], step: int) -> None:
-        keys = ("betas", "momentum") if self.cycles_momentum else ()
-        for group, own, first in zip(groups, self._groups_at(step), self._first, strict=True):
-            if not 0 <= (rate := float(own["lr"])) < math.inf:
+        cycles_momentum = self.cycles_momentum
+        scheduled_groups = self._groups_at(step)
+        for group, scheduled, initial in zip(
+            groups, scheduled_groups, self._initial_groups, strict=True
+        ):
+            rate = float(scheduled["lr"])
+            if not 0 <= rate < math.inf:
                 raise InputError(f"it gave the rate {rate} for step {step}", key="scheduler")
-            group |= {key: own[key] for key in first if key in keys or own[key] is not first[key]}
+            for key, initial_value in initial.items():
+                is_cycled = cycles_momentum and key in ("betas", "momentum")
+                if is_cycled or scheduled[key] is not initial_value:
+                    group[key] = scheduled[key]
             group["lr"] = rate * self._warm_up.factor(step)
 
-    def _first_rate(self, step: int, base: float) -> float:
+    def _rate_of_first_group(self, step: int, base: float) -> float:
         return float(self._groups_at(step)[0]["lr"]) * self._warm_up.factor(step)
 
-    def _begin(self) -> None:
-        self._optimizer, self._calls = _StandIn(self._first), 0
-        self.scheduler = self._make(self._optimizer)
+    def _restart(self) -> None:
+        """Makes a new scheduler, which has not been stepped."""
+        self._optimizer = _StandIn(self._initial_groups)
+        self._calls = 0
+        self.scheduler = self._make_scheduler(self._optimizer)
         if not callable(getattr(self.scheduler, "step", None)):
             raise InputError(
                 f"it gave {self.scheduler!r:.60}, not a scheduler. Name a class that "
@@ -69,12 +88,19 @@ class Replayed(Schedule):
             )
 
     def _groups_at(self, step: int) -> Groups:
-        calls = len(self.scores) if self.watches_a_metric else self._calls_before(step)
+        """Brings the scheduler to this training step, and returns the groups that it has set."""
+        if self.watches_a_metric:
+            calls = len(self.scores)
+        else:
+            calls = self._calls_before(step)
         if calls < self._calls:
-            self._begin()
+            self._restart()
         while self._calls < calls:
             # Or torch would warn that the scheduler is stepped before the optimizer.
             self._optimizer.step()
-            self.scheduler.step(*self.scores[self._calls :][:1] if self.watches_a_metric else ())
+            if self.watches_a_metric:
+                self.scheduler.step(self.scores[self._calls])
+            else:
+                self.scheduler.step()
             self._calls += 1
         return self._optimizer.param_groups

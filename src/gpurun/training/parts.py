@@ -22,7 +22,7 @@ from gpurun.data.batch_source import BatchSource, Feed, Preparer
 from gpurun.data.kinds.split import CPU, Split
 from gpurun.data.loading import LoadedData
 from gpurun.data.preprocessing import Preprocessor
-from gpurun.engines import Declined, choice, layout
+from gpurun.engines import choice, layout
 from gpurun.engines.dense import Dense
 from gpurun.engines.eager import Eager, Phase
 from gpurun.engines.engine import Engine
@@ -33,7 +33,6 @@ from gpurun.evaluation.evaluator import Evaluator
 from gpurun.model import functions
 from gpurun.model.building import float_type
 from gpurun.model.carried import Carried
-from gpurun.model.state import untouched
 from gpurun.optim import building
 from gpurun.optim.learner import Learner
 from gpurun.optim.named_optimizers import DEFAULT
@@ -128,28 +127,15 @@ class Parts:
         )
 
     def _use_channels_last(self) -> bool:
-        """Converts the convolutions' weights where that is faster, and known to be safe.
-
-        Returns whether dropout must then be made to draw its usual masks.
-        """
-        settings = self.settings
-        suits_device = settings.precision in self.runtime.device.backend.channels_last
-        is_plain = settings.engine == "eager" or self.experiment.step_function
-        if is_plain or not suits_device or not layout.could_gain(self.model):
-            return False
-
-        def loss_of(trial: torch.nn.Module) -> torch.Tensor:
-            batch = self.prepared.first_batch.rows.on_device()
-            return self.objective(trial, batch).scalars["loss"]
-
-        try:
-            _check_optimizers_take_any_layout(self.experiment)
-            with untouched(self.objective.module), self.runtime.generators.preserved():
-                reorders = layout.use_channels_last(self.model, loss_of)
-        except Declined as reason:
-            note(f"The convolutions miss a faster layout: {reason}.")
-            return False
-        return reorders and settings.engine != "compile"
+        """Returns whether the layout that the model is given would change dropout's masks."""
+        return layout.use_channels_last(
+            self.model,
+            self.objective,
+            first_batch=self.prepared.first_batch.rows.on_device,
+            experiment=self.experiment,
+            settings=self.settings,
+            runtime=self.runtime,
+        )
 
     def _batches(self, has_writers: bool) -> tuple[BatchSource, dict[str, Split]]:
         """Returns the source of the training batches, and the splits to score."""
@@ -359,10 +345,3 @@ class Parts:
         return first_evaluation.with_computable_metrics(
             evaluator, scored, self.setup.doubt, is_resumed=bool(self.resumed)
         )
-
-
-def _check_optimizers_take_any_layout(experiment: Experiment) -> None:
-    for part in (experiment.optimizer, *experiment.optimizers.values()):
-        is_torchs = part.name.startswith("torch.optim") and "LBFGS" not in part.name
-        if not (part.core_name or is_torchs):
-            raise Declined(f"the optimizer {part.name} may take a `.view` of a weight")
