@@ -261,8 +261,8 @@ def test_a_rate_that_reaches_no_parameter_gets_a_warning():
 
 def test_an_autoencoder_on_labelled_rows_is_no_classifier_and_its_sum_is_named():
     result = run(experiment(model=stepping("Autoencoder"), train={"objective": stepping("summed")}))
-    first, second = result.record["notes"][:2]
-    assert "does not use the labels" in first and "a sum over the batch" in second
+    of_loss, _, of_labels = result.record["notes"][:3]
+    assert "does not use the labels" in of_labels and "a sum over the batch" in of_loss
     (row,) = cli_json("predict", result.id, "--values", "1,2,3,4")
     wanted = gpurun.load(result)(torch.tensor([[1.0, 2, 3, 4]]))[0]
     assert row["prediction"] == pytest.approx(wanted.flatten().tolist(), rel=1e-5)
