@@ -165,6 +165,8 @@ def assert_resumes_exactly(document, steps=None):
         record = resume(stopped_at(document, step))
         assert_same_run(record, whole)
         assert record["notes"] == whole.record["notes"]
+        # The next resume reads this.
+        assert record["experiment"] == whole.record["experiment"]
     return whole
 
 

@@ -65,7 +65,7 @@ def _mark_as_running(record: RunRecord, training: Training) -> None:
     if record.status == "finished":
         training.progress.stopped_by = None
     record.status = "running"
-    record.experiment = training.experiment.document(training.origin.code.folders)
+    record.experiment = training.setup.document(training.experiment, training.origin.code.folders)
     record.weights_sha256 = None
     record.predictions = None
     record.error = None
