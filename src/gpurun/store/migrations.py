@@ -1,7 +1,8 @@
 """Upgrades what earlier releases stored, as it is read. The files themselves stay as they are.
 
-Any module of the store may call this one, which imports neither them nor torch. The one migration
-that needs a run's data and model is in setup/old_runs.py.
+Any module of the store may call this one, which imports neither them nor torch. Two migrations need
+a run's data or model, and so lie elsewhere: setup/old_runs.py, and `restore_weights` in
+model/state.py.
 """
 
 import copy
