@@ -10,7 +10,7 @@ EXTRAS := test,dev,mlflow,onnx,optuna,parquet,ray,tensorboard,timm,wandb
 # Setup leaves the compiling to each module's first import, so the bytecode must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint lowest newest windows benchmarks gpu-kit gpu-check
+.PHONY: setup demo test test-slow lint lowest newest windows benchmarks gpu-kit gpu-check
 
 setup: $(VENV)/.installed
 
@@ -30,7 +30,10 @@ demo: $(VENV)/.core
 	$(BIN)/gpurun exp experiments/xor.toml
 
 test: setup
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not gpu" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not gpu and not slow" $(ARGS)
+
+test-slow: setup
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not gpu and slow" $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -59,6 +59,7 @@ def test_the_documented_defaults_are_the_defaults():
     assert resolve(open_source(shown), discover()) == resolve(open_source(least), discover())
 
 
+@pytest.mark.slow
 @pytest.mark.real_data
 def test_the_readmes_table(here):
     (here / "penguins.csv").write_bytes(real_data.find("penguins.csv").read_bytes())
@@ -92,6 +93,7 @@ def test_the_script_and_its_experiment_learn_alike(here, capsys):
     assert scripts > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.real_data
 def test_the_python_page(here, cell):
     (here / "penguins.csv").write_bytes(real_data.find("penguins.csv").read_bytes())

@@ -20,6 +20,7 @@ def test_xor():
     assert result.metrics["test_loss"] < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.real_data
 @pytest.mark.parametrize(
     ("name", "folder", "lowest", "highest"),

@@ -84,6 +84,7 @@ def install(package, site):
     python("pip", "install", *offline, "--target", site, package)
 
 
+@pytest.mark.slow
 def test_a_new_plugin_installs_and_passes_its_own_tests(tmp_path, monkeypatch):
     new("plugin", "Wide_Net")
     package = Path("Wide_Net").absolute()

@@ -125,6 +125,7 @@ def test_it_equals_a_plain_loop_on_the_same_batches(small, name):
     torch.testing.assert_close(weights(result.path), model.state_dict(), rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize("name", SMALL)
 def test_killed_twice_it_ends_on_the_same_weights(small, name):
@@ -156,6 +157,7 @@ def test_lbfgs_finds_the_oscillators_constants():
     assert {name: float(value) for name, value in found.items()} == pytest.approx(wanted, abs=0.03)
 
 
+@pytest.mark.slow
 def test_the_gan_learns_to_draw_one_disc_in_many_places():
     model = gpurun.load(gpurun.run(EXAMPLES / "gan.toml", {"device": "cpu"}, quiet=True))
     images = model(torch.randn(200, 16, generator=torch.Generator().manual_seed(0))).detach()

@@ -72,6 +72,7 @@ def command_json(*arguments):
     return json.loads(output)
 
 
+@pytest.mark.slow
 def test_xor_is_learnt_and_found_by_a_pattern_that_also_fits_files(here):
     (here / "xor.toml").write_bytes(XOR.read_bytes())
     (here / "xor.txt").touch()
@@ -130,6 +131,7 @@ def test_data_workers_give_the_weights_of_none(here):
     assert record["weights_sha256"] == run(document).weights_sha256
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_has_the_random_data_that_its_file_made_at_import(here):
     (here / "points.py").write_text(RANDOM_AT_IMPORT)
     file = write(here, experiment(dataset={"name": "points.py:loader", "workers": 0}))
@@ -156,6 +158,7 @@ def test_a_killed_run_resumes_to_the_weights_of_one_that_never_stopped(here):
     assert_same_run(record, run(document, **{"train.checkpoint_every_seconds": 60}))
 
 
+@pytest.mark.slow
 @pytest.mark.cold
 def test_ctrl_break_saves_a_run_that_has_data_workers(here, monkeypatch):
     keystrokes.give_posix_a_break_signal(here, monkeypatch)
@@ -178,6 +181,7 @@ def test_ctrl_break_saves_a_run_that_has_data_workers(here, monkeypatch):
     assert resumed.weights_sha256 == run(file, **changes).weights_sha256
 
 
+@pytest.mark.slow
 @pytest.mark.cold
 @pytest.mark.parametrize("press", [keystrokes.press_ctrl_c, keystrokes.press_ctrl_break])
 def test_a_keystroke_saves_the_trial_in_a_sweeps_worker(here, monkeypatch, press):
@@ -195,6 +199,7 @@ def test_a_keystroke_saves_the_trial_in_a_sweeps_worker(here, monkeypatch, press
     assert log.with_name("checkpoint.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_in_two_processes_gives_the_runs_that_exp_gives(here):
     file = write(here, experiment())
     sweep = command_json("sweep", file, "--vary", "optimizer.lr=0.01,0.1", "--jobs", 2)

@@ -22,6 +22,7 @@ def needs_jupyter():
         real_data.skip_or_fail("nbclient is not installed")
 
 
+@pytest.mark.slow
 def test_the_bar_updates_in_place_and_an_interrupt_saves_the_run():
     manager, client = start_new_kernel(kernel_name="python3")
     messages = []
@@ -72,6 +73,7 @@ def test_the_bar_updates_in_place_and_an_interrupt_saves_the_run():
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.slow
 @pytest.mark.real_data
 def test_the_tour_runs(here, monkeypatch):
     for name in ("MNIST", "FashionMNIST"):

@@ -235,6 +235,7 @@ def test_an_option_may_be_an_object_and_metrics_go_by_their_names():
     assert isinstance(gpurun.load(result.id, model=model)[1], nn.Tanh)
 
 
+@pytest.mark.slow
 def test_spawned_data_workers_get_a_cells_dataset(cell):
     notebook = cell(
         "import torch\n"

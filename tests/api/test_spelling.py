@@ -19,6 +19,7 @@ def failed_sweep(tmp_path_factory):
     return gpurun.sweep(document, vary=vary, runs_dir=tmp_path_factory.mktemp("runs"), quiet=True)
 
 
+@pytest.mark.slow
 @pytest.mark.windows
 @pytest.mark.parametrize(
     ("system", "path", "pasted"),
@@ -104,6 +105,7 @@ def test_a_list_of_cells_is_not_called_by_its_flag():
         run(experiment()).predict("rows.csv")
 
 
+@pytest.mark.slow
 def test_a_command_names_flags_after_a_python_call_has_failed(here):
     with pytest.raises(gpurun.InputError, match="Give seeds=N"):
         gpurun.sweep(experiment(), vary={"seed": [1, 2]})

@@ -31,6 +31,7 @@ class Moody(gpurun.Callback):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.cold
 def test_a_sweep_of_a_cells_objects_gives_the_single_runs_and_resumes(cell, monkeypatch):
     notebook = cell(f"import gpurun\n{CELL}")
@@ -60,6 +61,7 @@ def test_a_sweep_of_a_cells_objects_gives_the_single_runs_and_resumes(cell, monk
     assert gpurun.predict(trial, notebook.x).equals(alone.predict(notebook.x))
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_benches_its_own_class_once(here):
     (here / "script.py").write_text(
         f"import gpurun\n{CELL}\nprint('began')\n"

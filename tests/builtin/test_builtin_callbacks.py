@@ -31,6 +31,7 @@ def plain_steps(model, optimizer, epochs):
         yield
 
 
+@pytest.mark.slow
 def test_ema_scores_saves_and_predicts_with_the_weighted_mean_of_the_steps():
     callbacks = [{"name": "ema", "decay": 0.8}]
     document = experiment(model=stepping("TwoParts"), train=EXACT, callbacks=callbacks)

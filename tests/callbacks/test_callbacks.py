@@ -461,6 +461,7 @@ def test_tensorboard_gets_the_texts_and_pictures():
     assert len(events.Scalars("draw")) == 8
 
 
+@pytest.mark.slow
 def test_stacked_seeds_stop_and_fail_each_on_their_own(here):
     body = (
         "reads_only = True\n"

@@ -42,6 +42,7 @@ def test_progress_goes_to_standard_error_as_plain_lines(here):
     assert cli("exp", path, "--quiet").stderr == ""
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_terminal_gets_a_bar_and_its_cursor_back(here):
     import pty

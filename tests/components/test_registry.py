@@ -103,6 +103,7 @@ def test_a_disabled_plugin_is_not_imported(install, monkeypatch):
     assert not {"one_plugin", "two_plugin"} & set(sys.modules)
 
 
+@pytest.mark.slow
 def test_check_plugin_finds_a_plugin_and_a_heavy_import(install):
     install("light", SOUND)
     install("heavy", "import torch\n" + SOUND.replace('"linear"', '"weighty"'))

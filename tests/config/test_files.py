@@ -265,6 +265,7 @@ def resolves_or_explains(make_source):
         tomli_w.dumps(document)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.dictionaries(DOTTED, VALUES, max_size=2))
 def test_any_values_give_a_result_or_a_clear_error(overrides):

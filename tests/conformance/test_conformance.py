@@ -52,6 +52,7 @@ def data_options(tmp_path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plugin", sorted({entry.plugin for entry in BUILT_IN}))
 def test_built_ins_pass(plugin, data_options, tmp_path, monkeypatch):
     monkeypatch.setenv("GPURUN_DATA_DIR", str(tmp_path / "cache"))

@@ -55,6 +55,7 @@ def keys(table):
     return st.sampled_from(list(table))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @for_all(
     source=keys(toy_vision.STEADY_SOURCES),
@@ -69,6 +70,7 @@ def test_torchvisions_steady_rows_are_kept(root, source, transform, preprocess, 
     assert_as_if_read_anew(document, is_cached=True)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @for_all(
     st.tuples(keys(toy_vision.UNSTEADY_SOURCES), keys(toy_vision.STEADY_TRANSFORMS))
@@ -189,6 +191,7 @@ def batched():
 """
 
 
+@pytest.mark.slow
 def test_odd_loaders_are_read_ahead_or_refused_by_name(here):
     def run_odd(name, cache):
         train = {"cache": cache, "steps": 2, "batch_size": 4}

@@ -102,6 +102,7 @@ def test_balanced_draws_each_class_as_often(here):
     assert_resumes_exactly(document, [13])
 
 
+@pytest.mark.slow
 def test_an_own_sampler_gets_the_rows_and_its_options_and_may_be_endless():
     backwards = on(given("rows"), sampler=given("Backwards", skip=30))
     assert epochs_of(backwards, 2) == [list(range(9, -1, -1))] * 2

@@ -114,6 +114,7 @@ def project(folder, name, workers):
     return document | {"train": {"epochs": 2, "cache": False}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["points", "test"])
 def test_a_worker_has_the_globals_of_the_users_files_and_so_has_a_resumed_runs(here, name):
     alone = run(project(here, name, workers=0))
@@ -155,12 +156,14 @@ def job(rows, method):
 """
 
 
+@pytest.mark.slow
 def test_a_notebooks_draws_are_seeded_and_a_batch_of_its_class_comes_back(cell):
     notebook = cell(NOTEBOOK)
     spawned, alone = (run(notebook.job(notebook.Rows(), each)) for each in ("spawn", None))
     assert spawned.weights_sha256 == alone.weights_sha256
 
 
+@pytest.mark.slow
 def test_a_dataset_that_a_notebook_imports_keeps_its_data_and_its_code(here, cell, monkeypatch):
     project(here, "imported", workers=0)
     monkeypatch.syspath_prepend(here)
@@ -174,6 +177,7 @@ def test_a_dataset_that_a_notebook_imports_keeps_its_data_and_its_code(here, cel
     assert spawned.weights_sha256 == alone.weights_sha256
 
 
+@pytest.mark.slow
 def test_so_does_it_in_a_sweeps_workers(here, cell, monkeypatch):
     project(here, "swept", workers=0)
     monkeypatch.syspath_prepend(here)

@@ -23,6 +23,7 @@ def on(train_stream, validation="Finite", **train):
     return experiment(model=given("linear"), dataset=dataset, train=train)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["Finite", "Filtered", "Shuffling", "Counting", "Positioned", "Reshuffling"]
 )
@@ -103,6 +104,7 @@ def test_what_a_stream_cannot_do_is_refused(monkeypatch, document, message):
         run(document)
 
 
+@pytest.mark.slow
 def test_a_sweep_and_a_bench_take_a_stream(here):
     file = write(here, experiment(dataset=given("Endless"), train={"steps": 20}))
     record = cli_json("sweep", file, "--vary", "optimizer.lr=0.1,0.0001", "--seeds", 2)

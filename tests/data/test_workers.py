@@ -48,6 +48,7 @@ def noisy(workers, **train):
     return experiment(model=given("linear"), dataset=given("noisy"), train=train)
 
 
+@pytest.mark.slow
 def test_any_number_of_workers_gives_the_same_run_and_may_change_on_a_resume():
     whole = run(noisy(0))
     for workers in (1, 3):
@@ -112,6 +113,7 @@ def test_a_workers_fault_is_a_clear_error_and_the_run_is_saved(tmp_path, fault, 
     assert_same_run(resume(folder), run(document))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_process(tmp_path, number):
     document = noisy(2, epochs=10**6, checkpoint_every_seconds=0)

@@ -69,12 +69,14 @@ def assert_same(found, wanted):
     assert found[1] == pytest.approx(wanted[1], rel=1e-8)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(experiments(["plateau"], [0.1]))
 def test_the_dense_step_matches_autograd(document):
     assert_same(trained(document, "dense"), trained(document, "eager"))
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(experiments(["plateau"], [0.1]), st.sampled_from([0.0, 0.3]), st.booleans())
 def test_dropout_and_batch_norm_match_autograd_with_the_same_masks(document, dropout, norms):
@@ -105,6 +107,7 @@ def trained_together(document, seeds, spoil=None):
     return [(t.learner.tensors(), e.metrics) for t, e in zip(healthy, last, strict=True)]
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(experiments([], []))
 def test_each_stacked_seed_matches_its_solo_run_despite_a_nan_beside_it(document):

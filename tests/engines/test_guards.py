@@ -72,6 +72,7 @@ def assert_replays(document, tolerance=0.0):
     assert_same_run(resumed, result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "dataset", "train"),
     [
@@ -105,6 +106,7 @@ def test_an_example_is_replayed(name, precision):
     assert_replays(example(name, precision=precision))
 
 
+@pytest.mark.slow
 def test_the_transformer_example_is_replayed_with_its_stream_groups_and_schedule():
     document = example("transformer", evaluate_batches=2, evaluate_every_steps=8)
     document["model"] |= {"width": 16, "layers": 1}
@@ -386,6 +388,7 @@ def test_a_named_graph_says_that_it_is_not_guarded(here):
     assert "not guarded: the step stores a tensor" in " ".join(result.record["notes"])
 
 
+@pytest.mark.slow
 def test_dynamos_own_errors_stay_off_the_terminal(here):
     model = net(here, "x = x * self.weights[0]", "self.weights = np.ones(2, 'float32')")
     path = write(here, on_device(model=model, train={"engine": "graph"}))
@@ -485,6 +488,7 @@ print(result.engine, "torch._dynamo" in sys.modules)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "steps", "is_stock", "expected"),
     [

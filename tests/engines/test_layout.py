@@ -30,6 +30,7 @@ def test_channels_last_is_used_where_it_works_and_changes_no_answer(here, flatte
     torch.testing.assert_close(weights(auto.path), weights(eager.path), rtol=1e-8, atol=1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.system
 def test_the_compile_engine_trains_as_eager_does():
     if not shutil.which("g++"):

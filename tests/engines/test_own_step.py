@@ -49,6 +49,7 @@ def apart(model):
     return torch.optim.Adam(rest, lr=0.01), torch.optim.SGD(model.head.parameters(), 0.1, 0.9)
 
 
+@pytest.mark.slow
 def test_a_body_and_a_head_have_their_own_rates_under_one_clip_and_one_schedule():
     scheduler = {"name": "torch.optim.lr_scheduler:ExponentialLR", "gamma": 0.5}
     document = two_parts({"clip_norm": 0.3}, optimizers=HEAD, scheduler=scheduler)
@@ -77,6 +78,7 @@ def test_a_table_without_a_name_changes_the_main_optimizer_and_flags_reach_it(he
     assert resume(record["path"], **{"train.epochs": 3})["epochs"] == 3
 
 
+@pytest.mark.slow
 def test_update_clears_clips_and_steps_one_optimizer_alone():
     train = {"step_function": stepping("in_turns", every=3), "clip_norm": 0.3}
     document = two_parts(train, optimizers=HEAD)
@@ -143,6 +145,7 @@ def test_lbfgs_trains_a_convolution_and_warns_of_batches():
     assert any('batch_size = "all"' in note for note in run(document).record["notes"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [{}, {"step_function": stepping("remembering_step")}])
 def test_a_state_lasts_for_an_epoch_and_each_scoring_has_its_own(more):
     train = {"objective": stepping("remembers"), "evaluate_every_steps": 3, **more}

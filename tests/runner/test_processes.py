@@ -101,6 +101,7 @@ def test_killed_at_a_random_point_a_run_resumes_to_the_same_weights(
     assert (record["weights_sha256"], history(folder)) == never_stopped(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_saves_and_says_how_to_go_on_and_a_run_has_one_owner(tmp_path, number, status):
     process, folder = started(
@@ -117,6 +118,7 @@ def test_a_signal_saves_and_says_how_to_go_on_and_a_run_has_one_owner(tmp_path, 
     assert resume(folder, **epochs)["weights_sha256"] == run(experiment(), **epochs).weights_sha256
 
 
+@pytest.mark.slow
 @pytest.mark.cold
 def test_what_a_library_writes_to_the_descriptor_stays_out_of_the_json(tmp_path):
     (tmp_path / "net.py").write_text(
@@ -131,6 +133,7 @@ def test_what_a_library_writes_to_the_descriptor_stays_out_of_the_json(tmp_path)
     assert "from C" in errors
 
 
+@pytest.mark.slow
 @pytest.mark.cold
 def test_a_closed_pipe_does_not_cost_the_run(tmp_path):
     process = spawn("exp", write(tmp_path, experiment()))
@@ -140,6 +143,7 @@ def test_a_closed_pipe_does_not_cost_the_run(tmp_path):
     assert cli_json("show", "last")["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_keeps_the_last_good_state():
     import resource
 
@@ -166,6 +170,7 @@ def test_runs_started_at_once_get_a_folder_each_even_if_their_names_collide(monk
     assert len(folders) == len(list(runs_dir().iterdir())) == 20
 
 
+@pytest.mark.slow
 def test_an_ordinary_run_never_imports_the_compiler_and_has_the_libraries_bits(tmp_path):
     program = [sys.executable, "-X", "importtime", "-m", "gpurun"]
     output, imports = finish(spawn("exp", write(tmp_path, experiment()), "--json", program=program))

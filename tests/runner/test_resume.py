@@ -29,6 +29,7 @@ def demanding(**changes):
     return experiment(**usual | changes)
 
 
+@pytest.mark.slow
 def test_stopped_at_any_step_a_run_ends_the_same():
     whole = run(demanding())
     for step in range(1, whole.steps):

@@ -19,7 +19,10 @@ from support import (
     write,
 )
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device"),
+]
 
 STOPPABLE = """
 import os, signal

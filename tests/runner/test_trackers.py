@@ -73,6 +73,7 @@ def killed_and_resumed(document, tmp_path, between=bool):
     return folder, wanted
 
 
+@pytest.mark.slow
 @posix_only
 def test_mlflow_has_one_run_with_each_step_once(here):
     mlflow = library("mlflow")

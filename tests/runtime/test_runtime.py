@@ -29,6 +29,7 @@ print(json.dumps([denormals, sys.float_info.min / 2]))
 """
 
 
+@pytest.mark.slow
 def test_denormals_are_flushed_on_every_thread_of_an_owned_process():
     during, afterwards = json.loads(subprocess.check_output([sys.executable, "-c", OWNED_PROCESS]))
     assert during == 0
@@ -68,6 +69,7 @@ def test_a_callers_warn_only_mode_comes_back(request):
     assert settings()[1:] == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="asks GNU's OpenMP runtime")
 @pytest.mark.parametrize(
     ("own", "spins"),

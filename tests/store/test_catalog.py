@@ -119,6 +119,7 @@ def looks_or_explains(*arguments):
     assert "--debug" not in result.stderr
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(st.sampled_from([*PLACES, ("kind",), ("profile",), ("git",), ("error",)]), JUNK)
 def test_any_value_in_a_record_gives_a_result_or_a_clear_error(place, junk):

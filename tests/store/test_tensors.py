@@ -113,6 +113,7 @@ assert tensors.sha256(tensors.load(path).tensors) == checksum
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_saving_and_loading_need_no_second_copy_and_want_of_memory_is_no_damage(tmp_path):
     output, _ = finish(spawn("-c", UNDER_A_CAP, path := tmp_path / "a", program=[sys.executable]))

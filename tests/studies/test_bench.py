@@ -145,6 +145,7 @@ def test_one_device_inference_and_another_machines_result(here, monkeypatch):
     assert "is damaged" in cli("bench", path, "--against", "colab.json", status=2).stderr
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.cold
 def test_ctrl_c_prints_what_was_measured_and_leaves_no_process(tmp_path):

@@ -142,6 +142,7 @@ def test_data_that_changes_or_goes_midway_stops_the_sweep(
     require_same_as_solo_runs(cli_json("resume", "last"))
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_resume_waits_for_the_old_data_its_weights_and_its_device(here, prepare):
     first = run(prepare("csv"))
@@ -171,6 +172,7 @@ def test_a_missing_plugin_fails_no_trial_of_a_search(prepare, stand_in_backends,
     assert statuses(cli_json("resume", "last")) == ["finished"] * 4
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize(("name", "is_noted"), [("unseeded", True), ("in_a_sets_order", False)])
 @pytest.mark.cold

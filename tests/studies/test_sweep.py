@@ -122,6 +122,7 @@ def test_nothing_starts_unless_every_trial_is_valid(here, flags, expected):
     assert not runs_dir().exists()
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.cold
 def test_a_dead_workers_child_does_not_hang_the_sweep(here):
@@ -183,6 +184,7 @@ def test_a_search_tries_no_setting_twice(here):
     assert len(trials) == len({repr(trial["settings"]) for trial in trials}) == 6
 
 
+@pytest.mark.slow
 @posix_only
 @pytest.mark.parametrize(
     ("number", "flags"),

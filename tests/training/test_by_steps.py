@@ -118,6 +118,7 @@ def test_the_report_goes_by_steps_and_draws_the_rate(here):
     assert "Learning rate" in page and ">step<" in page and ">epoch<" not in page
 
 
+@pytest.mark.slow
 def test_bench_and_a_pruned_search_follow_the_steps(here):
     train = {"steps": 12, "batch_size": 10, "evaluate_every_steps": 2, "validation": 0.2}
     file = write(here, experiment(train=train))

@@ -164,6 +164,7 @@ def test_a_sweeps_plot_shows_any_name_as_it_is(runs):
     assert "2 failed" in text and "not ahead beyond noise" in text
 
 
+@pytest.mark.slow
 def test_a_real_sweep_is_ranked(tmp_path):
     runs, file = tmp_path / "runs", tmp_path / "xor.toml"
     file.write_text(
@@ -295,6 +296,7 @@ return {
 """
 
 
+@pytest.mark.slow
 @pytest.mark.system
 def test_in_a_browser(runs, browser):
     edit(runs / "faster/run.json", name="long" * 60)
@@ -331,6 +333,7 @@ return {split, hidden: table.scrollWidth - table.clientWidth};
 """
 
 
+@pytest.mark.slow
 @pytest.mark.system
 def test_a_ranking_shows_whole_numbers_and_all_columns(runs, browser):
     groups = [

@@ -122,6 +122,7 @@ def test_kept_features_give_the_same_head_and_unfreeze_trains_the_body(checkpoin
         assert torch.equal(kept[f"base_model.{name}"].float(), original[name]) == (not callbacks)
 
 
+@pytest.mark.slow
 def test_a_run_needs_nothing_of_its_checkpoint(checkpoint, folder):
     original = checkpoint()
     whole, first = run(train__epochs=3), run(train__epochs=1)
@@ -279,6 +280,7 @@ def test_errors(checkpoint, overrides, cause):
         run(**overrides)
 
 
+@pytest.mark.slow
 def test_offline_asks_the_hub_nothing_and_a_failed_download_says_what_to_fetch(folder, monkeypatch):
     asked = []
 

@@ -41,6 +41,7 @@ def seen():
     return json.loads(subprocess.check_output([sys.executable, "-c", OWNED_PROCESS]))
 
 
+@pytest.mark.slow
 def test_the_peak_is_not_the_current_memory(seen):
     assert seen["freed"]["peak_bytes"] - seen["freed"]["allocated_bytes"] > BLOCK / 2
     assert seen["freed"]["free_bytes"] > 0

@@ -93,6 +93,7 @@ for choice in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_a_callers_own_tf32_choices_come_back_whichever_switches_made_them():
     """In a process of its own, where each choice adds to the last."""
     choices = [

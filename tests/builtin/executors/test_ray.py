@@ -183,6 +183,7 @@ def trial(sweep, index):
     return cli_json("show", Path(sweep["path"]) / sweep["trials"][index]["id"])
 
 
+@pytest.mark.slow
 @pytest.mark.system
 def test_a_trial_outlives_its_node_and_gives_the_bits_of_a_local_run(cluster, project):
     cluster.node("head", 1, hidden=project.hidden)
@@ -210,6 +211,7 @@ def test_a_trial_outlives_its_node_and_gives_the_bits_of_a_local_run(cluster, pr
     assert (len(project.starts("cross")), len(project.starts("fatal"))) == (1, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.system
 def test_a_sweep_goes_on_after_a_signal_and_after_losing_every_node(cluster, project):
     cluster.node("head", 0)
@@ -240,6 +242,7 @@ def test_a_sweep_goes_on_after_a_signal_and_after_losing_every_node(cluster, pro
     assert [trial(sweep, index)["weights_sha256"] for index in (0, 1)] == [alone, alone]
 
 
+@pytest.mark.slow
 @pytest.mark.system
 def test_a_gpus_worker_is_kept_until_its_device_is_spoilt(cluster, project, stand_in_backends):
     cluster.node("head", 1, gpus=1)
@@ -250,6 +253,7 @@ def test_a_gpus_worker_is_kept_until_its_device_is_spoilt(cluster, project, stan
     assert first == second == spoils != after
 
 
+@pytest.mark.slow
 @pytest.mark.system
 def test_a_missing_cluster_and_a_node_without_gpurun_are_explained(cluster):
     def refusal():
@@ -264,6 +268,7 @@ def test_a_missing_cluster_and_a_node_without_gpurun_are_explained(cluster):
     assert not list(runs_dir().glob("*"))
 
 
+@pytest.mark.slow
 @pytest.mark.system
 def test_the_loss_of_the_head_ends_the_sweep(cluster, project):
     head = cluster.node("head", 1)

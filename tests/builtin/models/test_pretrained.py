@@ -87,6 +87,7 @@ def first_rows(document):
         return training.batch_source.sample(6)[0], " ".join(training.inbox.texts("note"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [TIMM, TORCHVISION])
 def test_a_finished_run_prepares_images_as_the_library_does_without_its_weights(cache, here, model):
     original, transform = cache(model)
@@ -128,6 +129,7 @@ def test_every_torchvision_classifiers_preparation_is_its_weights_own():
         torch.testing.assert_close((pixels / 255 - mean) / std, wanted, msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The default weight init", "ignore:auxiliary heads")
 def test_googlenet_is_the_same_net_without_its_file(cache, here):
     cache(model := TORCHVISION | {"architecture": "googlenet"})
@@ -228,6 +230,7 @@ def test_unfreezing_at_the_heads_rate_is_warned_of(cache):
     assert "wipe out" not in " ".join(advised.record["notes"])
 
 
+@pytest.mark.slow
 def test_a_sweep_may_vary_what_prepares_the_images(cache, here):
     cache(TIMM)
     file = write(here, on_pictures(TIMM, train={"epochs": 1, "validation": 0.34}))
@@ -261,6 +264,7 @@ def test_errors(cache, architecture, cause):
         run(on_pictures(TIMM | {"architecture": architecture}))
 
 
+@pytest.mark.slow
 @pytest.mark.cold
 def test_a_failed_download_says_what_to_fetch(cache, here, monkeypatch):
     monkeypatch.delenv("GPURUN_OFFLINE")

@@ -76,6 +76,7 @@ def test_each_row_is_held_out_by_one_of_ten_members_and_never_trains_it(homes):
     assert model.later[-1].weight.grad.flatten(1).any(1).tolist() == (~held[:, 7]).tolist()
 
 
+@pytest.mark.slow
 def test_on_noise_the_members_are_kept_from_before_they_learn_it_by_heart(homes):
     document = homes(600, target="noise", test_fraction=0.6)
     document["model"]["width"] = 64
@@ -88,6 +89,7 @@ def test_other_callbacks_get_a_note(homes):
     assert any("leaves out the model's default, 'best-members'" in note for note in notes)
 
 
+@pytest.mark.slow
 def test_it_learns_other_data_and_under_other_losses(homes, here):
     model = {"name": "table-net", "width": 16}
     x = np.random.default_rng(0).normal(size=(200, 3))
