@@ -164,6 +164,10 @@ NOTES_OF_OLD_RUNS = [
 ]
 
 
+def as_an_old_record(record, notes):
+    return {key: value for key, value in record.items() if key != "components"} | {"notes": notes}
+
+
 @pytest.mark.parametrize("notes", NOTES_OF_OLD_RUNS)
 def test_a_stored_run_keeps_the_plugin_that_had_the_name(install, notes):
     install("twin", offering("scheduler", FROZEN, "constant"))
@@ -171,7 +175,7 @@ def test_a_stored_run_keeps_the_plugin_that_had_the_name(install, notes):
     file = first.path / "experiment.toml"
     file.write_text(file.read_text().replace("twin-dist/constant", "constant"))
     file = first.path / "run.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"notes": notes}))
+    file.write_text(json.dumps(as_an_old_record(json.loads(file.read_text()), notes)))
     for epochs in (3, 4):
         record = resume(first.path, **{"train.epochs": epochs})
         assert record["epochs"] == epochs
@@ -206,7 +210,7 @@ def test_a_half_done_sweep_keeps_the_plugin_that_had_the_name(here, install, not
     (file,) = folder.glob("*/run.json")
     record = json.loads(file.read_text().replace("twin-dist/constant", "constant"))
     # The first trial is reopened too.
-    file.write_text(json.dumps(record | {"notes": notes, "status": "interrupted"}))
+    file.write_text(json.dumps(as_an_old_record(record, notes) | {"status": "interrupted"}))
     assert weights_of_trials(cli_json("resume", folder)) == wanted
     last = Path(folder, whole["trials"][-1]["id"])
     assert resume(last, **{"train.epochs": 3})["weights_sha256"] == wanted[-1]
@@ -223,13 +227,21 @@ def test_a_half_done_sweep_keeps_the_built_in_beside_the_plugins_other_parts(her
     assert weights_of_trials(cli_json("resume", half_done(whole))) == wanted
 
 
-def test_a_stored_run_keeps_the_built_in_beside_the_plugins_other_parts(install):
+@pytest.mark.parametrize("lacks", ["notes", "components"])
+def test_a_stored_run_keeps_the_built_in_beside_the_plugins_other_parts(install, lacks):
     metrics = offering("metric", "build = lambda o, d: lambda out, y: 7")
     scheduler = offering("scheduler", FROZEN, "constant").replace("build =", "frozen =")
     install("twin", metrics + scheduler.replace("build=build", "build=frozen"))
     document = experiment(scheduler="constant", train={"metrics": ["own"]})
     whole = run(document, **{"train.epochs": 4})
     first = run(document)
+    file = first.path / "run.json"
+    stored = json.loads(file.read_text())
+    if lacks == "notes":
+        stored["notes"] = []
+    else:
+        stored = as_an_old_record(stored, stored["notes"])
+    file.write_text(json.dumps(stored))
     assert "twin-dist" in first.record["versions"]
     resume(first.path, **{"train.epochs": 3})
     assert resume(first.path, **{"train.epochs": 4})["weights_sha256"] == whole.weights_sha256

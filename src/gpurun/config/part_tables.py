@@ -262,9 +262,12 @@ def _read_record(folder: Path) -> Table:
 def had_the_name(plugin: Entry, *, built_in: Entry, record: Table) -> bool:
     """Whether a stored run meant the plugin's component by a name that a built-in has too.
 
-    If both were installed then, the run's notes give the full name of the one that it passed over.
-    Otherwise it lists the distributions that its parts came from.
+    The record lists its components. Those of release 0.2.0 and earlier do not: if both were
+    installed then, the notes give the full name of the one that was passed over. Otherwise the
+    versions show whether the plugin was used.
     """
+    if "components" in record:
+        return plugin.full_name in record["components"].get(plugin.kind, ())
     notes = " ".join(record.get("notes", ()))
     if repr(plugin.full_name) in notes:
         return False

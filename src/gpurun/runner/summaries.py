@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpurun.components.registry import Entry
 from gpurun.data.batches import split_batch
 from gpurun.data.kinds.split import Split
 from gpurun.evaluation.evaluator import MAX_LISTED_ROWS
@@ -45,6 +46,7 @@ def new_record(training: Training) -> RunRecord:
         parameters=sum(p.numel() for p in training.learner.model.parameters()),
         data=_data_identity(training),
         code_sha256=_code_digest(training),
+        components=_components(training),
         versions=_versions(training),
         hardware=provenance.hardware(),
         notes=[],
@@ -72,11 +74,23 @@ def _versions(training: Training) -> dict[str, str]:
         "torch": str(torch.__version__),
         "gpurun": provenance.gpurun_version(),
     }
+    return versions | {entry.distribution: entry.version for entry in _entries(training)}
+
+
+def _components(training: Training) -> dict[str, list[str]]:
+    by_kind: dict[str, set[str]] = {}
+    for entry in _entries(training):
+        by_kind.setdefault(entry.kind, set()).add(entry.full_name)
+    return {kind: sorted(names) for kind, names in by_kind.items()}
+
+
+def _entries(training: Training) -> list[Entry]:
+    """Returns the installed components that the run uses, with the loss that was chosen for it."""
     entries = training.experiment.plugins
     loss = training.setup.loss_part(training.experiment, training.runtime.context.registry)
     if loss and not loss.code:
-        entries = [*entries, loss.entry]
-    return versions | {entry.distribution: entry.version for entry in entries}
+        entries.append(loss.entry)
+    return entries
 
 
 def conditions(training: Training) -> Json:

@@ -108,6 +108,8 @@ class RunRecord(FolderRecord):
     data: DataIdentity
     versions: dict[str, str]
     hardware: Json
+    components: dict[str, list[str]] | None = None
+    """By kind, the full names of the installed components that the run uses."""
     code_sha256: str | None = None
     command: list[str] | None = None
     git: Git | None = None
