@@ -1,5 +1,7 @@
 """Reads dates and times as people write them, as seconds since 1970.
 
+features.py turns those seconds into a model's inputs.
+
 pandas reads the days, the times and the zones. It is always told the format. Left to guess, it
 takes the order of day and month from the first row or from each cell anew, takes codes such as
 10-12 for dates, and lets today's date decide the century of a two-digit year.

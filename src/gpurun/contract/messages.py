@@ -43,7 +43,7 @@ def announce(text: str) -> None:
 
 
 def remark(text: str) -> None:
-    """Tells of something that calls for nothing. It is stored with the run, and not shown."""
+    """Tells of something that calls for nothing. It is stored, and only `show` prints it."""
     send(Message("remark", text))
 
 

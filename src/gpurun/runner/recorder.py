@@ -35,7 +35,10 @@ class Recorder:
     def __init__(
         self, training: Training, folder: RunFolder, record: RunRecord, began: float
     ) -> None:
-        """`began` is when this process began to set the run up, by `time.perf_counter`."""
+        """Prepares to record a run in its folder.
+
+        `began` is when this process began to set the run up, by `time.perf_counter`.
+        """
         runtime = training.runtime
         self.training = training
         self.folder = folder

@@ -1,7 +1,7 @@
 """Migrates a run of release 0.2.0 or earlier, which stored only a ModelSetup, when it is resumed.
 
-The other migrations are in store/migrations.py. This one needs the data and the model. It draws the
-held-out rows again, with the splitters of those releases. `predict` needs none of this.
+It is not in store/migrations.py, since it needs the data and the model. It draws the held-out rows
+again, with the splitters of those releases. `predict` needs none of this.
 """
 
 from gpurun.config.experiment import Experiment

@@ -66,7 +66,7 @@ class HeldOut:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup(ModelSetup):
-    """What going on with the training takes besides."""
+    """All that a run has decided: the ModelSetup, and what a resume needs besides."""
 
     raw_shape: tuple[int, ...]
     """Of a row's input before resizing and flattening."""

@@ -15,6 +15,7 @@ from gpurun.data.loading import Inherited
 from gpurun.process.explain import explaining
 from gpurun.setup.setup import ModelSetup, Setup
 from gpurun.store import catalog
+from gpurun.store.files import damaged
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
 
@@ -69,7 +70,7 @@ class StoredRun:
 
 @dataclass(frozen=True)
 class ResumedRun(StoredRun):
-    """A run that goes on."""
+    """A stored run that is being resumed, and so also hands its held-out rows to the data set."""
 
     has_checkpoint: bool
 
@@ -124,5 +125,4 @@ def _parse(kind: type[Parsed], stored: Json, folder: RunFolder) -> Parsed:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
-        path = folder.path / "data.json"
-        raise InputError(f"{path} is damaged: {key}: {first['msg']}") from error
+        raise damaged(folder.path / "data.json", f"{key}: {first['msg']}") from error

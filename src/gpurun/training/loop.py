@@ -82,7 +82,7 @@ def _logs_losses(training: Training, step: int) -> bool:
 
 
 def _logs_warm_up(training: Training, step: int) -> bool:
-    """Both ends of a warm-up are logged, or a plot of the learning rate would miss a short one."""
+    """Whether the step is at an end of the warm-up. A plot would otherwise miss a short one."""
     warmup_steps = training.experiment.scheduling.warmup_steps
     return bool(warmup_steps) and step in (0, warmup_steps)
 

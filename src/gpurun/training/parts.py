@@ -218,9 +218,9 @@ class Parts:
         self._warn_of_a_short_run(source)
         fused = self.runtime.device.backend.fused_optimizers
         optimizers = building.make_optimizers(experiment, self.model, trained, fused, schedule_for)
-        if DEFAULT not in optimizers.by_name:
-            for key in building.unused_keys(experiment)[:1]:
-                warn(f"optimizer.{key} is not used: every parameter is under [optimizers].")
+        unused = building.unused_keys(experiment)
+        if unused and DEFAULT not in optimizers.by_name:
+            warn(f"optimizer.{unused[0]} is not used: every parameter is under [optimizers].")
         if optimizers.first.needs_closure and source.steps_per_epoch != 1:
             warn(
                 f"{experiment.optimizer.name} expects the same rows at every step. "

@@ -12,11 +12,14 @@ class Timetable:
     def __init__(
         self, settings: Train, trains: bool, source: BatchSource, is_monitored: bool
     ) -> None:
-        """A run that `is_monitored`, by early stopping or a plateau, is evaluated every epoch."""
+        """Works out the run's length, and when it is evaluated.
+
+        A run that `is_monitored`, by early stopping or a plateau, is evaluated every epoch.
+        """
         self.epochs = 0
         """0 for a run by steps."""
         self.total_steps = 0
-        """By the first epoch's length, where a stream's or a sampler's may differ."""
+        """The run's length. Where epochs may differ, it is reckoned from the first one's."""
         if trains:
             self.total_steps = settings.total_steps(source.steps_per_epoch)
         if trains and not settings.steps:

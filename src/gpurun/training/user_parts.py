@@ -1,6 +1,7 @@
 """Builds the parts that are the user's own code, which an experiment names with a colon.
 
 Each kind of part has a function of its name here, which stands in for a component's `build`.
+config/parts.py gives it by a string, as a plugin does, so that it is imported only with torch.
 """
 
 import copy

@@ -35,7 +35,7 @@ class DatasetSplit(Split):
     """The label that takes the place of each of the Dataset's."""
     label_check: LabelCheck | None = None
     settings: Train | None = None
-    """With them, `chunks` is seeded and uses the run's workers."""
+    """The run's [train]. With it, `chunks` is seeded and uses the run's workers."""
 
     def read(self, indices: list[int]) -> Any:
         """Reads and collates rows. This is the part of `take` that a worker can do."""

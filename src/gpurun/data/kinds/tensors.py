@@ -89,7 +89,7 @@ class CachedSplit(TensorSplit):
         return self.origin.draws_as_it_reads()
 
     def row_digests(self) -> NDArray[np.uint64] | None:
-        """None, as for its origin, so that caching changes nothing that a run stores."""
+        """Returns None, as its origin does, so that caching changes nothing that a run stores."""
         return None
 
     def comment_on_workers(self, requested: int | None, has_own_generator: bool) -> None:

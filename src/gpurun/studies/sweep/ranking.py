@@ -177,7 +177,10 @@ def _share_first_weights(setting: Scored) -> bool:
 
 
 def _seeds_vary_nothing(setting: Scored) -> bool:
-    """Compares all the metrics, since an accuracy may well be the same where the losses are not."""
+    """Whether all of a setting's seeds gave the same result.
+
+    It compares every metric, since an accuracy may well be the same where the losses are not.
+    """
     first, *others = (trial.metrics for trial in setting.values())
     for other in others:
         for name, value in first.items():
