@@ -123,7 +123,10 @@ def _performance_cores() -> int:
 
 @functools.cache
 def _process(pid: int) -> psutil.Process:
-    """Making one takes longer than asking it, and a sweep asks twice for each trial."""
+    """Returns psutil's handle for a process, cached.
+
+    Making one takes longer than asking it, and a sweep asks twice for each trial.
+    """
     return psutil.Process(pid)
 
 

@@ -109,7 +109,7 @@ def _may_be_dates(texts: Sequence[str]) -> bool:
 
 
 def _share_needed(texts: Sequence[str]) -> float:
-    """The share that must be dates. Three short numbers, as in 10-10-10, may be a code."""
+    """Returns the share that must be dates. Three short numbers, as in 10-10-10, may be a code."""
     if any(re.search(r"\d{4}|[^\W\d]|:", text) for text in texts):
         return 0.5
     return 0.9

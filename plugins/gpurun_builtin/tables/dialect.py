@@ -121,7 +121,10 @@ def _first_records(path: Path, lines: list[str], delimiter: str) -> list[Record]
 
 
 def _score(row: str, keys: set[str], delimiter: str, widths: Counter[int]) -> _Score:
-    """`widths` counts the early rows by their number of cells."""
+    """Rates a row as the header, when it is cut at this delimiter.
+
+    `widths` counts the early rows by their number of cells.
+    """
     cells = [cell.strip() for cell in row.split(SEPARATOR, _CELLS_LOOKED_AT)]
     # One empty name is allowed for, as an index column has none.
     filled = min(sum(map(bool, cells)), len(cells) - 1)

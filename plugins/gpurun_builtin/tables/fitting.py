@@ -62,7 +62,10 @@ class Fitter:
                 self.dropped["unknown to the run's weights"].append(self.parsed.grid.names[index])
 
     def _fit_candidates(self) -> dict[int, features.State]:
-        """Each of the methods that fit a kind returns None for a column that it drops."""
+        """Fits each column that may be an input, and returns those kept by their index.
+
+        Each of the methods that fit a kind returns None for a column that it drops.
+        """
         fit_by_kind = {
             "numbers": self._fit_numbers,
             "categories": self._fit_categories,

@@ -146,7 +146,10 @@ def _check_sheet_size(path: Path, sheet: IO[bytes]) -> None:
 
 
 def _column_number(letters: bytes) -> int:
-    """A is 1, and AA is 27."""
+    """Returns the number of a sheet's column.
+
+    A is 1, and AA is 27.
+    """
     number = 0
     for letter in letters:
         number = 26 * number + letter - ord("A") + 1

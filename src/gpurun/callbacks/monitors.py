@@ -54,7 +54,10 @@ class MetricMonitor:
     """How many evaluations have passed since the best."""
 
     def __init__(self, metric: str, direction: str, margin: float = 0.0) -> None:
-        """`margin` is the share by which a value must beat the best."""
+        """Follows a metric whose best is its "min" or its "max".
+
+        `margin` is the share by which a value must beat the best.
+        """
         self._metric = metric
         self._margin = margin
         self._sign = 1 if direction == "max" else -1

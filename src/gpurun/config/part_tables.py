@@ -160,7 +160,10 @@ class PartChecker(Checker):
     def _code_part(
         self, key: str, kind: str, name: str, *, arguments: Table, replaced: Table
     ) -> Part:
-        """`replaced` are the file's options for the component whose place the code takes."""
+        """Returns the part for a name that points into the user's code.
+
+        `replaced` are the file's options for the component whose place the code takes.
+        """
         if kind in ("optimizer", "loss"):
             # PyTorch's names mean the same in any optimizer or loss that has them.
             if_taken = tuple(replaced)

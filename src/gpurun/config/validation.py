@@ -36,7 +36,10 @@ class Checker:
     """Collects the problems of one source by key, so that `finish` reports them all at once."""
 
     def __init__(self, source: Source, misread: Mapping[str, str] | None = None) -> None:
-        """`misread` says, by key, why a flag's text is not of the key's type."""
+        """Starts with no problems.
+
+        `misread` says, by key, why a flag's text is not of the key's type.
+        """
         self.source = source
         self._misread = misread or {}
         self._problems: list[tuple[str, str]] = []

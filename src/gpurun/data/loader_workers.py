@@ -231,7 +231,10 @@ class Workers:
 
 
 def _usual_start_method() -> str:
-    """Forking spares each worker the import of torch, and the pickling of the user's classes."""
+    """Returns how data workers start on this system.
+
+    Forking spares each worker the import of torch, and the pickling of the user's classes.
+    """
     return "fork" if sys.platform == "linux" else "spawn"
 
 

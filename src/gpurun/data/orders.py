@@ -87,7 +87,10 @@ class SampledOrder:
     def __init__(
         self, sampler: Iterable[Any], rows: Tensor, batching: Batching, seed: int, steps: int | None
     ) -> None:
-        """With `steps`, no more is drawn for an epoch than a run so long needs."""
+        """Orders the rows as the sampler draws them.
+
+        With `steps`, no more is drawn for an epoch than a run so long needs.
+        """
         self._sampler = sampler
         self._rows = rows
         self._batching = batching

@@ -58,7 +58,10 @@ class FrozenBody:
         mixed: Autocast | None,
         has_writers: bool,
     ) -> None:
-        """`has_writers` says that a callback may write to the weights."""
+        """Starts with no features kept.
+
+        `has_writers` says that a callback may write to the weights.
+        """
         self._model = model
         self._head = head
         self._splits = set(splits)

@@ -74,7 +74,7 @@ class RunFolder:
         saving.write_bytes(self.experiment_file, text.encode())
 
     def write_part(self, name: str, content: Mapping[str, Any]) -> None:
-        """data.json or evaluation.json, kept apart so that listing runs stays quick."""
+        """Writes data.json or evaluation.json, kept apart so that listing runs stays quick."""
         saving.write_json(self.path / f"{name}.json", {"format": files.FORMAT, **content})
 
     def part(self, name: str) -> Json | None:

@@ -68,7 +68,10 @@ class _Collector:
         self._values: dict[str, Any] = {}
 
     def add(self, name: str, value: Any, used_in: str = "") -> None:
-        """`used_in` is the text that mentions the name."""
+        """Adds the statement that defines a name, and those that it needs.
+
+        `used_in` is the text that mentions the name.
+        """
         if isinstance(value, ModuleType):
             self._add_import(name, module=value.__name__, used_in=used_in)
         if name in self._values:

@@ -96,7 +96,10 @@ def _errors(model: TableNet, inputs: Tensor, target: Tensor) -> Tensor:
 
 
 def _steps_between_evaluations(rows: int) -> int:
-    """More for many rows, so that evaluating takes a small share of the time."""
+    """Returns how often the members are evaluated.
+
+    More for many rows, so that evaluating takes a small share of the time.
+    """
     if rows <= 2_500:
         return 50
     if rows <= 10_000:

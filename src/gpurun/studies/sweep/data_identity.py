@@ -27,7 +27,10 @@ class KnownData:
     """The signatures of a sweep's data: from its checks, and from the trials that have run."""
 
     def __init__(self, plan: Plan, checked: Sequence[DataSignature]) -> None:
-        """`checked` are from before the first trial. Sweeps of gpurun 0.1 have none."""
+        """Indexes the signatures of the data by setting and seed.
+
+        `checked` are from before the first trial. Sweeps of gpurun 0.1 have none.
+        """
         self._data_key = plan.data_key
         self._threads = checked[0].threads if checked else None
         self._first_by_key = {plan.data_key(each.settings): each for each in checked}

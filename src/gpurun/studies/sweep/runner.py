@@ -236,7 +236,10 @@ class _Scheduler:
             state.save()
 
     def _trials_in_a_job(self, trials_left: int, is_stacked: bool) -> int:
-        """A search keeps a setting's seeds together. A stack is as large as leaves no one idle."""
+        """Returns how many of a setting's trials go to a worker at once.
+
+        A search keeps a setting's seeds together. A stack is as large as leaves no one idle.
+        """
         if self._search:
             return self._plan.seeds
         if not is_stacked:

@@ -19,7 +19,10 @@ class Search:
     """
 
     def __init__(self, plan: Plan, *, metric: str, direction: str, tried: int) -> None:
-        """`tried` settings come from before a resume; the sampler must not draw them again."""
+        """Starts a search of the plan's space.
+
+        `tried` settings come from before a resume; the sampler must not draw them again.
+        """
         optuna = require("optuna", "a search")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._optuna = optuna
@@ -69,7 +72,10 @@ class Search:
         self._open_trials[index] = trial
 
     def _redrawn_until_new(self, trial: Any) -> Any:
-        """TPE returns to settings that did well, which with the same seeds would teach nothing."""
+        """Returns this trial or, if its settings have been tried, a random one.
+
+        TPE returns to settings that did well, which with the same seeds would teach nothing.
+        """
         usual_sampler = self._study.sampler
         self._study.sampler = self._random_sampler
         for _ in range(_MOST_REDRAWS):

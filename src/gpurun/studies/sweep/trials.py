@@ -179,7 +179,10 @@ class _TrialGroup:
         return recorder
 
     def _callbacks(self, trial: Trial, experiment: Experiment) -> list[Callback]:
-        """A search judges a setting by its first seed."""
+        """Returns the callback that prunes this trial, if one should.
+
+        A search judges a setting by its first seed.
+        """
         if self._job.should_prune and trial.seed == self._job.plan.first_seed:
             return [Pruning(self._job.should_prune, experiment.train)]
         return []
@@ -196,7 +199,10 @@ class _TrialGroup:
             self._read_while_training.append((trial, signature))
 
     def _check_data_afterwards(self, runtime: Runtime) -> None:
-        """A Dataset may read its files at each step, so they could change under the trial."""
+        """Checks that the trials' data is still what it was when they began.
+
+        A Dataset may read its files at each step, so they could change under the trial.
+        """
         for trial, signature in self._read_while_training:
             try:
                 input_checks.require_unchanged(self._job, signature, runtime)
