@@ -11,6 +11,8 @@ from types import ModuleType, SimpleNamespace
 
 # Before torch loads. Tests run side by side, and idle OpenMP threads would spin on the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# For the processes that tests start, which would otherwise start again to fix it.
+os.environ.setdefault("PYTHONHASHSEED", "0")
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true", WANDB_ERROR_REPORTING="false", WANDB_MODE="offline"
 )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import time
 import weakref
 from contextlib import contextmanager, nullcontext
@@ -257,6 +258,8 @@ def watching(see):
 class DiaryOptions(gpurun.Options):
     path: Path
     fails_in: str = ""
+    failure: str = "the server is away"
+    hangs_in: str = ""
 
 
 class Diary(gpurun.Tracker):
@@ -265,7 +268,13 @@ class Diary(gpurun.Tracker):
 
     def _write(self, method, *values):
         if method == self.options.fails_in:
-            raise ConnectionError("the server is away")
+            raise ConnectionError(self.options.failure)
+        if method == self.options.hangs_in:
+            time.sleep(3600)
+        # As a library may, for a name.
+        import torch
+
+        random.random(), torch.rand(1)
         with self.options.path.open("a") as file:
             file.write(json.dumps([method, *values]) + "\n")
 

@@ -138,11 +138,11 @@ class _StopAt(Observer):
             signal.raise_signal(signal.SIGTERM)
 
 
-def stopped_at(document, step):
+def stopped_at(document, step, overrides=None):
     """The folder of a run that a real signal stopped at this step."""
     before = set(runs_dir().glob("*"))
     with pytest.raises(gpurun.Interrupted, match=f"at step {step}\\."):
-        launch.start(open_source(document), host(_StopAt(step)))
+        launch.start(open_source(document).overridden(overrides or {}), host(_StopAt(step)))
     (folder,) = set(runs_dir().glob("*")) - before
     return folder
 

@@ -53,7 +53,7 @@ def test_tokens_learn_and_predict(run, host):
     assert result.metrics["test_accuracy"] > 0.98
     trained = open_trained(find_run(host.runs_dir, result.id), host)
     with messages.sent_to(lambda message: pytest.fail(message.text)):
-        rows = predict(trained, ["the plot was dull", "witty indeed"])
+        rows = predict(trained, ["the plot was dull", "witty indeed"], keep=(), lists_classes=False)
     assert [row["prediction"] for row in rows] == ["negative", "positive"]
 
 

@@ -49,6 +49,7 @@ def _command(arguments, folder):
     for number in (1, 2):
         os.dup2(os.open(f"{folder}/{number}", os.O_WRONLY | os.O_CREAT), number)
     sys.argv = ["gpurun", *arguments]
+    sys.orig_argv = [sys.executable, "-m", *sys.argv]
     main()
 
 

@@ -47,6 +47,13 @@ def layers(dropout=0.0):
     return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Dropout(dropout), nn.Linear(8, 3))
 
 
+class Layers(nn.Sequential):
+    """The same layers in a class of the caller's, so that a run can keep no copy of an instance."""
+
+    def __init__(self, dropout=0.0):
+        super().__init__(*layers(dropout))
+
+
 class Stops(gpurun.Callback):
     def __init__(self, step):
         self.step, self.seen = step, []
@@ -121,7 +128,7 @@ def test_a_step_function_may_use_the_module_by_its_own_name():
 
 
 def test_a_stopped_run_says_what_to_pass_and_resumes_exactly_with_it(capsys):
-    net, data, stops = layers(0.2), rows(), Stops(4)
+    net, data, stops = Layers(0.2), rows(), Stops(4)
     document = functools.partial(experiment, dataset=data)
     whole = run(document(model=copy.deepcopy(net), callbacks=[Stops(0)]))
     with pytest.raises(gpurun.Interrupted) as stopped:
@@ -133,11 +140,11 @@ def test_a_stopped_run_says_what_to_pass_and_resumes_exactly_with_it(capsys):
     )
     assert (last.status, stops.seen) == ("interrupted", [1, 2, 3, 4])
     assert "model=..., dataset=... again" in cli("resume", "last", status=2).stderr
-    given = {"model": layers(0.2), "dataset": data, "callbacks": Stops(0), "quiet": True}
+    given = {"model": Layers(0.2), "dataset": data, "callbacks": Stops(0), "quiet": True}
     for wrong, cause in [
         ({"dataset": None}, "no copy of the dataset"),
         ({"dataset": (data[0] + 1, data[1])}, "the data has changed"),
-        ({"model": layers(0.5)}, "has changed since this run"),
+        ({"model": Layers(0.5)}, "in training mode for the stored rows differ"),
         ({"loss": lambda out, y: 0}, "it has its own"),
         ({"modle": net}, "Did you mean 'model'"),
     ]:
@@ -165,7 +172,7 @@ def test_a_run_that_fails_at_once_has_kept_the_modules_first_weights():
 
 
 def test_a_result_brings_its_objects_and_loading_leaves_them_alone():
-    net = layers()
+    net = Layers()
     first = run(experiment(model=net, dataset=rows(), preprocess={"normalize": True}))
     longer = gpurun.resume(first, {"train.epochs": 3}, quiet=True)
     net[0].weight.data.zero_()
@@ -186,7 +193,7 @@ def test_a_cells_class_is_kept_and_never_replaced_by_its_namesake(cell):
     outputs = gpurun.load(result)(inputs)
     cell(NET.replace("F.relu", "F.gelu"))
     assert gpurun.load(result.id)(inputs).equal(outputs)
-    with pytest.raises(gpurun.InputError, match="has changed since this run, in squash"):
+    with pytest.raises(gpurun.InputError, match="the source of squash differs"):
         gpurun.load(result.id, model=notebook.Net)
     with pytest.raises(gpurun.InputError, match="the run has 6, not 7"):
         gpurun.load(result.id, model=model | {"width": 7})
@@ -320,25 +327,24 @@ def test_what_is_kept_is_what_was_trained(cell, change, is_kept):
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
-    [
-        ("device = torch.device('cuda:1')", None),
-        ("settings = Settings(2.0)", "the value of settings"),
-        ("modes['a'] = 2", "the value of modes"),
-        ("net.gain = 2", "the value of Reading.gain"),
-        ("act = torch.cos", "has changed since this run, in act"),
-    ],
+    "change", ["settings = Settings(2.0)", "modes['a'] = 2", "net.gain = 2", "act = torch.cos"]
 )
-def test_a_change_to_what_a_module_reads_is_never_silent(cell, capsys, change, said):
-    result = run(experiment(model=cell(f"{SETTINGS}\nnet = Reading(4, 3)\nnet.gain = 1").net))
-    capsys.readouterr()
+def test_a_change_to_what_a_module_reads_is_refused(cell, change):
+    notebook = cell(f"{SETTINGS}\nnet = Reading(4, 3)\nnet.gain = 1")
+    result = run(experiment(model=notebook.net))
+    seen = list(notebook.seen)
+    gpurun.load(result)
+    assert notebook.seen == seen
     cell(change)
-    try:
+    with pytest.raises(gpurun.InputError, match="not the one that the run saved"):
         gpurun.load(result)
-        message = capsys.readouterr().err
-    except gpurun.InputError as error:
-        message = str(error)
-    assert said in message if said else not message
+
+
+def test_a_module_that_names_a_device_which_is_not_here_loads_unchecked(cell, capsys):
+    result = run(experiment(model=cell(f"{SETTINGS}\nnet = Reading(4, 3)\nnet.gain = 1").net))
+    cell("device = torch.device('cuda:99')")
+    assert gpurun.load(result).weight.equal(weights(result.path)["weight"])
+    assert "Warning: Nothing shows that the model answers" in capsys.readouterr().err
 
 
 def test_options_are_passed_again_by_their_keys_and_a_module_among_them_is_left_alone():
@@ -429,8 +435,8 @@ def test_what_the_training_itself_changes_or_keeps_is_no_change(cell, capsys):
         assert model(inputs).equal(net.eval()(inputs))
     assert not capsys.readouterr().err
     cell("shift = nn.LeakyReLU(0.9)")
-    gpurun.load(result)
-    assert "the value of shift" in capsys.readouterr().err
+    with pytest.raises(gpurun.InputError, match="not the one that the run saved"):
+        gpurun.load(result)
 
 
 TEMPERED = """
@@ -469,54 +475,32 @@ class Cools(gpurun.Callback):
 """
 
 
-def test_only_what_forward_writes_is_taken_for_a_result(cell, capsys):
+def test_what_forward_writes_is_no_change_and_another_setting_is(cell, capsys):
     notebook = cell(TEMPERED)
     result = run(experiment(model=(net := notebook.Tempered()), dataset=rows()))
     net(rows()[0][:3])
     capsys.readouterr()
     gpurun.load(result)
     assert not capsys.readouterr().err
-    gpurun.load(result.id, model=notebook.Tempered(10.0))
-    assert "Tempered.temperature has changed" in capsys.readouterr().err
+    with pytest.raises(gpurun.InputError, match="not the one that the run saved"):
+        gpurun.load(result.id, model=notebook.Tempered(10.0))
 
 
 def test_an_edited_class_that_forward_makes_is_refused(cell):
     result = run(experiment(model=cell(TEMPERED).Tempered(), dataset=rows()))
     cell("class Scale:\n    def __init__(self):\n        self.factor = -5.0")
-    with pytest.raises(gpurun.InputError, match=r"in Scale\.__init__"):
+    with pytest.raises(gpurun.InputError, match="not the one that the run saved"):
         gpurun.load(result)
 
 
-def test_the_first_value_of_what_the_training_changed_gets_a_warning(cell, capsys):
+def test_a_module_that_is_passed_again_gets_what_the_training_changed(cell, capsys):
     notebook = cell(TEMPERED)
     net, fresh = notebook.Tempered(), notebook.Tempered()
     result = run(experiment(model=net, dataset=rows(), callbacks=[notebook.Cools()]))
-    gpurun.load(result.id, model=fresh)
-    assert "Tempered.temperature changed during the training" in capsys.readouterr().err
-    fresh.temperature = net.temperature
-    gpurun.load(result.id, model=fresh)
+    capsys.readouterr()
+    assert gpurun.load(result.id, model=fresh).temperature == pytest.approx(0.9**result.steps)
+    assert fresh.temperature == 1.0
     assert not capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    "line",
-    ["out[:, self.pad] = -20", "out[:, self.pad] -= 20", "assert 0 <= self.pad < 3"],
-)
-def test_a_setting_in_an_index_or_a_comparison_is_only_read(cell, capsys, line):
-    notebook = cell(f"""
-from torch import nn
-class Masking(nn.Linear):
-    def forward(self, x):
-        out = super().forward(x)
-        {line}
-        return out
-""")
-    net = notebook.Masking(4, 3)
-    net.pad = 0
-    result = run(experiment(model=net, dataset=rows()))
-    net.pad = 1
-    gpurun.load(result)
-    assert "Masking.pad has changed" in capsys.readouterr().err
 
 
 CONFIGURED = """
@@ -571,9 +555,9 @@ def test_a_scripted_module_is_not_taken_for_changed(capsys):
     assert not capsys.readouterr().err
 
 
-def test_a_kept_class_notices_an_edit_of_the_object_among_its_options(cell, capsys):
+def test_a_kept_class_notices_an_edit_of_the_object_among_its_options(cell):
     notebook = cell(KEEPING)
     result = run(experiment(model={"name": notebook.Scaled, "config": notebook.config}))
     notebook.config.scale = -1.0
-    gpurun.load(result)
-    assert "the value of config" in capsys.readouterr().err
+    with pytest.raises(gpurun.InputError, match=r"model\.config was passed again"):
+        gpurun.load(result)

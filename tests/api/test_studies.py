@@ -43,13 +43,13 @@ def test_a_sweep_of_a_cells_objects_gives_the_single_runs_and_resumes(cell, monk
     study = gpurun.sweep(document, vary=vary, seeds=2, quiet=True)
     assert sorted(study.table.failed) == [0, 2]
     assert 'raise ValueError("not now")' in repr(study)
-    assert f'resume("{study.path.name}", dataset=..., model=..., retry_failed=True)' in repr(study)
+    assert f'resume("{study.path.name}", dataset=..., retry_failed=True)' in repr(study)
     assert linear.weight.equal(first)
     monkeypatch.delenv("MOOD")
     net = notebook.Net
     cell("class Net: pass")
     again = {"retry_failed": True, "quiet": True, "dataset": data}
-    with pytest.raises(gpurun.InputError, match="no copy of the model"):
+    with pytest.raises(gpurun.InputError, match="other code or weights"):
         gpurun.resume(study.path, **again)
     with pytest.raises(gpurun.InputError, match="other code or weights"):
         gpurun.resume(study.path, model=notebook.nn.Linear(4, 3), **again)

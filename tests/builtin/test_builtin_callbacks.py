@@ -116,3 +116,19 @@ def test_an_unfrozen_torchvision_body_learns_its_statistics_again():
 def test_an_unfreeze_that_would_do_nothing_is_an_error(options, message):
     with pytest.raises(gpurun.Error, match=message):
         run(experiment(model=stepping("TwoParts"), callbacks=[{"name": "unfreeze", **options}]))
+
+
+def test_an_unfinished_ema_run_with_tied_weights_loads_as_it_was_scored(here):
+    (here / "net.py").write_text(
+        "from torch import nn\n"
+        "def tied():\n"
+        "    net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Linear(4, 3))\n"
+        "    net[2].weight = net[0].weight\n"
+        "    return net\n"
+    )
+    document = experiment(model="net.py:tied", callbacks=["ema"])
+    scored = run(document, **{"train.epochs": 1})
+    folder = stopped_at(document, scored.steps)
+    torch.testing.assert_close(gpurun.load(folder).state_dict(), weights(scored.path))
+    started = run(document, start_from=str(folder), **{"train.epochs": 0})
+    assert started.metrics["test_loss"] == pytest.approx(scored.metrics["test_loss"])

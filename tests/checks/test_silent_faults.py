@@ -164,7 +164,7 @@ def test_load_uses_the_runs_copy_of_a_helper_that_a_notebook_has_since_imported(
     (newer := here / "newer").mkdir()
     (newer / "blocks.py").write_text("from torch.nn import Sigmoid as Activation")
     monkeypatch.syspath_prepend(newer)
-    monkeypatch.delitem(sys.modules, "blocks")
+    assert "blocks" not in sys.modules
     own = importlib.import_module("blocks")
     assert type(gpurun.load(result)[1]) is torch.nn.ReLU
-    assert sys.modules["blocks"] is own
+    assert sys.modules.pop("blocks") is own

@@ -1,6 +1,7 @@
 import importlib.util
 import shutil
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -115,3 +116,19 @@ def test_a_missing_extra_names_the_library(here, monkeypatch):
     run(experiment())
     monkeypatch.setitem(sys.modules, "onnx", None)
     assert "pip install onnx\n" in cli("export", "last", "-o", "m.onnx", status=2).stderr
+
+
+def test_predict_keeps_no_probability_of_every_class_unless_asked():
+    inputs, labels = torch.randn(2000, 4), torch.arange(2000) % 500
+    result = run(experiment(dataset=(inputs, labels), train={"steps": 1}))
+    result.predict(inputs[:2])
+    tracemalloc.start()
+    try:
+        answers = result.predict(inputs)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    # Less than the probabilities would take even as an array.
+    assert peak < 2000 * 500 * 4
+    every = result.predict(inputs[:9], probabilities=True).filter(like="probability_")
+    assert list(every.max(axis=1)) == pytest.approx(list(answers.probability[:9]))

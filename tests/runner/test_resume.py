@@ -162,3 +162,32 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage):
     assert_same_run(record, run(document))
     (lone / "checkpoint.previous.safetensors").unlink()
     assert "no whole checkpoint" in cli("resume", lone, status=2).stderr
+
+
+LABELLED = """
+import pathlib, torch
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.inputs = torch.randn(500, 4)
+        self.labels = (self.inputs[:, 0] > 0).long()
+        if pathlib.Path(__file__).with_name("flip").exists():
+            self.labels[3] = 1 - self.labels[3]
+
+    def __len__(self):
+        return 500
+
+    def __getitem__(self, row):
+        return self.inputs[row], self.labels[row]
+"""
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_one_changed_label_of_a_dataset_is_noticed(here, cache):
+    (here / "data.py").write_text(LABELLED)
+    folder = stopped_at(experiment(dataset="data.py:Rows", train={"cache": cache}), 3)
+    (here / "flip").touch()
+    with pytest.raises(gpurun.InputError, match="the labels of its train rows differ"):
+        resume(folder)
+    (here / "flip").unlink()
+    assert resume(folder, **{"train.cache": not cache})["status"] == "finished"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import gpurun
 from real_data import skip_or_fail
 from support import (
     callback,
@@ -40,6 +41,44 @@ def test_a_tracker_that_raises_costs_one_warning(stand_in_backends, tmp_path, ca
     tracker = {"name": "diary", "path": tmp_path / "diary", "fails_in": method}
     assert run(experiment(trackers=[tracker])).weights_sha256 == run(experiment()).weights_sha256
     assert capsys.readouterr().err.count("the server is away") == 1
+
+
+def test_a_tracker_that_draws_changes_no_weight(stand_in_backends, tmp_path):
+    document = experiment(model={"name": "mlp", "dropout": 0.5}, train={"log_every_steps": 1})
+    tracker = {"name": "diary", "path": tmp_path / "diary"}
+    assert run(document, trackers=[tracker]).weights_sha256 == run(document).weights_sha256
+
+
+@pytest.mark.parametrize("method", ["start", "log", "finish"])
+def test_a_tracker_that_hangs_holds_up_no_step_and_no_save(
+    stand_in_backends, tmp_path, monkeypatch, method
+):
+    monkeypatch.setattr("gpurun.runner.trackers.PATIENCE_WHEN_STOPPED_SECONDS", 0.2)
+    monkeypatch.setattr("gpurun.runner.trackers.PATIENCE_SECONDS", 0.2)
+    tracker = {"name": "diary", "path": tmp_path / "diary", "hangs_in": method}
+    document = experiment(train={"log_every_steps": 1})
+    folder = stopped_at(document | {"trackers": [tracker]}, 5)
+    assert "did not answer within 0.2 s" in " ".join(gpurun.show(folder).record["notes"])
+    assert resume(folder)["weights_sha256"] == run(document).weights_sha256
+
+
+def test_a_sweep_tells_once_of_a_tracker_that_fails(stand_in_backends, tmp_path, capsys):
+    tracker = {"name": "diary", "path": tmp_path / "diary", "fails_in": "log"}
+    study = gpurun.sweep(experiment(trackers=[tracker]), seeds=2, quiet=True)
+    assert capsys.readouterr().err.count("The tracker 'diary' failed") == 1
+    assert sum("the server is away" in note for note in study.record["notes"]) == 1
+    assert [trial["status"] for trial in study.record["trials"]] == ["finished"] * 2
+
+
+@pytest.mark.slow
+def test_a_sweeps_first_trials_share_a_new_database(here):
+    mlflow = library("mlflow")
+    tracker = {"name": "mlflow", "tracking_uri": "sqlite:///tracked.db"}
+    study = gpurun.sweep(experiment(trackers=[tracker]), seeds=2, jobs=2, quiet=True)
+    assert not [note for note in study.record["notes"] if "tracker" in note]
+    client = mlflow.MlflowClient(f"sqlite:///{here / 'tracked.db'}")
+    found = client.search_runs([client.get_experiment_by_name("toy").experiment_id])
+    assert [each.info.status for each in found] == ["FINISHED"] * 2
 
 
 def test_tensorboard_reads_back_the_history_across_a_resume():

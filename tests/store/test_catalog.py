@@ -8,6 +8,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import gpurun
 from gpurun.cli import cli as root
 from support import TESTS, cli, cli_json, experiment, run, runs_dir
 
@@ -149,3 +150,11 @@ def test_any_bytes_in_a_run_folder_give_a_result_or_a_clear_error(name, share, j
     file.write_bytes(content[:at] + junk + (b"" if cut else content[at + len(junk) :]))
     for command in ("show a --csv", "predict a --values 0,1", "resume a --set train.epochs=41"):
         looks_or_explains(*command.split())
+
+
+@pytest.mark.parametrize("damage", [lambda file: file.write_text("{"), lambda file: file.unlink()])
+def test_last_names_the_damaged_run_that_it_passes_over(damage, capsys):
+    older, newer = run(experiment()), run(experiment())
+    damage(newer.path / "run.json")
+    assert gpurun.show("last").id == older.id
+    assert newer.id in capsys.readouterr().err

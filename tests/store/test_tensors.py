@@ -53,7 +53,7 @@ def test_the_library_reads_what_is_saved(tmp_path, monkeypatch, piece_bytes):
     with safetensors.safe_open(path, "pt") as file:
         assert file.metadata() == {
             "format": "pt",
-            "gpurun_format": "2",
+            "gpurun_format": "3",
             "sha256": expected.hexdigest(),
             "values": json.dumps(values),
         }

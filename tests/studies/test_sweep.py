@@ -239,5 +239,6 @@ def test_a_job_carries_its_callers_spelling_to_any_worker(here, monkeypatch):
 
 
 def test_a_refused_sweep_leaves_no_worker_behind(here):
+    trackers = set(multiprocessing.active_children())
     cli("sweep", write(here, experiment()), "--vary", "seed=1,2", status=2)
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= trackers

@@ -8,8 +8,7 @@ NET = "class Cnn(nn.Module): pass\n"
 
 
 def screen(folder, script):
-    (folder / "net.py").write_text(script)
-    refuse_work_on_import(folder / "net.py")
+    refuse_work_on_import(folder / "net.py", script.encode())
 
 
 @pytest.mark.parametrize(

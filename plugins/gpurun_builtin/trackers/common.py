@@ -7,13 +7,16 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from PIL import Image
-from torch import Tensor
 
 from gpurun_builtin.common.files import replacing
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Bookmark:
@@ -38,12 +41,18 @@ class HistoryLine(NamedTuple):
 
 
 def read_history(record: Mapping[str, Any]) -> Iterator[HistoryLine]:
-    """Yields the metrics that the run has logged so far. A killed process may not have sent all."""
+    """Yields the metrics from before a resume. A killed process may not have sent them all."""
     path = Path(record["path"], "metrics.jsonl")
     with suppress(FileNotFoundError), path.open("rb") as file:
-        for text in file:
-            line = json.loads(text)
+        # The run is going on, and may be halfway through a later line.
+        lines = (json.loads(text) for text in file if text.endswith(b"\n"))
+        for line in takewhile(lambda line: is_earlier(line["step"], record), lines):
             yield HistoryLine(line["step"], without_missing(line["metrics"]))
+
+
+def is_earlier(step: int, record: Mapping[str, Any]) -> bool:
+    """Whether a step was logged before the start or the resume that the record is from."""
+    return bool(record["steps"]) and step <= record["steps"]
 
 
 def without_missing(metrics: Mapping[str, float | None]) -> dict[str, float]:
@@ -51,7 +60,7 @@ def without_missing(metrics: Mapping[str, float | None]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if value is not None}
 
 
-def as_picture(images: Tensor) -> Image.Image:
+def as_picture(images: "Tensor") -> Image.Image:
     """Arranges a batch of uint8 images in a grid that is about square."""
     from torchvision.utils import make_grid
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from filelock import FileLock
 
 import gpurun
 from gpurun_builtin.trackers import MlflowOptions
@@ -38,7 +38,7 @@ class Mlflow(gpurun.Tracker):
     def start(self, record: Mapping[str, Any]) -> None:
         bookmark = Bookmark(record, "mlflow")
         uri = self._tracking_uri(bookmark)
-        self._client = self._mlflow.MlflowClient(uri)
+        self._client = self._connect(uri)
         if "run_id" not in bookmark.values:
             # A server's address may hold a password. A file's depends on the current folder.
             database = None
@@ -69,7 +69,7 @@ class Mlflow(gpurun.Tracker):
         path = self._artifact_path(step, name, suffix=".txt")
         self._client.log_text(self._run_id, text, path)
 
-    def log_images(self, step: int, name: str, images: Tensor) -> None:
+    def log_images(self, step: int, name: str, images: Any) -> None:
         picture = as_picture(images)
         path = self._artifact_path(step, name, suffix=".png")
         self._client.log_image(self._run_id, picture, path)
@@ -82,6 +82,15 @@ class Mlflow(gpurun.Tracker):
             self.log(result["steps"], final_metrics)
         self._send_metrics()
         self._client.set_terminated(self._run_id, _STATUSES[result["status"]])
+
+    def _connect(self, uri: str) -> Any:
+        """Makes a client. The first to open an SQLite file makes its tables, so the others wait."""
+        if not uri.startswith("sqlite:///"):
+            return self._mlflow.MlflowClient(uri)
+        with FileLock(f"{uri.removeprefix('sqlite:///')}.lock"):
+            client = self._mlflow.MlflowClient(uri)
+            client.search_experiments(max_results=1)
+        return client
 
     def _tracking_uri(self, bookmark: Bookmark) -> str:
         """Returns where the run is tracked. An SQLite file's path is made absolute."""

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from torch import Tensor
-
 import gpurun
 from gpurun_builtin.trackers import WandbOptions
 from gpurun_builtin.trackers.common import (
     Bookmark,
     HistoryLine,
     as_picture,
+    is_earlier,
     read_history,
     without_missing,
 )
@@ -82,7 +81,7 @@ class Wandb(gpurun.Tracker):
             page = self._wandb.Html(f"<pre>{html.escape(text)}</pre>", inject=False)
             self._log_media(step, name, page)
 
-    def log_images(self, step: int, name: str, images: Tensor) -> None:
+    def log_images(self, step: int, name: str, images: Any) -> None:
         if step > self._last_sent_step:
             self._log_media(step, name, self._wandb.Image(as_picture(images)))
 
@@ -149,7 +148,7 @@ class Wandb(gpurun.Tracker):
 
 
 def _media_files(record: Mapping[str, Any]) -> Iterator[_MediaFile]:
-    """Yields the texts and pictures that the run has logged so far, in the order of the steps.
+    """Yields the texts and pictures from before a resume, in the order of the steps.
 
     A file is named STEP-NAME, with the name quoted as in a URL, and +N after a repeated name.
     """
@@ -158,4 +157,5 @@ def _media_files(record: Mapping[str, Any]) -> Iterator[_MediaFile]:
             continue
         step, _, numbered_name = path.stem.partition("-")
         quoted_name, _, _ = numbered_name.partition("+")
-        yield _MediaFile(int(step), unquote(quoted_name), path)
+        if is_earlier(int(step), record):
+            yield _MediaFile(int(step), unquote(quoted_name), path)

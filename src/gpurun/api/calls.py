@@ -13,6 +13,7 @@ from gpurun.contract import messages, spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, RunError
 from gpurun.process.context import Observer, RunContext
 from gpurun.store import catalog
+from gpurun.usercode.importing import modules_restored
 from gpurun.views import notebook, text
 from gpurun.views.progress import Terminal
 
@@ -65,7 +66,7 @@ def calling(runs_dir: PathLike | None, quiet: bool = False) -> Iterator[Call]:
     observer = _new_observer(quiet)
     call = Call(catalog.runs_dir(runs_dir), observer)
     try:
-        with messages.sent_to(observer.show), spelling.for_python():
+        with messages.sent_to(observer.show), spelling.for_python(), modules_restored():
             yield call
     except (Error, Interrupted) as error:
         if error.__cause__ is None:

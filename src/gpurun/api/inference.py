@@ -46,7 +46,7 @@ def load(
     """
     from gpurun.inference.trained import with_preprocessing
 
-    with calling(runs_dir, quiet=True) as call:
+    with calling(runs_dir) as call:
         trained = _open_trained(call, run, model, dataset)
     if preprocess:
         return with_preprocessing(trained)
@@ -83,7 +83,7 @@ def predict(
                 dataset_options = trained.experiment.dataset.arguments.values()
                 predictions.check_output(file, [*given.names, *dataset_options])
                 keep = predictions.to_keep(keep, given.names)
-            answers = predict(trained, given.inputs, keep)
+            answers = predict(trained, given.inputs, keep, lists_classes=probabilities)
         given.check_count(len(answers))
         if file:
             predictions.write(file, answers, trained.target_names, probabilities)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from gpurun.config.source import flatten, plain
 from gpurun.contract.errors import InputError, suggest
+from gpurun.contract.secrets import is_stored_in
 from gpurun.store.folder import RunFolder
 from gpurun.usercode import live
 from gpurun.usercode.live import LiveObjects
@@ -23,13 +24,14 @@ _STORED_WITH_DEFAULTS = ("callbacks", "train.metrics")
 def remember(result: object, objects: LiveObjects, callbacks: Any = None) -> None:
     """Keeps on a Result or a Study the objects that the run has no copy of, for `passed_again`.
 
-    It also keeps those that `callbacks` names, since a callback's copy would no longer fill the
-    caller's lists. They go in no field, so that `asdict` gives only the record.
+    It also keeps a module, which a resume trains in place, and those that `callbacks` names, whose
+    copies would not fill the caller's lists. They go in no field, so that `asdict` gives only the
+    record.
     """
     callback_names = {name for _, name in live.names_in(callbacks)}
     kept = {}
     for name, value in objects.by_name.items():
-        if live.is_live(name) or name in callback_names:
+        if live.is_live(name) or name in callback_names or _is_module(value):
             kept[name] = value
     if kept:
         vars(result)["_objects"] = kept
@@ -72,7 +74,7 @@ def _put_under_stored_names(
     written = {key: plain(new_objects.with_names(value, naming_key), key)}
     _refuse_changes(stored=flatten(document), given=flatten(written))
     for inner_key, new_names in _names_by_key(written).items():
-        names = _names_to_fill(inner_key, stored_names.get(inner_key, []), len(new_names))
+        names = _names_to_fill(inner_key, stored_names.get(inner_key, []), new_names)
         for name, new_name in zip(names, new_names, strict=True):
             objects.put(name, new_objects.by_name[new_name], inner_key)
 
@@ -85,16 +87,19 @@ def _names_by_key(document: Mapping[str, Any]) -> dict[str, list[str]]:
     return names
 
 
-def _names_to_fill(key: str, stored_names: list[str], count: int) -> list[str]:
-    """Returns the stored names that so many objects stand for.
+def _names_to_fill(key: str, stored_names: list[str], new_names: list[str]) -> list[str]:
+    """Returns the stored names that the given objects stand for.
 
-    A list may be given whole, or only with what the run has no copy of.
+    A list may be given whole, only with what the run has no copy of, or with any that it names.
     """
+    count = len(new_names)
     if len(stored_names) == count:
         return stored_names
     without_copy = [name for name in stored_names if live.is_live(name)]
     if len(without_copy) == count:
         return without_copy
+    if set(new_names) <= set(stored_names):
+        return new_names
     if stored_names:
         wanted = ", ".join(name.partition(":")[2] for name in stored_names)
         advice = f"give {wanted}"
@@ -107,7 +112,7 @@ def _refuse_changes(stored: Mapping[str, Any], given: Mapping[str, Any]) -> None
     """Raises if a setting that came with the objects differs from the run's. Keys are dotted."""
     for key, value in given.items():
         stored_value = stored.get(key, stored.get(f"{key}.name"))
-        if value == stored_value or key in _STORED_WITH_DEFAULTS:
+        if value == stored_value or key in _STORED_WITH_DEFAULTS or is_stored_in(stored_value):
             continue
         # A run stores a path absolute, whichever way it was given.
         is_path = os.path.isabs(str(stored_value))  # noqa: PTH117
@@ -123,13 +128,13 @@ def _is_module(value: Any) -> TypeGuard["nn.Module"]:
 
 
 def load_weights_into(model: Any, folder: RunFolder) -> None:
-    """Loads a run's weights into the caller's model, if that is a module."""
+    """Loads a finished run's weights into the caller's model, if that is a module."""
     if not _is_module(model):
         return
     from gpurun.model.state import restore_weights
     from gpurun.store import checkpoints
 
-    restore_weights(model, checkpoints.weights(folder), "the run's weights")
+    restore_weights(model, checkpoints.learnt(folder).latest, "the run's weights")
 
 
 @contextmanager

@@ -108,7 +108,7 @@ class Study:
 
 
 def result_of(record: RunRecord, objects: live.LiveObjects | None = None) -> Result:
-    stored = record.as_json()
+    stored = record.without_secrets()
     names = [each.name for each in fields(Result)]
     values = {name: stored[name] for name in names if name in stored}
     values["path"] = Path(record.path)
@@ -132,7 +132,7 @@ def study_of_sweep(record: SweepRecord, objects: live.LiveObjects | None = None)
     study = Study(
         table=pd.DataFrame(rows),
         verdict=record.verdict,
-        record=record.as_json(),
+        record=record.without_secrets(),
         path=path,
     )
     if objects:

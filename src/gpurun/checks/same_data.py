@@ -1,10 +1,16 @@
 """Checks that a resumed run has the data that it began with."""
 
+from collections.abc import Mapping
+
+from gpurun.config.experiment import Experiment
+from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
+from gpurun.data.kinds.split import Split
 from gpurun.data.loading import LoadedData
 from gpurun.store.catalog import how_to_start_from
 from gpurun.store.records import RunRecord
+from gpurun.store.tensors import sha256
 
 
 def check_same_data(
@@ -23,6 +29,33 @@ def check_same_data(
             "The Dataset reads differently each time, as from a generator of its own. So the run "
             "is not bit-identical to one that never stopped, and other inputs would go unnoticed."
         )
+
+
+def label_digests(loaded: LoadedData, info: DataInfo) -> dict[str, str]:
+    """Digests all the labels of each Dataset that a new run has read them from."""
+    # A Dataset with a generator of its own may draw its labels from that.
+    if info.task == "other" or loaded.data.fingerprint or loaded.steady_fingerprint:
+        return {}
+    splits = loaded.splits.items()
+    return {name: _digest(each) for name, each in splits if each.has_read_unfingerprinted_targets}
+
+
+def check_same_labels(
+    record: RunRecord, digests: Mapping[str, str], experiment: Experiment, loaded: LoadedData
+) -> None:
+    """Reads the labels that the run has digests of, and refuses others."""
+    was_cached = record.experiment.get("train", {}).get("cache") is True
+    has_other_draws = was_cached != (experiment.train.cache is True)
+    for name, digest in digests.items():
+        split = loaded.splits[name]
+        if has_other_draws and split.draws_as_it_reads():
+            continue
+        if _digest(split) != digest:
+            raise _changed(record, f"the labels of its {name} rows differ")
+
+
+def _digest(split: Split) -> str:
+    return sha256({"labels": split.targets.flatten()})
 
 
 def _row_counts(record: RunRecord, loaded: LoadedData) -> tuple[dict[str, int], dict[str, int]]:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import click
 
+from gpurun.process import hash_seed
+
 
 class _Listed(NamedTuple):
     module: str
@@ -90,5 +92,9 @@ def main() -> None:
         # character shows its code, as standard error does, where click.echo would raise.
         encoding = None if sys.stdout.isatty() else "utf-8"
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
-    # cli/paths.py expands the arguments that are paths, and no others.
-    cli(prog_name="gpurun", windows_expand_args=False)
+    hash_seed.end_with_the_launcher()
+    try:
+        # cli/paths.py expands the arguments that are paths, and no others.
+        cli(prog_name="gpurun", windows_expand_args=False, obj="program")
+    except hash_seed.Relaunch as request:
+        hash_seed.relaunch(request.seed)

@@ -18,6 +18,7 @@ from gpurun.cli import paths
 from gpurun.contract import messages
 from gpurun.contract.errors import InputError, Interrupted
 from gpurun.process.ranks import Ranks
+from gpurun.usercode.importing import modules_restored
 from gpurun.views import text
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Call:
     as_json: bool
     quiet: bool
     given_runs_dir: str | None
+    may_relaunch: bool
 
     @property
     def runs_dir(self) -> Path:
@@ -67,7 +69,11 @@ class Call:
         from gpurun.process.context import RunContext
 
         return RunContext(
-            registry=discover(), runs_dir=self.runs_dir, observer=self.terminal, owns_process=True
+            registry=discover(),
+            runs_dir=self.runs_dir,
+            observer=self.terminal,
+            owns_process=True,
+            may_relaunch=self.may_relaunch,
         )
 
     def print_result(self, value: Any, as_text: Callable[[], str]) -> None:
@@ -104,15 +110,22 @@ def command(function: Callable[..., None]) -> click.Command:
         as_json: bool, debug: bool, runs_dir: str | None, quiet: bool = False, **arguments: Any
     ) -> None:
         # --debug and --runs-dir may also come before the command's name.
-        root_options = click.get_current_context().find_root().params
+        root = click.get_current_context().find_root()
+        root_options = root.params
         debug = debug or root_options.get("debug", False)
         runs_dir = runs_dir or root_options.get("runs_dir")
         as_csv = arguments.get("as_csv", False)
         with _exiting_on_error(debug), _reserved_stdout(as_json or as_csv) as stdout:
             if as_json and as_csv:
                 raise InputError("give --json or --csv, not both")
-            call = Call(stdout=stdout, as_json=as_json, quiet=quiet, given_runs_dir=runs_dir)
-            with messages.sent_to(call.show_message):
+            call = Call(
+                stdout=stdout,
+                as_json=as_json,
+                quiet=quiet,
+                given_runs_dir=runs_dir,
+                may_relaunch=root.obj == "program",
+            )
+            with messages.sent_to(call.show_message), modules_restored():
                 function(call, **arguments)
 
     click_command = click.command()(invoke)

@@ -22,6 +22,7 @@ def _open_trained(call: common.Call, run: str) -> "Trained":
 
     folder = catalog.find_run(call.runs_dir, run)
     context = call.context()
+    context.fix_hash_seed(folder.record())
     context.import_torch()
     from gpurun.inference.trained import open_trained
 
@@ -71,7 +72,8 @@ def predict(
         predictions.check_output(output, trained.experiment.dataset.arguments.values())
         keep = predictions.to_keep(keep, inputs)
     typed_rows = [_split_cells(row) for row in values]
-    answers = predict(trained, inputs or typed_rows, keep)
+    prints_json = call.as_json and not output
+    answers = predict(trained, inputs or typed_rows, keep, probabilities or prints_json)
     if output:
         headers = predictions.write(output, answers, trained.target_names, probabilities)
         result = {"path": str(output), "rows": len(answers), "columns": headers}

@@ -73,9 +73,9 @@ def sweep(
 
 def _start_first_worker() -> None:
     """Lets a worker start up during this process's own imports, which take as long."""
-    from gpurun.process import workers
+    from gpurun.process import hash_seed, workers
 
-    with workers.same_hash_seed():
+    with hash_seed.for_children(hash_seed.for_workers()):
         early_start = workers.starting_early("gpurun.studies.sweep.worker")
         click.get_current_context().with_resource(early_start)
 
@@ -86,9 +86,9 @@ def print_sweep_result(call: common.Call, record: "SweepRecord", as_csv: bool) -
     from gpurun.views import sweeps
 
     if as_csv:
-        call.print_result(record.as_json(), lambda: sweeps.trials_csv(record))
+        call.print_result(record.without_secrets(), lambda: sweeps.trials_csv(record))
     else:
-        call.print_result(record.as_json(), lambda: sweeps.view(record).as_text())
+        call.print_result(record.without_secrets(), lambda: sweeps.view(record).as_text())
     runner.raise_unless_ended(record)
 
 

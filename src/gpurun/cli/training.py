@@ -46,6 +46,8 @@ def exp(
     from gpurun.runner import launch
 
     context = call.context()
+    # A pipe cannot be read a second time.
+    context.may_relaunch &= file.is_file()
     overrides = common.overrides(assignments, device)
     overrides |= common.shorthand("--seed", "seed", seed)
     source = open_source(file).overridden(overrides).as_one_run()
@@ -102,7 +104,7 @@ def resume(
 def _print_summary(call: common.Call, record: "RunRecord") -> None:
     from gpurun.views import runs
 
-    call.print_result(record.as_json(), lambda: runs.summary(record))
+    call.print_result(record.without_secrets(), lambda: runs.summary(record))
 
 
 def _print_dry_run(call: common.Call, record: "RunRecord") -> None:

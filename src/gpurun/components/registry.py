@@ -70,6 +70,8 @@ class Registry:
     failures: tuple[Failure, ...] = ()
     displaced: tuple[Entry, ...] = ()
     """Plugins' components whose name a built-in has. Only their full name finds them."""
+    packages: frozenset[str] = frozenset()
+    """The plugins' top-level packages, which are no part of the user's project."""
 
     @property
     def installed(self) -> list[Entry]:
@@ -140,7 +142,8 @@ def discover() -> Registry:
     disabled = {name.strip() for name in os.environ.get("GPURUN_DISABLE_PLUGINS", "").split(",")}
     entries = _core_entries()
     failures = []
-    for point in sorted(metadata.entry_points(group="gpurun"), key=lambda point: point.name):
+    points = sorted(metadata.entry_points(group="gpurun"), key=lambda point: point.name)
+    for point in points:
         distribution, version = _distribution_of(point)
         if point.name in disabled or distribution in disabled:
             continue
@@ -156,7 +159,12 @@ def discover() -> Registry:
         else:
             entries += offered
     kept, displaced = _separate_displaced(sorted(entries, key=_listing_order))
-    return Registry(entries=tuple(kept), failures=tuple(failures), displaced=tuple(displaced))
+    return Registry(
+        entries=tuple(kept),
+        failures=tuple(failures),
+        displaced=tuple(displaced),
+        packages=frozenset(re.split(r"[.:]", point.value)[0].strip() for point in points),
+    )
 
 
 def _core_entries() -> list[Entry]:

@@ -9,7 +9,8 @@ from gpurun.components.registry import Entry
 from gpurun.config.parts import Part, dump
 from gpurun.config.settings import BY_STEPS, DeviceSettings, Preprocess, Scheduling, Train
 from gpurun.config.source import Table
-from gpurun.usercode.loader import CodeSnapshot, Loader, snapshot
+from gpurun.usercode.copies import CodeSnapshot, SourceFile, lay_out
+from gpurun.usercode.loader import Loader
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,23 +94,22 @@ class Experiment:
         """The data set's options that the model's defaults have filled in."""
         return [key.partition(".")[2] for key in self.defaults if key.startswith("dataset.")]
 
-    @property
-    def code_files(self) -> list[Path]:
-        """The user's files that the parts name."""
-        places = (part.code.place for part in self._parts() if part.code)
-        return list(dict.fromkeys(place for place in places if isinstance(place, Path)))
+    def project_files(self) -> list[SourceFile]:
+        """Returns the user's modules that the parts name or have imported so far."""
+        named = [part.code for part in self._parts() if part.code and not part.code.is_live]
+        return self.loader.project_files(code.place for code in named)
 
     def snapshot(self) -> CodeSnapshot:
-        """Reads the user's code, for the run to keep."""
-        return snapshot(self.code_files, self.loader.objects)
+        """Returns the user's code, for the run to keep."""
+        return lay_out(self.project_files(), self.loader.objects.files)
 
     @property
     def plugins(self) -> list[Entry]:
         """The installed components among the parts."""
         return [part.entry for part in self._parts() if not part.code]
 
-    def document(self, code_folders: Mapping[Path, str] | None = None) -> Table:
-        """Returns the file with its defaults filled in. `code_folders` renames code's folders."""
+    def document(self, code_places: Mapping[Path, str] | None = None) -> Table:
+        """Returns the file with its defaults filled in. `code_places` names code's copies."""
         document: Table = {
             "name": self.name,
             "seed": self.seed,
@@ -117,22 +117,22 @@ class Experiment:
         }
         if self.start_from:
             document["start_from"] = self.start_from
-        document["trackers"] = _as_list(self.trackers, code_folders)
+        document["trackers"] = _as_list(self.trackers, code_places)
         if self.callbacks:
-            document["callbacks"] = _as_list(self.callbacks, code_folders)
-        document["model"] = self.model.table(code_folders)
-        document["dataset"] = self.dataset.table(code_folders)
+            document["callbacks"] = _as_list(self.callbacks, code_places)
+        document["model"] = self.model.table(code_places)
+        document["dataset"] = self.dataset.table(code_places)
         document["preprocess"] = dump(self.preprocess)
         document["device"] = dump(self.device)
         if self.backend:
             document["device"] |= self.backend.arguments
         if self.trains or not self.train.epochs:
-            document["train"] = self._train_table(code_folders)
+            document["train"] = self._train_table(code_places)
         if self.trains:
-            document |= self._optimization_tables(code_folders)
+            document |= self._optimization_tables(code_places)
         return document
 
-    def _train_table(self, code_folders: Mapping[Path, str] | None) -> Table:
+    def _train_table(self, code_places: Mapping[Path, str] | None) -> Table:
         train = dump(self.train)
         for step_key, epoch_key in BY_STEPS.items():
             if step_key in train:
@@ -145,28 +145,28 @@ class Experiment:
         }
         for key, part in named.items():
             if isinstance(part, Part):
-                train[key] = part.table(code_folders)
+                train[key] = part.table(code_places)
             elif part:
                 train[key] = part
-        train["metrics"] = _as_list(self.metrics, code_folders)
+        train["metrics"] = _as_list(self.metrics, code_places)
         return train
 
-    def _optimization_tables(self, code_folders: Mapping[Path, str] | None) -> Table:
-        tables = {"optimizer": self.optimizer.table(code_folders)}
+    def _optimization_tables(self, code_places: Mapping[Path, str] | None) -> Table:
+        tables = {"optimizer": self.optimizer.table(code_places)}
         if self.scheduler:
-            tables["scheduler"] = self.scheduler.table(code_folders) | dump(self.scheduling)
+            tables["scheduler"] = self.scheduler.table(code_places) | dump(self.scheduling)
         if self.optimizers:
             tables["optimizers"] = {
-                submodule: part.table(code_folders) for submodule, part in self.optimizers.items()
+                submodule: part.table(code_places) for submodule, part in self.optimizers.items()
             }
         return tables
 
 
-def _as_list(parts: Iterable[Part], code_folders: Mapping[Path, str] | None) -> list[Table | str]:
+def _as_list(parts: Iterable[Part], code_places: Mapping[Path, str] | None) -> list[Table | str]:
     """Returns the parts as in an experiment file, where one without options is only a name."""
     items: list[Table | str] = []
     for part in parts:
-        table = part.table(code_folders)
+        table = part.table(code_places)
         if len(table) > 1:
             items.append(table)
         else:

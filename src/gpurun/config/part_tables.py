@@ -1,6 +1,5 @@
 """Turns a table with a `name` into a Part: a component with its options, or the user's code."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError, suggest
 from gpurun.usercode.live import DEFINITIONS, is_live, names_in
 from gpurun.usercode.loader import Loader
+from gpurun.usercode.moving import stored_record
 
 # The kinds that no plugin offers, and how one is named.
 _ONLY_CODE = {
@@ -41,7 +41,8 @@ class PartChecker(Checker):
         super().__init__(typed_source, misread)
         self.registry = registry
         self.notes = list(source.notes)
-        self.loader = Loader(source.objects)
+        kept_in = Path(source.kept_in) if source.kept_in else None
+        self.loader = Loader(source.objects, registry.packages, kept_in)
 
     def parts(self, key: str, kind: str, value: Any) -> tuple[Part | None, ...]:
         """Checks a list of names or tables. One name alone is a list too."""
@@ -128,9 +129,12 @@ class PartChecker(Checker):
         options = self.options(key, entry.component.options, table, siblings=("name",))
         if options is None:
             return None
-        if any(map(is_live, table.values())):
-            return Part(name, entry, options, self.source.objects)
-        return Part(name, entry, options)
+        objects = self.source.objects if any(map(is_live, table.values())) else None
+        is_resumed = self.source.is_resumed and not self._is_named_anew(key)
+        return Part(name, entry, options, objects, is_resumed)
+
+    def _is_named_anew(self, key: str) -> bool:
+        return self.source.override_of(f"{key}.name") is not None
 
     def _find_component(self, kind: str, name: str) -> Entry:
         """Returns the component of this name. A stored run gets the one that it had."""
@@ -139,7 +143,7 @@ class PartChecker(Checker):
             return entry
         namesakes = self.registry.displaced_by(entry)
         if namesakes and self.source.is_stored and entry.distribution == DISTRIBUTION:
-            record = _read_record(Path(self.source.folder))
+            record = stored_record(Path(self.source.folder))
             for namesake in namesakes:
                 if had_the_name(namesake, built_in=entry, record=record):
                     return namesake
@@ -214,6 +218,7 @@ class PartChecker(Checker):
             return self._code_file(f"{key}.name", place)
         if not _is_dotted_name(place):
             raise InputError(f"{place!r} is neither a .py file nor the name of a module")
+        self.loader.look_in(self.source.folder_of(f"{key}.name"), place)
         return place
 
     def _code_file(self, key: str, text: str) -> Path:
@@ -222,8 +227,11 @@ class PartChecker(Checker):
             file = absolute(text, Path(self.source.folder))
         else:
             file = self.path(key, text)
-        folder = self.source.code_copies.get(str(file.parent), file.parent)
-        file = Path(folder) / file.name
+        copies = self.source.code_copies
+        folder = Path(copies.get(str(file.parent), file.parent))
+        file = Path(copies.get(str(file), folder / file.name))
+        if text == DEFINITIONS and self.source.kept_in and not file.is_file():
+            file = Path(self.source.kept_in, DEFINITIONS)
         try:
             if file.is_file():
                 return file
@@ -252,14 +260,6 @@ class PartChecker(Checker):
 
 def _is_dotted_name(text: str) -> bool:
     return all(name.isidentifier() for name in text.split("."))
-
-
-def _read_record(folder: Path) -> Table:
-    """Returns the run.json beside a stored experiment. A file that was copied away has none."""
-    try:
-        return dict(json.loads((folder / "run.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
 
 
 def had_the_name(plugin: Entry, *, built_in: Entry, record: Table) -> bool:

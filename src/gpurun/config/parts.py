@@ -10,6 +10,7 @@ from typing import Any
 from gpurun.components.registry import Entry, Registry
 from gpurun.config.arguments import FlagArgument
 from gpurun.config.source import Table
+from gpurun.contract import secrets
 from gpurun.contract.component import Component, Options, load_callable, takes_context
 from gpurun.contract.data import Context
 from gpurun.contract.errors import InputError, suggest
@@ -19,9 +20,11 @@ from gpurun.usercode.loader import Loader
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
-def dump(options: Options) -> Table:
+def dump(options: Options, only_given: bool = False) -> Table:
     """Returns the options as a table of an experiment file."""
-    return options.model_dump(mode="json", exclude_none=True, by_alias=True)
+    return options.model_dump(
+        mode="json", exclude_none=True, exclude_unset=only_given, by_alias=True
+    )
 
 
 def is_code(name: str) -> bool:
@@ -156,6 +159,8 @@ class Part:
     options: Options | Code
     objects: LiveObjects | None = field(default=None, compare=False)
     """Where some of a component's options name objects, such as a DataFrame."""
+    is_resumed: bool = field(default=False, compare=False)
+    """Its table then leaves out the options that the component has gained since the run began."""
 
     @classmethod
     def with_defaults(cls, registry: Registry, kind: str, name: str) -> "Part":
@@ -194,12 +199,19 @@ class Part:
 
     def build(self, *arguments: Any, **offered: Any) -> Any:
         """Calls the component's `build`. Of `offered`, that gets what it has parameters for."""
+        self.require_secrets()
         build = load_callable(self.component.build)
         keywords = {}
         if offered:
             later_parameters = list(inspect.signature(build).parameters)[len(arguments) + 1 :]
             keywords = {name: offered[name] for name in later_parameters if name in offered}
         return build(self._options_with_objects(), *arguments, **keywords)
+
+    def require_secrets(self) -> None:
+        """Refuses a stored option whose secret has not been given again."""
+        options = self.options.arguments if isinstance(self.options, Code) else vars(self.options)
+        for name, value in options.items():
+            secrets.require(value, key=f"{self.entry.kind}.{name}")
 
     def _options_with_objects(self) -> Options | Code:
         if self.objects is None or isinstance(self.options, Code):
@@ -213,13 +225,14 @@ class Part:
             return {"context": context}
         return {}
 
-    def table(self, code_folders: Mapping[Path, str] | None = None) -> Table:
-        """Returns the part as in an experiment file. `code_folders` renames the code's folders."""
-        if not self.code:
-            return {"name": self.name, **self.arguments}
+    def table(self, code_places: Mapping[Path, str] | None = None) -> Table:
+        """Returns the part as in an experiment file. `code_places` names the copies of its code."""
+        if not isinstance(self.options, Code):
+            return {"name": self.name, **dump(self.options, only_given=self.is_resumed)}
+        assert self.code
         place = self.code.place
-        if code_folders and isinstance(place, Path):
-            place = f"{code_folders[place.parent]}/{place.name}"
+        if code_places and isinstance(place, Path):
+            place = code_places.get(place) or f"{code_places[place.parent]}/{place.name}"
         table = {"name": f"{place}:{self.code.attribute}", **self.arguments}
         if self.component.direction:
             table["direction"] = self.component.direction

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.config import literals, toml_file
-from gpurun.contract import spelling
+from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError
 from gpurun.usercode.live import MAX_DEPTH, LiveObjects
+from gpurun.usercode.moving import relocated
 
 Table = dict[str, Any]
 
@@ -66,13 +67,17 @@ class Source:
     document: Table
     overrides: tuple[Override, ...] = ()
     code_copies: Mapping[str, str] = field(default_factory=dict)
-    """Folders of the user's code, and the copies to read in their place."""
+    """Folders and files of the user's code, and the copies to read in their place."""
+    kept_in: str | None = None
+    """The run or the sweep whose copy of the project's modules is imported."""
     notes: Sequence[str] = ()
     """What the run should say about how the file was read."""
     varied: Mapping[str, Table] = field(default_factory=dict)
     """For each key that a flag varies, that `flag`, and the `texts` of its values by their JSON."""
     is_stored: bool = False
     """A run has written it, so it is complete without the model's defaults."""
+    is_resumed: bool = False
+    """It is that run's own, and will be written back."""
     objects: LiveObjects = field(default_factory=LiveObjects, compare=False)
     """Those that a Python caller gave, whose names stand in the document and the overrides."""
 
@@ -197,8 +202,11 @@ def _open_file(path: Path) -> Source:
         is_stored=text.startswith(STORED_MARK),
     )
     try:
-        document = plain(parsed)
-        if not source.is_stored:
+        document = secrets.restored(plain(parsed))
+        if source.is_stored:
+            source = replace(source, kept_in=source.folder)
+            document = relocated(document, Path(source.folder))
+        else:
             document = source._with_main_objects(document)
     except InputError as error:
         error.at(str(path))

@@ -125,7 +125,9 @@ class Checker:
         if isinstance(value, pydantic.BaseModel):
             keys = keys_of(type(value))
             fields = {name: inner(keys.get(name, name), item) for name, item in value}
-            return value.model_copy(update=fields)
+            # Only those that change, since the others must not count as given.
+            changed = {name: fields[name] for name, item in value if fields[name] != item}
+            return value.model_copy(update=changed)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             names = [each.name for each in dataclasses.fields(value) if each.init]
             fields = {name: inner(name, getattr(value, name)) for name in names}

@@ -10,7 +10,10 @@ if TYPE_CHECKING:
 
 
 class Tracker:
-    """Mirrors a run to another tool. One that raises is dropped with a warning."""
+    """Mirrors a run to another tool. One that raises is dropped with a warning.
+
+    It is built and called in a process of its own, and the run may be ahead of its calls.
+    """
 
     def start(self, record: Mapping[str, Any]) -> None:
         """Called with run.json's content before the first step, and again on each resume."""

@@ -144,6 +144,10 @@ class BatchSource(ABC):
     def epochs_after(self, steps: int) -> int:
         """Counts the epochs that have ended when so many steps are taken."""
 
+    def row_numbers(self, step: int) -> Tensor | None:
+        """Returns the numbers that a step's rows have in the data, if they have any."""
+        return None
+
     @property
     def checkpointed(self) -> dict[str, Any]:
         """What has a state for the checkpoint, by its name there."""

@@ -60,6 +60,15 @@ class IndexedBatches(BatchSource):
             return self._rows_of_a_full_step
         return self._rows_of_the_last_step
 
+    def row_numbers(self, step: int) -> Tensor | None:
+        if not self.split.has_row_numbers:
+            return None
+        epoch_number = self._order.epochs_after(step)
+        rows, starts = self._order.epoch(epoch_number)
+        first = (step - self._order.first_step(epoch_number)) * self.batching.accumulate
+        last = min(first + self.batching.accumulate, len(starts) - 1)
+        return rows[starts[first] : starts[last]]
+
     def batches(self, step: int) -> list[Batch]:
         self.has_failed = True
         epoch_number = self._order.epochs_after(step)

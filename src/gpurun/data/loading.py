@@ -23,6 +23,7 @@ from gpurun.data.kinds.split import Split
 from gpurun.data.labels import in_trained_order
 from gpurun.data.making_splits import as_data, checked_splits, streams_among
 from gpurun.data.stream_preview import StreamNeeds
+from gpurun.devices.active import ActiveDevice
 from gpurun.runtime.randomness import Generators, derive
 from gpurun.runtime.runtime import Runtime
 from gpurun.store.folder import RunFolder
@@ -85,15 +86,21 @@ class LoadedData:
         return digests
 
 
-def import_model(experiment: Experiment, generators: Generators) -> None:
+def import_model(
+    experiment: Experiment, generators: Generators, device: ActiveDevice | None
+) -> None:
     """Imports the model's file afresh, before any other of the user's code.
 
     A model that the file makes at once gets its weights here. The file may draw the data as well,
-    which the folds of a cross-validation must share.
+    which the folds of a cross-validation must share. Without a device, the model is for a caller
+    to keep.
     """
     seed = experiment.data_seed if experiment.dataset.code else experiment.seed
     generators.seed(seed)
-    experiment.loader.start_afresh()
+    if device:
+        experiment.loader.start_afresh(str(device.torch_device))
+    else:
+        experiment.loader.start_afresh("cpu", outlives_the_call=True)
     if experiment.model.code:
         experiment.model.code.module()
 
@@ -117,7 +124,7 @@ def load(
 
     The model's file is imported first, because it may create the data.
     """
-    import_model(experiment, runtime.generators)
+    import_model(experiment, runtime.generators, runtime.device)
     key = _key(experiment, dataset, inherited)
     seeded_key = f"{key} {experiment.seed}"
     latest = runtime.context.loaded_data
@@ -206,7 +213,7 @@ class _Loader:
         if previewed:
             # The preview may have moved a stream. Every split is taken anew, since a second call
             # may also divide the rows in another way.
-            import_model(experiment, generators)
+            import_model(experiment, generators, self._runtime.device)
             built = self._build()
             splits = checked_splits(built.data, needs, previewed)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.contract.errors import InputError, RunError, require
+from gpurun.contract.messages import warn
 from gpurun.data.batches import leaves
 from gpurun.inference.trained import Trained
 from gpurun.model.decoding import logits_of
@@ -140,6 +141,12 @@ def _trace(trained: Trained, complete: _Complete) -> "torch.export.ExportedProgr
 
 
 def _write_safetensors(trained: Trained, complete: _Complete, path: Path) -> Forward:
+    if trained.attribute_names:
+        names = " or ".join(trained.attribute_names[:3])
+        warn(
+            f"The file holds the state_dict, and so not {names}, which the run kept too. "
+            "A .pt2 file or gpurun.load gives the whole model."
+        )
     tensors.save(path, trained.model.state_dict())
     reloaded = copy.deepcopy(complete)
     for parameter in reloaded.parameters():

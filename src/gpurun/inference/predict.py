@@ -26,8 +26,13 @@ Inputs = Sequence[str | Sequence[str]]
 """What the user typed: a string for each file, folder or text, and the cells of each row."""
 
 
-def predict(trained: Trained, inputs: Inputs | Rows, keep: Sequence[str] = ()) -> list[Json]:
-    """Returns an answer for each row: its input's name, its `keep` columns and its prediction."""
+def predict(
+    trained: Trained, inputs: Inputs | Rows, keep: Sequence[str], lists_classes: bool
+) -> list[Json]:
+    """Returns an answer for each row: its input's name, its `keep` columns and its prediction.
+
+    With `lists_classes`, a predicted class comes with the `probabilities` of all the classes.
+    """
     with explaining(InputError):
         rows = inputs if isinstance(inputs, Rows) else _read(trained, inputs)
         kept = {name: _column(rows, name) for name in keep}
@@ -38,7 +43,7 @@ def predict(trained: Trained, inputs: Inputs | Rows, keep: Sequence[str] = ()) -
                 "The run's batches came whole, and `predict` puts the rows first. If the model "
                 "takes time first, these answers are wrong: call gpurun.load's model yourself."
             )
-        predictions = _Predictor(trained, rows).predict_all()
+        predictions = _Predictor(trained, rows).predict_all(lists_classes)
     if trained.setup.decoder.gives_probabilities is None:
         warn(
             "These are the model's own outputs: the run could not tell what they mean. "
@@ -158,7 +163,7 @@ class _Predictor:
         self._preprocessor = trained.preprocessor(from_raw=True)
         self._gradient_mode = GradientMode()
 
-    def predict_all(self) -> list[Json]:
+    def predict_all(self, lists_classes: bool) -> list[Json]:
         count = self._row_count()
         batch_size = self._trained.experiment.train.batch_size
         if not isinstance(batch_size, int):
@@ -170,7 +175,7 @@ class _Predictor:
             if not output.isfinite().all():
                 raise InputError("the model's output is not finite: is an input empty or huge?")
             output = self._preprocessor.in_target_units(output.double())
-            predictions += _decode(self._trained, output)
+            predictions += _decode(self._trained, output, lists_classes)
         return predictions
 
     def _row_count(self) -> int:
@@ -203,7 +208,7 @@ class _Predictor:
         return torch.cat([self._output(row, row + 1) for row in range(start, end)])
 
 
-def _decode(trained: Trained, output: Tensor) -> list[Json]:
+def _decode(trained: Trained, output: Tensor, lists_classes: bool) -> list[Json]:
     """Turns a batch's output into each row's prediction."""
     decoder = trained.setup.decoder
     if not decoder.gives_labels:
@@ -214,7 +219,7 @@ def _decode(trained: Trained, output: Tensor) -> list[Json]:
     predicted = decoder.predictions(output)
     if predicted[0].numel() > 1:
         return _several_labels_a_row(trained, output, predicted)
-    return _one_label_a_row(trained, output, predicted)
+    return _one_label_a_row(trained, output, predicted, lists_classes)
 
 
 def _several_labels_a_row(trained: Trained, output: Tensor, predicted: Tensor) -> list[Json]:
@@ -229,21 +234,22 @@ def _several_labels_a_row(trained: Trained, output: Tensor, predicted: Tensor) -
     return predictions
 
 
-def _one_label_a_row(trained: Trained, output: Tensor, predicted: Tensor) -> list[Json]:
-    """Gives each row's class, with its probability and those of all the classes."""
+def _one_label_a_row(
+    trained: Trained, output: Tensor, predicted: Tensor, lists_classes: bool
+) -> list[Json]:
+    """Gives each row's class with its probability, and on request those of all the classes."""
     probabilities = trained.setup.decoder.probabilities(output).reshape(len(output), -1)
     if trained.setup.decoder.task == "binary":
         probabilities = torch.cat([1 - probabilities, probabilities], dim=1)
     labels = _labels(trained, probabilities.shape[1])
     keys = [str(label) for label in labels]
-    return [
-        {
-            "prediction": labels[best],
-            "probability": row[best],
-            "probabilities": dict(zip(keys, row, strict=False)),
-        }
-        for best, row in zip(predicted.flatten().tolist(), probabilities.tolist(), strict=True)
-    ]
+    answers = []
+    for best, row in zip(predicted.flatten().tolist(), probabilities.numpy(), strict=True):
+        answer: Json = {"prediction": labels[best], "probability": float(row[best])}
+        if lists_classes:
+            answer["probabilities"] = dict(zip(keys, row.tolist(), strict=False))
+        answers.append(answer)
+    return answers
 
 
 def _labels(trained: Trained, count: int) -> list[str | int]:

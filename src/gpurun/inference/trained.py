@@ -6,19 +6,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpurun.checks import code_edits
+from gpurun.checks import same_model
+from gpurun.checks.answers import Probe
 from gpurun.config.experiment import Experiment
-from gpurun.config.resolve import resolve
-from gpurun.config.source import Table, open_source
+from gpurun.config.source import Table
 from gpurun.contract.errors import InputError
 from gpurun.data.loading import import_model
 from gpurun.data.preprocessing import Preprocessor, PreprocessSpec
+from gpurun.model import attributes
 from gpurun.model.building import float_type, make_model
 from gpurun.model.decoding import logits_of
-from gpurun.model.state import restore_weights
+from gpurun.model.state import go_back_to, restore_weights
+from gpurun.model.ties import first_names
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
+from gpurun.runner.launch import resolve_stored
 from gpurun.runtime.randomness import Generators
+from gpurun.runtime.runtime import torch_defaults
 from gpurun.setup.setup import ModelSetup
 from gpurun.setup.stored import open_run
 from gpurun.store import checkpoints
@@ -40,6 +44,8 @@ class Trained:
     experiment: Experiment
     model: nn.Module
     setup: ModelSetup
+    attribute_names: list[str]
+    """Of the plain tensors and the numbers that the run has given the model."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -68,24 +74,36 @@ def open_trained(
     """Rebuilds a run's model by its Setup. `objects` are those that the run has no copy of."""
     record = folder.record()
     objects = objects or LiveObjects()
-    source = replace(open_source(folder.experiment_file), is_stored=True, objects=objects)
+    source = folder.source(objects)
     source = replace(source, document=_without_training(source.document))
-    experiment = resolve(source, context.registry)
+    experiment = resolve_stored(source, record, context)
     generators = Generators()
-    with explaining(InputError, record.id), generators.preserved():
-        weights = checkpoints.weights(folder)
+    with explaining(InputError, record.id), generators.preserved(), torch_defaults():
+        same_model.warn_of_changes(record, experiment)
+        learnt = checkpoints.learnt(folder)
         stored = open_run(folder)
-        import_model(experiment, generators)
+        import_model(experiment, generators, device=None)
         files = stored.model_files(experiment.model)
         model = make_model(experiment, stored.setup.info, generators, files)
         if objects.by_name:
             # It may hold a module of the caller's, which must keep its own weights.
             model = user_parts.copy_of(model)
         model.cpu()
-        digests = code_edits.digests(experiment, model, parts=False)
-        code_edits.check(stored.trace.live_code, digests, experiment)
-        restore_weights(model, weights, "the run's weights")
-    return Trained(folder=folder, experiment=experiment, model=model.eval(), setup=stored.setup)
+        restore_weights(model, learnt.latest, "the run's weights")
+        probe = Probe(model=model, precision=experiment.train.precision)
+        finding = same_model.compare(probe, learnt.check)
+        same_model.report(finding, record, experiment, has_rows=learnt.check is not None)
+        weights = learnt.weights(first_names(model))
+        if learnt.best or learnt.scored:
+            go_back_to(model, weights, "the run's weights")
+        attributes.make_buffers(model)
+    return Trained(
+        folder=folder,
+        experiment=experiment,
+        model=model.eval(),
+        setup=stored.setup,
+        attribute_names=attributes.names_in(weights),
+    )
 
 
 def _without_training(document: Table) -> Table:

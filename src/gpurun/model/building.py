@@ -9,12 +9,14 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from gpurun.config.experiment import Experiment
+from gpurun.config.parts import Part
 from gpurun.contract.component import load_callable, takes_context
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError, TooLarge
 from gpurun.contract.messages import warn
 from gpurun.data.kept_files import KeptFiles
 from gpurun.devices.active import ActiveDevice
+from gpurun.model.attributes import note_as_built
 from gpurun.model.first_call import FirstRows, model_output, try_batch
 from gpurun.model.objective import Objective
 from gpurun.model.ties import keeping_ties, tied_views
@@ -30,9 +32,12 @@ def float_type(experiment: Experiment) -> torch.dtype:
 
 def has_given_weights(experiment: Experiment) -> bool:
     """Whether the first weights come from start_from, or in a module of the caller's."""
-    if experiment.start_from:
-        return True
-    code = experiment.model.code
+    return bool(experiment.start_from) or is_an_instance(experiment.model)
+
+
+def is_an_instance(model: Part) -> bool:
+    """Whether the model is a module that the caller has made."""
+    code = model.code
     return code is not None and code.is_live and isinstance(code.load(), nn.Module)
 
 
@@ -60,6 +65,7 @@ def make_model(
     if float_type(experiment) == torch.float64:
         with keeping_ties(model):
             model.double()
+    note_as_built(model)
     return model
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.contract.errors import InputError
+from gpurun.model.attributes import attributes_of, is_attribute, load_attributes, reset_attributes
 from gpurun.model.ties import tied_views
 
 Result = TypeVar("Result")
@@ -29,15 +30,16 @@ class Weights:
 
 @dataclass(frozen=True)
 class LossState:
-    """The buffers of a loss that is a module, such as a running mean."""
+    """The buffers and attributes of a loss that is a module, such as a running mean."""
 
     loss: nn.Module
 
     def state_dict(self) -> dict[str, Tensor]:
-        return dict(self.loss.named_buffers())
+        return dict(self.loss.named_buffers()) | attributes_of(self.loss)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         load_buffers(self.loss, state)
+        load_attributes(self.loss, state)
 
 
 def loose_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -46,10 +48,21 @@ def loose_buffers(model: nn.Module) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if name not in saved}
 
 
+def extras_of(model: nn.Module) -> dict[str, Tensor]:
+    """Returns all that a run keeps of a model beside its state_dict."""
+    return loose_buffers(model) | attributes_of(model)
+
+
 def copy_of_weights(model: nn.Module) -> dict[str, Tensor]:
-    """Copies the model's weights, with its non-persistent buffers."""
-    weights = model.state_dict() | loose_buffers(model)
+    """Copies the model's weights, with its non-persistent buffers and its attributes."""
+    weights = model.state_dict() | extras_of(model)
     return {name: tensor.detach().clone() for name, tensor in weights.items()}
+
+
+def untrained_tensors(model: nn.Module) -> list[Tensor]:
+    """Returns what a run keeps of a model, apart from the parameters that train."""
+    kept = model.state_dict(keep_vars=True) | extras_of(model)
+    return list({id(each): each for each in kept.values() if not each.requires_grad}.values())
 
 
 def train_except(model: nn.Module, in_eval_mode: list[nn.Module]) -> None:
@@ -137,7 +150,7 @@ def load_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:
-    """Loads weights, which may include non-persistent buffers. `origin` names them in an error."""
+    """Loads weights, which may include the model's extras. `origin` names them in an error."""
     expected = model.state_dict(keep_vars=True)
     loose = {}
     problems = [f"it has no {name}" for name in expected if name not in weights]
@@ -149,7 +162,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -
                 problems.append(f"{name} has shape {there} there and {here} in the model")
         elif _buffer_slot(model, name):
             loose[name] = tensor
-        else:
+        elif not is_attribute(name):
             problems.append(f"the model has no {name}")
     if problems:
         listed = "; ".join(problems[:3])
@@ -158,6 +171,13 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -
         raise InputError(f"the model does not fit {origin}: {listed}")
     load_buffers(model, loose)
     model.load_state_dict({name: weights[name] for name in model.state_dict()})
+    load_attributes(model, weights)
+
+
+def go_back_to(model: nn.Module, weights: Mapping[str, Tensor], origin: str) -> None:
+    """Loads a copy of the model's earlier weights, and undoes later changes to its numbers."""
+    reset_attributes(model)
+    restore_weights(model, weights, origin)
 
 
 def parted_ties(model: nn.Module, loaded: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -68,3 +68,14 @@ def keeping_ties(model: nn.Module) -> Iterator[None]:
         groups.append({name: tensor.detach() for name, tensor in group.items()})
     yield
     tie_like(model, groups)
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """Maps each further name of a parameter or a buffer that layers share to its first."""
+    first_by_id: dict[int, str] = {}
+    further = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first = first_by_id.setdefault(id(tensor), name)
+        if first != name:
+            further[name] = first
+    return further

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.contract.errors import InputError
+from gpurun.model.attributes import attributes_of, is_attribute, load_attributes, note_as_built
 from gpurun.model.carried import Carried
 from gpurun.model.dropout import RowMajorMasks
 from gpurun.model.objective import Objective, Scored
@@ -79,6 +80,8 @@ class Learner:
     """The layout is channels-last, in which a dropout would draw other masks."""
 
     def __post_init__(self) -> None:
+        if self.objective.module:
+            note_as_built(self.objective.module)
         self.loss_scale = None
         if self.precision == "fp16":
             self.loss_scale = LossScale(self.device)
@@ -94,10 +97,14 @@ class Learner:
         return self.optimizers.first
 
     def score(
-        self, data: Any, state: dict[str, Any] | None = None, rows: Tensor | None = None
+        self,
+        data: Any,
+        state: dict[str, Any] | None = None,
+        rows: Tensor | None = None,
+        mixes_precision: bool = True,
     ) -> Scored:
-        """Runs the model and the objective on a batch, in the run's precision."""
-        mixed = autocast(self.device, self.precision)
+        """Runs the model and the objective on a batch, by default in the run's precision."""
+        mixed = autocast(self.device, self.precision) if mixes_precision else None
         if self.orders_masks and self.model.training:
             with RowMajorMasks():
                 return self.objective(self.model, data, mixed, state, rows)
@@ -177,15 +184,18 @@ class Learner:
         return parts
 
     def tensors(self) -> dict[str, Tensor]:
-        """Returns every tensor that a step may change, by its path in a checkpoint."""
+        """Returns every tensor that a step may change, by its path in a checkpoint.
+
+        A module's attributes are left out, since its numbers are tensors only in the checkpoint.
+        """
         state = {name: part.state_dict() for name, part in self.checkpointed.items()}
         tensors, _ = pack(state)
-        return tensors
+        return {path: tensor for path, tensor in tensors.items() if not is_attribute(path)}
 
 
 @dataclass(frozen=True)
 class ModuleExtras:
-    """Checkpoints non-persistent buffers, and which layers are frozen, unfrozen or in eval mode."""
+    """Checkpoints what a state_dict leaves out, and which layers are frozen or in eval mode."""
 
     learner: Learner
 
@@ -195,6 +205,7 @@ class ModuleExtras:
         trained = self.learner.parameters
         return {
             "buffers": loose_buffers(model),
+            "attributes": attributes_of(model),
             "in_eval_mode": [name for name, module in model.named_modules() if not module.training],
             "trained": list(trained),
             "frozen": [name for name, parameter in trained.items() if not parameter.requires_grad],
@@ -204,6 +215,7 @@ class ModuleExtras:
         model = self.learner.model
         trained = state.get("trained", self.learner.parameters)
         load_buffers(model, state["buffers"])
+        load_attributes(model, state.get("attributes", {}))
         modules = dict(model.named_modules())
         in_eval_mode = [modules[name] for name in state["in_eval_mode"] if name in modules]
         train_except(model, in_eval_mode)

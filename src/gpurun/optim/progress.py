@@ -43,12 +43,21 @@ class Progress:
 class Diverged(RunError):
     """The loss or the weights are not finite, so the last checkpoint is worth more than they."""
 
+    finding = ""
+    step = 0
+    """The training step that showed it, counted from 1. 0 if an evaluation did."""
+    split = "train"
 
-def diverged(what: str) -> Diverged:
+
+def diverged(finding: str, *, step: int = 0, split: str = "train") -> Diverged:
     """Returns the error for this finding, with advice."""
-    return Diverged(
-        f"{what}. Lower optimizer.lr, set train.clip_norm, or look for huge values in the data."
+    error = Diverged(
+        f"{finding}. Lower optimizer.lr, set train.clip_norm, or look for huge values in the data."
     )
+    error.finding = finding
+    error.step = step
+    error.split = split
+    return error
 
 
 class LossBuffer:
@@ -128,7 +137,7 @@ class LossBuffer:
             counted_rows = rows * numbers.pop(COUNTED, 1)
             for name, value in numbers.items():
                 if name == "loss" and not math.isfinite(value):
-                    raise diverged(f"the loss became {value} at step {step + 1}")
+                    raise diverged(f"the loss became {value} at step {step + 1}", step=step + 1)
                 for sums in (progress.recent, progress.epoch):
                     total, count = sums.get(name) or (0.0, 0)
                     sums[name] = [total + value * rows, count + counted_rows]

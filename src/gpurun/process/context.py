@@ -20,6 +20,7 @@ from gpurun.contract.data import Context
 from gpurun.contract.errors import RunError
 from gpurun.contract.executor import Slot
 from gpurun.contract.messages import Message
+from gpurun.process import hash_seed
 from gpurun.store.records import RunRecord, Trial
 
 
@@ -70,12 +71,27 @@ class RunContext:
     runs_dir: Path
     observer: Observer = field(default_factory=Observer)
     owns_process: bool = False
+    may_relaunch: bool = False
+    """The process is the `gpurun` program, and can start again with nothing lost."""
     slot: Slot = field(default_factory=Slot)
     began: float = field(default_factory=time.perf_counter)
     loaded_data: dict[str, Any] = field(default_factory=dict)
     """The latest data set, for the next run in this process that wants the same."""
+    silent_trackers: set[str] = field(default_factory=set)
+    """Those that a run has waited for in vain, so that a sweep's next trials do not."""
     data_caches: dict[str, dict[Any, Any]] | None = None
     """The latest data set's `Context.cache`, by its options. None where only one run is made."""
+
+    def fix_hash_seed(self, stored: RunRecord | None = None) -> None:
+        """Has the command start again under a fixed hash seed, or under that of a stored run."""
+        if stored is None:
+            wanted = os.environ.get(hash_seed.VARIABLE) or hash_seed.USUAL
+        elif stored.hashing and stored.hashing.sample != hash_seed.sample():
+            wanted = stored.hashing.seed or ""
+        else:
+            return
+        if self.may_relaunch and wanted and wanted != os.environ.get(hash_seed.VARIABLE):
+            raise hash_seed.Relaunch(wanted)
 
     def import_torch(self, experiment: Experiment | None = None) -> None:
         """Imports torch, which takes seconds. The experiment's data may load meanwhile."""

@@ -14,7 +14,7 @@ from gpurun.contract.errors import (
     RunError,
     TooLarge,
 )
-from gpurun.usercode.loader import is_user_file
+from gpurun.usercode.importing import is_user_file
 
 # torch has no one type for these.
 _OUT_OF_MEMORY_SIGNS = (

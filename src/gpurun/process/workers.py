@@ -61,22 +61,6 @@ def starting_early(preloaded_module: str) -> Iterator[None]:
             unused.lifeline.close()
 
 
-@contextmanager
-def same_hash_seed() -> Iterator[None]:
-    """Makes the processes that start inside hash strings alike.
-
-    Otherwise data that follows the order of a set of strings would differ in each.
-    """
-    if "PYTHONHASHSEED" in os.environ:
-        yield
-        return
-    os.environ["PYTHONHASHSEED"] = "0"
-    try:
-        yield
-    finally:
-        del os.environ["PYTHONHASHSEED"]
-
-
 class Worker:
     """Provisional: a long-lived process that runs one call at a time, for executors."""
 
@@ -159,6 +143,11 @@ class Worker:
             for worker in everyone:
                 worker._process.kill()
                 worker._process.join()
+
+
+def kill(worker: Worker) -> None:
+    """Ends a worker at once, also while another thread waits for its result."""
+    worker._process.kill()
 
 
 def describe_death(status: int) -> RunError:

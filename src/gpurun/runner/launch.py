@@ -8,8 +8,8 @@ from typing import Any
 
 from gpurun.config.experiment import Experiment
 from gpurun.config.resolve import resolve
-from gpurun.config.source import Source, is_within, open_source
-from gpurun.contract import spelling
+from gpurun.config.source import Source, is_within, lookup
+from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError, RunError
 from gpurun.contract.messages import note
 from gpurun.process.context import RunContext
@@ -40,7 +40,7 @@ _ENDLESS = ("step", "plateau", "constant")
 
 def check(source: Source, context: RunContext) -> RunRecord:
     """Builds the run without training it, and returns the record that it would have."""
-    experiment = resolve(source, context.registry)
+    experiment = _resolve_new(source, context)
     context.import_torch(experiment)
     from gpurun.runner.run import dry_run
 
@@ -49,7 +49,7 @@ def check(source: Source, context: RunContext) -> RunRecord:
 
 def start(source: Source, context: RunContext, profile: bool = False) -> RunRecord:
     """Runs an experiment to its end."""
-    experiment = resolve(source, context.registry)
+    experiment = _resolve_new(source, context)
     if source.is_stored and experiment.model.component.defaults:
         note("The file's first line marks it as a run's own, so no model's defaults apply.")
     if profile:
@@ -57,12 +57,33 @@ def start(source: Source, context: RunContext, profile: bool = False) -> RunReco
             problem = f"{spelling.switch('profile')} needs [train], with epochs to time"
             raise InputError(problem).at(source.label)
         experiment = resolve(source.overridden({"train.engine": "eager"}), context.registry)
-    origin = provenance.origin(source.folder)
+    origin = provenance.origin(source.folder, is_a_command=context.owns_process)
     context.import_torch(experiment)
     from gpurun.runner.run import run
 
     with explaining(RunError):
         return run(experiment, context, origin, profile)
+
+
+def _resolve_new(source: Source, context: RunContext) -> Experiment:
+    experiment = resolve(source, context.registry)
+    if context.may_relaunch and experiment.project_files():
+        context.fix_hash_seed()
+    return experiment
+
+
+def resolve_stored(source: Source, record: RunRecord, context: RunContext) -> Experiment:
+    """Resolves a run's own experiment. An error names the plugins that have changed since."""
+    try:
+        return resolve(source, context.registry)
+    except InputError as error:
+        installed = {entry.distribution: entry.version for entry in context.registry.installed}
+        for name in record.plugins:
+            then = record.versions.get(name)
+            if installed.get(name) != then:
+                now = f"{installed[name]} is installed" if name in installed else "it is missing"
+                error.add_line(f"The run was made with {name} {then}, and {now}.")
+        raise
 
 
 def check_resume_options(
@@ -91,6 +112,7 @@ def resume(
     with explaining(RunError), ExitStack() as cleanup:
         # An unreadable or newer record is refused before the folder is touched.
         record = folder.record()
+        context.fix_hash_seed(record)
         if Ranks.from_environment().leads:
             cleanup.callback(locks.acquire(folder.path).release)
             record = folder.record()
@@ -147,15 +169,17 @@ def stored_experiment(
     folder: RunFolder, overrides: Mapping[str, Any], context: RunContext, objects: LiveObjects
 ) -> Experiment:
     """Reads a run's experiment, with those overrides that a run can take midway."""
-    advice = how_to_start_from(folder.record())
+    record = folder.record()
+    advice = how_to_start_from(record)
     for key in overrides:
-        if not any(is_within(key, allowed) for allowed in _CHANGEABLE):
+        is_a_secret = secrets.is_stored_in(lookup(record.experiment, key))
+        if not (is_a_secret or any(is_within(key, allowed) for allowed in _CHANGEABLE)):
             raise InputError(
                 f"a run cannot change {key} midway; only {', '.join(_CHANGEABLE)}. "
                 f"For that, {advice}."
             )
-    source = replace(open_source(folder.experiment_file), is_stored=True, objects=objects)
-    experiment = resolve(source.overridden(overrides), context.registry)
+    source = folder.source(objects)
+    experiment = resolve_stored(source.overridden(overrides), record, context)
     has_trained = "train" in source.document and source.document["train"].get("epochs") != 0
     if has_trained and not experiment.trains:
         raise InputError(f"a run cannot be cut to 0. To score it, {advice}.", key="train.epochs")

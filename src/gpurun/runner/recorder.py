@@ -3,27 +3,30 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from gpurun.callbacks.dispatch import CallbackFailed, Rebuilt
-from gpurun.checks.code_edits import note_the_end
 from gpurun.checks.first_evaluation import check_saving
+from gpurun.contract import secrets
 from gpurun.contract.errors import Error
 from gpurun.model.building import has_given_weights
-from gpurun.model.state import loose_buffers
+from gpurun.model.state import extras_of, go_back_to, untrained_tensors
 from gpurun.optim.progress import Diverged
 from gpurun.process.context import Observer
 from gpurun.process.explain import explain
 from gpurun.process.signals import Stop
-from gpurun.runner import summaries, worst_rows
+from gpurun.runner import divergence, summaries, worst_rows
 from gpurun.runner.baseline import baseline
 from gpurun.runner.trackers import Trackers
-from gpurun.store import catalog, checkpoints, locks, media, saving, tensors
+from gpurun.store import catalog, checkpoints, frozen_weights, locks, media, saving
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, MemoryUse, Metrics, RunRecord, Seconds, is_by_steps
 from gpurun.training.loop import Event, evaluate, final_weights
 from gpurun.training.training import Training
+from gpurun.usercode import copies
+from gpurun.usercode.copies import warn_of_secrets
 
 
 class Recorder:
@@ -50,6 +53,10 @@ class Recorder:
         self._observer = runtime.context.observer if self._writes else Observer()
         self._cleanup = ExitStack()
         self._is_stepping = False
+        self._kept_code: dict[str, bytes] | None = None
+        """The code's files in the folder. A resumed run reads them when it first needs them."""
+        self._frozen_digests: set[str] = set()
+        """Of the tensors that the latest checkpoint refers to, and does not hold."""
 
         self._clock = runtime.device.clock
         setup_seconds = self._clock() - began
@@ -62,7 +69,7 @@ class Recorder:
 
         trackers = training.experiment.trackers if self._writes else ()
         with training.inbox:
-            self._trackers = Trackers(trackers, runtime.generators)
+            self.trackers = Trackers(trackers, runtime.context.silent_trackers)
 
     @classmethod
     def create(
@@ -81,6 +88,9 @@ class Recorder:
             if runtime.ranks.leads:
                 cleanup.callback(locks.acquire(folder.path).release)
                 folder.write_files({**training.origin.code.files, **training.files})
+                recorder._kept_code = dict(training.origin.code.files)
+                with training.inbox:
+                    warn_of_secrets(training.origin.code.files)
                 folder.write_experiment(record.experiment)
                 folder.write_part("data", summaries.data_part(training))
             recorder._cleanup = cleanup.pop_all()
@@ -101,8 +111,19 @@ class Recorder:
                 self.training.profiler.write_trace(self.folder.path)
             if isinstance(error, Exception | SystemExit):
                 explained = self.fail(error)
+                self._wait_for_trackers()
                 explained.add_line(f"The run so far is in {self.folder.path}")
                 raise explained from explained.__cause__
+            if not error:
+                self._wait_for_trackers()
+
+    def _wait_for_trackers(self) -> None:
+        """Lets the trackers catch up, now that the run is saved, and records a failure of one."""
+        stop = self.training.batch_source.stop
+        self.trackers.wait(lambda: self.record.status == "interrupted" or bool(stop.signal_number))
+        if self.trackers.warnings:
+            with suppress(Error):
+                self._write_record()
 
     def _start(self) -> None:
         training = self.training
@@ -111,7 +132,7 @@ class Recorder:
             self.record, training.total_steps, training.timetable.epochs, training.losses.latest
         )
         self._write_record()
-        self._trackers.call("start", self.record.as_json())
+        self._tell_trackers("start")
         training.start()
         self._write_callbacks_logs()
         is_before_first_step = training.total_steps and not training.progress.step
@@ -193,12 +214,13 @@ class Recorder:
         if self._writes and metrics:
             self.folder.append_history(event.step, event.epoch, metrics)
             finite = {name: value for name, value in metrics.items() if value is not None}
-            self._trackers.call("log", event.step, finite)
+            self.trackers.call("log", event.step, finite)
         if self._writes and texts_and_images:
+            texts_and_images = [(name, secrets.masked(item)) for name, item in texts_and_images]
             media.write(self.folder, event.step, texts_and_images)
             for name, item in texts_and_images:
                 method = "log_text" if isinstance(item, str) else "log_images"
-                self._trackers.call(method, event.step, name, item)
+                self.trackers.call(method, event.step, name, item)
         return metrics
 
     def save(self, status: str = "running") -> None:
@@ -218,7 +240,6 @@ class Recorder:
             self._finish()
         else:
             self.save("interrupted")
-            self._note_live_code()
         return self.record
 
     def _finish(self) -> None:
@@ -231,30 +252,36 @@ class Recorder:
         if not training.total_steps:
             self.log(Event(step=0, epoch=0, metrics=evaluate(training)))
         with final_weights(training) as best:
-            if best:
-                self.record.best_epoch, step = best
-                if is_by_steps(self.record.experiment):
-                    self.record.best_step = step
+            self._write_model(best)
             if self._writes:
                 self._write_results()
         self._write_callbacks_logs()
         training.callbacks.raise_failure()
-        self._note_live_code()
         if self._writes:
             saving.remove(self.folder.path / checkpoints.PREVIOUS)
         self._write_status("finished", began)
 
-    def _note_live_code(self) -> None:
-        if self._writes:
-            note_the_end(self.folder, self.training.experiment, self.training.learner.model)
+    def _write_model(self, best: tuple[int, int] | None) -> None:
+        """Writes the model as the run's result. `best` is early stopping's epoch and step."""
+        if best:
+            self.record.best_epoch, step = best
+            if is_by_steps(self.record.experiment):
+                self.record.best_step = step
+        training = self.training
+        # On every rank, since a model may exchange values between them.
+        check = replace(training.probe, learner=None).record(training.check_rows)
+        if not self._writes:
+            return
+        self._keep_new_code()
+        weights = training.learner.model.state_dict()
+        extras = extras_of(training.learner.model)
+        self.record.weights_sha256 = checkpoints.save_final(self.folder, weights, extras, check)
+        if training.is_done:
+            final = (weights | extras).values()
+            frozen_weights.drop_if_among(self.folder.path, self._frozen_digests, final)
 
     def _write_results(self) -> None:
         training = self.training
-        model = training.learner.model
-        self.record.weights_sha256 = tensors.save(self.folder.weights_file, model.state_dict())
-        buffers = loose_buffers(model)
-        if buffers:
-            tensors.save(self.folder.path / checkpoints.BUFFERS, buffers)
         self.record.predictions = summaries.truth_table(training)
         self.record.baseline = baseline(training)
         evaluation = worst_rows.evaluation_part(training)
@@ -271,6 +298,9 @@ class Recorder:
             fault = self.training.runtime.device.fault()
             if fault:
                 error = explain(fault)
+        if isinstance(error, Diverged):
+            error = divergence.with_rows(error, self.training)
+            self._keep_best_weights(error)
         is_whole = self._is_whole_after(error)
         if is_whole:
             self._save_despite(error)
@@ -281,6 +311,20 @@ class Recorder:
             # torchrun ends every rank once one exits, so all wait until the leader has saved.
             self._ranks.gather(None)
         return error
+
+    def _keep_best_weights(self, error: Error) -> None:
+        """Makes early stopping's best weights the result of a run that has diverged."""
+        training = self.training
+        best = training.early_stop
+        if not (best and best.weights):
+            return
+        with suppress(Exception):
+            go_back_to(training.learner.model, best.weights, "its best weights")
+            self._write_model((best.epoch, best.step))
+            training.progress.metrics = best.metrics
+            error.add_line(
+                f"Its best weights, of epoch {best.epoch}, are saved for `predict` and start_from."
+            )
 
     def _is_whole_after(self, error: Error) -> bool:
         """Whether the run's state is still fit to save.
@@ -313,9 +357,29 @@ class Recorder:
     # The checkpoint and the record
 
     def _write_checkpoint(self) -> None:
-        state = self.training.state_dict() | {"conditions": summaries.conditions(self.training)}
+        training = self.training
+        state = training.state_dict() | {"conditions": summaries.conditions(training)}
+        state["check"] = training.probe.record(training.check_rows)
         if self._writes:
-            checkpoints.save(self.folder, state)
+            self._keep_new_code()
+            untrained = untrained_tensors(training.learner.model)
+            self._frozen_digests = checkpoints.save(self.folder, state, untrained)
+
+    def _keep_new_code(self) -> None:
+        """Copies the modules that the run has imported since the last save, as `forward` may."""
+        if self._kept_code is None:
+            self._kept_code = copies.read_kept(self.folder.path)
+        files = self.training.experiment.snapshot().files
+        new = {
+            name: content
+            for name, content in files.items()
+            if name not in self._kept_code and not (self.folder.path / name).exists()
+        }
+        if new:
+            self.folder.write_files(new)
+            warn_of_secrets(new)
+            self._kept_code |= new
+            self.record.code_sha256 = copies.digest(self._kept_code)
 
     def _write_status(self, status: str, began: float) -> None:
         """Writes the record with this status. The time since `began` counts toward its total."""
@@ -323,8 +387,12 @@ class Recorder:
         self._update_record(status)
         self._write_record()
         if status != "running":
-            self._trackers.call("finish", self.record.as_json())
+            self._tell_trackers("finish")
             self._take_messages()
+
+    def _tell_trackers(self, method: str) -> None:
+        if self.training.experiment.trackers:
+            self.trackers.call(method, self.record.without_secrets())
 
     def _update_record(self, status: str) -> None:
         training = self.training
@@ -343,6 +411,7 @@ class Recorder:
         record.epochs = training.callbacks.run.finished_epochs
         record.steps = progress.step
         record.metrics = progress.metrics
+        record.versions = record.versions | summaries.versions(training)
         record.seconds = Seconds(**{name: round(each, 4) for name, each in self._seconds.items()})
         if training.profiler:
             record.profile = training.profiler.seconds

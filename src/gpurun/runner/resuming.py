@@ -3,9 +3,12 @@
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from gpurun.checks import same_model
 from gpurun.config.experiment import Experiment
+from gpurun.contract import secrets
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import Inbox, note, send, warn
@@ -21,6 +24,8 @@ from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
 from gpurun.training.build import rebuild
 from gpurun.training.training import Training
+from gpurun.usercode import copies
+from gpurun.usercode.live import DEFINITIONS
 
 _COMPARED_RATES = 1000
 
@@ -44,6 +49,12 @@ def reopen(
     refusal = f"cannot resume {record.id}"
     with explaining(InputError, refusal):
         resumed = open_resumed(folder, record, has_checkpoint=bool(state))
+        secrets.require(copies.read_kept(folder.path).get(DEFINITIONS))
+    with Inbox() as inbox:
+        same_model.warn_of_changes(record, experiment)
+    # Shown now, since they may explain why the run cannot be rebuilt.
+    for message in inbox.waiting:
+        send(message)
     training = rebuild(experiment, runtime, resumed, seeds=seeds, callbacks=callbacks)
     with explaining(InputError, refusal), training.inbox:
         for message in damage_warnings:
@@ -51,8 +62,10 @@ def reopen(
         if state:
             training.load_state_dict(state)
             _check_length(training, record, state["progress"]["step"])
+            _check_answers(training, record, state.get("check"))
             _warn_of_other_conditions(training, state["conditions"])
             _warn_of_other_draws(training, record, state["conditions"])
+    record.notes += [text for text in inbox.texts("warning") if text not in record.notes]
     _mark_as_running(record, training)
     # Every rank has read the folder before the leader changes it.
     runtime.ranks.gather(None)
@@ -61,11 +74,22 @@ def reopen(
     return Recorder(training, folder, record, began)
 
 
+def _check_answers(training: Training, record: RunRecord, stored: Json | None) -> None:
+    """Refuses a model or a loss that is not the checkpoint's."""
+    finding = same_model.compare(training.probe, stored)
+    if finding.difference and training.callbacks.may_change_the_model:
+        # A callback may set the model up, as with a hook.
+        training.start()
+        finding = same_model.compare(training.probe, stored)
+    same_model.report(finding, record, training.experiment, has_rows=stored is not None)
+
+
 def _mark_as_running(record: RunRecord, training: Training) -> None:
     if record.status == "finished":
         training.progress.stopped_by = None
     record.status = "running"
-    record.experiment = training.setup.document(training.experiment, training.origin.code.folders)
+    record.experiment = training.setup.document(training.experiment, training.origin.code.places)
+    record.code_sha256 = copies.digest(copies.read_kept(Path(record.path)))
     record.weights_sha256 = None
     record.predictions = None
     record.error = None

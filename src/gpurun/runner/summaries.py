@@ -1,8 +1,7 @@
 """What a run writes down about itself: run.json and data.json."""
 
-import hashlib
 import math
-import platform
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +12,29 @@ from gpurun.components.registry import Entry
 from gpurun.data.batches import split_batch
 from gpurun.data.kinds.split import Split
 from gpurun.evaluation.evaluator import MAX_LISTED_ROWS
+from gpurun.process import hash_seed
 from gpurun.store import migrations, provenance
 from gpurun.store.files import FORMAT
-from gpurun.store.records import DataIdentity, Json, MemoryUse, Prediction, RunRecord, Seconds
+from gpurun.store.records import (
+    DataIdentity,
+    Hashing,
+    Json,
+    MemoryUse,
+    Prediction,
+    RunRecord,
+    Seconds,
+)
 from gpurun.training.training import Training
+from gpurun.usercode import copies, definitions
 
 _MAX_LISTED_INPUTS = 32
 _LISTED_TEXT_LENGTH = 50
+# A call of set or hash, or a set in braces, that is neither sorted nor only counted.
+_USES_A_SET = re.compile(
+    r"""(?<!sorted\() (?<!len\()
+    ( (?<![\w.]) (set|frozenset|hash) \( | (?<!["']) \{ [^{}:\n]* (\ for\ |["'],) [^{}:]* \} )""",
+    re.VERBOSE,
+)
 
 
 def new_record(training: Training) -> RunRecord:
@@ -32,7 +47,7 @@ def new_record(training: Training) -> RunRecord:
         path="",
         status="running",
         created=provenance.now(),
-        experiment=training.setup.document(experiment, training.origin.code.folders),
+        experiment=training.setup.document(experiment, training.origin.code.places),
         device=training.runtime.device.describe(),
         engine=training.engine.name,
         threads=training.threads,
@@ -45,9 +60,10 @@ def new_record(training: Training) -> RunRecord:
         weights_sha256=None,
         parameters=sum(p.numel() for p in training.learner.model.parameters()),
         data=_data_identity(training),
-        code_sha256=_code_digest(training),
+        code_sha256=copies.digest(training.origin.code.files),
+        hashing=_hashing(training),
         components=_components(training),
-        versions=_versions(training),
+        versions=versions(training),
         hardware=provenance.hardware(),
         notes=[],
         remarks=training.inbox.texts("remark") or None,
@@ -60,21 +76,20 @@ def _data_identity(training: Training) -> DataIdentity:
     return DataIdentity(fingerprint=training.loaded.fingerprint, rows=rows)
 
 
-def _code_digest(training: Training) -> str | None:
-    files = sorted(training.origin.code.files.items())
-    code = {name: content for name, content in files if name.endswith(".py")}
-    if not code:
+def versions(training: Training) -> dict[str, str]:
+    """Returns the version of everything that has been imported, and of the run's plugins."""
+    plugins = {entry.distribution: entry.version for entry in _entries(training)}
+    return provenance.versions() | plugins
+
+
+def _hashing(training: Training) -> Hashing | None:
+    texts = [content.decode(errors="replace") for content in training.origin.code.files.values()]
+    if training.experiment.loader.objects.by_name:
+        texts += definitions.sources_in_main()
+    if not texts:
         return None
-    return hashlib.sha256(repr(code).encode()).hexdigest()
-
-
-def _versions(training: Training) -> dict[str, str]:
-    versions = {
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "gpurun": provenance.gpurun_version(),
-    }
-    return versions | {entry.distribution: entry.version for entry in _entries(training)}
+    matters = any(map(_USES_A_SET.search, texts))
+    return Hashing(seed=hash_seed.given(), sample=hash_seed.sample(), matters=matters)
 
 
 def _components(training: Training) -> dict[str, list[str]]:

@@ -71,6 +71,13 @@ class Generators:
         finally:
             self._set_raw_state(saved)
 
+    def position(self) -> object:
+        """Returns a value that differs from this one once any generator has drawn."""
+        raw = self._raw_state()
+        tensors = [each.numpy().tobytes() for each in (raw.host, raw.device) if each is not None]
+        _, numpy_keys, *numpy_rest = raw.numpy
+        return tensors, raw.python, numpy_keys.tobytes(), numpy_rest
+
     def state(self) -> dict[str, Tensor]:
         """Returns the generators' states as tensors, for a checkpoint."""
         raw = self._raw_state()

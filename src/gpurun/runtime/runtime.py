@@ -19,6 +19,7 @@ from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
 from gpurun.process.workers import Worker
 from gpurun.runtime.randomness import Generators
+from gpurun.usercode.importing import modules_restored
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def open_runtime(
         owns_process=context.owns_process,
     )
     with ExitStack() as stack:
+        stack.enter_context(modules_restored())
         stack.enter_context(_torch_settings(activation))
         with explaining(InputError, experiment.label):
             index = context.slot.index + ranks.local_rank
@@ -109,6 +111,14 @@ def _torch_settings(activation: Activation) -> Iterator[None]:
                 warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
             )
             torch.use_deterministic_algorithms(True)
+        undo.enter_context(torch_defaults())
+        yield
+
+
+@contextmanager
+def torch_defaults() -> Iterator[None]:
+    """Turns gradients on and makes float32 the default, whatever the caller has set."""
+    with ExitStack() as undo:
         undo.enter_context(torch.inference_mode(False))
         undo.enter_context(torch.enable_grad())
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -92,10 +92,10 @@ class Setup(ModelSetup):
         return registered_loss(self.loss, registry)
 
     def document(
-        self, experiment: Experiment, code_folders: Mapping[Path, str] | None = None
+        self, experiment: Experiment, code_places: Mapping[Path, str] | None = None
     ) -> Table:
         """Returns the experiment's file with what was decided written into it."""
-        document = experiment.document(code_folders)
+        document = experiment.document(code_places)
         decided = dict(self.settings)
         if self.loss:
             decided["train.loss"] = self.loss

@@ -29,8 +29,8 @@ class Trace:
     trained_rows: dict[str, Any] | None = None
     """Digests of the rows that the weights have been trained on. See start_from/leaks.py."""
     steady_fingerprint: str | None = None
-    live_code: dict[str, Any] | None = None
-    """Digests of the code that the run has no copy of. See checks/code_edits.py."""
+    label_digests: dict[str, str] | None = None
+    """By split, for a Dataset whose labels were all read before the first step."""
     keeps_features: bool = False
     """The run began with a frozen body's features kept."""
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from gpurun.config.source import Override, Source, flatten, is_within
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, suggest
+from gpurun.contract.messages import warn
 from gpurun.store.folder import RunFolder, read_record
 from gpurun.store.records import Json, RunRecord, SweepRecord
 from gpurun.usercode import live
@@ -76,9 +77,14 @@ def _holds_record(folder: Path) -> bool:
         return False
 
 
+def _is_a_run(folder: Path) -> bool:
+    """Whether the folder holds a record, or a history whose record is lost."""
+    return _holds_record(folder) or os.path.exists(RunFolder(folder).history_file)  # noqa: PTH110
+
+
 def _folders(root: Path) -> list[Path]:
     try:
-        return [folder for folder in root.iterdir() if _holds_record(folder)]
+        return [folder for folder in root.iterdir() if _is_a_run(folder)]
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -129,7 +135,9 @@ def find_run(root: Path, reference: str) -> RunFolder:
 
 
 def _find_last(root: Path) -> Path:
-    records, _ = listing(root)
+    records, problems = listing(root)
+    for problem in problems:
+        warn(f"`last` passes over a run that may be the latest: {problem}")
     if not records:
         command = spelling.either(shell="`gpurun exp FILE`", python="gpurun.run")
         raise InputError(f"there are no runs in {root}. {command} makes one.")

@@ -3,16 +3,16 @@
 A checkpoint is one nested dict. Its tensors are stored by their paths in it, and the rest as JSON.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, from_numpy
 
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
-from gpurun.store import catalog, files, migrations, saving, tensors
+from gpurun.store import catalog, files, frozen_weights, migrations, saving, tensors
 from gpurun.store.folder import RunFolder
 
 State = dict[str, Any]
@@ -20,6 +20,8 @@ State = dict[str, Any]
 LATEST = "checkpoint.safetensors"
 PREVIOUS = "checkpoint.previous.safetensors"
 BUFFERS = "buffers.safetensors"
+CHECK = "check.safetensors"
+_FROZEN_KEY = "frozen_weights"
 _REREADS = 5
 
 
@@ -93,11 +95,36 @@ def digest(state: Mapping[str, Any]) -> str:
     return tensors.sha256(found, repr(packed))
 
 
-def save(folder: RunFolder, state: State) -> None:
-    """Syncs the history and writes a checkpoint. The one before it is kept."""
+def save(folder: RunFolder, state: State, untrained: Collection[Tensor] = ()) -> set[str]:
+    """Syncs the history and writes a checkpoint. The one before it is kept.
+
+    The `untrained` tensors may be written apart, and only once. Returns the digests of those.
+    """
     saving.sync(folder.history_file)
     found, packed = pack(state)
-    tensors.save(folder.path / LATEST, found, packed, keep_old_as=folder.path / PREVIOUS)
+    frozen = frozen_weights.set_apart(folder.path, found, untrained)
+    if frozen:
+        packed[_FROZEN_KEY] = frozen
+    own = {name: tensor for name, tensor in found.items() if name not in frozen}
+    tensors.save(folder.path / LATEST, own, packed, keep_old_as=folder.path / PREVIOUS)
+    return set(frozen.values())
+
+
+def save_final(
+    folder: RunFolder, weights: Mapping[str, Tensor], extras: Mapping[str, Tensor], check: State
+) -> str:
+    """Writes the model that a run ends with, and returns the checksum of its state_dict.
+
+    `extras` are what the state_dict leaves out, and `check` the model's answers for a few rows.
+    """
+    checksum = tensors.save(folder.weights_file, weights)
+    buffers_file = folder.path / BUFFERS
+    if extras:
+        tensors.save(buffers_file, extras)
+    elif buffers_file.exists():
+        saving.remove(buffers_file)
+    tensors.save(folder.path / CHECK, *pack(check))
+    return checksum
 
 
 def load(folder: RunFolder) -> State | None:
@@ -132,7 +159,8 @@ def read(path: Path) -> State:
         raise files.damaged(path, "it holds no position in the data")
     if stored.format == 1:
         return migrations.checkpoint_from_format_1(stored.tensors, stored.values)
-    state: State = unpack(stored.tensors, stored.values)
+    frozen = frozen_weights.fetch(path, stored.values.pop(_FROZEN_KEY, {}))
+    state: State = unpack(stored.tensors | frozen, stored.values)
     return state
 
 
@@ -157,33 +185,63 @@ def _version(path: Path) -> tuple[int, int] | None:
     return status.st_ino, status.st_mtime_ns
 
 
-def weights(folder: RunFolder) -> dict[str, Tensor]:
-    """Returns what a run has learnt so far, with the buffers that a state_dict leaves out."""
+class Learnt(NamedTuple):
+    """What a run has learnt so far. Each set of weights has what a state_dict leaves out too."""
+
+    latest: dict[str, Tensor]
+    check: State | None = None
+    """The answers that the latest weights gave. Releases up to 0.2.0 kept none."""
+    best: Mapping[str, Tensor] = {}
+    """Early stopping's, in an unfinished run."""
+    scored: Mapping[str, Tensor] = {}
+    """Those that a callback has evaluated in place of the latest, such as an average."""
+
+    def weights(self, first_names: Mapping[str, str]) -> dict[str, Tensor]:
+        """Returns the weights that the run would end with, were it to stop here.
+
+        `first_names` maps a tied weight's other names to its first, which alone a callback gives.
+        """
+        if self.best:
+            return dict(self.best)
+        scored = self.scored
+        tied = {name: scored[first] for name, first in first_names.items() if first in scored}
+        return {**self.latest, **tied, **scored}
+
+
+def learnt(folder: RunFolder) -> Learnt:
+    """Reads a run's final weights or, with a warning, those that it has so far."""
     record = folder.record()
     if record.status == "finished":
-        final = tensors.load(folder.weights_file).tensors
-        buffers_file = folder.path / BUFFERS
-        if buffers_file.exists():
-            final |= tensors.load(buffers_file).tensors
-        return final
+        return _final(folder)
+    if record.weights_sha256:
+        warn(f"{record.id} has diverged: using its best weights, of epoch {record.best_epoch}.")
+        return _final(folder)
     state = load(folder)
     if not state:
         raise InputError(f"{record.id} is {record.status}, and has saved no weights")
     step = state["progress"]["step"]
     warn(f"{record.id} is {record.status}: using its checkpoint at step {step}.")
-    return weights_in(state)
+    return learnt_in(state)
 
 
-def weights_in(state: State) -> dict[str, Tensor]:
-    """Returns the weights that a run would end with, were it to stop at this checkpoint.
+def _final(folder: RunFolder) -> Learnt:
+    weights = tensors.load(folder.weights_file).tensors
+    if (folder.path / BUFFERS).exists():
+        weights |= tensors.load(folder.path / BUFFERS).tensors
+    if not (folder.path / CHECK).exists():
+        return Learnt(weights)
+    check = tensors.load(folder.path / CHECK)
+    return Learnt(weights, unpack(check.tensors, check.values))
 
-    Those are early stopping's best, or else the latest, with any that a callback has evaluated in
-    their place, such as an average.
-    """
-    best = state.get("early_stop", {}).get("weights")
-    if best:
-        return dict(best)
-    latest: dict[str, Tensor] = state["model"] | state["modules"]["buffers"]
+
+def learnt_in(state: State) -> Learnt:
+    modules = state["modules"]
+    scored: dict[str, Tensor] = {}
     for callback in state["callbacks"]["states"]:
-        latest |= callback["state"].get("scored_weights", {})
-    return latest
+        scored |= callback["state"].get("scored_weights", {})
+    return Learnt(
+        latest=state["model"] | modules["buffers"] | modules.get("attributes", {}),
+        check=state.get("check"),
+        best=state.get("early_stop", {}).get("weights") or {},
+        scored=scored,
+    )

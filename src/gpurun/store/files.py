@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self
 from gpurun.contract.errors import InputError
 
 FORMAT = 1
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
 _MAX_JSON_BYTES = 256 << 20
 
 

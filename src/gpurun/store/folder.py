@@ -1,13 +1,16 @@
 """Reads and writes the files in one run's folder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from gpurun.config.source import STORED_MARK
+from gpurun.config.source import STORED_MARK, Source, open_source
+from gpurun.contract import secrets
 from gpurun.store import files, history, locks, saving
 from gpurun.store.records import FolderRecord, HistoryLine, Json, Metrics, RunRecord
+from gpurun.usercode.live import LiveObjects
+from gpurun.usercode.moving import earlier_places
 
 SomeRecord = TypeVar("SomeRecord", bound=FolderRecord)
 
@@ -23,6 +26,9 @@ def read_record(path: Path, kind: type[SomeRecord]) -> SomeRecord:
         stored = files.read_json(path)
         if stored.get("status") == "running":
             stored["status"] = "interrupted"
+    moved_from = earlier_places(stored, path.parent)
+    if moved_from:
+        stored["moved_from"] = moved_from
     stored["id"] = path.parent.name
     stored["path"] = str(path.parent)
     return kind.checked(stored, path)
@@ -33,6 +39,10 @@ class RunFolder:
     """The folder of a run, or of a sweep's trial."""
 
     path: Path
+
+    @classmethod
+    def of(cls, record: RunRecord) -> Self:
+        return cls(Path(record.path))
 
     @property
     def experiment_file(self) -> Path:
@@ -56,8 +66,15 @@ class RunFolder:
             record.steps = max(record.steps, history.last_step(self.history_file))
         return record
 
+    def source(self, objects: LiveObjects) -> Source:
+        """Reads experiment.toml. `objects` are those that the caller has passed again."""
+        source = open_source(self.experiment_file)
+        return replace(
+            source, is_stored=True, is_resumed=True, kept_in=source.folder, objects=objects
+        )
+
     def write_record(self, record: RunRecord) -> None:
-        saving.write_json(self.path / "run.json", record.as_json())
+        saving.write_json(self.path / "run.json", record.without_secrets())
 
     def write_files(self, contents: Mapping[str, bytes]) -> None:
         """Writes files by their paths within the folder, and makes the subfolders they need."""
@@ -70,7 +87,7 @@ class RunFolder:
     def write_experiment(self, document: Mapping[str, Any]) -> None:
         import tomli_w
 
-        text = f"{STORED_MARK} {files.FORMAT}\n{tomli_w.dumps(document)}"
+        text = f"{STORED_MARK} {files.FORMAT}\n{tomli_w.dumps(secrets.masked(document))}"
         saving.write_bytes(self.experiment_file, text.encode())
 
     def write_part(self, name: str, content: Mapping[str, Any]) -> None:

@@ -94,6 +94,8 @@ def upgrade_plan(stored: Json, trials: Iterable[_TrialFolder] = ()) -> Json:
     elif "is_legacy" in source and any(map(_has_coding_1, trials)):
         plan["csv_coding"] = 1
     source.pop("is_legacy", None)
+    # Release 0.2.0 kept digests of the bytecode of a notebook's objects.
+    plan.pop("object_digests", None)
     return plan
 
 

@@ -5,11 +5,18 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
+from gpurun.contract import secrets
 from gpurun.store import files, migrations
 
 Json = dict[str, Any]
 Metrics = dict[str, float | None]
 STATUSES = ("running", "finished", "interrupted", "failed")
+_NO_PLUGINS = ("python", "torch", "gpurun", "gpurun-torch")
+# The fields with settings or messages.
+_MAY_HOLD_SECRETS = (
+    *("experiment", "command", "notes", "remarks", "error", "stopped_by"),
+    *("plan", "origin", "trials", "groups", "best", "verdict", "witnesses", "first_answers"),
+)
 Whole = Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)]
 
 
@@ -78,6 +85,17 @@ class Git(Record):
     dirty: bool
 
 
+class Hashing(Record):
+    """How Python hashed strings in a run."""
+
+    seed: str | None
+    """PYTHONHASHSEED, if it was set."""
+    sample: str
+    """The hash of a fixed string."""
+    matters: bool
+    """The user's code makes a set, or calls `hash`."""
+
+
 class FolderRecord(Record):
     """What runs and sweeps have in common."""
 
@@ -89,6 +107,15 @@ class FolderRecord(Record):
     created: str
     metrics: Metrics
     notes: list[str]
+    moved_from: list[str] = []
+    """Where the folder has been. The paths in its settings may have moved along."""
+
+    def without_secrets(self) -> Json:
+        """Returns the record as it is written, printed or sent."""
+        record = self.as_json()
+        free = {name: value for name, value in record.items() if name in _MAY_HOLD_SECRETS}
+        record.update(secrets.masked(free))
+        return record
 
 
 class RunRecord(FolderRecord):
@@ -111,6 +138,8 @@ class RunRecord(FolderRecord):
     components: dict[str, list[str]] | None = None
     """By kind, the full names of the installed components that the run uses."""
     code_sha256: str | None = None
+    hashing: Hashing | None = None
+    """Only of a run with the user's code."""
     command: list[str] | None = None
     git: Git | None = None
     predictions: list[Prediction] | None = None
@@ -126,6 +155,15 @@ class RunRecord(FolderRecord):
     """Those of the notes that call for nothing, such as why the engine is eager."""
     first_weights_sha256: str | None = None
     """Only of a sweep's trial without start_from."""
+
+    @property
+    def plugins(self) -> list[str]:
+        """The distributions of its plugins. A run without `components` has no other versions."""
+        names = list(self.versions)
+        if self.components:
+            full_names = [name for names in self.components.values() for name in names]
+            names = [name.partition("/")[0] for name in full_names]
+        return [name for name in dict.fromkeys(names) if name not in _NO_PLUGINS]
 
 
 def is_by_steps(experiment: Json) -> bool:
@@ -217,6 +255,10 @@ class SweepRecord(FolderRecord):
     origin: Json
     witnesses: list[DataSignature] = []
     ranks_on_trained_rows: bool = False
+    hash_seed: str | None = None
+    """That of its workers."""
+    first_answers: list[Json] = []
+    """Of the untrained models that a Python caller's objects make, each with its `settings`."""
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -61,6 +61,11 @@ def _parts(tensor: Tensor) -> Iterator[Tensor]:
             yield from _parts(half)
 
 
+def can_hold(tensor: Tensor) -> bool:
+    has_values = not (tensor.is_meta or tensor.is_nested)
+    return has_values and tensor.layout == torch.strided and tensor.dtype in _TYPE_NAMES
+
+
 def check(tensors: Mapping[str, Tensor]) -> None:
     """Refuses a tensor whose layout or type the format cannot hold."""
     for name, tensor in tensors.items():
@@ -90,6 +95,16 @@ def layout(
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     offsets = {name: len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
     return header, offsets
+
+
+def shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """Reads the shapes of a file's tensors from its header. A damaged file has none."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            names = file.keys()
+            return {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    except (OSError, safetensors.SafetensorError):
+        return {}
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -50,7 +50,7 @@ def save(
     values: Mapping[str, Any] | None = None,
     keep_old_as: Path | None = None,
 ) -> str:
-    """Writes the tensors, and returns their checksum. Only a checkpoint has `values`."""
+    """Writes the tensors, and returns their checksum. `values` are a packed state's rest."""
     if values:
         text = json.dumps(values)
         format_number = files.CHECKPOINT_FORMAT

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from gpurun.checks import code_edits, conflicts
+from gpurun.checks import conflicts
 from gpurun.checks.first_batch import check_first_batch
-from gpurun.checks.same_data import check_same_data
+from gpurun.checks.same_data import check_same_data, check_same_labels, label_digests
 from gpurun.config.experiment import Experiment
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
@@ -43,14 +43,14 @@ def build(
     whether or not it warns of them.
     """
     with explaining(InputError, experiment.label), Inbox() as inbox:
-        code = experiment.snapshot()
         earlier = find_earlier(experiment, runtime.context.runs_dir)
         data = load_data(experiment, runtime, earlier)
         _check_data(experiment, runtime, data)
         prepared = decide(experiment, runtime, data, earlier, shared)
         splits = check_first_batch(prepared.first_batch, prepared.splits, experiment, runtime)
         _give_first_weights(prepared, experiment, earlier)
-        dataset = prepared.setup.document(experiment, code.folders)["dataset"]
+        code = experiment.snapshot()
+        dataset = prepared.setup.document(experiment, code.places)["dataset"]
         found_leaks = _compare_with(earlier, experiment, dataset, data, prepared, warns_of_leaks)
         origin = Origin(code, _trace(experiment, data, prepared, earlier), found_leaks)
         parts = Parts(experiment, runtime, data, prepared, splits, seeds)
@@ -68,11 +68,11 @@ def rebuild(
     """Builds a stored run by its Setup. It is then ready for its checkpoint."""
     with Inbox() as inbox:
         with explaining(InputError, experiment.label):
-            code = experiment.snapshot()
             data = load_data(experiment, runtime, resumed)
         with explaining(InputError, f"cannot resume {resumed.record.id}"):
             divisor = resumed.setup.preprocess.divisor
             check_same_data(resumed.record, resumed.trace.steady_fingerprint, divisor, data)
+            check_same_labels(resumed.record, resumed.trace.label_digests or {}, experiment, data)
         with explaining(InputError, experiment.label):
             _check_data(experiment, runtime, data)
             if isinstance(resumed.setup, Setup):
@@ -83,10 +83,9 @@ def rebuild(
             if not resumed.has_checkpoint:
                 earlier = find_earlier(experiment, runtime.context.runs_dir)
                 _give_first_weights(prepared, experiment, earlier)
-            digests = code_edits.digests(experiment, prepared.first_batch.model)
-            code_edits.check(resumed.trace.live_code, digests, experiment)
             parts = Parts(experiment, runtime, data, prepared, splits, seeds, resumed)
-            return parts.assemble(Origin(code, resumed.trace, leaks={}), inbox, callbacks)
+            origin = Origin(experiment.snapshot(), resumed.trace, leaks={})
+            return parts.assemble(origin, inbox, callbacks)
 
 
 def _check_data(experiment: Experiment, runtime: Runtime, data: LoadedData) -> None:
@@ -103,7 +102,8 @@ def _give_first_weights(
 ) -> None:
     if experiment.start_from:
         place = prepared.setup.settings.get("start_from", experiment.start_from)
-        load_first_weights(prepared.first_batch.model, place, earlier, prepared.setup.info)
+        model = prepared.first_batch.model
+        load_first_weights(model, experiment, place, earlier, prepared.setup.info)
 
 
 def _compare_with(
@@ -132,5 +132,5 @@ def _trace(
     return Trace(
         trained_rows=leaks.trained_rows(data, prepared.splits, experiment.trains, earlier),
         steady_fingerprint=data.steady_fingerprint,
-        live_code=code_edits.digests(experiment, prepared.first_batch.model),
+        label_digests=label_digests(data, prepared.setup.info),
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from gpurun.model.state import copy_of_weights, load_weights
+from gpurun.model.state import copy_of_weights, go_back_to
 from gpurun.optim.progress import diverged, means
 from gpurun.store.records import Metrics
 from gpurun.training.training import Training
@@ -154,7 +154,8 @@ def score(training: Training, with_test: bool = True) -> Metrics:
     metrics: Metrics = {}
     for split, evaluation in training.evaluations.items():
         if evaluation.metrics.get("loss", 0) is None:
-            raise diverged(f"the {split} loss is not finite after step {training.progress.step}")
+            finding = f"the {split} loss is not finite after step {training.progress.step}"
+            raise diverged(finding, split=split)
         for name, value in evaluation.metrics.items():
             metrics[f"{split}_{name}"] = value
     return metrics
@@ -178,7 +179,7 @@ def final_weights(training: Training) -> Iterator[tuple[int, int] | None]:
             epoch_and_step = (callbacks.run.epoch, progress.step)
         elif early_stop and early_stop.weights:
             epoch_and_step = (early_stop.epoch, early_stop.step)
-            load_weights(model, early_stop.weights, "its best weights")
+            go_back_to(model, early_stop.weights, "its best weights")
             progress.metrics = early_stop.metrics
             is_scored = False
         if not is_scored or callbacks.may_change_the_model:
@@ -190,7 +191,7 @@ def final_weights(training: Training) -> Iterator[tuple[int, int] | None]:
     callbacks.raise_failure()
     if final_copy:
         # on_finish sees the run's result, whatever `scoring` has swapped back.
-        load_weights(model, final_copy, "its final weights")
+        go_back_to(model, final_copy, "its final weights")
     _call_and_keep_logged(training, "on_finish")
 
 

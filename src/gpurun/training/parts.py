@@ -11,7 +11,7 @@ from gpurun.callbacks.building import make_callback, make_monitors
 from gpurun.callbacks.dispatch import Callbacks, Named
 from gpurun.callbacks.profiling import Profiler
 from gpurun.callbacks.run_view import RunView
-from gpurun.checks import conflicts, first_evaluation
+from gpurun.checks import answers, conflicts, first_evaluation
 from gpurun.config.experiment import Experiment
 from gpurun.contract import spelling
 from gpurun.contract.callback import Callback
@@ -103,6 +103,9 @@ class Parts:
         view = RunView(learner, source, scored, progress, [m.name for m in evaluator.metrics])
         core = [each for each in (plateau, early_stop, profiler, *callbacks) if each]
         is_monitored = bool(early_stop or plateau)
+        runtime.generators.seed(0)
+        first_rows = replace(self.prepared.first_batch.rows, split=self.splits["train"])
+        check_rows = answers.choose_rows(first_rows)
         runtime.generators.seed(derive(experiment.seed, "training", runtime.ranks.rank))
         return Training(
             experiment=experiment,
@@ -111,6 +114,7 @@ class Parts:
             origin=origin,
             files={**self.loaded.files, **self.prepared.model_files},
             loaded=self.loaded,
+            check_rows=check_rows,
             batch_source=source,
             timetable=Timetable(self.settings, experiment.trains, source, is_monitored),
             splits=scored,

@@ -10,6 +10,7 @@ from torch import nn
 from gpurun.callbacks.dispatch import Callbacks
 from gpurun.callbacks.monitors import EarlyStop, PlateauHistory, ReduceOnPlateau
 from gpurun.callbacks.profiling import Profiler
+from gpurun.checks.answers import Probe
 from gpurun.config.experiment import Experiment
 from gpurun.contract.messages import Inbox
 from gpurun.data.batch_source import BatchSource
@@ -25,7 +26,7 @@ from gpurun.setup.setup import Setup
 from gpurun.setup.stored import Trace
 from gpurun.start_from.leaks import Leak
 from gpurun.training.timetable import Timetable
-from gpurun.usercode.loader import CodeSnapshot
+from gpurun.usercode.copies import CodeSnapshot
 
 
 class Origin(NamedTuple):
@@ -49,6 +50,8 @@ class Training:
     files: Mapping[str, bytes]
     """What the model and the data set keep in the run."""
     loaded: LoadedData
+    check_rows: Any
+    """The batch whose answers each save keeps. None if no row can be stored."""
     batch_source: BatchSource
     timetable: Timetable
     splits: Mapping[str, Split]
@@ -91,6 +94,16 @@ class Training:
         return next((name for name in ("test", "validation") if name in self.evaluations), None)
 
     @property
+    def probe(self) -> Probe:
+        """Asks the model for its outputs, and for its loss in training mode."""
+        return Probe(
+            model=self.learner.model,
+            device=self.runtime.device,
+            precision=self.learner.precision,
+            learner=self.learner,
+        )
+
+    @property
     def checkpointed(self) -> dict[str, Stateful]:
         """All that a resumed run needs. New state gets a name here, and nothing else."""
         named = {
@@ -124,7 +137,8 @@ class Training:
         self.losses.settle()
         parameters = list(self.learner.parameters.values())
         if parameters and not nn.utils.get_total_norm(parameters, float("inf")).isfinite():
-            raise diverged(f"the weights are no longer finite after step {self.progress.step}")
+            step = self.progress.step
+            raise diverged(f"the weights are no longer finite after step {step}", step=step)
         return {name: each.state_dict() for name, each in self.checkpointed.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 import cloudpickle
 
-from gpurun.usercode.code_digests import is_users
+from gpurun.usercode.libraries import is_users
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -4,19 +4,27 @@ import ast
 import dis
 import inspect
 import linecache
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from gpurun.usercode.code_digests import digests_of, function_behind, installed_name, is_users
+from gpurun.contract import secrets
+from gpurun.usercode import layers
+from gpurun.usercode.libraries import function_behind, installed_name, is_users
 
 Statements = dict[str, str]
 """By the global name that each defines, in an order in which they can run."""
 
+DEVICE = "__device__"
+"""The global that gives the file the name of the device that its model will be on."""
+
+_DEVICE_NAME = re.compile(r"cpu|mps|cuda(:\d+)?")
 _LITERAL_TYPES = (bool, int, float, str, bytes, tuple, list, dict, set, type(None))
 _LONGEST_LITERAL = 10_000
+_DEEPEST_OUTLINE = 6
 
 
 class _Incomplete(Exception):
@@ -30,17 +38,64 @@ def statements_for(value: Any) -> Statements | None:
     class or a default since.
     """
     collector = _Collector()
-    namespace = {"__name__": "__main__"}
+    namespace = {"__name__": "__main__", DEVICE: "cpu"}
     try:
         collector.add(value.__name__, value)
         text = as_file(collector.statements)
         exec(compile(text, "definitions", "exec", dont_inherit=True), namespace)
-        if digests_of("", value) != digests_of("", namespace[value.__name__]):
-            return None
+        for name, original in collector.values.items():
+            if not _is_literal(original) and _outline(original) != _outline(namespace[name]):
+                return None
     except Exception:
         # A definition is the user's code, and may fail in any way.
         return None
-    return collector.statements
+    return collector.statements | collector.masked
+
+
+def statements_for_layers(module: Any) -> Statements | None:
+    """Returns a function that makes a module of torch's layers again, under its class's name."""
+    expression = layers.expression_for(module)
+    if not expression:
+        return None
+    statements = {"nn": "import torch.nn as nn"}
+    if "OrderedDict" in expression:
+        statements["OrderedDict"] = "from collections import OrderedDict"
+    name = type(module).__name__
+    return statements | {name: f"def {name}():\n    return {expression}"}
+
+
+def _outline(value: Any, depth: int = _DEEPEST_OUTLINE) -> Any:
+    """Returns what a class or a function took from outside its text when it was defined."""
+    if isinstance(value, ModuleType) or installed_name(value):
+        return value.__name__
+    if _is_device(value):
+        return DEVICE
+    if _is_literal(value):
+        return value
+    inner: list[Any] = []
+    if isinstance(value, type):
+        members = vars(value).items()
+        inner = [*value.__bases__, *(each for name, each in members if _is_written(name, each))]
+    elif isinstance(value, FunctionType):
+        code = value.__code__
+        cells = zip(code.co_freevars, value.__closure__ or (), strict=True)
+        inner = [cell.cell_contents for name, cell in cells if name != "__class__"]
+        inner += [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        inner += [code.co_name, code.co_names, tuple(filter(_is_literal, code.co_consts))]
+    if not depth:
+        inner = []
+    return type(value).__name__, [_outline(function_behind(each), depth - 1) for each in inner]
+
+
+def _is_written(name: str, member: Any) -> bool:
+    """Whether a class has the member from its text, and not from Python or a library."""
+    return isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
+
+
+def _is_device(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_DEVICE_NAME.fullmatch(value))
+    return (type(value).__module__, type(value).__name__) == ("torch", "device")
 
 
 def as_file(statements: Statements) -> str:
@@ -60,12 +115,33 @@ def source_of(value: Any) -> str | None:
     return text
 
 
+def users_sources(value: Any) -> Statements:
+    """Returns the text of the user's class or function and, if possible, of what it uses."""
+    if not isinstance(value, type | FunctionType) or not is_users(value.__module__):
+        return {}
+    return statements_for(value) or {value.__name__: source_of(value) or ""}
+
+
+def sources_in_main() -> list[str]:
+    """Returns the text of the script that is running, or of the notebook's cells."""
+    main = sys.modules["__main__"]
+    files = [getattr(main, "__file__", None), *_cells()]
+    return ["".join(linecache.getlines(file)) for file in files if file]
+
+
+def _cells() -> list[str]:
+    # A cell's entry has None for the time of its last change.
+    return [name for name, entry in linecache.cache.items() if entry[1:2] == (None,)]
+
+
 class _Collector:
     """Gathers a statement for a global, after those for the globals that it uses."""
 
     def __init__(self) -> None:
         self.statements: Statements = {}
-        self._values: dict[str, Any] = {}
+        self.masked: Statements = {}
+        """What is to be stored in place of those statements that hold a secret."""
+        self.values: dict[str, Any] = {}
 
     def add(self, name: str, value: Any, used_in: str = "") -> None:
         """Adds the statement that defines a name, and those that it needs.
@@ -74,17 +150,23 @@ class _Collector:
         """
         if isinstance(value, ModuleType):
             self._add_import(name, module=value.__name__, used_in=used_in)
-        if name in self._values:
-            if self._values[name] is not value:
+        if name in self.values:
+            if self.values[name] is not value:
                 raise _Incomplete
             return
-        self._values[name] = value
+        self.values[name] = value
         if not isinstance(value, ModuleType):
             self.statements[name] = self._statement_for(name, value)
 
     def _statement_for(self, name: str, value: Any) -> str:
         """Returns the statement that gives the name this value, and adds those that it needs."""
+        if _is_device(value) and isinstance(value, str):
+            return f"{name} = {DEVICE}"
+        if _is_device(value):
+            self.statements["torch"] = "import torch"
+            return f"{name} = torch.device({DEVICE})"
         if _is_literal(value):
+            self.masked[name] = f"{name} = {secrets.masked(value, name)!r}"
             return f"{name} = {value!r}"
         installed = installed_name(value)
         if installed:
@@ -167,9 +249,7 @@ def _likely_files(value: Any) -> Iterator[tuple[str, int | None, dict[str, Any]]
     # A class with no methods, such as a dataclass of settings: its file, or else the latest cell.
     module = sys.modules.get(value.__module__)
     if isinstance(value, type) and module:
-        # A cell's entry has None for the time of its last change.
-        cells = [name for name, entry in linecache.cache.items() if entry[1:2] == (None,)]
-        for file in (getattr(module, "__file__", None), *reversed(cells)):
+        for file in (getattr(module, "__file__", None), *reversed(_cells())):
             if file:
                 yield file, None, vars(module)
 

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from gpurun.usercode import by_value
-from gpurun.usercode.code_digests import is_users
+from gpurun.usercode.libraries import is_users
 from gpurun.usercode.module_state import Place, StateFinder, owner_at
 
 

@@ -9,14 +9,15 @@ import inspect
 import os
 import pkgutil
 import re
-import secrets
+import uuid
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpurun.contract import secrets
 from gpurun.contract.errors import InputError
 from gpurun.usercode import definitions, imported
-from gpurun.usercode.code_digests import installed_name, is_editable
+from gpurun.usercode.libraries import installed_name, is_editable
 
 DEFINITIONS = "live/definitions.py"
 _OTHERS = "live/others.txt"
@@ -26,6 +27,8 @@ NAMED_IN_TRAIN = ("loss", "objective", "metrics", "step_function", "sampler")
 _NAMED_AT_THE_TOP = ("model", "dataset", "optimizer", "optimizers", "scheduler", "callbacks")
 KEYWORDS = (*_NAMED_AT_THE_TOP, *NAMED_IN_TRAIN)
 """The keywords by which a caller passes objects again."""
+ANSWERING = ("model", "loss", "objective")
+"""Those whose objects decide what a stored run's check computes."""
 MAX_DEPTH = 32
 # An instance of these is bound to parameters already. Each has an example of what to give instead.
 _MUST_BE_A_CLASS = {
@@ -225,7 +228,7 @@ class LiveObjects:
         name = installed_name(value)
         if name:
             return name
-        if self._keep_source(value):
+        if self._keep_source(value, may_be_layers=keyword_of(key) == "model"):
             return self._add(value, key, place=DEFINITIONS)
         return self._add(value, key, place=_LIVE)
 
@@ -240,11 +243,15 @@ class LiveObjects:
         self.put(name, value, key)
         return name
 
-    def _keep_source(self, value: Any) -> bool:
+    def _keep_source(self, value: Any, may_be_layers: bool) -> bool:
         """Adds what source the object has to `files`. Returns whether that can define it again."""
         if inspect.isclass(value) or inspect.isfunction(value):
             return self._keep_definition(value)
         is_module = _is_a(value, "torch.nn.modules.module.Module")
+        if is_module and may_be_layers:
+            statements = definitions.statements_for_layers(value)
+            if statements and self._keep_statements(value, statements):
+                return True
         instances = [value]
         if is_module:
             instances = list(value.modules())
@@ -257,13 +264,19 @@ class LiveObjects:
 
     def _keep_definition(self, value: Any) -> bool:
         statements = definitions.statements_for(value)
-        if not statements or self._conflicts_with(statements):
-            self._keep_for_reading(definitions.source_of(value))
+        if statements and self._keep_statements(value, statements):
+            return True
+        self._keep_for_reading(definitions.source_of(value))
+        return False
+
+    def _keep_statements(self, value: Any, statements: definitions.Statements) -> bool:
+        """Adds the statements that define the object, unless another has its name or theirs."""
+        namesake = self.by_name.get(f"{DEFINITIONS}:{_label_of(value)}", value)
+        if namesake is not value or self._conflicts_with(statements):
             return False
         self._statements |= statements
         self.files[DEFINITIONS] = definitions.as_file(self._statements).encode()
-        namesake = self.by_name.get(f"{DEFINITIONS}:{value.__name__}", value)
-        return namesake is value
+        return True
 
     def _conflicts_with(self, statements: definitions.Statements) -> bool:
         """Whether the kept file already defines one of these names in another way."""
@@ -274,7 +287,7 @@ class LiveObjects:
         if not text:
             return
         earlier = self.files.get(_OTHERS, b"")
-        added = f"{text}\n\n".encode(errors="replace")
+        added = f"{secrets.masked(text)}\n\n".encode(errors="replace")
         if added not in earlier:
             self.files[_OTHERS] = earlier + added
 
@@ -288,7 +301,7 @@ class LiveObjects:
         data = {name: each for name, each in self.by_name.items() if name in self._data_names}
         others = {name: each for name, each in self.by_name.items() if name not in data}
         try:
-            self._packed = (secrets.token_hex(), imported.dumps(data), imported.dumps(others))
+            self._packed = (uuid.uuid4().hex, imported.dumps(data), imported.dumps(others))
         except Exception as error:
             raise InputError(
                 f"{', '.join(self.by_name)}: one of these, or a global that it uses, cannot be "

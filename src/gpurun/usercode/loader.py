@@ -1,192 +1,244 @@
-"""Imports the user's files, and copies them for a run."""
+"""Loads the code that an experiment names, and gathers the project's files for the run to keep."""
 
+import ast
+import builtins
+import functools
 import importlib
+import importlib.util
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
+from gpurun.contract.errors import InputError
+from gpurun.usercode import definitions
+from gpurun.usercode.copies import SourceFile, copies_in, is_copy
+from gpurun.usercode.importing import Importer, is_of_a_project, relative_path, top_level
+from gpurun.usercode.libraries import compiled_packages, is_installed
 from gpurun.usercode.live import DEFINITIONS, LiveObjects
-from gpurun.usercode.screening import local_files, refuse_work_on_import
+from gpurun.usercode.screening import refuse_work_on_import
 
-ORIGIN_FILE = ".origin"
-
-# sys.modules belongs to the process, so what earlier runs put there is tracked here.
-_files_in_use: set[str] = set()
-_folders_on_path: set[str] = set()
-
-
-def is_user_file(filename: str) -> bool:
-    """Whether an experiment in this process has named the file, or imported it from beside one."""
-    return filename in _files_in_use
-
-
-@dataclass(frozen=True)
-class CodeSnapshot:
-    """The user's files as they were when read, laid out for a run folder."""
-
-    folders: dict[Path, str] = field(default_factory=dict)
-    """The user's folders, and the names of their copies."""
-    files: dict[str, bytes] = field(default_factory=dict)
-    """The contents, by their paths in the run's folder."""
-
-
-def snapshot(named_files: Iterable[Path], objects: LiveObjects) -> CodeSnapshot:
-    """Reads the named files and the local ones that they import, and adds the objects' source."""
-    code = CodeSnapshot(files=dict(objects.files))
-    for file in named_files:
-        folder = file.parent
-        if folder not in code.folders:
-            code.folders[folder] = _name_for_copy(file, code)
-        copy = code.folders[folder]
-        code.files[f"{copy}/{ORIGIN_FILE}"] = str(_origin(folder)).encode()
-        for path in local_files(file):
-            code.files[f"{copy}/{path.relative_to(folder).as_posix()}"] = path.read_bytes()
-    return code
-
-
-def _name_for_copy(file: Path, code: CodeSnapshot) -> str:
-    """Returns the name for the copy of the file's folder: code, code-2, and so on.
-
-    An earlier run's notebook definitions keep their folder's name, if that is free.
-    """
-    if file.match(DEFINITIONS) and DEFINITIONS not in code.files:
-        return file.parent.name
-    count = sum(name.startswith("code") for name in code.folders.values())
-    if not count:
-        return "code"
-    return f"code-{count + 1}"
-
-
-def _origin(folder: Path) -> Path:
-    """Returns the folder that this one is a copy of, or else itself."""
-    marker = folder / ORIGIN_FILE
-    if marker.is_file():
-        return Path(marker.read_text(encoding="utf-8"))
-    return folder
+Place = Path | str
+"""A file, or the name of a module."""
 
 
 class Loader:
     """Loads each file afresh, so that an edit counts and two runs' `net.py` never mix."""
 
-    def __init__(self, objects: LiveObjects) -> None:
+    def __init__(
+        self, objects: LiveObjects, plugins: Collection[str] = (), kept_in: Path | None = None
+    ) -> None:
+        """`plugins` are top-level packages. `kept_in` is a run or a sweep whose copies to use."""
         self.objects = objects
-        self._modules: dict[Path | str, ModuleType] = {}
-        self._imported_ids: set[int] = set()
-        """Of the modules that this loader has imported, directly or not."""
+        self._plugins = {"gpurun", "__main__", *plugins}
+        self._copies = copies_in(kept_in) if kept_in else []
+        self._folders: list[Path] = []
+        """Where a module that is not installed may lie, besides Python's path."""
+        self._sources: dict[tuple[Path, str], SourceFile] = {}
+        """Each file is read once, so an edit during the run does not reach it."""
+        self._modules: dict[Place, ModuleType] = {}
+        self._importer = Importer(self._read, self._copies, self._plugins)
 
-    def start_afresh(self) -> None:
-        """Forgets what was loaded, so that the next trial gets none of this one's state."""
+    def look_in(self, folder: Path, module_name: str) -> None:
+        """Lets a module be named that lies in this folder, beside the experiment's file."""
+        if _file_or_folder(folder / top_level(module_name)) and folder not in self._folders:
+            self._folders.append(folder)
+
+    def start_afresh(self, device: str, outlives_the_call: bool = False) -> None:
+        """Forgets what was loaded, so that the next trial gets none of this one's state.
+
+        `device` is what a notebook's global device then stands for.
+        """
         self.objects.renew()
         self._modules.clear()
-        self._imported_ids.clear()
+        self._importer = Importer(self._read, self._copies, self._plugins)
+        self._importer.given_globals[definitions.DEVICE] = device
+        if outlives_the_call:
+            own_import = {"__import__": self._importer.import_from_now_on}
+            self._importer.given_globals["__builtins__"] = vars(builtins) | own_import
 
-    def module(self, place: Path | str) -> ModuleType:
+    def module(self, place: Place) -> ModuleType:
         """Returns the module of a file or of an importable name, which is loaded once."""
-        if place not in self._modules:
-            if isinstance(place, Path):
-                self._modules[place] = self._import_file(place)
-            else:
-                self._modules[place] = importlib.import_module(place)
-        return self._modules[place]
-
-    def _import_file(self, file: Path) -> ModuleType:
-        is_first_file = not any(isinstance(place, Path) for place in self._modules)
-        if is_first_file:
-            _forget_earlier_code()
-        files = local_files(file)
-        for path in files:
-            refuse_work_on_import(path)
-        _files_in_use.update(map(str, files))
-        name = file.stem
-        namesake = sys.modules.get(name)
-        if namesake:
-            if _loaded_from(namesake) == str(file):
-                return namesake
-            name = f"_gpurun_{name}_{len(self._modules)}"
-        module = ModuleType(name)
-        # A run's copy still finds data through `Path(__file__).parent`.
-        module.__file__ = str(_origin(file.parent) / file.name)
-        module.__dict__["__gpurun_file__"] = str(file)
-        sys.modules[name] = module
-        self._imported_ids.add(id(module))
-        with _importing_beside(str(file.parent)), self._namesakes_set_aside(files):
-            code = compile(file.read_bytes(), str(file), "exec", dont_inherit=True)
-            exec(code, module.__dict__)
+        if place in self._modules:
+            return self._modules[place]
+        if isinstance(place, Path):
+            module = self._import_file(place)
+        else:
+            if self._find(place):
+                self._use_importer()
+            module = importlib.import_module(place)
+        self._modules[place] = module
         return module
 
-    @contextmanager
-    def _namesakes_set_aside(self, files: list[Path]) -> Iterator[None]:
-        """Hides modules that have the names of the local files that the first file imports.
+    def _use_importer(self) -> None:
+        self._importer.use()
+        for folder in self._folders:
+            self._importer.search_last(folder)
 
-        A notebook may have imported a newer `blocks.py`. The file gets the one beside it.
+    def _import_file(self, file: Path) -> ModuleType:
+        source = self._named(file)
+        beside = [each for each in self._with_named_imports([source]) if each.root == source.root]
+        for each in beside:
+            refuse_work_on_import(each.path, each.content)
+        self._use_importer()
+        # A notebook may have imported another `blocks.py`. The file gets the one beside it.
+        self._importer.claim({top_level(each.module_name) for each in beside})
+        name = source.module_name
+        with self._importer.searching_first(source.root):
+            if "/" in source.relative:
+                return importlib.import_module(name)
+            namesake = sys.modules.get(name)
+            if namesake and vars(namesake).get("__gpurun_file__") == str(file):
+                return namesake
+            if namesake or name in sys.stdlib_module_names or not name.isidentifier():
+                name = f"_gpurun_{name.replace('.', '_')}_{len(self._modules)}"
+            spec = self._importer.spec_for(name, source)
+            module = importlib.util.module_from_spec(spec)
+            sys.modules[name] = module
+            assert spec.loader
+            spec.loader.exec_module(module)
+            return module
+
+    def _named(self, file: Path) -> SourceFile:
+        """Reads a named file: as a script, or as a package's module if it imports like one."""
+        script = self._read(file, file.name)
+        outer = file.parent
+        while (outer / "__init__.py").is_file() and outer.name.isidentifier():
+            outer = outer.parent
+        depth = max((node.level for node in _import_statements(script.content)), default=0)
+        source = script
+        if depth:
+            # A package needs no __init__.py.
+            root = min(outer, file.parents[min(depth, len(file.parents) - 1)], key=_depth)
+            source = self._read(file, file.relative_to(root).as_posix())
+        elif outer != file.parent and outer not in self._folders:
+            self._folders.append(outer)
+        if is_copy(source.root) and source.root not in self._copies:
+            self._copies += copies_in(source.root.parent)
+            self._importer.add_copies(self._copies)
+        return source
+
+    def _read(self, path: Path, relative: str) -> SourceFile:
+        if (path, relative) not in self._sources:
+            try:
+                self._sources[path, relative] = SourceFile(path, relative, path.read_bytes())
+            except OSError as error:
+                raise InputError(f"cannot be read as Python: {error}").at(str(path)) from error
+        return self._sources[path, relative]
+
+    # What the run keeps
+
+    def project_files(self, places: Iterable[Place]) -> list[SourceFile]:
+        """Returns the named modules of the project, and all of it that has been imported.
+
+        To those come the modules that their import statements name, since such a statement may
+        not have run yet, or may have found its module imported already.
         """
-        packages = _local_packages(files)
-        if not packages:
-            yield
-            return
-        aside = {}
-        for name, module in _modules_in(packages).items():
-            is_installed = "site-packages" in (_loaded_from(module) or "")
-            if id(module) not in self._imported_ids and not is_installed:
-                aside[name] = sys.modules.pop(name)
-        try:
-            yield
-        finally:
-            self._imported_ids.update(map(id, _modules_in(packages).values()))
-            sys.modules.update(aside)
+        sources = []
+        for place in places:
+            sources += [self._named(place)] if isinstance(place, Path) else self._find(place)
+        sources += self._importer.imported.values()
+        notebooks_code = self.objects.files.get(DEFINITIONS, b"")
+        for name in _imported_names(notebooks_code, package=""):
+            sources += self._find(name)
+        return self._with_named_imports(sources)
+
+    def _with_named_imports(self, sources: list[SourceFile]) -> list[SourceFile]:
+        if not sources:
+            return []
+        compiled = compiled_packages()
+        found = list(dict.fromkeys(sources))
+        known = {source.module_name for source in found}
+        # The list grows as modules are found.
+        for source in found:
+            package = source.relative.rpartition("/")[0].replace("/", ".")
+            for name in _imported_names(source.content, package):
+                if name in known or top_level(name) in compiled:
+                    continue
+                new = [each for each in self._find(name, source) if each.module_name not in known]
+                found += new
+                known.update([name], (each.module_name for each in new))
+        return [
+            source
+            for source in found
+            if "/" not in source.relative or top_level(source.module_name) not in compiled
+        ]
+
+    def _find(self, name: str, importer: SourceFile | None = None) -> list[SourceFile]:
+        """Returns the project's files that importing this name would run, and runs none."""
+        module_name, *inner_names = name.split(".")
+        place = self._find_top_level(module_name, importer)
+        sources = []
+        while place:
+            if place.is_file():
+                sources.append(self._read(place, relative_path(module_name, place)))
+            if not inner_names:
+                break
+            folder = place.parent if place.name == "__init__.py" else place
+            place = _file_or_folder(folder / inner_names[0])
+            module_name += f".{inner_names.pop(0)}"
+        return sources
+
+    def _find_top_level(self, name: str, importer: SourceFile | None) -> Path | None:
+        """Returns a project's module, or the folder of a package that has no __init__.py."""
+        is_a_library = name in sys.modules and not is_of_a_project(sys.modules[name])
+        if is_a_library or name in self._plugins or name in sys.stdlib_module_names:
+            return None
+        first_roots = [importer.root, *self._copies] if importer else self._copies
+        places = [_file_or_folder(root / name) for root in first_roots]
+        places.append(_where_python_finds(name))
+        places += [_file_or_folder(folder / name) for folder in self._folders]
+        # As in Python, any file comes before a bare folder.
+        found = min(filter(None, places), key=Path.is_dir, default=None)
+        if not found or is_installed(str(found)) or not (found.is_dir() or found.suffix == ".py"):
+            return None
+        return found
 
 
-def _local_packages(files: list[Path]) -> set[str]:
-    """Returns the top-level names under which the first file imports the others."""
-    named, *imported = files
-    names = {path.relative_to(named.parent).parts[0].removesuffix(".py") for path in imported}
-    return names - {named.stem, *sys.stdlib_module_names}
+def _where_python_finds(name: str) -> Path | None:
+    """Returns the file or the bare folder of a top-level module on Python's path."""
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(name)
+        places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+        return next((Path(place) for place in places if place and Path(place).exists()), None)
+    return None
 
 
-def _modules_in(packages: set[str]) -> dict[str, ModuleType]:
-    """Returns the imported modules that have one of these top-level names."""
-    modules = list(sys.modules.items())
-    return {name: module for name, module in modules if name.partition(".")[0] in packages}
+def _depth(folder: Path) -> int:
+    return len(folder.parts)
 
 
-def _loaded_from(module: object) -> str | None:
-    """Returns the file that was read for a module, which may be a run's copy."""
-    if type(module) is not ModuleType:
-        return None
-    names = module.__dict__
-    filename: str | None = names.get("__gpurun_file__") or names.get("__file__")
-    return filename
+def _file_or_folder(stem: Path) -> Path | None:
+    """Returns what Python would import for this path without its ending."""
+    for file in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")):
+        if file.is_file():
+            return file
+    return stem if stem.is_dir() else None
 
 
-def _forget_earlier_code() -> None:
-    """Removes the modules and the folders that earlier runs' files added to this process."""
-    if not _files_in_use:
-        return
-    packages = set()
-    for name, module in list(sys.modules.items()):
-        if _loaded_from(module) in _files_in_use and name != "__main__":
-            packages.add(name.partition(".")[0])
-    for name in _modules_in(packages):
-        del sys.modules[name]
-    sys.path[:] = [folder for folder in sys.path if folder not in _folders_on_path]
-    _folders_on_path.clear()
-    importlib.invalidate_caches()
-
-
-@contextmanager
-def _importing_beside(folder: str) -> Iterator[None]:
-    """Puts the folder first on the path, as for a script; and then last, to shadow nothing."""
-    skipped_bytecode = sys.dont_write_bytecode
-    sys.dont_write_bytecode = True
-    sys.path.insert(0, folder)
+# By content, since a sweep reads the same files several times for each trial.
+@functools.lru_cache(maxsize=1024)
+def _import_statements(content: bytes) -> list[ast.ImportFrom]:
+    """Returns a file's imports, with `import a.b` as if it were `from a.b import`."""
     try:
-        yield
-    finally:
-        sys.dont_write_bytecode = skipped_bytecode
-        sys.path.remove(folder)
-        if folder not in sys.path:
-            sys.path.append(folder)
-            _folders_on_path.add(folder)
+        nodes = list(ast.walk(ast.parse(content)))
+    except (SyntaxError, ValueError):
+        # Importing the file reports that.
+        return []
+    statements = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            statements += [ast.ImportFrom(alias.name, names=[], level=0) for alias in node.names]
+    return statements
+
+
+def _imported_names(content: bytes, package: str) -> Iterator[str]:
+    """Yields each name in a file's import statements that may be a module's."""
+    for node in _import_statements(content):
+        try:
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        except ImportError:
+            continue
+        yield module
+        yield from (f"{module}.{alias.name}" for alias in node.names if alias.name != "*")

@@ -14,7 +14,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from gpurun.usercode import by_value
-from gpurun.usercode.code_digests import function_behind, is_users
+from gpurun.usercode.libraries import function_behind, is_users
 
 Place = tuple[str, ...]
 """A module's name, and the attributes that lead from it to a value."""

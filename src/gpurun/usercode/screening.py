@@ -1,4 +1,4 @@
-"""Reads the user's files without running them: what they import, and whether importing is safe."""
+"""Reads the user's files without running them, to see whether importing them is safe."""
 
 import ast
 import functools
@@ -21,13 +21,6 @@ _Found = Iterator[tuple[ast.Call, str]]
 """Calls, each with the work that it does."""
 
 
-def _read(file: Path) -> bytes:
-    try:
-        return file.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot be read as Python: {error}").at(str(file)) from error
-
-
 def _parse(file: Path, content: bytes) -> ast.Module:
     try:
         return ast.parse(content, str(file))
@@ -41,47 +34,10 @@ def _parse(file: Path, content: bytes) -> ast.Module:
         raise InputError(f"cannot be read as Python: {error}").at(str(file)) from error
 
 
-def local_files(file: Path) -> list[Path]:
-    """Returns the file, and every file beside it that it imports, directly or not."""
-    found = [file]
-    for current in found:
-        for node in _imports(current, _read(current)):
-            for path in _imported(node, current, file.parent):
-                if path not in found and path.is_file() and path.is_relative_to(file.parent):
-                    found.append(path)
-    return found
-
-
 # By content, since a sweep reads the same files several times for each trial.
 @functools.lru_cache(maxsize=_FILES_REMEMBERED)
-def _imports(file: Path, content: bytes) -> list[ast.Import | ast.ImportFrom]:
-    nodes = ast.walk(_parse(file, content))
-    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-
-
-def _imported(node: ast.Import | ast.ImportFrom, importer: Path, root: Path) -> Iterator[Path]:
-    """Yields every path that an import statement may read."""
-    if isinstance(node, ast.Import):
-        names = [alias.name for alias in node.names]
-    else:
-        names = [f"{node.module or ''}.{alias.name}" for alias in node.names]
-        if node.level:
-            root = importer.parents[min(node.level, len(importer.parents)) - 1]
-    for name in names:
-        folder = root
-        for part in filter(None, name.split(".")):
-            yield folder / f"{part}.py"
-            folder /= part
-            yield folder / "__init__.py"
-
-
-def refuse_work_on_import(file: Path) -> None:
+def refuse_work_on_import(file: Path, content: bytes) -> None:
     """Refuses a file whose import is sure to train, save its model or parse the command line."""
-    _screen(file, _read(file))
-
-
-@functools.lru_cache(maxsize=_FILES_REMEMBERED)
-def _screen(file: Path, content: bytes) -> None:
     tree = _parse(file, content)
     for call, work in _Script(tree).find_work(tree.body, in_loop=False):
         raise InputError(

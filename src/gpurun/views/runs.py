@@ -130,7 +130,10 @@ def details(record: RunRecord) -> str:
 
 
 def _origin_rows(record: RunRecord) -> list[tuple[str, object]]:
-    versions = [f"{package} {version}" for package, version in record.versions.items()]
+    shown = [
+        name for name in ("python", "torch", "gpurun", *record.plugins) if name in record.versions
+    ]
+    versions = [f"{name} {record.versions[name]}" for name in shown]
     rows: list[tuple[str, object]] = [
         ("started", _start_time(record, "%Y-%m-%d %H:%M:%S")),
         ("command", " ".join(map(_fit_argument, record.command or ()))),

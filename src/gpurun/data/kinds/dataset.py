@@ -164,6 +164,10 @@ class DatasetSplit(Split):
         sample = self._fingerprinted_batches(self.spread_rows(_FINGERPRINTED_ROWS))
         return [torch.tensor(len(self)), *leaves(sample)]
 
+    @property
+    def has_read_unfingerprinted_targets(self) -> bool:
+        return self.has_row_numbers and ("targets" in vars(self) or self.has_targets_at_hand)
+
     def _fingerprinted_batches(self, sample: Tensor) -> list[Any]:
         return [self.take(sample)]
 

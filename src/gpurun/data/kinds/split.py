@@ -179,6 +179,11 @@ class Split(ABC):
     def fingerprinted_tensors(self) -> list[Tensor]:
         """Returns the tensors that the data's fingerprint is made of."""
 
+    @property
+    def has_read_unfingerprinted_targets(self) -> bool:
+        """Whether all targets are known by now, of which the fingerprint has only a sample."""
+        return False
+
     def row_digests(self) -> NDArray[np.uint64] | None:
         """Returns a digest of each row's inputs. None where all rows would have to be read."""
         return None

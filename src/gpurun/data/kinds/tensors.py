@@ -88,6 +88,10 @@ class CachedSplit(TensorSplit):
     def draws_as_it_reads(self) -> bool:
         return self.origin.draws_as_it_reads()
 
+    @property
+    def has_read_unfingerprinted_targets(self) -> bool:
+        return True
+
     def row_digests(self) -> NDArray[np.uint64] | None:
         """Returns None, as its origin does, so that caching changes nothing that a run stores."""
         return None

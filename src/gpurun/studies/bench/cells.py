@@ -10,7 +10,7 @@ import pydantic
 
 from gpurun.config.experiment import Experiment
 from gpurun.config.source import flatten, is_within
-from gpurun.contract import spelling
+from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import files
 
@@ -96,7 +96,7 @@ def work_of(experiment: Experiment) -> dict[str, Any]:
     """Returns the settings and the code that two machines must share for their times to compare."""
     code = experiment.snapshot()
     work = {}
-    for key, value in flatten(experiment.document(code.folders)).items():
+    for key, value in flatten(secrets.masked(experiment.document(code.places))).items():
         is_work = not any(is_within(key, ignored) for ignored in _NOT_WORK)
         if is_work and (value or key not in _ABSENT_WHEN_OFF):
             work[key] = value

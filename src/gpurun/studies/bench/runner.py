@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from gpurun.config.resolve import resolve
 from gpurun.config.source import Source, Table
-from gpurun.contract import spelling
+from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, OutOfMemory
 from gpurun.contract.messages import announce
 from gpurun.process import signals
@@ -126,7 +126,7 @@ class BenchRunner:
             "name": name,
             "status": status,
             "hardware": provenance.hardware(),
-            "cells": [cell.as_json() for cell in cells],
+            "cells": secrets.masked([cell.as_json() for cell in cells]),
             "verdicts": verdicts.judge(cells),
             "missing": self.missing,
         }

@@ -9,11 +9,13 @@ from gpurun.config.source import Table
 from gpurun.contract import spelling
 from gpurun.contract.errors import Error, RunError
 from gpurun.contract.executor import Outcome
-from gpurun.store.records import DataSignature, Trial
+from gpurun.store.records import DataSignature, Json, Trial
 from gpurun.studies.sweep.plan import Plan
+from gpurun.usercode.copies import SourceFile
 
 HELD_OUT = 0.1
 """The share of the training rows that a sweep ranks on, if the data has no validation split."""
+UNCHECKED = "Nothing shows that the objects that were passed again are the sweep's"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,8 @@ class Job:
     """A trial whose folder is too damaged to go on from begins anew."""
     expected_data: dict[int, DataSignature] = field(default_factory=dict)
     """By seed, what shows whether a trial's data is still the sweep's."""
+    expected_answers: Json | None = None
+    """For a check at a resume: those that the untrained model gave when the sweep began."""
     should_prune: Callable[[int, Mapping[str, Any]], bool] | None = None
     files: dict[str, bytes] | None = None
     """Without a shared disk: the files of the sweep's folder that the job needs."""
@@ -64,6 +68,9 @@ class CheckedSetting:
     ranks_on_trained_rows: bool
     why_unvalidated: str
     """The start of a sentence, for a sweep that ranks on the training loss."""
+    project_files: list[SourceFile]
+    answers: Json | None
+    """The untrained model's, if a Python caller's objects make it or train it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +82,8 @@ class JobResult:
     """What stopped the job, and is no trial's result. Outcome.error would lose its type."""
     trial_errors: dict[str, str] = field(default_factory=dict)
     """By id, those that may not have reached the trials' folders."""
+    warnings: list[str] = field(default_factory=list)
+    """Those of the trials' that the sweep must pass on."""
     files: dict[str, bytes] = field(default_factory=dict)
     """Without a shared disk: the trials' folders."""
     has_worker_retired: bool = False

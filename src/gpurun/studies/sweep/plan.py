@@ -15,6 +15,7 @@ from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import catalog, migrations
 from gpurun.store.folder import RunFolder
+from gpurun.usercode import live
 from gpurun.usercode.live import LiveObjects
 
 MAX_TRIALS = 10_000
@@ -41,11 +42,9 @@ class Plan:
     folds: int = 0
     first_seed: int = 0
     code_folders: dict[str, str] = field(default_factory=dict)
-    """The user's code folders, and their copies' names in the sweep's folder."""
+    """The folders and files of the user's code, and their copies' paths in the sweep's folder."""
     model_prepares_data: bool = False
     """Its defaults set options of the data set, which may so follow from any of the model's."""
-    object_digests: dict[str, str] = field(default_factory=dict)
-    """Of the Python caller's objects, by name, so that a resume gets the same ones."""
     csv_coding: int | None = None
     """The table coding that an earlier release began the sweep with. Found when it is read."""
     kept_namesakes: frozenset[tuple[str, str]] = frozenset()
@@ -102,7 +101,12 @@ class Plan:
         if sweep_folder is None:
             return source
         copies = {old: str(sweep_folder / name) for old, name in self.code_folders.items()}
-        return replace(source, code_copies=copies)
+        return replace(source, code_copies=copies, kept_in=str(sweep_folder))
+
+    def objects_of_the_model(self, settings: Table) -> frozenset[str]:
+        """Names the Python caller's objects that decide a setting's outputs or its loss."""
+        named = live.names_in(self.source_for(settings).merged())
+        return frozenset(name for key, name in named if live.keyword_of(key) in live.ANSWERING)
 
     def overridden(self, values: Table) -> "Plan":
         """Returns a copy in which every trial's experiment has these overrides."""

@@ -1,48 +1,59 @@
 """Before the first trial: checks every setting, and begins the sweep's record."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from gpurun.config.experiment import Experiment
 from gpurun.config.resolve import resolve
-from gpurun.config.source import absolute, is_within
+from gpurun.config.source import Table, absolute
 from gpurun.contract.errors import InputError, OutOfMemory
 from gpurun.contract.executor import Executor, Outcome
 from gpurun.contract.messages import announce, warn
+from gpurun.process import hash_seed
 from gpurun.process.context import RunContext
 from gpurun.store import catalog, provenance
 from gpurun.store.files import FORMAT
-from gpurun.store.records import DataSignature, SweepRecord, Total
+from gpurun.store.records import DataSignature, Json, SweepRecord, Total
 from gpurun.studies.sweep.data_identity import agreed_signatures
-from gpurun.studies.sweep.jobs import HELD_OUT, CheckedSetting, Job, result_of
+from gpurun.studies.sweep.jobs import HELD_OUT, UNCHECKED, CheckedSetting, Job, result_of
 from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.worker import work
 from gpurun.usercode import live
-from gpurun.usercode.loader import CodeSnapshot, snapshot
+from gpurun.usercode.copies import CodeSnapshot, SourceFile, lay_out
 
 
-def resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, CodeSnapshot]:
-    """Makes the checks that need no torch. Returns the completed plan, its name and its code."""
-    code_files: dict[Path, None] = {}
+def resolve_all(plan: Plan, context: RunContext) -> tuple[Plan, str, list[SourceFile]]:
+    """Makes the checks that need no torch. Returns the plan, its name and the files it names."""
+    named_files: dict[SourceFile, None] = {}
     for settings in plan.to_check():
         experiment = resolve(plan.source_for(settings), context.registry)
         if not experiment.trains:
             raise InputError("a sweep needs [train], with 1 epoch or more").at(experiment.label)
         if experiment.dataset_defaults:
             plan = replace(plan, model_prepares_data=True)
-        code_files |= dict.fromkeys(experiment.code_files)
+        named_files |= dict.fromkeys(experiment.project_files())
     plan = _with_last_run_named(plan, experiment, context.runs_dir)
-    code = snapshot(code_files, plan.source.objects)
-    plan = replace(
-        plan,
-        code_folders=_code_folders(plan, code),
-        object_digests=_object_digests(plan),
-        first_seed=experiment.seed * (plan.folds or 1),
-    )
+    plan = replace(plan, first_seed=experiment.seed * (plan.folds or 1))
     if plan.first_seed != experiment.seed:
         plan = plan.overridden({"seed": plan.first_seed})
-    return plan, experiment.name, code
+    return plan, experiment.name, list(named_files)
+
+
+def with_code(
+    plan: Plan, named_files: Sequence[SourceFile], checks: Sequence[CheckedSetting] = ()
+) -> tuple[Plan, CodeSnapshot]:
+    """Lays out the sweep's copy of the code, with all that the checks have imported."""
+    imported = [source for check in checks for source in check.project_files]
+    # The checks know best which file a name stands for, since the code may change Python's path.
+    found = {source.relative for source in imported}
+    sources = [each for each in named_files if each in imported or each.relative not in found]
+    code = lay_out(dict.fromkeys([*sources, *imported]), plan.source.objects.files)
+    places = {str(path): place for path, place in code.places.items()}
+    if live.DEFINITIONS in plan.source.objects.files:
+        folder = absolute(live.DEFINITIONS, Path(plan.source.folder)).parent
+        places[str(folder)] = folder.name
+    return replace(plan, code_folders=places), code
 
 
 def _with_last_run_named(plan: Plan, experiment: Experiment, runs_dir: Path) -> Plan:
@@ -58,37 +69,25 @@ def _with_last_run_named(plan: Plan, experiment: Experiment, runs_dir: Path) -> 
     return replace(plan, space=plan.space | {"start_from": named})
 
 
-def _code_folders(plan: Plan, code: CodeSnapshot) -> dict[str, str]:
-    folders = {str(folder): name for folder, name in code.folders.items()}
-    if live.DEFINITIONS in plan.source.objects.files:
-        folder = absolute(live.DEFINITIONS, Path(plan.source.folder)).parent
-        folders[str(folder)] = folder.name
-    return folders
-
-
-def _object_digests(plan: Plan) -> dict[str, str]:
-    """Digests the Python caller's objects, except the data, which has its signatures."""
-    objects = plan.source.objects
-    key_by_name = {}
-    for key, name in live.names_in(plan.choices()):
-        if name in objects and not is_within(key, "dataset"):
-            key_by_name[name] = key
-    if not key_by_name:
-        return {}
-    from gpurun.checks.code_edits import digest_of
-
-    return {name: digest_of(objects.get(name, key)) for name, key in key_by_name.items()}
-
-
-def require_same_objects(plan: Plan) -> None:
-    """Refuses a resume that lacks one of the Python caller's objects, or has another for it."""
-    plan.source.objects.require(plan.choices())
-    for name, digest in _object_digests(plan).items():
-        if plan.object_digests.get(name, digest) != digest:
-            raise InputError(
-                f"{name} has other code or weights than when the sweep began, so its trials "
-                "could not be ranked together. Pass it as it was, or start a new sweep."
-            )
+def require_same_objects(
+    plan: Plan, record: SweepRecord, executor: Executor, job_for: Callable[[Table], Job]
+) -> None:
+    """Refuses a resume whose objects make another model or loss than the sweep began with."""
+    passed = plan.source.objects.by_name.keys()
+    if not record.first_answers and passed & plan.objects_of_the_model(plan.to_check()[0]):
+        warn(f"{UNCHECKED}: an earlier release stored no answers for that.")
+    jobs = [
+        replace(job_for(answers["settings"]), expected_answers=answers)
+        for answers in record.first_answers
+    ]
+    for outcome in executor.run(work, jobs):
+        result = result_of(outcome)
+        if result.error:
+            raise result.error.as_a(InputError)
+        assert result.checked
+        for text in result.checked.warnings:
+            if text.startswith(UNCHECKED):
+                warn(text)
 
 
 def check_all(
@@ -162,7 +161,9 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}"
 
 
-def new_record(plan: Plan, name: str, checks: Sequence[CheckedSetting]) -> SweepRecord:
+def new_record(
+    plan: Plan, name: str, checks: Sequence[CheckedSetting], context: RunContext
+) -> SweepRecord:
     """Returns a new sweep's record. It gets its id, its path and its trials later."""
     first = checks[0]
     notes = _notes(plan, checks)
@@ -188,9 +189,21 @@ def new_record(plan: Plan, name: str, checks: Sequence[CheckedSetting]) -> Sweep
         verdict="",
         plan=plan.stored(),
         stacked=[index for index, check in enumerate(checks) if check.is_stacked],
-        origin=provenance.origin(plan.source.folder),
+        origin=provenance.origin(plan.source.folder, is_a_command=context.owns_process),
+        hash_seed=hash_seed.given(),
+        first_answers=_distinct_answers(plan, checks),
         ranks_on_trained_rows=any(check.ranks_on_trained_rows for check in checks),
     )
+
+
+def _distinct_answers(plan: Plan, checks: Sequence[CheckedSetting]) -> list[Json]:
+    """Returns the answers of the first setting with each choice of the caller's objects."""
+    by_objects: dict[frozenset[str], Json] = {}
+    for check in checks:
+        if check.answers:
+            objects = plan.objects_of_the_model(check.answers["settings"])
+            by_objects.setdefault(objects, check.answers)
+    return list(by_objects.values())
 
 
 def _notes(plan: Plan, checks: Sequence[CheckedSetting]) -> list[str]:

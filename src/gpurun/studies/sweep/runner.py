@@ -11,14 +11,13 @@ from typing import NoReturn
 
 from gpurun.config.resolve import resolve_executor
 from gpurun.config.source import Table
-from gpurun.contract import spelling
+from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require
 from gpurun.contract.executor import Executor, Outcome
-from gpurun.contract.messages import announce, note
-from gpurun.process import signals
+from gpurun.contract.messages import announce, note, warn
+from gpurun.process import hash_seed, signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
-from gpurun.process.workers import same_hash_seed
 from gpurun.store import catalog, locks, migrations
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import SweepRecord, Trial
@@ -29,21 +28,29 @@ from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.search import Search
 from gpurun.studies.sweep.state import ENDED, SweepState
 from gpurun.studies.sweep.worker import work
-from gpurun.usercode.live import LiveObjects
+from gpurun.usercode import copies
+from gpurun.usercode.live import DEFINITIONS, LiveObjects
+from gpurun.usercode.moving import relocated
 
 # Each seed in a stack holds a lock file open, and macOS allows 256 open files.
 _LARGEST_STACK = 128
+# The fields of a sweep's record in which a path or a secret is needed again.
+_WITH_SETTINGS = ("plan", "trials", "witnesses", "first_answers")
 
 
 def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord:
     """Checks every setting and runs the trials. A dry run only lists them, and writes nothing."""
     if plan.budget:
         require("optuna", "a search")
-    plan, name, code = preparing.resolve_all(plan, context)
+    plan, name, named_files = preparing.resolve_all(plan, context)
+    plan, code = preparing.with_code(plan, named_files)
     statistics.preload()
-    with _open_executor(plan.executor, context) as executor, ExitStack() as cleanup:
+    seed = hash_seed.for_workers()
+    with _open_executor(plan.executor, context, seed) as executor, ExitStack() as cleanup:
         checks, signatures = preparing.check_all(plan, code, executor, context)
-        record = preparing.new_record(plan, name, checks)
+        if executor.shares_disk:
+            plan, code = preparing.with_code(plan, named_files, checks)
+        record = preparing.new_record(plan, name, checks, context)
         folder = Path(name) if dry_run else catalog.create(context.runs_dir, name)
         state = SweepState(folder, record, plan.source.objects)
         state.expect_data(signatures)
@@ -54,6 +61,7 @@ def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord
             return record
         cleanup.callback(locks.acquire(folder).release)
         RunFolder(folder).write_files(code.files)
+        copies.warn_of_secrets(code.files)
         return _Scheduler(state, executor, context, overrides={}).run()
 
 
@@ -72,16 +80,21 @@ def resume(
         cleanup.callback(locks.acquire(folder).release)
         state = _read_state(folder, objects, context)
         status = state.record.status
-        if retry_failed or status != "finished":
-            preparing.require_same_objects(state.plan)
+        has_work = retry_failed or status != "finished"
+        if has_work:
+            state.plan.source.objects.require(state.plan.choices())
+            secrets.require([state.record.plan, copies.read_kept(folder).get(DEFINITIONS)])
         executor_table = dict(state.plan.executor)
         if slots:
             executor_table["jobs"] = slots
-        executor = cleanup.enter_context(_open_executor(executor_table, context))
+        seed = state.record.hash_seed or hash_seed.for_workers()
+        executor = cleanup.enter_context(_open_executor(executor_table, context, seed))
         overrides: Table = {}
         if device:
             overrides["device.name"] = device
         scheduler = _Scheduler(state, executor, context, overrides, restarts_damaged=retry_failed)
+        if has_work:
+            preparing.require_same_objects(state.plan, state.record, executor, scheduler.check_of)
         if not state.record.witnesses and (retry_failed or status == "interrupted"):
             scheduler.look_for_random_data()
         state.refresh_all()
@@ -95,7 +108,10 @@ def resume(
 
 def _read_state(folder: Path, objects: LiveObjects | None, context: RunContext) -> SweepState:
     with explaining(InputError, f"{folder / catalog.SWEEP_FILE} is damaged"):
-        state = SweepState(folder, catalog.read_sweep(folder), objects)
+        stored = catalog.read_sweep(folder).as_json()
+        settings = {name: stored[name] for name in _WITH_SETTINGS if name in stored}
+        settings = relocated(secrets.restored(settings), folder)
+        state = SweepState(folder, SweepRecord.model_validate(stored | settings), objects)
         if any(Path(trial.id).name != trial.id for trial in state.trials):
             raise InputError("a trial's id is not a folder's name")
     namesakes = migrations.namesakes_used_by(map(state.folder_of, state.trials), context.registry)
@@ -112,10 +128,11 @@ def raise_unless_ended(record: SweepRecord) -> None:
 
 
 @contextmanager
-def _open_executor(table: Table, context: RunContext) -> Iterator[Executor]:
+def _open_executor(table: Table, context: RunContext, seed: str) -> Iterator[Executor]:
+    """Opens an executor whose workers have one hash seed, and so order a set's strings alike."""
     part = resolve_executor(table, context.registry)
     with (
-        same_hash_seed(),
+        hash_seed.for_children(seed),
         signals.raising(),
         explaining(RunError),
         closing(part.build()) as executor,
@@ -151,10 +168,14 @@ class _Scheduler:
                 tried=state.settings_count,
             )
 
+    def check_of(self, settings: Table) -> Job:
+        """Returns the job that builds a setting, and trains nothing."""
+        return self._job(0, settings, trials=[])
+
     def look_for_random_data(self) -> None:
         """Finds the data that differs at each load, for a sweep of gpurun 0.1, which kept none."""
         by_data = {self._plan.data_key(settings): settings for settings in self._plan.to_check()}
-        jobs = (self._job(0, settings, trials=[]) for settings in by_data.values())
+        jobs = map(self.check_of, by_data.values())
         random_data = []
         for outcome in self._executor.run(work, jobs):
             checked = result_of(outcome).checked
@@ -287,6 +308,7 @@ class _Scheduler:
         job = outcome.job
         result = result_of(outcome)
         RunFolder(self._state.folder).write_files(result.files)
+        self._pass_on(result.warnings)
         ids = {trial.id for trial in job.trials}
         trials = [trial for trial in self._state.trials_of(job.index) if trial.id in ids]
         errors = result.trial_errors
@@ -299,6 +321,15 @@ class _Scheduler:
         elif self._search:
             self._tell_result(self._search, job.index)
         return trials
+
+    def _pass_on(self, warnings: Sequence[str]) -> None:
+        """Shows and records a tracker's first failure. The later trials' differ only in detail."""
+        notes = self._state.record.notes
+        for text in warnings:
+            subject = text.partition(":")[0]
+            if not any(subject in earlier for earlier in notes):
+                warn(text)
+                notes.append(f"Warning: {text}")
 
     def _tell_result(self, search: Search, index: int) -> None:
         """Gives the search a setting's mean score, if every finished seed has a score."""

@@ -4,8 +4,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gpurun.callbacks.monitors import selectable
+from gpurun.checks.answers import Finding
 from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import warn
 from gpurun.data.kinds.split import NoHoldOut
 from gpurun.data.loading import LoadedData
 from gpurun.process.context import RunContext
@@ -14,8 +16,10 @@ from gpurun.runtime.runtime import Runtime, open_runtime
 from gpurun.setup.loading import load_for_new_run
 from gpurun.setup.stored import find_earlier
 from gpurun.start_from.weights import source_digest
+from gpurun.store.checkpoints import digest
+from gpurun.store.records import Json
 from gpurun.studies.sweep import input_checks
-from gpurun.studies.sweep.jobs import HELD_OUT, CheckedSetting, Job
+from gpurun.studies.sweep.jobs import HELD_OUT, UNCHECKED, CheckedSetting, Job
 from gpurun.studies.sweep.plan import Plan
 from gpurun.training.build import build
 from gpurun.training.training import Training
@@ -38,6 +42,8 @@ def check(job: Job, context: RunContext) -> CheckedSetting:
         experiment = _with_telling_seed(experiment, plan, context)
         training, holds_out = _build(experiment, runtime, plan, wants_hold_out)
         metric, direction = _ranking_metric(training, plan)
+        if job.expected_answers:
+            _require_same_answers(training, job.expected_answers)
         leak = training.origin.leaks.get(metric.partition("_")[0])
         return CheckedSetting(
             holds_out=holds_out,
@@ -49,7 +55,32 @@ def check(job: Job, context: RunContext) -> CheckedSetting:
             is_users_data=bool(experiment.dataset.code),
             ranks_on_trained_rows=bool(leak and leak.is_certain),
             why_unvalidated=_why_unvalidated(experiment, wants_hold_out),
+            project_files=experiment.project_files(),
+            answers=_first_answers(training, job),
         )
+
+
+def _first_answers(training: Training, job: Job) -> Json | None:
+    """Returns what the untrained model makes of a few rows, with a digest in place of those."""
+    if not job.plan.objects_of_the_model(job.settings):
+        return None
+    answers = training.probe.record(training.check_rows)
+    return answers | {"rows": digest({"rows": training.check_rows}), "settings": job.settings}
+
+
+def _require_same_answers(training: Training, expected: Json) -> None:
+    finding = Finding(obstacle="the data differs each time it is loaded")
+    if expected["rows"] == digest({"rows": training.check_rows}):
+        finding = training.probe.compare(expected | {"rows": training.check_rows})
+    if finding.difference:
+        raise InputError(
+            "the model or the loss has other code or weights than when the sweep began, so its "
+            f"trials could not be ranked together: {finding.difference}. Pass it as it was, or "
+            "start a new sweep."
+        )
+    if finding.obstacle:
+        with training.inbox:
+            warn(f"{UNCHECKED}: {finding.obstacle}.")
 
 
 def _wants_hold_out(experiment: Experiment, loaded: LoadedData, plan: Plan) -> bool:

@@ -170,7 +170,7 @@ class SweepState:
             record.ahead = None
             record.verdict = objection
         record.seconds.total = round(time.perf_counter() - self._began, 3)
-        saving.write_json(self.folder / catalog.SWEEP_FILE, record.as_json())
+        saving.write_json(self.folder / catalog.SWEEP_FILE, record.without_secrets())
         self._saved_at = time.perf_counter()
 
     def _objection_to_a_lead(self) -> str | None:

@@ -45,12 +45,14 @@ def train(job: Job, context: RunContext) -> JobResult:
     if not job.is_stacked:
         groups = [(trial,) for trial in job.trials]
     errors: dict[str, str] = {}
+    warnings: list[str] = []
     shared = Shared()
     with signals.deferred() as stop:
         for trials in groups:
             group = _TrialGroup(job, trials, stop, shared)
             group.run(context)
             errors |= group.errors
+            warnings += group.warnings
             if group.errors:
                 # An error's traceback and the run hold each other, and with them its tensors.
                 gc.collect()
@@ -58,7 +60,7 @@ def train(job: Job, context: RunContext) -> JobResult:
                 return JobResult(error=RunError(group.outside_fault), trial_errors=errors)
             if group.is_pruned or Worker.is_retiring:
                 break
-    return JobResult(trial_errors=errors)
+    return JobResult(trial_errors=errors, warnings=warnings)
 
 
 class _TrialGroup:
@@ -69,6 +71,8 @@ class _TrialGroup:
     ) -> None:
         self.errors: dict[str, str] = {}
         """By id, the trials' own. They may not have reached the folders."""
+        self.warnings: list[str] = []
+        """Of trackers that have failed."""
         self.outside_fault: str | None = None
         self.is_pruned = False
         self._job = job
@@ -112,6 +116,7 @@ class _TrialGroup:
             with lockstep.saving_together(experiment, len(self._trials)):
                 recorders = self._start_all(experiment, runtime, cleanup)
             lockstep.train(recorders, self._stop)
+        self.warnings = [text for recorder in recorders for text in recorder.trackers.warnings]
         records = [recorder.record for recorder in recorders]
         self.errors |= {record.id: record.error for record in records if record.error}
         self.is_pruned = any(record.stopped_by == "pruning" for record in records)

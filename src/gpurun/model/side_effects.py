@@ -1,0 +1,201 @@
+"""Undoes what a trial call changes in a model, so that the training goes on as if without it."""
+
+import functools
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gpurun.usercode.libraries import is_users
+
+# For the tensors besides the buffers. A forward pass seldom writes to them, and they may be large.
+_MOST_COPIED_BYTES = 64 << 20
+_MOST_ITEMS_SEARCHED = 1000
+_PLAIN = (bool, int, float, str, bytes, type(None))
+_MISSING = object()
+
+
+class Snapshot:
+    """The state that a model and some functions can reach: attributes, closures and globals."""
+
+    def __init__(self, model: nn.Module, *functions: Any) -> None:
+        self._undo_changes: list[Callable[[], object]] = []
+        self._undo_draws: list[Callable[[], object]] = []
+        self._bytes_left = _MOST_COPIED_BYTES + sum(each.nbytes for each in _dense_buffers(model))
+        self._waiting = deque([*_dense_buffers(model), model, *functions])
+        seen = {}
+        while self._waiting:
+            value = self._waiting.popleft()
+            if type(value) not in _PLAIN and id(value) not in seen:
+                # Kept, so that no later value gets its id.
+                seen[id(value)] = value
+                self._add(value)
+
+    def undo_changes(self) -> None:
+        """Puts everything back, apart from the code's own random generators."""
+        for undo in self._undo_changes:
+            undo()
+
+    def undo_draws(self) -> None:
+        for undo in self._undo_draws:
+            undo()
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self._add_tensor(value)
+        elif isinstance(value, dict | list | deque | set):
+            self._add_collection(value)
+        elif isinstance(value, tuple):
+            self._waiting += value[:_MOST_ITEMS_SEARCHED]
+        elif isinstance(value, torch.Generator | random.Random | np.random.Generator):
+            self._add_generator(value)
+        elif isinstance(value, np.random.RandomState):
+            self._undo_draws.append(functools.partial(value.set_state, value.get_state()))
+        elif isinstance(value, functools.partial):
+            self._waiting += (value.func, value.args, value.keywords)
+        elif isinstance(value, MethodType):
+            self._waiting += (value.__self__, value.__func__)
+        elif isinstance(value, FunctionType):
+            self._add_function(value)
+        elif isinstance(value, type):
+            self._add_class(value)
+        elif isinstance(value, ModuleType):
+            if is_users(value.__name__):
+                self._add_collection(vars(value))
+        elif isinstance(value, nn.Module) or is_users(type(value).__module__):
+            # A lazy layer changes its class in its first call.
+            self._undo_changes.append(functools.partial(_restore_class, value, type(value)))
+            self._waiting += (type(value), getattr(value, "__dict__", None))
+
+    def _add_tensor(self, tensor: Tensor) -> None:
+        if tensor.grad_fn is None and tensor.grad is not None:
+            # Taken away, or a backward pass inside the call would add to it.
+            self._undo_changes.append(functools.partial(setattr, tensor, "grad", tensor.grad))
+            tensor.grad = None
+        if _is_dense(tensor) and tensor.nbytes <= self._bytes_left:
+            self._bytes_left -= tensor.nbytes
+            memory = tensor.data
+            self._undo_changes.append(functools.partial(_refill, tensor, memory, memory.clone()))
+
+    def _add_collection(self, collection: Any) -> None:
+        if isinstance(collection, dict):
+            items = dict(collection)
+            self._undo_changes.append(functools.partial(_restore_dict, collection, items))
+            values = list(items.values())
+        else:
+            values = list(collection)
+            self._undo_changes.append(functools.partial(_restore_items, collection, values))
+        self._waiting += values[:_MOST_ITEMS_SEARCHED]
+
+    def _add_generator(self, generator: Any) -> None:
+        undo: Callable[[], object]
+        if isinstance(generator, torch.Generator):
+            undo = functools.partial(generator.set_state, generator.get_state())
+        elif isinstance(generator, np.random.Generator):
+            bits = generator.bit_generator
+            undo = functools.partial(setattr, bits, "state", bits.state)
+        elif isinstance(generator, random.SystemRandom):
+            return
+        else:
+            undo = functools.partial(generator.setstate, generator.getstate())
+        self._undo_draws.append(undo)
+
+    def _add_function(self, function: FunctionType) -> None:
+        namespace = function.__globals__
+        self._waiting.append(getattr(function, "__wrapped__", None))
+        if not is_users(namespace.get("__name__")):
+            return
+        self._waiting.append(function.__defaults__)
+        for name in _names_in(function.__code__) & namespace.keys():
+            value = namespace[name]
+            self._undo_changes.append(functools.partial(namespace.__setitem__, name, value))
+            self._waiting.append(value)
+        for cell in function.__closure__ or ():
+            # An empty cell has no contents.
+            with suppress(ValueError):
+                value = cell.cell_contents
+                self._undo_changes.append(functools.partial(setattr, cell, "cell_contents", value))
+                self._waiting.append(value)
+
+    def _add_class(self, kind: type) -> None:
+        if not is_users(kind.__module__):
+            return
+        self._waiting += kind.__bases__
+        for name, value in vars(kind).items():
+            if name == "__call__" or not name.startswith("__"):
+                self._undo_changes.append(functools.partial(_restore_member, kind, name, value))
+                self._waiting.append(getattr(value, "__func__", value))
+
+
+@contextmanager
+def undone(model: nn.Module, *functions: Any) -> Iterator[Snapshot]:
+    """Undoes what the block does to the model, and to whatever it and the functions can reach."""
+    snapshot = Snapshot(model, *functions)
+    try:
+        yield snapshot
+    finally:
+        snapshot.undo_changes()
+        snapshot.undo_draws()
+
+
+def _dense_buffers(model: nn.Module) -> list[Tensor]:
+    return [buffer for buffer in model.buffers() if _is_dense(buffer)]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not (tensor.is_meta or tensor.is_nested or tensor.is_inference())
+
+
+def _refill(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
+    """Gives a tensor its memory and its values again. An expanded view cannot have changed."""
+    if tensor.data_ptr() != memory.data_ptr() or tensor.shape != memory.shape:
+        tensor.data = memory
+    if memory.is_contiguous() or 0 not in memory.stride():
+        memory.copy_(values)
+
+
+def _restore_dict(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:
+    for key in mapping.keys() - items.keys():
+        del mapping[key]
+    for key, value in items.items():
+        if mapping.get(key, _MISSING) is not value:
+            mapping[key] = value
+    if list(mapping) != list(items):
+        for key in items:
+            mapping[key] = mapping.pop(key)
+
+
+def _restore_items(collection: Any, items: list[Any]) -> None:
+    if list(map(id, collection)) == list(map(id, items)):
+        return
+    collection.clear()
+    if isinstance(collection, set):
+        collection.update(items)
+    else:
+        collection.extend(items)
+
+
+def _restore_class(value: object, kind: type) -> None:
+    if type(value) is not kind:
+        value.__class__ = kind
+
+
+def _restore_member(kind: type, name: str, value: Any) -> None:
+    if vars(kind).get(name, _MISSING) is not value:
+        setattr(kind, name, value)
+
+
+def _names_in(code: CodeType) -> set[str]:
+    """Returns the names that the code and its inner functions may read or set."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= _names_in(constant)
+    return names
