@@ -52,7 +52,7 @@ windows:
 
 benchmarks: setup
 	$(BIN)/python -m pip install --quiet --editable ".[benchmarks]"
-	for name in speed own_work busy sweeps verdicts fairness overheads data_loading scale limits fine_tuning tables; do \
+	for name in speed own_work busy sweeps verdicts fairness overheads stored_runs data_loading scale limits fine_tuning tables; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 
 # On a machine with a network: the wheels and data that gpu-check needs, for the GPU machine's Python.
