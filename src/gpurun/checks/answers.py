@@ -92,7 +92,7 @@ class Probe:
             return Finding(obstacle=f"a row is over {size} MB, or holds more than tensors and text")
         calls = {name: call for name, call in self._calls().items() if name in stored}
         if not calls:
-            return Finding(obstacle="it gave no tensor when it was called on a few rows")
+            return Finding(obstacle="the run could not call it on its rows")
         with self._undone() as snapshot:
             findings = [self._compare(name, call, stored, snapshot) for name, call in calls.items()]
         differing = [finding for finding in findings if finding.difference]

@@ -4,6 +4,7 @@ A secret is stored as ${secret:NAME}, and is read again from the environment var
 the variable that it came from, or else one that is named after its key.
 """
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -34,14 +35,16 @@ _IN_TEXT = re.compile(rf"{_IN_A_URL}|(?<![\w-])(?={_QUOTED}|{_BARE})")
 
 def is_secret(name: str, value: object) -> bool:
     """Whether a value is a secret, going by the name of its option or variable."""
-    if not isinstance(value, str) or not value or _PLACEHOLDER.search(value):
+    if not (_names_a_secret(name) and isinstance(value, str) and value) or is_stored_in(value):
         return False
+    # A tokenizer's look like <s> or [CLS].
+    return not (name.lower().endswith("token") and re.search(r"[<>\[\]\s]", value))
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_a_secret(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
-    if words.endswith("token") and re.search(r"[<>\[\]\s]", value):
-        return False
-    if _SECRET_NAME.fullmatch(words):
-        return not _SPECIAL_TOKEN.fullmatch(words)
-    return False
+    return bool(_SECRET_NAME.fullmatch(words)) and not _SPECIAL_TOKEN.fullmatch(words)
 
 
 def masked(value: Any, key: str = "") -> Any:

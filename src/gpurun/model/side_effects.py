@@ -1,6 +1,7 @@
 """Undoes what a trial call changes in a model, so that the training goes on as if without it."""
 
 import functools
+import operator
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,7 +18,8 @@ from gpurun.usercode.libraries import is_users
 # For the tensors besides the buffers. A forward pass seldom writes to them, and they may be large.
 _MOST_COPIED_BYTES = 64 << 20
 _MOST_ITEMS_SEARCHED = 1000
-_PLAIN = (bool, int, float, str, bytes, type(None))
+_PLAIN = {bool, int, float, str, bytes, type(None)}
+_COLLECTIONS = (dict, list, deque, set)
 _MISSING = object()
 
 
@@ -27,6 +29,8 @@ class Snapshot:
     def __init__(self, model: nn.Module, *functions: Any) -> None:
         self._undo_changes: list[Callable[[], object]] = []
         self._undo_draws: list[Callable[[], object]] = []
+        self._empty: list[Any] = []
+        """The collections that are empty, as most of a layer's are."""
         self._bytes_left = _MOST_COPIED_BYTES + sum(each.nbytes for each in _dense_buffers(model))
         self._waiting = deque([*_dense_buffers(model), model, *functions])
         seen = {}
@@ -41,16 +45,18 @@ class Snapshot:
         """Puts everything back, apart from the code's own random generators."""
         for undo in self._undo_changes:
             undo()
+        for collection in filter(None, self._empty):
+            collection.clear()
 
     def undo_draws(self) -> None:
         for undo in self._undo_draws:
             undo()
 
     def _add(self, value: Any) -> None:
-        if isinstance(value, Tensor):
-            self._add_tensor(value)
-        elif isinstance(value, dict | list | deque | set):
+        if isinstance(value, _COLLECTIONS):
             self._add_collection(value)
+        elif isinstance(value, Tensor):
+            self._add_tensor(value)
         elif isinstance(value, tuple):
             self._waiting += value[:_MOST_ITEMS_SEARCHED]
         elif isinstance(value, torch.Generator | random.Random | np.random.Generator):
@@ -84,6 +90,9 @@ class Snapshot:
             self._undo_changes.append(functools.partial(_refill, tensor, memory, memory.clone()))
 
     def _add_collection(self, collection: Any) -> None:
+        if not collection:
+            self._empty.append(collection)
+            return
         if isinstance(collection, dict):
             items = dict(collection)
             self._undo_changes.append(functools.partial(_restore_dict, collection, items))
@@ -162,6 +171,8 @@ def _refill(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
 
 
 def _restore_dict(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:
+    if list(mapping) == list(items) and all(map(operator.is_, mapping.values(), items.values())):
+        return
     for key in mapping.keys() - items.keys():
         del mapping[key]
     for key, value in items.items():

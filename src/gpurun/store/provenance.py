@@ -28,7 +28,7 @@ def versions() -> dict[str, str]:
     if "torch" in sys.modules:
         # Only this names the build.
         found["torch"] = str(sys.modules["torch"].__version__)
-    imported = set(sys.modules)
+    imported = sys.modules.keys()
     for folder in filter(os.path.isdir, sys.path):
         with suppress(OSError):
             for info, packages in _distributions_in(folder, os.stat(folder).st_mtime_ns):  # noqa: PTH116
