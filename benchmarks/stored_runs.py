@@ -1,4 +1,4 @@
-"""What it costs that a run keeps enough to be checked, and what a run with frozen weights writes."""
+"""What it costs to keep enough to check a run, and what a run with frozen weights writes."""
 
 import functools
 import statistics

@@ -8,7 +8,19 @@ import pytest
 import torch
 
 import gpurun
-from support import cli, cli_json, experiment, finish, resume, run, spawn, stopped_at, write
+from support import (
+    cli,
+    cli_json,
+    experiment,
+    finish,
+    resume,
+    run,
+    spawn,
+    started,
+    stopped_at,
+    wait_until,
+    write,
+)
 
 NET = """
 import torch
@@ -237,3 +249,14 @@ def test_a_vocabulary_from_a_set_comes_back_in_its_order(here, monkeypatch, caps
     if seed:
         gpurun.load("last")
         assert "Start Python with PYTHONHASHSEED=7" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.slow
+@pytest.mark.cold
+@pytest.mark.windows
+def test_killing_a_command_that_has_started_again_ends_its_run(here, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED")
+    process, folder = started("exp", write(here, experiment(train={"epochs": 10**6})), "-q")
+    assert gpurun.show(folder).record["hashing"]["seed"] == "0"
+    process.kill()
+    wait_until(lambda: gpurun.show(folder).status == "interrupted")
