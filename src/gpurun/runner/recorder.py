@@ -273,15 +273,15 @@ class Recorder:
         if not self._writes:
             return
         self._keep_new_code()
-        weights = training.learner.model.state_dict()
-        extras = extras_of(training.learner.model)
-        self.record.weights_sha256 = checkpoints.save_final(self.folder, weights, extras, check)
-        if training.is_done:
-            final = (weights | extras).values()
-            frozen_weights.drop_if_among(self.folder.path, self._frozen_digests, final)
+        model = training.learner.model
+        self.record.weights_sha256 = checkpoints.save_final(
+            self.folder, model.state_dict(), extras_of(model), check
+        )
 
     def _write_results(self) -> None:
         training = self.training
+        untrained = untrained_tensors(training.learner.model)
+        frozen_weights.drop_if_among(self.folder.path, self._frozen_digests, untrained)
         self.record.predictions = summaries.truth_table(training)
         self.record.baseline = baseline(training)
         evaluation = worst_rows.evaluation_part(training)
