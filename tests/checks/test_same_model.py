@@ -173,6 +173,19 @@ def test_the_check_leaves_no_trace_in_the_training(here, capsys):
     assert "its outputs are random, whatever the seed" in capsys.readouterr().err
 
 
+def test_an_objective_that_reads_an_iterator_is_not_called_by_a_save(here):
+    (here / "parts.py").write_text(
+        "import itertools, torch\nscales = itertools.count(1)\n"
+        "def loss(model, batch):\n"
+        "    return torch.nn.functional.cross_entropy(model(batch[0]), batch[1]) * next(scales)"
+    )
+    document = experiment(train={"objective": "parts.py:loss"})
+    saving_always = run(document, **{"train.checkpoint_every_seconds": 1e-9})
+    assert saving_always.weights_sha256 == run(document).weights_sha256
+    notes = resume(stopped_at(document, 3))["notes"]
+    assert "could not compute its loss and outputs in training mode" in " ".join(notes)
+
+
 def test_a_row_too_large_to_keep_is_not_kept_and_that_is_said(capsys):
     rows = torch.randn(4, 1_100_000), torch.tensor([0, 1, 0, 1])
     result = run(experiment(model={"name": "mlp", "widths": []}, dataset=rows))

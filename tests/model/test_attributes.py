@@ -75,7 +75,7 @@ def test_start_from_brings_them_unless_the_new_options_differ(document, capsys):
     model = gpurun.load(scored_again(document, result, **{"model.gain": 0.7, "model.spread": 2.0}))
     assert (model.gain, model.steps) == (0.7, 8)
     torch.testing.assert_close(model.waves[0], 2 * waves)
-    assert "another gain and waves[0]" in capsys.readouterr().err
+    assert "another gain and waves" in capsys.readouterr().err
 
 
 def test_a_module_that_is_passed_again_gets_the_runs_random_features():
@@ -97,3 +97,83 @@ def test_an_export_has_them_or_says_that_it_lacks_them(document, here):
     exported = torch.export.load(here / "net.pt2").module()
     torch.testing.assert_close(exported(inputs), gpurun.load(result)(inputs))
     assert "and so not centre or gain" in cli("export", result.id, "-o", "net.safetensors").stderr
+
+
+STATEFUL = """
+import types, numpy as np, torch
+from torch import nn
+from torch.nn import functional as F
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.out = nn.Linear(4, 4), nn.Linear(4, 3)
+        self.setup()
+
+    def forward(self, x):
+        return self.out(self.change(self.first(x)))
+
+class Spectral(Base):
+    def setup(self):
+        nn.utils.spectral_norm(self.first)
+
+    def change(self, x):
+        return x
+
+class View(Base):
+    def setup(self):
+        self.transposed = self.first.weight.detach().t()
+
+    def change(self, x):
+        return x @ self.transposed
+
+class Pair(Base):
+    def setup(self):
+        self.state = None
+
+    def change(self, x):
+        mean, count = self.state or (torch.zeros(4), 0)
+        if self.training:
+            self.state = x.detach().mean(0), count + 1
+        return x - mean / (1 + count)
+
+class Helpers(Base):
+    def setup(self):
+        self.config, self.mean = types.SimpleNamespace(step=0, mode="soft"), np.zeros(4, "float32")
+
+    def change(self, x):
+        if self.training:
+            self.config.step += 1
+            self.config.mode = "hard"
+            self.mean += 0.1 * x.detach().mean(0).numpy()
+        return (x - torch.from_numpy(self.mean)) * len(self.config.mode) / (1 + self.config.step)
+
+class Cached(Base):
+    def setup(self):
+        self.is_ready = False
+
+    def change(self, x):
+        if not self.is_ready:
+            self.is_ready, self.cache = True, {x.dtype: torch.arange(4.0)}
+        return x + self.cache[x.dtype]
+
+class Annealed:
+    def __init__(self):
+        self.step = 0
+
+    def __call__(self, model, batch):
+        self.step += model.training
+        return F.cross_entropy(model(batch[0]), batch[1]) * (1 + self.step)
+"""
+
+
+@pytest.mark.parametrize("name", ["Spectral", "View", "Pair", "Helpers", "Cached"])
+def test_stateful_code_resumes_and_loads_whenever_it_is_saved(here, name):
+    (here / "parts.py").write_text(STATEFUL)
+    document = experiment(model=f"parts.py:{name}", train={"objective": "parts.py:Annealed"})
+    whole = assert_resumes_exactly(document, [3])
+    saving_always = run(document, **{"train.checkpoint_every_seconds": 1e-9})
+    assert saving_always.weights_sha256 == whole.weights_sha256
+    model = gpurun.load(whole)
+    torch.testing.assert_close(model.state_dict(), weights(whole.path), rtol=0, atol=0)
+    assert model(torch.ones(2, 4)).isfinite().all()

@@ -1,5 +1,6 @@
 """No token or password reaches a run's files, its report or its trackers."""
 
+import json
 import shutil
 import sys
 
@@ -9,40 +10,57 @@ import gpurun
 from gpurun.contract import secrets
 from support import cli, experiment, finish, resume, run, runs_dir, spawn, stopped_at, write
 
+ISSUED = "hf_abcdefghij0123456789"
+
 
 @pytest.mark.parametrize(
-    "value",
+    ("secret", "template"),
     [
-        *({name: "s3cr"} for name in ("token", "hf_token", "api_key", "apiKey", "db_password")),
-        {"url": "postgres://me:s3cr@host/db"},
-        {"url": "https://host/rows.csv?page=2&access_token=s3cr"},
-        {"headers": {"Authorization": "Bearer s3cr"}},
-        {"notes": ["s3cr3t was refused"], "model": {"password": "s3cr3t"}},
-        {"command": ["--set", "model.token=s3cr", "--set", 'data={api-key = "s3cr"}']},
-        {"key": "model.token", "value": "s3cr", "text": "s3cr"},
+        *(
+            ("s3cr3t", {name: "%"})
+            for name in ("token", "hf_token", "api_key", "apiKey", "DB_PASS")
+        ),
+        ("pw", {"db_password": "%"}),
+        ("pw", {"url": "postgres://me:%@host/db"}),
+        ("p/w", {"url": "postgres://me@corp:%@host/db"}),
+        ("pw", {"connection": "Server=db;Pwd=%;"}),
+        ("s3cr3t", {"url": "https://host/rows.csv?page=2&access_token=%"}),
+        ("s3cr3t%2B", {"url": "https://host/rows.csv?sv=1&sig=%"}),
+        ("Basic s3cr3t", {"headers": {"Authorization": "%"}}),
+        ("s3cr3t-s3cr3t", {"error": "refused Authorization: Bearer %"}),
+        (ISSUED, {"url": "https://%@host/", "key": "%"}),
+        ("s3cr3t", {"notes": ["% was refused"], "model": {"password": "%"}, "texts": {"%": 1}}),
+        ("s3cr3t", {"command": ["--set", "model.token=%", "--set", "data={api-key = '%'}"]}),
+        ("pw", {"key": "model.password", "value": "%", "text": "%"}),
     ],
 )
-def test_a_secret_is_masked_and_can_be_given_again(value, monkeypatch):
+def test_a_secret_is_masked_and_can_be_given_again(secret, template, monkeypatch):
+    value = json.loads(json.dumps(template).replace("%", secret))
     masked = secrets.masked(value)
-    assert "s3cr" not in repr(masked)
+    variable = secrets.missing(masked)
+    assert json.dumps(masked) == json.dumps(template).replace("%", f"${{secret:{variable}}}")
     assert secrets.masked(masked) == masked
-    with pytest.raises(gpurun.InputError, match="variable GPURUN_SECRET_") as refused:
-        secrets.require(masked)
-    variable = str(refused.value).split()[-1].rstrip(".")
-    secret = next(text for text in ("s3cr3t", "Bearer s3cr", "s3cr") if text in repr(value))
     monkeypatch.setenv(variable, secret)
     assert secrets.restored(masked) == value
 
 
 def test_what_only_looks_like_a_secret_stays(monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "falsely")
+    monkeypatch.setenv("SORT_KEY", "accuracy")
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "mlflow")
     value = {
         "max_tokens": 5,
         "pad_token": "padding",
         "eos_token": "</s>",
         "token": "[CLS]",
         "tokenizer": "falsely",
-        "sort_key": "length",
+        "sort_key": "balanced-accuracy",
+        "trackers": ["mlflow"],
+        "split_token": "|",
+        "SOS_token": "SOS",
+        "low_pass": "butterworth",
+        "signature": "image->label",
+        "text": "token=cat",
         "url": "https://me@host:8080/a:b@c",
         "notes": ["Set train.steps=100 or pad_token=none"],
     }
@@ -109,14 +127,56 @@ def test_a_sweep_and_a_bench_hold_none_and_the_sweep_goes_on(document, here, mon
     assert [each["status"] for each in gpurun.resume(folder).record["trials"]] == ["finished"] * 2
 
 
-def test_a_file_that_spells_one_out_gets_a_warning(here, capsys):
-    (here / "net.py").write_text(
-        "import os\nfrom torch.nn import LazyLinear\npad_token = 'none'\n"
-        "token = os.environ.get('TOKEN')\nHF_TOKEN = 'abcdef'\n"
-    )
+def test_a_sweep_does_not_vary_a_secret_that_it_could_not_read_again(document):
+    with pytest.raises(gpurun.InputError, match="vary only those in the environment"):
+        gpurun.sweep(document, vary={"dataset.password": ["first-one", "second-one"]})
+
+
+HARMLESS = """import os
+from torch.nn import LazyLinear
+def later(token="", signature="", pad_token="nothing-at-all"):
+    token = os.environ.get("HF_TOKEN")
+    password = input("password: ") + ""
+"""
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        None,
+        "HF_TOKEN = 'abcdefgh'",
+        "os.environ['DB_PASSWORD'] = 'pw'",
+        "os.getenv('HF_TOKEN', 'abcdefgh')",
+        f"login('{ISSUED}')",
+        "login(key='0123456789abcdef0123')",
+        "connect({'password': 'pw'})",
+        "connect('postgres://me:pw@host')",
+    ],
+)
+def test_a_file_that_spells_one_out_gets_a_warning(here, capsys, line):
+    (here / "net.py").write_text(f"{HARMLESS}    {line}\n")
     run(experiment(model={"name": "net.py:LazyLinear", "out_features": 3}))
     said = " ".join(capsys.readouterr().err.split())
-    assert "code/net.py holds a secret: line 5 has a value for HF_TOKEN" in said
+    assert "code/net.py seems to hold a secret, in line 6" in said if line else not said
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"), [("HF_AUTH", "planted-one"), ("HUB", "planted-0123456789abcdef")]
+)
+def test_a_notebooks_constant_from_the_environment_is_read_again(
+    cell, monkeypatch, capsys, variable, value
+):
+    monkeypatch.setenv(variable, value)
+    notebook = cell(
+        f"import os, torch\nMINE = os.environ['{variable}']\n"
+        "def net():\n    layer = torch.nn.Linear(4, 3)\n    layer.given = MINE\n    return layer"
+    )
+    result = run(experiment(model=notebook.net))
+    assert not holding_a_secret(result.path)
+    assert gpurun.load(result.id).given == value
+    monkeypatch.delenv(variable)
+    gpurun.load(result.id)
+    assert f"since {variable} is not set" in capsys.readouterr().err
 
 
 SCRIPT = """

@@ -72,6 +72,12 @@ LAYOUTS = {
         net("import importlib; SCALE = importlib.import_module('si' + 'zes').SCALE"),
         "sizes.py",
     ),
+    "computed in forward": (
+        "net.py:Net",
+        "net.py",
+        net("from importlib import import_module", scale="import_module('si' + 'zes').SCALE"),
+        "sizes.py",
+    ),
     "package file": (
         "nets/small.py:Net",
         "nets/small.py",
@@ -143,6 +149,16 @@ def test_the_notebooks_own_modules_stay_its_own(project, here, monkeypatch, layo
         assert own.SCALE == 9
     finally:
         del sys.modules[name]
+
+
+def test_a_constant_that_the_notebook_has_set_in_a_shared_module_is_kept(project):
+    document, _ = project("editable")
+    importlib.import_module("lab").SCALE = 5
+    try:
+        result = run(document)
+    finally:
+        del sys.modules["lab"]
+    assert scale_of(gpurun.load(result.id)) == 5
 
 
 def test_a_module_that_is_first_imported_late_is_kept(here):

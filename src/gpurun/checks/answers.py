@@ -6,8 +6,8 @@ under a fixed seed and without autocast, and leave no trace in the training.
 
 import platform
 import re
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from gpurun.runtime.randomness import Generators
 from gpurun.store import checkpoints, tensor_format
 from gpurun.store.records import Json
 
-MOST_ROW_BYTES = 4 << 20
+_MOST_ROW_BYTES = 4 << 20
 _FEWER_ROWS = (3, 1)
 _MOST_TENSORS = 8
 _VALUES_OF_A_TENSOR = 256
@@ -37,15 +37,21 @@ _MASK = 1e9
 _ABOUT_A_DEVICE = re.compile("device|cuda|nvidia", re.IGNORECASE)
 _HALF = (torch.float16, torch.bfloat16)
 
+# The keys of the stored answers, and the words for them in a message.
+_OUTPUTS = "outputs"
+_IN_TRAINING = "loss and outputs in training mode"
+
 Call = Callable[[Any], Any]
 
 
 class Finding(NamedTuple):
-    """The result of a comparison. Both are None if the answers are the same."""
+    """The result of a comparison. It has no difference and no obstacle if all is the same."""
 
     difference: str | None = None
     obstacle: str | None = None
     """Why they cannot be compared."""
+    needs_first_numbers: bool = False
+    """They are the same once the model's numbers are as it was built."""
 
 
 def choose_rows(first: FirstRows) -> Any:
@@ -56,7 +62,7 @@ def choose_rows(first: FirstRows) -> Any:
             tensors, others = checkpoints.pack({"rows": replace(first, count=count).on_host()})
             tensor_format.check(tensors)
             size = sum(tensor.nbytes for tensor in tensors.values()) + len(repr(others))
-            if size <= MOST_ROW_BYTES:
+            if size <= _MOST_ROW_BYTES:
                 # As it will be read back, which turns a named tuple into a plain one.
                 return checkpoints.unpack(tensors, others)["rows"]
     return None
@@ -79,8 +85,8 @@ class Probe:
         if rows is None:
             return stored
         # Nothing that goes wrong here may cost the save.
-        with suppress(Exception), self._undone() as snapshot:
-            for name, call in self._calls().items():
+        with suppress(Exception), undone(self.model) as snapshot:
+            for name, call in self._calls(snapshot):
                 with suppress(Exception):
                     stored[name] = self._answer(call, rows, snapshot)
         return stored
@@ -88,13 +94,16 @@ class Probe:
     def compare(self, stored: Mapping[str, Any]) -> Finding:
         """Asks for the stored answers again, and returns the first difference or obstacle."""
         if stored["rows"] is None:
-            size = MOST_ROW_BYTES >> 20
+            size = _MOST_ROW_BYTES >> 20
             return Finding(obstacle=f"a row is over {size} MB, or holds more than tensors and text")
-        calls = {name: call for name, call in self._calls().items() if name in stored}
-        if not calls:
-            return Finding(obstacle="the run could not call it on its rows")
-        with self._undone() as snapshot:
-            findings = [self._compare(name, call, stored, snapshot) for name, call in calls.items()]
+        findings = []
+        with undone(self.model) as snapshot:
+            for name, call in self._calls(snapshot):
+                if name in stored:
+                    findings.append(self._compare(name, call, stored, snapshot))
+        wanted = _IN_TRAINING if self._trains else _OUTPUTS
+        if wanted not in stored:
+            findings.append(Finding(obstacle=f"the run could not compute its {wanted} at a save"))
         differing = [finding for finding in findings if finding.difference]
         blocked = [finding for finding in findings if finding.obstacle]
         return [*differing, *blocked, Finding()][0]
@@ -141,12 +150,18 @@ class Probe:
             tolerance = _TOLERANCES["rounded"]
         return {"device": kind, "draws": draws, "tolerance": tolerance}
 
-    def _calls(self) -> dict[str, Call]:
-        """Returns what is asked, by the words for it in a message."""
-        calls: dict[str, Call] = {"outputs": self._outputs}
-        if self.learner and self.learner.parameters and self.learner.objective.can_score:
-            calls["loss and outputs in training mode"] = self._training_loss
-        return calls
+    @property
+    def _trains(self) -> bool:
+        return bool(self.learner and self.learner.parameters and self.learner.objective.can_score)
+
+    def _calls(self, snapshot: Snapshot) -> Iterator[tuple[str, Call]]:
+        """Yields what is asked, apart from a call that the snapshot could not undo."""
+        if snapshot.is_whole:
+            yield _OUTPUTS, self._outputs
+        if self.learner and self._trains:
+            snapshot.extend(self.learner.objective.loss, self.learner.objective.function)
+            if snapshot.is_whole:
+                yield _IN_TRAINING, self._training_loss
 
     def _outputs(self, batch: Any) -> Any:
         with evaluating(self.model):
@@ -156,12 +171,6 @@ class Probe:
         assert self.learner
         scored = self.learner.score(batch, mixes_precision=False)
         return scored.scalars["loss"], scored.output
-
-    def _undone(self) -> AbstractContextManager[Snapshot]:
-        if not self.learner:
-            return undone(self.model)
-        objective = self.learner.objective
-        return undone(self.model, objective.loss, objective.function)
 
     def _answer(self, call: Call, rows: Any, snapshot: Snapshot) -> Json:
         """Calls the model under a fixed seed, and returns a sample of each tensor that it gives."""

@@ -10,6 +10,7 @@ from gpurun.components.registry import DISTRIBUTION
 from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, warn
+from gpurun.model import attributes
 from gpurun.process import hash_seed
 from gpurun.store import provenance
 from gpurun.store.catalog import how_to_start_from
@@ -21,10 +22,22 @@ _MOST_CHANGES_NAMED = 6
 
 
 def compare(probe: Probe, stored: Mapping[str, Any] | None) -> Finding:
-    """Compares the model's answers with those of a save, which an earlier release has none of."""
+    """Compares the model's answers with those of a save, which an earlier release has none of.
+
+    A saved number may only say that a cache is filled, which the run could not keep. So a model
+    that answers rightly with its first numbers is left with those.
+    """
     if stored is None:
         return Finding(obstacle="an earlier release stored no rows for that")
-    return probe.compare(stored)
+    finding = probe.compare(stored)
+    if not finding.difference:
+        return finding
+    saved = attributes.attributes_of(probe.model)
+    attributes.reset_attributes(probe.model)
+    if saved and probe.compare(stored) == Finding():
+        return Finding(needs_first_numbers=True)
+    attributes.load_attributes(probe.model, saved)
+    return finding
 
 
 def report(finding: Finding, record: RunRecord, experiment: Experiment, has_rows: bool) -> None:
@@ -35,7 +48,7 @@ def report(finding: Finding, record: RunRecord, experiment: Experiment, has_rows
         if not changes:
             cause = (
                 "Look for something that it reads and does not hold, such as a file, or a global "
-                "that the data's code or a callback sets. A buffer would be saved."
+                "that your code changes. An attribute of the model or the loss would be saved."
             )
         raise InputError(
             f"the model is not the one that the run saved: {finding.difference}.\n{cause}\n"

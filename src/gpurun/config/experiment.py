@@ -101,7 +101,8 @@ class Experiment:
 
     def snapshot(self) -> CodeSnapshot:
         """Returns the user's code, for the run to keep."""
-        return lay_out(self.project_files(), self.loader.objects.files)
+        sources = map(self.loader.as_in_this_process, self.project_files())
+        return lay_out(sources, self.loader.objects.files)
 
     @property
     def plugins(self) -> list[Entry]:

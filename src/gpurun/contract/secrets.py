@@ -7,7 +7,6 @@ the variable that it came from, or else one that is named after its key.
 import functools
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from gpurun.contract.errors import InputError
@@ -16,40 +15,60 @@ _PLACEHOLDER = re.compile(r"\$\{secret:(\w+)\}")
 # As in "Bearer TOKEN", of which the environment has only the token.
 _WITH_A_SCHEME = re.compile(rf"\w+ {_PLACEHOLDER.pattern}")
 _OWN_PREFIX = "GPURUN_SECRET_"
-# A shorter one is masked only where it stands under its name, since any text may hold it.
-_SHORTEST_SOUGHT = 6
+_SHORTEST = 6
 _SECRET_NAME = re.compile(
-    r"(.*_)?(token|password|passwd|passphrase|secret|authorization|signature"
-    r"|(api|access|secret|private|auth|license|client|account)_?key|pgpassword)"
+    r"auth|cookie|pgpassword|(.*_)?(token|password|passwd|pwd|passphrase|secret|authorization"
+    r"|(api|access|secret|private|auth|license|client|account)_?key)"
 )
+# An option such as low_pass is none, so these count only in capitals.
+_SECRET_VARIABLE = re.compile(r"[A-Z\d_]+_(PASS|AUTH|PAT)")
 _SPECIAL_TOKEN = re.compile(
-    r"(.*_)?(pad|padding|eos|bos|eot|unk|unknown|oov|sep|cls|mask|blank|start|end|stop|init"
-    r"|special|first|last|next|per|image)_token"
+    r"(.*_)?(pad|padding|eos|bos|sos|eot|unk|unknown|oov|sep|cls|mask|blank|space|start|end|stop"
+    r"|init|special|first|last|next|per|image)_token"
 )
-_IN_A_URL = r"(?<=://)[^/\s:@]*:(?P<password>[^/\s]+)(?=@)"
-_QUOTED = r"""(?P<name>[\w-]+)["']?\]?(: ?str)?\s*[=:]\s*(?P<quote>["'])(?P<text>.+?)(?P=quote)"""
-_BARE = r"""(?P<key>[\w-]+)=(?P<word>[^\s&;,"'()]+)"""
-_IN_CODE = re.compile(rf"{_IN_A_URL}|(?<![\w-])(?={_QUOTED})")
-_IN_TEXT = re.compile(rf"{_IN_A_URL}|(?<![\w-])(?={_QUOTED}|{_BARE})")
+# Unlike a tokenizer's <s>, [CLS] or "word".
+_ACCESS_TOKEN = re.compile(r"[^<>\[\]\s]{8,}|(?=.*\d)\w{6,}")
+_RANDOM = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{16,}")
+# Where a text holds a secret whatever its name: in a URL, in a header, or as a service issues it.
+_UNNAMED = re.compile(
+    r"://(?:\$\{secret:\w+\}|[^/\s:])*(?<!\$\{secret):(?!\d+/)(?P<password>\S+)@"
+    r"|[?&](?:key|sig|[\w-]*[Ss]ignature)=(?P<key>[^\s&\"']{8,})"
+    r"|\bBearer (?P<bearer>[\w.~+/=-]{8,})"
+    r"|\b(?P<token>(?:hf|gh[pousr]|github_pat|glpat|sk)[_-](?=[\w-]*[A-Za-z\d]{16})[\w-]+)"
+)
+_NAMED = re.compile(
+    r"""(?<![\w-]) (?= (?P<name>[\w-]+)
+    (?: ["']?\s*[=:]\s*["'](?P<quoted>[^"']+)["'] | =(?P<bare>[^\s&;,"'()]+) ) )""",
+    re.VERBOSE,
+)
 
 
 def is_secret(name: str, value: object) -> bool:
     """Whether a value is a secret, going by the name of its option or variable."""
-    if not (_names_a_secret(name) and isinstance(value, str) and value) or is_stored_in(value):
+    if not (isinstance(value, str) and value) or is_stored_in(value):
         return False
-    # A tokenizer's look like <s> or [CLS].
-    return not (name.lower().endswith("token") and re.search(r"[<>\[\]\s]", value))
+    if name.lower().endswith("key") and _RANDOM.search(value):
+        return True
+    # os.path, since a Path raises on some text that is no path.
+    if not _names_a_secret(name) or (os.path.isabs(value) and os.path.exists(value)):  # noqa: PTH110, PTH117
+        return False
+    return not name.lower().endswith("token") or bool(_ACCESS_TOKEN.fullmatch(value))
 
 
 @functools.lru_cache(maxsize=4096)
 def _names_a_secret(name: str) -> bool:
+    if _SECRET_VARIABLE.fullmatch(name):
+        return True
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
     return bool(_SECRET_NAME.fullmatch(words)) and not _SPECIAL_TOKEN.fullmatch(words)
 
 
-def masked(value: Any, key: str = "") -> Any:
-    """Returns text, or JSON at this key, with a placeholder for each secret."""
-    masker = _Masker()
+def masked(value: Any, key: str = "", suspects_all_variables: bool = False) -> Any:
+    """Returns text, or JSON at this key, with a placeholder for each secret.
+
+    With `suspects_all_variables`, so does the value of any environment variable that looks random.
+    """
+    masker = _Masker(suspects_all_variables)
     # Twice, since a secret may be repeated in a text that comes before its own key.
     return masker.mask(masker.mask(value, key), key)
 
@@ -57,7 +76,7 @@ def masked(value: Any, key: str = "") -> Any:
 def restored(value: Any) -> Any:
     """Undoes `masked`, for the secrets that the environment has."""
     if isinstance(value, dict):
-        return {name: restored(item) for name, item in value.items()}
+        return {restored(name): restored(item) for name, item in value.items()}
     if isinstance(value, list):
         return [restored(item) for item in value]
     if isinstance(value, str):
@@ -70,49 +89,54 @@ def is_stored_in(value: object) -> bool:
     return isinstance(value, str) and bool(_PLACEHOLDER.search(value))
 
 
+def missing(value: object) -> str:
+    """Names the variables that the value's placeholders stand for, and that are not set."""
+    names = dict.fromkeys(_PLACEHOLDER.findall(repr(value)))
+    return " and ".join(name for name in names if name not in os.environ)
+
+
 def require(value: object, key: str | None = None) -> None:
     """Refuses a value that holds a secret which has not been given again."""
-    missing = [name for name in _PLACEHOLDER.findall(repr(value)) if name not in os.environ]
-    if missing:
-        variables = " and ".join(dict.fromkeys(missing))
+    variables = missing(value)
+    if variables:
         problem = f"a run stores no secret. Give it again in the environment variable {variables}."
         raise InputError(problem, key=key)
 
 
-def first_in_code(source: str) -> str | None:
-    """Describes the first secret that Python source spells out, such as "line 3 sets token"."""
-    for start, _, name in _spans(source, _IN_CODE):
-        return f"line {source.count(chr(10), 0, start) + 1} has a value for {name}"
-    return None
-
-
-def _spans(text: str, pattern: re.Pattern[str]) -> Iterator[tuple[int, int, str]]:
-    """Yields where a text has a secret in a URL or after its name, and that name."""
-    if "=" not in text and ":" not in text:
-        return
-    end = 0
-    for found in pattern.finditer(text):
-        groups = found.groupdict()
-        group = next(name for name in ("password", "text", "word") if groups.get(name))
-        name = groups["name"] or groups.get("key") or "password"
-        # Braces are an f-string's, which spells nothing out.
-        is_a_template = pattern is _IN_CODE and "{" in found[group]
-        if found.start(group) >= end and is_secret(name, found[group]) and not is_a_template:
-            end = found.end(group)
-            yield found.start(group), end, name
+def _spans(text: str) -> list[tuple[int, int, str]]:
+    """Returns where a text has a secret, in order and with a name for each."""
+    found = [
+        (*each.span(str(each.lastgroup)), str(each.lastgroup)) for each in _UNNAMED.finditer(text)
+    ]
+    if "=" in text or ":" in text:
+        for each in _NAMED.finditer(text):
+            group = "quoted" if each["quoted"] else "bare"
+            if is_secret(each["name"], each[group]):
+                found.append((*each.span(group), each["name"]))
+    spans: list[tuple[int, int, str]] = []
+    for start, end, name in sorted(found):
+        is_apart = not spans or start >= spans[-1][1]
+        if is_apart and not is_stored_in(text[start:end]):
+            spans.append((start, end, name))
+    return spans
 
 
 class _Masker:
     """Replaces the secrets that it recognises, and then the same text wherever it meets that."""
 
-    def __init__(self) -> None:
+    def __init__(self, suspects_all_variables: bool) -> None:
         self._names: dict[str, str] = {}
         """The variable for each secret, by its text."""
         self._environment = dict(os.environ)
         for name, value in self._environment.items():
-            is_named_so = is_secret(name, value) or name.endswith("KEY")
-            has_a_password = "://" in value and any(_spans(value, _IN_TEXT))
-            if is_named_so or has_a_password or name.startswith(_OWN_PREFIX):
+            is_suspect = suspects_all_variables and _RANDOM.search(value) and "/" not in value[:1]
+            has_a_password = "://" in value and _spans(value)
+            if (
+                is_secret(name, value)
+                or is_suspect
+                or has_a_password
+                or name.startswith(_OWN_PREFIX)
+            ):
                 self._names.setdefault(value, name)
             if has_a_password:
                 self._mask_spans(value, name)
@@ -122,7 +146,8 @@ class _Masker:
             return type(value)(self.mask(item, key) for item in value)
         if isinstance(value, dict):
             return {
-                name: self.mask(item, _key_of(name, value, key)) for name, item in value.items()
+                self._mask_known(name): self.mask(item, _key_of(name, value, key))
+                for name, item in value.items()
             }
         if not isinstance(value, str):
             return value
@@ -131,9 +156,9 @@ class _Masker:
             return self._placeholder(value, key)
         return self._mask_spans(text, key)
 
-    def _mask_known(self, text: str) -> str:
-        sought = [each for each in self._names if len(each) >= _SHORTEST_SOUGHT and each in text]
-        if not sought:
+    def _mask_known(self, text: Any) -> Any:
+        sought = [each for each in self._names if _is_distinctive(each) and each in str(text)]
+        if not (sought and isinstance(text, str)):
             return text
         patterns = map(re.escape, sorted(sought, key=len, reverse=True))
         return re.sub("|".join([_PLACEHOLDER.pattern, *patterns]), self._replacement, text)
@@ -144,7 +169,7 @@ class _Masker:
         return self._placeholder(found[0], key="")
 
     def _mask_spans(self, text: str, key: str) -> str:
-        for start, end, name in reversed(list(_spans(text, _IN_TEXT))):
+        for start, end, name in reversed(_spans(text)):
             secret_key = f"{key.rpartition('.')[2]}.{name}"
             text = text[:start] + self._placeholder(text[start:end], secret_key) + text[end:]
         return text
@@ -156,12 +181,18 @@ class _Masker:
 
     def _variable_for(self, secret: str, key: str) -> str:
         for name, value in self._environment.items():
-            if value == secret and re.fullmatch(r"\w+", name) and len(secret) >= _SHORTEST_SOUGHT:
+            if value == secret and re.fullmatch(r"\w+", name) and len(secret) >= _SHORTEST:
                 return name
         last_words = "_".join(filter(None, key.split(".")[-2:]))
         first_choice = _OWN_PREFIX + re.sub(r"\W", "_", last_words, flags=re.ASCII).upper()
         choices = [first_choice, *(f"{first_choice}_{n + 2}" for n in range(len(self._names)))]
         return next(name for name in choices if name not in self._names.values())
+
+
+def _is_distinctive(secret: str) -> bool:
+    """Whether a secret is sought in other text. A plain word, such as "mlflow", may mean itself."""
+    is_a_word = secret.isalpha() and secret.islower() and len(secret) < 12
+    return len(secret) >= _SHORTEST and not is_a_word
 
 
 def _key_of(name: object, table: dict[Any, Any], key: str) -> str:

@@ -96,6 +96,8 @@ def open_trained(
         weights = learnt.weights(first_names(model))
         if learnt.best or learnt.scored:
             go_back_to(model, weights, "the run's weights")
+        if finding.needs_first_numbers:
+            attributes.reset_attributes(model)
         attributes.make_buffers(model)
     return Trained(
         folder=folder,

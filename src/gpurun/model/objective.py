@@ -15,6 +15,7 @@ from gpurun.model.carried import detach_all
 from gpurun.model.decoding import align, classes_second, logits_of
 from gpurun.model.losses import Loss, one_label_a_row
 from gpurun.model.precision import Autocast, around_a_loss, can_widen, widened
+from gpurun.model.side_effects import has_own_attributes
 
 COUNTED = "#counted"
 """Among the scalars where labels may be ignored: 0 for a batch that has no others, else 1."""
@@ -61,6 +62,14 @@ class Objective:
         if isinstance(scorer, nn.Module):
             return scorer
         return None
+
+    @property
+    def instance(self) -> object | None:
+        """The loss or the function, if it is an object of the user's and so may have a state."""
+        scorer = self.function or self.loss
+        scorer = getattr(scorer, "func", scorer)
+        scorer = getattr(scorer, "__self__", scorer)
+        return scorer if has_own_attributes(scorer) else None
 
     @property
     def can_score(self) -> bool:

@@ -1,12 +1,13 @@
 """Undoes what a trial call changes in a model, so that the training goes on as if without it."""
 
+import argparse
 import functools
 import operator
 import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -20,36 +21,53 @@ _MOST_COPIED_BYTES = 64 << 20
 _MOST_ITEMS_SEARCHED = 1000
 _PLAIN = {bool, int, float, str, bytes, type(None)}
 _COLLECTIONS = (dict, list, deque, set)
+_WITH_ATTRIBUTES = (nn.Module, SimpleNamespace, argparse.Namespace)
 _MISSING = object()
+
+
+def has_own_attributes(value: object) -> bool:
+    """Whether it is a module, a namespace or an object of the user's, and no other library's."""
+    if isinstance(value, type | ModuleType) or not hasattr(value, "__dict__"):
+        return False
+    return isinstance(value, _WITH_ATTRIBUTES) or is_users(type(value).__module__)
 
 
 class Snapshot:
     """The state that a model and some functions can reach: attributes, closures and globals."""
 
-    def __init__(self, model: nn.Module, *functions: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        self.is_whole = True
+        """False once it has met an iterator or a file, which cannot be put back."""
         self._undo_changes: list[Callable[[], object]] = []
-        self._undo_draws: list[Callable[[], object]] = []
+        self._undo_last: list[Callable[[], object]] = []
         self._empty: list[Any] = []
         """The collections that are empty, as most of a layer's are."""
-        self._bytes_left = _MOST_COPIED_BYTES + sum(each.nbytes for each in _dense_buffers(model))
-        self._waiting = deque([*_dense_buffers(model), model, *functions])
-        seen = {}
+        self._waiting: deque[Any] = deque()
+        self._seen: dict[int, Any] = {}
+        """With the values, so that no later one gets the same id."""
+        buffers = [buffer for buffer in model.buffers() if _is_dense(buffer)]
+        self._bytes_left = _MOST_COPIED_BYTES + sum(buffer.nbytes for buffer in buffers)
+        self.extend(*buffers, model)
+
+    def extend(self, *values: Any) -> None:
+        """Adds all that these can reach."""
+        self._waiting += values
         while self._waiting:
             value = self._waiting.popleft()
-            if type(value) not in _PLAIN and id(value) not in seen:
-                # Kept, so that no later value gets its id.
-                seen[id(value)] = value
+            if type(value) not in _PLAIN and id(value) not in self._seen:
+                self._seen[id(value)] = value
                 self._add(value)
 
     def undo_changes(self) -> None:
-        """Puts everything back, apart from the code's own random generators."""
+        """Puts everything back, apart from gradients and the code's own random generators."""
         for undo in self._undo_changes:
             undo()
         for collection in filter(None, self._empty):
             collection.clear()
 
-    def undo_draws(self) -> None:
-        for undo in self._undo_draws:
+    def undo_all(self) -> None:
+        self.undo_changes()
+        for undo in self._undo_last:
             undo()
 
     def _add(self, value: Any) -> None:
@@ -57,12 +75,16 @@ class Snapshot:
             self._add_collection(value)
         elif isinstance(value, Tensor):
             self._add_tensor(value)
+        elif isinstance(value, np.ndarray):
+            self._add_array(value)
+        elif isinstance(value, Iterator):
+            self.is_whole = False
         elif isinstance(value, tuple):
             self._waiting += value[:_MOST_ITEMS_SEARCHED]
         elif isinstance(value, torch.Generator | random.Random | np.random.Generator):
             self._add_generator(value)
         elif isinstance(value, np.random.RandomState):
-            self._undo_draws.append(functools.partial(value.set_state, value.get_state()))
+            self._undo_last.append(functools.partial(value.set_state, value.get_state()))
         elif isinstance(value, functools.partial):
             self._waiting += (value.func, value.args, value.keywords)
         elif isinstance(value, MethodType):
@@ -74,20 +96,25 @@ class Snapshot:
         elif isinstance(value, ModuleType):
             if is_users(value.__name__):
                 self._add_collection(vars(value))
-        elif isinstance(value, nn.Module) or is_users(type(value).__module__):
+        elif has_own_attributes(value):
             # A lazy layer changes its class in its first call.
             self._undo_changes.append(functools.partial(_restore_class, value, type(value)))
-            self._waiting += (type(value), getattr(value, "__dict__", None))
+            self._waiting += (type(value), vars(value))
 
     def _add_tensor(self, tensor: Tensor) -> None:
-        if tensor.grad_fn is None and tensor.grad is not None:
+        if tensor.is_leaf and tensor.requires_grad:
             # Taken away, or a backward pass inside the call would add to it.
-            self._undo_changes.append(functools.partial(setattr, tensor, "grad", tensor.grad))
+            self._undo_last.append(functools.partial(setattr, tensor, "grad", tensor.grad))
             tensor.grad = None
         if _is_dense(tensor) and tensor.nbytes <= self._bytes_left:
             self._bytes_left -= tensor.nbytes
             memory = tensor.data
             self._undo_changes.append(functools.partial(_refill, tensor, memory, memory.clone()))
+
+    def _add_array(self, array: Any) -> None:
+        if array.flags.writeable and type(array) is np.ndarray and array.nbytes <= self._bytes_left:
+            self._bytes_left -= array.nbytes
+            self._undo_changes.append(functools.partial(np.copyto, array, array.copy()))
 
     def _add_collection(self, collection: Any) -> None:
         if not collection:
@@ -113,7 +140,7 @@ class Snapshot:
             return
         else:
             undo = functools.partial(generator.setstate, generator.getstate())
-        self._undo_draws.append(undo)
+        self._undo_last.append(undo)
 
     def _add_function(self, function: FunctionType) -> None:
         namespace = function.__globals__
@@ -143,18 +170,13 @@ class Snapshot:
 
 
 @contextmanager
-def undone(model: nn.Module, *functions: Any) -> Iterator[Snapshot]:
-    """Undoes what the block does to the model, and to whatever it and the functions can reach."""
-    snapshot = Snapshot(model, *functions)
+def undone(model: nn.Module) -> Iterator[Snapshot]:
+    """Undoes what the block does to the model, and to whatever the snapshot is extended by."""
+    snapshot = Snapshot(model)
     try:
         yield snapshot
     finally:
-        snapshot.undo_changes()
-        snapshot.undo_draws()
-
-
-def _dense_buffers(model: nn.Module) -> list[Tensor]:
-    return [buffer for buffer in model.buffers() if _is_dense(buffer)]
+        snapshot.undo_all()
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -30,16 +30,15 @@ class Weights:
 
 @dataclass(frozen=True)
 class LossState:
-    """The buffers and attributes of a loss that is a module, such as a running mean."""
+    """The buffers of a loss that is a module, such as a running mean."""
 
     loss: nn.Module
 
     def state_dict(self) -> dict[str, Tensor]:
-        return dict(self.loss.named_buffers()) | attributes_of(self.loss)
+        return dict(self.loss.named_buffers())
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         load_buffers(self.loss, state)
-        load_attributes(self.loss, state)
 
 
 def loose_buffers(model: nn.Module) -> dict[str, Tensor]:

@@ -80,8 +80,8 @@ class Learner:
     """The layout is channels-last, in which a dropout would draw other masks."""
 
     def __post_init__(self) -> None:
-        if self.objective.module:
-            note_as_built(self.objective.module)
+        if self.objective.instance is not None:
+            note_as_built(self.objective.instance)
         self.loss_scale = None
         if self.precision == "fp16":
             self.loss_scale = LossScale(self.device)
@@ -203,7 +203,9 @@ class ModuleExtras:
         self.learner.adopt_unfrozen()
         model = self.learner.model
         trained = self.learner.parameters
+        scorer = self.learner.objective.instance
         return {
+            "loss_attributes": {} if scorer is None else attributes_of(scorer, self.learner.device),
             "buffers": loose_buffers(model),
             "attributes": attributes_of(model),
             "in_eval_mode": [name for name, module in model.named_modules() if not module.training],
@@ -216,6 +218,9 @@ class ModuleExtras:
         trained = state.get("trained", self.learner.parameters)
         load_buffers(model, state["buffers"])
         load_attributes(model, state.get("attributes", {}))
+        scorer = self.learner.objective.instance
+        if scorer is not None:
+            load_attributes(scorer, state.get("loss_attributes", {}), self.learner.device)
         modules = dict(model.named_modules())
         in_eval_mode = [modules[name] for name in state["in_eval_mode"] if name in modules]
         train_except(model, in_eval_mode)

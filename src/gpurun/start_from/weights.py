@@ -85,13 +85,13 @@ def _overruled_attributes(
     """
     different = attributes.built_otherwise(model, weights)
     if not (different and earlier):
-        return different
+        return list(different)
     stored = earlier.record.experiment
     old_options = {key: value for key, value in stored["model"].items() if key != "name"}
     is_drawn_anew = stored["seed"] != experiment.seed or is_an_instance(experiment.model)
     if is_drawn_anew and old_options == experiment.model.arguments:
-        return [name for name in different if attributes.is_number(weights, name)]
-    return different
+        return [name for name, has_tensors in different.items() if not has_tensors]
+    return list(different)
 
 
 def _resized_head(

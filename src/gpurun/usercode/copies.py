@@ -4,8 +4,11 @@ Each folder that modules were imported from has its own copy: code, code-2, and 
 `.origin` in each names that folder.
 """
 
+import ast
+import functools
 import hashlib
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -122,9 +125,44 @@ def digest(files: Mapping[str, bytes]) -> str | None:
 def warn_of_secrets(files: Mapping[str, bytes]) -> None:
     """Warns of each file that spells out a secret, which its copy then holds too."""
     for name, content in files.items():
-        secret = secrets.first_in_code(content.decode(errors="replace"))
-        if secret:
+        line = _line_with_a_secret(content) if name.endswith(".py") else None
+        if line:
             warn(
-                f"The run's copy {name} holds a secret: {secret}. Read that from os.environ, and "
-                "do not share this run."
+                f"The run's copy {name} seems to hold a secret, in line {line}. Read that from "
+                "os.environ, and do not share this run."
             )
+
+
+# By content, since each trial of a sweep keeps the same files.
+@functools.lru_cache(maxsize=256)
+def _line_with_a_secret(content: bytes) -> int | None:
+    try:
+        nodes = list(ast.walk(ast.parse(content)))
+    except (SyntaxError, ValueError):
+        return None
+    named = [pair for node in nodes for pair in _named_values(node)]
+    texts = [(name, value) for name, value in named if isinstance(value, ast.Constant)]
+    texts += [("", node) for node in nodes if isinstance(node, ast.Constant)]
+    given = [{name: node.value} for name, node in texts]
+    pairs = zip(texts, given, secrets.masked(given), strict=True)
+    return min((node.lineno for (_, node), old, new in pairs if old != new), default=None)
+
+
+def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
+    """Yields each value to which the node gives a name, with that name."""
+    match node:
+        case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, value):
+            # The last word, as of self.token or os.environ["HF_TOKEN"].
+            for name in re.findall(r"\w+", ast.unparse(target))[-1:]:
+                yield name, value
+        case ast.keyword(str() as name, value):
+            yield name, value
+        case ast.Dict(keys, values):
+            for key, item in zip(keys, values, strict=True):
+                yield str(getattr(key, "value", "")), item
+        case ast.Call(args=[ast.Constant(str() as name), default]) if name.isupper():
+            # As in os.getenv("HF_TOKEN", "...").
+            yield name, default
+        case ast.arguments(args=parameters, defaults=defaults):
+            for parameter, default in zip(parameters[::-1], defaults[::-1], strict=False):
+                yield parameter.arg, default

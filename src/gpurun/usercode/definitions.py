@@ -115,6 +115,27 @@ def source_of(value: Any) -> str | None:
     return text
 
 
+def with_constants_as_set(content: bytes, module: ModuleType) -> bytes:
+    """Adds a line to a module's source for each constant that has another value by now."""
+    changed = {}
+    with suppress(SyntaxError, ValueError):
+        for node in ast.parse(content).body:
+            match node:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                    now = vars(module).get(name)
+                    is_changed = name in vars(module) and _is_another_constant(now, value)
+                    if is_changed and secrets.masked(now, name) == now:
+                        changed[name] = f"\n{name} = {now!a}  # As it was when the run began.\n"
+    return content + "".join(changed.values()).encode()
+
+
+def _is_another_constant(now: Any, written: ast.expr | None) -> bool:
+    with suppress(ValueError, TypeError):
+        is_plain = _is_literal(now) and not _is_device(now)
+        return bool(written and is_plain and ast.literal_eval(written) != now)
+    return False
+
+
 def users_sources(value: Any) -> Statements:
     """Returns the text of the user's class or function and, if possible, of what it uses."""
     if not isinstance(value, type | FunctionType) or not is_users(value.__module__):
@@ -166,7 +187,8 @@ class _Collector:
             self.statements["torch"] = "import torch"
             return f"{name} = torch.device({DEVICE})"
         if _is_literal(value):
-            self.masked[name] = f"{name} = {secrets.masked(value, name)!r}"
+            masked = secrets.masked(value, name, suspects_all_variables=True)
+            self.masked[name] = f"{name} = {masked!r}"
             return f"{name} = {value!r}"
         installed = installed_name(value)
         if installed:

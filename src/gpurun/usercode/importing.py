@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -12,6 +13,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from gpurun.contract import secrets
+from gpurun.contract.messages import warn
 from gpurun.usercode.copies import SourceFile, original_of
 from gpurun.usercode.libraries import compiled_packages, is_installed
 from gpurun.usercode.live import DEFINITIONS
@@ -160,11 +162,25 @@ class Importer:
     def import_from_now_on(self, name: str, *arguments: Any, **keywords: Any) -> ModuleType:
         """Stands in for `__import__`, in modules whose functions are called after the run."""
         level = keywords.get("level", arguments[3] if len(arguments) > 3 else 0)
-        if not level and top_level(name) not in self._claimed:
-            return builtins.__import__(name, *arguments, **keywords)
+        if level or top_level(name) in self._claimed:
+            return self._in_use(builtins.__import__, name, *arguments, **keywords)
+        module = builtins.__import__(name, *arguments, **keywords)
+        if module is not importlib:
+            return module
+        # Its import_module does not go through `__import__`.
+        stand_in = ModuleType("importlib")
+        vars(stand_in).update(
+            __getattr__=functools.partial(getattr, importlib),
+            import_module=functools.partial(self._in_use, importlib.import_module),
+        )
+        return stand_in
+
+    def _in_use(
+        self, load: Callable[..., ModuleType], *arguments: Any, **keywords: Any
+    ) -> ModuleType:
         with modules_restored():
             self.use()
-            return builtins.__import__(name, *arguments, **keywords)
+            return load(*arguments, **keywords)
 
     # Python's protocol for finders
 
@@ -263,6 +279,9 @@ class _SourceLoader(SourceFileLoader):
         path = self._source.path
         tree = ast.parse(self._source.content, str(path))
         if path.match(DEFINITIONS):
+            unset = secrets.missing(self._source.content)
+            if unset:
+                warn(f"The run's code has a placeholder for a secret, since {unset} is not set.")
             for node in ast.walk(tree):
                 if isinstance(node, ast.Constant):
                     node.value = secrets.restored(node.value)

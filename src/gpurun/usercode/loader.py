@@ -8,6 +8,7 @@ import importlib.util
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -143,6 +144,14 @@ class Loader:
         for name in _imported_names(notebooks_code, package=""):
             sources += self._find(name)
         return self._with_named_imports(sources)
+
+    def as_in_this_process(self, source: SourceFile) -> SourceFile:
+        """Returns a file with the constants that a notebook has set in a shared module."""
+        module = sys.modules.get(source.module_name)
+        names = vars(module) if module else {}
+        if not module or "__gpurun_file__" in names or names.get("__file__") != str(source.path):
+            return source
+        return replace(source, content=definitions.with_constants_as_set(source.content, module))
 
     def _with_named_imports(self, sources: list[SourceFile]) -> list[SourceFile]:
         if not sources:

@@ -11,7 +11,7 @@ from typing import Any
 from gpurun.config.settings import Sweep
 from gpurun.config.source import Override, Source, Table
 from gpurun.config.validation import Checker
-from gpurun.contract import spelling
+from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import catalog, migrations
 from gpurun.store.folder import RunFolder
@@ -243,6 +243,8 @@ def _check_dimension(key: str, values: Any, is_search: bool) -> None:
     if key == "seed":
         seeds = spelling.option("seeds", "N")
         raise InputError(f"seeds are not a setting. Give {seeds}, or seeds = N in [sweep].")
+    if secrets.missing(secrets.masked(values, key)):
+        raise InputError("a sweep stores no secret, so it can vary only those in the environment")
     if _is_range(values):
         _check_range(values, is_search)
     elif not isinstance(values, list) or not values:

@@ -157,6 +157,7 @@ class _Scheduler:
         self._context = context
         self._overrides = overrides
         self._restarts_damaged = restarts_damaged
+        self._origin = state.record.without_secrets()["origin"]
         self._left_over: list[Job] = []
         """With the trials that a worker did not get to before it retired."""
         self._search = None
@@ -296,7 +297,7 @@ class _Scheduler:
             trials=tuple(trials),
             is_stacked=is_stacked,
             overrides=self._overrides,
-            origin=state.record.origin,
+            origin=self._origin,
             restarts_damaged=self._restarts_damaged,
             expected_data=expected_data,
             should_prune=should_prune,
