@@ -56,6 +56,7 @@ def isolated(request, tmp_path_factory, monkeypatch):
     # A test that fails midway must not leave its run training.
     while support.spawned:
         support.spawned.pop().kill()
+    assert not [each for each in sys.meta_path if type(each).__module__.startswith("gpurun.")]
 
 
 @pytest.fixture(autouse=True)

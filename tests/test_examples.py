@@ -11,6 +11,7 @@ from gpurun.inference.trained import open_trained
 from gpurun.process.context import RunContext
 from gpurun.runner.launch import resume
 from gpurun.store.catalog import find_run
+from gpurun.usercode.importing import modules_restored
 
 EXAMPLES = Path(__file__).parents[1] / "experiments/examples"
 
@@ -51,8 +52,8 @@ def test_pixels_learn_without_a_test_split(run):
 def test_tokens_learn_and_predict(run, host):
     result = run("tokens")
     assert result.metrics["test_accuracy"] > 0.98
-    trained = open_trained(find_run(host.runs_dir, result.id), host)
-    with messages.sent_to(lambda message: pytest.fail(message.text)):
+    with modules_restored(), messages.sent_to(lambda message: pytest.fail(message.text)):
+        trained = open_trained(find_run(host.runs_dir, result.id), host)
         rows = predict(trained, ["the plot was dull", "witty indeed"], keep=(), lists_classes=False)
     assert [row["prediction"] for row in rows] == ["negative", "positive"]
 

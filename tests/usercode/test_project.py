@@ -78,6 +78,16 @@ LAYOUTS = {
         net("from importlib import import_module", scale="import_module('si' + 'zes').SCALE"),
         "sizes.py",
     ),
+    "listed": (
+        "net.py:Net",
+        "net.py",
+        net(
+            "import importlib, pkgutil, lab\n"
+            "(found,) = pkgutil.iter_modules(lab.__path__, 'lab.')\n"
+            "SCALE = importlib.import_module(found.name).SCALE"
+        ),
+        "lab/sizes.py",
+    ),
     "package file": (
         "nets/small.py:Net",
         "nets/small.py",

@@ -105,9 +105,10 @@ def require(value: object, key: str | None = None) -> None:
 
 def _spans(text: str) -> list[tuple[int, int, str]]:
     """Returns where a text has a secret, in order and with a name for each."""
-    found = [
-        (*each.span(str(each.lastgroup)), str(each.lastgroup)) for each in _UNNAMED.finditer(text)
-    ]
+    found = []
+    for each in _UNNAMED.finditer(text):
+        kind = str(each.lastgroup)
+        found.append((*each.span(kind), kind))
     if "=" in text or ":" in text:
         for each in _NAMED.finditer(text):
             group = "quoted" if each["quoted"] else "bare"
@@ -129,14 +130,10 @@ class _Masker:
         """The variable for each secret, by its text."""
         self._environment = dict(os.environ)
         for name, value in self._environment.items():
-            is_suspect = suspects_all_variables and _RANDOM.search(value) and "/" not in value[:1]
+            is_named_so = is_secret(name, value) or name.startswith(_OWN_PREFIX)
+            is_suspect = suspects_all_variables and _RANDOM.search(value) and value[0] != "/"
             has_a_password = "://" in value and _spans(value)
-            if (
-                is_secret(name, value)
-                or is_suspect
-                or has_a_password
-                or name.startswith(_OWN_PREFIX)
-            ):
+            if is_named_so or is_suspect or has_a_password:
                 self._names.setdefault(value, name)
             if has_a_password:
                 self._mask_spans(value, name)

@@ -19,11 +19,11 @@ from torch import Tensor, nn
 from gpurun.contract import secrets
 from gpurun.model.side_effects import has_own_attributes
 from gpurun.store import checkpoints, tensor_format
+from gpurun.usercode.definitions import DEVICE_NAME
 
 _MARK = re.compile(r"(?P<name>.+?)@(value|tensor.*)")
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 _SCALARS = (bool, int, float, str, type(None))
-_DEVICE_NAME = re.compile(r"cpu|mps|cuda(:\d+)?")
 # Beyond these, a collection is data or a log.
 _MOST_ITEMS = 1000
 _MOST_NESTED_BYTES = 64 << 20
@@ -201,7 +201,7 @@ def _can_be_saved(value: Any, depth: int) -> bool:
     kind = type(value)
     if kind is str:
         # A run may go on on another device.
-        return not _DEVICE_NAME.fullmatch(value)
+        return not DEVICE_NAME.fullmatch(value)
     if kind is Tensor:
         return tensor_format.can_hold(value)
     if kind is np.ndarray or isinstance(value, np.generic):

@@ -21,7 +21,7 @@ Statements = dict[str, str]
 DEVICE = "__device__"
 """The global that gives the file the name of the device that its model will be on."""
 
-_DEVICE_NAME = re.compile(r"cpu|mps|cuda(:\d+)?")
+DEVICE_NAME = re.compile(r"cpu|mps|cuda(:\d+)?")
 _LITERAL_TYPES = (bool, int, float, str, bytes, tuple, list, dict, set, type(None))
 _LONGEST_LITERAL = 10_000
 _DEEPEST_OUTLINE = 6
@@ -94,7 +94,7 @@ def _is_written(name: str, member: Any) -> bool:
 
 def _is_device(value: Any) -> bool:
     if isinstance(value, str):
-        return bool(_DEVICE_NAME.fullmatch(value))
+        return bool(DEVICE_NAME.fullmatch(value))
     return (type(value).__module__, type(value).__name__) == ("torch", "device")
 
 

@@ -5,7 +5,7 @@ import builtins
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -188,6 +188,8 @@ class Importer:
         is_in_a_library = path and all(is_installed(str(folder)) for folder in path)
         if is_in_a_library or top_level(name) in self._plugins:
             return None
+        if path:
+            path = [*path, *self._originals_of(path)]
         spec = self._find_in_copies(name, path)
         if spec:
             return spec
@@ -205,6 +207,13 @@ class Importer:
             source = self._read(Path(spec.origin), relative_path(name, Path(spec.origin)))
             spec.loader = _SourceLoader(name, source, self)
         return spec
+
+    def _originals_of(self, package_folders: Iterable[str]) -> Iterator[str]:
+        """Yields where a copied package has the modules that the run has not kept."""
+        for folder in map(Path, package_folders):
+            for copy in self._copies:
+                if folder.is_relative_to(copy):
+                    yield str(original_of(folder, copy))
 
     def _place_in_copies(self, name: str, path: Any) -> tuple[Path, Path] | None:
         """Returns a module's file, or a package's bare folder, with the copy that it is in."""
@@ -229,21 +238,21 @@ class Importer:
         found = self._place_in_copies(name, path)
         if not found:
             return None
-        place, copy = found
+        place, _ = found
         if place.is_file():
             return self.spec_for(name, self._read(place, relative_path(name, place)))
         self._note_name(name)
         spec = ModuleSpec(name, None, is_package=True)
-        spec.submodule_search_locations = [str(original_of(place, copy))]
+        spec.submodule_search_locations = [str(place)]
         return spec
 
     def spec_for(self, name: str, source: SourceFile) -> ModuleSpec:
         """Describes a module whose `__file__` is the original's, so that it finds its data."""
-        original = source.original
-        spec = ModuleSpec(name, _SourceLoader(name, source, self), origin=str(original))
+        spec = ModuleSpec(name, _SourceLoader(name, source, self), origin=str(source.original))
         spec.has_location = True
         if source.path.name == "__init__.py":
-            spec.submodule_search_locations = [str(original.parent)]
+            # The copy's, so that a package which lists its modules finds the run's.
+            spec.submodule_search_locations = [str(source.path.parent)]
         return spec
 
     def note_import(self, name: str, source: SourceFile) -> None:
