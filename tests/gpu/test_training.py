@@ -154,3 +154,12 @@ def test_workers_pin_their_batches_and_resume(dataset):
 )
 def test_augmented_images_and_kept_features_resume_exactly(changes):
     assert_resumes_exactly(on_cuda(**changes), steps=[2, 7])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16", "fp64"])
+def test_a_cards_run_passes_its_check_on_the_cpu(precision, capsys):
+    folder = stopped_at(on_cuda(**CNN, train={"precision": precision}), 9)
+    gpurun.load(folder)
+    assert resume(folder)["status"] == "finished"
+    gpurun.load(folder)
+    assert "Nothing shows" not in capsys.readouterr().err

@@ -103,6 +103,7 @@ STATEFUL = """
 import types, numpy as np, torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune
 
 class Base(nn.Module):
     def __init__(self):
@@ -119,6 +120,10 @@ class Spectral(Base):
 
     def change(self, x):
         return x
+
+class Pruned(Spectral):
+    def setup(self):
+        prune.l1_unstructured(self.first, "weight", 0.5)
 
 class View(Base):
     def setup(self):
@@ -167,7 +172,7 @@ class Annealed:
 """
 
 
-@pytest.mark.parametrize("name", ["Spectral", "View", "Pair", "Helpers", "Cached"])
+@pytest.mark.parametrize("name", ["Spectral", "Pruned", "View", "Pair", "Helpers", "Cached"])
 def test_stateful_code_resumes_and_loads_whenever_it_is_saved(here, name):
     (here / "parts.py").write_text(STATEFUL)
     document = experiment(model=f"parts.py:{name}", train={"objective": "parts.py:Annealed"})
@@ -177,3 +182,4 @@ def test_stateful_code_resumes_and_loads_whenever_it_is_saved(here, name):
     model = gpurun.load(whole)
     torch.testing.assert_close(model.state_dict(), weights(whole.path), rtol=0, atol=0)
     assert model(torch.ones(2, 4)).isfinite().all()
+    assert gpurun.export(whole, here / "net.safetensors")["largest_difference"] == 0

@@ -1,6 +1,5 @@
 """Writes a trained model for use elsewhere, and checks the file against the model."""
 
-import copy
 import io
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +18,7 @@ from gpurun.process.explain import explaining
 from gpurun.process.silence import silenced
 from gpurun.store import saving, tensors
 from gpurun.store.records import Json
+from gpurun.training.user_parts import copy_of
 
 _TOLERANCE = 1e-3
 _FEWEST_TOKENS = 2
@@ -148,7 +148,7 @@ def _write_safetensors(trained: Trained, complete: _Complete, path: Path) -> For
             "A .pt2 file or gpurun.load gives the whole model."
         )
     tensors.save(path, trained.model.state_dict())
-    reloaded = copy.deepcopy(complete)
+    reloaded = copy_of(complete)
     for parameter in reloaded.parameters():
         parameter.detach().zero_()
     reloaded.model.load_state_dict(tensors.load(path).tensors)
