@@ -94,6 +94,20 @@ LAYOUTS = {
         net("from .sizes import SCALE"),
         "nets/sizes.py",
     ),
+    "script or package": (
+        "nets/small.py:Net",
+        "nets/small.py",
+        net(
+            "try:\n    from . import sizes\nexcept ImportError:\n    pass\nfrom sizes import SCALE"
+        ),
+        "nets/sizes.py",
+    ),
+    "folder with a dot": (
+        "nets.v2/small.py:Net",
+        "nets.v2/small.py",
+        net("try:\n    from .sizes import SCALE\nexcept ImportError:\n    from sizes import SCALE"),
+        "nets.v2/sizes.py",
+    ),
     "package module": (
         "nets.deep.small:Net",
         "nets/deep/small.py",

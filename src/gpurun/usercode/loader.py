@@ -108,13 +108,18 @@ class Loader:
         while (outer / "__init__.py").is_file() and outer.name.isidentifier():
             outer = outer.parent
         depth = max((node.level for node in _import_statements(script.content)), default=0)
+        # A package needs no __init__.py.
+        root = min(outer, file.parents[min(max(depth, 1), len(file.parents) - 1)], key=_depth)
+        in_a_package = file.relative_to(root)
         source = script
-        if depth:
-            # A package needs no __init__.py.
-            root = min(outer, file.parents[min(depth, len(file.parents) - 1)], key=_depth)
-            source = self._read(file, file.relative_to(root).as_posix())
-        elif outer != file.parent and outer not in self._folders:
-            self._folders.append(outer)
+        other_folder = outer
+        is_importable = "." not in in_a_package.with_suffix("").as_posix()
+        if depth and is_importable and not is_copy(file.parent):
+            source = self._read(file, in_a_package.as_posix())
+            other_folder = file.parent
+        # Either kind of file may also import as the other does.
+        if other_folder not in (source.root, *self._folders) and not is_copy(source.root):
+            self._folders.append(other_folder)
         if is_copy(source.root) and source.root not in self._copies:
             self._copies += copies_in(source.root.parent)
             self._importer.add_copies(self._copies)
