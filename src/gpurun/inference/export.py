@@ -148,7 +148,7 @@ def _write_safetensors(trained: Trained, complete: _Complete, path: Path) -> For
             "A .pt2 file or gpurun.load gives the whole model."
         )
     tensors.save(path, trained.model.state_dict())
-    reloaded = copy_of(complete)
+    reloaded: _Complete = copy_of(complete)
     for parameter in reloaded.parameters():
         parameter.detach().zero_()
     reloaded.model.load_state_dict(tensors.load(path).tensors)
