@@ -229,7 +229,8 @@ def upgrade(install, tmp_path):
     def upgrade(old, new):
         info = (tmp_path / "gain_dist-1.0.dist-info").rename(tmp_path / "gain_dist-2.0.dist-info")
         (info / "METADATA").write_text("Metadata-Version: 2.1\nName: gain-dist\nVersion: 2.0\n")
-        (tmp_path / "gain_plugin.py").write_text(GAIN_NET.replace(old, new))
+        # Longer, or within one second Python would take its bytecode for current.
+        (tmp_path / "gain_plugin.py").write_text(GAIN_NET.replace(old, new) + "# 2.0")
         del sys.modules["gain_plugin"]
         importlib.invalidate_caches()
         return info
