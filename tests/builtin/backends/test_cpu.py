@@ -1,5 +1,6 @@
 import functools
 import json
+import os
 import subprocess
 import sys
 
@@ -35,6 +36,24 @@ seen["slow imports"] = sorted({{"torch._dynamo", "torchvision"}} & set(sys.modul
 print(json.dumps(seen))
 """
 
+LSTM_IN_BF16 = """
+import torch
+import gpurun
+from gpurun_builtin.backends.cpu import CpuBackend
+
+torch.manual_seed(0)
+lstm = torch.nn.LSTM(4, 8)
+inputs = torch.randn(3, 2, 4)
+wanted, _ = lstm(inputs)
+backend = CpuBackend()
+with backend.activate(backend.devices()[0], gpurun.Activation(precision="bf16")):
+    with torch.autocast("cpu", torch.bfloat16):
+        found, _ = lstm(inputs)
+    found.sum().backward()
+torch.testing.assert_close(found.float(), wanted, rtol=0, atol=0.02)
+assert torch.backends.mkldnn.enabled
+"""
+
 
 @pytest.fixture(scope="module")
 def seen():
@@ -67,3 +86,9 @@ def test_a_run_without_a_thread_count_takes_the_usable_cores(request):
     torch.set_num_threads(7)
     with BACKEND.activate(CPU, gpurun.Activation()):
         assert torch.get_num_threads() == machine.usable_cores()
+
+
+@pytest.mark.slow
+def test_an_lstm_runs_in_bf16_on_a_processor_without_it():
+    older_processor = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run([sys.executable, "-c", LSTM_IN_BF16], env=older_processor, check=True)
