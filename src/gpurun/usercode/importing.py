@@ -15,7 +15,7 @@ from typing import Any
 from gpurun.contract import secrets
 from gpurun.contract.messages import warn
 from gpurun.usercode.copies import SourceFile, original_of
-from gpurun.usercode.libraries import compiled_packages, is_installed
+from gpurun.usercode.libraries import is_compiled, is_installed
 from gpurun.usercode.live import DEFINITIONS
 
 Reader = Callable[[Path, str], SourceFile]
@@ -102,7 +102,7 @@ class Importer:
     def step_aside(self) -> None:
         sys.meta_path.remove(self)
         # An extension module cannot be imported twice.
-        staying = compiled_packages() if self._names else set()
+        staying = set(filter(is_compiled, set(map(top_level, self._names))))
         names = [name for name in self._names if top_level(name) not in staying]
         self._modules = {name: sys.modules.pop(name) for name in names if name in sys.modules}
         sys.modules.update(self._hidden)
@@ -121,9 +121,9 @@ class Importer:
     def _hide(self, top_level_names: Collection[str]) -> None:
         hidden = {name for name in top_level_names if is_of_a_project(sys.modules.get(name))}
         hidden -= self._names - self._modules.keys()
+        hidden = {name for name in hidden if not is_compiled(name)}
         if not hidden:
             return
-        hidden -= compiled_packages()
         for name in list(sys.modules):
             if top_level(name) in hidden:
                 self._hidden[name] = sys.modules.pop(name)

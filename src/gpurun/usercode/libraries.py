@@ -31,14 +31,15 @@ def is_users(module: str | None) -> bool:
     return is_editable(module) and str(module).partition(".")[0] != "gpurun"
 
 
-def compiled_packages() -> set[str]:
-    """Names the imported packages that have an extension module, and so cannot be copied."""
-    packages = set()
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.endswith((".so", ".pyd")):
-            packages.add(name.partition(".")[0])
-    return packages
+def is_compiled(package: str) -> bool:
+    """Whether a top-level package has imported an extension module, and so cannot be copied."""
+    top = getattr(sys.modules.get(package), "__dict__", {})
+    names = [package]
+    if "__path__" in top:
+        prefix = f"{package}."
+        names += [name for name in list(sys.modules) if name.startswith(prefix)]
+    files = [getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in names]
+    return any(isinstance(file, str) and file.endswith((".so", ".pyd")) for file in files)
 
 
 def installed_name(value: Any) -> str | None:

@@ -16,7 +16,7 @@ from gpurun.contract.errors import InputError
 from gpurun.usercode import definitions
 from gpurun.usercode.copies import SourceFile, copies_in, is_copy
 from gpurun.usercode.importing import Importer, is_of_a_project, relative_path, top_level
-from gpurun.usercode.libraries import compiled_packages, is_installed
+from gpurun.usercode.libraries import is_compiled, is_installed
 from gpurun.usercode.live import DEFINITIONS, LiveObjects
 from gpurun.usercode.screening import refuse_work_on_import
 
@@ -159,24 +159,23 @@ class Loader:
         return replace(source, content=definitions.with_constants_as_set(source.content, module))
 
     def _with_named_imports(self, sources: list[SourceFile]) -> list[SourceFile]:
-        if not sources:
-            return []
-        compiled = compiled_packages()
         found = list(dict.fromkeys(sources))
         known = {source.module_name for source in found}
         # The list grows as modules are found.
         for source in found:
             package = source.relative.rpartition("/")[0].replace("/", ".")
             for name in _imported_names(source.content, package):
-                if name in known or top_level(name) in compiled:
+                if name in known:
                     continue
                 new = [each for each in self._find(name, source) if each.module_name not in known]
+                if new and is_compiled(top_level(name)):
+                    continue
                 found += new
                 known.update([name], (each.module_name for each in new))
         return [
             source
             for source in found
-            if "/" not in source.relative or top_level(source.module_name) not in compiled
+            if "/" not in source.relative or not is_compiled(top_level(source.module_name))
         ]
 
     def _find(self, name: str, importer: SourceFile | None = None) -> list[SourceFile]:
