@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from gpurun.data.batches import forward, leaves, mapped, split_batch
 from gpurun.devices.active import ActiveDevice
 from gpurun.model.first_call import FirstRows
+from gpurun.model.precision import HALF_TYPES
 from gpurun.model.side_effects import Snapshot, undone
 from gpurun.model.state import GradientMode, evaluating
 from gpurun.optim.learner import Learner
@@ -35,7 +36,7 @@ _SMALLEST_SIZE = 1e-2
 _MASK = 1e9
 """Values this large mask something out, and say nothing of the others' size."""
 _ABOUT_A_DEVICE = re.compile("device|cuda|nvidia", re.IGNORECASE)
-_HALF = (torch.float16, torch.bfloat16)
+_HALF = HALF_TYPES.values()
 
 # The keys of the stored answers, and the words for them in a message.
 _OUTPUTS = "outputs"

@@ -1,6 +1,7 @@
 """Checks that a rebuilt model is the one that a run saved, and says what has changed since."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -14,8 +15,7 @@ from gpurun.model import attributes
 from gpurun.process import hash_seed
 from gpurun.store import provenance
 from gpurun.store.catalog import how_to_start_from
-from gpurun.store.folder import RunFolder
-from gpurun.store.records import RunRecord
+from gpurun.store.records import Hashing, RunRecord
 from gpurun.usercode import copies, definitions, live
 
 _MOST_CHANGES_NAMED = 6
@@ -73,7 +73,7 @@ def warn_of_changes(record: RunRecord, experiment: Experiment) -> None:
                 f"and {entry.version} is installed."
             )
     hashing = record.hashing
-    if not (hashing and hashing.matters and hashing.sample != hash_seed.sample()):
+    if not (hashing and _orders_sets_otherwise(hashing)):
         return
     advice = "Sort the set, and train again."
     if hashing.seed and hashing.seed != hash_seed.given():
@@ -82,6 +82,11 @@ def warn_of_changes(record: RunRecord, experiment: Experiment) -> None:
         "Python's hash seed is not the run's, so a set of strings has another order. If a "
         f"vocabulary or the rows follow that order, the answers are wrong. {advice}"
     )
+
+
+def _orders_sets_otherwise(hashing: Hashing) -> bool:
+    """Whether the run's code makes a set, which this process would put in another order."""
+    return hashing.matters and hashing.sample != hash_seed.sample()
 
 
 def _passed_again(record: RunRecord, experiment: Experiment) -> dict[str, Any]:
@@ -99,11 +104,11 @@ def _passed_again(record: RunRecord, experiment: Experiment) -> dict[str, Any]:
 
 def _known_changes(record: RunRecord, experiment: Experiment) -> list[str]:
     """Lists what differs from the run's record, with the likeliest cause first."""
-    folder = RunFolder.of(record)
+    folder = Path(record.path)
     changes = []
     for key, value in _passed_again(record, experiment).items():
         changes.append(f"{key} was passed again{_edit_of(value, folder)}")
-    if record.code_sha256 and record.code_sha256 != copies.digest(copies.read_kept(folder.path)):
+    if record.code_sha256 and record.code_sha256 != copies.digest(copies.read_kept(folder)):
         changes.append("the run's copy of the code was edited")
     plugins = {entry.distribution: entry.version for entry in experiment.plugins}
     now = provenance.versions() | plugins
@@ -111,14 +116,14 @@ def _known_changes(record: RunRecord, experiment: Experiment) -> list[str]:
         then = record.versions.get(name)
         if then and now.get(name, then) != then:
             changes.append(f"{name} went from {then} to {now[name]}")
-    if record.hashing and record.hashing.matters and record.hashing.sample != hash_seed.sample():
+    if record.hashing and _orders_sets_otherwise(record.hashing):
         changes.append("Python's hash seed has changed")
     return changes
 
 
-def _edit_of(value: Any, folder: RunFolder) -> str:
+def _edit_of(value: Any, folder: Path) -> str:
     """Names a class or a function whose source is not among the run's, as a sentence's end."""
-    kept = "".join(path.read_text(encoding="utf-8") for path in folder.path.glob("live/*.*"))
+    kept = "".join(path.read_text(encoding="utf-8") for path in folder.glob("live/*.*"))
     defined = [value]
     if isinstance(value, nn.Module):
         defined = list(dict.fromkeys(map(type, value.modules())))

@@ -229,11 +229,11 @@ class Part:
         """Returns the part as in an experiment file. `code_places` names the copies of its code."""
         if not isinstance(self.options, Code):
             return {"name": self.name, **dump(self.options, only_given=self.is_resumed)}
-        assert self.code
-        place = self.code.place
+        code = self.options
+        place = code.place
         if code_places and isinstance(place, Path):
             place = code_places.get(place) or f"{code_places[place.parent]}/{place.name}"
-        table = {"name": f"{place}:{self.code.attribute}", **self.arguments}
+        table = {"name": f"{place}:{code.attribute}", **self.arguments}
         if self.component.direction:
             table["direction"] = self.component.direction
         return table

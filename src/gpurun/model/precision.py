@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 Autocast = Callable[..., AbstractContextManager[object]]
 
-_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _LOSSES = {
     *(function for name, function in vars(F).items() if name.endswith("_loss")),
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.cross_entropy, F.kl_div),
@@ -22,16 +22,16 @@ _LOSSES = {
 
 def autocast(device: torch.device, precision: str) -> Autocast | None:
     """Returns what enters this precision's autocast, or None where the precision is not mixed."""
-    if precision not in _HALF:
+    if precision not in HALF_TYPES:
         return None
     # A graph cannot replay the cache of cast weights.
-    return partial(torch.autocast, device.type, _HALF[precision], cache_enabled=False)
+    return partial(torch.autocast, device.type, HALF_TYPES[precision], cache_enabled=False)
 
 
 def widened(value: Any) -> Any:
     """Returns the same tensor or container, with fp32 for any half precision."""
     if isinstance(value, Tensor):
-        if value.dtype in _HALF.values():
+        if value.dtype in HALF_TYPES.values():
             return value.float()
         return value
     return pytree.tree_map_only(Tensor, widened, value)

@@ -26,7 +26,6 @@ from gpurun.store.records import Json, MemoryUse, Metrics, RunRecord, Seconds, i
 from gpurun.training.loop import Event, evaluate, final_weights
 from gpurun.training.training import Training
 from gpurun.usercode import copies
-from gpurun.usercode.copies import warn_of_secrets
 
 
 class Recorder:
@@ -53,8 +52,6 @@ class Recorder:
         self._observer = runtime.context.observer if self._writes else Observer()
         self._cleanup = ExitStack()
         self._is_stepping = False
-        self._kept_code: dict[str, bytes] | None = None
-        """The code's files in the folder. A resumed run reads them when it first needs them."""
         self._frozen_digests: set[str] = set()
         """Of the tensors that the latest checkpoint refers to, and does not hold."""
 
@@ -88,9 +85,8 @@ class Recorder:
             if runtime.ranks.leads:
                 cleanup.callback(locks.acquire(folder.path).release)
                 folder.write_files({**training.origin.code.files, **training.files})
-                recorder._kept_code = dict(training.origin.code.files)
                 with training.inbox:
-                    warn_of_secrets(training.origin.code.files)
+                    copies.warn_of_secrets(training.origin.code.files)
                 folder.write_experiment(record.experiment)
                 folder.write_part("data", summaries.data_part(training))
             recorder._cleanup = cleanup.pop_all()
@@ -367,19 +363,13 @@ class Recorder:
 
     def _keep_new_code(self) -> None:
         """Copies the modules that the run has imported since the last save, as `forward` may."""
-        if self._kept_code is None:
-            self._kept_code = copies.read_kept(self.folder.path)
+        folder = self.folder.path
         files = self.training.experiment.snapshot().files
-        new = {
-            name: content
-            for name, content in files.items()
-            if name not in self._kept_code and not (self.folder.path / name).exists()
-        }
+        new = {name: content for name, content in files.items() if not (folder / name).exists()}
         if new:
             self.folder.write_files(new)
-            warn_of_secrets(new)
-            self._kept_code |= new
-            self.record.code_sha256 = copies.digest(self._kept_code)
+            copies.warn_of_secrets(new)
+            self.record.code_sha256 = copies.digest(copies.read_kept(folder))
 
     def _write_status(self, status: str, began: float) -> None:
         """Writes the record with this status. The time since `began` counts toward its total."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from gpurun.config.source import STORED_MARK, Source, open_source
 from gpurun.contract import secrets
@@ -39,10 +39,6 @@ class RunFolder:
     """The folder of a run, or of a sweep's trial."""
 
     path: Path
-
-    @classmethod
-    def of(cls, record: RunRecord) -> Self:
-        return cls(Path(record.path))
 
     @property
     def experiment_file(self) -> Path:

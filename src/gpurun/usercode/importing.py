@@ -102,7 +102,8 @@ class Importer:
     def step_aside(self) -> None:
         sys.meta_path.remove(self)
         # An extension module cannot be imported twice.
-        staying = set(filter(is_compiled, set(map(top_level, self._names))))
+        packages = {top_level(name) for name in self._names}
+        staying = {package for package in packages if is_compiled(package)}
         names = [name for name in self._names if top_level(name) not in staying]
         self._modules = {name: sys.modules.pop(name) for name in names if name in sys.modules}
         sys.modules.update(self._hidden)
@@ -219,9 +220,9 @@ class Importer:
         """Returns a module's file, or a package's bare folder, with the copy that it is in."""
         found = []
         for copy in self._copies:
-            folder = copy.joinpath(*name.split("."))
-            places = (folder / "__init__.py", folder.with_name(f"{folder.name}.py"), folder)
-            found += [(place, copy) for place in places if place.exists()][:1]
+            place = file_or_folder(copy.joinpath(*name.split(".")))
+            if place:
+                found.append((place, copy))
         if len(found) < 2:
             return next(iter(found), None)
         # A sweep's settings may have modules of one name in several folders.
@@ -265,6 +266,14 @@ class Importer:
         if "." not in name or top_level(name) in self._names:
             self._names.add(name)
             self._claimed.add(top_level(name))
+
+
+def file_or_folder(stem: Path) -> Path | None:
+    """Returns what Python would import for this path without its ending."""
+    for file in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")):
+        if file.is_file():
+            return file
+    return stem if stem.is_dir() else None
 
 
 def relative_path(module_name: str, file: Path) -> str:

@@ -15,7 +15,13 @@ from types import ModuleType
 from gpurun.contract.errors import InputError
 from gpurun.usercode import definitions
 from gpurun.usercode.copies import SourceFile, copies_in, is_copy
-from gpurun.usercode.importing import Importer, is_of_a_project, relative_path, top_level
+from gpurun.usercode.importing import (
+    Importer,
+    file_or_folder,
+    is_of_a_project,
+    relative_path,
+    top_level,
+)
 from gpurun.usercode.libraries import is_compiled, is_installed
 from gpurun.usercode.live import DEFINITIONS, LiveObjects
 from gpurun.usercode.screening import refuse_work_on_import
@@ -43,7 +49,7 @@ class Loader:
 
     def look_in(self, folder: Path, module_name: str) -> None:
         """Lets a module be named that lies in this folder, beside the experiment's file."""
-        if _file_or_folder(folder / top_level(module_name)) and folder not in self._folders:
+        if file_or_folder(folder / top_level(module_name)) and folder not in self._folders:
             self._folders.append(folder)
 
     def start_afresh(self, device: str, outlives_the_call: bool = False) -> None:
@@ -189,7 +195,7 @@ class Loader:
             if not inner_names:
                 break
             folder = place.parent if place.name == "__init__.py" else place
-            place = _file_or_folder(folder / inner_names[0])
+            place = file_or_folder(folder / inner_names[0])
             module_name += f".{inner_names.pop(0)}"
         return sources
 
@@ -199,9 +205,9 @@ class Loader:
         if is_a_library or name in self._plugins or name in sys.stdlib_module_names:
             return None
         first_roots = [importer.root, *self._copies] if importer else self._copies
-        places = [_file_or_folder(root / name) for root in first_roots]
+        places = [file_or_folder(root / name) for root in first_roots]
         places.append(_where_python_finds(name))
-        places += [_file_or_folder(folder / name) for folder in self._folders]
+        places += [file_or_folder(folder / name) for folder in self._folders]
         # As in Python, any file comes before a bare folder.
         found = min(filter(None, places), key=Path.is_dir, default=None)
         if not found or is_installed(str(found)) or not (found.is_dir() or found.suffix == ".py"):
@@ -220,14 +226,6 @@ def _where_python_finds(name: str) -> Path | None:
 
 def _depth(folder: Path) -> int:
     return len(folder.parts)
-
-
-def _file_or_folder(stem: Path) -> Path | None:
-    """Returns what Python would import for this path without its ending."""
-    for file in (stem / "__init__.py", stem.with_name(f"{stem.name}.py")):
-        if file.is_file():
-            return file
-    return stem if stem.is_dir() else None
 
 
 # By content, since a sweep reads the same files several times for each trial.
