@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import tomli_w
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.metrics import log_loss
 from tabulate import tabulate
 from threadpoolctl import threadpool_limits
 
@@ -39,7 +40,6 @@ TABLES = {
     "wine-white": ["Quality"],
 }
 TIMED = ["wine-white", "telco", "taxis"]
-SEEDS = range(3)
 
 
 def options(folder, name):
@@ -68,44 +68,81 @@ def as_pandas_reads(path, features):
     return pd.DataFrame(columns)
 
 
-def trees_error(data, train, test, seed):
-    kind = HistGradientBoostingClassifier if data.classes else HistGradientBoostingRegressor
+def trees_scores(data, train, test, seed):
+    """The error, and for classes the log loss."""
     trained, true = (split[1].flatten().numpy() for split in (data.train, data.test))
-    predicted = kind(random_state=seed).fit(train, trained).predict(test)
-    return (predicted != true).mean() if data.classes else np.sqrt(((predicted - true) ** 2).mean())
+    if not data.classes:
+        predicted = (
+            HistGradientBoostingRegressor(random_state=seed).fit(train, trained).predict(test)
+        )
+        return np.sqrt(((predicted - true) ** 2).mean()), None
+    trees = HistGradientBoostingClassifier(random_state=seed).fit(train, trained)
+    wrong = (trees.predict(test) != true).mean()
+    return wrong, log_loss(true, trees.predict_proba(test), labels=trees.classes_)
 
 
-def errors(dataset, seed):
-    """RMSE, or the share wrong, on the test rows that this seed sets aside."""
+def scores(dataset, seed, models):
+    """Each model's RMSE or share wrong, and its log loss, on the test rows of this seed."""
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for model in ("table-net", "mlp"):
+        for model in models:
             changes = {"seed": seed, "device.name": "cpu", "device.threads": 1}
             done = gpurun.run(experiment(model, dataset), changes, runs_dir=scratch, quiet=True)
-            found[model] = done.metrics.get("test_rmse") or 1 - done.metrics["test_accuracy"]
+            metrics = done.metrics
+            if "test_rmse" in metrics:
+                found[model] = metrics["test_rmse"], None
+            else:
+                found[model] = 1 - metrics["test_accuracy"], metrics["test_loss"]
         data = build(TableOptions(**dataset), gpurun.Context(seed=seed, data_dir=Path(scratch)))
     frame = as_pandas_reads(dataset["path"], data.state["features"])
     rows = (frame.iloc[np.array(data.lines[split]) - 2] for split in ("train", "test"))
     with threadpool_limits(1):
-        found["trees"] = trees_error(data, *rows, seed)
-        found["trees, same inputs"] = trees_error(data, data.train[0], data.test[0], seed)
+        found["trees"] = trees_scores(data, *rows, seed)
     return found
 
 
-def compare(folder, names, jobs):
-    cases = list(product(names, SEEDS))
+def compare(folder, names, seeds, models, jobs):
+    cases = list(product(names, seeds))
     with ProcessPoolExecutor(jobs) as pool:
-        work = [pool.submit(errors, options(folder, name), seed) for name, seed in cases]
+        work = [pool.submit(scores, options(folder, name), seed, models) for name, seed in cases]
         done = dict(zip(cases, (each.result() for each in work), strict=True))
     rows = []
     for name in names:
-        mean = {key: fmean(done[name, seed][key] for seed in SEEDS) for key in done[name, 0]}
-        ratios = [mean[key] / mean["trees"] for key in ("table-net", "mlp")]
-        rows.append([name, mean["trees"], *ratios, mean["table-net"] / mean["trees, same inputs"]])
-    overall = [geometric_mean(column) for column in list(zip(*rows, strict=True))[2:]]
-    headers = ["", "trees' error", "table-net / trees", "mlp / trees", "/ trees, same inputs"]
-    rows.append(["geometric mean", None, *overall])
-    print(tabulate(rows, headers, floatfmt=["", ".4g", ".3f", ".3f", ".3f"]))
+        row = [name]
+        for kind in (0, 1):
+            if done[name, seeds[0]]["trees"][kind] is None:
+                row += [None] * (1 + len(models))
+                continue
+            trees = fmean(done[name, seed]["trees"][kind] for seed in seeds)
+            ours = [fmean(done[name, seed][model][kind] for seed in seeds) for model in models]
+            row += [trees, *(each / trees for each in ours)]
+        rows.append(row)
+    ratios = [f"{model} / trees" for model in models]
+    headers = ["", "trees' error", *ratios, "trees' log loss", *ratios]
+    overall = ["geometric mean"]
+    for header, column in list(zip(headers, zip(*rows, strict=True), strict=True))[1:]:
+        values = [value for value in column if value is not None]
+        overall.append(geometric_mean(values) if values and header in ratios else None)
+    formats = [".3f" if header in ratios else ".4g" for header in headers]
+    print(tabulate([*rows, overall], headers, floatfmt=formats))
+
+
+def time_a_wide_table():
+    """500 rows of 10,000 columns, of which 200 tell a little of the class."""
+    draw = np.random.default_rng(0)
+    classes = draw.integers(2, size=500)
+    values = draw.normal(size=(500, 10_000))
+    values[:, :200] += 0.4 * classes[:, None]
+    with tempfile.TemporaryDirectory() as scratch:
+        table = Path(scratch, "wide.csv")
+        pd.DataFrame(values.round(3)).add_prefix("x").assign(y=classes).to_csv(table, index=False)
+        file = Path(scratch, "wide.toml")
+        file.write_text(tomli_w.dumps(experiment("table-net", {"path": str(table), "target": "y"})))
+        run = timed([*GPURUN, "exp", file, "--json", "--device", "cpu"])
+    accuracy = run.result["metrics"]["test_accuracy"]
+    print(
+        f"500 x 10,000: {run.seconds:.0f} s, {run.peak_bytes / 1e9:.2f} GB, accuracy {accuracy:.2f}"
+    )
 
 
 def time_whole_runs(folder):
@@ -123,9 +160,14 @@ def time_whole_runs(folder):
 @click.argument("data", envvar="GPURUN_TEST_DATA", type=click.Path(exists=True, path_type=Path))
 @click.option("--table", "names", multiple=True, default=list(TABLES))
 @click.option("--jobs", default=2, help="Runs at once, on one thread each. Those are not timed.")
-def main(data, names, jobs):
-    compare(data.absolute() / "tables", names, jobs)
-    time_whole_runs(data.absolute() / "tables")
+@click.option("--seed", "seeds", multiple=True, default=[0, 1, 2], type=int)
+@click.option("--model", "models", multiple=True, default=["table-net", "mlp"])
+@click.option("--timed/--untimed", "is_timed", default=True, help="Also time whole runs.")
+def main(data, names, jobs, seeds, models, is_timed):
+    compare(data.absolute() / "tables", names, seeds, models, jobs)
+    if is_timed:
+        time_whole_runs(data.absolute() / "tables")
+        time_a_wide_table()
 
 
 if __name__ == "__main__":

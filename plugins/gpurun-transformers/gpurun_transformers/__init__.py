@@ -40,6 +40,8 @@ class TextOptions(gpurun.Options):
     """A second table with the test rows."""
     test_fraction: float = Field(0.2, ge=0, lt=1)
     """The share of rows set aside for testing, when there is no test_path."""
+    group: Name | bool = True
+    """The column whose rows stay together in a split. true: an id whose values repeat."""
     max_tokens: int | None = Field(None, ge=4, le=1_000_000)
     """Longer texts lose their end. Default: 256, or the checkpoint's limit if that is lower."""
     checkpoint: Checkpoint | None = None

@@ -31,6 +31,8 @@ class _LabelledRows:
     texts: list[str]
     labels: list[str]
     lines: list[int]
+    groups: list[str]
+    """Empty if the table has none."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,12 @@ class Texts(Dataset[tuple[Tensor, Tensor]]):
 def build(options: TextOptions, context: gpurun.Context) -> gpurun.Data:
     """Reads the tables, holds test rows out if there are none, and tokenizes the texts."""
     notes: list[str] = []
-    tables = {"train": _read_labelled(options.path, options, notes)}
+    tables = {"train": _read_labelled(options.path, options.group, options, notes)}
     if options.test_path:
-        tables["test"] = _read_labelled(options.test_path, options, notes)
+        tables["test"] = _read_labelled(options.test_path, False, options, notes)
     classes = _classes(tables["train"].labels, options, context)
     notes.insert(0, _classes_note(classes, options))
-    texts, targets = _split(tables, classes, options, context, notes)
+    texts, targets, groups = _split(tables, classes, options, context, notes)
 
     tokenizer = tokens.for_training(options, context)
     splits = {}
@@ -71,6 +73,8 @@ def build(options: TextOptions, context: gpurun.Context) -> gpurun.Data:
         test=splits.get("test"),
         classes=classes,
         task="classification",
+        groups=groups,
+        identities=texts,
         collate=tokenizer.padding.with_targets,
         extra=extra,
         state={
@@ -88,7 +92,9 @@ def build(options: TextOptions, context: gpurun.Context) -> gpurun.Data:
     )
 
 
-def _read_labelled(path: Path, options: TextOptions, notes: list[str]) -> _LabelledRows:
+def _read_labelled(
+    path: Path, group: str | bool, options: TextOptions, notes: list[str]
+) -> _LabelledRows:
     """Reads a table, and drops the rows that lack a text or a class."""
     table = gpurun.read_table(
         path,
@@ -96,17 +102,20 @@ def _read_labelled(path: Path, options: TextOptions, notes: list[str]) -> _Label
         labels=[options.target],
         delimiter=options.delimiter,
         encoding=options.encoding,
+        group=group,
     )
     notes += table.notes
     texts = table.columns[options.text]
     labels = table.columns[options.target]
-    kept = _LabelledRows(texts=[], labels=[], lines=[])
+    kept = _LabelledRows(texts=[], labels=[], lines=[], groups=[])
     dropped_lines = []
-    for text, label, line in zip(texts, labels, table.lines, strict=True):
+    for row, (text, label, line) in enumerate(zip(texts, labels, table.lines, strict=True)):
         if text and label:
             kept.texts.append(text)
             kept.labels.append(label)
             kept.lines.append(line)
+            if table.groups:
+                kept.groups.append(table.groups[row])
         else:
             dropped_lines.append(line)
     if not kept.texts:
@@ -172,18 +181,28 @@ def _split(
     options: TextOptions,
     context: gpurun.Context,
     notes: list[str],
-) -> tuple[dict[str, list[str]], dict[str, NDArray[np.int64]]]:
-    """Returns each split's texts and targets."""
+) -> tuple[dict[str, list[str]], dict[str, NDArray[np.int64]], list[str] | None]:
+    """Returns each split's texts and targets, and any groups of the training rows."""
     texts = {split: table.texts for split, table in tables.items()}
     targets = {split: _targets(table, classes, options) for split, table in tables.items()}
+    groups = tables["train"].groups or None
     if "test" not in tables:
         all_texts = texts["train"]
         all_targets = targets["train"]
-        rows_by_split = gpurun.hold_out(all_targets, options.test_fraction, context, notes)
+        rows_by_split = gpurun.hold_out(
+            all_targets,
+            options.test_fraction,
+            context,
+            notes,
+            groups=groups,
+            inputs=np.array(all_texts, object),
+        )
+        if groups:
+            groups = [groups[row] for row in rows_by_split["train"]]
         for split, rows in rows_by_split.items():
             texts[split] = [all_texts[row] for row in rows]
             targets[split] = all_targets[rows]
-    return texts, targets
+    return texts, targets, groups
 
 
 def _targets(table: _LabelledRows, classes: list[str], options: TextOptions) -> NDArray[np.int64]:

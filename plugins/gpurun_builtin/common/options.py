@@ -15,5 +15,5 @@ class SplitOptions(gpurun.Options):
 
 
 class TaskOptions(SplitOptions):
-    task: Literal["classification", "regression"] | None = None
+    task: Literal["classification", "multi-label", "regression"] | None = None
     """Default: inferred from the targets."""

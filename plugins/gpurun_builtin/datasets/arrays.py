@@ -17,6 +17,8 @@ from gpurun_builtin.images import pictures
 
 _CHANNEL_COUNTS = (1, 3)
 
+Task = Literal["classification", "multi-label", "regression"]
+
 
 class Named(NamedTuple):
     """An array, with the words that name it in a message."""
@@ -36,11 +38,14 @@ def to_data(
     notes: list[str] = []
     inputs = {split: _as_inputs(named) for split, (named, _) in splits.items()}
     given_targets = {split: named for split, (_, named) in splits.items()}
-    targets, classes = _as_targets(given_targets, options, context, notes)
+    targets, classes, task = _as_targets(given_targets, options, context, notes)
     if "test" not in splits:
         all_inputs = inputs["train"]
         all_targets = targets["train"]
-        rows_by_split = gpurun.hold_out(all_targets, options.test_fraction, context, notes)
+        labels = all_targets > 0 if task == "multi-label" else all_targets
+        rows_by_split = gpurun.hold_out(
+            labels, options.test_fraction, context, notes, inputs=all_inputs
+        )
         for split, rows in rows_by_split.items():
             inputs[split] = all_inputs[rows]
             targets[split] = all_targets[rows]
@@ -54,7 +59,8 @@ def to_data(
         notes.append(f"Inputs: numbers of shape {shape}.")
         divisor = None
         state = {"shape": list(shape)}
-    task: Literal["classification", "regression"] = "classification" if classes else "regression"
+    if task == "multi-label":
+        state["is_multi_label"] = True
     tensors = {
         split: (torch.from_numpy(inputs[split]), torch.from_numpy(targets[split]))
         for split in inputs
@@ -144,9 +150,9 @@ def _as_finite(name: str, array: Array, dtype: type[np.floating[Any]]) -> Array:
 
 def _as_targets(
     given: Mapping[str, Named], options: TaskOptions, context: gpurun.Context, notes: list[str]
-) -> tuple[dict[str, Array], list[str] | None]:
-    """Returns each split's targets, and the classes unless the task is regression."""
-    may_be_classes = options.task != "regression"
+) -> tuple[dict[str, Array], list[str] | None, Task]:
+    """Returns each split's targets, any classes, and the task."""
+    may_be_classes = options.task in (None, "classification")
     as_text = may_be_classes and _is_text(given["train"].array)
     values = {split: _as_matrix(named, as_text=as_text) for split, named in given.items()}
     if may_be_classes and not as_text and all(map(_is_one_hot, values.values())):
@@ -154,13 +160,28 @@ def _as_targets(
         notes.append("The targets are one-hot: each row's class is the place of its 1.")
 
     task = options.task or _infer_task(given["train"].array, values["train"], context)
+    if task == "multi-label":
+        _check_flags(given, values)
+        labels = wording.counted(values["train"].shape[1], "label")
+        notes.append(f"Task: multi-label, yes or no for {labels} (dataset.task).")
+        return values, None, "multi-label"
     if task == "regression":
         outputs = wording.counted(values["train"].shape[1], "value")
         notes.append(f"Task: regression on {outputs} (dataset.task).")
-        return values, None
+        return values, None, "regression"
     codes, classes = _as_classes(given["train"], values, context)
     notes.append(f"Task: {len(classes):,} classes: {wording.some(classes, 10)} (dataset.task).")
-    return codes, classes
+    return codes, classes, "classification"
+
+
+def _check_flags(given: Mapping[str, Named], values: Mapping[str, Array]) -> None:
+    for split, matrix in values.items():
+        if not _are_flags(matrix):
+            raise gpurun.InputError(f"multi-label needs rows of 0 and 1 in {given[split].name}.")
+
+
+def _are_flags(rows: Array) -> bool:
+    return rows.shape[1] > 1 and bool(np.isin(rows, (0, 1)).all())
 
 
 def _as_matrix(targets: Named, *, as_text: bool) -> Array:
@@ -174,9 +195,7 @@ def _as_matrix(targets: Named, *, as_text: bool) -> Array:
 
 
 def _is_one_hot(rows: Array) -> bool:
-    if rows.shape[1] <= 1:
-        return False
-    return bool(np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all())
+    return _are_flags(rows) and bool((rows.sum(axis=1) == 1).all())
 
 
 def _infer_task(given: Array, matrix: Array, context: gpurun.Context) -> str:
@@ -184,7 +203,9 @@ def _infer_task(given: Array, matrix: Array, context: gpurun.Context) -> str:
     if _is_text(given):
         return "classification"
     if matrix.shape[1] != 1:
-        return "regression"
+        # A run with a state and no mark of labels was a regression, whose weights expect that.
+        is_open = context.state is None or context.state.get("is_multi_label")
+        return "multi-label" if is_open and _are_flags(matrix) else "regression"
     was_one_hot = given.size != len(given)
     if not was_one_hot:
         task = earlier_task(matrix, context)

@@ -62,12 +62,15 @@ def build(options: ImageFolderOptions, context: gpurun.Context) -> gpurun.Data:
     pixels: Array | _Decoder
     if rows.fit_in_memory(len(images.names), pictures.shape_of(resize), options):
         pixels = _decode_all(decoder, entry.with_suffix(".npy"), options.workers, images.notes)
+        identities = np.array([rows.identity(image) for image in pixels])
     else:
-        _check_all(decoder, entry.with_suffix(".checked"), options.workers)
+        identities = _check_all(decoder, entry.with_suffix(".checked"), options.workers)
         pixels = decoder
     return rows.to_data(
         pixels,
         targets=np.array(images.targets, np.int64),
+        identities=identities,
+        groups=np.array(images.groups) if images.groups else None,
         counts=images.counts,
         classes=images.classes,
         resize=resize,
@@ -157,20 +160,21 @@ def _decode_all(decoder: _Decoder, cache: Path, workers: int | None, notes: list
     return pixels
 
 
-def _check_all(decoder: _Decoder, marker: Path, workers: int | None) -> None:
-    """Decodes every image, so that a broken one is met now rather than hours into training.
+def _check_all(decoder: _Decoder, cache: Path, workers: int | None) -> Array:
+    """Decodes every image and returns their identities, from the cache if it has them.
 
-    The marker file spares later runs the check.
+    So a broken image is met now, rather than hours into training.
     """
+    with contextlib.suppress(Exception):
+        cached: Array = np.load(cache, allow_pickle=False)
+        if cached.shape == (len(decoder.names),):
+            return cached
+    identities = np.array([rows.identity(image) for _, image in decoder.every_row(workers)])
     with contextlib.suppress(OSError):
-        if marker.exists():
-            return
-    for _ in decoder.every_row(workers):
-        pass
-    with contextlib.suppress(OSError):
-        _drop_older_entries(marker)
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+        _drop_older_entries(cache)
+        with files.replacing(cache) as partial:
+            np.save(partial, identities)
+    return identities
 
 
 def _drop_older_entries(entry: Path) -> None:

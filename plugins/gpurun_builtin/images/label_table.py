@@ -13,7 +13,7 @@ from gpurun_builtin.images import pictures
 from gpurun_builtin.images.listing import Listing, check_count
 from gpurun_builtin.images.options import ImageFolderOptions
 from gpurun_builtin.images.splits import SPLITS, class_key, split_of
-from gpurun_builtin.tables import cells
+from gpurun_builtin.tables import cells, groups
 from gpurun_builtin.tables.grid import Grid, read_grid
 from gpurun_builtin.tables.text import DELIMITERS
 
@@ -88,7 +88,9 @@ def by_table(options: ImageFolderOptions, context: gpurun.Context) -> Listing:
         return split_order.index(split_by_image[name]), codes[class_by_image[name]], name
 
     names = sorted(class_by_image, key=sort_key)
+    group_by_image = _group_by_image(grid, file_column, target_column, options, images, notes)
     return Listing(
+        groups=[group_by_image[name] for name in names] if group_by_image else [],
         root=options.path,
         names=names,
         targets=[codes[class_by_image[name]] for name in names],
@@ -167,7 +169,10 @@ def _file_column(grid: Grid, images: _ImageIndex) -> int:
 def _target_column(grid: Grid, file_column: int, options: ImageFolderOptions) -> int:
     if options.target:
         return grid.find(options.target, "dataset.target")
-    others = [column for column, name in enumerate(grid.names) if name and column != file_column]
+    taken = [file_column]
+    if isinstance(options.group, str):
+        taken.append(grid.find(options.group, "dataset.group"))
+    others = [column for column, name in enumerate(grid.names) if name and column not in taken]
     if len(others) != 1:
         listed = wording.some([grid.names[column] for column in others]) or "no other column"
         raise gpurun.InputError(
@@ -207,6 +212,25 @@ def _class_by_image(
             f"lacks: {wording.some(missing, 20)}."
         )
     return class_by_image
+
+
+def _group_by_image(
+    grid: Grid,
+    file_column: int,
+    target_column: int,
+    options: ImageFolderOptions,
+    images: _ImageIndex,
+    notes: list[str],
+) -> dict[str, str]:
+    """Returns each image's group, or nothing if the table has no groups."""
+    others = set(range(len(grid.names))) - {file_column, target_column}
+    column = groups.find_column(grid, options.group, among=sorted(others), notes=notes)
+    if column is None:
+        return {}
+    group_by_image: dict[str, str] = {}
+    for cell, group in zip(grid.texts(file_column), groups.of_rows(grid, column), strict=True):
+        group_by_image |= dict.fromkeys(images.find(cell), group)
+    return group_by_image
 
 
 def _spelled_as_before(

@@ -23,6 +23,8 @@ class Listing:
     names: list[str] = field(default_factory=list)
     """Relative to the root. Strings, as paths take several times the memory."""
     targets: list[int] = field(default_factory=list)
+    groups: list[str] = field(default_factory=list)
+    """Each image's, where a table gives them."""
     counts: dict[str, int] = field(default_factory=dict)
     """How many images each split has."""
     classes: list[str] = field(default_factory=list)

@@ -37,10 +37,13 @@ class ImageFolderOptions(ImageOptions):
     """Its column of classes. Default: the only one beside the file names."""
     file_column: Name | None = None
     """Its column of file names. Default: the one that names the most images."""
+    group: Name | bool = True
+    """Its column whose images stay together in a split. true: an id whose values repeat."""
 
     def model_post_init(self, context: Any, /) -> None:
-        if (self.target or self.file_column) and not self.labels:
-            raise ValueError("target and file_column are columns of `labels`, which is not given")
+        names_a_column = self.target or self.file_column or isinstance(self.group, str)
+        if names_a_column and not self.labels:
+            raise ValueError("target, file_column and group are columns of `labels`: give that")
 
 
 class TorchvisionOptions(ImageOptions):

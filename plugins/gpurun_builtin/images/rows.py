@@ -75,6 +75,11 @@ def in_threads(
             yield from pool.map(function, rows[start : start + _ROWS_IN_FLIGHT])
 
 
+def identity(pixels: Array) -> bytes:
+    """Returns a digest that only the copies of a decoded image share."""
+    return hashlib.sha256(np.ascontiguousarray(pixels).data).digest()[:12]
+
+
 def sample(count: int) -> range:
     """Returns rows that are spread over the whole set, and so over its classes."""
     return range(0, count, math.ceil(count / _SAMPLE_ROWS))
@@ -137,6 +142,8 @@ def to_data(
     pixels: Pixels,
     *,
     targets: Array,
+    identities: Array,
+    groups: Array | None = None,
     counts: Mapping[str, int],
     classes: Sequence[str],
     resize: gpurun.Resize,
@@ -147,12 +154,13 @@ def to_data(
 ) -> gpurun.Data:
     """Divides the images into splits, and holds test rows out if there are none.
 
-    `pixels` and `targets` have the rows of all splits, in the order of `counts`, "train" first.
+    The arrays have the rows of all splits, in the order of `counts`, "train" first. `identities`
+    are those of `identity`.
     """
     notes = [_summary(len(targets), classes, resize), *notes]
     rows_by_split = _consecutive_rows(counts)
     if "test" not in rows_by_split:
-        rows_by_split |= _hold_out(targets, counts, options, context, notes)
+        rows_by_split |= _hold_out(targets, identities, groups, counts, options, context, notes)
     splits = {
         split: _make_split(pixels, targets, rows, options.workers)
         for split, rows in rows_by_split.items()
@@ -165,6 +173,8 @@ def to_data(
         test=splits.get("test"),
         classes=classes,
         task="classification",
+        groups=None if groups is None else groups[rows_by_split["train"]],
+        identities={split: identities[rows].tolist() for split, rows in rows_by_split.items()},
         divisor=255,
         resize=resize,
         deterministic=True,
@@ -194,13 +204,25 @@ def _consecutive_rows(counts: Mapping[str, int]) -> dict[str, Array]:
 
 def _hold_out(
     targets: Array,
+    identities: Array,
+    groups: Array | None,
     counts: Mapping[str, int],
     options: ImageOptions,
     context: gpurun.Context,
     notes: list[str],
 ) -> dict[str, Array]:
     """Divides the training rows into those that stay and those for testing."""
-    rows = gpurun.hold_out(targets[: counts["train"]], options.test_fraction, context, notes)
+    train = slice(counts["train"])
+    if groups is not None:
+        groups = groups[train]
+    rows = gpurun.hold_out(
+        targets[train],
+        options.test_fraction,
+        context,
+        notes,
+        groups=groups,
+        inputs=identities[train],
+    )
     if "validation" in counts and "test" in rows:
         # In place of hold_out's own note.
         notes[-1] = (

@@ -104,10 +104,11 @@ def build(options: TorchvisionOptions, context: gpurun.Context) -> gpurun.Data:
     notes: list[str] = []
     resize = rows.choose_resize(formats, options, context, notes)
     decoder = _Decoder(dataset, _stored_resize(resize, formats))
-    pixels, targets, digest = _read_all(decoder, options)
+    pixels, targets, identities, digest = _read_all(decoder, options)
     return rows.to_data(
         pixels,
         targets=targets,
+        identities=identities,
         counts=counts,
         classes=_class_names(splits["train"], targets),
         resize=resize,
@@ -131,8 +132,10 @@ def _stored_resize(resize: gpurun.Resize, formats: Sequence[rows.ImageFormat]) -
     return resize
 
 
-def _read_all(decoder: _Decoder, options: TorchvisionOptions) -> tuple[rows.Pixels, Array, str]:
-    """Returns the pixels (the decoder, if they don't fit in memory), the targets and a digest.
+def _read_all(
+    decoder: _Decoder, options: TorchvisionOptions
+) -> tuple[rows.Pixels, Array, Array, str]:
+    """Returns the pixels (the decoder, if too large), the targets, the identities and a digest.
 
     Labels and pixels hide under other attributes in each set, so it asks for every row once.
     """
@@ -142,13 +145,15 @@ def _read_all(decoder: _Decoder, options: TorchvisionOptions) -> tuple[rows.Pixe
     if rows.fit_in_memory(count, shape, options):
         pixels = np.empty((count, *shape), np.uint8)
     targets = np.empty(count, np.int64)
+    identities = []
     digest = hashlib.sha256(repr(pictures.identity(decoder.resize)).encode())
     for row, (image, label) in enumerate(decoder.every_row(options.workers)):
         targets[row] = label
+        identities.append(rows.identity(image))
         digest.update(image.tobytes())
         if isinstance(pixels, np.ndarray):
             pixels[row] = image
-    return pixels, targets, digest.hexdigest()
+    return pixels, targets, np.array(identities), digest.hexdigest()
 
 
 def _class_names(train: Any, targets: Array) -> list[str]:

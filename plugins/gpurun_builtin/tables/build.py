@@ -1,7 +1,7 @@
 """Builds the data set `table`: splits the rows, and codes them by the training rows."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from gpurun_builtin.tables.fitting import Fitter
 from gpurun_builtin.tables.grid import Grid
 from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed, cached_grid, parse
+from gpurun_builtin.tables.splitting import Choice, Chooser
 
 
 class _Split(NamedTuple):
@@ -36,24 +37,64 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
     rows, targets = goal.encode([parsed.columns[index] for index in parsed.targets], notes)
     if goal.classes:
         notes += _note_on_lone_classes(goal.classes, targets)
-    parts = _split_rows(targets, options, context, notes)
-    train_rows = rows[parts["train"]]
+    test_grid = None
+    if options.test_path:
+        test_grid = cached_grid(options.test_path, options, context, coding, notes)
+    choice = _cached_choice(parsed, options, test_grid, context).of_rows(rows)
+    notes.append(choice.note)
 
-    fitter = Fitter(parsed=parsed, options=options, rows=rows, train_rows=train_rows, notes=notes)
-    fitted = fitter.fit()
-    state = _state(parsed, fitted, options, context)
-    columns = [parsed.columns[index] for index in fitted]
+    def fit(train_rows: Array, notes: list[str]) -> tuple[list[Column], dict[str, Any]]:
+        fitted = Fitter(
+            parsed=parsed,
+            options=options,
+            rows=rows,
+            train_rows=train_rows,
+            group_column=choice.group_column,
+            notes=notes,
+        ).fit()
+        state = _state(parsed, fitted, options, context)
+        if goal.is_multi_label:
+            state["is_multi_label"] = True
+        return [parsed.columns[index] for index in fitted], state
+
+    test_fraction = 0 if test_grid else options.test_fraction
+    compared = None
+    if choice.times is None and choice.groups is None and (test_fraction or context.fold):
+        compared = _compared_values(*fit(rows, notes=[]), rows)
+    labels = targets > 0 if goal.is_multi_label else targets
+    parts = _split_rows(labels, choice, compared, test_fraction, context, notes)
+    train_rows = rows[parts["train"]]
+    columns, state = fit(train_rows, notes)
 
     lines = np.array(parsed.grid.lines)
     splits = {}
     for name, part in parts.items():
         inputs = features.encode(columns, rows[part], state, notes)
         splits[name] = _Split(inputs=inputs, targets=targets[part], lines=lines[rows[part]])
-    notes += giveaways.find(columns, state["features"], train_rows, splits["train"].targets)
-    if options.test_path:
-        grid = cached_grid(options.test_path, options, context, coding, notes)
-        splits["test"] = _test_split(grid, goal, state, options, notes)
-    return _as_data(splits, parsed, goal, state, notes)
+    train_targets = splits["train"].targets
+    notes += giveaways.find(columns, state, train_rows, train_targets, choice.time_column)
+    if test_grid:
+        splits["test"] = _test_split(test_grid, goal, state, options, notes)
+    return _as_data(splits, parsed, goal, choice.of_rows(parts["train"]), state, notes)
+
+
+def _cached_choice(
+    parsed: Parsed, options: TableOptions, test_grid: Grid | None, context: gpurun.Context
+) -> Choice:
+    """Chooses what to split by, once for all seeds."""
+    key = ("split", parsed.coding)
+    if key not in context.cache:
+        context.cache[key] = Chooser(parsed, options, test_grid).choose()
+    choice: Choice = context.cache[key]
+    return choice
+
+
+def _compared_values(
+    columns: list[Column], state: features.State, rows: Array
+) -> tuple[Array, ...]:
+    """Returns the input columns, by which one row is a copy of another."""
+    pairs = zip(columns, state["features"], strict=True)
+    return tuple(features.as_one_number(column, feature, state)[rows] for column, feature in pairs)
 
 
 def _note_on_lone_classes(classes: list[str], targets: Array) -> list[str]:
@@ -64,17 +105,36 @@ def _note_on_lone_classes(classes: list[str], targets: Array) -> list[str]:
 
 
 def _split_rows(
-    targets: Array, options: TableOptions, context: gpurun.Context, notes: list[str]
+    targets: Array,
+    choice: Choice,
+    compared: tuple[Array, ...] | None,
+    test_fraction: float,
+    context: gpurun.Context,
+    notes: list[str],
 ) -> dict[str, Array]:
     """Returns each split's places among `targets`."""
-    test_fraction = 0 if options.test_path else options.test_fraction
-    parts = gpurun.hold_out(targets, test_fraction, context, notes)
-    if context.fold:
-        train = parts["train"]
-        validates = context.fold.validates(targets[train])
-        parts["train"] = train[~validates]
-        parts["validation"] = train[validates]
-    return parts
+    parts = gpurun.hold_out(
+        targets,
+        test_fraction,
+        context,
+        notes,
+        times=choice.times,
+        groups=choice.groups,
+        inputs=compared,
+    )
+    if not context.fold:
+        return parts
+    train = parts["train"]
+    choice = choice.of_rows(train)
+    if compared:
+        compared = tuple(values[train] for values in compared)
+    validates = context.fold.validates(
+        targets[train], times=choice.times, groups=choice.groups, inputs=compared
+    )
+    trains = ~validates
+    if choice.times is not None:
+        trains &= ~(choice.times > choice.times[validates].max())
+    return parts | {"train": train[trains], "validation": train[validates]}
 
 
 def _state(
@@ -137,6 +197,7 @@ def _as_data(
     splits: dict[str, _Split],
     parsed: Parsed,
     goal: target.Target,
+    choice: Choice,
     state: dict[str, Any],
     notes: list[str],
 ) -> gpurun.Data:
@@ -144,9 +205,6 @@ def _as_data(
         name: (torch.from_numpy(split.inputs), torch.from_numpy(split.targets))
         for name, split in splits.items()
     }
-    task: Literal["classification", "regression"] = "regression"
-    if goal.classes:
-        task = "classification"
     extra = {}
     if parsed.coding > 1:
         extra["numbers"] = features.number_inputs(state)
@@ -155,7 +213,9 @@ def _as_data(
         validation=tensors.get("validation"),
         test=tensors.get("test"),
         classes=goal.classes,
-        task=task,
+        task=goal.task,
+        times=choice.times,
+        groups=choice.groups,
         extra=extra,
         tabular=True,
         state=state,

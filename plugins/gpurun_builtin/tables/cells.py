@@ -10,6 +10,7 @@ import numpy as np
 
 import gpurun
 from gpurun_builtin.common import wording
+from gpurun_builtin.tables import groups
 from gpurun_builtin.tables.categories import Matcher
 from gpurun_builtin.tables.columns import Notation, read_columns
 from gpurun_builtin.tables.errors import without_advice
@@ -50,6 +51,7 @@ def read_table(
     labels: Sequence[str],
     delimiter: str | None,
     encoding: str | None,
+    group: str | bool,
 ) -> gpurun.Table:
     """Does the work of `gpurun.read_table`."""
     notes: list[str] = []
@@ -75,7 +77,15 @@ def read_table(
             found[name] = [" ".join(text.split()) for text in texts]
         for name in labels:
             found[name] = class_names(grid, grid.find(name, "dataset"), notes)
-    return gpurun.Table(columns=found, cells=TypedColumns([grid]), lines=grid.lines, notes=notes)
+        others = set(range(len(grid.names))).difference(map(grid.find, found))
+        group_column = groups.find_column(grid, group, sorted(others), notes)
+    return gpurun.Table(
+        columns=found,
+        cells=TypedColumns([grid]),
+        lines=grid.lines,
+        groups=None if group_column is None else groups.of_rows(grid, group_column),
+        notes=notes,
+    )
 
 
 def _quote_stray_quotes(lines: list[str]) -> list[str]:

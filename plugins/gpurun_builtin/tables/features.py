@@ -142,6 +142,17 @@ def encode(columns: Sequence[Column], rows: Array, state: State, notes: list[str
     return np.ascontiguousarray(inputs.T)
 
 
+def as_one_number(column: Column, feature: State, state: State) -> Array:
+    """Returns each row's number, seconds or category, and NaN for an empty cell."""
+    kind = kind_of(feature)
+    if kind == "numbers":
+        return column.numbers()
+    if kind == "dates":
+        return _read_dates(column, feature["date"], state["date_format"], notes=[])
+    matcher = Matcher(state["case_sensitive"], by_value=coding_of(state) > 1)
+    return np.where(column.is_empty, np.nan, matcher.codes(column, feature["categories"]))
+
+
 def _check_size(grid: Grid, width: int) -> None:
     """Counts all rows, since all splits are in memory together."""
     if len(grid.rows) * width > MAX_CELLS:

@@ -30,6 +30,8 @@ class Fitter:
     rows: Array
     """The rows that have a target."""
     train_rows: Array
+    group_column: int | None
+    """It is no input, unless the options list it as one."""
     notes: list[str]
     dropped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The dropped columns' names, by the reason."""
@@ -58,7 +60,7 @@ class Fitter:
 
     def _drop_others(self, earlier: dict[int, features.State]) -> None:
         for index in self.parsed.candidates:
-            if index not in earlier:
+            if index not in earlier and not self._drops_as_group(index):
                 self.dropped["unknown to the run's weights"].append(self.parsed.grid.names[index])
 
     def _fit_candidates(self) -> dict[int, features.State]:
@@ -73,12 +75,21 @@ class Fitter:
         }
         fitted: dict[int, features.State] = {}
         for index in self.parsed.candidates:
+            if self._drops_as_group(index):
+                continue
             column = self.parsed.columns[index]
             kind = self.parsed.kind(index, self.options)
             feature = fit_by_kind[kind](column)
             if feature:
                 fitted[index] = {"name": column.name, "categories": None, **feature}
         return fitted
+
+    def _drops_as_group(self, index: int) -> bool:
+        is_listed = self.options.features or index in self.parsed.named_kinds
+        if index != self.group_column or is_listed:
+            return False
+        self.dropped["the groups of the split"].append(self.parsed.grid.names[index])
+        return True
 
     def _fit_numbers(self, column: Column) -> features.State | None:
         values = column.numbers()[self.rows]

@@ -1,6 +1,7 @@
 """Finds a column that alone tells the target, as one that was filled in afterwards does."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import numpy as np
 
@@ -18,9 +19,16 @@ _SHARE_OF_NUMBERS = 0.94
 
 
 def find(
-    columns: Sequence[Column], described: Sequence[features.State], rows: Array, targets: Array
+    columns: Sequence[Column],
+    state: features.State,
+    rows: Array,
+    targets: Array,
+    time_column: int | None,
 ) -> list[str]:
-    """Returns a note that names such columns, if there are any. `targets` are those of `rows`."""
+    """Returns a note that names such columns, if there are any. `targets` are those of `rows`.
+
+    Neighbours in time are rightly alike, so the column that the table is split by is left out.
+    """
     if len(rows) < _FEWEST_ROWS:
         return []
     # Shuffled, or else rows of one value would follow each other as the file is sorted.
@@ -30,15 +38,18 @@ def find(
     target_columns = np.atleast_2d(targets[sample].T)
 
     names = []
-    for column, feature in zip(columns, described, strict=True):
-        is_ordered = features.is_numbers(feature)
-        if is_ordered:
-            values = column.values[rows]
-        elif feature["categories"]:
-            values = column.codes[rows]
-        else:
+    for column, feature in zip(columns, state["features"], strict=True):
+        if column.index == time_column:
             continue
-        if any(_gives_away(values, target, is_ordered) for target in target_columns):
+        values = features.as_one_number(column, feature, state)[rows]
+        is_ordered = features.kind_of(feature) != "categories"
+        is_empty = np.isnan(values)
+        # Each is the values to go by, and whether they have an order.
+        readings = [(np.where(is_empty, np.inf, values), is_ordered)]
+        if is_empty.any():
+            readings.append((is_empty, False))
+        pairs = product(readings, target_columns)
+        if any(_gives_away(told, target, has_order) for (told, has_order), target in pairs):
             names.append(repr(column.name))
     if not names:
         return []
@@ -68,7 +79,7 @@ def _gives_away(values: Array, target: Array, is_ordered: bool) -> bool:
     if not variance:
         return False
     explained = 1 - np.square(steps).mean() / (2 * variance)
-    if is_ordered and np.ptp(values) > 0:
+    if is_ordered and np.isfinite(values).all() and np.ptp(values) > 0:
         # Neighbours lie far apart in a long tail, where a straight line still fits.
         with np.errstate(all="ignore"):
             explained = np.fmax(explained, np.corrcoef(values, target)[0, 1] ** 2)

@@ -14,7 +14,7 @@ class TableOptions(TaskOptions):
     frame: Any = None
     """From Python, in place of path: a pandas DataFrame."""
     target: Name | Annotated[list[Name], Field(min_length=1)]
-    """The column to predict, or a list of columns of numbers."""
+    """The column to predict, or a list of columns of numbers, or of 0 and 1."""
     features: Annotated[list[Name], Field(min_length=1)] | None = None
     """The input columns. Default: all others, except identifiers and free text."""
     ignore: list[Name] = Field(default=[])
@@ -27,6 +27,12 @@ class TableOptions(TaskOptions):
     """As for strptime, such as "%d/%m/%Y". Default: detected."""
     test_path: Path | None = None
     """A second table with the test rows."""
+    split: Literal["auto", "random", "time", "group"] = "auto"
+    """How rows are held out. auto: by time, else by groups, else at random but for copies."""
+    time: Name | None = None
+    """The column of dates or numbers to split by. Default: a date whose order the rows are in."""
+    group: Name | None = None
+    """The column whose rows stay together. Default: an id with many values that repeat."""
     sheet: Name | None = None
     """The workbook's sheet. Default: the first that has the target."""
     header: bool = True
@@ -47,6 +53,8 @@ class TableOptions(TaskOptions):
     def model_post_init(self, context: Any, /) -> None:
         if (self.path is None) == (self.frame is None):
             raise ValueError("needs a `path`, or from Python a `frame`, and only one of them")
+        if self.time and self.group and self.split == "auto":
+            raise ValueError('has both `time` and `group`: set split = "time" or "group"')
 
     @property
     def targets(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -28,6 +29,14 @@ class Target:
     """The classes' numbers, where they are written as numbers."""
     matcher: Matcher | None = None
     """Finds the classes, where they are text."""
+    is_multi_label: bool = False
+    """Each of several columns says yes or no."""
+
+    @property
+    def task(self) -> Literal["classification", "multi-label", "regression"]:
+        if self.classes:
+            return "classification"
+        return "multi-label" if self.is_multi_label else "regression"
 
     def encode(self, columns: Sequence[Column], notes: list[str]) -> tuple[Array, Array]:
         """Returns the rows that have a target, and their targets."""
@@ -39,6 +48,8 @@ class Target:
         else:
             targets = np.stack([column.numbers().astype(np.float64) for column in columns], axis=1)
             present = ~np.isnan(targets).any(1)
+            if self.is_multi_label:
+                _refuse_other_numbers(columns)
             if self.class_values is not None:
                 values = targets[:, 0]
                 self._refuse_unknown(columns[0], present & ~np.isin(values, self.class_values))
@@ -64,13 +75,29 @@ class Target:
             )
 
 
+def _is_neither(column: Column) -> Array:
+    """Marks the rows that have a number other than 0 and 1."""
+    values = column.numbers()
+    return ~(np.isnan(values) | np.isin(values, (0, 1)))
+
+
+def _refuse_other_numbers(columns: Sequence[Column]) -> None:
+    for column in columns:
+        is_wrong = _is_neither(column)
+        if is_wrong.any():
+            place = column.grid.place(int(is_wrong.argmax()), column.index)
+            raise gpurun.InputError(f"{place}: a label of a multi-label task is 0 or 1.")
+
+
 def infer(
     parsed: Parsed, options: TableOptions, context: gpurun.Context, notes: list[str]
 ) -> Target:
     """Decides the task and any classes, and says so in a note."""
     columns = [parsed.columns[index] for index in parsed.targets]
     if len(columns) > 1:
-        return _of_several_columns(parsed, columns, options, notes)
+        return _of_several_columns(parsed, columns, options, context, notes)
+    if options.task == "multi-label":
+        raise gpurun.InputError("multi-label needs a list of columns.", key="dataset.target")
     column = columns[0]
     if options.task == "regression" or _holds_numbers(parsed, column):
         target = _of_numbers(column, options.task, context, parsed.coding, notes)
@@ -151,9 +178,13 @@ def _of_numbers(
 
 
 def _of_several_columns(
-    parsed: Parsed, columns: list[Column], options: TableOptions, notes: list[str]
+    parsed: Parsed,
+    columns: list[Column],
+    options: TableOptions,
+    context: gpurun.Context,
+    notes: list[str],
 ) -> Target:
-    """Checks that several targets make a regression."""
+    """Takes several targets for labels if they are all 0 or 1, and otherwise for a regression."""
     with_classes = [
         column for column in columns if not column.is_numeric or column.index in parsed.named_kinds
     ]
@@ -169,5 +200,14 @@ def _of_several_columns(
             key="dataset.target",
         )
     names = [repr(column.name) for column in columns]
-    notes.append(f"Task: regression on {wording.some(names)}.")
-    return Target()
+    if options.task:
+        is_multi_label = options.task == "multi-label"
+    elif context.state:
+        is_multi_label = context.state.get("is_multi_label", False)
+    else:
+        is_multi_label = not any(_is_neither(column).any() for column in columns)
+    if is_multi_label:
+        notes.append(f"Task: multi-label, yes or no for {wording.some(names)} (dataset.task).")
+    else:
+        notes.append(f"Task: regression on {wording.some(names)}.")
+    return Target(is_multi_label=is_multi_label)

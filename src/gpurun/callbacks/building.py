@@ -42,9 +42,19 @@ def make_monitors(
     early_stop = None
     wanted = experiment.train.early_stop
     if experiment.trains and wanted:
-        name, direction = selectable("train.early_stop.metric", wanted.metric, splits, metrics)
+        name, direction = _followed("train.early_stop.metric", wanted.metric, splits, metrics)
         early_stop = EarlyStop(MetricMonitor(name, direction), wanted.patience)
     return early_stop, _plateau(experiment, learner.optimizer.schedule, splits, metrics)
+
+
+def _followed(
+    key: str, wanted: str, splits: Collection[str], metrics: Sequence[Metric]
+) -> tuple[str, str]:
+    """Returns the metric to steer by, and its direction. A fold leaves that to other rows."""
+    name, direction = selectable(key, wanted, splits, metrics)
+    if "stopping" in splits and name.startswith("validation_"):
+        name = name.replace("validation_", "stopping_", 1)
+    return name, direction
 
 
 def _plateau(
@@ -55,7 +65,7 @@ def _plateau(
 ) -> ReduceOnPlateau | PlateauHistory | None:
     def watched(name: str | None) -> tuple[str, str]:
         usual = "validation_loss" if "validation" in splits else "train_loss"
-        return selectable("scheduler.metric", name or usual, splits, metrics)
+        return _followed("scheduler.metric", name or usual, splits, metrics)
 
     if schedule and schedule.plateau:
         name, direction = watched(schedule.plateau.options.metric)

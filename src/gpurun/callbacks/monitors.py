@@ -83,12 +83,15 @@ class MetricMonitor:
             to_beat += self._margin * abs(self.best)
         return self._sign * value > to_beat
 
-    def update(self, metrics: Mapping[str, float | None]) -> None:
+    def update(self, metrics: Mapping[str, float | None]) -> bool:
+        """Takes in an evaluation, and returns whether it is the best. A null does not count."""
         if self.is_beaten_by(metrics):
             self.best = metrics[self._metric] or 0.0
             self.stale_scorings = 0
-        else:
+            return True
+        if metrics.get(self._metric) is not None:
             self.stale_scorings += 1
+        return False
 
 
 @dataclass
@@ -103,8 +106,7 @@ class EarlyStop(Callback):
     metrics: Metrics = field(default_factory=dict)
 
     def on_evaluation(self, run: Run) -> None:
-        self.monitor.update(run.metrics)
-        if self.monitor.stale_scorings == 0:
+        if self.monitor.update(run.metrics):
             self.weights = copy_of_weights(run.model)
             self.epoch = run.epoch
             self.step = run.step
@@ -163,9 +165,8 @@ class PlateauHistory(Callback):
 
     def on_evaluation(self, run: Run) -> None:
         value = run.metrics.get(self.metric)
-        if value is None:
-            value = math.nan
-        self.values.append(value)
+        if value is not None:
+            self.values.append(value)
 
     def state_dict(self) -> dict[str, Any]:
         return {"values": torch.tensor(self.values, dtype=torch.float64)}

@@ -1,7 +1,7 @@
 """The gpurun.Run that callbacks get. What they log waits here for the recorder."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, SupportsFloat
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from gpurun.contract import messages
 from gpurun.contract.callback import Run
 from gpurun.contract.errors import InputError, suggest
+from gpurun.contract.splitter import Array
 from gpurun.data.batch_source import BatchSource
 from gpurun.data.kinds.split import Split
 from gpurun.optim.learner import Learner
@@ -29,6 +30,7 @@ class RunView(Run):
         splits: Mapping[str, Split],
         progress: Progress,
         metric_names: Collection[str],
+        draw_folds: Callable[[int], Array],
     ) -> None:
         self.model = learner.model
         self.device = learner.device
@@ -37,6 +39,7 @@ class RunView(Run):
         self._splits = {"train": batch_source.split, **splits}
         self._progress = progress
         self._metric_names = metric_names
+        self._draw_folds = draw_folds
         self.logged_scalars: Metrics = {}
         self.logged_media: list[tuple[str, str | Tensor]] = []
 
@@ -70,6 +73,10 @@ class RunView(Run):
             raise InputError(f"the {split} rows come from a stream or in whole batches: no numbers")
         return found.rows.to(self.device, copy=True)
 
+    def folds(self, count: int) -> Tensor:
+        self.row_numbers("train")
+        return torch.from_numpy(self._draw_folds(count)).to(self.device)
+
     def _split(self, name: str) -> Split:
         if name not in self._splits:
             raise InputError(f"the data has no {name!r} rows. {suggest(name, self._splits)}")
@@ -80,7 +87,7 @@ class RunView(Run):
         for name, value in scalars.items():
             media.check_name(name)
             split, _, metric = name.partition("_")
-            is_taken = split in ("train", "validation", "test", "recent") and metric in taken
+            is_taken = split in (*self._splits, "validation", "test", "recent") and metric in taken
             if is_taken or name in ("step", "epoch"):
                 raise InputError(f"{name} is one of the run's own metrics. Log under another name.")
             self.logged_scalars[name] = _finite_number(name, value)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.config.experiment import Experiment
-from gpurun.contract.data import DataInfo
+from gpurun.contract.data import YES_OR_NO, DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.data.kinds.split import Split
@@ -61,11 +61,11 @@ def _check_labels(
 ) -> dict[str, Split]:
     info = first.info
     decoder = first.decoder
-    is_readable = decoder.gives_labels and decoder.task == info.task
+    is_readable = decoder.gives_labels and (decoder.task == "binary") == (info.task in YES_OR_NO)
     if first.objective.function or not (is_readable and isinstance(scored.output, Tensor)):
         return dict(splits)
     output = decoder.arranged(scored.output)
-    if info.task == "binary" and first.objective.built_in:
+    if info.task in YES_OR_NO and first.objective.built_in:
         return _with_checks(splits, _Labels(highest=1, must_be_whole=False))
     if info.task != "classification" or output.ndim < 2 or output.shape[1] < 2:
         return dict(splits)

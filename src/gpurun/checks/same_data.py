@@ -65,7 +65,11 @@ def _row_counts(record: RunRecord, loaded: LoadedData) -> tuple[dict[str, int], 
     """
     before = dict(record.data.rows)
     is_divided = "validation" in before and "validation" not in loaded.splits
-    if record.experiment.get("train", {}).get("evaluate_batches"):
+    settings = record.experiment.get("train", {})
+    if settings.get("folds"):
+        # A fold may leave later rows unused, and hold more out to steer by.
+        before = {}
+    elif settings.get("evaluate_batches"):
         before = {} if is_divided else {"train": before.get("train", 0)}
     elif is_divided:
         before["train"] += before.pop("validation")

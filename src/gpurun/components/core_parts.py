@@ -139,6 +139,7 @@ def gpurun_losses() -> list[Component]:
         loss("bce-with-logits", "For yes or no, from logits", options=Weighted),
         loss("mse", "Mean squared error"),
         loss("mae", "Mean absolute error"),
+        loss("model", "What the model returns when it is given the whole batch"),
     ]
 
 

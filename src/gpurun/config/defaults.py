@@ -68,12 +68,15 @@ def _apply_table(key: str, default: Table, tables: Table, option_keys: OptionKey
     if not isinstance(table, dict) or not _suits(key, default, table, option_keys):
         return {}
     tables[key] = table
+    written = set(table)
     taken = {}
     for name, value in default.items():
-        has_rival = key == "train" and _RIVALS.get(name) in table
+        has_rival = key == "train" and _RIVALS.get(name) in written
         if name not in table and not has_rival:
-            table[name] = value
             taken[f"{key}.{name}"] = value
+            # Where the model gives both steps and epochs, the data decides between them.
+            if not (key == "train" and name in BY_STEPS.values() and _RIVALS[name] in default):
+                table[name] = value
         elif _is_off(table.get(name)) and key != "preprocess" and not isinstance(value, bool):
             del table[name]
     return taken

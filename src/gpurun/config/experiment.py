@@ -50,6 +50,8 @@ class Experiment:
     """What the model's defaults have filled in, by dotted key."""
     notes: tuple[str, ...]
     """What the run should say about how the file and its names were read."""
+    has_old_rules: bool
+    """See Source."""
     loader: Loader = field(compare=False)
     """Imports the code that the parts name."""
 
@@ -80,6 +82,17 @@ class Experiment:
     def is_scored(self) -> bool:
         """Whether the run is evaluated. A step function needs a loss or an objective for that."""
         return bool(self.loss or self.objective or not self.step_function)
+
+    @property
+    def is_steered_by_validation(self) -> bool:
+        """Whether early stopping or the scheduler follows a metric of the validation rows."""
+        followed = []
+        if self.train.early_stop:
+            followed.append(self.train.early_stop.metric)
+        scheduler = self.scheduler
+        if scheduler and (scheduler.core_name == "plateau" or "Plateau" in scheduler.name):
+            followed.append(self.scheduling.metric or scheduler.arguments.get("metric", ""))
+        return self.trains and any(metric != "train_loss" for metric in followed)
 
     @property
     def may_have_odd_state(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from gpurun.components.registry import DISTRIBUTION, Entry, Registry
 from gpurun.config.arguments import FlagArgument, absolute_if_path
 from gpurun.config.flags import read_flags
+from gpurun.config.old_options import with_old_options
 from gpurun.config.parts import Code, Part, is_code
 from gpurun.config.source import Source, Table, absolute, as_table, is_within, lookup
 from gpurun.config.validation import Checker, keys_of
@@ -124,6 +125,8 @@ class PartChecker(Checker):
         if kind in _ONLY_CODE:
             raise InputError(f"there is no {kind} {name!r}. {_ONLY_CODE[kind]}")
         entry = self._find_component(kind, name)
+        if self.source.has_old_rules:
+            table = with_old_options(entry, table)
         if self._refuses_objects(key, entry.component.options, table):
             return None
         options = self.options(key, entry.component.options, table, siblings=("name",))

@@ -86,6 +86,7 @@ class _Resolver(PartChecker):
             start_from=start_from,
             defaults=self._defaults,
             notes=tuple(dict.fromkeys(self.notes)),
+            has_old_rules=self.source.has_old_rules,
             loader=self.loader,
             **fields,
         )

@@ -78,6 +78,9 @@ class Source:
     """A run has written it, so it is complete without the model's defaults."""
     is_resumed: bool = False
     """It is that run's own, and will be written back."""
+    has_old_rules: bool = False
+    """Release 0.2.0 or an earlier one began the run or the sweep, which keeps its splits, its task
+    and its order of settings."""
     objects: LiveObjects = field(default_factory=LiveObjects, compare=False)
     """Those that a Python caller gave, whose names stand in the document and the overrides."""
 

@@ -47,6 +47,13 @@ class Run(ABC):
     def row_numbers(self, split: str) -> torch.Tensor:
         """The numbers of the rows that `batches` gives, as an objective's `rows` has them."""
 
+    def folds(self, count: int) -> torch.Tensor:
+        """The part that each training row falls in, of so many, in the order of `row_numbers`.
+
+        Rows that belong together share a part, and times give successive stretches.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def log(self, /, **scalars: SupportsFloat) -> None:
         """Add numbers to this step's line of the history."""

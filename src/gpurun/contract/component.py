@@ -40,7 +40,7 @@ class Component:
     build: Lazy
     options: type[Options] = Options
     objective: Lazy | None = None
-    """A model's own `objective(model, batch)`."""
+    """A model's own `objective(model, batch)`. With a parameter `loss`, it gets train.loss."""
     prepare: Lazy | None = None
     """A model's `prepare(model, batches)`, which sees the training rows once. Not on a restore."""
     loss: str | None = None

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
     from torch import Tensor
     from torch.utils.data import DataLoader, Dataset
 
     from gpurun.contract.holding_out import Fold, HeldOutLog
     from gpurun.contract.images import Resize
 
-Task = Literal["classification", "binary", "regression", "other"]
+Task = Literal["classification", "binary", "multi-label", "regression", "other"]
+YES_OR_NO = ("binary", "multi-label")
+"""The tasks in which each output says yes or no."""
 Split: TypeAlias = "tuple[Tensor, Tensor] | Dataset[Any] | DataLoader[Any]"
 
 
@@ -61,6 +64,12 @@ class Data:
     classes: Sequence[str] | None = None
     task: Task | None = None
     """Inferred from the targets when None."""
+    times: ArrayLike | None = None
+    """One for each training row. Validation rows are then the latest, and folds go forward."""
+    groups: ArrayLike | None = None
+    """One for each training row. Without `times`, a group's rows are held out together."""
+    identities: Mapping[str, Sequence[Hashable]] = field(default_factory=dict)
+    """By split, a value for each row that only its copies share, in place of its inputs."""
     collate: Callable[[list[Any]], Any] | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
     """JSON values for the model, such as a vocabulary's size."""

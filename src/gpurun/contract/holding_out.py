@@ -1,20 +1,20 @@
 """How a data set holds rows out: for testing, and for a fold of a cross-validation.
 
-A run stores the rows that were drawn, and a resume reads them back. A run that stored none draws
-them again, so changing a draw would move its rows.
+A run stores the rows that were drawn, and a resume reads them back.
 """
 
 import base64
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
-from gpurun.contract.errors import InputError
+from gpurun.contract.copies import find_copies
+from gpurun.contract.splitter import Array, Splitter
 
-Array = NDArray[Any]
+Inputs = Array | tuple[Array, ...]
 
 
 class Mask(NamedTuple):
@@ -36,9 +36,23 @@ class Mask(NamedTuple):
 class HeldOutLog:
     """Records each draw of held-out rows in turn, or gives back those of a stored run."""
 
-    def __init__(self, stored: Sequence[Mask] = ()) -> None:
+    def __init__(self, stored: Sequence[Mask] = (), has_old_rules: bool = False) -> None:
         self._stored = stored
+        self._has_old_rules = has_old_rules
         self.masks: list[Mask] = []
+
+    def splitter(
+        self,
+        targets: Array,
+        times: ArrayLike | None,
+        groups: ArrayLike | None,
+        inputs: Inputs | None,
+    ) -> Splitter:
+        if self._has_old_rules:
+            return Splitter.with_old_rules(targets)
+        if inputs is None:
+            return Splitter.of(targets, times=times, groups=groups)
+        return Splitter.of(targets, times=times, groups=groups, copies=lambda: find_copies(inputs))
 
     def recall_or_draw(self, rows: int, draw: Callable[[], Array]) -> Array:
         turn = len(self.masks)
@@ -62,40 +76,35 @@ class DrawingContext(Protocol):
 
 
 def hold_out(
-    targets: Array, fraction: float, context: DrawingContext, notes: list[str]
+    targets: Array,
+    fraction: float,
+    context: DrawingContext,
+    notes: list[str],
+    *,
+    times: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    inputs: Inputs | None = None,
 ) -> dict[str, Array]:
     """Returns the row numbers of "train" and, if it gets any, "test", each in the original order.
 
-    Integer targets are classes: each gives its share, and keeps at least one row for training.
+    With `times`, the latest rows are the test rows. Otherwise each of the `groups` stays on one
+    side, or else the copies among the `inputs` do. Integer targets are classes, which keep their
+    proportions.
     """
     rows = len(targets)
     log = context._held_out or HeldOutLog()
-    is_test = log.recall_or_draw(rows, lambda: _draw_test_rows(targets, fraction, context))
+    splitter = log.splitter(targets, times, groups, inputs if fraction else None)
+    # A seed that is left unread lets a sweep's seeds share the data.
+    is_test = log.recall_or_draw(
+        rows, lambda: splitter.share(fraction, lambda: context.seed, b"test")
+    )
     if not is_test.any():
         if fraction:
             notes.append("There are too few rows to set any aside for testing.")
         return {"train": np.arange(rows)}
-    how = ", stratified by class" if _are_classes(targets) else ""
-    notes.append(
-        f"Set {is_test.sum():,} of {rows:,} rows aside for testing{how} (dataset.test_fraction)."
-    )
+    count, how = splitter.describe(is_test)
+    notes.append(f"Set {count} rows aside for testing{how} (dataset.test_fraction).")
     return {"train": np.flatnonzero(~is_test), "test": np.flatnonzero(is_test)}
-
-
-def _draw_test_rows(targets: Array, fraction: float, context: DrawingContext) -> Array:
-    rows = len(targets)
-    strata = targets if _are_classes(targets) else np.zeros(rows, np.int64)
-    counts = np.bincount(strata)
-    # Rounding the running total keeps the overall share right when classes are small.
-    quotas = np.diff(np.floor(np.cumsum(counts) * fraction + 0.5), prepend=0)
-    quotas = np.minimum(quotas, np.maximum(counts - 1, 0))
-    is_test = np.zeros(rows, bool)
-    # Otherwise the seed is left unread, so that a sweep's seeds share the data.
-    if quotas.any():
-        order = _shuffled_within(strata, context.seed, b"test")
-        rank_in_stratum = np.arange(rows) - np.repeat(np.cumsum(counts) - counts, counts)
-        is_test[order] = rank_in_stratum < np.repeat(quotas, counts)
-    return is_test
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,31 +116,22 @@ class Fold:
     seed: int
     _held_out: HeldOutLog | None = field(default=None, compare=False, repr=False)
 
-    def validates(self, targets: Array) -> Array:
-        """Says for each training row whether it is in this fold. Classes are spread evenly."""
-        rows = len(targets)
-        if rows < self.count:
-            problem = f"{rows} training rows cannot make {self.count} folds"
-            raise InputError(problem, key="train.folds")
+    def validates(
+        self,
+        targets: Array,
+        *,
+        times: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        inputs: Inputs | None = None,
+    ) -> Array:
+        """Says for each training row whether it is in this fold, by the rules of `hold_out`.
+
+        With `times` the folds go forward, so train only on the rows before this one's.
+        """
         log = self._held_out or HeldOutLog()
-        return log.recall_or_draw(rows, lambda: self._draw(targets))
 
-    def _draw(self, targets: Array) -> Array:
-        strata = np.zeros(len(targets))
-        if _are_classes(targets) and targets.ndim == 1:
-            strata = targets
-        order = _shuffled_within(strata, self.seed, b"fold")
-        is_in_fold = np.zeros(len(targets), bool)
-        is_in_fold[order[self.index :: self.count]] = True
-        return is_in_fold
+        def draw() -> Array:
+            splitter = log.splitter(targets, times, groups, inputs)
+            return splitter.fold(self.index, self.count, self.seed)
 
-
-def _are_classes(targets: Array) -> bool:
-    return targets.dtype.kind == "i"
-
-
-def _shuffled_within(strata: Array, seed: int, purpose: bytes) -> Array:
-    """Returns the row numbers sorted by stratum, and shuffled within each."""
-    # NumPy promises a stable stream for the raw bits, and not for shuffle.
-    lots = np.random.PCG64([seed % 2**64, *purpose]).random_raw(len(strata))
-    return np.lexsort((lots, strata))
+        return log.recall_or_draw(len(targets), draw)

@@ -16,6 +16,8 @@ class Table:
     """Every column as it was typed, for `Rows.columns`."""
     lines: Sequence[int]
     """Each row's line in the file."""
+    groups: Sequence[str] | None = None
+    """Each row's group, for `hold_out` and `Data.groups`, if a column of them was found."""
     notes: Sequence[str]
     """What was inferred or skipped."""
 
@@ -27,12 +29,14 @@ def read_table(
     labels: Sequence[str] = (),
     delimiter: str | None = None,
     encoding: str | None = None,
+    group: str | bool = False,
 ) -> Table:
     """Read columns as the `table` data set would find them, whatever the file's dialect.
 
     `labels` are more columns, of classes. Each class gets one spelling, and a missing one "".
+    `group` names a column whose rows belong together. True looks for one as `table` does.
     """
     # The reader belongs to the built-in data sets, which the core knows only by entry points.
     reader = metadata.entry_points(group="gpurun.readers")["table"].load()
-    table: Table = reader(path, columns, labels, delimiter, encoding)
+    table: Table = reader(path, columns, labels, delimiter, encoding, group)
     return table

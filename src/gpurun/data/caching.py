@@ -164,7 +164,7 @@ class Cache:
             loader=split.loader,
             dataset=_KeptRows(rows, len(split.dataset)),
             collate=split.collate,
-            labels=split.labels,
+            relabel=split.relabel,
             origin=split,
         )
 

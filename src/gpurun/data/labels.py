@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -33,8 +34,15 @@ def in_trained_order(
     merged = _merged(trained, classes)
     numbers = {name: number for number, name in enumerate(merged)}
     labels = torch.tensor([numbers[name] for name in classes])
-    relabelled = {name: split.relabelled(labels) for name, split in splits.items()}
+    relabel = partial(_renumbered, labels=labels)
+    relabelled = {name: split.relabelled(relabel) for name, split in splits.items()}
     return replace(data, classes=merged), relabelled
+
+
+def _renumbered(target: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Replaces each label n with `labels[n]`. What is no class's number, such as padding, stays."""
+    index = target.long().clamp(0, len(labels) - 1)
+    return torch.where(index == target, labels[index].to(target.dtype), target)
 
 
 def _merged(trained: Sequence[str], classes: Sequence[str]) -> list[str]:

@@ -22,6 +22,7 @@ from gpurun.data.kept_files import KeptFiles
 from gpurun.data.kinds.split import Split
 from gpurun.data.labels import in_trained_order
 from gpurun.data.making_splits import as_data, checked_splits, streams_among
+from gpurun.data.repeats import Repeats
 from gpurun.data.stream_preview import StreamNeeds
 from gpurun.devices.active import ActiveDevice
 from gpurun.runtime.randomness import Generators, derive
@@ -84,6 +85,10 @@ class LoadedData:
                 return None
             digests[name] = of_split
         return digests
+
+    @cached_property
+    def repeats(self) -> Repeats:
+        return Repeats(data=self.data, splits=self.splits, row_digests=self.row_digests)
 
 
 def import_model(
@@ -148,6 +153,7 @@ def _key(experiment: Experiment, dataset: Part, inherited: Inherited) -> str:
     reading = [settings.cache, settings.workers, settings.folds, may_swap_transforms(experiment)]
     info = asdict(inherited.info) if inherited.info else None
     coding = [info, inherited.state, inherited.is_resumed, inherited.held_out]
+    reading.append(experiment.has_old_rules)
     return json.dumps([dataset.table(), reading, coding])
 
 
@@ -238,7 +244,7 @@ class _Loader:
     def _build(self) -> _Built:
         inherited = self._inherited
         seed = self._experiment.data_seed
-        log = HeldOutLog(inherited.held_out)
+        log = HeldOutLog(inherited.held_out, self._experiment.has_old_rules)
         classes = None
         if inherited.info and inherited.state is not None:
             classes = inherited.info.classes

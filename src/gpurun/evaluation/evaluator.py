@@ -6,7 +6,7 @@ end, and joined with those of the other ranks.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -40,6 +40,8 @@ class Evaluation:
     metrics: dict[str, float | None]
     rows: dict[str, Tensor]
     """In the split's order, where kept: "prediction", "target", and a label's "confidence"."""
+    reasons: dict[str, str]
+    """For each metric that is None, why."""
 
 
 @dataclass
@@ -72,6 +74,10 @@ class Evaluator:
     batch_size: int
     may_enlarge: bool = False
     """The model is static and the loss built in, so a device can score many batches as one."""
+    labels_a_row: int = 0
+    """For a multi-label task: how many there are."""
+    needed_classes: Mapping[int, str] = field(default_factory=dict)
+    """With their names, those without which a mean over the classes is undefined."""
     target_shift: float = 0.0
     is_plain: bool = False
     """Nothing draws at random or has a training mode, which spares small models the switching."""
@@ -211,7 +217,17 @@ class Evaluator:
         ignored = self.learner.objective.ignored
         if ignored is not None:
             counted &= labels != ignored
-        tally.add(metrics.label_sums(predicted, labels, counted, classes))
+        if has_classes or not self.labels_a_row:
+            tally.add(metrics.label_sums(predicted, labels, counted, classes))
+        elif labels.shape[1:] == (self.labels_a_row,):
+            tally.add(metrics.flag_sums(predicted, labels, counted))
+        else:
+            raise InputError(
+                f"the first targets were rows of {self.labels_a_row} labels, and a later batch's "
+                f"have the shape {tuple(labels.shape)}. If they are sequences of yes and no, give "
+                'a gpurun.Data with task = "binary".',
+                key="dataset",
+            )
 
         wanted = self._built_in_names
         if has_classes:
@@ -262,11 +278,17 @@ class Evaluator:
             elif not metric.function and metric.name in built_in:
                 found[metric.name] = built_in[metric.name]
 
+        undefined = metrics.why_undefined(tally.sums, self.needed_classes)
         finite: dict[str, float | None] = dict.fromkeys(found)
+        reasons = {}
         for name, value in found.items():
-            if math.isfinite(value):
+            if name in undefined and name in self._built_in_names:
+                reasons[name] = undefined[name]
+            elif math.isfinite(value):
                 finite[name] = value
-        return Evaluation(finite, rows)
+            else:
+                reasons[name] = f"it came out as {value}"
+        return Evaluation(finite, rows, reasons)
 
 
 def _scalar_means(sums: metrics.Sums) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpurun.contract.component import Options
-from gpurun.contract.data import DataInfo, Task
+from gpurun.contract.data import YES_OR_NO, DataInfo, Task
 from gpurun.contract.errors import InputError
 from gpurun.model.decoding import Decoder
 
@@ -17,9 +17,12 @@ Sums = dict[str, Tensor]
 FOR_LABELS = ("accuracy", "balanced-accuracy", "macro-f1", "auc")
 _FOR_CLASSES = ("top-5-accuracy", "perplexity")
 FOR_NUMBERS = ("mae", "rmse", "r2")
+BY_CLASS = ("balanced_accuracy", "macro_f1", "auc")
+"""The means over the classes, by their recorded names."""
 DEFAULT_METRICS = {
     "classification": FOR_LABELS[:1],
     "binary": FOR_LABELS[:1],
+    "multi-label": ("accuracy", "macro-f1"),
     "regression": FOR_NUMBERS,
     "other": (),
 }
@@ -51,11 +54,17 @@ def build(name: str, options: Options, data: DataInfo) -> Callable[[Tensor, Tens
         if name in _FOR_CLASSES:
             sums = class_sums({recorded_name}, outputs, labels, counted, are_probabilities=False)
             return from_sums(sums)[recorded_name]
-        decoder = Decoder(task=data.task, gives_probabilities=False)
+        task: Task = "binary" if data.task in YES_OR_NO else data.task
+        decoder = Decoder(task=task, gives_probabilities=False)
+        predicted = decoder.predictions(outputs)
+        if data.task == "multi-label":
+            sums = flag_sums(predicted, labels, counted)
+        else:
+            sums = label_sums(predicted, labels, counted, classes=max(2, data.outputs))
+        if recorded_name in why_undefined(sums):
+            return math.nan
         if name == "auc":
             return auc(**to_rank(decoder, outputs, labels, counted))
-        predicted = decoder.predictions(outputs)
-        sums = label_sums(predicted, labels, counted, classes=max(2, data.outputs))
         return from_sums(sums)[recorded_name]
 
     return metric
@@ -65,7 +74,7 @@ def _suits(name: str, task: Task) -> bool:
     if name in _FOR_CLASSES:
         # Rows of tokens may have no target, since an objective shifts them itself.
         return task in ("classification", "other")
-    if task in ("classification", "binary"):
+    if task in ("classification", *YES_OR_NO):
         return name in FOR_LABELS
     return name in FOR_NUMBERS
 
@@ -84,6 +93,21 @@ def label_sums(predicted: Tensor, target: Tensor, counted: Tensor, classes: int)
         "support": count(target, counted),
         "predicted": count(predicted, counted),
         "hits": count(target, counted & (predicted == target)),
+    }
+
+
+def flag_sums(predicted: Tensor, target: Tensor, counted: Tensor) -> Sums:
+    """Counts the same for each of several labels, and the rows in which all are right."""
+    is_yes = counted & (target == 1)
+    says_yes = counted & (predicted == 1)
+    has_labels = counted.any(1)
+    return {
+        "support": is_yes.sum(0),
+        "predicted": says_yes.sum(0),
+        "hits": (is_yes & says_yes).sum(0),
+        "counted": counted.sum(0),
+        "right_rows": ((is_yes == says_yes).all(1) & has_labels).sum(),
+        "rows": has_labels.sum(),
     }
 
 
@@ -173,17 +197,52 @@ def from_sums(sums: Mapping[str, Tensor]) -> dict[str, float]:
         support = sums["support"].double()
         predicted = sums["predicted"].double()
         hits = sums["hits"].double()
-        found["accuracy"] = float(hits.sum() / support.sum())
-        found["balanced_accuracy"] = float((hits / support).nanmean())
+        recalls = hits / support
+        if "rows" in sums:
+            found["accuracy"] = float(sums["right_rows"].double() / sums["rows"])
+            specificities = 1 - (predicted - hits) / (sums["counted"] - support)
+            recalls = (recalls + specificities) / 2
+        else:
+            found["accuracy"] = float(hits.sum() / support.sum())
+        found["balanced_accuracy"] = float(recalls.nanmean())
         found["macro_f1"] = float((2 * hits / (support + predicted)).nanmean())
     elif "squared" in sums:
         count = sums["count"]
         variation = sums["total_squared"] - sums["total"].square() / count
         varies = bool((variation > 1e-12 * sums["total_squared"]).all())
         found["mae"] = float(sums["absolute"].mean() / count)
-        found["rmse"] = math.sqrt(sums["squared"].mean() / count)
+        found["rmse"] = float((sums["squared"] / count).sqrt().mean())
         if varies:
             found["r2"] = float((1 - sums["squared"] / variation).mean())
         else:
             found["r2"] = math.nan
     return found
+
+
+def why_undefined(sums: Sums, needed: Mapping[int, str] | None = None) -> dict[str, str]:
+    """Returns the metrics that a split's targets leave undefined, each with the reason.
+
+    A mean over the classes needs two, and all the `needed` ones, which are given with their names.
+    """
+    if "squared" in sums and math.isnan(from_sums(sums)["r2"]):
+        return {"r2": "a target does not vary"}
+    if "support" not in sums:
+        return {}
+    support = sums["support"]
+    has_several_labels = "rows" in sums
+    counted = sums["counted"] if has_several_labels else support
+    if not counted.any():
+        return dict.fromkeys(("accuracy", *BY_CLASS), "no label counts")
+    absent = [name for label, name in (needed or {}).items() if not support[label]]
+    if absent:
+        others = f" or {len(absent) - 1:,} others" if len(absent) > 1 else ""
+        return dict.fromkeys(BY_CLASS, f"no row has {absent[0]}{others}")
+    if not has_several_labels:
+        if support.count_nonzero() < 2:
+            return dict.fromkeys(BY_CLASS, "all rows have the same class")
+        return {}
+    if not support.any():
+        return dict.fromkeys(BY_CLASS, "no row has any label")
+    if ((support == counted) & (support > 0)).any():
+        return dict.fromkeys(("balanced_accuracy", "auc"), "one label is on every row")
+    return {}

@@ -217,9 +217,22 @@ def _decode(trained: Trained, output: Tensor, lists_classes: bool) -> list[Json]
         return [{"prediction": plain_values(row)} for row in output]
     output = decoder.arranged(output)
     predicted = decoder.predictions(output)
+    if trained.setup.info.task == "multi-label" and decoder.task == "binary":
+        return _yes_or_no_for_each_label(trained, output, lists_classes)
     if predicted[0].numel() > 1:
         return _several_labels_a_row(trained, output, predicted)
     return _one_label_a_row(trained, output, predicted, lists_classes)
+
+
+def _yes_or_no_for_each_label(trained: Trained, output: Tensor, lists_labels: bool) -> list[Json]:
+    """Gives each row's 0s and 1s, and on request each label's probability."""
+    decoder = trained.setup.decoder
+    names = trained.setup.target_names or _labels(trained, output.shape[1])
+    answers: list[Json] = [{"prediction": row} for row in decoder.predictions(output).tolist()]
+    if lists_labels:
+        for answer, row in zip(answers, decoder.probabilities(output).tolist(), strict=True):
+            answer["probabilities"] = dict(zip(map(str, names), row, strict=False))
+    return answers
 
 
 def _several_labels_a_row(trained: Trained, output: Tensor, predicted: Tensor) -> list[Json]:

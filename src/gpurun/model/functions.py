@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +15,9 @@ from gpurun.contract.component import load_callable
 from gpurun.contract.data import DataInfo, Task
 from gpurun.contract.errors import InputError
 from gpurun.data.kinds.split import Split
-from gpurun.model import losses
+from gpurun.model import losses, own_loss
 from gpurun.model.building import float_type
 from gpurun.model.objective import Objective
-
-# The label that torch's losses skip unless told otherwise.
-_USUAL_IGNORED_LABEL = -100
 
 
 def make_function(key: str, part: Part, argument: Any, like: Tensor) -> Callable[..., Any]:
@@ -54,6 +53,20 @@ def ignored_label(loss: Part | None) -> int | None:
     return loss.arguments.get("ignore_index") if loss else None
 
 
+def models_objective(experiment: Experiment) -> Callable[..., Any] | None:
+    """Returns the model's own objective, unless the experiment names what takes its place.
+
+    One that has a parameter `loss` is given the experiment's loss instead.
+    """
+    declared = experiment.model.component.objective
+    if not declared or experiment.objective:
+        return None
+    function = load_callable(declared)
+    if experiment.loss and not takes("loss", function, positional=2):
+        return None
+    return function
+
+
 def make_objective(
     experiment: Experiment, loss: Part | None, info: DataInfo, train: Split, device: torch.device
 ) -> Objective:
@@ -64,10 +77,22 @@ def make_objective(
         return _of_function(info.task, function, train)
     if not experiment.is_scored:
         return Objective(task=info.task)
+    if loss and loss.core_name == own_loss.NAME:
+        return own_loss.objective(info.task)
+    models_function = models_objective(experiment)
     if loss is None:
-        assert experiment.model.component.objective
-        return _of_function(info.task, load_callable(experiment.model.component.objective), train)
+        assert models_function
+        return _of_function(info.task, models_function, train)
+    by_loss = _of_loss(experiment, loss, info, train, like)
+    if not models_function:
+        return by_loss
+    by_function = _of_function(info.task, partial(models_function, loss=by_loss.loss), train)
+    return replace(by_function, counter=by_loss.counter)
 
+
+def _of_loss(
+    experiment: Experiment, loss: Part, info: DataInfo, train: Split, like: Tensor
+) -> Objective:
     function = make_function("train.loss", loss, info, like)
     if isinstance(function, losses.Loss):
         ignored = function.ignore_index
@@ -77,10 +102,13 @@ def make_objective(
     else:
         ignored = getattr(function, "ignore_index", ignored_label(loss))
         if ignored is None:
-            ignored = _USUAL_IGNORED_LABEL
-    flattens_labels = experiment.deterministic and losses.is_over_labels(function)
+            ignored = losses.USUAL_IGNORED_LABEL
     return Objective(
-        task=info.task, loss=function, ignored=ignored, flattens_labels=flattens_labels
+        task=info.task,
+        loss=function,
+        counter=losses.counter_of(function, info.task),
+        ignored=ignored,
+        flattens_labels=experiment.deterministic and losses.is_over_labels(function),
     )
 
 
@@ -97,5 +125,5 @@ def _of_function(task: Task, function: Callable[..., Any], train: Split) -> Obje
         function=function,
         takes_state=takes("state", function, positional=2),
         takes_rows=takes_rows,
-        ignored=_USUAL_IGNORED_LABEL,
+        ignored=losses.USUAL_IGNORED_LABEL,
     )

@@ -1,20 +1,34 @@
 """The core's losses. The engines know them by their type."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpurun.contract.component import Options
-from gpurun.contract.data import DataInfo
+from gpurun.contract.data import DataInfo, Task
 from gpurun.contract.errors import InputError
 from gpurun.data.kinds.split import Split
 
+USUAL_IGNORED_LABEL = -100
+"""The label that torch's losses skip unless told otherwise."""
+# Those of torch's losses whose mean is over every value of the target.
+_BY_VALUE = {
+    nn.MSELoss: F.mse_loss,
+    nn.L1Loss: F.l1_loss,
+    nn.SmoothL1Loss: F.smooth_l1_loss,
+    nn.HuberLoss: F.huber_loss,
+    nn.BCELoss: F.binary_cross_entropy,
+    nn.BCEWithLogitsLoss: F.binary_cross_entropy_with_logits,
+}
 DEFAULT_LOSSES = {
     "classification": "cross-entropy",
     "binary": "bce-with-logits",
+    "multi-label": "bce-with-logits",
     "regression": "mse",
     "other": "mse",
 }
@@ -31,7 +45,7 @@ class Loss:
 
     def __call__(self, output: Tensor, target: Tensor) -> Tensor:
         weights = self.class_weights
-        ignored = -100 if self.ignore_index is None else self.ignore_index
+        ignored = USUAL_IGNORED_LABEL if self.ignore_index is None else self.ignore_index
         if self.name == "cross-entropy":
             return F.cross_entropy(
                 output, target, weights, ignore_index=ignored, label_smoothing=self.label_smoothing
@@ -73,6 +87,25 @@ def is_over_labels(loss: object) -> bool:
     if isinstance(loss, nn.Module):
         return type(loss).forward in (nn.CrossEntropyLoss.forward, nn.NLLLoss.forward)
     return loss is F.cross_entropy or loss is F.nll_loss
+
+
+def counter_of(loss: object, task: Task) -> Callable[[Tensor], Tensor | int] | None:
+    """Returns the `count` of a built-in loss, or of the one that averages as torch's does."""
+    if isinstance(loss, Loss):
+        return loss.count
+    function = loss
+    setting: Callable[[str, Any], Any] = partial(getattr, loss)
+    if isinstance(loss, partial):
+        function = loss.func
+        setting = loss.keywords.get
+    if setting("reduction", "mean") != "mean":
+        return None
+    if function in _BY_VALUE.values() or type(function) in _BY_VALUE:
+        return torch.numel
+    if not (is_over_labels(loss) and task == "classification"):
+        return None
+    ignored = setting("ignore_index", USUAL_IGNORED_LABEL)
+    return Loss(name="nll", class_weights=setting("weight", None), ignore_index=ignored).count
 
 
 def one_label_a_row(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -39,6 +39,10 @@ class Objective:
     loss: Callable[[Any, Any], Any] | None = None
     function: Callable[..., Any] | None = None
     """The user's or the model's own `objective(model, batch)`, in place of a loss."""
+    is_models_loss: bool = False
+    """The function only hands on the loss that the model computes."""
+    counter: Callable[[Tensor], Tensor | int] | None = None
+    """Returns what the loss's mean over these targets divides by. Default: the rows."""
     takes_state: bool = False
     takes_rows: bool = False
     ignored: int | None = None
@@ -95,10 +99,10 @@ class Objective:
 
     def count(self, batch: Batch) -> Tensor | int:
         """Returns the weight of this batch's loss in a mean over several batches."""
-        loss = self.built_in
-        if loss and batch.rows:
+        if self.counter and batch.rows:
             _, target = split_batch(batch.data)
-            return loss.count(target)
+            if isinstance(target, Tensor):
+                return self.counter(target)
         return batch.rows
 
     def _score_by_function(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpurun.contract.component import Options
-from gpurun.contract.data import DataInfo
+from gpurun.contract.data import YES_OR_NO, DataInfo
 from gpurun.evaluation import metrics
 from gpurun.store.records import Metrics
 from gpurun.training.training import Training
@@ -19,13 +19,14 @@ def baseline(training: Training) -> Metrics | None:
     info = training.setup.info
     train = training.batch_source.split
     split_name = training.reported_split
-    has_plain_target = info.task == "regression" or (info.task != "other" and not info.target_shape)
+    has_columns = info.task in ("regression", "multi-label")
+    has_plain_target = has_columns or (info.task != "other" and not info.target_shape)
     is_table = training.loaded.data.tabular and train.is_in_memory
     if not (split_name and has_plain_target and is_table):
         return None
     split = training.splits[split_name]
     targets = split.targets.double()
-    if info.task == "regression":
+    if has_columns:
         targets = targets.reshape(len(split), -1)
     outputs = _constant_outputs(info, trained=train.targets.double(), scored=targets)
     found: Metrics = {}
@@ -33,7 +34,9 @@ def baseline(training: Training) -> Metrics | None:
         component_name = metric.name.replace("_", "-")
         if not metric.function and component_name in _COMPARED:
             value = metrics.build(component_name, Options(), info)(outputs, targets)
-            found[f"{split_name}_{metric.name}"] = value if math.isfinite(value) else None
+            is_defined = metric.name not in training.evaluations[split_name].reasons
+            name = f"{split_name}_{metric.name}"
+            found[name] = value if is_defined and math.isfinite(value) else None
     return found or None
 
 
@@ -41,8 +44,8 @@ def _constant_outputs(info: DataInfo, *, trained: Tensor, scored: Tensor) -> Ten
     """Returns, for each scored target, the output that the trained targets alone suggest."""
     if info.task == "regression":
         return trained.reshape(len(trained), -1).mean(0).expand_as(scored)
-    if info.task == "binary":
+    if info.task in YES_OR_NO:
         # As a logit, this is positive if most of the labels are 1.
-        return (trained.mean() - 0.5).expand_as(scored)
+        return (trained.mean(0) - 0.5).expand_as(scored)
     counts = torch.bincount(trained[trained >= 0].long(), minlength=info.outputs)
     return counts.double().expand(len(scored), -1)

@@ -1,6 +1,8 @@
 """Decides a new run's Setup, or reads a stored one, and builds the model and the objective."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,20 +11,22 @@ from torch import Tensor
 from gpurun.checks.first_batch import FirstBatch
 from gpurun.config.experiment import Experiment
 from gpurun.config.source import Table
-from gpurun.contract.messages import Inbox, note
+from gpurun.contract.messages import Inbox, note, send
 from gpurun.data.batches import split_batch
 from gpurun.data.kept_files import KeptFiles
 from gpurun.data.kinds.split import Split
 from gpurun.data.loading import LoadedData
+from gpurun.model import own_loss
 from gpurun.runtime.runtime import Runtime
 from gpurun.setup import model_defaults, task
 from gpurun.setup.first_model import Draft, Examiner, ModelMaker
+from gpurun.setup.label_rows import may_be_flags, with_class_numbers
 from gpurun.setup.scaling import fit_preprocessing
-from gpurun.setup.setup import HeldOut, RowForm, Setup
+from gpurun.setup.setup import RowForm, Setup
 from gpurun.setup.sharing import Shared
 from gpurun.setup.stored import ResumedRun, StoredRun
 from gpurun.setup.task import Problem
-from gpurun.setup.validation import draw_validation_rows, with_validation
+from gpurun.setup.validation import draw_held_out_rows, with_held_out
 
 _STEPS_BETWEEN_EVALUATIONS = 500
 
@@ -31,6 +35,8 @@ class Prepared(NamedTuple):
     """A Setup, with what was built by it."""
 
     setup: Setup
+    given_splits: Mapping[str, Split]
+    """Before any training rows were held out."""
     splits: dict[str, Split]
     """With the validation rows held out."""
     first_batch: FirstBatch
@@ -52,23 +58,61 @@ def decide(
     if shared is None or not loaded.is_in_memory:
         # Reading the user's Dataset may change it, so every seed reads it alike.
         shared = Shared()
+    attempt = partial(_decide, experiment, runtime, loaded, earlier, shared)
+    if experiment.has_old_rules or not may_be_flags(loaded):
+        return attempt(has_integer_flags=False)
+    return _as_sequence_or_flags(attempt)
+
+
+def _as_sequence_or_flags(attempt: Callable[..., Prepared]) -> Prepared:
+    """Takes rows of the integers 0 and 1 for several labels, unless the model scores a sequence."""
+    with Inbox() as inbox:
+        try:
+            prepared: Prepared = attempt(has_integer_flags=False)
+        except Exception as error:
+            first_error: Exception | None = error
+        else:
+            first_error = None
+    if not first_error and prepared.setup.metric_decoder.task != "binary":
+        for message in inbox.take():
+            send(message)
+        return prepared
+    try:
+        return attempt(has_integer_flags=True)
+    except Exception as error:
+        raise first_error or error from None
+
+
+def _decide(
+    experiment: Experiment,
+    runtime: Runtime,
+    loaded: LoadedData,
+    earlier: StoredRun | None,
+    shared: Shared,
+    has_integer_flags: bool,
+) -> Prepared:
     data = loaded.data
     seed = experiment.seed if loaded.depends_on_seed else None
-    rows_key = (loaded.fingerprint, seed)
+    rows_key = (loaded.fingerprint, seed, has_integer_flags)
     settings = batch_settings(experiment, loaded.splits["train"])
     problem = shared.once(
         ("problem", rows_key),
-        lambda: task.decide_problem(experiment, loaded, earlier, runtime.context.registry),
+        lambda: task.decide_problem(
+            experiment, loaded, earlier, runtime.context.registry, has_integer_flags
+        ),
     )
+    given = shared.once(("given", rows_key), lambda: _given(loaded, problem.one_hot_classes))
     inputs = model_defaults.as_trained(experiment, earlier)
     inputs = model_defaults.for_the_data(inputs, data, problem.info)
     settings |= inputs.changes_to(experiment)
     if earlier and not Path(experiment.start_from or "").is_file():
         settings["start_from"] = str(earlier.folder.path)
-    validation = draw_validation_rows(experiment, loaded.splits, problem.info)
-    splits = with_validation(loaded.splits, validation)
+    held_out = draw_held_out_rows(experiment, loaded, given, problem.info)
+    splits = with_held_out(given, held_out)
+    if not experiment.has_old_rules:
+        settings |= model_defaults.lengths_for_the_data(experiment, splits["train"])
     spec = shared.once(
-        ("preprocessing", rows_key, validation),
+        ("preprocessing", rows_key, held_out),
         lambda: fit_preprocessing(
             inputs, data, problem.info, splits["train"], earlier, experiment.trains
         ),
@@ -81,7 +125,8 @@ def decide(
     draft = Draft(
         settings=settings,
         problem=problem,
-        validation=validation,
+        held_out=held_out,
+        given_splits=given,
         splits=splits,
         spec=spec,
         files=files,
@@ -95,13 +140,21 @@ def restore(
     setup: Setup, resumed: ResumedRun, experiment: Experiment, runtime: Runtime, loaded: LoadedData
 ) -> Prepared:
     """Builds the model and the objective by a stored Setup, and infers nothing."""
-    splits = with_validation(loaded.splits, setup.held_out.validation)
+    given = _given(loaded, setup.one_hot_classes)
+    splits = with_held_out(given, setup.held_out)
     loss = setup.loss_part(experiment, runtime.context.registry)
     problem = Problem(setup.data_info, loss, is_loss_open=False)
     files = resumed.model_files(experiment.model)
     maker = ModelMaker(experiment, runtime, problem, splits["train"], setup.settings, files)
     model = maker.model(setup.preprocess)
-    return Prepared(setup, splits, maker.first_batch(model, setup), files.contents)
+    return Prepared(setup, given, splits, maker.first_batch(model, setup), files.contents)
+
+
+def _given(loaded: LoadedData, one_hot_classes: int) -> Mapping[str, Split]:
+    """Returns the data set's splits, with the targets that the run uses."""
+    if one_hot_classes:
+        return with_class_numbers(loaded.splits, one_hot_classes)
+    return loaded.splits
 
 
 def batch_settings(experiment: Experiment, train: Split) -> Table:
@@ -134,8 +187,10 @@ def finish(
 
     info = outcome.info
     reading = outcome.reading
-    chosen_loss = None
-    if problem.loss and not experiment.loss:
+    chosen_loss: Table | None = None
+    if outcome.has_own_loss and not experiment.loss:
+        chosen_loss = {"name": own_loss.NAME}
+    elif problem.loss and not experiment.loss:
         chosen_loss = problem.loss.table()
     with runtime.generators.preserved():
         row_fields = _describe_rows(loaded, train)
@@ -144,18 +199,21 @@ def finish(
         raw_shape=info.input_shape,
         state=dict(loaded.data.state),
         preprocess=spec,
-        held_out=HeldOut(by_dataset=tuple(loaded.held_out), validation=draft.validation),
+        held_out=draft.held_out,
         settings=draft.settings,
         loss=chosen_loss,
         decoder=reading.decoder,
         metric_decoder=reading.metric_decoder,
         loss_class_axis=reading.loss_class_axis,
         padding=reading.padding,
+        one_hot_classes=problem.one_hot_classes,
+        label_shift=outcome.label_shift,
         doubt=reading.doubt,
         own_scoring=bool(reading.doubt),
         **row_fields,
     )
-    return Prepared(setup, draft.splits, maker.first_batch(model, setup), draft.files.contents)
+    first_batch = maker.first_batch(model, setup)
+    return Prepared(setup, draft.given_splits, draft.splits, first_batch, draft.files.contents)
 
 
 def _describe_rows(loaded: LoadedData, train: Split) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Builds a run's objective and model, and tries a new run's to learn how to read its outputs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,21 +11,22 @@ from gpurun.config.experiment import Experiment
 from gpurun.config.source import Table
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError, RunError, TooLarge
-from gpurun.contract.holding_out import Mask
 from gpurun.contract.messages import Inbox, note, send
 from gpurun.data.kept_files import KeptFiles
 from gpurun.data.kinds.split import Split
 from gpurun.data.loading import LoadedData
 from gpurun.data.preprocessing import Preprocessor, PreprocessSpec
+from gpurun.model import own_loss
 from gpurun.model.building import float_type, make_model, make_ready
 from gpurun.model.decoding import Decoder, logits_of
 from gpurun.model.first_call import FirstRows, count_first_rows
 from gpurun.model.functions import make_objective
+from gpurun.model.objective import Objective
 from gpurun.process.explain import is_out_of_memory
 from gpurun.runtime.runtime import Runtime
 from gpurun.setup import task
 from gpurun.setup.outputs.reader import OutputReader, Reading, Tried
-from gpurun.setup.setup import Setup, train_settings
+from gpurun.setup.setup import HeldOut, Setup, train_settings
 from gpurun.setup.task import Problem
 
 
@@ -34,7 +36,8 @@ class Draft:
 
     settings: Table
     problem: Problem
-    validation: Mask | None
+    held_out: HeldOut
+    given_splits: Mapping[str, Split]
     splits: dict[str, Split]
     spec: PreprocessSpec
     files: KeptFiles
@@ -50,6 +53,8 @@ class Outcome(NamedTuple):
     is_flattened: bool
     info: DataInfo
     reading: Reading
+    has_own_loss: bool
+    label_shift: int
 
 
 class ModelMaker:
@@ -96,7 +101,10 @@ class ModelMaker:
 
     def first_batch(self, model: nn.Module, setup: Setup) -> FirstBatch:
         """Joins the model with the objective, set to read its outputs as the Setup says."""
-        objective = replace(self.objective, class_axis=setup.loss_class_axis)
+        objective = self.objective
+        if objective.is_models_loss or setup.loss == {"name": own_loss.NAME}:
+            objective = own_loss.objective(setup.info.task, setup.label_shift)
+        objective = replace(objective, class_axis=setup.loss_class_axis)
         if setup.padding is not None:
             objective = replace(objective, ignored=setup.padding)
         skipped = (self.objective.ignored, setup.padding)
@@ -122,6 +130,7 @@ class Examiner:
         """The one that was examined."""
         self._was_built = False
         """The latest attempt got as far as having a model."""
+        self._label_shift = 0
 
     def examine(self) -> Outcome:
         draft = self._draft
@@ -135,9 +144,10 @@ class Examiner:
             task.comment_on_class_count(self._maker.experiment, self._loaded, problem)
             batch = self._maker.rows(spec).on_host()
             reading = self._reader(problem.info).read(model, tried, batch)
+        has_own_loss = tried.objective.is_models_loss
         if reading.padding not in (None, tried.objective.ignored):
             note(f"The loss skips the label {reading.padding}, so the metrics do.")
-        return Outcome(spec.flatten, problem.info, reading)
+        return Outcome(spec.flatten, problem.info, reading, has_own_loss, self._label_shift)
 
     def _working_model(self) -> tuple[PreprocessSpec, nn.Module, Tried]:
         """Builds the model for the rows as they are, or else for flat ones.
@@ -173,11 +183,26 @@ class Examiner:
             model = maker.model(spec)
             self._was_built = True
             with self._generators.preserved():
+                objective = self._objective_for(model, maker.rows(spec))
                 reader = self._reader(self._draft.problem.info)
-                tried = reader.try_model(model, maker.objective, maker.rows(spec))
+                tried = reader.try_model(model, objective, maker.rows(spec))
         for message in inbox.take():
             send(message)
         return spec, model, tried
+
+    def _objective_for(self, model: nn.Module, rows: FirstRows) -> Objective:
+        """Returns the run's objective, or the model's own loss where the experiment names none."""
+        experiment = self._maker.experiment
+        objective = self._maker.objective
+        is_own = objective.is_models_loss
+        if self._draft.problem.is_loss_open and not experiment.has_old_rules:
+            if experiment.trains:
+                _refuse_a_training_step(model)
+            is_own = own_loss.is_offered(model, rows.on_device())
+        if not is_own:
+            return objective
+        self._label_shift = own_loss.find_shift(model, rows.on_device())
+        return own_loss.objective(objective.task, self._label_shift)
 
     def _with_true_count(self, tried: Tried) -> Problem:
         """Counts the classes in all rows, unless the model has as many outputs as the sample."""
@@ -193,8 +218,23 @@ class Examiner:
             info=info,
             loss_kind=task.loss_kind(self._draft.problem.loss),
             earlier=self._draft.earlier_decoder,
+            is_one_hot=self._draft.problem.is_one_hot,
             is_task_stated=bool(self._loaded.data.task),
         )
+
+
+def _refuse_a_training_step(model: nn.Module) -> None:
+    if not hasattr(model, "training_step"):
+        return
+    raise InputError(
+        "it has a training_step, which gpurun calls only if you say so. Write these two lines, "
+        "the first in a file such as steps.py and the second in [train]:\n"
+        "  def objective(model, batch): return model.training_step(batch, 0)\n"
+        '  objective = "steps.py:objective"\n'
+        "To train without it, name a train.loss. Either way, [optimizer] takes the place of "
+        "configure_optimizers.",
+        key="model",
+    )
 
 
 def _count_outputs(tried: Tried) -> int | None:

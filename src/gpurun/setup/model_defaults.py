@@ -1,6 +1,7 @@
 """Takes back those of a model's defaults that do not suit the first weights or the data."""
 
 import json
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from statistics import fmean
@@ -10,10 +11,11 @@ import pydantic
 
 from gpurun.config.experiment import Experiment
 from gpurun.config.parts import Code, Part, dump
-from gpurun.config.settings import Preprocess
+from gpurun.config.settings import BY_STEPS, Preprocess
 from gpurun.config.source import Table
 from gpurun.contract.data import Data, DataInfo
 from gpurun.contract.messages import note
+from gpurun.data.kinds.split import Split
 from gpurun.setup.stored import StoredRun
 
 _RESIZE = "preprocess.resize"
@@ -107,6 +109,24 @@ def for_the_data(settings: InputSettings, data: Data, info: DataInfo) -> InputSe
     if settings.defaults:
         note(f"The model's defaults are {_listed(settings.defaults)}.")
     return settings
+
+
+def lengths_for_the_data(experiment: Experiment, train: Split) -> Table:
+    """Where the model's defaults give both steps and epochs, takes the longer. Keys are dotted."""
+    rows = train.length
+    batch_size = experiment.train.batch_size
+    if not (rows and isinstance(batch_size, int)):
+        return {}
+    steps_an_epoch = math.ceil(rows / (train.batch_size(batch_size) * experiment.train.accumulate))
+    longer = {}
+    for step_key, epoch_key in BY_STEPS.items():
+        steps = experiment.defaults.get(f"train.{step_key}")
+        epochs = experiment.defaults.get(f"train.{epoch_key}")
+        if steps and epochs and epochs * steps_an_epoch > steps:
+            longer[f"train.{step_key}"] = epochs * steps_an_epoch
+    if longer:
+        note(f"For {rows:,} training rows, {_listed(longer)}.")
+    return longer
 
 
 def _for_pixels(settings: InputSettings, data: Data, channels: int) -> InputSettings:

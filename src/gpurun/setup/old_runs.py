@@ -1,7 +1,7 @@
 """Migrates a run of release 0.2.0 or earlier, which stored only a ModelSetup, when it is resumed.
 
 It is not in store/migrations.py, since it needs the data and the model. It draws the held-out rows
-again, with the splitters of those releases. `predict` needs none of this.
+again, by the rules of those releases. `predict` needs none of this.
 """
 
 from gpurun.config.experiment import Experiment
@@ -12,7 +12,7 @@ from gpurun.setup.first_model import Draft
 from gpurun.setup.sharing import Shared
 from gpurun.setup.stored import ResumedRun
 from gpurun.setup.task import decide_problem
-from gpurun.setup.validation import draw_validation_rows, with_validation
+from gpurun.setup.validation import draw_held_out_rows, with_held_out
 
 
 def migrate(
@@ -21,12 +21,13 @@ def migrate(
     """Completes the run's Setup. Its preprocessing stays as it was stored."""
     settings = batch_settings(experiment, loaded.splits["train"])
     problem = decide_problem(experiment, loaded, None, runtime.context.registry)
-    validation = draw_validation_rows(experiment, loaded.splits, problem.info)
+    held_out = draw_held_out_rows(experiment, loaded, loaded.splits, problem.info)
     draft = Draft(
         settings=settings,
         problem=problem,
-        validation=validation,
-        splits=with_validation(loaded.splits, validation),
+        held_out=held_out,
+        given_splits=loaded.splits,
+        splits=with_held_out(loaded.splits, held_out),
         spec=resumed.setup.preprocess,
         files=resumed.model_files(experiment.model),
         may_flatten=False,

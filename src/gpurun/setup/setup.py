@@ -62,6 +62,15 @@ class HeldOut:
     """Through `gpurun.hold_out` and `Fold.validates`, in the order of the calls."""
     validation: Mask | None = None
     """Of the training rows, for train.validation or train.folds."""
+    later: Mask | None = None
+    """Of the rest, those after a fold in time. They are not used."""
+    stopping: Mask | None = None
+    """Of the rest, those that early stopping and a plateau follow in place of a fold."""
+
+    def in_turn(self) -> dict[str, Mask]:
+        """Returns the masks that take training rows out, each of those that the last has left."""
+        masks = {"validation": self.validation, "later": self.later, "stopping": self.stopping}
+        return {name: mask for name, mask in masks.items() if mask}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +86,10 @@ class Setup(ModelSetup):
     """Where the model has its classes, if the loss takes them second. See Objective."""
     metric_decoder: Decoder
     """Differs from `decoder` where an objective hands the metrics something else."""
+    one_hot_classes: int = 0
+    """Where one-hot targets are read as the numbers of their classes: how many there are."""
+    label_shift: int = 0
+    """Under the model's own loss: 1 if each output is for the next position's label."""
     doubt: str | None = None
     """Why the usual metrics would be wrong on the model's own output."""
 

@@ -14,7 +14,7 @@ from gpurun.data.kept_files import KeptFiles
 from gpurun.data.loading import Inherited
 from gpurun.process.explain import explaining
 from gpurun.setup.setup import ModelSetup, Setup
-from gpurun.store import catalog
+from gpurun.store import catalog, migrations
 from gpurun.store.files import damaged
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
@@ -115,7 +115,7 @@ def find_earlier(experiment: Experiment, runs_dir: Path) -> StoredRun | None:
 
 def _read_data(folder: RunFolder) -> tuple[ModelSetup, Trace]:
     stored = folder.data()
-    kind = Setup if "held_out" in stored else ModelSetup
+    kind = ModelSetup if migrations.has_old_rules(stored) else Setup
     return _parse(kind, stored, folder), _parse(Trace, stored, folder)
 
 

@@ -1,6 +1,7 @@
 """Decides what kind of problem the data poses, and which loss suits it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple, get_args
 
 import torch
@@ -15,8 +16,10 @@ from gpurun.contract.messages import note
 from gpurun.data.batches import TARGET_KEYS, leaves, split_batch
 from gpurun.data.kinds.split import Split
 from gpurun.data.loading import LoadedData
-from gpurun.model.functions import ignored_label, takes
+from gpurun.model import own_loss
+from gpurun.model.functions import ignored_label, models_objective, takes
 from gpurun.model.losses import DEFAULT_LOSSES
+from gpurun.setup import label_rows
 from gpurun.setup.setup import registered_loss
 from gpurun.setup.stored import StoredRun
 
@@ -44,16 +47,69 @@ class Problem(NamedTuple):
     """The loss followed from the task, since nothing named one."""
     is_count_sampled: bool = False
     """The classes were counted in a sample. The model's outputs must confirm that number."""
+    is_one_hot: bool = False
+    """The targets are. If the task is classification, they are read as the classes' numbers."""
+
+    @property
+    def one_hot_classes(self) -> int:
+        """The number of classes if one-hot targets are read as their numbers, and otherwise 0."""
+        is_renumbered = self.is_one_hot and self.info.task == "classification"
+        return self.info.outputs if is_renumbered else 0
 
 
 def decide_problem(
+    experiment: Experiment,
+    loaded: LoadedData,
+    earlier: StoredRun | None,
+    registry: Registry,
+    has_integer_flags: bool = False,
+) -> Problem:
+    """Infers the task from the targets. The loss is the experiment's, or follows from the task.
+
+    Rows of the integers 0 and 1 are a sequence of two classes, unless `has_integer_flags`.
+    """
+    data = loaded.data
+    splits = loaded.splits
+    width = 0
+    if data.task in (None, "classification") and not experiment.has_old_rules:
+        takes_flags = has_integer_flags or loss_kind(experiment.loss) == "bce-with-logits"
+        width = label_rows.count_labels(splits["train"], with_integers=takes_flags)
+    if not width:
+        return _problem_of(experiment, loaded, earlier, registry)
+
+    is_one_hot = label_rows.are_one_hot(splits, width)
+    if is_one_hot and _takes_class_numbers(experiment, earlier):
+        note("The targets are one-hot, so each row's class is the place of its 1.")
+        data = replace(data, task="classification")
+        splits = label_rows.with_class_numbers(splits, width)
+    elif data.task is None and loss_kind(experiment.loss) not in _FOR_LABELS:
+        data = replace(data, task="multi-label")
+    loaded = replace(loaded, data=data, splits=splits)
+    problem = _problem_of(experiment, loaded, earlier, registry)
+    if is_one_hot:
+        # The last classes may have no row.
+        info = replace(problem.info, outputs=width)
+        return problem._replace(info=info, is_one_hot=True, is_count_sampled=False)
+    return problem
+
+
+def _takes_class_numbers(experiment: Experiment, earlier: StoredRun | None) -> bool:
+    """Whether nothing but gpurun's own losses for classes would see one-hot targets."""
+    if experiment.objective or experiment.step_function:
+        return False
+    if experiment.loss:
+        return experiment.loss.core_name in _FOR_LABELS
+    if earlier and not experiment.trains:
+        return earlier.setup.info.task == "classification"
+    return experiment.model.component.loss in (None, *_FOR_LABELS)
+
+
+def _problem_of(
     experiment: Experiment, loaded: LoadedData, earlier: StoredRun | None, registry: Registry
 ) -> Problem:
-    """Infers the task from the targets. The loss is the experiment's, or follows from the task."""
     if _has_objective(experiment):
-        return Problem(
-            describe(loaded.data, loaded.splits, experiment.loss), experiment.loss, False
-        )
+        info = describe(loaded.data, loaded.splits, experiment.loss)
+        return Problem(info, experiment.loss, is_loss_open=False)
     loss = experiment.loss
     if earlier and not loss and not experiment.trains:
         loss = _loss_of(earlier, registry)
@@ -77,8 +133,12 @@ def decide_problem(
 
 def _has_objective(experiment: Experiment) -> bool:
     """Whether something else than a loss scores the model, or nothing does."""
-    is_models_own = experiment.model.component.objective and not experiment.loss
+    is_models_own = models_objective(experiment) or _is_own(experiment.loss)
     return bool(experiment.objective or is_models_own or not experiment.is_scored)
+
+
+def _is_own(loss: Part | None) -> bool:
+    return loss is not None and loss.core_name == own_loss.NAME
 
 
 def _differ_only_in_outputs(info: DataInfo, other: DataInfo) -> bool:
@@ -91,7 +151,7 @@ def _loss_of(earlier: StoredRun, registry: Registry) -> Part:
     """Returns an earlier run's loss. Another run's code is never run, so that has a stand-in."""
     setup = earlier.setup
     table = earlier.record.experiment.get("train", {}).get("loss") or setup.loss or {}
-    if table.get("name") in (*DEFAULT_LOSSES.values(), "nll", "mae"):
+    if table.get("name") in (*DEFAULT_LOSSES.values(), "nll", "mae", own_loss.NAME):
         return registered_loss(table, registry)
     if setup.own_scoring:
         raise InputError(
@@ -136,6 +196,8 @@ def loss_kind(loss: Part | None) -> str | None:
 
 def describe(data: Data, splits: Mapping[str, Split], loss: Part | None) -> DataInfo:
     """Finds the shapes, the task and the number of outputs. A named loss decides what is open."""
+    if _is_own(loss):
+        loss = None
     inputs, target = split_batch(splits["train"].first(2))
     if not leaves(inputs):
         raise InputError("its rows hold no input tensor", key="dataset")
@@ -177,7 +239,7 @@ def _task_and_outputs(
 
 
 def _infer_task(train: Split, target: Tensor, has_classes: bool, loss: str | None) -> Task:
-    is_integer = _is_integer(target)
+    is_integer = label_rows.is_integer(target)
     wants_labels = loss in _FOR_LABELS
     if is_integer and (has_classes or wants_labels or loss is None):
         return "classification"
@@ -185,23 +247,15 @@ def _infer_task(train: Split, target: Tensor, has_classes: bool, loss: str | Non
         return "classification" if _are_whole(train.targets) else "regression"
     if loss == "bce-with-logits":
         return "binary"
-    if _are_0_or_1(target):
-        return "binary" if _are_0_or_1(train.targets) else "regression"
+    if label_rows.are_0_or_1(target):
+        return "binary" if label_rows.are_0_or_1(train.targets) else "regression"
     if has_classes and _are_whole(train.targets):
         return "classification"
     return "regression"
 
 
-def _is_integer(target: Tensor) -> bool:
-    return not target.is_floating_point() and target.dtype != torch.bool
-
-
 def _are_whole(values: Tensor) -> bool:
     return values.squeeze().ndim <= 1 and bool((values == values.long()).all())
-
-
-def _are_0_or_1(values: Tensor) -> bool:
-    return bool(((values == 0) | (values == 1)).all())
 
 
 def _count_classes(splits: Mapping[str, Split], ignored: int | None) -> int:
@@ -251,7 +305,7 @@ def _label_sample(
     if loss_kind(loss) not in (None, *_FOR_LABELS) or _needs_all_labels(experiment, loss):
         return None
     _, target = split_batch(train.first(1))
-    if not (isinstance(target, Tensor) and _is_integer(target)):
+    if not (isinstance(target, Tensor) and label_rows.is_integer(target)):
         return None
     # With the last row, since rows are often sorted by class.
     shares = torch.linspace(0, 1, _SAMPLED_LABELS, dtype=torch.float64)

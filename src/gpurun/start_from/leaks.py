@@ -12,6 +12,7 @@ from gpurun.contract.messages import warn
 from gpurun.data.kinds.split import Split
 from gpurun.data.loading import LoadedData
 from gpurun.evaluation.evaluator import MAX_LISTED_ROWS
+from gpurun.setup.setup import Setup
 from gpurun.setup.stored import StoredRun
 from gpurun.store.records import Json
 
@@ -19,7 +20,7 @@ Digests = NDArray[np.uint64]
 
 _MOST_KEPT = 8192
 _MOST_LOOK_ALIKES = 0.3
-_ROLES = {"test": "test rows", "validation": "held out"}
+_ROLES = {"test": "test rows", "validation": "held out", "stopping": "steered by"}
 
 
 class Leak(NamedTuple):
@@ -54,18 +55,36 @@ class _TrainedRows(NamedTuple):
         return {"digests": packed, "up_to": f"{self.up_to:x}", "look_alikes": self.look_alikes}
 
 
-def warn_if_tested_on_trained(experiment: Experiment, loaded: LoadedData) -> None:
-    """Warns if the test rows are the training rows. A truth table is rightly its own test."""
+def warn_of_repeats(experiment: Experiment, loaded: LoadedData) -> None:
+    """Warns of the data's own splits that repeat its training rows."""
+    if not experiment.trains:
+        return
+    trained_on = dict(loaded.repeats.trained_on)
+    if _is_tested_on_trained(loaded):
+        trained_on.pop("test", None)
+        warning = "The test rows are the training rows, so the test scores will be too good."
+        if experiment.start_from:
+            warning += " To score without training, set train.epochs = 0."
+        warn(warning)
+    for name, is_trained in trained_on.items():
+        warning = (
+            f"The training rows include {is_trained.sum():,} of the {len(is_trained):,} {name} "
+            f"rows, which flatters the {name} scores."
+        )
+        if not is_trained.all():
+            warning += f" The others are scored apart at the end, as {name}_unseen."
+        warn(warning)
+
+
+def _is_tested_on_trained(loaded: LoadedData) -> bool:
+    """Whether the test rows are the training rows. A truth table is rightly its own test."""
     count = len(loaded.splits.get("test", ()))
-    if not experiment.trains or count <= MAX_LISTED_ROWS or count != len(loaded.splits["train"]):
-        return
+    if count <= MAX_LISTED_ROWS or count != len(loaded.splits["train"]):
+        return False
     digests = loaded.row_digests
-    if not digests or not np.array_equal(np.sort(digests["train"]), np.sort(digests["test"])):
-        return
-    warning = "The test rows are the training rows, so the test scores will be too good."
-    if experiment.start_from:
-        warning += " To score without training, set train.epochs = 0."
-    warn(warning)
+    if not digests:
+        return False
+    return np.array_equal(np.sort(digests["train"]), np.sort(digests["test"]))
 
 
 def trained_rows(
@@ -177,6 +196,7 @@ def _leaks_by_settings(
         )
     is_drawn = experiment.train.holds_out and "validation" not in loaded.splits
     is_same_draw = _seed_and_share(earlier) == (experiment.seed, experiment.train.validation)
+    is_same_draw &= isinstance(earlier.setup, Setup)
     if (has_same_rows or has_same_source) and is_drawn and not is_same_draw:
         verb = "has" if has_same_rows else "may have"
         leaks["validation"] = Leak(
@@ -208,6 +228,8 @@ def _advice(earlier: StoredRun, experiment: Experiment, split: str) -> str:
     seed, share = _seed_and_share(earlier)
     if experiment.train.folds or earlier.record.experiment.get("train", {}).get("folds"):
         return "Folds draw their own rows: keep those to score on in a file of their own."
+    if split == "validation" and not isinstance(earlier.setup, Setup):
+        return "Its release drew other rows: keep those to score on in a file of their own."
     if seed != experiment.seed:
         return f"Set seed = {seed}."
     if split == "validation" and share != experiment.train.validation:

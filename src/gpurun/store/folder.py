@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from gpurun.config.source import STORED_MARK, Source, open_source
 from gpurun.contract import secrets
-from gpurun.store import files, history, locks, saving
+from gpurun.store import files, history, locks, migrations, saving
 from gpurun.store.records import FolderRecord, HistoryLine, Json, Metrics, RunRecord
 from gpurun.usercode.live import LiveObjects
 from gpurun.usercode.moving import earlier_places
@@ -66,7 +66,12 @@ class RunFolder:
         """Reads experiment.toml. `objects` are those that the caller has passed again."""
         source = open_source(self.experiment_file)
         return replace(
-            source, is_stored=True, is_resumed=True, kept_in=source.folder, objects=objects
+            source,
+            is_stored=True,
+            is_resumed=True,
+            has_old_rules=migrations.has_old_rules(self.part("data") or {}),
+            kept_in=source.folder,
+            objects=objects,
         )
 
     def write_record(self, record: RunRecord) -> None:

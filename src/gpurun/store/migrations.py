@@ -73,6 +73,11 @@ def _section(tensors: Mapping[str, Any], name: str) -> Json:
     }
 
 
+def has_old_rules(data: Json) -> bool:
+    """Whether a run's data.json is of release 0.2.0 or earlier, which stored no held-out rows."""
+    return "held_out" not in data
+
+
 def upgrade_sweep(stored: Json) -> Json:
     """Gives a sweep's record its `metrics`, which are always empty. Release 0.1.0 wrote none."""
     return stored | {"metrics": {}}
@@ -94,6 +99,7 @@ def upgrade_plan(stored: Json, trials: Iterable[_TrialFolder] = ()) -> Json:
     elif "is_legacy" in source and any(map(_has_coding_1, trials)):
         plan["csv_coding"] = 1
     source.pop("is_legacy", None)
+    source.setdefault("has_old_rules", True)
     # Release 0.2.0 kept digests of the bytecode of a notebook's objects.
     plan.pop("object_digests", None)
     return plan

@@ -255,6 +255,7 @@ class SweepRecord(FolderRecord):
     origin: Json
     witnesses: list[DataSignature] = []
     ranks_on_trained_rows: bool = False
+    shares_split: bool = False
     hash_seed: str | None = None
     """That of its workers."""
     first_answers: list[Json] = []

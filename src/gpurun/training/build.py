@@ -115,7 +115,7 @@ def _compare_with(
     warns_of_leaks: bool,
 ) -> dict[str, Leak]:
     """Warns where the scores would be too good, or the first weights expect other inputs."""
-    leaks.warn_if_tested_on_trained(experiment, data)
+    leaks.warn_of_repeats(experiment, data)
     if not earlier:
         return {}
     found = leaks.find_leaks(earlier, experiment, dict(dataset), data, prepared.splits)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from gpurun.contract.messages import warn
+from gpurun.evaluation.evaluator import Evaluation
 from gpurun.model.state import copy_of_weights, go_back_to
 from gpurun.optim.progress import diverged, means
 from gpurun.store.records import Metrics
@@ -142,7 +144,7 @@ def evaluate(training: Training) -> Metrics:
                 callbacks.call_core("on_evaluation")
         logged = _call_and_keep_logged(training, "on_evaluation")
     early_stop = training.early_stop
-    if is_regular and early_stop and early_stop.monitor.stale_scorings == 0:
+    if is_regular and early_stop and early_stop.step == progress.step:
         early_stop.metrics |= logged
     return metrics
 
@@ -158,7 +160,19 @@ def score(training: Training, with_test: bool = True) -> Metrics:
             raise diverged(finding, split=split)
         for name, value in evaluation.metrics.items():
             metrics[f"{split}_{name}"] = value
+        _explain_nulls(training, split, evaluation)
     return metrics
+
+
+def _explain_nulls(training: Training, split: str, evaluation: Evaluation) -> None:
+    """Says once for each metric why it is null."""
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in evaluation.reasons.items():
+        if f"{split}_{name}" not in training.null_metrics:
+            by_reason.setdefault(reason, []).append(f"{split}_{name}")
+    for reason, names in by_reason.items():
+        training.null_metrics.update(names)
+        warn(f"Null, and not used to stop or rank: {', '.join(names)}, since {reason}.")
 
 
 @contextmanager
@@ -185,6 +199,12 @@ def final_weights(training: Training) -> Iterator[tuple[int, int] | None]:
         if not is_scored or callbacks.may_change_the_model:
             with _timed(training):
                 progress.metrics = progress.metrics | score(training)
+        for name, split in training.unseen.items():
+            with _timed(training):
+                found = training.evaluator(split)
+            _explain_nulls(training, f"{name}_unseen", found)
+            unseen = {f"{name}_unseen_{metric}": value for metric, value in found.metrics.items()}
+            progress.metrics = progress.metrics | unseen
         yield epoch_and_step
         if callbacks.may_change_the_model:
             final_copy = copy_of_weights(model)

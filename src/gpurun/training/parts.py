@@ -17,6 +17,7 @@ from gpurun.contract import spelling
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import Inbox, note, warn
+from gpurun.contract.splitter import Array
 from gpurun.data import sources
 from gpurun.data.batch_source import BatchSource, Feed, Preparer
 from gpurun.data.kinds.split import CPU, Split
@@ -28,7 +29,7 @@ from gpurun.engines.eager import Eager, Phase
 from gpurun.engines.engine import Engine
 from gpurun.engines.own_step import OwnStep
 from gpurun.engines.static_models import is_static
-from gpurun.evaluation.building import make_metrics
+from gpurun.evaluation.building import make_metrics, needed_classes
 from gpurun.evaluation.evaluator import Evaluator
 from gpurun.model import functions
 from gpurun.model.building import float_type
@@ -43,6 +44,7 @@ from gpurun.setup.deciding import Prepared
 from gpurun.setup.feature_cache import find_frozen_body
 from gpurun.setup.setup import train_settings
 from gpurun.setup.stored import ResumedRun
+from gpurun.setup.validation import of_remaining_rows, training_splitter
 from gpurun.training.timetable import Timetable
 from gpurun.training.training import Origin, Training
 
@@ -100,7 +102,8 @@ class Parts:
         evaluator = self._evaluator(learner, source, engine, scored)
         early_stop, plateau = make_monitors(experiment, learner, scored, evaluator.metrics)
         progress = Progress()
-        view = RunView(learner, source, scored, progress, [m.name for m in evaluator.metrics])
+        metric_names = [metric.name for metric in evaluator.metrics]
+        view = RunView(learner, source, scored, progress, metric_names, self._draw_folds)
         core = [each for each in (plateau, early_stop, profiler, *callbacks) if each]
         is_monitored = bool(early_stop or plateau)
         runtime.generators.seed(0)
@@ -118,6 +121,7 @@ class Parts:
             batch_source=source,
             timetable=Timetable(self.settings, experiment.trains, source, is_monitored),
             splits=scored,
+            unseen=self._unseen_rows(scored),
             learner=learner,
             engine=engine,
             threads=self._threads(learner, source, engine),
@@ -129,6 +133,24 @@ class Parts:
             progress=progress,
             inbox=inbox,
         )
+
+    def _draw_folds(self, count: int) -> Array:
+        """Returns the part of each row that the run trains on."""
+        train = self.prepared.given_splits["train"]
+        splitter = training_splitter(self.experiment, self.loaded, train, self.setup.info)
+        splitter = of_remaining_rows(splitter, self.setup.held_out)
+        return splitter.parts(count, self.experiment.seed, b"parts")
+
+    def _unseen_rows(self, scored: Mapping[str, Split]) -> dict[str, Split]:
+        """Returns the other rows of each split that repeats some training rows."""
+        if not self.experiment.trains:
+            return {}
+        unseen = {}
+        for name, is_trained in self.loaded.repeats.trained_on.items():
+            if name in scored and not is_trained.all():
+                others = self.splits[name].subset(torch.from_numpy(~is_trained))
+                unseen[name] = others.at_most(len(scored[name]), self.objective.takes_state)
+        return unseen
 
     def _use_channels_last(self) -> bool:
         """Returns whether the layout that the model is given would change dropout's masks."""
@@ -322,9 +344,11 @@ class Parts:
         experiment = self.experiment
         decoder = self.setup.metric_decoder
         info = self.setup.data_info
-        if info.task == "regression":
-            # Soft labels look like amounts until the loss is tried.
+        train = self.splits["train"]
+        if info.task == "regression" or decoder.task == "classification":
+            # Soft or one-hot labels may show that they are classes only once the loss is tried.
             info = replace(info, task=decoder.task)
+        metrics = make_metrics(experiment, self.runtime.context.registry, info)
         has_modes = isinstance(engine, Dense) and engine.has_modes
         is_in_memory = all(split.is_in_memory for split in (source.split, *scored.values()))
         # Otherwise a row's score may depend on its batch, as a Dataset's random draws do.
@@ -337,7 +361,9 @@ class Parts:
             learner=learner,
             batch_source=source,
             decoder=decoder,
-            metrics=make_metrics(experiment, self.runtime.context.registry, info),
+            metrics=metrics,
+            labels_a_row=info.outputs if info.task == "multi-label" else 0,
+            needed_classes=needed_classes(metrics, train, self.setup.data_info, self.objective),
             runtime=self.runtime,
             seed=experiment.seed,
             batch_size=batch_size,

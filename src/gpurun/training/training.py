@@ -56,6 +56,8 @@ class Training:
     timetable: Timetable
     splits: Mapping[str, Split]
     """The ones to score: validation and test, where the data has them."""
+    unseen: Mapping[str, Split]
+    """Of those that repeat training rows, the other rows. They are scored at the end."""
     learner: Learner
     engine: Engine
     threads: int
@@ -70,6 +72,8 @@ class Training:
     """The run's messages that are not yet shown. Whoever steps the run listens with it."""
     evaluations: dict[str, Evaluation] = field(default_factory=dict)
     evaluate_seconds: float = 0.0
+    null_metrics: set[str] = field(default_factory=set)
+    """Those that the run has given a reason for."""
 
     def __post_init__(self) -> None:
         self.losses = LossBuffer(self.batch_source, self.progress)

@@ -15,6 +15,7 @@ from gpurun.views import text, vectors
 PHASES = ("setup", "train", "evaluate")
 # A list of runs shows the first of these that a run has.
 _HEADLINE_METRICS = (
+    *("test_unseen_accuracy", "test_unseen_r2", "test_unseen_loss"),
     *("test_accuracy", "test_r2", "test_loss"),
     *("validation_accuracy", "validation_r2", "validation_loss"),
     *("train_accuracy", "train_r2", "train_loss"),

@@ -1,7 +1,4 @@
-"""table-net's loss, and the callback that keeps each member at its best.
-
-Each member trains on its own nine tenths of the rows, and is evaluated on the other tenth.
-"""
+"""The callback that keeps each member of a table-net at its best, and calibrates them."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -10,89 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 import gpurun
+from gpurun_builtin.tables.table_net import losses
 from gpurun_builtin.tables.table_net.network import TableNet
 
-_LABEL_SMOOTHING = 0.1
 _DECAY = 0.98
 # A small table may be learned by heart within the first hundred steps.
 _EARLY_STEPS = (15, 30, 75)
 _MOST_EVALUATED_ROWS = 25_000
 _EVALUATION_BATCH_SIZE = 256
-_CIRCLE = 2**32
-_GOLDEN_STEP = 2654435769
-"""The circle divided by the golden ratio."""
+# The factors of the logits that calibration chooses from: a quarter to four.
+_SHARPNESSES = [2 ** (step / 16) for step in range(-32, 33)]
+_FEWEST_ROWS_TO_CALIBRATE = 30
 
 Weights = dict[str, Tensor]
-
-
-def held_out(rows: Tensor, members: int) -> Tensor:
-    """Says whether each member holds out each row, with the shape (members, rows).
-
-    The golden ratio spreads each tenth evenly, however the file is sorted.
-    """
-    starts = torch.arange(members, device=rows.device).unsqueeze(1) * _CIRCLE // members
-    return (rows * _GOLDEN_STEP - starts) % _CIRCLE < _CIRCLE // 10
-
-
-def objective(model: TableNet, batch: Any, rows: Tensor) -> dict[str, Tensor]:
-    """In training, the members' loss on their own rows. In evaluation, the ensemble's loss."""
-    inputs, target = batch
-    if not model.training:
-        output = model(inputs)
-        return {"loss": _ensemble_loss(model, output, target), "output": output}
-    model.held_rows_out = True
-    outputs = model.each_member(inputs)
-    wanted = _wanted_outputs(model, target, outputs)
-    if model.task == "regression":
-        losses = (outputs - wanted).square().mean(2)
-    elif model.task == "binary":
-        smooth = wanted.lerp(torch.full_like(wanted, 0.5), _LABEL_SMOOTHING).expand_as(outputs)
-        losses = F.binary_cross_entropy_with_logits(outputs, smooth, reduction="none").mean(2)
-    else:
-        smooth = wanted * (1 - _LABEL_SMOOTHING) + _LABEL_SMOOTHING / wanted.shape[1]
-        losses = -(outputs.log_softmax(2) * smooth).sum(2)
-    trains = ~held_out(rows, model.members)
-    return {"loss": (losses * trains).sum() / trains.sum().clamp(min=1)}
-
-
-def _ensemble_loss(model: TableNet, output: Tensor, target: Tensor) -> Tensor:
-    if model.task == "classification":
-        return F.nll_loss(output, target.flatten().long())
-    target = target.reshape(output.shape).to(output)
-    if model.task == "regression":
-        return F.mse_loss(output, target)
-    return F.binary_cross_entropy_with_logits(output, target)
-
-
-def _wanted_outputs(model: TableNet, target: Tensor, outputs: Tensor) -> Tensor:
-    """Returns the targets as probabilities or standardized numbers, shaped (rows, outputs)."""
-    target = target.reshape(len(target), -1)
-    if model.task == "classification":
-        classes = torch.arange(outputs.shape[2], device=target.device)
-        return (target == classes).to(outputs)
-    mean, spread = model.target_statistics[:2]
-    standardized: Tensor = (target.to(outputs) - mean) / spread
-    return standardized
-
-
-def _errors(model: TableNet, inputs: Tensor, target: Tensor) -> Tensor:
-    """Returns each member's error on each row, with the shape (members, rows).
-
-    For classes it counts wrong answers and adds the probabilities' squared error. Cross-entropy
-    would stop a classifier while it still gains right answers.
-    """
-    outputs = model.each_member(inputs)
-    wanted = _wanted_outputs(model, target, outputs)
-    if model.task == "regression":
-        return (outputs - wanted).square().mean(2)
-    if model.task == "binary":
-        gaps = (outputs.sigmoid() - wanted).abs()
-        return gaps.square().add(gaps > 0.5).mean(2)
-    is_wrong = outputs.argmax(2) != wanted.argmax(1)
-    return is_wrong + (outputs.softmax(2) - wanted).square().sum(2) / 2
 
 
 def _steps_between_evaluations(rows: int) -> int:
@@ -132,6 +61,9 @@ class BestMembers(gpurun.Callback):
         self._best: Weights = {}
         self._least_errors: Tensor | None = None
         self._evaluated_step = 0
+        self._parts: Tensor | None = None
+        self._sharpness = 1.0
+        self._last_names: list[str] = []
 
     def on_start(self, run: gpurun.Run) -> None:
         if not isinstance(run.model, TableNet):
@@ -140,7 +72,14 @@ class BestMembers(gpurun.Callback):
         self._model = run.model
         self._live = {name: weight.detach() for name, weight in run.model.named_parameters()}
         self._batches: list[tuple[Tensor, ...]] = []
-        self._steps_apart = _steps_between_evaluations(len(run.row_numbers("train")))
+        last = f"later.{len(run.model.later) - 1}"
+        self._last_names = [f"{last}.weight", f"{last}.bias"]
+        rows = run.row_numbers("train")
+        self._steps_apart = _steps_between_evaluations(len(rows))
+        if self._parts is None and run.model.version > 1:
+            self._parts = rows.new_full((int(rows.max()) + 1,), -1, dtype=torch.int8)
+            self._parts[rows] = run.folds(losses.PARTS).to(torch.int8)
+        losses.regime_of(run.model).parts = self._parts
 
     @torch.no_grad()
     def on_step(self, run: gpurun.Run) -> None:
@@ -150,7 +89,7 @@ class BestMembers(gpurun.Callback):
             # Weights from start_from have brought the range of their own targets.
             for _, target in run.batches("train"):
                 self._model.widen_range(target)
-        # Under another loss the members train as one, and each is no good alone.
+        # Under another objective the members train as one, and each is no good alone.
         if not self._model.held_rows_out:
             return
         if not self._average:
@@ -179,22 +118,59 @@ class BestMembers(gpurun.Callback):
             best = self._best.get(name, average)
             self._best[name] = torch.where(is_better.view(-1, *other_axes), average, best)
 
-    def _held_out_errors(self) -> Tensor:
-        """Returns each member's total error on the rows that it holds out."""
+    def _outputs(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yields each batch's outputs by member, its targets, and which member holds which out."""
         model = self._model
         was_training = model.training
         model.eval()
-        sums = []
         for inputs, target, rows in self._batches:
-            errors = _errors(model, inputs, target) * held_out(rows, model.members)
-            sums.append(errors.sum(1))
+            yield model.each_member(inputs), target, losses.held_out(model, rows)
         model.train(was_training)
+
+    def _held_out_errors(self) -> Tensor:
+        """Returns each member's total error on the rows that it holds out."""
+        sums = [losses.held_out_errors(self._model, *batch) for batch in self._outputs()]
         return torch.stack(sums).sum(0)
+
+    @torch.no_grad()
+    def _calibrate(self) -> None:
+        """Finds the factor for the best members' logits that best fits their held-out rows.
+
+        The probabilities under the experiment's own loss are left as that made them.
+        """
+        model = self._model
+        is_wanted = model.version > 1 and model.task != "regression"
+        if not (is_wanted and self._best) or losses.regime_of(model).loss:
+            return
+        all_logits = []
+        all_wanted = []
+        with self._swapped_in(self._best):
+            for outputs, target, is_held in self._outputs():
+                _, rows = is_held.nonzero(as_tuple=True)
+                all_logits.append(outputs[is_held])
+                all_wanted.append(losses.wanted_outputs(model, target, outputs)[rows])
+        logits = torch.cat(all_logits)
+        wanted = torch.cat(all_wanted)
+        if len(logits) >= _FEWEST_ROWS_TO_CALIBRATE:
+            fits = [losses.log_losses(model, each * logits, wanted).sum() for each in _SHARPNESSES]
+            self._sharpness = _SHARPNESSES[int(torch.stack(fits).argmin())]
+
+    def _calibrated(self) -> Weights:
+        """Returns the best weights, with the last layer's multiplied by the sharpness."""
+        return self._best | {name: self._sharpness * each for name, each in self._last().items()}
+
+    def _last(self) -> Weights:
+        """Returns the best weights of the last layer."""
+        return {name: self._best[name] for name in self._last_names if name in self._best}
 
     @contextmanager
     def scoring(self, run: gpurun.Run) -> Iterator[None]:
+        if not isinstance(run.model, TableNet):
+            yield
+            return
         self._keep_better_members(run)
-        with self._swapped_in(self._best):
+        self._calibrate()
+        with self._swapped_in(self._calibrated()):
             yield
 
     @contextmanager
@@ -210,7 +186,10 @@ class BestMembers(gpurun.Callback):
         return {
             "average": self._average,
             "least_errors": self._least_errors,
-            "scored_weights": self._best or self._average,
+            "scored_weights": self._calibrated() or self._average,
+            "uncalibrated": self._last(),
+            "sharpness": self._sharpness,
+            "parts": self._parts,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -218,4 +197,6 @@ class BestMembers(gpurun.Callback):
         self._least_errors = state["least_errors"]
         self._best = {}
         if self._least_errors is not None:
-            self._best = dict(state["scored_weights"])
+            self._best = {**state["scored_weights"], **state.get("uncalibrated", {})}
+        self._sharpness = state.get("sharpness", 1.0)
+        self._parts = state.get("parts")

@@ -11,11 +11,17 @@ from torch.nn import functional as F
 import gpurun
 from gpurun_builtin.tables.table_net import TableNetOptions
 
+YES_OR_NO = ("binary", "multi-label")
+
 _QUANTILES = 24
 _EMBEDDING = 3
 _DROPOUT = 0.05
 _ROWS_FOR_FULL_PACE = 10_000
 _MOST_SAMPLED_VALUES = 2**23
+# These keep the first layer, and so a step's time and memory, within bounds on a wide table.
+_MOST_NUMBERS_WITH_CURVES = 500
+_MOST_INPUTS_AT_FULL_WIDTH = 1600
+_FEWEST_UNITS = 8
 # Adam moves every parameter at one pace, so these factors act as learning rates of their own.
 _SCALE_PACE = 6.0
 _BIAS_PACE = 0.1
@@ -32,24 +38,26 @@ class Numbers(nn.Module):
     pace: Tensor
     """How fast the curves learn. It is low for few rows, which they would learn by heart."""
 
-    def __init__(self, members: int, count: int) -> None:
+    def __init__(self, members: int, count: int, has_curves: bool) -> None:
         super().__init__()
         self.register_buffer("quantiles", torch.linspace(-2, 2, _QUANTILES + 1).repeat(count, 1))
         self.register_buffer("mean_ramps", 1 - (torch.arange(_QUANTILES) + 0.5) / _QUANTILES)
         self.register_buffer("pace", torch.ones(()))
-        self.weight = nn.Parameter(0.3 * torch.randn(members, count, _QUANTILES, _EMBEDDING))
+        if has_curves:
+            self.weight = nn.Parameter(0.3 * torch.randn(members, count, _QUANTILES, _EMBEDDING))
 
-    def forward(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the scaled numbers, and each member's curves."""
-        members, count = self.weight.shape[:2]
+    def scaled(self, values: Tensor) -> Tensor:
         least, lower, median, upper, most = self.quantiles[:, :: _QUANTILES // 4].unbind(1)
         spread = torch.where(upper > lower, upper - lower, (most - least) / 2)
         centred = values - median
         # A number that never varied in training becomes 0.
         spread = torch.where(spread > 0, spread, torch.inf)
         scaled = (centred / spread).clamp(-1e4, 1e4)
-        clipped = scaled * torch.rsqrt(1 + (scaled / 3).square())
+        return scaled * torch.rsqrt(1 + (scaled / 3).square())
 
+    def curves(self, values: Tensor) -> Tensor:
+        """Returns each member's curves, with the shape (members, rows, curves)."""
+        members, count = self.weight.shape[:2]
         beyond = values.unsqueeze(2) - self.quantiles[:, :-1]
         gaps = self.quantiles.diff(dim=1)
         # A value that fills several quantiles lies halfway up their ramps.
@@ -57,7 +65,7 @@ class Numbers(nn.Module):
         ramps = (passed - self.mean_ramps) * (self.pace * 2 * _QUANTILES**-0.5)
         curves = torch.bmm(ramps.transpose(0, 1), self.weight.permute(1, 2, 0, 3).flatten(2))
         by_member = curves.view(count, -1, members, _EMBEDDING).permute(2, 1, 0, 3)
-        return clipped, by_member.flatten(2)
+        return by_member.flatten(2)
 
 
 class Linear(nn.Module):
@@ -102,10 +110,11 @@ class TableNet(nn.Module):
     def __init__(self, options: TableNetOptions, data: gpurun.DataInfo) -> None:
         super().__init__()
         has_one_label = data.task == "classification" and math.prod(data.target_shape) == 1
-        if not has_one_label and data.task not in ("regression", "binary"):
+        if not has_one_label and data.task not in ("regression", *YES_OR_NO):
             raise gpurun.InputError("table-net needs one class, or numbers, as each row's target.")
         self.task = data.task
         self.members = options.members
+        self.version = options.version
         self.held_rows_out = False
         """Whether the members have trained on their own rows, as they do under their own loss."""
 
@@ -118,19 +127,25 @@ class TableNet(nn.Module):
         unknown = torch.tensor([0, 1, -1e30, 1e30]).unsqueeze(1).repeat(1, data.outputs)
         self.register_buffer("target_statistics", unknown)
 
-        # The layers draw their first weights in this order.
-        self.numbers = Numbers(self.members, len(numbers)) if numbers else None
-        units = options.width
         curves = _EMBEDDING * len(numbers)
+        units = options.width
+        if options.version > 1:
+            if len(numbers) > _MOST_NUMBERS_WITH_CURVES:
+                curves = 0
+            units = min(units, max(_FEWEST_UNITS, units * _MOST_INPUTS_AT_FULL_WIDTH // width))
+
+        # The layers draw their first weights in this order.
+        self.numbers = Numbers(self.members, len(numbers), bool(curves)) if numbers else None
         factor = (width + curves) ** -0.5
         self.of_inputs = FirstLayer(self.members, inputs=width, outputs=units, factor=factor)
         self.of_curves = None
-        if numbers:
+        if curves:
             self.of_curves = FirstLayer(self.members, inputs=curves, outputs=units, factor=factor)
         self.bias = nn.Parameter(torch.zeros(self.members, 1, units))
         self.later = nn.ModuleList()
         for _ in range(options.layers - 1):
-            self.later.append(Linear(self.members, inputs=units, outputs=units))
+            self.later.append(Linear(self.members, inputs=units, outputs=options.width))
+            units = options.width
         self.later.append(Linear(self.members, inputs=units, outputs=data.outputs, size=0.1))
 
     def prepare(self, batches: Iterable[Any]) -> None:
@@ -164,10 +179,11 @@ class TableNet(nn.Module):
         inputs = inputs.flatten(1).to(self.flag_means.dtype)
         shared = inputs.index_select(1, self.flag_inputs) - self.flag_means
         hidden = _BIAS_PACE * self.bias
-        if self.numbers and self.of_curves:
-            scaled, curves = self.numbers(inputs.index_select(1, self.number_inputs))
-            shared = torch.cat([shared, scaled], 1)
-            hidden = self.of_curves(curves, hidden)
+        if self.numbers:
+            values = inputs.index_select(1, self.number_inputs)
+            shared = torch.cat([shared, self.numbers.scaled(values)], 1)
+            if self.of_curves:
+                hidden = self.of_curves(self.numbers.curves(values), hidden)
         hidden = self.of_inputs(shared, hidden)
         for layer in self.later:
             hidden = F.silu(hidden)
@@ -184,7 +200,7 @@ class TableNet(nn.Module):
         outputs = self.each_member(inputs)
         if self.task == "classification":
             return outputs.log_softmax(2).logsumexp(0) - math.log(self.members)
-        if self.task == "binary":
+        if self.task in YES_OR_NO:
             return F.logsigmoid(outputs).logsumexp(0) - F.logsigmoid(-outputs).logsumexp(0)
         mean, spread, least, most = self.target_statistics.unbind()
         # In training too: under another loss, members would learn to offset each other's excess.

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.utils.data import Subset, default_collate
 
 from gpurun.config.settings import Train
+from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, warn
 from gpurun.data.batches import join_batch, leaves, split_batch
-from gpurun.data.kinds.split import LabelCheck, Split, relabel
+from gpurun.data.kinds.split import LabelCheck, Relabel, Split
 from gpurun.data.loader_workers import Reader, Request, Workers, fulfil, workers_for
 from gpurun.runtime import randomness
 from gpurun.store.tensors import sha256
@@ -31,8 +32,7 @@ class DatasetSplit(Split):
 
     dataset: Any
     collate: Collate | None = None
-    labels: Tensor | None = None
-    """The label that takes the place of each of the Dataset's."""
+    relabel: Relabel | None = None
     label_check: LabelCheck | None = None
     settings: Train | None = None
     """The run's [train]. With it, `chunks` is seeded and uses the run's workers."""
@@ -48,9 +48,9 @@ class DatasetSplit(Split):
 
     def checked(self, batch: Any) -> Any:
         """Relabels and checks a batch that was read, while it is still on the CPU."""
-        if self.labels is not None:
+        if self.relabel:
             inputs, target = split_batch(batch)
-            batch = join_batch(batch, inputs, relabel(target, self.labels))
+            batch = join_batch(batch, inputs, self.relabel(target))
         if self.label_check:
             self.label_check(split_batch(batch)[1])
         return batch
@@ -140,11 +140,11 @@ class DatasetSplit(Split):
         if listed is None or self.collate or len(listed) != len(self.dataset):
             return None
         sample = self.spread_rows(_SAMPLED_ROWS)
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError, ValueError, InputError):
             targets = torch.as_tensor(listed)
             seen = split_batch(self.take(sample))[1]
-            if self.labels is not None:
-                targets = relabel(targets, self.labels)
+            if self.relabel:
+                targets = self.relabel(targets)
             if targets.shape[1:] == seen.shape[1:] and (targets[sample] == seen).all():
                 return targets[self.rows].to(seen.dtype)
         return None
@@ -153,8 +153,8 @@ class DatasetSplit(Split):
     def has_targets_at_hand(self) -> bool:
         return hasattr(self.dataset, "targets")
 
-    def relabelled(self, labels: Tensor) -> Self:
-        return replace(self, labels=labels)
+    def relabelled(self, relabel: Relabel) -> Self:
+        return replace(self, relabel=relabel)
 
     def with_label_check(self, check: LabelCheck) -> Self:
         return replace(self, label_check=check)
@@ -167,6 +167,13 @@ class DatasetSplit(Split):
     @property
     def has_read_unfingerprinted_targets(self) -> bool:
         return self.has_row_numbers and ("targets" in vars(self) or self.has_targets_at_hand)
+
+    @property
+    def rows_compared_at_once(self) -> int:
+        # A `collate` may pad a row to the others, and rows of many shapes may come one at a time.
+        if self.collate or not self.settings:
+            return 1
+        return min(self.training_batch_size(self.settings), super().rows_compared_at_once)
 
     def _fingerprinted_batches(self, sample: Tensor) -> list[Any]:
         return [self.take(sample)]

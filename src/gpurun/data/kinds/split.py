@@ -22,6 +22,8 @@ _ROWS_READ_AT_ONCE = 256
 
 LabelCheck = Callable[[Tensor], None]
 """Raises an error for a label that the model cannot have."""
+Relabel = Callable[[Tensor], Tensor]
+"""Turns some rows' targets into those that take their place."""
 
 
 class NoHoldOut(InputError):
@@ -143,8 +145,8 @@ class Split(ABC):
         return None
 
     @abstractmethod
-    def relabelled(self, labels: Tensor) -> Self:
-        """Returns the split with `labels[n]` in place of each label n."""
+    def relabelled(self, relabel: Relabel) -> Self:
+        """Returns the split with other targets."""
 
     @abstractmethod
     def with_label_check(self, check: LabelCheck) -> Self:
@@ -187,6 +189,11 @@ class Split(ABC):
     def row_digests(self) -> NDArray[np.uint64] | None:
         """Returns a digest of each row's inputs. None where all rows would have to be read."""
         return None
+
+    @property
+    def rows_compared_at_once(self) -> int:
+        """How many rows can be read together, each as it would be alone."""
+        return _ROWS_READ_AT_ONCE
 
     @property
     def is_repeatable(self) -> bool:
@@ -264,9 +271,3 @@ def no_sampler(what: str) -> InputError:
 
 def no_hold_out(key: str, what: str) -> NoHoldOut:
     return NoHoldOut(f"{key} cannot be combined with {what}. {NoHoldOut.advice}")
-
-
-def relabel(target: Tensor, labels: Tensor) -> Tensor:
-    """Replaces each label n with `labels[n]`. What is no class's number, such as padding, stays."""
-    index = target.long().clamp(0, len(labels) - 1)
-    return torch.where(index == target, labels[index].to(target.dtype), target)

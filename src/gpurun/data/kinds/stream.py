@@ -18,11 +18,11 @@ from gpurun.data.kinds.dataset import Collate, DatasetSplit
 from gpurun.data.kinds.split import (
     Fixed,
     LabelCheck,
+    Relabel,
     Split,
     no_hold_out,
     no_ranks,
     no_sampler,
-    relabel,
 )
 from gpurun.data.kinds.whole_batches import with_positions
 from gpurun.data.loader_workers import Reader, Workers
@@ -131,9 +131,9 @@ class StreamSplit(Split):
     def targets(self) -> Tensor:
         if self.seen_targets is None:
             return self.preview.targets
-        if self.preview.labels is None:
+        if self.preview.relabel is None:
             return self.seen_targets
-        return relabel(self.seen_targets, self.preview.labels)
+        return self.preview.relabel(self.seen_targets)
 
     @property
     def part_with_known_targets(self) -> str | None:
@@ -142,8 +142,8 @@ class StreamSplit(Split):
         items = "batches" if self.has_unknown_layout else "rows"
         return f"the stream's first {self.seen_items:,} {items}"
 
-    def relabelled(self, labels: Tensor) -> Self:
-        return replace(self, preview=self.preview.relabelled(labels))
+    def relabelled(self, relabel: Relabel) -> Self:
+        return replace(self, preview=self.preview.relabelled(relabel))
 
     def with_label_check(self, check: LabelCheck) -> Self:
         return replace(self, preview=self.preview.with_label_check(check))

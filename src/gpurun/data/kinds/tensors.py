@@ -1,6 +1,5 @@
 """Rows that are held in tensors, so that a batch is one indexing."""
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -11,11 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from gpurun.contract.copies import digest_rows
 from gpurun.contract.messages import note
-from gpurun.data.kinds.split import LabelCheck, Split, relabel
+from gpurun.data.kinds.split import LabelCheck, Relabel, Split
 from gpurun.devices.active import ActiveDevice
 
-_WORDS_DIGESTED_AT_ONCE = 2**16
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -42,9 +42,9 @@ class TensorSplit(Split):
     def targets(self) -> Tensor:
         return self.tensors[-1].cpu()[self.rows]
 
-    def relabelled(self, labels: Tensor) -> Self:
+    def relabelled(self, relabel: Relabel) -> Self:
         *inputs, targets = self.tensors
-        return replace(self, tensors=(*inputs, relabel(targets, labels)), sent={})
+        return replace(self, tensors=(*inputs, relabel(targets)), sent={})
 
     def with_label_check(self, check: LabelCheck) -> Self:
         check(self.targets)
@@ -65,11 +65,7 @@ class TensorSplit(Split):
 
     def row_digests(self) -> NDArray[np.uint64] | None:
         inputs = self.tensors[:-1] or self.tensors
-        keys = np.random.PCG64(0)
-        digests = np.zeros(len(inputs[0]), np.uint64)
-        for tensor in inputs:
-            _add_digests(digests, tensor, keys)
-        return digests
+        return digest_rows([as_array(tensor) for tensor in inputs])
 
     def comment_on_workers(self, requested: int | None, has_own_generator: bool) -> None:
         if requested:
@@ -100,20 +96,11 @@ class CachedSplit(TensorSplit):
         """Says nothing, since the workers may have filled the cache."""
 
 
-def _add_digests(digests: NDArray[np.uint64], tensor: Tensor, keys: np.random.PCG64) -> None:
-    """Adds a random sum of each row's 64-bit words. hashlib, row by row, is ten times as slow."""
-    row_bytes = tensor[0].nbytes
-    words = math.ceil(row_bytes / 8)
-    if not words:
-        return
-    factors = keys.random_raw(words) | np.uint64(1)
-    step = max(1, _WORDS_DIGESTED_AT_ONCE // words)
-    padded = torch.zeros(min(step, len(tensor)), words * 8, dtype=torch.uint8)
-    for start in range(0, len(tensor), step):
-        rows = tensor[start : start + step].clone(memory_format=torch.contiguous_format)
-        count = len(rows)
-        padded[:count, :row_bytes] = rows.view(-1).view(torch.uint8).view(count, -1)
-        values = padded[:count].numpy().view(np.uint64)
-        # Or a float such as 1.0, whose low bits are zero, would reach only the sum's top bits.
-        folded = values ^ (values >> np.uint64(32))
-        digests[start : start + step] += folded @ factors
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """Returns an array of the same bytes. A short float, which NumPy may lack, is an integer."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    integer = _INTEGERS_BY_SIZE.get(tensor.element_size())
+    if integer and tensor.is_floating_point():
+        tensor = tensor.view(integer)
+    return tensor.numpy(force=True)

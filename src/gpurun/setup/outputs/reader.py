@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.config.experiment import Experiment
-from gpurun.contract.data import DataInfo
+from gpurun.contract.data import YES_OR_NO, DataInfo, Task
 from gpurun.contract.messages import warn
 from gpurun.data.batches import leaves, split_batch
 from gpurun.model.decoding import Decoder, logits_of, main_tensor
@@ -51,11 +51,17 @@ class OutputReader:
     """The built-in loss that reads outputs as the run's does, where that is known."""
     earlier: Decoder | None
     """Of the run whose weights this one gets."""
+    is_one_hot: bool
     is_task_stated: bool
 
     @property
     def _has_labels(self) -> bool:
-        return self.info.task in ("classification", "binary")
+        return self.info.task in ("classification", *YES_OR_NO)
+
+    @property
+    def _decoded_task(self) -> Task:
+        """How the outputs are read: each of several labels is a yes or a no."""
+        return "binary" if self.info.task in YES_OR_NO else self.info.task
 
     @cached_property
     def _labels(self) -> LabelReader:
@@ -121,6 +127,8 @@ class OutputReader:
         """Decides how to read the outputs. `on_host` is the batch that was tried."""
         if not tried.objective.can_score:
             reading = self._read_as_stated()
+        elif tried.objective.is_models_loss:
+            reading = self._read_beside_own_loss(tried)
         elif self._ignores_labels(model, tried, on_host):
             raw = Decoder(task="other", gives_probabilities=False)
             reading = Reading(raw, raw, doubt="the objective does not use the labels.")
@@ -134,10 +142,18 @@ class OutputReader:
         if self._has_labels:
             probabilities = self._labels.stated_probabilities()
         decoder = Decoder(
-            task=self.info.task,
+            task=self._decoded_task,
             gives_probabilities=probabilities,
             class_axis=self.experiment.train.class_axis or 1,
         )
+        return Reading(decoder, decoder)
+
+    def _read_beside_own_loss(self, tried: Tried) -> Reading:
+        """Goes by the shapes alone: no made-up output can reach a loss inside the model."""
+        output = tried.scored.output
+        decoder = Decoder(task=self._decoded_task, gives_probabilities=False)
+        if self._has_labels and isinstance(output, Tensor):
+            decoder = self._label_decoder(output, tried.scored.target, tried, probe=None)
         return Reading(decoder, decoder)
 
     def _ignores_labels(self, model: nn.Module, tried: Tried, on_host: Any) -> bool:
@@ -151,7 +167,7 @@ class OutputReader:
 
     def _read_answer(self, model: nn.Module, tried: Tried, on_host: Any) -> Reading:
         """Finds the model's answer among what it returns, and reads that."""
-        task = self.info.task
+        task = self._decoded_task
         place = self._place_of_answer(tried)
         answer = main_tensor(tried.returned, place)
         probabilities = None if self._has_labels else False
@@ -249,7 +265,12 @@ class OutputReader:
             loss=tried.scored.scalars["loss"],
             probe=probe,
         )
-        return self._labels.decoder(evidence)
+        decoder = self._labels.decoder(evidence)
+        if self.is_one_hot and decoder.task == "binary" and output.shape == target.shape:
+            # Whatever the loss, the answer to a choice is the largest output.
+            are_probabilities = bool(decoder.gives_probabilities)
+            return Decoder(task="classification", gives_probabilities=are_probabilities)
+        return decoder
 
 
 def _is_same(tensor: Tensor | None, other: Any) -> bool:

@@ -66,6 +66,8 @@ class CheckedSetting:
     data: DataSignature
     is_users_data: bool
     ranks_on_trained_rows: bool
+    shares_split: bool
+    """The rows are split by time, which no seed changes."""
     why_unvalidated: str
     """The start of a sentence, for a sweep that ranks on the training loss."""
     project_files: list[SourceFile]

@@ -193,6 +193,7 @@ def new_record(
         hash_seed=hash_seed.given(),
         first_answers=_distinct_answers(plan, checks),
         ranks_on_trained_rows=any(check.ranks_on_trained_rows for check in checks),
+        shares_split=any(check.shares_split for check in checks),
     )
 
 
@@ -214,7 +215,8 @@ def _notes(plan: Plan, checks: Sequence[CheckedSetting]) -> list[str]:
     notes += live.notes_on(plan.choices())
     first = checks[0]
     if first.holds_out:
-        notes.append("A tenth of the training rows is held out to rank on.")
+        which = "The latest" if first.shares_split else "A"
+        notes.append(f"{which} tenth of the training rows is held out to rank on.")
     if plan.folds:
         notes.append(f"Each setting is cross-validated on {plan.folds} folds of the training rows.")
     if first.metric == "train_loss" and not plan.metric:

@@ -119,6 +119,8 @@ def _group(trials: Sequence[Trial], scored: Scored, criterion: _Criterion) -> Gr
 def _why_no_result(trials: Sequence[Trial], metric: str) -> str:
     if not any(trial.status == "finished" for trial in trials):
         return "No trial has finished."
+    if any(metric in trial.metrics for trial in trials):
+        return f"Each trial's {metric} is null, so none is ranked. A trial's notes say why."
     return (
         f"No trial has a {metric} to be ranked by. Have the step function return a "
         '"loss", or name a train.objective to score by.'

@@ -54,6 +54,7 @@ def check(job: Job, context: RunContext) -> CheckedSetting:
             data=signature,
             is_users_data=bool(experiment.dataset.code),
             ranks_on_trained_rows=bool(leak and leak.is_certain),
+            shares_split=loaded.data.times is not None,
             why_unvalidated=_why_unvalidated(experiment, wants_hold_out),
             project_files=experiment.project_files(),
             answers=_first_answers(training, job),

@@ -26,6 +26,9 @@ _RANDOM_DATA = (
     "The data differs each time it is loaded, so a change to it would go unnoticed, and a stopped "
     "trial begins anew. Draw it from context.seed to mend that."
 )
+_SHARED_SPLIT = (
+    "The seeds share one split, by time, so their spread leaves out how another period would score."
+)
 _NOT_ENDED = "No lead is claimed until every trial has ended."
 _MIXED_DATA = (
     "No lead is claimed: trials with the same seed trained on different rows, so the data changed "
@@ -169,6 +172,8 @@ class SweepState:
         if objection:
             record.ahead = None
             record.verdict = objection
+        elif record.shares_split and record.best and self.plan.seeds > (self.plan.folds or 1):
+            record.verdict += f" {_SHARED_SPLIT}"
         record.seconds.total = round(time.perf_counter() - self._began, 3)
         saving.write_json(self.folder / catalog.SWEEP_FILE, record.without_secrets())
         self._saved_at = time.perf_counter()

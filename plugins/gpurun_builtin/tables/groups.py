@@ -1,0 +1,68 @@
+"""Finds a table's column of groups, such as patients, whose rows belong together."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+import gpurun
+from gpurun_builtin.common import wording
+from gpurun_builtin.tables.categories import Matcher
+from gpurun_builtin.tables.columns import Notation, read_columns
+from gpurun_builtin.tables.grid import Grid
+
+_FEWEST_THAT_REPEAT = 15
+_ID = re.compile(
+    r"(?i:(.*[ _.-])?(uu|gu)?id|id[ _.-].*"
+    r"|(patient|subject|participant|person|speaker|student|user|customer|client)"
+    r"[ _.-]?(id|no\.?|nbr|nr\.?|number|code)?)"
+    r"|.*[a-z]I[dD]"
+)
+
+
+def of_rows(grid: Grid, index: int) -> list[str]:
+    """Returns each row's group. A row with an empty cell is a group of its own."""
+    columns, _ = read_columns(grid, wanted=[index], as_text=[index], notation=Notation())
+    column = columns[index]
+    keys = [Matcher().key(text) for text in column.texts]
+    return [keys[code] or f"\n{row}" for row, code in enumerate(column.codes.tolist())]
+
+
+def likely_columns(grid: Grid, among: Iterable[int]) -> list[int]:
+    """Returns the columns that are named like an id, and have many values that each repeat."""
+    found = []
+    for index in among:
+        if _ID.fullmatch(grid.names[index]):
+            counts = Counter(of_rows(grid, index))
+            if sum(count > 1 for count in counts.values()) >= _FEWEST_THAT_REPEAT:
+                found.append(index)
+    return found
+
+
+def only_one(grid: Grid, columns: list[int], way_out: str) -> int | None:
+    """Returns the one likely column, if there is one, and refuses to choose among several."""
+    if len(columns) > 1:
+        names = [repr(grid.names[index]) for index in columns]
+        raise gpurun.InputError(
+            f"In {grid.origin}, rows may belong together by each of {wording.some(names)}, and a "
+            f"split can follow only one. {way_out}"
+        )
+    return columns[0] if columns else None
+
+
+def find_column(
+    grid: Grid, wanted: str | bool, among: Iterable[int], notes: list[str]
+) -> int | None:
+    """Returns the column that is named, or for True the likely one, and says so in a note."""
+    if isinstance(wanted, str):
+        index: int | None = grid.find(wanted, "dataset.group")
+    elif wanted:
+        way_out = "Set dataset.group to the one whose new values are to be scored, or to false."
+        index = only_one(grid, likely_columns(grid, among), way_out)
+    else:
+        return None
+    if index is not None:
+        notes.append(
+            f"Split: the rows of one {grid.names[index]!r} stay together. dataset.group names "
+            "another column, or is false for none."
+        )
+    return index
