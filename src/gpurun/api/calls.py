@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from gpurun.components.registry import discover
+from gpurun.config.source import SHORTHANDS, clash
 from gpurun.contract import messages, spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, RunError
 from gpurun.process.context import Observer, RunContext
@@ -95,7 +96,7 @@ def optional_path(path: PathLike | None) -> Path | None:
     return Path(path)
 
 
-def with_shorthands(overrides: Settings | None, shorthands: Settings) -> dict[str, Any]:
+def with_shorthands(overrides: Settings | None, **shorthands: object) -> dict[str, Any]:
     """Adds to the overrides the keys that keywords stand for, such as `device.name` for `device`.
 
     `shorthands` has None for a keyword that was left out.
@@ -103,7 +104,8 @@ def with_shorthands(overrides: Settings | None, shorthands: Settings) -> dict[st
     if not isinstance(overrides, Mapping | None):
         raise InputError('give a dict, such as {"train.epochs": 3}', key="overrides")
     combined = dict(overrides or {})
-    for key, value in shorthands.items():
-        if value is not None:
-            combined[key] = value
+    for name, value in shorthands.items():
+        key = SHORTHANDS[name]
+        if value is not None and combined.setdefault(key, value) != value:
+            raise clash("`overrides`", f"`{name}`", key)
     return combined

@@ -4,13 +4,14 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from gpurun.config.source import flatten, plain
+from gpurun.config.source import Source, flatten, plain
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.secrets import is_stored_in
 from gpurun.store.folder import RunFolder
-from gpurun.usercode import live
+from gpurun.usercode import live, trained_modules
 from gpurun.usercode.live import LiveObjects
 
 if TYPE_CHECKING:
@@ -125,6 +126,12 @@ def _is_module(value: Any) -> TypeGuard["nn.Module"]:
     """Tells whether the value is a torch module, without importing torch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def with_history(source: Source) -> Source:
+    """Adds the run that one of the caller's modules has trained in, for the warnings of leaks."""
+    modules = filter(_is_module, source.objects.by_name.values())
+    return replace(source, trained_in=trained_modules.run_that_trained(modules))
 
 
 def load_weights_into(model: Any, folder: RunFolder) -> None:

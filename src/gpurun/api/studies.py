@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gpurun.api.calls import PathLike, Settings, calling, optional_path, with_shorthands
+from gpurun.api.objects import with_history
 from gpurun.api.results import Study, study_of_bench, study_of_sweep
 from gpurun.config.source import Source, open_source, plain
 from gpurun.contract.errors import InputError
@@ -39,16 +40,11 @@ def sweep(
     from gpurun.studies.sweep.plan import make_plan
 
     with calling(runs_dir, quiet) as call:
-        shorthands = {
-            "sweep.seeds": seeds,
-            "sweep.folds": folds,
-            "sweep.trials": trials,
-            "device.name": device,
-        }
-        source = open_source(experiment).overridden(with_shorthands(overrides, shorthands))
+        changes = with_shorthands(overrides, seeds=seeds, folds=folds, trials=trials, device=device)
+        source = with_history(open_source(experiment).overridden(changes))
         varied = _alternatives(source, "vary", vary)
         executor_table = plain({"name": executor, "jobs": jobs, "address": address})
-        plan = make_plan(source, varied, executor_table)
+        plan = make_plan(source, varied, executor_table, call.context.registry)
         source.objects.pack()
         record = runner.start(plan, call.context, dry_run)
         if record.status == "failed":
@@ -83,7 +79,7 @@ def bench(
     from gpurun.studies.bench.runner import BenchRunner
 
     with calling(runs_dir, quiet) as call:
-        source = open_source(experiment).overridden(with_shorthands(overrides, {}))
+        source = open_source(experiment).overridden(with_shorthands(overrides))
         if isinstance(contenders, list | tuple):
             contenders = {"device.name": contenders}
         files = views.Files(save=optional_path(save), plot=optional_path(plot))

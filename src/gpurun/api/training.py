@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpurun.api.calls import PathLike, Reference, Settings, calling, with_shorthands
-from gpurun.api.objects import lending, load_weights_into, passed_again
+from gpurun.api.objects import lending, load_weights_into, passed_again, with_history
 from gpurun.api.results import Result, Study, result_of, study_of_sweep
 from gpurun.config.source import open_source
 from gpurun.runner import launch
@@ -31,8 +31,8 @@ def run(
     {"optimizer.lr": 0.1}. Ctrl-C saves the run, and raises gpurun.Interrupted.
     """
     with calling(runs_dir, quiet) as call:
-        changes = with_shorthands(overrides, {"device.name": device, "seed": seed})
-        source = open_source(experiment).overridden(changes).as_one_run()
+        changes = with_shorthands(overrides, device=device, seed=seed)
+        source = with_history(open_source(experiment).overridden(changes).as_one_run())
         with lending(source.objects):
             record = launch.start(source, call.context, profile)
         return result_of(record, source.objects)
@@ -70,7 +70,7 @@ def resume(
             return study_of_sweep(swept, given)
         document = record.as_json()["experiment"]
         given = passed_again(document, objects, run)
-        changes = with_shorthands(overrides, {"device.name": device})
+        changes = with_shorthands(overrides, device=device)
         with lending(given):
             resumed = launch.resume(RunFolder(folder), changes, call.context, given)
         if resumed == record:

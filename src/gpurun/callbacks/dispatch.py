@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpurun.callbacks import promises
 from gpurun.callbacks.fingerprints import Structure, fingerprint, structure
 from gpurun.callbacks.run_view import RunView
 from gpurun.contract.callback import Callback
@@ -17,6 +18,7 @@ from gpurun.contract.errors import RunError
 from gpurun.contract.messages import warn
 from gpurun.model.carried import moved_to, paths_on
 from gpurun.model.state import copy_of_weights, evaluating, train_except
+from gpurun.optim.optimizers import Optimizer
 from gpurun.process.explain import explain
 from gpurun.runtime.randomness import derive
 from gpurun.runtime.runtime import Runtime
@@ -71,7 +73,12 @@ class Callbacks:
         seed: int,
         core: Sequence[Callback],
         named: Sequence[Named],
+        scheduled: Sequence[Optimizer],
+        holds_to_promises: bool,
     ) -> None:
+        """`scheduled` are the optimizers whose rates a scheduler sets."""
+        self._scheduled = scheduled
+        self._holds_to_promises = holds_to_promises
         self.run = run
         self._runtime = runtime
         self._seed = seed
@@ -223,7 +230,12 @@ class Callbacks:
             structure_before = structure(self.run)
         also_raised = ""
         try:
-            with self._blaming(each, hook), generators.preserved(), guard:
+            with (
+                self._blaming(each, hook),
+                self._promises(each, hook),
+                generators.preserved(),
+                guard,
+            ):
                 generators.seed(derive(self._seed, f"callback {index} {hook}", self.run.step))
                 action()
         except CallbackFailed as failure:
@@ -234,6 +246,15 @@ class Callbacks:
         if not model.training:
             # It has called model.eval() to sample, and the training must not go on so.
             train_except(model, in_eval_mode)
+
+    def _promises(self, each: Named, hook: str) -> AbstractContextManager[None]:
+        """Returns what refuses a change in this call that the training would not follow."""
+        if hook == "on_finish" or not self._holds_to_promises:
+            return _UNGUARDED
+        if not each.callback.reads_only:
+            return promises.keeping_rates(self._scheduled)
+        is_a_power_of_two = self.run.step.bit_count() <= 1
+        return promises.only_reading(self.run, hook != "on_step" or is_a_power_of_two)
 
     def _check_structure(self, each: Named, before: Structure, also_raised: str) -> None:
         changed = [name for name, _ in before ^ structure(self.run)]

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from gpurun.config.experiment import Experiment
 from gpurun.contract.data import YES_OR_NO, DataInfo
 from gpurun.contract.errors import InputError
-from gpurun.contract.messages import warn
+from gpurun.contract.messages import note, warn
 from gpurun.data.kinds.split import Split
-from gpurun.model.building import has_given_weights
+from gpurun.model.building import has_given_weights, is_an_instance
 from gpurun.model.decoding import Decoder
 from gpurun.model.first_call import FirstRows, try_batch
 from gpurun.model.objective import Objective, Scored
@@ -155,6 +155,9 @@ def _check_weights(model: nn.Module, experiment: Experiment, runtime: Runtime) -
     is_trainable = any(parameter.requires_grad for parameter in model.parameters())
     if is_trainable and not (experiment.trains or has_given_weights(experiment)):
         warn("There is no training and no start_from, so the weights are untrained.")
+    lacks_train = not experiment.trains and experiment.train.epochs
+    if is_trainable and lacks_train and is_an_instance(experiment.model):
+        note('The module is only scored. To train it, add the key "train", as in "train": {}.')
     if experiment.trains and experiment.deterministic:
         unsaved = runtime.device.backend.unsaved_state(model)
         if unsaved:

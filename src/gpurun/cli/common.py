@@ -181,26 +181,23 @@ def _exiting_on_error(debug: bool) -> Iterator[None]:
         sys.exit(explained.exit_status)
 
 
-def overrides(assignments: Iterable[str], device: str | None = None) -> dict[str, "Flag"]:
-    """Returns the overrides that --set and --device give, by their keys."""
-    from gpurun.config.source import Flag, split_assignment
+def overrides(assignments: Iterable[str], **shorthands: object) -> dict[str, "Flag"]:
+    """Returns the overrides that --set and the flags that stand for keys give, by their keys."""
+    from gpurun.config.source import SHORTHANDS, Flag, clash, split_assignment
 
-    flags = {}
+    given = []
     for assignment in assignments:
-        key, value = split_assignment(assignment, "--set")
-        flags[key] = Flag(f"--set {key}={value:.200}", value)
-    if device:
-        flags |= shorthand("--device", "device.name", device)
+        key, typed = split_assignment(assignment, "--set")
+        given.append((key, Flag(f"--set {key}={typed:.200}", typed)))
+    for name, value in shorthands.items():
+        if value not in (None, ""):
+            given.append((SHORTHANDS[name], Flag(f"--{name} {value}", str(value))))
+    flags: dict[str, Flag] = {}
+    for key, flag in given:
+        first = flags.setdefault(key, flag)
+        if first.text != flag.text:
+            raise clash(first.shown, flag.shown, key)
     return flags
-
-
-def shorthand(flag: str, key: str, value: object) -> dict[str, "Flag"]:
-    """Returns the override for a flag that stands for a key, if the flag was given."""
-    from gpurun.config.source import Flag
-
-    if value is None:
-        return {}
-    return {key: Flag(f"{flag} {value}", str(value))}
 
 
 @contextmanager

@@ -51,10 +51,9 @@ def sweep(
     from gpurun.studies.sweep import runner
     from gpurun.studies.sweep.plan import make_plan
 
-    overrides = common.overrides(assignments, device)
-    overrides |= common.shorthand("--seeds", "sweep.seeds", seeds)
-    overrides |= common.shorthand("--folds", "sweep.folds", folds)
-    overrides |= common.shorthand("--trials", "sweep.trials", trials)
+    overrides = common.overrides(
+        assignments, device=device, seeds=seeds, folds=folds, trials=trials
+    )
     context = call.context()
     source = open_source(file).overridden(overrides)
     source, alternatives = read_alternatives(source, context.registry, _flags("--vary", vary))
@@ -62,7 +61,7 @@ def sweep(
     if len(varied) < len(vary):
         raise InputError("--vary names a key twice. List all its values in one: KEY=A,B,C")
     executor_table = plain({"name": executor, "jobs": jobs, "address": address})
-    plan = make_plan(source, varied, executor_table)
+    plan = make_plan(source, varied, executor_table, context.registry)
     with common.blaming_flags(source):
         record = runner.start(plan, context, dry_run)
     if dry_run:

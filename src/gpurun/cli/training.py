@@ -48,8 +48,7 @@ def exp(
     context = call.context()
     # A pipe cannot be read a second time.
     context.may_relaunch &= file.is_file()
-    overrides = common.overrides(assignments, device)
-    overrides |= common.shorthand("--seed", "seed", seed)
+    overrides = common.overrides(assignments, device=device, seed=seed)
     source = open_source(file).overridden(overrides).as_one_run()
     if dry_run:
         with common.blaming_flags(source):
@@ -96,7 +95,7 @@ def resume(
         sweep_record = runner.resume(folder, device, jobs, context, retry_failed)
         print_sweep_result(call, sweep_record, as_csv=False)
     else:
-        overrides = common.overrides(assignments, device)
+        overrides = common.overrides(assignments, device=device)
         record = launch.resume(RunFolder(folder), overrides, context)
         _print_summary(call, record)
 

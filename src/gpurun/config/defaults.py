@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gpurun.config.parts import Part
-from gpurun.config.settings import BY_STEPS, DEFAULT_OPTIMIZER
-from gpurun.config.source import Table, as_table, plain
+from gpurun.config.settings import BY_STEPS
+from gpurun.config.source import DEFAULT_OPTIMIZER, Table, as_table, plain
 from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError
 

@@ -51,7 +51,8 @@ class Experiment:
     notes: tuple[str, ...]
     """What the run should say about how the file and its names were read."""
     has_old_rules: bool
-    """See Source."""
+    trained_in: str | None
+    """For both, see Source."""
     loader: Loader = field(compare=False)
     """Imports the code that the parts name."""
 

@@ -11,7 +11,16 @@ from gpurun.config import literals, settings
 from gpurun.config.arguments import read_argument, type_suggested_by
 from gpurun.config.literals import KeyType
 from gpurun.config.parts import is_code
-from gpurun.config.source import Flag, Source, flatten, is_within, lookup, plain, split_assignment
+from gpurun.config.source import (
+    DEFAULT_OPTIMIZER,
+    Flag,
+    Source,
+    flatten,
+    is_within,
+    lookup,
+    plain,
+    split_assignment,
+)
 from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError
 from gpurun.contract.images import Resize
@@ -98,6 +107,11 @@ def read_alternatives(
     return replace(source, overrides=overrides, varied=varied), alternatives
 
 
+def is_a_float(source: Source, registry: Registry, key: str) -> bool:
+    """Whether the key takes fractions. An argument of the user's code goes by the file's value."""
+    return _FlagReader(source, registry).is_a_float(key)
+
+
 def _split_alternatives(flag: str, assignment: str) -> tuple[str, list[Flag]]:
     key, values = split_assignment(assignment, flag)
     texts = literals.split(values)
@@ -117,7 +131,9 @@ def _with_first_names(source: Source, given: list[tuple[str, list[Flag]]]) -> So
     for key, choices in given:
         firsts[key] = choices[0]
     names = {key: firsts[key] for key in firsts if key.removesuffix(".name") in _KIND_BY_TABLE}
-    return source.overridden(names)
+    for key, name in names.items():
+        source = source.overridden({key: name})
+    return source
 
 
 class _FlagReader:
@@ -144,6 +160,12 @@ class _FlagReader:
             with suppress(InputError):
                 value = self.read(key, text)
         return plain(value, key)
+
+    def is_a_float(self, key: str) -> bool:
+        if self._code_table_of(key):
+            return isinstance(lookup(self._source.document, key), float)
+        key_type = self._type_of(key)
+        return key_type.takes(0.5) and not key_type.takes_anything()
 
     def is_checked_later(self, key: str) -> bool:
         """Whether a later check would notice that this key's text could not be read."""
@@ -203,7 +225,7 @@ class _FlagReader:
         if table.startswith("optimizers."):
             return self._name_in("optimizer")
         if table == "optimizer":
-            return settings.DEFAULT_OPTIMIZER
+            return DEFAULT_OPTIMIZER
         return ""
 
     def _code_table_of(self, key: str) -> str | None:

@@ -117,9 +117,9 @@ class PartChecker(Checker):
         return replaced
 
     def _is_overridden(self, key: str) -> bool:
-        """Whether an override gives this key, a table around it, or a key inside it."""
-        overridden = (override.key for override in self.source.overrides)
-        return any(is_within(key, each) or is_within(each, key) for each in overridden)
+        """Whether an override gives this key, or a key inside it."""
+        has_inner = any(is_within(each.key, key) for each in self.source.overrides)
+        return has_inner or self.source.override_of(key) is not None
 
     def _component_part(self, key: str, kind: str, name: str, table: Table) -> Part | None:
         if kind in _ONLY_CODE:

@@ -9,7 +9,7 @@ from gpurun.config import defaults, settings
 from gpurun.config.experiment import Experiment
 from gpurun.config.part_tables import PartChecker
 from gpurun.config.parts import Part, dump, is_code
-from gpurun.config.source import Source, Table, as_table, is_within
+from gpurun.config.source import DEFAULT_OPTIMIZER, Source, Table, as_table, is_within
 from gpurun.contract.images import Resize
 from gpurun.usercode import live
 
@@ -87,6 +87,7 @@ class _Resolver(PartChecker):
             defaults=self._defaults,
             notes=tuple(dict.fromkeys(self.notes)),
             has_old_rules=self.source.has_old_rules,
+            trained_in=self.source.trained_in,
             loader=self.loader,
             **fields,
         )
@@ -199,7 +200,7 @@ class _Resolver(PartChecker):
             # The model is only evaluated, so its optimizers and its scheduler are left out.
             tables = {}
         optimizer = self.part(
-            "optimizer", "optimizer", tables.get("optimizer", {}), settings.DEFAULT_OPTIMIZER
+            "optimizer", "optimizer", tables.get("optimizer", {}), DEFAULT_OPTIMIZER
         )
         optimizer_tables = self.table("optimizers", tables.get("optimizers", {}))
         return {

@@ -9,8 +9,6 @@ from gpurun.components.core_parts import Count, Fraction, NotNegative, Positive
 from gpurun.contract.component import Options
 from gpurun.contract.images import Resize
 
-DEFAULT_OPTIMIZER = "adam"
-
 
 def _count_or_all(value: Any, check: Any) -> Any:
     """Makes one complaint, where pydantic would make one for each side of the union."""

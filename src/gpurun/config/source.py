@@ -1,6 +1,7 @@
 """An experiment as the user wrote it: the TOML text, and the overrides on top."""
 
 import copy
+import itertools
 import json
 import math
 import os
@@ -18,6 +19,15 @@ from gpurun.usercode.moving import relocated
 
 Table = dict[str, Any]
 
+DEFAULT_OPTIMIZER = "adam"
+SHORTHANDS = {
+    "device": "device.name",
+    "seed": "seed",
+    "seeds": "sweep.seeds",
+    "folds": "sweep.folds",
+    "trials": "sweep.trials",
+}
+"""The keys that flags and keywords of these names stand for."""
 STORED_MARK = "# gpurun format"
 # `model = "mlp"` is short for a table with that name.
 _NAMED_TABLES = (
@@ -31,6 +41,7 @@ _NAMED_TABLES = (
     "step_function",
     "sampler",
 )
+_DEFAULT_NAMES = {"optimizer": DEFAULT_OPTIMIZER, "device": "auto"}
 _EXAMPLE_ASSIGNMENTS = {"--set": "train.epochs=3", "--contenders": "device.name=cpu,cuda"}
 
 
@@ -55,6 +66,21 @@ class Override:
     """What error messages blame, if not the file."""
     text: str | None = None
     """The value as it was typed."""
+
+    @property
+    def settings(self) -> Table:
+        return settings_in(self.key, self.value)
+
+    @property
+    def turn(self) -> tuple[int, bool]:
+        """Sorts a table before its keys, and a component's name before its options."""
+        return self.key.count("."), f"{self.key}.name" not in self.settings
+
+    def gives(self, key: str) -> bool:
+        """Whether its value has this key, or is the table that the key names."""
+        if not is_within(key, self.key):
+            return False
+        return any(is_within(key, each) or is_within(each, key) for each in self.settings)
 
 
 @dataclass(frozen=True)
@@ -81,6 +107,8 @@ class Source:
     has_old_rules: bool = False
     """Release 0.2.0 or an earlier one began the run or the sweep, which keeps its splits, its task
     and its order of settings."""
+    trained_in: str | None = None
+    """The folder of the run that a Python caller's module has its weights from."""
     objects: LiveObjects = field(default_factory=LiveObjects, compare=False)
     """Those that a Python caller gave, whose names stand in the document and the overrides."""
 
@@ -94,10 +122,31 @@ class Source:
         return plain(self.objects.with_main_objects(written, key), key)
 
     def overridden(self, values: Mapping[str, Any], folder: str | None = None) -> "Source":
-        """Returns a copy with more overrides, whose paths are relative to `folder` or to here."""
+        """Returns a copy with more overrides, whose paths are relative to `folder` or to here.
+
+        They are one layer, so no two may give one setting different values.
+        """
         folder = folder or str(Path.cwd())
         added = [self._override(key, value, folder) for key, value in values.items()]
+        for one, other in itertools.combinations(added, 2):
+            given = one.settings
+            for key, value in other.settings.items():
+                if given.get(key, value) != value:
+                    raise clash(one.flag or one.key, other.flag or other.key, key)
         return replace(self, overrides=(*self.overrides, *added))
+
+    def refuse_varying(self, varied: Iterable[tuple[str, str, Iterable[Any]]]) -> None:
+        """Refuses a setting that is varied, and also overridden or varied again.
+
+        Each entry is what the option is called, its key, and its values.
+        """
+        givers = {key: each.flag or each.key for each in self.overrides for key in each.settings}
+        for option, key, values in varied:
+            shown = f"{option} {key}"
+            keys = {inner for value in values for inner in settings_in(key, value)}
+            for inner in sorted(keys & givers.keys()):
+                raise clash(givers[inner], shown, inner)
+            givers |= dict.fromkeys(keys, shown)
 
     def _override(self, key: str, value: Any, folder: str) -> Override:
         if isinstance(value, Flag):
@@ -122,15 +171,27 @@ class Source:
     def merged(self) -> Table:
         """Returns a copy of the document with the overrides applied."""
         document = copy.deepcopy(self.document)
-        for override in self.overrides:
-            _assign(document, override.key, copy.deepcopy(override.value))
+        for override in self._in_turn():
+            value = copy.deepcopy(override.value)
+            if not self.has_old_rules:
+                value = _laid_over(lookup(document, override.key), value, override.key)
+            _assign(document, override.key, value)
         return document
+
+    def _in_turn(self) -> Sequence[Override]:
+        """Returns the overrides as they are applied, whatever order they were given in."""
+        if self.has_old_rules:
+            return self.overrides
+        return sorted(self.overrides, key=lambda override: override.turn)
 
     def override_of(self, key: str) -> Override | None:
         """Returns the override that gives the key its value, or None where the file does."""
-        for override in reversed(self.overrides):
-            if is_within(key, override.key):
+        around = [each for each in reversed(self._in_turn()) if is_within(key, each.key)]
+        for override in around:
+            if self.has_old_rules or override.gives(key):
                 return override
+        if around and lookup(self.document, key) is None:
+            return around[0]
         return None
 
     def folder_of(self, key: str) -> Path:
@@ -285,6 +346,41 @@ def as_table(value: Any) -> Any:
     if isinstance(value, str):
         return {"name": value}
     return value
+
+
+def settings_in(key: str, value: Any) -> Table:
+    """Returns what a value at this key sets, by dotted keys. A bare name sets `name`."""
+    if _is_named_table(key):
+        value = as_table(value)
+    return flatten({key: value})
+
+
+def clash(one: str, other: str, key: str) -> InputError:
+    return InputError(f"{one} and {other} both set {key}. Give only one of them.")
+
+
+def _is_named_table(key: str) -> bool:
+    table, _, last = key.rpartition(".")
+    if table == "optimizers":
+        return True
+    return last in _NAMED_TABLES and table in ("", "train")
+
+
+def _laid_over(below: Any, value: Any, key: str) -> Any:
+    """Merges two tables by key. Any other value, or another component's, replaces what is below."""
+    table = value
+    if _is_named_table(key):
+        table = as_table(value)
+        below = as_table(below)
+    if not (isinstance(below, dict) and isinstance(table, dict)):
+        return value
+    name = below.get("name", _DEFAULT_NAMES.get(key))
+    if _is_named_table(key) and table.get("name", name) != name:
+        return value
+    merged = dict(below)
+    for inner, item in table.items():
+        merged[inner] = _laid_over(below.get(inner), item, f"{key}.{inner}")
+    return merged
 
 
 def _assign(document: Table, key: str, value: Any) -> None:

@@ -28,6 +28,7 @@ from gpurun.setup.stored import open_run
 from gpurun.store import checkpoints
 from gpurun.store.folder import RunFolder
 from gpurun.training import user_parts
+from gpurun.usercode import trained_modules
 from gpurun.usercode.live import NAMED_IN_TRAIN, LiveObjects
 
 _FOR_TRAINING = (
@@ -99,6 +100,7 @@ def open_trained(
         if finding.needs_first_numbers:
             attributes.reset_attributes(model)
         attributes.make_buffers(model)
+        trained_modules.remember(model, folder.path)
     return Trained(
         folder=folder,
         experiment=experiment,

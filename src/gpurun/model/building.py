@@ -1,7 +1,7 @@
 """Builds the model under the run's seed, and puts it on the device."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from gpurun.devices.active import ActiveDevice
 from gpurun.model.attributes import note_as_built
 from gpurun.model.first_call import FirstRows, model_output, try_batch
 from gpurun.model.objective import Objective
+from gpurun.model.random_weights import RandomDraws
 from gpurun.model.ties import keeping_ties, tied_views
 from gpurun.runtime.randomness import Generators
 
@@ -50,11 +51,15 @@ def make_model(
 ) -> nn.Module:
     """Calls the model's `build`. It gives the same model each time, random constants included."""
     generators.seed(experiment.seed)
-    with _within(free_bytes):
+    draws = RandomDraws()
+    starts_afresh = experiment.trains and not files.restoring
+    with _within(free_bytes), draws if starts_afresh else nullcontext():
         model = _call_build(experiment, info, files)
     if not isinstance(model, nn.Module):
         problem = f"{experiment.model.name} gave {model!r:.60}, not a torch.nn.Module"
         raise InputError(problem, key="model")
+    if starts_afresh:
+        _warn_of_frozen_draws(draws.frozen_in(model))
     # Or the first step would add to the gradients of the caller's last one.
     model.zero_grad()
     tied = {name for group in tied_views(model) for name in group}
@@ -67,6 +72,15 @@ def make_model(
             model.double()
     note_as_built(model)
     return model
+
+
+def _warn_of_frozen_draws(frozen: dict[str, torch.Tensor]) -> None:
+    if frozen:
+        count = sum(weight.numel() for weight in frozen.values())
+        warn(
+            f"{count:,} frozen weights, such as {next(iter(frozen))}, are not pretrained: they "
+            "were drawn at random. Load trained ones, or let them train."
+        )
 
 
 def _call_build(experiment: Experiment, info: DataInfo, files: KeptFiles) -> object:

@@ -25,7 +25,7 @@ from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, MemoryUse, Metrics, RunRecord, Seconds, is_by_steps
 from gpurun.training.loop import Event, evaluate, final_weights
 from gpurun.training.training import Training
-from gpurun.usercode import copies
+from gpurun.usercode import copies, trained_modules
 
 
 class Recorder:
@@ -103,6 +103,7 @@ class Recorder:
         with self.training.inbox, self._cleanup:
             self.training.batch_source.close()
             self._observer.ended()
+            self._remember_lent_model()
             if self.training.profiler:
                 self.training.profiler.write_trace(self.folder.path)
             if isinstance(error, Exception | SystemExit):
@@ -112,6 +113,14 @@ class Recorder:
                 raise explained from explained.__cause__
             if not error:
                 self._wait_for_trackers()
+
+    def _remember_lent_model(self) -> None:
+        """Lets a later run of the caller's module know which rows it has been trained on."""
+        training = self.training
+        if training.experiment.loader.objects.in_place and training.progress.step:
+            # A GPU that has had a fault refuses to be read.
+            with suppress(RuntimeError):
+                trained_modules.remember(training.learner.model, self.folder.path)
 
     def _wait_for_trackers(self) -> None:
         """Lets the trackers catch up, now that the run is saved, and records a failure of one."""

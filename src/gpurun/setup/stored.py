@@ -113,6 +113,14 @@ def find_earlier(experiment: Experiment, runs_dir: Path) -> StoredRun | None:
         return open_run(folder) if folder.exists() else None
 
 
+def find_trainer(experiment: Experiment, earlier: StoredRun | None) -> StoredRun | None:
+    """Opens the run that trained the first weights: start_from's, or the caller's module's."""
+    if experiment.start_from or not experiment.trained_in:
+        return earlier
+    folder = RunFolder(Path(experiment.trained_in))
+    return open_run(folder) if folder.exists() else None
+
+
 def _read_data(folder: RunFolder) -> tuple[ModelSetup, Trace]:
     stored = folder.data()
     kind = ModelSetup if migrations.has_old_rules(stored) else Setup

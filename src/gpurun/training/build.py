@@ -17,7 +17,7 @@ from gpurun.setup.deciding import Prepared, decide, restore
 from gpurun.setup.loading import load_data
 from gpurun.setup.setup import Setup
 from gpurun.setup.sharing import Shared
-from gpurun.setup.stored import ResumedRun, StoredRun, Trace, find_earlier
+from gpurun.setup.stored import ResumedRun, StoredRun, Trace, find_earlier, find_trainer
 from gpurun.start_from import leaks
 from gpurun.start_from.coding import warn_of_other_coding
 from gpurun.start_from.leaks import Leak
@@ -51,8 +51,11 @@ def build(
         _give_first_weights(prepared, experiment, earlier)
         code = experiment.snapshot()
         dataset = prepared.setup.document(experiment, code.places)["dataset"]
-        found_leaks = _compare_with(earlier, experiment, dataset, data, prepared, warns_of_leaks)
-        origin = Origin(code, _trace(experiment, data, prepared, earlier), found_leaks)
+        trainer = find_trainer(experiment, earlier)
+        found_leaks = _find_leaks(trainer, experiment, dataset, data, prepared, warns_of_leaks)
+        if earlier:
+            warn_of_other_coding(earlier, data, prepared.setup.info)
+        origin = Origin(code, _trace(experiment, data, prepared, trainer), found_leaks)
         parts = Parts(experiment, runtime, data, prepared, splits, seeds)
         return parts.assemble(origin, inbox, callbacks, profile)
 
@@ -106,7 +109,7 @@ def _give_first_weights(
         load_first_weights(model, experiment, place, earlier, prepared.setup.info)
 
 
-def _compare_with(
+def _find_leaks(
     earlier: StoredRun | None,
     experiment: Experiment,
     dataset: Mapping[str, object],
@@ -114,7 +117,7 @@ def _compare_with(
     prepared: Prepared,
     warns_of_leaks: bool,
 ) -> dict[str, Leak]:
-    """Warns where the scores would be too good, or the first weights expect other inputs."""
+    """Warns where the scores would be too good. `earlier` has trained the first weights."""
     leaks.warn_of_repeats(experiment, data)
     if not earlier:
         return {}
@@ -122,7 +125,6 @@ def _compare_with(
     if warns_of_leaks:
         for leak in found.values():
             warn(leak.warning)
-    warn_of_other_coding(earlier, data, prepared.setup.info)
     return found
 
 

@@ -64,6 +64,7 @@ class Terminal(Observer):
         self.note(heading)
         rows = runs.row_counts(record)
         self.note(f"{record.parameters:,} parameters; rows: {rows}; engine: {record.engine}")
+        self.note(runs.how_it_trains(record))
         self._has_bar = False
         if total_steps and not self._quiet:
             self._has_bar = self._open_bar()

@@ -1,5 +1,6 @@
 """Shows runs as text: one of them, a list, or several side by side."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -33,6 +34,36 @@ def row_counts(record: RunRecord) -> str:
     if not record.data.rows:
         return "a stream"
     return ", ".join(f"{count:,} {split}" for split, count in record.data.rows.items())
+
+
+def how_it_trains(record: RunRecord) -> str:
+    """Words the loss, and each optimizer with its learning rate."""
+    experiment = record.experiment
+    train = experiment.get("train")
+    if train is None:
+        return "It trains nothing: there is no [train]."
+    if "optimizer" not in experiment:
+        return "It trains nothing: train.epochs is 0."
+    keys = [key for key in ("step_function", "objective", "loss") if key in train]
+    pieces = [f"{key.replace('_', ' ')}: {_short_name(train[key])}" for key in keys]
+    optimizers = [_with_rate(experiment["optimizer"])]
+    for submodule, table in experiment.get("optimizers", {}).items():
+        optimizers.append(f"{_with_rate(table)} for {submodule}")
+    pieces = pieces or ["loss: the model's objective"]
+    pieces.append(f"optimizer: {', '.join(optimizers)}")
+    if "scheduler" in experiment:
+        pieces.append(f"scheduler: {_short_name(experiment['scheduler'])}")
+    return "; ".join(pieces)
+
+
+def _with_rate(optimizer: Mapping[str, Any]) -> str:
+    rate = f"lr {optimizer['lr']}" if "lr" in optimizer else "its default lr"
+    return f"{_short_name(optimizer)} at {rate}"
+
+
+def _short_name(part: Mapping[str, Any]) -> str:
+    """Returns a part's name, without the folder of any file."""
+    return re.split(r"[/\\]", str(part["name"]))[-1]
 
 
 def what_was_kept(record: RunRecord) -> str:

@@ -145,6 +145,9 @@ class BenchRunner:
         if self.contenders and self.vary and self.contenders[0] == self.vary[0]:
             both = f"{spelling.option('contenders')} and {spelling.option('vary')}"
             raise InputError(f"{both} both set {self.vary[0]}")
+        for name, varied in (("contenders", self.contenders), ("vary", self.vary)):
+            if varied:
+                self.source.refuse_varying([(spelling.option(name), *varied)])
         if self.saved and not any(cell.vary in sizes for cell in self.saved):
             saved_in = self.saved[0].saved_in
             raise InputError(f"{saved_in} timed different work. It had {_vary_of(self.saved)}.")

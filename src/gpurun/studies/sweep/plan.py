@@ -8,11 +8,14 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gpurun.components.registry import Registry
+from gpurun.config.flags import is_a_float
 from gpurun.config.settings import Sweep
-from gpurun.config.source import Override, Source, Table
+from gpurun.config.source import Override, Source, Table, clash, settings_in
 from gpurun.config.validation import Checker
 from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError
+from gpurun.contract.messages import note
 from gpurun.store import catalog, migrations
 from gpurun.store.folder import RunFolder
 from gpurun.usercode import live
@@ -138,9 +141,12 @@ class Plan:
         return replace(cls(**stored), source=source)
 
 
-def make_plan(source: Source, vary: Mapping[str, list[Any]], executor: Table) -> Plan:
+def make_plan(
+    source: Source, vary: Mapping[str, list[Any]], executor: Table, registry: Registry
+) -> Plan:
     """Reads and checks the [sweep] table, to which `vary` adds the caller's keys."""
     options, space, folders = _read_sweep_table(source, vary)
+    space = _with_float_ranges(space, source, registry)
     if options.trials and not space:
         option = spelling.option("vary")
         raise InputError(f"a search needs something to vary: give {option} or keys in [sweep]")
@@ -178,7 +184,8 @@ def _read_sweep_table(
     table = checker.table("sweep", source.merged().get("sweep", {}))
     written_options = {key: table.pop(key) for key in Sweep.model_fields if key in table}
     options = checker.options("sweep", Sweep, written_options)
-    space = dict(_dimensions(table))
+    source.refuse_varying((spelling.option("vary"), *each) for each in _as_choices(vary).items())
+    space = _not_outranked(dict(_dimensions(table)), source, vary)
     folders = {key: str(source.folder_of(f"sweep.{key}")) for key in space}
     for key, values in vary.items():
         space[key] = values
@@ -191,6 +198,48 @@ def _read_sweep_table(
     checker.finish()
     assert options
     return options, space, folders
+
+
+def _as_choices(space: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Returns each key's values, with one stand-in for a range or for what is no list."""
+    choices = {}
+    for key, values in space.items():
+        is_listed = isinstance(values, list) and values and not any(map(_is_range, values))
+        choices[key] = values if is_listed else [0]
+    return choices
+
+
+def _not_outranked(table_space: Table, source: Source, vary: Mapping[str, list[Any]]) -> Table:
+    """Returns the [sweep] table's keys, less those that an override or `vary` sets."""
+    flagged = {key for override in source.overrides for key in override.settings}
+    for key, values in _as_choices(vary).items():
+        flagged.update(*(settings_in(key, value) for value in values))
+    kept = {}
+    for key, values in _as_choices(table_space).items():
+        settings = {inner for value in values for inner in settings_in(key, value)}
+        shared = sorted(settings & flagged)
+        if not shared:
+            kept[key] = table_space[key]
+        elif key not in vary and (settings - flagged or source.override_of(f"sweep.{key}")):
+            raise clash(source.blame(f"sweep.{key}"), source.blame(shared[0]), shared[0])
+        elif key not in vary:
+            note(f"{key} in [sweep] is not varied, since it is overridden.")
+    return kept
+
+
+def _with_float_ranges(space: Table, source: Source, registry: Registry) -> Table:
+    """Makes a range between whole numbers one of floats, where its key takes those."""
+    if not any(map(_is_range, space.values())):
+        return space
+    for key, values in space.items():
+        if isinstance(values, list):
+            # The first choice of a component shows which options there are.
+            source = source.overridden({key: values[0]})
+    typed = dict(space)
+    for key, ends in space.items():
+        if _is_range(ends) and is_a_float(source, registry, key):
+            typed[key] = ends | {"low": float(ends["low"]), "high": float(ends["high"])}
+    return typed
 
 
 def _with_folds(source: Source, space: Table, folds: int | None) -> Source:

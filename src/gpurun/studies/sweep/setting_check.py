@@ -14,7 +14,7 @@ from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.runtime.runtime import Runtime, open_runtime
 from gpurun.setup.loading import load_for_new_run
-from gpurun.setup.stored import find_earlier
+from gpurun.setup.stored import find_earlier, find_trainer
 from gpurun.start_from.weights import source_digest
 from gpurun.store.checkpoints import digest
 from gpurun.store.records import Json
@@ -97,7 +97,7 @@ def _wants_hold_out(experiment: Experiment, loaded: LoadedData, plan: Plan) -> b
 
 def _with_telling_seed(experiment: Experiment, plan: Plan, context: RunContext) -> Experiment:
     """Takes another seed than start_from's, to see whether that trained on rows it holds out."""
-    earlier = find_earlier(experiment, context.runs_dir)
+    earlier = find_trainer(experiment, find_earlier(experiment, context.runs_dir))
     if earlier and earlier.record.experiment["seed"] == experiment.seed:
         return replace(experiment, seed=experiment.seed + plan.seeds - 1)
     return experiment
@@ -137,9 +137,10 @@ def _warnings(training: Training) -> list[str]:
     A run's warning of a leak advises another seed, which is no use to a sweep.
     """
     warnings = training.inbox.texts("warning")
+    trainer = "start_from" if training.experiment.start_from else "The module"
     for split in training.origin.leaks:
         warnings.append(
-            f"start_from may have trained on a seed's {split} rows, "
+            f"{trainer} may have trained on a seed's {split} rows, "
             f"so the {split} scores may be too good."
         )
     return warnings
