@@ -37,7 +37,7 @@ def test_a_pages_commands_files_and_python_work_in_an_empty_folder(here, name):
         cli(*arguments)
     for text in blocks(page, "toml"):
         source = open_source(tomli.loads(text))
-        plan = make_plan(source, {}, {})
+        plan = make_plan(source, {}, {}, discover())
         assert all(resolve(plan.source_for(each), discover()).trains for each in plan.to_check())
 
 

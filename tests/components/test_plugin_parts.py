@@ -308,7 +308,7 @@ class build(gpurun.Callback):
         ),
         ("scheduler", FORGETFUL_SCHEDULER, "resume exactly"),
         ("callback", SHRINKS.format(False, 1), "resume exactly"),
-        ("callback", SHRINKS.format(True, 0), "sets reads_only"),
+        ("callback", SHRINKS.format(True, 0), "its reads_only promises to change nothing"),
     ],
 )
 def test_check_plugin_finds(install, kind, build, fault):

@@ -3,6 +3,7 @@ import pytest
 import tomli
 
 import gpurun
+from gpurun.components.registry import discover
 from gpurun.config.source import open_source
 from gpurun.studies.sweep.plan import Plan, make_plan
 from gpurun.testing import check_plugin
@@ -107,7 +108,7 @@ def test_a_stored_run_gets_no_defaults_and_keeps_its_files():
 
 
 def test_only_a_sweep_that_began_with_defaults_goes_on_with_them():
-    stored = make_plan(open_source(FILE), {}, {}).stored()
+    stored = make_plan(open_source(FILE), {}, {}, discover()).stored()
     assert not Plan.from_stored(stored).source.is_stored
     del stored["source"]["is_stored"]
     assert Plan.from_stored(stored).source.is_stored

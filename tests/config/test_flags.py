@@ -299,7 +299,7 @@ def test_a_stored_plan_keeps_the_types():
     source, varied = read_alternatives(
         flagged(document, *settings), discover(), [("--vary", "model.channels=4,8")]
     )
-    stored = json.dumps(make_plan(source, dict(varied), {}).stored())
+    stored = json.dumps(make_plan(source, dict(varied), {}, discover()).stored())
     plan = Plan.from_stored(json.loads(stored))
     last = plan.grid()[-1]
     assert last == {"model.name": "cnn", "optimizer.lr": 0.2, "model.channels": [8]}

@@ -122,8 +122,13 @@ def test_every_way_to_use_a_run_agrees_with_its_evaluation(here, task, loss, end
     answers = [decoded(each(wanted.inputs), wanted, cut) for each in models]
     for found in (predicted(result, wanted), *answers):
         if task.endswith("amounts"):
-            error = (found - wanted.targets).square().mean().sqrt().item()
+            squares = (found - wanted.targets).square()
+            by_column = squares if squares.ndim == 2 else squares.flatten()
+            error = by_column.mean(0).sqrt().mean().item()
             assert error == pytest.approx(result.metrics["test_rmse"], rel=1e-3)
         else:
-            share = (found == wanted.targets).float().mean().item()
+            is_right = found == wanted.targets
+            if task == "several labels":
+                is_right = is_right.all(1)
+            share = is_right.float().mean().item()
             assert share == pytest.approx(result.metrics["test_accuracy"])

@@ -63,7 +63,8 @@ def with_two_optimizers(epochs):
 
 
 def with_callbacks(epochs):
-    return always_saving(epochs) | {"callbacks": [callback("Averaged"), callback("HalvesTheRate")]}
+    callbacks = [callback("Averaged"), callback("HalvesTheRate")]
+    return always_saving(epochs) | {"callbacks": callbacks, "scheduler": False}
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ import gpurun
 from gpurun.config.resolve import resolve
 from gpurun.config.source import open_source
 from gpurun.contract import holding_out
+from gpurun.contract.splitter import Splitter
 from gpurun.runtime.runtime import open_runtime
-from gpurun.setup import deciding, task, validation
+from gpurun.setup import deciding, task
 from gpurun.setup.outputs.reader import OutputReader
 from gpurun.setup.sharing import Shared
 from gpurun.training.build import build
@@ -46,10 +48,8 @@ def job(request, here):
 
 
 def change_the_splitters(monkeypatch):
-    shuffled = holding_out._shuffled_within
-    drawn = validation._draw_share
-    monkeypatch.setattr(holding_out, "_shuffled_within", lambda s, seed, p: shuffled(s, 99, p))
-    monkeypatch.setattr(validation, "_draw_share", lambda rows, share, seed: drawn(rows, share, 99))
+    lots = Splitter._lots
+    monkeypatch.setattr(Splitter, "_lots", lambda self, seed, purpose: lots(self, 99, purpose))
 
 
 def forbid_inferring(monkeypatch):
@@ -59,8 +59,7 @@ def forbid_inferring(monkeypatch):
     monkeypatch.setattr(task, "describe", fail)
     monkeypatch.setattr(deciding, "fit_preprocessing", fail)
     monkeypatch.setattr(OutputReader, "read", fail)
-    monkeypatch.setattr(holding_out, "_shuffled_within", fail)
-    monkeypatch.setattr(validation, "_draw_share", fail)
+    monkeypatch.setattr(Splitter, "_lots", fail)
 
 
 def as_release_0_2_stored(folder):
@@ -84,9 +83,13 @@ def test_a_resume_infers_nothing(job, monkeypatch):
     assert_same_run(resume(stopped), whole)
 
 
-def test_an_old_run_draws_its_rows_again_on_a_resume(job):
-    whole = run(job)
-    stopped = stopped_at(job, 9)
+def test_an_old_run_draws_its_rows_again_on_a_resume(job, monkeypatch):
+    with monkeypatch.context() as patched:
+        old_source = lambda document: replace(open_source(document), has_old_rules=True)  # noqa: E731
+        patched.setattr("support.open_source", old_source)
+        patched.setattr("gpurun.api.training.open_source", old_source)
+        whole = run(job)
+        stopped = stopped_at(job, 9)
     as_release_0_2_stored(stopped)
     assert_same_run(resume(stopped), whole)
 

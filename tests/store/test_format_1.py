@@ -74,8 +74,17 @@ def test_early_stopping_and_a_plateau_go_on_from_their_stored_state(tmp_path):
     """It was stopped at step 50, after its best epoch and after the rate had been lowered."""
     folder = shutil.copytree(STORED / "monitored", tmp_path / "monitored")
     unfinished = cli_json("predict", folder, "--values", "0,1,1")
-    record, fresh = cli_json("resume", folder), run(STORED / "monitored" / "experiment.toml")
+    record = cli_json("resume", folder)
     assert (record["steps"], record["best_epoch"], record["stopped_by"]) == (69, 11, "early_stop")
     assert record["metrics"]["validation_loss"] == pytest.approx(0.06911526658621761)
-    assert history(folder)[-1]["metrics"] == pytest.approx(history(fresh.path)[-1]["metrics"])
+    # Of a run that never stopped, on the rows that its release held out.
+    whole = {
+        "lr": 0.23914845000000004,
+        "train_loss": 0.008417785237714168,
+        "test_loss": 0.340414491055405,
+        "test_accuracy": 0.875,
+        "validation_loss": 1.337152360361256,
+        "validation_accuracy": 0.5,
+    }
+    assert history(folder)[-1]["metrics"] == pytest.approx(whole)
     assert cli_json("predict", folder, "--values", "0,1,1") == unfinished

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 
+from gpurun.components.registry import discover
 from gpurun.config.source import open_source
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
@@ -227,7 +228,7 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes_exactly(here, number, flag
 
 
 def test_a_job_carries_its_callers_spelling_to_any_worker(here, monkeypatch):
-    plan = make_plan(open_source(experiment()), {}, {"name": "local"})
+    plan = make_plan(open_source(experiment()), {}, {"name": "local"}, discover())
     with spelling.for_python():
         job = Job(plan=plan, index=0, settings={}, runs_dir=here)
 

@@ -50,6 +50,7 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
             rows=rows,
             train_rows=train_rows,
             group_column=choice.group_column,
+            is_resumed=context.restoring,
             notes=notes,
         ).fit()
         state = _state(parsed, fitted, options, context)

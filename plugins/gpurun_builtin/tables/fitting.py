@@ -32,6 +32,8 @@ class Fitter:
     train_rows: Array
     group_column: int | None
     """It is no input, unless the options list it as one."""
+    is_resumed: bool
+    """The run has said already which columns it dropped."""
     notes: list[str]
     dropped: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """The dropped columns' names, by the reason."""
@@ -59,6 +61,8 @@ class Fitter:
         return fitted
 
     def _drop_others(self, earlier: dict[int, features.State]) -> None:
+        if self.is_resumed:
+            return
         for index in self.parsed.candidates:
             if index not in earlier and not self._drops_as_group(index):
                 self.dropped["unknown to the run's weights"].append(self.parsed.grid.names[index])

@@ -64,13 +64,16 @@ def _row_counts(record: RunRecord, loaded: LoadedData) -> tuple[dict[str, int], 
     The record counts the rows that the run uses, which may be fewer or divided anew.
     """
     before = dict(record.data.rows)
+    if "stopping" in before:
+        before["train"] += before.pop("stopping")
     is_divided = "validation" in before and "validation" not in loaded.splits
     settings = record.experiment.get("train", {})
-    if settings.get("folds"):
-        # A fold may leave later rows unused, and hold more out to steer by.
+    if settings.get("folds") and loaded.data.times is not None:
+        # The rows after the fold are in no split.
         before = {}
     elif settings.get("evaluate_batches"):
-        before = {} if is_divided else {"train": before.get("train", 0)}
+        is_uncounted = is_divided or settings.get("folds")
+        before = {} if is_uncounted else {"train": before.get("train", 0)}
     elif is_divided:
         before["train"] += before.pop("validation")
     now = {}

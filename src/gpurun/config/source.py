@@ -367,18 +367,16 @@ def _is_named_table(key: str) -> bool:
 
 
 def _laid_over(below: Any, value: Any, key: str) -> Any:
-    """Merges two tables by key. Any other value, or another component's, replaces what is below."""
-    table = value
+    """Merges two tables by key. A bare name, or another component's table, replaces the lower."""
     if _is_named_table(key):
-        table = as_table(value)
         below = as_table(below)
-    if not (isinstance(below, dict) and isinstance(table, dict)):
+    if not (isinstance(below, dict) and isinstance(value, dict)):
         return value
     name = below.get("name", _DEFAULT_NAMES.get(key))
-    if _is_named_table(key) and table.get("name", name) != name:
+    if _is_named_table(key) and value.get("name", name) != name:
         return value
     merged = dict(below)
-    for inner, item in table.items():
+    for inner, item in value.items():
         merged[inner] = _laid_over(below.get(inner), item, f"{key}.{inner}")
     return merged
 

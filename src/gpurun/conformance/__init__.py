@@ -12,6 +12,7 @@ from gpurun.components.registry import Entry, discover
 from gpurun.config import defaults
 from gpurun.config.parts import Part
 from gpurun.config.resolve import resolve
+from gpurun.config.settings import BY_STEPS
 from gpurun.config.source import Source, open_source
 from gpurun.conformance import models, others, training_parts
 from gpurun.conformance.building import GENERATORS, Unbuilt, build_part, checked_options
@@ -101,6 +102,11 @@ def _check_defaults(part: Part) -> None:
         declared = defaults.declared_by(part)
     except Error as error:
         raise Unbuilt(error) from error
+    train = declared.get("train", {})
+    for step_key, epoch_key in BY_STEPS.items():
+        # A model may give both, and a file may not.
+        if step_key in train:
+            train.pop(epoch_key, None)
     # Which data set they are for is not known.
     document = {"train": {}, **declared, "model": "net:Net", "dataset": "data:Data"}
     resolve(replace(open_source(document), label="its defaults"), discover())

@@ -3,9 +3,11 @@ import pytest
 import torch
 
 import gpurun
-from gpurun_builtin.tables.table_net import members
+from gpurun.training.loop import fit
+from gpurun_builtin.tables.table_net import losses
 from support import (
     assert_resumes_exactly,
+    built,
     cli,
     cli_json,
     experiment,
@@ -68,12 +70,81 @@ def test_it_exports(homes, suffix):
 
 
 def test_each_row_is_held_out_by_one_of_ten_members_and_never_trains_it(homes):
-    rows = torch.arange(1000)
-    held = members.held_out(rows, 10)
-    assert held.sum(0).eq(1).all() and (held[:, :500].sum(1) - 50).abs().max() <= 2
-    model = first_model(homes())
-    members.objective(model, (torch.ones(1, 4), torch.ones(1, 1)), rows[7:8])["loss"].backward()
+    with built(homes()) as training:
+        training.start()
+        model = training.learner.model
+        rows = training.callbacks.run.row_numbers("train")
+        held = losses.held_out(model, rows)
+        assert held.sum(0).eq(1).all() and held.sum(1).eq(24).all()
+        batch = torch.ones(1, 4), torch.ones(1, 1)
+        losses.objective(model, batch, rows[7:8])["loss"].backward()
     assert model.later[-1].weight.grad.flatten(1).any(1).tolist() == (~held[:, 7]).tolist()
+
+
+def test_a_member_holds_out_whole_groups(homes, here):
+    owner = np.arange(300) % 50
+    (here / "homes.csv").write_text(table(size=SIZE, price=PRICE, owner_id=owner))
+    with built(homes(test_fraction=0)) as training:
+        training.start()
+        held = losses.held_out(training.learner.model, torch.arange(300))
+    assert held.sum(1).eq(30).all() and held.equal(held[:, :50].repeat(1, 6))
+
+
+@pytest.fixture
+def frauds(here):
+    draw = np.random.default_rng(0)
+    x = draw.normal(size=(4000, 2)).round(3)
+    chance = 1 / (1 + np.exp(5 - 1.5 * x[:, 0]))
+    is_fraud = draw.random(4000) < chance
+    (here / "t.csv").write_text(table(a=x[:, 0], b=x[:, 1], y=np.where(is_fraud, "yes", "no")))
+    document = {
+        "model": {"name": "table-net", "width": 16},
+        "dataset": {"name": "table", "path": "t.csv", "target": "y"},
+        "train": {"steps": 300, "metrics": ["balanced-accuracy"]},
+    }
+    return document, chance
+
+
+def test_a_rare_class_gets_its_own_probability(frauds):
+    document, chance = frauds
+    said = run(document).predict("t.csv", probabilities=True).probability_yes
+    assert said.mean() == pytest.approx(chance.mean(), rel=0.25)
+    assert np.abs(said - chance).mean() < 0.5 * np.abs(chance.mean() - chance).mean()
+
+
+def test_under_class_weights_it_finds_the_rare_class_and_keeps_its_best_members(frauds):
+    document, _ = frauds
+    document["train"]["loss"] = {"name": "cross-entropy", "class_weights": "balanced"}
+    assert run(document).metrics["test_balanced_accuracy"] > 0.68
+    with built(document) as training:
+        for event in fit(training):
+            if event.step == 15:
+                break
+        (state,) = training.callbacks.state_dict()["states"]
+    assert state["state"]["least_errors"].gt(0).all()
+
+
+def test_under_class_weights_it_resumes_exactly(homes):
+    document = homes(40, target="town")
+    document["train"]["loss"] = {"name": "cross-entropy", "class_weights": [1, 3]}
+    assert_resumes_exactly(document, [16])
+
+
+@pytest.mark.parametrize(
+    ("rows", "train", "steps", "between"),
+    [(1000, {}, 1800, 200), (64_000, {}, 5000, 500), (64_000, {"steps": 7}, 7, 500)],
+)
+def test_its_steps_grow_with_the_rows(rows, train, steps, between):
+    data = torch.rand(rows, 2), torch.rand(rows, 1)
+    with built({"model": "table-net", "dataset": data, "train": train}) as training:
+        assert training.total_steps == steps
+        assert training.timetable.every_steps == between
+
+
+def test_a_wide_table_gets_a_narrow_first_layer_and_no_curves():
+    document = {"model": "table-net", "dataset": (torch.rand(20, 10_000), torch.rand(20, 1))}
+    model = first_model(document | {"train": {}})
+    assert sum(parameter.numel() for parameter in model.parameters()) < 2_500_000
 
 
 @pytest.mark.slow
