@@ -93,6 +93,7 @@ def test_a_range_gives_floats_where_its_key_takes_them():
     source = open_source(experiment() | {"sweep": {"trials": 9}})
     space = make_plan(source, vary, {}, discover()).space
     assert [type(space[key]["high"]) for key in keys] == [float, float, int, int]
+    assert space["optimizer.momentum"]["high"] == 1 > space["model.dropout"]["high"] > 0.999
 
 
 def first_lines(capsys, document):

@@ -107,3 +107,7 @@ def test_what_cannot_be_split_is_named():
         folds(np.zeros(30), 4, groups=np.arange(30) % 3)
     with pytest.raises(gpurun.InputError, match="`times` needs one value for each of the 30 rows"):
         Splitter.of(np.zeros(30), times=[1, 2])
+    with pytest.raises(gpurun.InputError, match="texts such as 2024-12-31"):
+        Splitter.of(np.zeros(2), times=["31/01/2024", "01/02/2024"])
+    with pytest.raises(gpurun.InputError, match="28 of 30 rows have the latest time"):
+        held_out(np.zeros(30), times=np.arange(30).clip(0, 2))

@@ -184,7 +184,7 @@ def test_rows_of_two_classes_stay_a_sequence_for_a_model_that_scores_each_place(
 
 
 @pytest.mark.parametrize("model", ["mlp", "table-net"])
-def test_a_list_of_a_tables_columns_is_multi_label(reference, model):
+def test_a_list_of_a_tables_columns_is_multi_label(reference, model, here):
     x = np.random.default_rng(0).normal(size=(400, 2))
     frame = pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "red": x[:, 0] > 0, "big": x[:, 1] > 1}) * 1
     frame[300:].to_csv("test.csv", index=False)

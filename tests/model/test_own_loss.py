@@ -69,7 +69,9 @@ def test_a_named_loss_takes_its_place():
     loss = {"name": "cross-entropy", "ignore_index": -100}
     model = Tagger(1)
     plain = plainly_trained(model, lambda net: F.cross_entropy(net(TOKENS)["logits"].mT, LABELS))
-    assert_weights_are(run(job(model, batch_size=24, loss=loss)), plain)
+    result = run(job(model, batch_size=24, loss=loss))
+    assert_weights_are(result, plain)
+    assert "may learn to copy its input" in " ".join(result.record["notes"])
 
 
 def test_a_causal_model_from_transformers_cannot_learn_random_tokens(here):
@@ -144,3 +146,55 @@ def test_torchs_losses_average_over_labels_at_any_batch_size(loss, batch_size, a
     result = run(document | {"dataset": ((TOKENS, labels), (TOKENS, labels))})
     assert_weights_are(result, plain)
     assert result.metrics["test_loss"] == pytest.approx(function(plain(TOKENS).mT, labels).item())
+
+
+class Padded(Tagger):
+    def forward(self, input_ids, labels=None):
+        logits = self.table(input_ids)
+        if labels is None:
+            return logits
+        loss = F.cross_entropy(logits[:, :-1].mT, labels[:, 1:], ignore_index=0)
+        return loss, logits, (logits.argmax(2) == labels).double().mean()
+
+
+@pytest.mark.parametrize("as_pairs", [False, True])
+def test_its_own_padding_and_shift_are_found_for_pairs_too(as_pairs):
+    rows = (TOKENS, TOKENS) if as_pairs else StackDataset(input_ids=TOKENS, labels=TOKENS)
+    model = Padded()
+    result = run(job(model, batch_size=5) | {"dataset": (rows, rows)})
+    loss = model(TOKENS, TOKENS)[0].item()
+    assert result.metrics["test_loss"] == pytest.approx(loss)
+    assert result.metrics["test_perplexity"] == pytest.approx(math.exp(loss))
+
+
+class WithPenalty(Tagger):
+    def forward(self, input_ids, **others):
+        logits = self.table(input_ids)
+        return {"logits": logits, "penalty": logits.square().mean()}
+
+
+@pytest.mark.parametrize("model", [WithPenalty(), Tagger(shift=1)])
+def test_no_default_for_a_loss_that_ignores_the_labels_or_would_shift_them_twice(model):
+    rows = StackDataset(input_ids=TOKENS[:, :-1], labels=TOKENS[:, 1:])
+    result = run(job(model) | {"dataset": rows, "train": {"epochs": 1, "precision": "fp64"}})
+    assert result.record["experiment"]["train"]["loss"]["name"] == "cross-entropy"
+
+
+class Scorer(nn.Linear):
+    def forward(self, x, labels=None):
+        logits = super().forward(x)
+        return {"logits": logits, "loss": None if labels is None else self.loss(logits, labels)}
+
+
+@pytest.mark.parametrize(
+    ("loss", "classes"), [(F.mse_loss, 1), (F.binary_cross_entropy_with_logits, 1), (F.mse_loss, 3)]
+)
+def test_a_yes_or_a_one_hot_row_is_read_as_the_models_loss_reads_it(loss, classes):
+    x = torch.eye(3).repeat(10, 1)
+    model = Scorer(3, classes)
+    model.loss = loss
+    rows = StackDataset(x=x, labels=x[:, :classes])
+    document = {"model": model, "dataset": (rows, rows), "optimizer": {"lr": 0.1}}
+    result = run(document | {"train": {"epochs": 60, "evaluate_every_epochs": 60}})
+    assert result.record["experiment"]["train"]["loss"]["name"] == "model"
+    assert result.metrics["test_accuracy"] == 1

@@ -150,7 +150,7 @@ def test_when_an_id_is_an_input_and_when_it_asks(here):
 
     frame[frame.PatientID < 10].to_csv("known.csv", index=False)
     frame.assign(PatientID=frame.PatientID + 1000, x0=1).to_csv("new.csv", index=False)
-    dated = frame.assign(day=pd.date_range("2020-01-01", periods=len(frame)))
+    dated = frame.assign(day=pd.date_range("2020-01-01", periods=len(frame)), y=frame.x1.round(4))
     assert "PatientID" not in inputs(frame) + inputs(frame, test_path="new.csv")
     assert "PatientID" in inputs(dated) and "PatientID" in inputs(frame, test_path="known.csv")
     assert "store_id" in inputs(frame.assign(store_id=frame.PatientID % 5))
@@ -220,3 +220,19 @@ def test_a_date_or_an_empty_cell_that_gives_the_target_away_is_named():
     frame["cancelled"] = pd.Series(days).where(left)
     frame["comment"] = pd.Series([f"matter {number}" for number in range(300)]).where(left)
     assert "Each of 'seen', 'cancelled', 'comment' alone" in notes_of(memorizing(table(frame)))
+
+
+def test_a_patient_whose_label_never_changes_wins_over_the_order_of_their_visits():
+    frame = frame_of("patients", 0).sort_values("PatientID")
+    frame["day"] = np.tile(pd.date_range("2020-01-01", periods=4), UNITS)
+    frame["visit_id"] = np.arange(len(frame)) // 2
+    assert "'PatientID' stay together" in notes_of(memorizing(table(frame)))
+    frame["y"] = np.arange(len(frame)) % 2
+    assert "by the time in 'day'" in notes_of(memorizing(table(frame)))
+
+
+def test_numbers_named_as_a_time_are_one_and_a_categorys_id_is_no_group():
+    frame = frame_of("copies", 0).assign(category_id=np.arange(4 * UNITS) % 30)
+    assert "Split: at random" in notes_of(memorizing(table(frame)))
+    stamped = frame.assign(Timestamp=1_700_000_000 + 60 * np.arange(len(frame)))
+    assert "by the time in 'Timestamp'" in notes_of(memorizing(table(stamped)))

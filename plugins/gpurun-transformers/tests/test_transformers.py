@@ -358,3 +358,20 @@ def test_a_checkpoints_choice_of_kernel_changes_neither_a_new_nor_a_resumed_run(
     resumed = gpurun.resume(run(train__epochs=1), {"train.epochs": 2}, quiet=True)
     assert run().weights_sha256 == usual.weights_sha256
     assert resumed.weights_sha256 == usual.weights_sha256
+
+
+@pytest.mark.parametrize("kind", ["copies", "authors"])
+def test_texts_that_belong_together_stay_on_one_side(checkpoint, kind):
+    checkpoint()
+    with Path("reviews.csv").open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["text", "label", "author_id"])
+        for number in range(140):
+            unit = number % 20
+            is_copy = kind == "copies"
+            text = f"review {unit if is_copy else number}"
+            writer.writerow([text, "ab"[unit % 2], number if is_copy else unit])
+    result = run(train__epochs=1, train__validation=0.25)
+    assert result.record["data"]["rows"] == {"train": 84, "validation": 28, "test": 28}
+    said = "120 copies" if kind == "copies" else "4 of 20 groups"
+    assert said in " ".join(result.record["notes"])

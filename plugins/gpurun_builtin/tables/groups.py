@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 import gpurun
 from gpurun_builtin.common import wording
@@ -17,6 +17,7 @@ _ID = re.compile(
     r"[ _.-]?(id|no\.?|nbr|nr\.?|number|code)?)"
     r"|.*[a-z]I[dD]"
 )
+_ID_OF_A_KIND = re.compile(r"category|class|type|status", re.IGNORECASE)
 
 
 def of_rows(grid: Grid, index: int) -> list[str]:
@@ -29,13 +30,23 @@ def of_rows(grid: Grid, index: int) -> list[str]:
 
 def likely_columns(grid: Grid, among: Iterable[int]) -> list[int]:
     """Returns the columns that are named like an id, and have many values that each repeat."""
-    found = []
+    found = {}
     for index in among:
-        if _ID.fullmatch(grid.names[index]):
-            counts = Counter(of_rows(grid, index))
-            if sum(count > 1 for count in counts.values()) >= _FEWEST_THAT_REPEAT:
-                found.append(index)
-    return found
+        name = grid.names[index]
+        if _ID.fullmatch(name) and not _ID_OF_A_KIND.search(name):
+            values = of_rows(grid, index)
+            if sum(count > 1 for count in Counter(values).values()) >= _FEWEST_THAT_REPEAT:
+                found[index] = values
+    for index, values in found.items():
+        # Keeping each patient's rows together does so for each of their visits too.
+        if all(determines(others, values) for others in found.values()):
+            return [index]
+    return list(found)
+
+
+def determines(groups: Sequence[Hashable], values: Sequence[Hashable]) -> bool:
+    """Whether all the rows of a group have the same value."""
+    return len(set(zip(groups, values, strict=True))) == len(set(groups))
 
 
 def only_one(grid: Grid, columns: list[int], way_out: str) -> int | None:

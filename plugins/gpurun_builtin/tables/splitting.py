@@ -21,6 +21,7 @@ _MOST_ROWS_WITHIN = 20_000
 # Logs have a few rows out of order, or without a date.
 _MOST_EXCEPTIONS = 0.05
 _SECONDS_A_DAY = 86_400
+_NAMES_OF_TIMES = ("timestamp", "time", "date", "datetime", "year")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,14 +50,26 @@ class Chooser:
     test_grid: Grid | None
 
     def choose(self) -> Choice:
+        choice = self._choose()
+        unused = {"time": choice.time_column is None, "group": choice.group_column is None}
+        for name, is_unused in unused.items():
+            if is_unused and getattr(self.options, name):
+                choice = replace(choice, note=f"{choice.note} dataset.{name} is not used.")
+        return choice
+
+    def _choose(self) -> Choice:
         options = self.options
         split = options.split
         if split == "random":
             note = "Split: at random, whatever rows belong together (dataset.split)."
             return Choice(note=note, groups=np.arange(len(self.parsed.grid.rows)))
         choice = None
-        if split == "time" or (split == "auto" and not options.group):
+        if split == "time" or (split == "auto" and options.time):
             choice = self._by_time()
+        elif split == "auto" and not options.group:
+            choice = self._by_time()
+            if choice:
+                choice = self._by_owner_of_the_target() or choice
         if not choice and split != "time":
             choice = self._by_group()
         if choice:
@@ -119,14 +132,21 @@ class Chooser:
         is_date = self._whole.kind(index, self.options) == "dates"
         if column.is_numeric and not is_date:
             return column.numbers()
+        if not (is_date or dates.are_dates(column, self.options.date_format)):
+            problem = f"{column.name!r} holds neither dates nor numbers."
+            raise gpurun.InputError(problem, key="dataset.time")
         return dates.read(column, self.options.date_format).seconds
 
     def _dates(self) -> dict[int, Array]:
-        """Returns the seconds of each column that has a day in nearly every row."""
+        """Returns the times of each column with a day, or a numbered time, in nearly all rows."""
         found = {}
+        numbered = {}
         for index in self._others:
             column = self._whole.columns[index]
             if not column.texts or self._whole.kind(index, self.options) != "dates":
+                is_filled = np.isnan(column.values).mean() <= _MOST_EXCEPTIONS
+                if is_filled and column.name.casefold() in _NAMES_OF_TIMES:
+                    numbered[index] = column.values.astype(np.float64)
                 continue
             # Fitting the inputs reports a wrong cell, and the other columns may have any.
             with suppress(gpurun.InputError):
@@ -134,7 +154,7 @@ class Chooser:
                 is_filled = np.isnan(seconds).mean() <= _MOST_EXCEPTIONS
                 if is_filled and np.nanmax(np.abs(seconds)) >= 2 * _SECONDS_A_DAY:
                     found[index] = seconds
-        return found
+        return found | numbered
 
     def _by_group(self) -> Choice | None:
         grid = self.parsed.grid
@@ -149,8 +169,20 @@ class Chooser:
                 "whose new values are to be scored."
             )
             index = groups.only_one(grid, likely, way_out)
-        if index is None:
-            return None
+        return None if index is None else self._group_choice(index)
+
+    def _by_owner_of_the_target(self) -> Choice | None:
+        """Splits by an id whose target never changes. Its later rows would only repeat that."""
+        grid = self.parsed.grid
+        targets = list(zip(*map(grid.texts, self.parsed.targets), strict=True))
+        for index in groups.likely_columns(grid, self._others):
+            is_owner = groups.determines(groups.of_rows(grid, index), targets)
+            if is_owner and not self._is_shared_with_test(index):
+                return self._group_choice(index)
+        return None
+
+    def _group_choice(self, index: int) -> Choice:
+        grid = self.parsed.grid
         note = (
             f"Split: the rows of one {grid.names[index]!r} stay together, so a score is of new "
             'ones. dataset.split = "random" or "time" chooses another.'

@@ -72,10 +72,12 @@ def _facts(run: Run, with_values: bool) -> tuple[Facts, Facts]:
         for key, value in vars(module).items():
             if isinstance(value, _PLAIN) and key != "training" and not key.startswith("_"):
                 attributes[name, key] = repr(value)
+        # An embedding with a max_norm scales its own weights as it is called.
+        weights = changeable if getattr(module, "max_norm", None) else fixed
         for key, tensor in module._parameters.items():
-            fixed[name, key] = _of_tensor(tensor, with_values)
+            weights[name, key] = _of_tensor(tensor, with_values)
         for key, buffer in module._buffers.items():
-            changeable[name, key] = _of_tensor(buffer, with_values)
+            attributes[name, key] = _of_tensor(buffer, with_values)
     for name, optimizer in run.optimizers.items():
         for number, group in enumerate(optimizer.param_groups):
             owner = f"optimizers[{name!r}].param_groups[{number}]"

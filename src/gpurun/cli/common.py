@@ -183,6 +183,7 @@ def _exiting_on_error(debug: bool) -> Iterator[None]:
 
 def overrides(assignments: Iterable[str], **shorthands: object) -> dict[str, "Flag"]:
     """Returns the overrides that --set and the flags that stand for keys give, by their keys."""
+    from gpurun.config.literals import guess
     from gpurun.config.source import SHORTHANDS, Flag, clash, split_assignment
 
     given = []
@@ -195,7 +196,7 @@ def overrides(assignments: Iterable[str], **shorthands: object) -> dict[str, "Fl
     flags: dict[str, Flag] = {}
     for key, flag in given:
         first = flags.setdefault(key, flag)
-        if first.text != flag.text:
+        if guess(first.text) != guess(flag.text):
             raise clash(first.shown, flag.shown, key)
     return flags
 

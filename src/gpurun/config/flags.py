@@ -15,6 +15,7 @@ from gpurun.config.source import (
     DEFAULT_OPTIMIZER,
     Flag,
     Source,
+    Table,
     flatten,
     is_within,
     lookup,
@@ -55,6 +56,7 @@ _CORE_TYPES: dict[str, Any] = {
     "sweep": settings.Sweep,
 }
 _CLASS_WEIGHTS = Literal["balanced"] | list[float]
+_JUST_INSIDE = 1e-9
 _SWEEP_KEYS = settings.Sweep.model_fields
 
 
@@ -107,9 +109,21 @@ def read_alternatives(
     return replace(source, overrides=overrides, varied=varied), alternatives
 
 
-def is_a_float(source: Source, registry: Registry, key: str) -> bool:
-    """Whether the key takes fractions. An argument of the user's code goes by the file's value."""
-    return _FlagReader(source, registry).is_a_float(key)
+def typed_range(source: Source, registry: Registry, key: str, ends: Table) -> Table:
+    """Returns a range with floats for its ends, if its key takes fractions.
+
+    An end that the key's bounds just exclude, as 1 is for a dropout, moves inside them.
+    """
+    key_type = _FlagReader(source, registry).float_type(key)
+    if not key_type:
+        return ends
+    typed = dict(ends)
+    for name, other in (("low", "high"), ("high", "low")):
+        end = float(ends[name])
+        inside = end + (ends[other] - end) * _JUST_INSIDE
+        is_excluded = key_type.error_types(end) and not key_type.error_types(inside)
+        typed[name] = inside if is_excluded else end
+    return typed
 
 
 def _split_alternatives(flag: str, assignment: str) -> tuple[str, list[Flag]]:
@@ -161,11 +175,14 @@ class _FlagReader:
                 value = self.read(key, text)
         return plain(value, key)
 
-    def is_a_float(self, key: str) -> bool:
-        if self._code_table_of(key):
-            return isinstance(lookup(self._source.document, key), float)
+    def float_type(self, key: str) -> KeyType | None:
+        """Returns the key's type if that is a float. The user's code goes by the file's value."""
         key_type = self._type_of(key)
-        return key_type.takes(0.5) and not key_type.takes_anything()
+        if self._code_table_of(key):
+            is_float = isinstance(lookup(self._source.document, key), float)
+        else:
+            is_float = key_type.takes(0.5) and not key_type.takes_anything()
+        return key_type if is_float else None
 
     def is_checked_later(self, key: str) -> bool:
         """Whether a later check would notice that this key's text could not be read."""

@@ -19,6 +19,7 @@ from gpurun.contract.errors import InputError
 Array = NDArray[Any]
 Rule = Literal["time", "group", "copies", "random"]
 
+_ANOTHER_SPLIT = 'Split by something else, as with a table\'s split = "random".'
 _UNIT_NAMES = {"time": "times", "group": "groups", "copies": "different rows", "random": "rows"}
 
 
@@ -85,7 +86,8 @@ class Splitter:
         if self.rule == "time":
             return f"the latest {count}", ""
         if self.rule == "group":
-            return count, f", in {len(np.unique(self.units[is_held_out])):,} whole groups"
+            groups = len(np.unique(self.units[is_held_out]))
+            return count, f", as {groups:,} of {len(self._sizes):,} groups"
         if self.rule == "copies":
             repeats = len(self.units) - len(self._sizes)
             return count, f", with each of the {repeats:,} copies on its original's side"
@@ -100,9 +102,7 @@ class Splitter:
         wanted = np.floor(fraction * len(self.units) + 0.5)
         if wanted and len(sizes) > 1:
             if self.rule == "time":
-                rows_from = np.cumsum(sizes[::-1])[::-1]
-                first = 1 + np.abs(rows_from[1:] - wanted).argmin()
-                is_held_out[first:] = True
+                is_held_out[self._first_of_the_latest(wanted) :] = True
             else:
                 is_held_out = self._draw_units(fraction, self._lots(seed(), purpose))
         marks: Array = is_held_out[self.units]
@@ -114,6 +114,8 @@ class Splitter:
         units = len(self._sizes)
         if units < first + count:
             problem = f"{units} training {_UNIT_NAMES[self.rule]} cannot make {count} folds"
+            if self.rule != "random":
+                problem += f". {_ANOTHER_SPLIT}"
             raise InputError(problem, key="train.folds")
         marks: Array = self.parts(first + count, seed, b"fold") == first + index
         return marks
@@ -172,6 +174,18 @@ class Splitter:
         strata[with_classes] = 1 + classes[rarest_first][first]
         return strata
 
+    def _first_of_the_latest(self, wanted: float) -> int:
+        """Returns the time from which on there are most nearly so many rows."""
+        rows_from = np.cumsum(self._sizes[::-1])[::-1]
+        first = 1 + int(np.abs(rows_from[1:] - wanted).argmin())
+        if rows_from[first] > max(len(self.units) / 2, 2 * wanted):
+            raise InputError(
+                f"{rows_from[first]:,} of {len(self.units):,} rows have the latest time, too many "
+                f"to hold out. {_ANOTHER_SPLIT}",
+                key="dataset",
+            )
+        return first
+
     def _lots(self, seed: int, purpose: bytes) -> Array:
         # NumPy promises a stable stream for the raw bits, and not for shuffle.
         lots: Array = np.random.PCG64([seed % 2**64, *purpose]).random_raw(len(self._sizes))
@@ -185,8 +199,10 @@ class Splitter:
         # Rounding the running total keeps the overall share right when classes are small.
         quotas = np.diff(np.floor(np.cumsum(counts) * fraction + 0.5), prepend=0)
         quotas = np.minimum(quotas, np.maximum(counts - 1, 0))[strata]
+        # A unit that would far exceed its quota comes last, so that it does not block the others.
         is_too_large = sizes > 2 * quotas
         order = np.lexsort((lots, is_too_large, strata))
+        # A unit is taken if, with its stratum's rows in this order, its middle is within the quota.
         stratum_starts = (np.cumsum(counts) - counts)[strata[order]]
         middles = np.cumsum(sizes[order]) - stratum_starts - sizes[order] / 2
         is_held_out = np.zeros(len(sizes), bool)
@@ -242,6 +258,12 @@ def _one_a_row(name: str, values: ArrayLike, rows: int) -> Array:
 
 def _ranks(times: Array) -> Array:
     """Numbers the distinct times from the earliest. A missing one counts as earlier than any."""
+    if any(isinstance(time, str) for time in times[:100].tolist()):
+        try:
+            times = times.astype("datetime64[ms]")
+        except ValueError as error:
+            problem = f"`times` must be numbers, dates, or texts such as 2024-12-31: {error}"
+            raise InputError(problem, key="dataset") from None
     is_known = times == times
     ranks = np.zeros(len(times), np.int64)
     try:

@@ -78,7 +78,7 @@ def make_objective(
     if not experiment.is_scored:
         return Objective(task=info.task)
     if loss and loss.core_name == own_loss.NAME:
-        return own_loss.objective(info.task)
+        return own_loss.objective(info.task, own_loss.Alignment())
     models_function = models_objective(experiment)
     if loss is None:
         assert models_function
@@ -87,7 +87,8 @@ def make_objective(
     if not models_function:
         return by_loss
     by_function = _of_function(info.task, partial(models_function, loss=by_loss.loss), train)
-    return replace(by_function, counter=by_loss.counter)
+    ignored = by_function.ignored if by_loss.ignored is None else by_loss.ignored
+    return replace(by_function, counter=by_loss.counter, ignored=ignored)
 
 
 def _of_loss(

@@ -1,9 +1,10 @@
 """train.loss = "model": the model gets the whole batch, and returns its own loss."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,19 +19,29 @@ from gpurun.model.objective import Objective
 NAME = "model"
 
 
-def objective(task: Task, shift: int = 0) -> Objective:
-    """Builds the objective. With a `shift` of 1, each output is for the next position's label."""
+class Alignment(NamedTuple):
+    """How the model's loss compares its outputs with a sequence of labels."""
+
+    shift: int = 0
+    """1 if each output is for the next position's label."""
+    padding: int | None = None
+    """A label that it skips, other than the usual one."""
+
+
+def objective(task: Task, alignment: Alignment) -> Objective:
+    """Builds the objective, which hands the metrics what the model's loss compares."""
+    ignored = USUAL_IGNORED_LABEL if alignment.padding is None else alignment.padding
     return Objective(
         task=task,
-        function=partial(_score, shift=shift),
+        function=partial(_score, shift=alignment.shift),
         is_models_loss=True,
-        ignored=USUAL_IGNORED_LABEL,
-        counter=partial(_count, shift=shift),
+        ignored=ignored,
+        counter=partial(_count, shift=alignment.shift, ignored=ignored),
     )
 
 
 def _score(model: nn.Module, batch: Any, shift: int) -> dict[str, Any]:
-    returned = forward(model, batch)
+    returned = _call(model, batch)
     loss = _loss_in(returned)
     if loss is None:
         raise InputError(
@@ -49,8 +60,23 @@ def _score(model: nn.Module, batch: Any, shift: int) -> dict[str, Any]:
     return {"loss": loss, "output": output, "target": target}
 
 
+def _call(model: nn.Module, batch: Any) -> Any:
+    """Calls the model on the whole batch. A tuple's target goes to `labels`, if there is that."""
+    if isinstance(batch, tuple | list) and "labels" in _parameters(model):
+        return model(*batch[:-1], labels=batch[-1])
+    return forward(model, batch)
+
+
+def _parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(model.forward).parameters
+    except ValueError:
+        # A compiled function has no signature.
+        return {}
+
+
 def _loss_in(returned: Any) -> Tensor | None:
-    """Returns what is called `loss`, or else the sum of the single numbers that were returned."""
+    """Returns what is called `loss`, a dict's single numbers added up, or else the first one."""
     if isinstance(returned, Mapping):
         loss = returned.get("loss")
     else:
@@ -58,64 +84,99 @@ def _loss_in(returned: Any) -> Tensor | None:
     if isinstance(loss, Tensor):
         return loss
     numbers = [tensor for tensor in leaves(returned) if not tensor.ndim]
-    return torch.stack(numbers).sum() if numbers else None
+    if not numbers:
+        return None
+    return torch.stack(numbers).sum() if isinstance(returned, Mapping) else numbers[0]
 
 
-def _count(target: Tensor, shift: int) -> Tensor | int:
+def _count(target: Tensor, shift: int, ignored: int) -> Tensor | int:
     """Returns how many labels the loss is the mean of."""
     if target.is_floating_point():
         return len(target)
     if shift:
         target = target[:, shift:]
-    return (target != USUAL_IGNORED_LABEL).sum()
+    return (target != ignored).sum()
 
 
-def is_offered(model: nn.Module, batch: Any) -> bool:
-    """Whether `forward` takes the batch's `labels`, and then returns a loss."""
-    if not (isinstance(batch, Mapping) and "labels" in batch):
+def is_the_default(model: nn.Module, batch: Any) -> bool:
+    """Whether the model takes `labels` and makes a loss of them, in place of the usual one.
+
+    Outside a dict's `labels`, that counts only if the usual loss would lack the model's shift.
+    """
+    _, target = split_batch(batch)
+    parameters = _parameters(model)
+    if isinstance(batch, Mapping):
+        has_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        is_taken = "labels" in batch and ("labels" in parameters or has_keywords)
+    else:
+        is_taken = "labels" in parameters and _is_sequence(target)
+    if not (is_taken and isinstance(target, Tensor) and _follows_labels(model, batch)):
         return False
-    parameters = inspect.signature(model.forward).parameters
-    if "labels" in parameters:
-        return _try(model, _with_first_class(batch)) is not None
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        return False
+    if find_alignment(model, batch).shift:
+        return not _is_shifted_already(batch)
+    return isinstance(batch, Mapping)
+
+
+def _follows_labels(model: nn.Module, batch: Any) -> bool:
+    """Whether the model returns a loss that changes with the labels."""
     try:
-        return _try(model, _with_first_class(batch)) is not None
+        losses = {repr(_loss_for(model, batch, label)) for label in (0, 1)}
     except TypeError:
+        if "labels" in _parameters(model):
+            raise
         # A wrapper has passed them on to a model that takes none.
         return False
+    return len(losses) > 1
 
 
-def find_shift(model: nn.Module, batch: Any) -> int:
-    """Returns 1 if the loss takes no notice of a sequence's first label, and otherwise 0."""
+def _is_shifted_already(batch: Any) -> bool:
+    """Whether each label is the next input, and so needs no shift."""
+    inputs, target = split_batch(batch)
+    is_skipped = target[:, :-1] < 0
+    alike = [tensor for tensor in leaves(inputs) if tensor.shape == target.shape]
+    others = [tensor for tensor in alike if not torch.equal(tensor, target)]
+    return any(((tensor[:, 1:] == target[:, :-1]) | is_skipped).all() for tensor in others)
+
+
+def find_alignment(model: nn.Module, batch: Any) -> Alignment:
+    """Finds the shift and the padding by trying the loss on made-up labels.
+
+    A mean over nothing but padding is NaN, and a shifted loss takes no notice of the first label.
+    """
     _, target = split_batch(batch)
-    is_sequence = isinstance(target, Tensor) and target.ndim == 2 and target.shape[1] > 1
-    if not is_sequence or target.is_floating_point():
-        return 0
-    usual = _try(model, _with_first_class(batch))
+    if not _is_sequence(target):
+        return Alignment()
+    labels = target.flatten().cpu()
+    likely = dict.fromkeys([0, 1, int(labels.mode().values), int(labels.max()), int(labels.min())])
+    losses = {label: _loss_for(model, batch, label) for label in likely}
+    skipped = [label for label, loss in losses.items() if loss is None or math.isnan(loss)]
+    padding = next((label for label in skipped if label != USUAL_IGNORED_LABEL), None)
+    usual = 1 if 0 in skipped else 0
 
     def is_noticed(position: int) -> bool:
-        changed = _with_first_class(batch)
-        split_batch(changed)[1][:, position] = 1
-        return _try(model, changed) != usual
+        return _loss_for(model, batch, usual, odd_position=position) != losses[usual]
 
-    return int(not is_noticed(0) and is_noticed(1))
+    return Alignment(shift=int(not is_noticed(0) and is_noticed(1)), padding=padding)
 
 
-def _with_first_class(batch: Any) -> Any:
-    """Returns a copy whose labels are all 0. On a GPU, a wrong one would end the process."""
+def _is_sequence(target: object) -> bool:
+    if not isinstance(target, Tensor) or target.is_floating_point():
+        return False
+    return target.ndim == 2 and target.shape[1] > 1
+
+
+def _loss_for(
+    model: nn.Module, batch: Any, label: int, odd_position: int | None = None
+) -> float | None:
+    """Returns the loss in eval mode if every label is this one, but for one position's."""
     inputs, target = split_batch(mapped(torch.clone, batch))
-    if isinstance(target, Tensor):
-        target = torch.zeros_like(target)
-    return join_batch(batch, inputs, target)
-
-
-def _try(model: nn.Module, batch: Any) -> float | None:
-    """Returns the model's loss in eval mode, under the same random draws each time."""
+    target.fill_(label)
+    if odd_position is not None:
+        target[:, odd_position] = 1 - label
     model.eval()
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            loss = _loss_in(forward(model, batch))
+            loss = _loss_in(_call(model, join_batch(batch, inputs, target)))
     finally:
         model.train()
     return None if loss is None else float(loss.mean())

@@ -80,7 +80,10 @@ def _as_sequence_or_flags(attempt: Callable[..., Prepared]) -> Prepared:
     try:
         return attempt(has_integer_flags=True)
     except Exception as error:
-        raise first_error or error from None
+        if not first_error:
+            raise
+        first_error.add_note(f"(As several labels a row, it fails too: {error!s:.200})")
+        raise first_error from None
 
 
 def _decide(
@@ -188,7 +191,7 @@ def finish(
     info = outcome.info
     reading = outcome.reading
     chosen_loss: Table | None = None
-    if outcome.has_own_loss and not experiment.loss:
+    if outcome.own_loss and not experiment.loss:
         chosen_loss = {"name": own_loss.NAME}
     elif problem.loss and not experiment.loss:
         chosen_loss = problem.loss.table()
@@ -207,7 +210,7 @@ def finish(
         loss_class_axis=reading.loss_class_axis,
         padding=reading.padding,
         one_hot_classes=problem.one_hot_classes,
-        label_shift=outcome.label_shift,
+        label_shift=outcome.own_loss.shift if outcome.own_loss else 0,
         doubt=reading.doubt,
         own_scoring=bool(reading.doubt),
         **row_fields,

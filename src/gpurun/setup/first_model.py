@@ -1,6 +1,7 @@
 """Builds a run's objective and model, and tries a new run's to learn how to read its outputs."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from gpurun.config.experiment import Experiment
 from gpurun.config.source import Table
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError, RunError, TooLarge
-from gpurun.contract.messages import Inbox, note, send
+from gpurun.contract.messages import Inbox, note, send, warn
 from gpurun.data.kept_files import KeptFiles
 from gpurun.data.kinds.split import Split
 from gpurun.data.loading import LoadedData
@@ -22,6 +23,7 @@ from gpurun.model.decoding import Decoder, logits_of
 from gpurun.model.first_call import FirstRows, count_first_rows
 from gpurun.model.functions import make_objective
 from gpurun.model.objective import Objective
+from gpurun.model.own_loss import Alignment
 from gpurun.process.explain import is_out_of_memory
 from gpurun.runtime.runtime import Runtime
 from gpurun.setup import task
@@ -53,8 +55,8 @@ class Outcome(NamedTuple):
     is_flattened: bool
     info: DataInfo
     reading: Reading
-    has_own_loss: bool
-    label_shift: int
+    own_loss: Alignment | None
+    """None unless the run takes the model's own loss."""
 
 
 class ModelMaker:
@@ -103,7 +105,8 @@ class ModelMaker:
         """Joins the model with the objective, set to read its outputs as the Setup says."""
         objective = self.objective
         if objective.is_models_loss or setup.loss == {"name": own_loss.NAME}:
-            objective = own_loss.objective(setup.info.task, setup.label_shift)
+            alignment = Alignment(setup.label_shift, setup.padding)
+            objective = own_loss.objective(setup.info.task, alignment)
         objective = replace(objective, class_axis=setup.loss_class_axis)
         if setup.padding is not None:
             objective = replace(objective, ignored=setup.padding)
@@ -130,7 +133,7 @@ class Examiner:
         """The one that was examined."""
         self._was_built = False
         """The latest attempt got as far as having a model."""
-        self._label_shift = 0
+        self._alignment: Alignment | None = None
 
     def examine(self) -> Outcome:
         draft = self._draft
@@ -144,10 +147,11 @@ class Examiner:
             task.comment_on_class_count(self._maker.experiment, self._loaded, problem)
             batch = self._maker.rows(spec).on_host()
             reading = self._reader(problem.info).read(model, tried, batch)
-        has_own_loss = tried.objective.is_models_loss
+        if self._alignment:
+            reading = reading._replace(padding=self._alignment.padding)
         if reading.padding not in (None, tried.objective.ignored):
             note(f"The loss skips the label {reading.padding}, so the metrics do.")
-        return Outcome(spec.flatten, problem.info, reading, has_own_loss, self._label_shift)
+        return Outcome(spec.flatten, problem.info, reading, self._alignment)
 
     def _working_model(self) -> tuple[PreprocessSpec, nn.Module, Tried]:
         """Builds the model for the rows as they are, or else for flat ones.
@@ -198,11 +202,14 @@ class Examiner:
         if self._draft.problem.is_loss_open and not experiment.has_old_rules:
             if experiment.trains:
                 _refuse_a_training_step(model)
-            is_own = own_loss.is_offered(model, rows.on_device())
+            is_own = own_loss.is_the_default(model, rows.on_device())
+        elif objective.loss and self._draft.problem.info.target_shape:
+            _warn_of_a_lost_shift(model, rows)
+        self._alignment = None
         if not is_own:
             return objective
-        self._label_shift = own_loss.find_shift(model, rows.on_device())
-        return own_loss.objective(objective.task, self._label_shift)
+        self._alignment = own_loss.find_alignment(model, rows.on_device())
+        return own_loss.objective(objective.task, self._alignment)
 
     def _with_true_count(self, tried: Tried) -> Problem:
         """Counts the classes in all rows, unless the model has as many outputs as the sample."""
@@ -221,6 +228,18 @@ class Examiner:
             is_one_hot=self._draft.problem.is_one_hot,
             is_task_stated=bool(self._loaded.data.task),
         )
+
+
+def _warn_of_a_lost_shift(model: nn.Module, rows: FirstRows) -> None:
+    """Warns if the named loss lacks a shift that the model's own would make."""
+    batch = rows.on_device()
+    # The run does not need the model to take labels.
+    with suppress(Exception):
+        if own_loss.is_the_default(model, batch) and own_loss.find_alignment(model, batch).shift:
+            warn(
+                "The model's own loss compares each output with the next label, and yours does "
+                'not, so it may learn to copy its input. Set train.loss = "model".'
+            )
 
 
 def _refuse_a_training_step(model: nn.Module) -> None:

@@ -78,11 +78,11 @@ def decide_problem(
         return _problem_of(experiment, loaded, earlier, registry)
 
     is_one_hot = label_rows.are_one_hot(splits, width)
-    if is_one_hot and _takes_class_numbers(experiment, earlier):
+    if is_one_hot and _takes_class_numbers(experiment, splits["train"], earlier):
         note("The targets are one-hot, so each row's class is the place of its 1.")
         data = replace(data, task="classification")
         splits = label_rows.with_class_numbers(splits, width)
-    elif data.task is None and loss_kind(experiment.loss) not in _FOR_LABELS:
+    elif data.task is None and (is_one_hot or loss_kind(experiment.loss) not in _FOR_LABELS):
         data = replace(data, task="multi-label")
     loaded = replace(loaded, data=data, splits=splits)
     problem = _problem_of(experiment, loaded, earlier, registry)
@@ -93,12 +93,16 @@ def decide_problem(
     return problem
 
 
-def _takes_class_numbers(experiment: Experiment, earlier: StoredRun | None) -> bool:
+def _takes_class_numbers(experiment: Experiment, train: Split, earlier: StoredRun | None) -> bool:
     """Whether nothing but gpurun's own losses for classes would see one-hot targets."""
     if experiment.objective or experiment.step_function:
         return False
     if experiment.loss:
         return experiment.loss.core_name in _FOR_LABELS
+    batch = train.first(1)
+    if isinstance(batch, Mapping) and "labels" in batch:
+        # The model may turn out to make its own loss of them.
+        return False
     if earlier and not experiment.trains:
         return earlier.setup.info.task == "classification"
     return experiment.model.component.loss in (None, *_FOR_LABELS)

@@ -202,3 +202,11 @@ def test_start_from_keeps_the_quantiles(homes):
     assert weights(first.path)[name].equal(weights(later.path)[name])
     assert not weights(run(homes(2, test_fraction=0.5)).path)[name].equal(weights(first.path)[name])
     cli("report", later.id, "-o", "page.html")
+
+
+def test_its_metrics_skip_the_label_that_the_loss_ignores():
+    x = torch.linspace(-1, 1, 200)[:, None]
+    labels = (x[:, 0] > 0).long().index_fill(0, torch.arange(0, 200, 3), 2)
+    train = {"steps": 60, "loss": {"name": "cross-entropy", "ignore_index": 2}}
+    result = run({"model": "table-net", "dataset": ((x, labels), (x, labels)), "train": train})
+    assert result.metrics["test_accuracy"] > 0.95

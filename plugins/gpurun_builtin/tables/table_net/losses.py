@@ -29,6 +29,8 @@ class Regime:
 
     parts: Tensor | None = None
     """By row number, the tenth that the row is in. Without the callback, no row is held out."""
+    part_count: int = PARTS
+    """Fewer where the rows have fewer groups or times."""
     loss: Loss | None = None
     """The experiment's, if it names one."""
 
@@ -47,9 +49,10 @@ def held_out(model: TableNet, rows: Tensor) -> Tensor:
         starts = members * _CIRCLE // model.members
         return (rows * _GOLDEN_STEP - starts) % _CIRCLE < _CIRCLE // PARTS
     parts = regime_of(model).parts
-    if parts is None:
+    count = regime_of(model).part_count
+    if parts is None or count < 2:
         return rows.new_zeros((model.members, len(rows)), dtype=torch.bool)
-    return parts[rows] == members % PARTS
+    return parts[rows] == members % count
 
 
 def objective(
@@ -144,7 +147,7 @@ def held_out_errors(model: TableNet, outputs: Tensor, target: Tensor, is_held: T
             _named_loss(model, loss, of_member[None], target, holds[None])
             for of_member, holds in zip(outputs, is_held, strict=True)
         ]
-        return torch.stack(means) * is_held.sum(1)
+        return torch.stack(means).nan_to_num() * is_held.sum(1)
     wanted = wanted_outputs(model, target, outputs)
     if model.task == "regression":
         errors = (outputs - wanted).square().mean(2)

@@ -78,8 +78,13 @@ class BestMembers(gpurun.Callback):
         self._steps_apart = _steps_between_evaluations(len(rows))
         if self._parts is None and run.model.version > 1:
             self._parts = rows.new_full((int(rows.max()) + 1,), -1, dtype=torch.int8)
-            self._parts[rows] = run.folds(losses.PARTS).to(torch.int8)
-        losses.regime_of(run.model).parts = self._parts
+            _, parts = run.folds(losses.PARTS).unique(return_inverse=True)
+            self._parts[rows] = parts.to(torch.int8)
+        regime = losses.regime_of(run.model)
+        regime.parts = self._parts
+        # Of a handful of rows, most members keep all.
+        if self._parts is not None and len(rows) >= losses.PARTS:
+            regime.part_count = int(self._parts.max()) + 1
 
     @torch.no_grad()
     def on_step(self, run: gpurun.Run) -> None:

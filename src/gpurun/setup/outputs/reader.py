@@ -153,7 +153,10 @@ class OutputReader:
         output = tried.scored.output
         decoder = Decoder(task=self._decoded_task, gives_probabilities=False)
         if self._has_labels and isinstance(output, Tensor):
-            decoder = self._label_decoder(output, tried.scored.target, tried, probe=None)
+            # Under a squared error, a yes or no is cut at a half.
+            kind = "mse" if clues.uses(tried.scored.scalars["loss"], "MseLoss") else None
+            reader = replace(self, loss_kind=kind)
+            decoder = reader._label_decoder(output, tried.scored.target, tried, probe=None)
         return Reading(decoder, decoder)
 
     def _ignores_labels(self, model: nn.Module, tried: Tried, on_host: Any) -> bool:

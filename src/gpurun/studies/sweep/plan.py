@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.components.registry import Registry
-from gpurun.config.flags import is_a_float
+from gpurun.config.flags import typed_range
 from gpurun.config.settings import Sweep
 from gpurun.config.source import Override, Source, Table, clash, settings_in
 from gpurun.config.validation import Checker
@@ -237,8 +237,8 @@ def _with_float_ranges(space: Table, source: Source, registry: Registry) -> Tabl
             source = source.overridden({key: values[0]})
     typed = dict(space)
     for key, ends in space.items():
-        if _is_range(ends) and is_a_float(source, registry, key):
-            typed[key] = ends | {"low": float(ends["low"]), "high": float(ends["high"])}
+        if _is_range(ends):
+            typed[key] = typed_range(source, registry, key, ends)
     return typed
 
 

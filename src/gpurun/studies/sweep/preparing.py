@@ -219,6 +219,8 @@ def _notes(plan: Plan, checks: Sequence[CheckedSetting]) -> list[str]:
         notes.append(f"{which} tenth of the training rows is held out to rank on.")
     if plan.folds:
         notes.append(f"Each setting is cross-validated on {plan.folds} folds of the training rows.")
+    if plan.folds and first.shares_split:
+        notes.append("The folds go forward in time: each trains only on the rows before it.")
     if first.metric == "train_loss" and not plan.metric:
         notes.append(f"{first.why_unvalidated}, so this ranks on training loss.")
     return notes
