@@ -57,6 +57,7 @@ def test_a_run_predicts_and_goes_on_as_it_did(project, name, status, flags):
     record = cli_json("resume", folder, *flags)
     assert_holds(record["metrics"], expected["metrics once resumed"])
     assert history(folder)[: len(earlier)] == earlier
+    assert not any("changed the state that was just restored" in note for note in record["notes"])
 
 
 def test_a_notebooks_class_predicts_alone_and_goes_on_with_its_data(project, cell):

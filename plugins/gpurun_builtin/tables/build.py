@@ -94,8 +94,10 @@ def _compared_values(
     columns: list[Column], state: features.State, rows: Array
 ) -> tuple[Array, ...]:
     """Returns the input columns, by which one row is a copy of another."""
+    # A slice copies nothing.
+    kept = slice(None) if len(rows) == len(columns[0].grid.rows) else rows
     pairs = zip(columns, state["features"], strict=True)
-    return tuple(features.as_one_number(column, feature, state)[rows] for column, feature in pairs)
+    return tuple(features.as_one_number(column, feature, state)[kept] for column, feature in pairs)
 
 
 def _note_on_lone_classes(classes: list[str], targets: Array) -> list[str]:

@@ -144,15 +144,13 @@ class Chooser:
         for index in self._others:
             column = self._whole.columns[index]
             if not column.texts or self._whole.kind(index, self.options) != "dates":
-                is_filled = np.isnan(column.values).mean() <= _MOST_EXCEPTIONS
-                if is_filled and column.name.casefold() in _NAMES_OF_TIMES:
+                if column.name.casefold() in _NAMES_OF_TIMES and _is_filled(column.values):
                     numbered[index] = column.values.astype(np.float64)
                 continue
             # Fitting the inputs reports a wrong cell, and the other columns may have any.
             with suppress(gpurun.InputError):
                 seconds = dates.read(column, self.options.date_format).seconds
-                is_filled = np.isnan(seconds).mean() <= _MOST_EXCEPTIONS
-                if is_filled and np.nanmax(np.abs(seconds)) >= 2 * _SECONDS_A_DAY:
+                if _is_filled(seconds) and np.nanmax(np.abs(seconds)) >= 2 * _SECONDS_A_DAY:
                     found[index] = seconds
         return found | numbered
 
@@ -200,6 +198,10 @@ class Chooser:
             return False
         is_known = np.isin(groups.of_rows(self.test_grid, in_test), groups.of_rows(grid, index))
         return bool(is_known.mean() >= 0.5)
+
+
+def _is_filled(times: Array) -> bool:
+    return bool(np.isnan(times).mean() <= _MOST_EXCEPTIONS)
 
 
 def _is_in_order(seconds: Array) -> bool:

@@ -188,14 +188,16 @@ class BestMembers(gpurun.Callback):
             self._live[name].copy_(weight)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        state = {
             "average": self._average,
             "least_errors": self._least_errors,
             "scored_weights": self._calibrated() or self._average,
-            "uncalibrated": self._last(),
-            "sharpness": self._sharpness,
-            "parts": self._parts,
         }
+        if self._parts is None:
+            # Version 1 has nothing more.
+            return state
+        calibration = {"uncalibrated": self._last(), "sharpness": self._sharpness}
+        return {**state, **calibration, "parts": self._parts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._average = dict(state["average"])
