@@ -234,5 +234,7 @@ def test_a_patient_whose_label_never_changes_wins_over_the_order_of_their_visits
 def test_numbers_named_as_a_time_are_one_and_a_categorys_id_is_no_group():
     frame = frame_of("copies", 0).assign(category_id=np.arange(4 * UNITS) % 30)
     assert "Split: at random" in notes_of(memorizing(table(frame)))
+    assert "Split: at random" in notes_of(memorizing(table(frame.assign(day=np.arange(600) % 30))))
+    assert "in 'day'" in notes_of(memorizing(table(frame.assign(day=43_000 + np.arange(600)))))
     stamped = frame.assign(Timestamp=1_700_000_000 + 60 * np.arange(len(frame)))
     assert "by the time in 'Timestamp'" in notes_of(memorizing(table(stamped)))

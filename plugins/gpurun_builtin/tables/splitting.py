@@ -21,7 +21,8 @@ _MOST_ROWS_WITHIN = 20_000
 # Logs have a few rows out of order, or without a date.
 _MOST_EXCEPTIONS = 0.05
 _SECONDS_A_DAY = 86_400
-_NAMES_OF_TIMES = ("timestamp", "time", "date", "datetime", "year")
+_NAMES_OF_TIMES = ("timestamp", "time", "date", "datetime", "day", "year")
+_LAST_DAY_OF_A_MONTH = 31
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +145,7 @@ class Chooser:
         for index in self._others:
             column = self._whole.columns[index]
             if not column.texts or self._whole.kind(index, self.options) != "dates":
-                if column.name.casefold() in _NAMES_OF_TIMES and _is_filled(column.values):
+                if _numbers_times(column):
                     numbered[index] = column.values.astype(np.float64)
                 continue
             # Fitting the inputs reports a wrong cell, and the other columns may have any.
@@ -198,6 +199,13 @@ class Chooser:
             return False
         is_known = np.isin(groups.of_rows(self.test_grid, in_test), groups.of_rows(grid, index))
         return bool(is_known.mean() >= 0.5)
+
+
+def _numbers_times(column: Column) -> bool:
+    """Whether it is named as a time, and holds more than the hours or the days of a month."""
+    if column.name.casefold() not in _NAMES_OF_TIMES or not _is_filled(column.values):
+        return False
+    return bool(np.nanmax(column.values) > _LAST_DAY_OF_A_MONTH)
 
 
 def _is_filled(times: Array) -> bool:
