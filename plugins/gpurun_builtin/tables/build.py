@@ -1,6 +1,7 @@
 """Builds the data set `table`: splits the rows, and codes them by the training rows."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,29 +44,17 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
     choice = _cached_choice(parsed, options, test_grid, context).of_rows(rows)
     notes.append(choice.note)
 
-    def fit(train_rows: Array, notes: list[str]) -> tuple[list[Column], dict[str, Any]]:
-        fitted = Fitter(
-            parsed=parsed,
-            options=options,
-            rows=rows,
-            train_rows=train_rows,
-            group_column=choice.group_column,
-            is_resumed=context.restoring,
-            notes=notes,
-        ).fit()
-        state = _state(parsed, fitted, options, context)
-        if goal.is_multi_label:
-            state["is_multi_label"] = True
-        return [parsed.columns[index] for index in fitted], state
-
+    fit = partial(_fit, parsed, options, context, goal, choice, rows)
     test_fraction = 0 if test_grid else options.test_fraction
     compared = None
     if choice.times is None and choice.groups is None and (test_fraction or context.fold):
-        compared = _compared_values(*fit(rows, notes=[]), rows)
+        # Only a fit shows which columns are inputs. The one that counts comes after the split.
+        columns, state = fit(train_rows=rows, notes=[])
+        compared = _compared_values(columns, state, rows)
     labels = targets > 0 if goal.is_multi_label else targets
     parts = _split_rows(labels, choice, compared, test_fraction, context, notes)
     train_rows = rows[parts["train"]]
-    columns, state = fit(train_rows, notes)
+    columns, state = fit(train_rows=train_rows, notes=notes)
 
     lines = np.array(parsed.grid.lines)
     splits = {}
@@ -77,6 +66,33 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
     if test_grid:
         splits["test"] = _test_split(test_grid, goal, state, options, notes)
     return _as_data(splits, parsed, goal, choice.of_rows(parts["train"]), state, notes)
+
+
+def _fit(
+    parsed: Parsed,
+    options: TableOptions,
+    context: gpurun.Context,
+    goal: target.Target,
+    choice: Choice,
+    rows: Array,
+    *,
+    train_rows: Array,
+    notes: list[str],
+) -> tuple[list[Column], dict[str, Any]]:
+    """Fits the coding to the training rows, and returns the input columns and the run's state."""
+    fitted = Fitter(
+        parsed=parsed,
+        options=options,
+        rows=rows,
+        train_rows=train_rows,
+        group_column=choice.group_column,
+        is_resumed=context.restoring,
+        notes=notes,
+    ).fit()
+    state = _state(parsed, fitted, options, context)
+    if goal.is_multi_label:
+        state["is_multi_label"] = True
+    return [parsed.columns[index] for index in fitted], state
 
 
 def _cached_choice(

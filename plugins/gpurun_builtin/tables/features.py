@@ -29,7 +29,7 @@ CODING = 2
 """The version of the rules by which columns become inputs. Release 0.1.0 had coding 1."""
 
 _INPUTS_BY_DATE_PART = {"trend": 1, "season": 2, "day of month": 1, "weekday": 7, "time of day": 3}
-_SECONDS_A_DAY = 86_400
+SECONDS_A_DAY = 86_400
 _DAYS_A_YEAR = 365.2425
 
 
@@ -204,7 +204,7 @@ def date_parts(seconds: Array) -> list[str]:
 
     A cycle that the rows do not repeat would only mislead the model outside their range.
     """
-    days = np.unique(seconds // _SECONDS_A_DAY)
+    days = np.unique(seconds // SECONDS_A_DAY)
     span = days[-1] - days[0]
     # Monthly or yearly rows fall on the first of a month, or on its last.
     are_daily = len(np.unique(_day_of_month(days))) > 4
@@ -213,7 +213,7 @@ def date_parts(seconds: Array) -> list[str]:
         "season": span >= 360 and np.ptp(_months(days) % 12) > 0,
         "day of month": span >= 59 and are_daily,
         "weekday": span >= 13 and are_daily and np.ptp(days % 7) > 0,
-        "time of day": np.ptp(seconds % _SECONDS_A_DAY) > 0,
+        "time of day": np.ptp(seconds % SECONDS_A_DAY) > 0,
     }
     return [part for part in _INPUTS_BY_DATE_PART if is_covered[part]]
 
@@ -231,11 +231,11 @@ def _read_dates(column: Column, date: State, date_format: str | None, notes: lis
 
 def _date_inputs(seconds: Array, date: State) -> list[Array]:
     """Returns each input of the date's parts. An empty cell gives NaN, and has no weekday."""
-    days = seconds // _SECONDS_A_DAY
-    hours = seconds % _SECONDS_A_DAY / 3600
+    days = seconds // SECONDS_A_DAY
+    hours = seconds % SECONDS_A_DAY / 3600
     weekdays = (days + 3) % 7  # 1970 began on a Thursday.
     by_part = {
-        "trend": [(seconds - date["origin"]) / _SECONDS_A_DAY],
+        "trend": [(seconds - date["origin"]) / SECONDS_A_DAY],
         "season": _sine_and_cosine(days / _DAYS_A_YEAR),
         "day of month": [_day_of_month(days)],
         "weekday": [weekdays == weekday for weekday in range(7)],

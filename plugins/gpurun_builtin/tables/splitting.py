@@ -11,6 +11,7 @@ import gpurun
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import dates, groups
 from gpurun_builtin.tables.columns import Column, Notation, read_columns
+from gpurun_builtin.tables.features import SECONDS_A_DAY
 from gpurun_builtin.tables.grid import Grid
 from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed
@@ -20,7 +21,6 @@ _FEWEST_STEPS_WITHIN = 20
 _MOST_ROWS_WITHIN = 20_000
 # Logs have a few rows out of order, or without a date.
 _MOST_EXCEPTIONS = 0.05
-_SECONDS_A_DAY = 86_400
 _NAMES_OF_TIMES = ("timestamp", "time", "date", "datetime", "day", "year")
 _LAST_DAY_OF_A_MONTH = 31
 
@@ -151,7 +151,7 @@ class Chooser:
             # Fitting the inputs reports a wrong cell, and the other columns may have any.
             with suppress(gpurun.InputError):
                 seconds = dates.read(column, self.options.date_format).seconds
-                if _is_filled(seconds) and np.nanmax(np.abs(seconds)) >= 2 * _SECONDS_A_DAY:
+                if _is_filled(seconds) and np.nanmax(np.abs(seconds)) >= 2 * SECONDS_A_DAY:
                     found[index] = seconds
         return found | numbered
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gpurun.contract import messages
 from gpurun.contract.callback import Run
+from gpurun.contract.copies import Array
 from gpurun.contract.errors import InputError, suggest
-from gpurun.contract.splitter import Array
 from gpurun.data.batch_source import BatchSource
 from gpurun.data.kinds.split import Split
 from gpurun.optim.learner import Learner

@@ -14,7 +14,7 @@ from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, warn
 from gpurun.data.kinds.split import Split
 from gpurun.model.building import has_given_weights, is_an_instance
-from gpurun.model.decoding import Decoder
+from gpurun.model.decoding import Decoder, decoded_as
 from gpurun.model.first_call import FirstRows, try_batch
 from gpurun.model.objective import Objective, Scored
 from gpurun.runtime.randomness import Generators
@@ -61,7 +61,7 @@ def _check_labels(
 ) -> dict[str, Split]:
     info = first.info
     decoder = first.decoder
-    is_readable = decoder.gives_labels and (decoder.task == "binary") == (info.task in YES_OR_NO)
+    is_readable = decoder.gives_labels and decoder.task == decoded_as(info.task)
     if first.objective.function or not (is_readable and isinstance(scored.output, Tensor)):
         return dict(splits)
     output = decoder.arranged(scored.output)

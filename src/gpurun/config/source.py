@@ -144,8 +144,9 @@ class Source:
         for option, key, values in varied:
             shown = f"{option} {key}"
             keys = {inner for value in values for inner in settings_in(key, value)}
-            for inner in sorted(keys & givers.keys()):
-                raise clash(givers[inner], shown, inner)
+            shared = min(keys & givers.keys(), default=None)
+            if shared is not None:
+                raise clash(givers[shared], shown, shared)
             givers |= dict.fromkeys(keys, shown)
 
     def _override(self, key: str, value: Any, folder: str) -> Override:

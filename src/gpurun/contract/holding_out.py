@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpurun.contract.copies import find_copies
-from gpurun.contract.splitter import Array, Splitter
+from gpurun.contract.copies import Array, find_copies
+from gpurun.contract.splitter import Splitter
 
 Inputs = Array | tuple[Array, ...]
 

@@ -8,15 +8,14 @@ import heapq
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from gpurun.contract.copies import numbered
+from gpurun.contract.copies import Array, numbered
 from gpurun.contract.errors import InputError
 
-Array = NDArray[Any]
 Rule = Literal["time", "group", "copies", "random"]
 
 _ANOTHER_SPLIT = 'Split by something else, as with a table\'s split = "random".'

@@ -153,8 +153,7 @@ def _key(experiment: Experiment, dataset: Part, inherited: Inherited) -> str:
     reading = [settings.cache, settings.workers, settings.folds, may_swap_transforms(experiment)]
     info = asdict(inherited.info) if inherited.info else None
     coding = [info, inherited.state, inherited.is_resumed, inherited.held_out]
-    reading.append(experiment.has_old_rules)
-    return json.dumps([dataset.table(), reading, coding])
+    return json.dumps([dataset.table(), reading, coding, experiment.has_old_rules])
 
 
 def _may_come_with_the_model(experiment: Experiment) -> bool:

@@ -48,10 +48,10 @@ class Repeats:
         train = self._digests["train"]
         found = {}
         for name, digests in self._digests.items():
-            is_trained = np.isin(digests, train)
-            if name == "train" or not is_trained.any():
+            if name == "train":
                 continue
-            if are_copies(np.concatenate([train, digests]), self._sample):
+            is_trained = np.isin(digests, train)
+            if is_trained.any() and are_copies(np.concatenate([train, digests]), self._sample):
                 found[name] = is_trained
         return found
 

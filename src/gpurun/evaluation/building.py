@@ -53,7 +53,8 @@ def needed_classes(
     kind = "label" if info.task == "multi-label" else "class"
     needed = {}
     for label in (counts[: info.outputs] > 1).nonzero().flatten().tolist():
-        needed[label] = f"the {kind} {names[label] if label < len(names) else label!r}"
+        name = names[label] if label < len(names) else label
+        needed[label] = f"the {kind} {name!r}"
     return needed
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpurun.contract.component import Options
 from gpurun.contract.data import YES_OR_NO, DataInfo, Task
 from gpurun.contract.errors import InputError
-from gpurun.model.decoding import Decoder
+from gpurun.model.decoding import Decoder, decoded_as
 
 Sums = dict[str, Tensor]
 
@@ -54,8 +54,7 @@ def build(name: str, options: Options, data: DataInfo) -> Callable[[Tensor, Tens
         if name in _FOR_CLASSES:
             sums = class_sums({recorded_name}, outputs, labels, counted, are_probabilities=False)
             return from_sums(sums)[recorded_name]
-        task: Task = "binary" if data.task in YES_OR_NO else data.task
-        decoder = Decoder(task=task, gives_probabilities=False)
+        decoder = Decoder(task=decoded_as(data.task), gives_probabilities=False)
         predicted = decoder.predictions(outputs)
         if data.task == "multi-label":
             sums = flag_sums(predicted, labels, counted)

@@ -10,17 +10,26 @@ from gpurun.contract.data import Task
 from gpurun.data.batches import leaves
 
 
+def named_tensor(output: Any, name: str) -> Tensor | None:
+    """Returns the tensor that an output such as Hugging Face's has as this key or attribute."""
+    if isinstance(output, Mapping):
+        found = output.get(name)
+    else:
+        found = getattr(output, name, None)
+    return found if isinstance(found, Tensor) else None
+
+
 def logits_of(output: Any) -> Any:
-    """Returns the logits inside an output such as Hugging Face's, or else the output as it is."""
+    """Returns the logits inside an output, or else the output as it is."""
     if isinstance(output, Tensor):
         return output
-    if isinstance(output, Mapping):
-        logits = output.get("logits")
-    else:
-        logits = getattr(output, "logits", None)
-    if isinstance(logits, Tensor):
-        return logits
-    return output
+    logits = named_tensor(output, "logits")
+    return output if logits is None else logits
+
+
+def decoded_as(task: Task) -> Task:
+    """Returns a Decoder's task for data of this task: each of several labels is a yes or a no."""
+    return "binary" if task == "multi-label" else task
 
 
 def main_tensor(output: Any, place: int) -> Tensor | None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gpurun.contract.data import Task
 from gpurun.contract.errors import InputError
 from gpurun.data.batches import forward, join_batch, leaves, mapped, split_batch
-from gpurun.model.decoding import logits_of
+from gpurun.model.decoding import logits_of, named_tensor
 from gpurun.model.losses import USUAL_IGNORED_LABEL
 from gpurun.model.objective import Objective
 
@@ -77,11 +77,8 @@ def _parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
 
 def _loss_in(returned: Any) -> Tensor | None:
     """Returns what is called `loss`, a dict's single numbers added up, or else the first one."""
-    if isinstance(returned, Mapping):
-        loss = returned.get("loss")
-    else:
-        loss = getattr(returned, "loss", None)
-    if isinstance(loss, Tensor):
+    loss = named_tensor(returned, "loss")
+    if loss is not None:
         return loss
     numbers = [tensor for tensor in leaves(returned) if not tensor.ndim]
     if not numbers:
@@ -98,10 +95,11 @@ def _count(target: Tensor, shift: int, ignored: int) -> Tensor | int:
     return (target != ignored).sum()
 
 
-def is_the_default(model: nn.Module, batch: Any) -> bool:
-    """Whether the model takes `labels` and makes a loss of them, in place of the usual one.
+def as_the_default(model: nn.Module, batch: Any) -> Alignment | None:
+    """Returns the alignment of the model's loss if that should replace the usual one, or None.
 
-    Outside a dict's `labels`, that counts only if the usual loss would lack the model's shift.
+    It should where the model takes `labels` and makes a loss of them. Outside a dict's `labels`,
+    that counts only if the usual loss would lack the model's shift.
     """
     _, target = split_batch(batch)
     parameters = _parameters(model)
@@ -111,10 +109,11 @@ def is_the_default(model: nn.Module, batch: Any) -> bool:
     else:
         is_taken = "labels" in parameters and _is_sequence(target)
     if not (is_taken and isinstance(target, Tensor) and _follows_labels(model, batch)):
-        return False
-    if find_alignment(model, batch).shift:
-        return not _is_shifted_already(batch)
-    return isinstance(batch, Mapping)
+        return None
+    alignment = find_alignment(model, batch)
+    if alignment.shift:
+        return None if _is_shifted_already(batch) else alignment
+    return alignment if isinstance(batch, Mapping) else None
 
 
 def _follows_labels(model: nn.Module, batch: Any) -> bool:

@@ -66,24 +66,20 @@ def decide(
 
 def _as_sequence_or_flags(attempt: Callable[..., Prepared]) -> Prepared:
     """Takes rows of the integers 0 and 1 for several labels, unless the model scores a sequence."""
-    with Inbox() as inbox:
-        try:
-            prepared: Prepared = attempt(has_integer_flags=False)
-        except Exception as error:
-            first_error: Exception | None = error
-        else:
-            first_error = None
-    if not first_error and prepared.setup.metric_decoder.task != "binary":
-        for message in inbox.take():
-            send(message)
-        return prepared
     try:
+        with Inbox() as inbox:
+            prepared = attempt(has_integer_flags=False)
+    except Exception as first_error:
+        try:
+            return attempt(has_integer_flags=True)
+        except Exception as error:
+            first_error.add_note(f"(As several labels a row, it fails too: {error!s:.200})")
+            raise first_error from None
+    if prepared.setup.metric_decoder.task == "binary":
         return attempt(has_integer_flags=True)
-    except Exception as error:
-        if not first_error:
-            raise
-        first_error.add_note(f"(As several labels a row, it fails too: {error!s:.200})")
-        raise first_error from None
+    for message in inbox.take():
+        send(message)
+    return prepared
 
 
 def _decide(

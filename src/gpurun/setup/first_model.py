@@ -22,7 +22,6 @@ from gpurun.model.building import float_type, make_model, make_ready
 from gpurun.model.decoding import Decoder, logits_of
 from gpurun.model.first_call import FirstRows, count_first_rows
 from gpurun.model.functions import make_objective
-from gpurun.model.objective import Objective
 from gpurun.model.own_loss import Alignment
 from gpurun.process.explain import is_out_of_memory
 from gpurun.runtime.runtime import Runtime
@@ -187,29 +186,30 @@ class Examiner:
             model = maker.model(spec)
             self._was_built = True
             with self._generators.preserved():
-                objective = self._objective_for(model, maker.rows(spec))
+                objective = maker.objective
+                self._alignment = self._own_loss_of(model, maker.rows(spec))
+                if self._alignment:
+                    objective = own_loss.objective(objective.task, self._alignment)
                 reader = self._reader(self._draft.problem.info)
                 tried = reader.try_model(model, objective, maker.rows(spec))
         for message in inbox.take():
             send(message)
         return spec, model, tried
 
-    def _objective_for(self, model: nn.Module, rows: FirstRows) -> Objective:
-        """Returns the run's objective, or the model's own loss where the experiment names none."""
+    def _own_loss_of(self, model: nn.Module, rows: FirstRows) -> Alignment | None:
+        """Returns the alignment of the model's own loss, or None if the run takes another."""
         experiment = self._maker.experiment
+        problem = self._draft.problem
         objective = self._maker.objective
-        is_own = objective.is_models_loss
-        if self._draft.problem.is_loss_open and not experiment.has_old_rules:
+        if problem.is_loss_open and not experiment.has_old_rules:
             if experiment.trains:
                 _refuse_a_training_step(model)
-            is_own = own_loss.is_the_default(model, rows.on_device())
-        elif objective.loss and self._draft.problem.info.target_shape:
+            return own_loss.as_the_default(model, rows.on_device())
+        if objective.is_models_loss:
+            return own_loss.find_alignment(model, rows.on_device())
+        if objective.loss and problem.info.target_shape:
             _warn_of_a_lost_shift(model, rows)
-        self._alignment = None
-        if not is_own:
-            return objective
-        self._alignment = own_loss.find_alignment(model, rows.on_device())
-        return own_loss.objective(objective.task, self._alignment)
+        return None
 
     def _with_true_count(self, tried: Tried) -> Problem:
         """Counts the classes in all rows, unless the model has as many outputs as the sample."""
@@ -235,7 +235,8 @@ def _warn_of_a_lost_shift(model: nn.Module, rows: FirstRows) -> None:
     batch = rows.on_device()
     # The run does not need the model to take labels.
     with suppress(Exception):
-        if own_loss.is_the_default(model, batch) and own_loss.find_alignment(model, batch).shift:
+        alignment = own_loss.as_the_default(model, batch)
+        if alignment and alignment.shift:
             warn(
                 "The model's own loss compares each output with the next label, and yours does "
                 'not, so it may learn to copy its input. Set train.loss = "model".'

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from gpurun.config.experiment import Experiment
+from gpurun.contract.copies import Array
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.contract.holding_out import Mask
 from gpurun.contract.messages import note
-from gpurun.contract.splitter import Array, Splitter
+from gpurun.contract.splitter import Splitter
 from gpurun.data.kinds.split import Split
 from gpurun.data.labels import has_one_label_a_row
 from gpurun.data.loading import LoadedData, fold_of

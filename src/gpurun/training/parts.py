@@ -15,9 +15,9 @@ from gpurun.checks import answers, conflicts, first_evaluation
 from gpurun.config.experiment import Experiment
 from gpurun.contract import spelling
 from gpurun.contract.callback import Callback
+from gpurun.contract.copies import Array
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import Inbox, note, warn
-from gpurun.contract.splitter import Array
 from gpurun.data import sources
 from gpurun.data.batch_source import BatchSource, Feed, Preparer
 from gpurun.data.kinds.split import CPU, Split

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from gpurun.config.experiment import Experiment
-from gpurun.contract.data import YES_OR_NO, DataInfo, Task
+from gpurun.contract.data import YES_OR_NO, DataInfo
 from gpurun.contract.messages import warn
 from gpurun.data.batches import leaves, split_batch
-from gpurun.model.decoding import Decoder, logits_of, main_tensor
+from gpurun.model.decoding import Decoder, decoded_as, logits_of, main_tensor
 from gpurun.model.first_call import FirstRows, model_output, try_batch
 from gpurun.model.objective import Objective, Scored
 from gpurun.setup.outputs import clues, loss_agreement
@@ -57,11 +57,6 @@ class OutputReader:
     @property
     def _has_labels(self) -> bool:
         return self.info.task in ("classification", *YES_OR_NO)
-
-    @property
-    def _decoded_task(self) -> Task:
-        """How the outputs are read: each of several labels is a yes or a no."""
-        return "binary" if self.info.task in YES_OR_NO else self.info.task
 
     @cached_property
     def _labels(self) -> LabelReader:
@@ -142,7 +137,7 @@ class OutputReader:
         if self._has_labels:
             probabilities = self._labels.stated_probabilities()
         decoder = Decoder(
-            task=self._decoded_task,
+            task=decoded_as(self.info.task),
             gives_probabilities=probabilities,
             class_axis=self.experiment.train.class_axis or 1,
         )
@@ -151,7 +146,7 @@ class OutputReader:
     def _read_beside_own_loss(self, tried: Tried) -> Reading:
         """Goes by the shapes alone: no made-up output can reach a loss inside the model."""
         output = tried.scored.output
-        decoder = Decoder(task=self._decoded_task, gives_probabilities=False)
+        decoder = Decoder(task=decoded_as(self.info.task), gives_probabilities=False)
         if self._has_labels and isinstance(output, Tensor):
             # Under a squared error, a yes or no is cut at a half.
             kind = "mse" if clues.uses(tried.scored.scalars["loss"], "MseLoss") else None
@@ -170,7 +165,7 @@ class OutputReader:
 
     def _read_answer(self, model: nn.Module, tried: Tried, on_host: Any) -> Reading:
         """Finds the model's answer among what it returns, and reads that."""
-        task = self._decoded_task
+        task = decoded_as(self.info.task)
         place = self._place_of_answer(tried)
         answer = main_tensor(tried.returned, place)
         probabilities = None if self._has_labels else False
