@@ -145,3 +145,18 @@ def test_later_seeds_decide_nothing_and_are_as_if_alone(here, monkeypatch):
         build(first, runtime, shared=shared)
         forbid_inferring(monkeypatch)
         assert outcome(build(second, runtime, shared=shared)) == alone
+
+
+def test_an_old_sweeps_waiting_trial_takes_rows_of_0_and_1_for_a_regression_as_before(here):
+    x = np.random.default_rng(0).normal(size=(40, 3))
+    np.savez(here / "flags.npz", x=x, y=(x > 0) * 1.0)
+    source = open_source(experiment(dataset={"name": "npz", "path": "flags.npz"}))
+
+    def task_of(source):
+        context = host()
+        resolved = resolve(source, context.registry)
+        with open_runtime(resolved, context) as runtime:
+            return build(resolved, runtime).setup.info.task
+
+    assert task_of(source) == "multi-label"
+    assert task_of(replace(source, has_old_rules=True)) == "regression"

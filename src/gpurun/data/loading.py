@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -260,6 +260,9 @@ class _Loader:
             _held_out=log,
         ) as context:
             data = as_data(self._dataset.build(context))
+        if self._experiment.has_old_rules and data.task == "multi-label":
+            # That task did not exist, and a data set called such targets a regression.
+            data = replace(data, task="regression")
         has_drawn = sha256(generators.state()) != before
         return _Built(data, context, has_drawn, log.masks)
 
