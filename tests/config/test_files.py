@@ -51,7 +51,7 @@ def test_text_is_read_as_written_and_any_encoding_but_utf_8_is_named(tmp_path, n
 
 
 def test_bytes_in_no_known_encoding_are_refused(tmp_path):
-    (path := tmp_path / "a.toml").write_bytes(b'name = "\x81"')
+    (path := tmp_path / "a.toml").write_bytes(b'name = "\x81 \x98"')
     assert "Save it as UTF-8" in cli("exp", path, status=2).stderr
 
 

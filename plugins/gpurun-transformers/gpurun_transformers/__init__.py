@@ -1,7 +1,7 @@
 """The model `transformer` and the data set `text`. Listing them imports only their options."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, WithJsonSchema
 
@@ -50,6 +50,8 @@ class TextOptions(gpurun.Options):
     """The character between cells. Default: detected."""
     encoding: Name | None = None
     """Such as "shift_jis". Default: detected."""
+    reading: Literal[1] | None = None
+    """1 reads the tables as release 0.2.0 did."""
 
 
 def defaults(options: TransformerOptions) -> dict[str, Any]:

@@ -33,6 +33,7 @@ class _LabelledRows:
     lines: list[int]
     groups: list[str]
     """Empty if the table has none."""
+    reading: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,11 @@ class Texts(Dataset[tuple[Tensor, Tensor]]):
 def build(options: TextOptions, context: gpurun.Context) -> gpurun.Data:
     """Reads the tables, holds test rows out if there are none, and tokenizes the texts."""
     notes: list[str] = []
-    tables = {"train": _read_labelled(options.path, options.group, options, notes)}
+    reading = _stored_reading(options, context)
+    train = _read_labelled(options.path, options.group, reading, options, notes)
+    tables = {"train": train}
     if options.test_path:
-        tables["test"] = _read_labelled(options.test_path, False, options, notes)
+        tables["test"] = _read_labelled(options.test_path, False, train.reading, options, notes)
     classes = _classes(tables["train"].labels, options, context)
     notes.insert(0, _classes_note(classes, options))
     texts, targets, groups = _split(tables, classes, options, context, notes)
@@ -82,6 +85,7 @@ def build(options: TextOptions, context: gpurun.Context) -> gpurun.Data:
             "vocabulary": extra["vocabulary"],
             "delimiter": options.delimiter,
             "encoding": options.encoding,
+            "reading": train.reading,
             **tokenizer.state,
         },
         recoded=recoded,
@@ -92,8 +96,22 @@ def build(options: TextOptions, context: gpurun.Context) -> gpurun.Data:
     )
 
 
+def _stored_reading(options: TextOptions, context: gpurun.Context) -> Mapping[str, Any] | None:
+    """Returns how a stored run read its tables. Those of release 0.2.0 kept nothing."""
+    if options.reading == 1:
+        return {}
+    if context.restoring and context.state:
+        reading: Mapping[str, Any] = context.state.get("reading", {})
+        return reading
+    return None
+
+
 def _read_labelled(
-    path: Path, group: str | bool, options: TextOptions, notes: list[str]
+    path: Path,
+    group: str | bool,
+    reading: Mapping[str, Any] | None,
+    options: TextOptions,
+    notes: list[str],
 ) -> _LabelledRows:
     """Reads a table, and drops the rows that lack a text or a class."""
     table = gpurun.read_table(
@@ -103,11 +121,12 @@ def _read_labelled(
         delimiter=options.delimiter,
         encoding=options.encoding,
         group=group,
+        reading=reading,
     )
     notes += table.notes
     texts = table.columns[options.text]
     labels = table.columns[options.target]
-    kept = _LabelledRows(texts=[], labels=[], lines=[], groups=[])
+    kept = _LabelledRows(texts=[], labels=[], lines=[], groups=[], reading=table.reading)
     dropped_lines = []
     for row, (text, label, line) in enumerate(zip(texts, labels, table.lines, strict=True)):
         if text and label:
@@ -272,5 +291,9 @@ def _read_unlabelled(name: str, state: Mapping[str, Any]) -> gpurun.Table:
     if delimiter and delimiter in _DETECTED_DELIMITERS:
         delimiter = None
     return gpurun.read_table(
-        Path(name), [state["text"]], delimiter=delimiter, encoding=state["encoding"]
+        Path(name),
+        [state["text"]],
+        delimiter=delimiter,
+        encoding=state["encoding"],
+        reading=state.get("reading", {}),
     )

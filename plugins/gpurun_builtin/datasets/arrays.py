@@ -13,7 +13,7 @@ from gpurun_builtin.common import files, wording
 from gpurun_builtin.common.labels import MAX_CLASSES, are_enough, earlier_task, looks_like_classes
 from gpurun_builtin.common.options import TaskOptions
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.images import pictures
+from gpurun_builtin.images import finding, pictures
 
 _CHANNEL_COUNTS = (1, 3)
 
@@ -301,9 +301,10 @@ class _RowReader:
 
     def _add_images(self, path: str) -> None:
         resize = self._resize()
-        for file in pictures.find(Path(path)):
+        decoding = pictures.Decoding.stored_in(self._state)
+        for file in finding.for_predict(Path(path), self._notes):
             try:
-                pixels = pictures.load(file, resize)
+                pixels = pictures.load(file, resize, decoding)
             except gpurun.InputError as error:
                 self._broken_images.append(str(error))
             else:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import gpurun
+from gpurun_builtin.common.reading import Reading
 from gpurun_builtin.datasets import idx
 from gpurun_builtin.datasets.options import FashionMnistOptions, MnistOptions
 
@@ -139,7 +140,12 @@ def build(options: MnistOptions, context: gpurun.Context) -> gpurun.Data:
         classes=source.classes,
         task="classification",
         divisor=255,
-        state={"shape": [1, *train_images.shape[1:]], "image": True, "light_on_dark": True},
+        state={
+            "shape": [1, *train_images.shape[1:]],
+            "image": True,
+            "light_on_dark": True,
+            "reading": Reading().as_json(),
+        },
         notes=notes,
         fingerprint=hashlib.sha256(checksums.encode()).hexdigest(),
     )

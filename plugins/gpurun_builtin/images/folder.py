@@ -4,20 +4,22 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags
 
 import gpurun
-from gpurun_builtin.common import files
+from gpurun_builtin.common import files, wording
+from gpurun_builtin.common.reading import Reading
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.images import listing, pictures, rows
+from gpurun_builtin.images import depth, listing, pictures, rows
 from gpurun_builtin.images.options import ImageFolderOptions
 
 # Part of the cache's key: raise it when decoding would give other pixels.
-_DECODER_VERSION = 1
+_DECODER_VERSION = 2
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 
@@ -28,9 +30,10 @@ class _Decoder:
     root: Path
     names: list[str]
     resize: gpurun.Resize
+    decoding: pictures.Decoding
 
     def __call__(self, row: int) -> Array:
-        return pictures.load(self.root / self.names[row], self.resize)
+        return pictures.load(self.root / self.names[row], self.resize, self.decoding)
 
     def every_row(self, workers: int | None) -> Iterator[tuple[int, Array]]:
         """Yields each row's number and pixels, then raises one error for all the broken images."""
@@ -47,47 +50,100 @@ class _Decoder:
     def _pixels_or_problem(self, row: int) -> Array | str:
         try:
             return self(row)
+        except pictures.SeveralPages:
+            raise  # One option mends them all.
         except gpurun.InputError as error:
             return str(error)
+
+
+class _Decoded(NamedTuple):
+    pixels: rows.Pixels
+    identities: Array
+    digest: str
 
 
 def build(options: ImageFolderOptions, context: gpurun.Context) -> gpurun.Data:
     """Lists the images, and decodes them all. Those that don't fit in memory are only checked."""
     images = _list_images(options, context)
-    resize = rows.choose_resize(_sample_formats(images), options, context, images.notes)
-    decoder = _Decoder(options.path, images.names, resize)
-    digest = _digest(decoder, options.workers)
-    entry = _cache_entry(decoder, digest, context.data_dir)
+    notes = images.notes
+    resize = rows.choose_resize(_sample_formats(images), options, context, notes)
+    decoding = _decoding(images, np.arange(images.counts["train"]), options, context)
+    decoder = _Decoder(options.path, images.names, resize, decoding)
+    decoded = _decode(decoder, options, context.data_dir, notes)
 
-    pixels: Array | _Decoder
-    if rows.fit_in_memory(len(images.names), pictures.shape_of(resize), options):
-        pixels = _decode_all(decoder, entry.with_suffix(".npy"), options.workers, images.notes)
-        identities = np.array([rows.identity(image) for image in pixels])
-    else:
-        identities = _check_all(decoder, entry.with_suffix(".checked"), options.workers)
-        pixels = decoder
-    return rows.to_data(
-        pixels,
-        targets=np.array(images.targets, np.int64),
-        identities=identities,
-        groups=np.array(images.groups) if images.groups else None,
-        counts=images.counts,
+    is_multi_label = options.task == "multi-label"
+    targets = np.array(images.targets, bool if is_multi_label else np.int64)
+    groups = np.array(images.groups) if images.groups else None
+    rows_by_split = rows.split_rows(
+        targets, decoded.identities, images.counts, options, context, notes, groups
+    )
+    if decoding.used:
+        # The split needs pixels, to find copies. The range that counts is of the rows it leaves.
+        decoding = _decoding(images, rows_by_split["train"], options, context)
+        if decoding != decoder.decoding:
+            decoded = _decode(replace(decoder, decoding=decoding), options, context.data_dir, notes)
+    if decoding.used:
+        low, high = map(wording.number, decoding.used)
+        notes.append(f"In images of over 8 bits, {low} is read as black and {high} as white.")
+
+    data = rows.to_data(
+        decoded.pixels,
+        rows_by_split,
+        targets=targets,
+        identities=decoded.identities,
+        groups=groups,
         classes=images.classes,
         resize=resize,
-        digest=digest,
-        notes=images.notes,
-        options=options,
-        context=context,
+        digest=decoded.digest,
+        notes=notes,
+        workers=options.workers,
     )
+    state = {"range": decoding.used, "page": decoding.page, "reading": images.reading.as_json()}
+    return replace(data, state={**data.state, **state})
 
 
 def _list_images(options: ImageFolderOptions, context: gpurun.Context) -> listing.Listing:
+    reading = Reading.for_training(options.reading, context)
     if not options.labels:
-        return listing.by_folders(options.path, context)
+        return listing.by_folders(options.path, reading, context)
     # It needs pandas, which is slow to import.
     from gpurun_builtin.images.label_table import by_table
 
-    return by_table(options, context)
+    return by_table(options, reading, context)
+
+
+def _decoding(
+    images: listing.Listing, train_rows: Array, options: ImageFolderOptions, context: gpurun.Context
+) -> pictures.Decoding:
+    """Fits the range of values to a sample of the training images, unless an earlier run has."""
+    if images.reading.has_old_values:
+        return pictures.Decoding(is_old=True)
+    earlier = pictures.Decoding.stored_in(context.state or {})
+    page = options.page or earlier.page
+    if earlier.used or context.restoring:
+        return pictures.Decoding(used=earlier.used, page=page)
+
+    def deep_images() -> Iterator[Array]:
+        for row in train_rows[rows.sample(len(train_rows))]:
+            # Decoding names all the broken images at once.
+            with contextlib.suppress(gpurun.InputError):
+                values = pictures.deep_values(images.root / images.names[row], page)
+                if values is not None:
+                    yield values
+
+    return pictures.Decoding(used=depth.fit_range(deep_images()), page=page)
+
+
+def _decode(
+    decoder: _Decoder, options: ImageFolderOptions, data_dir: Path, notes: list[str]
+) -> _Decoded:
+    digest = _digest(decoder, options.workers)
+    entry = _cache_entry(decoder, digest, data_dir)
+    if not rows.fit_in_memory(len(decoder.names), pictures.shape_of(decoder.resize), options):
+        identities = _check_all(decoder, entry.with_suffix(".checked"), options.workers)
+        return _Decoded(decoder, identities, digest)
+    pixels = _decode_all(decoder, entry.with_suffix(".npy"), options.workers, notes)
+    return _Decoded(pixels, np.array([rows.identity(image) for image in pixels]), digest)
 
 
 def _sample_formats(images: listing.Listing) -> list[rows.ImageFormat]:
@@ -124,7 +180,10 @@ def _digest(decoder: _Decoder, workers: int | None) -> str:
         except (gpurun.InputError, OSError):
             return b"unreadable"
 
-    decoding = (_DECODER_VERSION, pictures.identity(decoder.resize))
+    # The form that stored runs' fingerprints have.
+    decoding: tuple[object, ...] = (1, pictures.identity(decoder.resize))
+    if decoder.decoding.used or decoder.decoding.page:
+        decoding += (*(decoder.decoding.used or ()), decoder.decoding.page)
     digest = hashlib.sha256(repr(decoding).encode())
     for part in rows.in_threads(digest_file, range(len(decoder.names)), workers):
         digest.update(part)
@@ -138,7 +197,8 @@ def _cache_entry(decoder: _Decoder, digest: str, data_dir: Path) -> Path:
     """
     folder_and_shape = f"{decoder.root}{pictures.identity(decoder.resize)}"
     prefix = hashlib.sha256(os.fsencode(folder_and_shape)).hexdigest()
-    return data_dir / "image-cache" / f"{prefix[:16]}-{digest[:32]}"
+    version = 1 if decoder.decoding.is_old else _DECODER_VERSION
+    return data_dir / "image-cache" / f"{prefix[:16]}-{digest[:32]}-{version}"
 
 
 def _decode_all(decoder: _Decoder, cache: Path, workers: int | None, notes: list[str]) -> Array:

@@ -3,14 +3,17 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.labels import are_enough
-from gpurun_builtin.images import pictures
-from gpurun_builtin.images.listing import Listing, check_count
+from gpurun_builtin.common.reading import Reading
+from gpurun_builtin.images import finding, several_labels
+from gpurun_builtin.images.listing import Listing
 from gpurun_builtin.images.options import ImageFolderOptions
 from gpurun_builtin.images.splits import SPLITS, class_key, split_of
 from gpurun_builtin.tables import cells, groups
@@ -23,19 +26,20 @@ _FEW_CLASSES = 20
 class _ImageIndex:
     """Finds a folder's images by how a table may name them."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, reading: Reading) -> None:
         self.root = root
         self.count = 0
         self.example = "1.png"
         self._by_file_name: dict[str, list[str]] = defaultdict(list)
-        for name in filter(pictures.is_picture, pictures.walk(root)):
+        finder = finding.Finder(reading)
+        for name in finder.below(root):
             self.count += 1
             self.example = name
-            check_count(self.count, root)
             file_name = class_key(name.rpartition("/")[2])
             stem = file_name.rpartition(".")[0]
             self._by_file_name[file_name].append(name)
             self._by_file_name[stem].append(name)
+        self.notes = finder.notes
 
     def find(self, cell: str) -> list[str]:
         """Returns the images that a cell may mean.
@@ -60,55 +64,64 @@ class _ImageIndex:
         return [name for name, score in scores.items() if score == best]
 
 
-def by_table(options: ImageFolderOptions, context: gpurun.Context) -> Listing:
-    """Lists the images that the table in `dataset.labels` gives a class."""
+def by_table(options: ImageFolderOptions, reading: Reading, context: gpurun.Context) -> Listing:
+    """Lists the images that the table in `dataset.labels` gives a class, or labels."""
     notes: list[str] = []
-    images = _ImageIndex(options.path)
-    grid, file_column = _read_table(options, images, notes)
+    images = _ImageIndex(options.path, reading)
+    grid, file_column = _read_table(options, images, reading, notes)
     target_column = _target_column(grid, file_column, options)
     notes.append(
         f"The column {grid.names[file_column]!r} names the images, and "
         f"{grid.names[target_column]!r} their classes (dataset.file_column, dataset.target)."
     )
-    labels = cells.class_names(grid, target_column, notes)
-    class_by_image = _class_by_image(grid, file_column, labels, images)
-    if len(class_by_image) < images.count:
-        unlabelled = wording.counted(images.count - len(class_by_image), "image")
+    row_labels = cells.class_names(grid, target_column, notes)
+    rows_by_image = _rows_by_image(grid, file_column, row_labels, images)
+    if len(rows_by_image) < images.count:
+        unlabelled = wording.counted(images.count - len(rows_by_image), "image")
         notes.append(f"Ignored {unlabelled} that {grid.origin} gives no class.")
+    split_by_image = _split_by_image(list(rows_by_image), notes)
 
-    class_by_image = _spelled_as_before(class_by_image, context.classes or ())
-    classes = _checked_classes(class_by_image, grid, context)
-    split_by_image = _split_by_image(list(class_by_image), notes)
-    _check_all_are_trained(class_by_image, split_by_image, grid)
+    targets: Mapping[str, Any]
+    if options.task == "multi-label":
+        classes, targets = _as_flags(rows_by_image, row_labels, grid, context)
+    else:
+        class_by_image = _class_by_image(rows_by_image, row_labels, grid, file_column)
+        if not options.task and not reading.has_old_rows:
+            _refuse_combinations(set(class_by_image.values()), grid)
+        class_by_image = _spelled_as_before(class_by_image, context.classes or ())
+        classes = _checked_classes(class_by_image, grid, context)
+        _check_all_are_trained(class_by_image, split_by_image, grid)
+        codes = {label: code for code, label in enumerate(classes)}
+        targets = {name: codes[label] for name, label in class_by_image.items()}
 
-    codes = {label: code for code, label in enumerate(classes)}
     split_order = list(SPLITS)
 
-    def sort_key(name: str) -> tuple[int, int, str]:
-        return split_order.index(split_by_image[name]), codes[class_by_image[name]], name
+    def sort_key(name: str) -> tuple[int, Any, str]:
+        return split_order.index(split_by_image[name]), targets[name], name
 
-    names = sorted(class_by_image, key=sort_key)
+    names = sorted(targets, key=sort_key)
     group_by_image = _group_by_image(grid, file_column, target_column, options, images, notes)
     return Listing(
         groups=[group_by_image[name] for name in names] if group_by_image else [],
         root=options.path,
+        reading=grid.reading,
         names=names,
-        targets=[codes[class_by_image[name]] for name in names],
+        targets=[targets[name] for name in names],
         counts=dict(Counter(split_by_image[name] for name in names)),
         classes=classes,
-        notes=notes,
+        notes=notes + images.notes,
     )
 
 
 def _read_table(
-    options: ImageFolderOptions, images: _ImageIndex, notes: list[str]
+    options: ImageFolderOptions, images: _ImageIndex, reading: Reading, notes: list[str]
 ) -> tuple[Grid, int]:
     """Returns the table, and its column of file names."""
     assert options.labels
     expected = [name for name in (options.file_column, options.target) if name]
     mend = None if expected else _without_titles
     table_notes: list[str] = []
-    grid = read_grid(options.labels, expected, table_notes, mend=mend)
+    grid = read_grid(options.labels, expected, table_notes, reading=reading, mend=mend)
     if options.file_column:
         column = grid.find(options.file_column, "dataset.file_column")
     else:
@@ -118,7 +131,9 @@ def _read_table(
     in_header = images.find(grid.names[column])
     if in_header and in_header not in map(images.find, grid.texts(column)):
         table_notes = []
-        grid = read_grid(options.labels, (), table_notes, header=False, mend=_without_titles)
+        grid = read_grid(
+            options.labels, (), table_notes, reading=reading, header=False, mend=_without_titles
+        )
     notes += table_notes
     return grid, column
 
@@ -142,7 +157,7 @@ def _file_column(grid: Grid, images: _ImageIndex) -> int:
     }
     columns = list(matches)
     # A column of row numbers finds 1.png too, so those that spell the ending out go first.
-    with_endings = [column for column in columns if any(map(pictures.is_picture, matches[column]))]
+    with_endings = [column for column in columns if any(map(finding.is_picture, matches[column]))]
     columns = with_endings or columns
     most = max((len(matches[column]) for column in columns), default=0)
     if most == 0:
@@ -150,7 +165,7 @@ def _file_column(grid: Grid, images: _ImageIndex) -> int:
         raise gpurun.InputError(
             f"no column of {grid.origin} names any of the {images.count:,} images in "
             f"{images.root}. Its first row has {first_row}, and they have names like "
-            f"{images.example}.",
+            f"{images.example}. {' '.join(images.notes)}".rstrip(),
             key="dataset.labels",
         )
 
@@ -182,11 +197,11 @@ def _target_column(grid: Grid, file_column: int, options: ImageFolderOptions) ->
     return others[0]
 
 
-def _class_by_image(
+def _rows_by_image(
     grid: Grid, column: int, labels: list[str], images: _ImageIndex
-) -> dict[str, str]:
-    """Finds the image of each row that has a label. An image must exist, and have one class."""
-    class_by_image: dict[str, str] = {}
+) -> dict[str, list[int]]:
+    """Finds the image of each row that has a label. It must exist."""
+    rows_by_image = defaultdict(list)
     missing = []
     for row, (cell, label) in enumerate(zip(grid.texts(column), labels, strict=True)):
         if not label:
@@ -200,18 +215,74 @@ def _class_by_image(
                 f"{grid.place(row, column)}: {cell!r} could be {wording.some(found, 3)}. Write "
                 "more of its path, or set dataset.path to the folder that is meant."
             )
-        first_label = class_by_image.setdefault(found[0], label)
-        if label != first_label:
-            raise gpurun.InputError(
-                f"{grid.place(row, column)}: {cell!r} is {label!r} here, and "
-                f"{first_label!r} further up. An image has one class."
-            )
+        rows_by_image[found[0]].append(row)
     if missing:
-        raise gpurun.InputError(
+        problem = (
             f"{grid.origin} names {wording.counted(len(missing), 'image')} that {images.root} "
             f"lacks: {wording.some(missing, 20)}."
         )
-    return class_by_image
+        raise gpurun.InputError(" ".join([problem, *images.notes]))
+    if not rows_by_image:
+        raise gpurun.InputError(f"{grid.origin} gives no image a class.", key="dataset.target")
+    return rows_by_image
+
+
+def _class_by_image(
+    rows_by_image: dict[str, list[int]], labels: list[str], grid: Grid, file_column: int
+) -> dict[str, str]:
+    for first, *others in rows_by_image.values():
+        for row in others:
+            if labels[row] != labels[first]:
+                raise gpurun.InputError(
+                    f"{grid.place(row, file_column)}: {grid.texts(file_column)[row]!r} is "
+                    f"{labels[row]!r} here, and {labels[first]!r} further up. An image has one "
+                    'class, unless dataset.task is "multi-label".'
+                )
+    return {name: labels[rows[0]] for name, rows in rows_by_image.items()}
+
+
+def _refuse_combinations(labels: Collection[str], grid: Grid) -> None:
+    if several_labels.are_combinations(labels):
+        longest = sorted(labels, key=lambda label: (-len(label), label))
+        raise gpurun.InputError(
+            f"cells of {grid.origin} seem to hold several labels, as {wording.quoted(longest[0])} "
+            'does. Set "multi-label" to learn each label, or "classification" to make each '
+            "different cell a class.",
+            key="dataset.task",
+        )
+
+
+def _as_flags(
+    rows_by_image: dict[str, list[int]], row_labels: list[str], grid: Grid, context: gpurun.Context
+) -> tuple[list[str], dict[str, list[int]]]:
+    """Returns the labels, and each image's 0 or 1 for each of them."""
+    different = set(filter(None, row_labels))
+    has_row_for_each = any(
+        len({row_labels[row] for row in rows}) > 1 for rows in rows_by_image.values()
+    )
+    if has_row_for_each and not several_labels.are_combinations(different):
+        labels_by_cell = {cell: [cell] for cell in different}
+    else:
+        labels_by_cell = several_labels.split(different)
+    labels = sorted(set(chain.from_iterable(labels_by_cell.values())), key=class_key)
+    # The weights of an earlier run have an output for each of its labels, in its order.
+    earlier = (context.state or {}).get("labels", [])
+    if set(map(class_key, labels)) <= set(map(class_key, earlier)):
+        labels = earlier
+    if not 2 <= len(labels) <= max(_FEW_CLASSES, len(rows_by_image)):
+        raise gpurun.InputError(
+            f"{grid.origin} gives {len(rows_by_image):,} images "
+            f"{wording.counted(len(labels), 'different label')}. Labels are two or more, and "
+            "repeat.",
+            key="dataset.target",
+        )
+
+    keys = [class_key(label) for label in labels]
+    flags = {}
+    for name, rows in rows_by_image.items():
+        own = {class_key(label) for row in rows for label in labels_by_cell[row_labels[row]]}
+        flags[name] = [int(key in own) for key in keys]
+    return labels, flags
 
 
 def _group_by_image(

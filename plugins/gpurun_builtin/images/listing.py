@@ -2,17 +2,17 @@
 
 import os
 import unicodedata
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.labels import are_enough
-from gpurun_builtin.images import pictures, splits
+from gpurun_builtin.common.reading import Reading
+from gpurun_builtin.images import splits
+from gpurun_builtin.images.finding import Finder
 from gpurun_builtin.images.splits import class_key
-
-MAX_IMAGES = 20_000_000
 
 
 @dataclass
@@ -20,9 +20,11 @@ class Listing:
     """The images of all splits, one split after the other, "train" first."""
 
     root: Path
+    reading: Reading
     names: list[str] = field(default_factory=list)
     """Relative to the root. Strings, as paths take several times the memory."""
-    targets: list[int] = field(default_factory=list)
+    targets: list[Any] = field(default_factory=list)
+    """Each image's class, or under multi-label a 0 or 1 for each of `classes`."""
     groups: list[str] = field(default_factory=list)
     """Each image's, where a table gives them."""
     counts: dict[str, int] = field(default_factory=dict)
@@ -31,28 +33,19 @@ class Listing:
     notes: list[str] = field(default_factory=list)
 
 
-def check_count(count: int, root: Path) -> None:
-    if count > MAX_IMAGES:
-        raise gpurun.InputError(f"{root} is over the limit of {MAX_IMAGES:,} images.")
-
-
-def by_folders(root: Path, context: gpurun.Context) -> Listing:
+def by_folders(root: Path, reading: Reading, context: gpurun.Context) -> Listing:
     """Lists the images below a folder that has a subfolder for each class."""
-    listing = Listing(root)
-    other_files: Counter[str] = Counter()
+    listing = Listing(root, reading)
+    finder = Finder(reading)
     for split, folders in _layout(root, context, listing.notes).items():
         start = len(listing.names)
         for folder in folders:
-            _add_class_folder(listing, folder, other_files, may_add_class=split == "train")
+            _add_class_folder(listing, folder, finder, may_add_class=split == "train")
         if len(listing.names) > start:
             listing.counts[split] = len(listing.names) - start
         if not are_enough(listing.classes, context):
-            raise _too_few_classes(listing, folders)
-    if other_files:
-        listing.notes.append(
-            f"Ignored {wording.counted(other_files.total(), 'file')} of other types: "
-            f"{wording.some(sorted(other_files))}."
-        )
+            raise _too_few_classes(listing, folders, finder)
+    listing.notes += finder.notes
     return listing
 
 
@@ -63,30 +56,24 @@ def _layout(root: Path, context: gpurun.Context, notes: list[str]) -> splits.Lay
     return splits.find_layout(root, context.classes or (), notes)
 
 
-def _too_few_classes(listing: Listing, folders: list[Path]) -> gpurun.InputError:
+def _too_few_classes(listing: Listing, folders: list[Path], finder: Finder) -> gpurun.InputError:
     parent = folders[0].parent if folders else listing.root
     classes = wording.some(listing.classes) or "none"
     sentences = [
         f"{parent} needs at least two folders of images, one a class, and has {classes}.",
         *listing.notes[:3],
+        *finder.notes,
         "If a table gives the classes, name it in dataset.labels.",
     ]
     return gpurun.InputError(" ".join(sentences), key="dataset.path")
 
 
 def _add_class_folder(
-    listing: Listing, folder: Path, other_files: Counter[str], *, may_add_class: bool
+    listing: Listing, folder: Path, finder: Finder, *, may_add_class: bool
 ) -> None:
-    """Adds a folder's images to the listing, and counts its other files by their suffix."""
     prefix = folder.relative_to(listing.root).as_posix()
     start = len(listing.names)
-    for name in pictures.walk(folder):
-        if pictures.is_picture(name):
-            listing.names.append(f"{prefix}/{name}")
-        else:
-            suffix = Path(name).suffix.lower() or "no ending"
-            other_files[suffix] += 1
-        check_count(len(listing.names), listing.root)
+    listing.names += [f"{prefix}/{name}" for name in finder.below(folder)]
     count = len(listing.names) - start
     if count == 0:
         listing.notes.append(f"Ignored {prefix}/, which holds no images.")

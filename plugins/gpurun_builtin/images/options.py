@@ -40,10 +40,19 @@ class ImageFolderOptions(ImageOptions):
     group: Name | bool = True
     """Its column whose images stay together in a split. true: an id whose values repeat."""
 
+    task: Literal["classification", "multi-label"] | None = None
+    """multi-label: a cell of `labels` may hold several, as "rust scab". Default: classes."""
+    page: int | None = Field(default=None, ge=1)
+    """The page to read, of TIFF files that have several. The first is 1."""
+    reading: Literal[1] | None = None
+    """1 finds and decodes the files as release 0.2.0 did."""
+
     def model_post_init(self, context: Any, /) -> None:
         names_a_column = self.target or self.file_column or isinstance(self.group, str)
         if names_a_column and not self.labels:
             raise ValueError("target, file_column and group are columns of `labels`: give that")
+        if self.task == "multi-label" and not self.labels:
+            raise ValueError("multi-label needs a table of each image's labels: give `labels`")
 
 
 class TorchvisionOptions(ImageOptions):

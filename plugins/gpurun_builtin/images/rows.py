@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -138,41 +138,57 @@ def fit_in_memory(count: int, shape: Sequence[int], options: ImageOptions) -> bo
     return count * math.prod(shape) <= options.max_memory_mb * 2**20
 
 
-def to_data(
-    pixels: Pixels,
-    *,
+def split_rows(
     targets: Array,
     identities: Array,
-    groups: Array | None = None,
     counts: Mapping[str, int],
-    classes: Sequence[str],
-    resize: gpurun.Resize,
-    digest: str,
-    notes: Sequence[str],
     options: ImageOptions,
     context: gpurun.Context,
-) -> gpurun.Data:
-    """Divides the images into splits, and holds test rows out if there are none.
+    notes: list[str],
+    groups: Array | None = None,
+) -> dict[str, Array]:
+    """Returns each split's rows, and holds test rows out if there are none.
 
     The arrays have the rows of all splits, in the order of `counts`, "train" first. `identities`
     are those of `identity`.
     """
-    notes = [_summary(len(targets), classes, resize), *notes]
     rows_by_split = _consecutive_rows(counts)
     if "test" not in rows_by_split:
         rows_by_split |= _hold_out(targets, identities, groups, counts, options, context, notes)
+    return rows_by_split
+
+
+def to_data(
+    pixels: Pixels,
+    rows_by_split: Mapping[str, Array],
+    *,
+    targets: Array,
+    identities: Array,
+    groups: Array | None = None,
+    classes: Sequence[str],
+    resize: gpurun.Resize,
+    digest: str,
+    notes: Sequence[str],
+    workers: int | None,
+) -> gpurun.Data:
+    """Divides the images into splits.
+
+    `targets` are each row's class, or else for each of the `classes` whether it has that label.
+    """
+    is_multi_label = targets.ndim == 2
+    kind = "with {} labels" if is_multi_label else "in {} classes"
+    notes = [_summary(len(targets), kind, classes, resize), *notes]
+    if is_multi_label:
+        targets = targets.astype(np.float32)
     splits = {
-        split: _make_split(pixels, targets, rows, options.workers)
-        for split, rows in rows_by_split.items()
+        split: _make_split(pixels, targets, rows, workers) for split, rows in rows_by_split.items()
     }
     if callable(pixels):
         notes.append("The images are streamed: they exceed dataset.max_memory_mb.")
-    return gpurun.Data(
+    data = gpurun.Data(
         train=splits["train"],
         validation=splits.get("validation"),
         test=splits.get("test"),
-        classes=classes,
-        task="classification",
         groups=None if groups is None else groups[rows_by_split["train"]],
         identities={split: identities[rows].tolist() for split, rows in rows_by_split.items()},
         divisor=255,
@@ -182,13 +198,18 @@ def to_data(
         notes=notes,
         fingerprint=_fingerprint(digest, targets, rows_by_split),
     )
+    if not is_multi_label:
+        return replace(data, task="classification", classes=classes)
+    state = {**data.state, "labels": classes}
+    return replace(data, task="multi-label", target_names=classes, state=state)
 
 
-def _summary(count: int, classes: Sequence[str], resize: gpurun.Resize) -> str:
+def _summary(count: int, kind: str, classes: Sequence[str], resize: gpurun.Resize) -> str:
     channels, height, width = pictures.shape_of(resize)
     colours = "grey" if channels == 1 else "colour"
+    kind = kind.format(f"{len(classes):,}")
     return (
-        f"{count:,} images in {len(classes):,} classes: {wording.some(classes, 20)}. They "
+        f"{count:,} images {kind}: {wording.some(classes, 20)}. They "
         f"are read as {height} x {width} {colours} (dataset.size, dataset.channels)."
     )
 

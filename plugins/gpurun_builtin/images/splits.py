@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gpurun
 from gpurun_builtin.common import wording
-from gpurun_builtin.images import pictures
+from gpurun_builtin.images import finding
 
 SPLITS = {
     "train": ("train", "training"),
@@ -279,7 +279,7 @@ def _contents(folder: Path) -> tuple[list[Path], list[str]]:
     """Returns the visible subfolders, and the names of the images that lie directly in it."""
     try:
         with os.scandir(folder) as entries:
-            visible = (entry for entry in entries if not pictures.is_hidden(entry.name))
+            visible = (entry for entry in entries if not finding.is_hidden(entry.name))
             is_folder = {entry.name: entry.is_dir() for entry in visible}
     except OSError as error:
         raise gpurun.InputError(
@@ -287,7 +287,7 @@ def _contents(folder: Path) -> tuple[list[Path], list[str]]:
         ) from error
     names = sorted(is_folder, key=lambda name: (class_key(name), name))
     subfolders = [folder / name for name in names if is_folder[name]]
-    images = [name for name in names if not is_folder[name] and pictures.is_picture(name)]
+    images = [name for name in names if not is_folder[name] and finding.is_picture(name)]
     return subfolders, images
 
 

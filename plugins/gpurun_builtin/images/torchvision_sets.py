@@ -107,15 +107,14 @@ def build(options: TorchvisionOptions, context: gpurun.Context) -> gpurun.Data:
     pixels, targets, identities, digest = _read_all(decoder, options)
     return rows.to_data(
         pixels,
+        rows.split_rows(targets, identities, counts, options, context, notes),
         targets=targets,
         identities=identities,
-        counts=counts,
         classes=_class_names(splits["train"], targets),
         resize=resize,
         digest=digest,
         notes=notes,
-        options=options,
-        context=context,
+        workers=options.workers,
     )
 
 

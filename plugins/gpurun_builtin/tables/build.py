@@ -10,12 +10,12 @@ import torch
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.tables import features, giveaways, target
+from gpurun_builtin.tables import features, giveaways, placeholders, target
 from gpurun_builtin.tables.columns import Column
 from gpurun_builtin.tables.fitting import Fitter
 from gpurun_builtin.tables.grid import Grid
 from gpurun_builtin.tables.options import TableOptions
-from gpurun_builtin.tables.parsing import Parsed, cached_grid, parse
+from gpurun_builtin.tables.parsing import Parsed, parse, read_test_grid
 from gpurun_builtin.tables.splitting import Choice, Chooser
 
 
@@ -38,9 +38,7 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
     rows, targets = goal.encode([parsed.columns[index] for index in parsed.targets], notes)
     if goal.classes:
         notes += _note_on_lone_classes(goal.classes, targets)
-    test_grid = None
-    if options.test_path:
-        test_grid = cached_grid(options.test_path, options, context, coding, notes)
+    test_grid = read_test_grid(parsed, options, context, notes)
     choice = _cached_choice(parsed, options, test_grid, context).of_rows(rows)
     notes.append(choice.note)
 
@@ -63,6 +61,14 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
         splits[name] = _Split(inputs=inputs, targets=targets[part], lines=lines[rows[part]])
     train_targets = splits["train"].targets
     notes += giveaways.find(columns, state, train_rows, train_targets, choice.time_column)
+    numbers = [
+        column
+        for column, feature in zip(columns, state["features"], strict=True)
+        if features.is_numbers(feature)
+    ]
+    if not goal.classes:
+        numbers += [parsed.columns[index] for index in parsed.targets]
+    notes += placeholders.find(numbers)
     if test_grid:
         splits["test"] = _test_split(test_grid, goal, state, options, notes)
     return _as_data(splits, parsed, goal, choice.of_rows(parts["train"]), state, notes)
@@ -183,7 +189,10 @@ def _state(
         "encoding": options.encoding,
         "missing": missing,
         "case_sensitive": earlier.get("case_sensitive", options.case_sensitive),
+        "reading": parsed.grid.reading.as_json(),
     }
+    if options.header > 1:
+        state["header"] = {"rows": options.header, "parts": parsed.grid.parts}
     if parsed.coding > 1:
         state["coding"] = features.CODING
         state["date_format"] = options.date_format or earlier.get("date_format")

@@ -16,6 +16,7 @@ EMPTY = -1
 UNKNOWN = -2
 # Not 1.000, which may be a thousand.
 _DECIMAL = re.compile(r"\+?(?!-?[1-9]\d{0,2}[.,]\d{3}$)(-?(?:0|[1-9]\d*))[.,](\d*?)0*")
+_FLAGS = {"true": "1", "false": "0", "1": "true", "0": "false"}
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ class Matcher:
             for key, place in list(places.items()):
                 if key.isdigit():
                     places[key.lstrip("0") or "0"] = place
+        if not column.grid.reading.has_old_rows:
+            # Some programs save True as 1.
+            flags = {_FLAGS.get(key.casefold()): place for key, place in places.items()}
+            if None not in flags:
+                places = {str(key): place for key, place in flags.items()} | places
 
         by_text = np.full(len(column.texts), EMPTY, np.int64)
         for code, text in enumerate(column.texts):

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import dropwhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import gpurun
 from gpurun_builtin.common import wording
+from gpurun_builtin.common.reading import Reading
 from gpurun_builtin.tables import groups
 from gpurun_builtin.tables.categories import Matcher
 from gpurun_builtin.tables.columns import Notation, read_columns
@@ -52,11 +54,18 @@ def read_table(
     delimiter: str | None,
     encoding: str | None,
     group: str | bool,
+    stored: Mapping[str, Any] | None,
 ) -> gpurun.Table:
     """Does the work of `gpurun.read_table`."""
     notes: list[str] = []
     # Without labels the rows are to be answered, and the answers must line up with them.
     is_for_predict = not labels
+    if stored is None:
+        reading = Reading()
+    elif is_for_predict:
+        reading = Reading.for_predict(stored)
+    else:
+        reading = Reading.for_resume(stored)
     with ExitStack() as stack:
         if is_for_predict:
             stack.enter_context(without_advice())
@@ -64,6 +73,7 @@ def read_table(
             path,
             [*columns, *labels],
             notes,
+            reading=reading,
             # The tab wins a tie, so that a lone column may hold commas.
             delimiter=delimiter or "\t" + DELIMITERS,
             encoding=encoding,
@@ -84,6 +94,7 @@ def read_table(
         cells=TypedColumns([grid]),
         lines=grid.lines,
         groups=None if group_column is None else groups.of_rows(grid, group_column),
+        reading=grid.reading.as_json(),
         notes=notes,
     )
 

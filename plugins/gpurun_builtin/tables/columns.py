@@ -4,6 +4,7 @@ pandas reads the plain numbers. Everything else is checked here.
 """
 
 import io
+import re
 import unicodedata
 import warnings
 from collections.abc import Collection, Sequence
@@ -24,7 +25,10 @@ from gpurun_builtin.tables.text import SEPARATOR
 _MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
 # Among words, these are words: "None" is a fine answer to "Garage type".
 _MISSING_AMONG_NUMBERS = ("none", "n.a.", "-", "--", "\u2013", "\u2014", ".")
+# A formula's error in any language, such as #DIV/0!, #ДЕЛ/0!, #¿NOMBRE? or #N/D.
+_FORMULA_ERROR = re.compile(r"#([¡¿]?[^\W\d_]{3,}(/0)?[!?]|\w/\w|NV)")
 _FEW_VALUES = 10
+_BYTES_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +39,40 @@ class Notation:
     """The mark that the user named."""
     likely_decimal: str | None = None
     """The mark to assume where the file itself leaves it open."""
-    missing: Sequence[str] | None = None
-    """The words that the user named for an empty cell."""
+    missing: Sequence[str | float] | None = None
+    """The words and the numbers that the user named for an empty cell."""
+
+    @property
+    def named_words(self) -> list[str] | None:
+        """The words that replace the usual ones. Numbers alone leave those in place."""
+        if self.missing is None:
+            return None
+        words = [item for item in self.missing if isinstance(item, str)]
+        if self.missing and not words:
+            return None
+        return words
+
+    @property
+    def empty_words(self) -> Sequence[str]:
+        """The words for an empty cell in a column of any kind."""
+        if self.named_words is None:
+            return _MISSING
+        return self.named_words
+
+    @property
+    def empty_keys(self) -> set[str]:
+        """The words for an empty cell in a column of numbers, in lower case."""
+        keys = {word.strip().casefold() for word in self.empty_words}
+        if self.named_words is None:
+            keys.update(_MISSING_AMONG_NUMBERS)
+        return keys
+
+    def empty_numbers(self, grid: Grid) -> Array:
+        """Returns the values that mean an empty cell, however they are written."""
+        if grid.reading.has_old_values:
+            return np.empty(0)
+        values = numerals.parse([str(item).strip() for item in self.missing or ()], ".")
+        return np.asarray(values[~np.isnan(values)])
 
 
 @dataclass
@@ -112,7 +148,7 @@ def read_columns(
     grid: Grid, wanted: Collection[int], as_text: Collection[int], notation: Notation
 ) -> tuple[dict[int, Column], str | None]:
     """Returns the wanted columns, and the file's decimal mark if it shows one."""
-    body = _body(grid)
+    body = _body(grid.rows)
     notation = replace(notation, decimal=grid.decimal or notation.decimal)
     plain = _read_plain(body, grid, set(wanted).difference(as_text), notation)
     columns = {index: Column(grid, index, values) for index, values in plain.numbers.items()}
@@ -121,7 +157,7 @@ def read_columns(
     # every column that way takes thirty times as long.
     unread = set(wanted).difference(plain.numbers, plain.texts)
     texts = plain.texts | _parse(body, grid, unread, dtype=object, na_filter=False)
-    distinct = {index: _DistinctCells(cells, notation.missing) for index, cells in texts.items()}
+    distinct = {index: _DistinctCells(cells, grid, notation) for index, cells in texts.items()}
 
     marks = set()
     if plain.has_decimal_point:
@@ -137,7 +173,7 @@ def read_columns(
         mark = notation.decimal or cells.decimal or file_decimal or notation.likely_decimal
         if not mark and grid.delimiter == "," and not any("," in text for text in cells.texts):
             mark = "."
-        columns[index] = cells.column(grid, index, mark)
+        columns[index] = cells.column(index, mark)
     return columns, file_decimal
 
 
@@ -154,7 +190,8 @@ def _read_plain(body: bytes, grid: Grid, wanted: set[int], notation: Notation) -
     """Lets pandas choose each column's type, and leaves out those that it may have misread."""
     commas_possible = grid.delimiter != "," or notation.likely_decimal == "," or b"," in body
     points_in_doubt = commas_possible and notation.decimal != "."
-    empty_words = ["", *_missing_words(notation.missing)]
+    empty_words = ["", *notation.empty_words]
+    empty_numbers = notation.empty_numbers(grid)
     plain = _PlainColumns()
     for index, values in _parse(body, grid, wanted, na_values=empty_words).items():
         if values.dtype.kind == "f":
@@ -165,34 +202,40 @@ def _read_plain(body: bytes, grid: Grid, wanted: set[int], notation: Notation) -
             if (values % 1 > 0).any():
                 plain.has_decimal_point = True
         if values.dtype.kind in "iuf":
+            if len(empty_numbers):
+                values = np.where(np.isin(values, empty_numbers), np.nan, values)
             plain.numbers[index] = values
         elif notation.missing is None and pd.api.types.infer_dtype(values) == "string":
             plain.texts[index] = np.where(pd.isna(values), "", values)
     return plain
 
 
-def _missing_words(named: Sequence[str] | None) -> Sequence[str]:
-    if named is None:
-        return _MISSING
-    return named
-
-
 def zero_padded(grid: Grid) -> set[int]:
     """Finds the columns with a cell such as 007, whose zeros pandas would drop."""
-    content = np.frombuffer(b"\n" + _body(grid).replace(b" ", b"") + b"\0\0", np.uint8)
+    # Pieces that fit the processor's cache take a fifth of the time.
+    step = max(1, _BYTES_AT_ONCE // (len(grid.rows[0]) + 1))
+    columns = set()
+    for start in range(0, len(grid.rows), step):
+        columns.update(_zero_padded_in(grid.rows[start : start + step], len(grid.names)))
+    return columns
+
+
+def _zero_padded_in(rows: Sequence[str], width: int) -> list[int]:
+    content = np.frombuffer(b"\n" + _body(rows).replace(b" ", b"") + b"\0\0", np.uint8)
     before = content[:-2]
     first = content[1:-1]
     second = content[2:]
     begins_cell = (before == ord("\n")) | (before == ord(SEPARATOR))
     is_padded = begins_cell & (first == ord("0")) & (second >= ord("0")) & (second <= ord("9"))
     if not is_padded.any():
-        return set()
-    by_cell = is_padded[begins_cell][:-1].reshape(-1, len(grid.names))
-    return set(np.flatnonzero(by_cell.any(0)).tolist())
+        return []
+    by_cell = is_padded[begins_cell][:-1].reshape(-1, width)
+    columns: list[int] = np.flatnonzero(by_cell.any(0)).tolist()
+    return columns
 
 
-def _body(grid: Grid) -> bytes:
-    return "\n".join([*grid.rows, ""]).encode(errors="replace")
+def _body(rows: Sequence[str]) -> bytes:
+    return "\n".join([*rows, ""]).encode(errors="replace")
 
 
 def _parse(body: bytes, grid: Grid, columns: set[int], **settings: Any) -> dict[int, Array]:
@@ -220,13 +263,15 @@ def _parse(body: bytes, grid: Grid, columns: set[int], **settings: Any) -> dict[
 class _DistinctCells:
     """A column's distinct cells, as numbers under each decimal mark."""
 
-    def __init__(self, cells: Array, missing: Sequence[str] | None) -> None:
+    def __init__(self, cells: Array, grid: Grid, notation: Notation) -> None:
+        self._grid = grid
+        self._empty_numbers = notation.empty_numbers(grid)
         self.codes, distinct = pd.factorize(cells)
-        self.texts = _tidy_texts(distinct, missing)
+        self.texts = _tidy_texts(distinct, notation.empty_words)
+        if not grid.reading.has_old_values:
+            self.texts = [_unless_formula_error(text) for text in self.texts]
         self.values = {mark: numerals.parse(self.texts, mark) for mark in ".,"}
-        blanks = {""}
-        if missing is None:
-            blanks.update(_MISSING_AMONG_NUMBERS)
+        blanks = {"", *notation.empty_keys}
         self.is_filled = np.array([text.casefold() not in blanks for text in self.texts])
 
         counts = np.bincount(self.codes)
@@ -252,28 +297,41 @@ class _DistinctCells:
         amounts = sum(map(numerals.has_unit, words))
         return amounts > max(_FEW_VALUES, 0.9 * len(words))
 
-    def column(self, grid: Grid, index: int, mark: str | None) -> Column:
+    def column(self, index: int, mark: str | None) -> Column:
         values = self.values[mark or "."]
+        is_word = np.isnan(values) & self.is_filled
+        texts = self.texts
+        means_empty = np.isin(values, self._empty_numbers)
+        if means_empty.any():
+            values = np.where(means_empty, np.nan, values)
+            texts = ["" if empty else text for text, empty in zip(texts, means_empty, strict=True)]
         depends_on_mark = np.abs(values - self.values[","]) > 0
         return Column(
-            grid,
+            self._grid,
             index,
             values[self.codes],
             is_numeric=self.is_numeric,
-            texts=self.texts,
+            texts=texts,
             codes=self.codes,
-            is_word=np.isnan(values) & self.is_filled,
+            is_word=is_word,
             is_ambiguous=depends_on_mark & (mark is None),
         )
 
 
-def _tidy_texts(cells: Array, missing: Sequence[str] | None) -> list[str]:
+def _tidy_texts(cells: Array, empty_words: Sequence[str]) -> list[str]:
     """Normalizes the cells' characters and spaces, and empties those that mean no value."""
-    empty_words = {word.strip().casefold() for word in _missing_words(missing)}
+    empty_keys = {word.strip().casefold() for word in empty_words}
     texts = []
     for cell in cells:
         text = " ".join(unicodedata.normalize("NFC", cell).split())
-        if text.casefold() in empty_words:
+        if text.casefold() in empty_keys:
             text = ""
         texts.append(text)
     return texts
+
+
+def _unless_formula_error(text: str) -> str:
+    """Empties a formula's error, as the reader of workbooks does."""
+    if text.startswith("#") and text.isupper() and _FORMULA_ERROR.fullmatch(text):
+        return ""
+    return text

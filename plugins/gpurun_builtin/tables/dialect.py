@@ -14,7 +14,7 @@ import gpurun
 from gpurun_builtin.tables.numerals import is_numeral
 from gpurun_builtin.tables.text import DELIMITERS, SEPARATOR
 
-_HEADER_WITHIN_ROWS = 50
+HEADER_WITHIN_ROWS = 50
 _CELLS_LOOKED_AT = 100_000
 _QUOTED = re.compile(r'"[^"]*"')
 # Any delimiter but a tab or a decimal comma.
@@ -116,7 +116,7 @@ def _first_records(path: Path, lines: list[str], delimiter: str) -> list[Record]
     # Quotes may pair up only for the right delimiter.
     with contextlib.suppress(gpurun.InputError):
         records = filter(is_filled, read_records(path, lines, delimiter))
-        head.extend(itertools.islice(records, _HEADER_WITHIN_ROWS))
+        head.extend(itertools.islice(records, HEADER_WITHIN_ROWS))
     return head
 
 
@@ -154,7 +154,7 @@ def are_aligned(path: Path, lines: list[str], keys: set[str], delimiter: str | N
         return equal_by_runs >= equal_by_single_spaces
     if delimiter:
         return False
-    head = list(itertools.islice(filter(str.strip, lines), _HEADER_WITHIN_ROWS))
+    head = list(itertools.islice(filter(str.strip, lines), HEADER_WITHIN_ROWS))
     if find_header(path, head, keys, DELIMITERS).matches:
         return False
     rows = [_QUOTED.sub("text", line).split() for line in head]
@@ -179,6 +179,17 @@ def _commonest_width(rows: Iterable[list[str]]) -> tuple[int, int]:
 
 def with_single_spaces(lines: list[str]) -> list[str]:
     return [" ".join(line.split()) for line in lines]
+
+
+def without_padding(lines: list[str], header: Header) -> list[str]:
+    """Strips the commas that end each line of a file of semicolons, or the other way round.
+
+    A spreadsheet that has opened the file under the wrong delimiter adds them as it saves.
+    """
+    padding = lines[header.line - 1][-1:]
+    if padding not in (",", ";") or padding == header.delimiter:
+        return lines
+    return [line.rstrip(padding) for line in lines]
 
 
 def header_fit(path: Path, lines: list[str], keys: set[str]) -> tuple[int, bool]:

@@ -51,7 +51,7 @@ def is_numbers(feature: State) -> bool:
 
 
 def notation_like(
-    grid: Grid, state: State, decimal: str | None, missing: Sequence[str] | None = None
+    grid: Grid, state: State, decimal: str | None, missing: Sequence[str | float] | None = None
 ) -> Notation:
     """Returns training's notation, except for what the user names."""
     likely_decimal = None

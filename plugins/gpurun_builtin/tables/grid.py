@@ -3,22 +3,21 @@
 pandas can't do this part. It fills a short row up in silence, and keeps no line numbers.
 """
 
-import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 import gpurun
 from gpurun_builtin.common import wording
-from gpurun_builtin.tables import dialect, frames, totals
-from gpurun_builtin.tables.dialect import Record, is_filled, name_key
+from gpurun_builtin.common.reading import Reading
+from gpurun_builtin.tables import frames, headers, rows
+from gpurun_builtin.tables.dialect import name_key
 from gpurun_builtin.tables.errors import MissingColumn, TableError, check_limit
+from gpurun_builtin.tables.layout import Layout
 from gpurun_builtin.tables.numerals import is_numeral
-from gpurun_builtin.tables.text import DELIMITERS, MAX_CELLS, SEPARATOR, read_lines
-
-MAX_COLUMNS = 100_000
+from gpurun_builtin.tables.text import MAX_CELLS, SEPARATOR, read_lines
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,14 @@ class Grid:
     delimiter: str = ","
     decimal: str | None = None
     """The mark, where the format leaves no doubt."""
+    encoding: str | None = None
+    """The one that was detected, unless it is UTF-8."""
+    reading: Reading = field(default_factory=Reading)
+    parts: headers.Parts = field(default_factory=dict)
+    """Of the names from a header of several rows. A part stands for the one name that has it."""
+    header_lines: Sequence[int] = ()
+    lines_above: Sequence[int] = ()
+    """Those right above the header that were skipped, but may belong to it."""
 
     def place(self, row: int, column: int) -> str:
         """Says where a cell is, for a message."""
@@ -58,23 +65,46 @@ class Grid:
         exact = [column for column in alike if self.names[column] == name]
         found = exact or alike
         if not found:
-            raise self._missing_column(name, key)
+            return self.find(self._name_with_part(name, key), key)
         if len(found) > 1:
-            numbers = wording.some([column + 1 for column in found])
-            raise TableError(
-                f"{self.origin}: columns {numbers} are all called {name!r}. Rename them.",
-                "Or leave them out with dataset.ignore.",
-            )
+            raise self._shared_name(name, found)
         return found[0]
+
+    def _name_with_part(self, part: str, key: str | None) -> str:
+        names = headers.by_part(self.parts).get(name_key(part), [])
+        if not names:
+            raise self._missing_column(part, key)
+        if len(names) > 1:
+            listed = wording.some([repr(name) for name in names], 4)
+            raise TableError(f"in {self.origin}, {part!r} could be {listed}.", key=key)
+        return names[0]
+
+    def _shared_name(self, name: str, columns: list[int]) -> TableError:
+        numbers = wording.some([column + 1 for column in columns])
+        advice = "Or leave them out with dataset.ignore."
+        if self.lines_above:
+            count = len(self.lines_above) + len(self.header_lines)
+            advice += (
+                f" If the header begins at line {self.lines_above[0]}, set "
+                f"dataset.header = {count}."
+            )
+        return TableError(
+            f"{self.origin}: columns {numbers} are all called {name!r}. Rename them.", advice
+        )
 
     def _missing_column(self, name: str, key: str | None) -> MissingColumn:
         hint = gpurun.suggest(name, filter(None, self.names))
         advice = ""
         if len(self.names) == 1:
             hint = f"Its only column is {wording.quoted(self.names[0])}."
-            advice = "Set dataset.delimiter."
+            advice = "Set dataset.delimiter. "
         elif sum(map(is_numeral, self.names)) * 2 >= len(self.names):
-            advice = 'If no row names the columns, set dataset.header = false: they are "1", "2"...'
+            advice = (
+                'If no row names the columns, set dataset.header = false: they are "1", "2"... '
+            )
+        if self.encoding:
+            hint += f" It is not UTF-8, and was read as {self.encoding}."
+            advice += "If that garbles its names, set dataset.encoding."
         return MissingColumn(f"{self.origin} has no column {name!r}. {hint}", advice, key=key)
 
 
@@ -83,7 +113,9 @@ def read_grid(
     expected: Collection[str],
     notes: list[str],
     *,
-    header: bool | None = True,
+    reading: Reading,
+    header: int | None = 1,
+    parts: headers.Parts | None = None,
     delimiter: str | None = None,
     encoding: str | None = None,
     sheet: str | None = None,
@@ -98,150 +130,71 @@ def read_grid(
 ) -> Grid:
     """Reads a table of any format. Its header is the early row with the most `expected` names.
 
-    - `header=None` takes the first row as the header unless it is all numbers.
+    - `header` is its number of rows. None takes the first row unless it is all numbers.
+    - `parts` are the training table's, whose header this one may have in a single row.
     - `has_sheet_option` lets a note point to dataset.sheet.
     - `decimal` is the mark in a workbook's texts.
     - `categories`, by a column's `name_key`, are never taken for the labels of totals.
+    - `keep_totals` also keeps footnotes.
     - `mend` changes the lines before they are cut into cells.
     - `csv_lines` are read in place of the file.
     """
     earlier_notes = len(notes)
-    keys = set()
-    if header:
-        keys = {name_key(name) for name in expected}
-
+    keys = _keys(expected, header)
     if csv_lines is None:
-        csv_lines = frames.read_lines(path, sheet, keys, decimal or ".", notes, has_sheet_option)
+        csv_lines = frames.read_lines(
+            path,
+            sheet,
+            keys,
+            decimal or ".",
+            notes,
+            has_sheet_option=has_sheet_option,
+            fills_merged=not reading.has_old_values,
+        )
+    detected = None
     if csv_lines is None:
-        lines = read_lines(path, encoding, notes)
+        lines, detected = read_lines(path, encoding, reading.code_page)
         known_decimal = None
     else:
         lines = csv_lines
         delimiter = ","
         known_decimal = decimal or "."
+    if detected:
+        notes.append(f"{path.name} is not UTF-8: read as {detected} (dataset.encoding).")
     if mend:
         lines = mend(lines)
-    delimiter, first, rest = _cut_into_rows(path, lines, keys, delimiter, bool(header), notes)
 
-    names, body = _names_and_body(first, rest, header)
-    _drop_empty_end(body)
-    if not keep_empty_rows:
-        body = list(filter(is_filled, body))
+    table = Layout(path, lines, keys, delimiter, reading, notes)
+    table.take_header(header, expected, parts)
+    table.tidy_body(keep_empty_rows)
     if not keep_totals:
-        _drop_totals(path, body, names, categories or {}, coding, notes)
-    first_line = first[0]
-    if not body:
+        table.drop_footnotes()
+        table.drop_totals(categories or {}, coding)
+    if not table.body:
         # Text in an unknown encoding may pass for one long line of UTF-16, as the notes then say.
-        problem = f"{path} has no rows below its header, line {first_line}."
+        problem = f"{path} has no rows below its header, line {table.first_line}."
         raise TableError(problem, " ".join(notes[earlier_notes:]))
-    check_limit(path, len(body) * len(names), MAX_CELLS, "cells")
+    width = len(table.names)
+    check_limit(path, len(table.body) * width, MAX_CELLS, "cells")
     return Grid(
         origin=str(path),
-        names=names,
-        rows=[_fit_width(path, record, len(names), first_line, delimiter) for record in body],
-        lines=[line for line, _ in body],
-        delimiter=delimiter,
+        names=table.names,
+        rows=rows.with_one_width(path, table.body, width, table.first_line, table.delimiter, notes),
+        lines=[line for line, _ in table.body],
+        delimiter=table.delimiter,
         decimal=known_decimal,
+        encoding=detected,
+        reading=reading.after(detected),
+        parts=table.parts,
+        header_lines=table.header_lines,
+        lines_above=table.lines_above,
     )
 
 
-def _cut_into_rows(
-    path: Path,
-    lines: list[str],
-    keys: set[str],
-    delimiter: str | None,
-    has_header: bool,
-    notes: list[str],
-) -> tuple[str, Record, Iterator[Record]]:
-    """Returns the delimiter, the first row below any titles, and the other rows."""
-    if dialect.are_aligned(path, lines, keys, delimiter):
-        lines = dialect.with_single_spaces(lines)
-        delimiter = " "
-    header = dialect.find_header(path, lines, keys, delimiter or DELIMITERS)
-    records = dialect.read_records(path, lines, header.delimiter)
-    titles = 0
-    for first in filter(is_filled, records):
-        line, row = first
-        # Without a header nothing marks a title, and a row is never dropped on a guess.
-        if line >= header.line or not has_header:
-            break
-        titles += 1
-    else:
-        raise gpurun.InputError(f"{path} is empty.")
-    if titles:
-        notes.append(f"Skipped {wording.counted(titles, 'line')} above {path.name}'s header.")
-    check_limit(path, row.count(SEPARATOR) + 1, MAX_COLUMNS, "columns")
-    return header.delimiter, first, records
-
-
-def _names_and_body(
-    first: Record, rest: Iterator[Record], header: bool | None
-) -> tuple[list[str], list[Record]]:
-    """Returns the columns' names and the rows of data."""
-    _, first_row = first
-    cells = first_row.split(SEPARATOR)
-    names = [" ".join(unicodedata.normalize("NFC", cell).split()) for cell in cells]
-    if header is None:
-        header = not all(map(is_numeral, names))
+def _keys(expected: Collection[str], header: int | None) -> set[str]:
+    """Returns the `name_key`s of the cells that mark a row of the header."""
     if not header:
-        numbers = [str(column + 1) for column in range(len(names))]
-        return numbers, [first, *rest]
-    # Files that were joined with cat repeat their header.
-    body = [record for record in rest if record[1] != first_row]
-    return _without_spare_names(names, body), body
-
-
-def _without_spare_names(names: list[str], body: list[Record]) -> list[str]:
-    """Drops unnamed last columns, unless every row has them and some row fills them."""
-    named = max((place + 1 for place, name in enumerate(names) if name), default=1)
-    if named == len(names):
-        return names
-    rows = [row for _, row in body if row.strip()]
-    are_even = all(row.count(SEPARATOR) + 1 == len(names) for row in rows)
-    if are_even and any(row.split(SEPARATOR, named)[named].strip() for row in rows):
-        return names
-    return names[:named]
-
-
-def _drop_empty_end(body: list[Record]) -> None:
-    while body and not is_filled(body[-1]):
-        body.pop()
-
-
-def _drop_totals(
-    path: Path,
-    body: list[Record],
-    names: list[str],
-    categories: Mapping[str, Collection[str]],
-    coding: int,
-    notes: list[str],
-) -> None:
-    by_column = [categories.get(name_key(name), ()) for name in names]
-    places = totals.find([row for _, row in body], coding, by_column)
-    if not places:
-        return
-    lines = [body[place][0] for place in places]
-    notes.append(f"Skipped as totals or averages: {path.name}, line {wording.some(lines)}.")
-    del body[places[0] :]
-    _drop_empty_end(body)
-
-
-def _fit_width(path: Path, record: Record, width: int, header_line: int, delimiter: str) -> str:
-    """Gives a row `width` cells where only empty ones are added or lost, and else refuses it."""
-    line, row = record
-    count = row.count(SEPARATOR) + 1
-    if count == width:
-        return row
-    if not is_filled(record):
-        return SEPARATOR * (width - 1)
-    *cells, rest = row.split(SEPARATOR, width)
-    if count > width and not rest.strip():
-        return SEPARATOR.join(cells)
-    repair = "Complete it"
-    if count > width:
-        repair = f"Put quotes round a cell that holds {delimiter!r}"
-    raise TableError(
-        f"{path}, line {line} has {wording.counted(count, 'cell')}, but line {header_line} has "
-        f"{width}. {repair} or remove the line.",
-        "Or set dataset.delimiter.",
-    )
+        return set()
+    if header > 1:
+        expected = headers.possible_cells(expected)
+    return set(map(name_key, expected))

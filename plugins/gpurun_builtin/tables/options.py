@@ -7,6 +7,8 @@ from pydantic import Field
 
 from gpurun_builtin.common.options import Name, TaskOptions
 
+MAX_HEADER_ROWS = 10
+
 
 class TableOptions(TaskOptions):
     path: Path | None = None
@@ -35,20 +37,22 @@ class TableOptions(TaskOptions):
     """The column whose rows stay together. Default: an id with many values that repeat."""
     sheet: Name | None = None
     """The workbook's sheet. Default: the first that has the target."""
-    header: bool = True
-    """Whether a row names the columns. If not, they are called "1", "2" and so on."""
+    header: bool | Annotated[int, Field(ge=1, le=MAX_HEADER_ROWS)] = True
+    """Whether a row names the columns, or how many rows do. If none, they are "1", "2"..."""
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     """The character between cells. Default: a comma, semicolon, tab, bar or spaces."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. Default: detected."""
     encoding: Name | None = None
-    """Such as "shift_jis". Default: detected among UTF-8, UTF-16, UTF-32 and Windows-1252."""
-    missing: list[str] | None = None
-    """The words that mean an empty cell. Default: NA, N/A, NaN, null, ? and the like."""
+    """Such as "shift_jis". Default: detected among Unicode's and five common code pages."""
+    missing: list[str | int | float] | None = None
+    """The words or numbers that mean an empty cell. Words replace NA, null, ? and the like."""
     case_sensitive: bool = False
     """Whether labels that differ only in letter case are different labels."""
     coding: Literal[1] | None = None
     """1 gives the inputs of release 0.1.0, with none for dates or for empty cells."""
+    reading: Literal[1] | None = None
+    """1 reads the file as release 0.2.0 did."""
 
     def model_post_init(self, context: Any, /) -> None:
         if (self.path is None) == (self.frame is None):

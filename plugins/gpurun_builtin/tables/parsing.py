@@ -4,14 +4,17 @@ No seed bears on that, so a sweep's worker keeps the result from one seed to the
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import gpurun
 from gpurun_builtin.common import wording
-from gpurun_builtin.tables import dates, features, frames, kinds
+from gpurun_builtin.common.reading import Reading
+from gpurun_builtin.tables import dates, features, frames, headers, kinds
 from gpurun_builtin.tables.columns import Column, Notation, read_columns, zero_padded
+from gpurun_builtin.tables.errors import TableError
 from gpurun_builtin.tables.grid import Grid, read_grid
 from gpurun_builtin.tables.options import TableOptions
 
@@ -65,7 +68,7 @@ class Parsed:
 def parse(options: TableOptions, context: gpurun.Context, coding: int, notes: list[str]) -> Parsed:
     """Reads the targets and the columns that may be inputs, as any earlier run did."""
     state = context.state
-    grid = cached_grid(options.path or _FRAME, options, context, coding, notes)
+    grid = _training_grid(options, context, coding, notes)
     targets = [grid.find(name, "dataset.target") for name in options.targets]
     if len(set(targets)) < len(targets):
         raise gpurun.InputError("dataset.target names a column twice.")
@@ -83,7 +86,7 @@ def parse(options: TableOptions, context: gpurun.Context, coding: int, notes: li
         notation = features.notation_like(grid, state, options.decimal, options.missing)
 
     wanted = [*(earlier or candidates), *targets]
-    key = repr((wanted, sorted(as_text), notation, coding))
+    key = repr((wanted, sorted(as_text), notation, coding, grid.reading))
     if key not in context.cache:
         context.cache[key] = _read_columns(grid, wanted, as_text, notation, coding)
     columns, decimal = context.cache[key]
@@ -123,40 +126,78 @@ def _read_columns(
     return columns, decimal
 
 
-def cached_grid(
-    path: Path, options: TableOptions, context: gpurun.Context, coding: int, notes: list[str]
+def _training_grid(
+    options: TableOptions, context: gpurun.Context, coding: int, notes: list[str]
 ) -> Grid:
-    """Reads the training or the test table once for all seeds. Each seed gets its notes."""
-    key = (path, coding)
+    reading = Reading.for_training(options.reading, context)
+    path = options.path or _FRAME
+
+    def read(notes: list[str]) -> Grid:
+        csv_lines = None
+        if path is _FRAME:
+            has_header = bool(options.header)
+            csv_lines = frames.frame_lines(path, options.frame, has_header, options.decimal)
+        grid = _reader(options, coding)(
+            path, notes=notes, reading=reading, sheet=options.sheet, csv_lines=csv_lines
+        )
+        if options.header is True and not reading.has_old_rows:
+            _refuse_more_header(grid, options)
+        return grid
+
+    return _cached(("train", coding, reading), read, context, notes)
+
+
+def read_test_grid(
+    parsed: Parsed, options: TableOptions, context: gpurun.Context, notes: list[str]
+) -> Grid | None:
+    """Reads the table in `test_path`, if there is one."""
+    if not options.test_path:
+        return None
+    reading = parsed.grid.reading
+
+    def read(notes: list[str]) -> Grid:
+        return _reader(options, parsed.coding)(
+            options.test_path, notes=notes, reading=reading, parts=parsed.grid.parts
+        )
+
+    return _cached(("test", parsed.coding, reading), read, context, notes)
+
+
+def _reader(options: TableOptions, coding: int) -> Callable[..., Grid]:
+    """Returns `read_grid` with what the options say of both tables."""
+    return partial(
+        read_grid,
+        expected=[*options.targets, *(options.features or ())],
+        header=int(options.header),
+        delimiter=options.delimiter,
+        encoding=options.encoding,
+        decimal=options.decimal,
+        coding=coding,
+    )
+
+
+def _cached(
+    key: Hashable, read: Callable[[list[str]], Grid], context: gpurun.Context, notes: list[str]
+) -> Grid:
+    """Reads a table once for all seeds. Each seed gets its notes."""
     if key not in context.cache:
-        context.cache[key] = _read_grid(path, options, coding)
+        new_notes: list[str] = []
+        context.cache[key] = (read(new_notes), new_notes)
     cached: tuple[Grid, list[str]] = context.cache[key]
     grid, grid_notes = cached
     notes += grid_notes
     return grid
 
 
-def _read_grid(path: Path, options: TableOptions, coding: int) -> tuple[Grid, list[str]]:
-    csv_lines = None
-    if path is _FRAME:
-        csv_lines = frames.frame_lines(path, options.frame, options.header, options.decimal)
-    sheet = None
-    if path == options.path:
-        sheet = options.sheet
-    notes: list[str] = []
-    grid = read_grid(
-        path,
-        [*options.targets, *(options.features or ())],
-        notes,
-        header=options.header,
-        delimiter=options.delimiter,
-        encoding=options.encoding,
-        sheet=sheet,
-        decimal=options.decimal,
-        coding=coding,
-        csv_lines=csv_lines,
-    )
-    return grid, notes
+def _refuse_more_header(grid: Grid, options: TableOptions) -> None:
+    missing = Notation(missing=options.missing).empty_keys
+    count = headers.count_rows_below(grid.names, grid.rows, missing)
+    if count:
+        raise TableError(
+            f"{grid.origin}, line {wording.some(grid.lines[:count])} looks like more of the "
+            f"header, which begins at line {grid.header_lines[0]}.",
+            f"Set dataset.header = {count + 1}, or to 1 if that is data.",
+        )
 
 
 def _named_kinds(grid: Grid, targets: list[int], options: TableOptions) -> dict[int, kinds.Kind]:

@@ -10,6 +10,7 @@ import torch
 
 import gpurun
 from gpurun_builtin.common import wording
+from gpurun_builtin.common.reading import Reading
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import dates, features
 from gpurun_builtin.tables.cells import TypedColumns
@@ -49,7 +50,7 @@ def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun
 @without_advice()
 def read_matrix(path: Path, width: int, notes: list[str]) -> tuple[Array, list[str]]:
     """Reads a table of `width` numbers a row, with or without a header, and names its rows."""
-    grid = read_grid(path, (), notes, header=None)
+    grid = read_grid(path, (), notes, reading=Reading(), header=None)
     if len(grid.names) != width:
         raise gpurun.InputError(
             f"{path} has {wording.counted(len(grid.names), 'column')}, but the model takes {width}."
@@ -152,7 +153,8 @@ def _values_grid(cells: Sequence[str], state: features.State) -> Grid:
             f"{len(names)}: {wording.some(names, 30)}."
         )
     row = SEPARATOR.join(" ".join(cell.split()) for cell in cells)
-    return Grid(origin=origin, names=names, rows=[row], lines=())
+    reading = Reading.for_predict(state.get("reading"))
+    return Grid(origin=origin, names=names, rows=[row], lines=(), reading=reading)
 
 
 def _file_grid(path: Path, state: features.State, notes: list[str]) -> Grid:
@@ -182,11 +184,14 @@ def _read_with_delimiter(
     categories = {
         name_key(feature["name"]): feature["categories"] or () for feature in state["features"]
     }
+    header = state.get("header", {"rows": int(state["columns"] is None), "parts": {}})
     grid = read_grid(
         path,
         names,
         notes,
-        header=state["columns"] is None,
+        reading=Reading.for_predict(state.get("reading")),
+        header=header["rows"],
+        parts=header["parts"],
         delimiter=delimiter,
         encoding=state["encoding"],
         has_sheet_option=False,

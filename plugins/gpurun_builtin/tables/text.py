@@ -23,10 +23,17 @@ _TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _FOLDER_OR_HIDDEN = re.compile(r"/$|(^|/)\.[^./]")
 
 
-def read_lines(path: Path, encoding: str | None, notes: list[str]) -> list[str]:
-    """Reads a text file, which may be gzipped or zipped."""
-    text = _decode(path, _read_bytes(path), encoding, notes)
-    return as_lines(path, text)
+def read_lines(
+    path: Path, encoding: str | None, code_page: str | None
+) -> tuple[list[str], str | None]:
+    """Reads a text file, which may be gzipped or zipped.
+
+    Also returns the encoding that was detected, unless that is UTF-8.
+    """
+    text, detected = _decode(path, _read_bytes(path), encoding, code_page)
+    if detected == "utf_8":
+        detected = None
+    return as_lines(path, text), detected
 
 
 def as_lines(path: Path, text: str) -> list[str]:
@@ -81,16 +88,20 @@ def _unzipped_chunks(path: Path) -> Iterator[bytes]:
         raise gpurun.InputError(f"{path} can't be unpacked: {error}.") from error
 
 
-def _decode(path: Path, content: bytes, encoding: str | None, notes: list[str]) -> str:
+def _decode(
+    path: Path, content: bytes, encoding: str | None, code_page: str | None
+) -> tuple[str, str | None]:
     """Decodes the file, and words any failure for a table.
 
     A byte-order mark outranks `encoding`, since a table for `predict` may differ from training's.
     """
+    code_pages = [code_page] if code_page else None
     try:
-        text, detected = gpurun.decode_text(content, encoding)
+        return gpurun.decode_text(content, encoding, code_pages)
     except gpurun.InputError as error:
+        other = f"the run's {code_page}" if code_page else "a common code page"
         raise TableError(
-            f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save the table as CSV in UTF-8.",
+            f"{path} is not text in UTF-8, UTF-16 or {other}. Save the table as CSV in UTF-8.",
             "Or set dataset.encoding.",
         ) from error
     except UnicodeDecodeError as error:
@@ -101,6 +112,3 @@ def _decode(path: Path, content: bytes, encoding: str | None, notes: list[str]) 
         ) from error
     except (LookupError, ValueError) as error:
         raise gpurun.InputError(f"{error}.", key="dataset.encoding") from error
-    if detected not in (None, "utf_8"):
-        notes.append(f"{path.name} is not UTF-8: read as {detected} (dataset.encoding).")
-    return text

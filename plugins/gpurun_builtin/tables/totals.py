@@ -1,4 +1,8 @@
-"""Recognizes the closing rows of a table that sum up the others."""
+"""Recognizes the closing rows of a table that sum up the others, by their labels.
+
+These are skipped even if their numbers don't add up, as when some rows were filtered out. sums.py
+knows the totals that do, in any language.
+"""
 
 import re
 from collections.abc import Collection, Sequence

@@ -7,10 +7,10 @@ _TRANSFORMERS = "gpurun-transformers"
 # By distribution, kind and name.
 _OLD_OPTIONS: dict[tuple[str, str, str], Table] = {
     (DISTRIBUTION, "model", "table-net"): {"version": 1},
-    (DISTRIBUTION, "dataset", "table"): {"split": "random"},
-    (DISTRIBUTION, "dataset", "csv"): {"split": "random"},
-    (DISTRIBUTION, "dataset", "image-folder"): {"group": False},
-    (_TRANSFORMERS, "dataset", "text"): {"group": False},
+    (DISTRIBUTION, "dataset", "table"): {"split": "random", "reading": 1},
+    (DISTRIBUTION, "dataset", "csv"): {"split": "random", "reading": 1},
+    (DISTRIBUTION, "dataset", "image-folder"): {"group": False, "reading": 1},
+    (_TRANSFORMERS, "dataset", "text"): {"group": False, "reading": 1},
 }
 
 

@@ -134,7 +134,7 @@ def _as_csv_file(trained: Trained, frame: pd.DataFrame) -> Iterator[str]:
             return text.replace(str(path), path.name).replace(path.name, "rows.to_csv()")
 
         # With the byte order mark, it is read as UTF-8 whatever the training file was.
-        frame.to_csv(path, index=has_named_index, header=has_header, encoding="utf-8-sig")
+        frame.to_csv(path, index=has_named_index, header=bool(has_header), encoding="utf-8-sig")
         with _renaming(name_the_frame):
             yield str(path)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import gpurun
 import real_data
-from gpurun_builtin.tables import features, grid, text
+from gpurun_builtin.tables import features, grid, layout, text
 from support import table
 
 seeded = settings(
@@ -100,7 +100,7 @@ def test_files_as_people_save_them(load, dialect):
         (CLEAN, {"features": ["kind"]}, "includes the target"),
         (CLEAN, {"task": "regression"}, "line 2, column 'kind'"),
         (CLEAN, {"encoding": "klingon"}, r"dataset\.encoding"),
-        (CLEAN.encode() + b"cat,\x81,1,1", {}, r"not text in UTF-8.*dataset\.encoding"),
+        (CLEAN.encode() + b"cat,\x81,\x98,1", {}, r"not text in UTF-8.*dataset\.encoding"),
         (CLEAN.encode() + b"cat,\xf6,1,1", {"encoding": "utf-8"}, r"line 6.*dataset\.encoding"),
         (CLEAN.encode("utf-16")[:-1], {}, r"dataset\.encoding"),
         (CLEAN.replace("length", "mass"), {}, "columns 3, 4 are all called 'mass'"),
@@ -313,7 +313,7 @@ def test_predict_without_a_header(load, read, write):
     [
         (text, "MAX_BYTES"),
         (text, "MAX_LINES"),
-        (grid, "MAX_COLUMNS"),
+        (layout, "MAX_COLUMNS"),
         (grid, "MAX_CELLS"),
         (text, "MAX_CELLS"),
         (features, "MAX_CELLS"),
