@@ -20,10 +20,12 @@ IDX_CODES = {"u1": 0x08, "i1": 0x09, "i2": 0x0B, "i4": 0x0C, "f4": 0x0D, "f8": 0
 def build(tmp_path):
     """Build a data set by name, with options validated the way an experiment file's are."""
 
-    def build(name, *, seed=0, offline=True, data_dir=tmp_path / "data", **options):
+    def build(name, *, seed=0, offline=True, data_dir=tmp_path / "data", resumes=None, **options):
         component = COMPONENTS[name]
         valid = component.options.model_validate_json(json.dumps(options, default=str), strict=True)
-        context = gpurun.Context(seed=seed, data_dir=data_dir, offline=offline)
+        context = gpurun.Context(
+            seed=seed, data_dir=data_dir, offline=offline, state=resumes, restoring=bool(resumes)
+        )
         return pkgutil.resolve_name(component.build)(valid, context)
 
     return build

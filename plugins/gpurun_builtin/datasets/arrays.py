@@ -265,6 +265,7 @@ class _RowReader:
         self._names: list[str] = []
         self._notes: list[str] = []
         self._broken_images: list[str] = []
+        self._notes_on_folders: list[str] = []
 
     def add_values(self, cells: Sequence[str]) -> None:
         try:
@@ -292,6 +293,7 @@ class _RowReader:
         notes = self._notes + [f"{problem} It gets no answer." for problem in self._broken_images]
         if self._state.get("light_on_dark"):
             notes += pictures.polarity_notes(rows, self._names)
+        notes += self._notes_on_folders
         return gpurun.Rows(inputs=torch.from_numpy(rows), names=self._names, notes=notes)
 
     def _add_npy(self, path: str) -> None:
@@ -302,7 +304,7 @@ class _RowReader:
     def _add_images(self, path: str) -> None:
         resize = self._resize()
         decoding = pictures.Decoding.stored_in(self._state)
-        for file in finding.for_predict(Path(path), self._notes):
+        for file in finding.for_predict(Path(path), self._notes_on_folders):
             try:
                 pixels = pictures.load(file, resize, decoding)
             except gpurun.InputError as error:

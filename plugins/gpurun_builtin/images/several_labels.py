@@ -1,7 +1,9 @@
 """Reads cells that give an image several labels, as "rust scab" or "rust; scab" does."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
+from itertools import chain
 
 from gpurun_builtin.images.splits import class_key
 
@@ -17,15 +19,14 @@ def are_combinations(cells: Collection[str]) -> bool:
 
 
 def split(cells: Collection[str]) -> dict[str, list[str]]:
-    """Returns each cell's labels, each in one spelling."""
+    """Returns each cell's labels, each in its commonest spelling."""
     present = (mark for mark in _SEPARATORS if any(re.search(mark, cell) for cell in cells))
     separator = _telling_separator(cells) or next(present, _SEPARATORS[0])
+    parts = {cell: _parts(cell, separator) for cell in sorted(cells)}
     spellings: dict[str, str] = {}
-    labels = {}
-    for cell in sorted(cells):
-        parts = _parts(cell, separator)
-        labels[cell] = [spellings.setdefault(class_key(part), part) for part in parts]
-    return labels
+    for label, _ in Counter(chain.from_iterable(parts.values())).most_common():
+        spellings.setdefault(class_key(label), label)
+    return {cell: [spellings[class_key(part)] for part in parts[cell]] for cell in cells}
 
 
 def _parts(cell: str, separator: str) -> list[str]:

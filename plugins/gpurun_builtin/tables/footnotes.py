@@ -33,8 +33,9 @@ def find_start(rows: Sequence[str], follows_gap: Callable[[int], bool]) -> int:
 
 def _is_incomplete(cells: Sequence[str], usual: Usual) -> bool:
     filled = count_filled(cells)
-    is_sparse = 2 * filled <= usual.filled
-    return is_sparse or len(cells) != usual.width
+    if 2 * filled <= usual.filled or len(cells) != usual.width:
+        return True
+    return filled < usual.filled and not usual.has_data(cells)
 
 
 def _is_footnote(cells: Sequence[str], usual: Usual, is_apart: bool) -> bool:

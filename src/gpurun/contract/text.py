@@ -25,6 +25,8 @@ def decode_text(
     readings = charset_normalizer.from_bytes(
         content,
         cp_isolation=[*_UNICODE, *(code_pages or _CODE_PAGES)],
+        # A short text in a code page may pass for one line of Chinese in UTF-16.
+        cp_exclusion=None if b"\0" in content else ["utf_16_le", "utf_16_be"],
         # One sample from the start, since a table's only words are often in its header.
         steps=1,
         chunk_size=2**13,
