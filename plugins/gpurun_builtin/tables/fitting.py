@@ -96,8 +96,7 @@ class Fitter:
         return True
 
     def _fit_numbers(self, column: Column) -> features.State | None:
-        values = column.numbers()[self.rows]
-        values = values[~np.isnan(values)]
+        values = _filled(self._with_target(column.numbers()))
         if not len(values):
             self._drop(column, "empty")
             return None
@@ -106,11 +105,17 @@ class Fitter:
             return None
         trained = column.values[self.train_rows]
         is_empty = np.isnan(trained)
-        filled = trained[~is_empty]
+        filled = _filled(trained)
         span = None
         if len(filled):
             span = [float(filled.min()), float(filled.max())]
         return {"range": span, **self._empty_mark(is_empty)}
+
+    def _with_target(self, values: Array) -> Array:
+        """Returns the values of `rows`, and copies none where those are all."""
+        if len(self.rows) == len(values):
+            return values
+        return np.asarray(values[self.rows])
 
     def _fit_dates(self, column: Column) -> features.State | None:
         found = dates.read(column, self.options.date_format)
@@ -164,7 +169,8 @@ class Fitter:
 
     def _empty_mark(self, is_empty: Array) -> dict[str, bool]:
         """Returns the key that makes emptiness an input, if enough cells are empty and filled."""
-        rarer = min(is_empty.sum(), (~is_empty).sum())
+        empty = np.count_nonzero(is_empty)
+        rarer = min(empty, len(is_empty) - empty)
         if self.parsed.coding > 1 and rarer >= _FEWEST_TO_MARK:
             return {"marks_empty": True}
         return {}
@@ -193,8 +199,8 @@ class Fitter:
         for index, feature in fitted.items():
             name = feature["name"]
             if features.is_numbers(feature):
-                values = self.parsed.columns[index].values[self.rows]
-                empty_cells[name] = int(np.isnan(values).sum())
+                values = self._with_target(self.parsed.columns[index].values)
+                empty_cells[name] = int(np.count_nonzero(np.isnan(values)))
             if feature["categories"]:
                 categories.append(f"{name} ({len(feature['categories'])})")
             if "date" in feature:
@@ -210,6 +216,13 @@ class Fitter:
             "Also an input is whether these are empty": marked,
         }
         return [f"{title}: {wording.some(items)}." for title, items in lists.items() if items]
+
+
+def _filled(values: Array) -> Array:
+    is_empty = np.isnan(values)
+    if is_empty.any():
+        return np.asarray(values[~is_empty])
+    return values
 
 
 def _names_image(text: str) -> bool:
