@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile
 
 from gpurun_builtin.common.types import Array
 
@@ -28,7 +28,16 @@ ALL_16_BITS = Range(0, 2**16)
 
 def is_deep(image: Image.Image) -> bool:
     """Whether an image that is not yet decoded has more than 8 bits a channel."""
+    if _has_raw_deep_planes(image):
+        raise ValueError("Pillow garbles 16-bit colours in separate planes: save them interleaved")
     return is_deep_grey(image) or _is_deep_colour(image)
+
+
+def _has_raw_deep_planes(image: Image.Image) -> bool:
+    tags = getattr(image, "tag_v2", {})
+    has_planes = tags.get(ExifTags.Base.PlanarConfiguration) == 2 and len(image.getbands()) > 1
+    is_raw = image.info.get("compression") == "raw"
+    return has_planes and is_raw and max(tags.get(ExifTags.Base.BitsPerSample, [1])) > 8
 
 
 def is_deep_grey(image: Image.Image) -> bool:

@@ -81,20 +81,21 @@ class Grid:
 
     def _shared_name(self, name: str, columns: list[int]) -> TableError:
         numbers = wording.some([column + 1 for column in columns])
-        advice = "Or leave them out with dataset.ignore."
-        if self.lines_above:
-            count = len(self.lines_above) + len(self.header_lines)
-            advice += (
-                f" If the header begins at line {self.lines_above[0]}, set "
-                f"dataset.header = {count}."
-            )
         return TableError(
-            f"{self.origin}: columns {numbers} are all called {name!r}. Rename them.", advice
+            f"{self.origin}: columns {numbers} are all called {name!r}. Rename them.",
+            f"Or leave them out with dataset.ignore. {self._advice_on_lines_above}",
         )
+
+    @property
+    def _advice_on_lines_above(self) -> str:
+        if not self.lines_above:
+            return ""
+        count = len(self.lines_above) + len(self.header_lines)
+        return f"If the header begins at line {self.lines_above[0]}, set dataset.header = {count}. "
 
     def _missing_column(self, name: str, key: str | None) -> MissingColumn:
         hint = gpurun.suggest(name, filter(None, self.names))
-        advice = ""
+        advice = self._advice_on_lines_above
         if len(self.names) == 1:
             hint = f"Its only column is {wording.quoted(self.names[0])}."
             advice = "Set dataset.delimiter. "

@@ -39,6 +39,9 @@ def _far_ends(values: Array) -> list[float]:
         return []
     found = []
     for end in (float(np.nanmin(values)), float(np.nanmax(values))):
+        # Nobody chooses 512.3292 for that, but 99.9 is usual.
+        if not end.is_integer() and str(end).strip("-.9"):
+            continue
         repeats = _is_far(end, sample) and (values == end).sum() >= _FEWEST_REPEATS
         if repeats and _is_far(end, values):
             found.append(end)

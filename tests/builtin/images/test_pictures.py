@@ -85,6 +85,15 @@ def test_deep_colour_keeps_its_contrast(images, tmp_path):
     assert torch.equal(images(tmp_path / "deep").train[0], images(tmp_path / "plain").train[0])
 
 
+def test_colour_planes_that_pillow_would_garble_are_refused(images, read, tmp_path):
+    path = save(tmp_path / "planes.tif", np.zeros((8, 8, 3), np.uint8))
+    interleaved, in_planes = (struct.pack("<HHIH", 284, 3, 1, value) for value in (1, 2))
+    content = path.read_bytes().replace(interleaved, in_planes)
+    path.write_bytes(content.replace(struct.pack("<3H", 8, 8, 8), struct.pack("<3H", 16, 16, 16)))
+    with pytest.raises(gpurun.InputError, match="separate planes"):
+        read("image-folder", images(folder(tmp_path / "set")), path)
+
+
 def test_a_hot_pixel_and_nan_do_not_darken_the_rest(images, tmp_path):
     def spoil(grey):
         values = grey.astype(np.float32)

@@ -313,6 +313,11 @@ def test_a_number_for_no_value_is_named_and_can_be_emptied(load, read, missing, 
     assert "repeats" not in notes(data) and read("csv", data, ["-200"]).inputs[0, 0].isnan()
 
 
+def test_a_far_price_that_repeats_is_no_placeholder(load):
+    assert "repeats" not in notes(load(table(x=[*range(30), *[512.3292] * 3], kind=range(33))))
+    assert "999.9 repeats" in notes(load(table(x=[*range(30), *[999.9] * 3], kind=range(33))))
+
+
 def test_a_run_of_release_0_2_keeps_its_reading(build, load, read, write, tmp_path):
     lines = [f"{['Москва', 'Казань', '#REF!'][row % 3]},{row},{row / 2}" for row in range(30)]
     lines[10], lines[20] = '"Тверь,10,5.0', 'Тверь",20,10.0'
