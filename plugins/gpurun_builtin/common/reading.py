@@ -14,10 +14,10 @@ _OF_RELEASE_0_2: Mapping[str, Any] = {"version": 1, "code_page": "cp1252"}
 class Reading:
     """Today's rules, but for what an earlier run has settled."""
 
-    has_old_rows: bool = False
-    """The lines and files that count as rows are those of release 0.2.0."""
-    has_old_values: bool = False
-    """Cells and pixels mean what they did in that release."""
+    is_old: bool = False
+    """The rules are those of release 0.2.0."""
+    is_old_resume: bool = False
+    """It must give an old run's very rows, even without those that stray quotes swallowed."""
     code_page: str | None = None
     """The encoding of a file that is not in Unicode. None detects it."""
 
@@ -28,13 +28,13 @@ class Reading:
         `stored` is what `as_json` gave. The runs of release 0.2.0 have none.
         """
         stored = stored or _OF_RELEASE_0_2
-        return cls(has_old_values=stored["version"] == 1, code_page=stored["code_page"])
+        return cls(is_old=stored["version"] == 1, code_page=stored["code_page"])
 
     @classmethod
     def for_resume(cls, stored: Mapping[str, Any] | None) -> "Reading":
         """Returns the rules by which a run finds its own rows again."""
         reading = cls.for_predict(stored)
-        return replace(reading, has_old_rows=reading.has_old_values)
+        return replace(reading, is_old_resume=reading.is_old)
 
     @classmethod
     def for_training(cls, asked: int | None, context: gpurun.Context) -> "Reading":
@@ -56,5 +56,5 @@ class Reading:
         return replace(self, code_page=encoding)
 
     def as_json(self) -> dict[str, Any]:
-        version = 1 if self.has_old_values else _VERSION
+        version = 1 if self.is_old else _VERSION
         return {"version": version, "code_page": self.code_page}

@@ -14,6 +14,7 @@ from gpurun_builtin.common.types import Array
 _COLOUR_OF_16_BITS = re.compile(r"(RGB[AX]?;16)([BLN])")
 _SHARE_OF_ODD_IMAGES = 0.05
 _MOST_WIDTHS_BEYOND = 2
+_WIDTHS_TO_A_FILL = 2
 
 
 class Range(NamedTuple):
@@ -86,15 +87,26 @@ def fit_range(images: Iterable[Array]) -> Range | None:
 
 def _extremes(values: Array) -> tuple[float, float, float, float]:
     """Returns the least value, the least and greatest that 2 x 2 pixels reach, and the greatest."""
-    is_finite = np.isfinite(values)
-    if not is_finite.all():
-        values = np.where(is_finite, values, np.median(values[is_finite]))
+    is_data = np.isfinite(values)
+    is_data &= ~_is_fill(values, values[is_data])
+    if not is_data.all():
+        values = np.where(is_data, values, np.median(values[is_data]))
     corners = [values]
     if min(values.shape[:2]) > 1:
         corners = [values[1:, 1:], values[1:, :-1], values[:-1, 1:], values[:-1, :-1]]
     low = np.max(corners, axis=0).min()
     high = np.min(corners, axis=0).max()
     return float(values.min()), float(low), float(high), float(values.max())
+
+
+def _is_fill(values: Array, finite: Array) -> Array:
+    """Marks a negative value such as -9999, if it lies so far off that it means "no data"."""
+    lowest = float(finite.min())
+    if lowest < 0:
+        others = finite[finite > lowest].astype(np.float64)
+        if len(others) and 0 < _WIDTHS_TO_A_FILL * np.ptp(others) < others.min() - lowest:
+            return np.asarray(values == lowest)
+    return np.zeros(values.shape, bool)
 
 
 def _rounded(low: float, high: float) -> Range:

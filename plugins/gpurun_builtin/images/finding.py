@@ -29,7 +29,8 @@ def formats() -> list[str]:
 @cache
 def _suffixes() -> frozenset[str]:
     known = Image.registered_extensions()
-    readable = frozenset(suffix for suffix, name in known.items() if name in formats())
+    # JPEG's decoder also opens MPO.
+    readable = frozenset(suffix for suffix, name in known.items() if name in (*formats(), "MPO"))
     return readable.difference(_ICONS)
 
 
@@ -45,8 +46,8 @@ class Finder:
     """Finds images, and counts the other files that it passes."""
 
     def __init__(self, reading: Reading) -> None:
-        self._follows_links = not reading.has_old_rows
-        self._suffixes = frozenset(files.IMAGE_SUFFIXES) if reading.has_old_rows else _suffixes()
+        self._follows_links = not reading.is_old
+        self._suffixes = frozenset(files.IMAGE_SUFFIXES) if reading.is_old else _suffixes()
         self._count = 0
         self._others: Counter[str] = Counter()
 

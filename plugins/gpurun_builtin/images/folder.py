@@ -116,7 +116,7 @@ def _decoding(
     images: listing.Listing, train_rows: Array, options: ImageFolderOptions, context: gpurun.Context
 ) -> pictures.Decoding:
     """Fits the range of values to a sample of the training images, unless an earlier run has."""
-    if images.reading.has_old_values:
+    if images.reading.is_old:
         return pictures.Decoding(is_old=True)
     earlier = pictures.Decoding.stored_in(context.state or {})
     page = options.page or earlier.page
@@ -180,7 +180,7 @@ def _digest(decoder: _Decoder, workers: int | None) -> str:
         except (gpurun.InputError, OSError):
             return b"unreadable"
 
-    # The form that stored runs' fingerprints have.
+    # Stored runs' fingerprints begin with this 1.
     decoding: tuple[object, ...] = (1, pictures.identity(decoder.resize))
     if decoder.decoding.used or decoder.decoding.page:
         decoding += (*(decoder.decoding.used or ()), decoder.decoding.page)
@@ -197,7 +197,7 @@ def _cache_entry(decoder: _Decoder, digest: str, data_dir: Path) -> Path:
     """
     folder_and_shape = f"{decoder.root}{pictures.identity(decoder.resize)}"
     prefix = hashlib.sha256(os.fsencode(folder_and_shape)).hexdigest()
-    version = 1 if decoder.decoding.is_old else _DECODER_VERSION
+    version = "old" if decoder.decoding.is_old else _DECODER_VERSION
     return data_dir / "image-cache" / f"{prefix[:16]}-{digest[:32]}-{version}"
 
 

@@ -86,7 +86,7 @@ def by_table(options: ImageFolderOptions, reading: Reading, context: gpurun.Cont
         classes, targets = _as_flags(rows_by_image, row_labels, grid, context)
     else:
         class_by_image = _class_by_image(rows_by_image, row_labels, grid, file_column)
-        if not options.task and not reading.has_old_rows:
+        if not options.task and not reading.is_old:
             _refuse_combinations(set(class_by_image.values()), grid)
         class_by_image = _spelled_as_before(class_by_image, context.classes or ())
         classes = _checked_classes(class_by_image, grid, context)
@@ -132,7 +132,7 @@ def _read_table(
     if in_header and in_header not in map(images.find, grid.texts(column)):
         table_notes = []
         grid = read_grid(
-            options.labels, (), table_notes, reading=reading, header=False, mend=_without_titles
+            options.labels, (), table_notes, reading=reading, header=0, mend=_without_titles
         )
     notes += table_notes
     return grid, column

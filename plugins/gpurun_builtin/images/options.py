@@ -51,6 +51,8 @@ class ImageFolderOptions(ImageOptions):
         names_a_column = self.target or self.file_column or isinstance(self.group, str)
         if names_a_column and not self.labels:
             raise ValueError("target, file_column and group are columns of `labels`: give that")
+        if self.page and self.reading:
+            raise ValueError("reading = 1 always takes the first page: leave `page` out")
         if self.task == "multi-label" and not self.labels:
             raise ValueError("multi-label needs a table of each image's labels: give `labels`")
 

@@ -47,7 +47,7 @@ class Decoding:
         return cls(
             used=depth.Range(*used) if used else None,
             page=state.get("page"),
-            is_old=Reading.for_predict(state.get("reading")).has_old_values,
+            is_old=Reading.for_predict(state.get("reading")).is_old,
         )
 
 
@@ -65,7 +65,9 @@ def opened(path: Path) -> Iterator[ImageFile.ImageFile]:
     except Image.DecompressionBombError as error:
         raise gpurun.InputError(f"{path} is over the limit of {MAX_PIXELS:,} pixels.") from error
     except UnidentifiedImageError as error:
-        raise gpurun.InputError(f"{path} is not a readable image (unknown format).") from error
+        raise gpurun.InputError(
+            f"{path} is not a readable image (damaged, or in an unknown format such as HEIC)."
+        ) from error
     except Exception as error:  # Pillow's decoders raise many kinds, even SyntaxError.
         raise gpurun.InputError(f"{path} is not a readable image ({error}).") from error
 
@@ -175,6 +177,8 @@ def _turn_to_page(path: Path, image: Image.Image, page: int | None) -> None:
         image.seek(max(frames, default=0))
     elif page and page <= len(frames):
         image.seek(frames[page - 1])
+    elif page:
+        raise SeveralPages(f"{path} has {len(frames)} pages, and dataset.page is {page}.")
     else:
         raise SeveralPages(
             f"{path} has {len(frames)} pages, and only one can be read. Save it as a file of its "

@@ -176,10 +176,11 @@ def to_data(
     `targets` are each row's class, or else for each of the `classes` whether it has that label.
     """
     is_multi_label = targets.ndim == 2
-    kind = "with {} labels" if is_multi_label else "in {} classes"
-    notes = [_summary(len(targets), kind, classes, resize), *notes]
+    counts = f"{len(targets):,} images in {len(classes):,} classes"
     if is_multi_label:
+        counts = f"{len(targets):,} images with {len(classes):,} labels"
         targets = targets.astype(np.float32)
+    notes = [_summary(counts, classes, resize), *notes]
     splits = {
         split: _make_split(pixels, targets, rows, workers) for split, rows in rows_by_split.items()
     }
@@ -204,12 +205,11 @@ def to_data(
     return replace(data, task="multi-label", target_names=classes, state=state)
 
 
-def _summary(count: int, kind: str, classes: Sequence[str], resize: gpurun.Resize) -> str:
+def _summary(counts: str, classes: Sequence[str], resize: gpurun.Resize) -> str:
     channels, height, width = pictures.shape_of(resize)
     colours = "grey" if channels == 1 else "colour"
-    kind = kind.format(f"{len(classes):,}")
     return (
-        f"{count:,} images {kind}: {wording.some(classes, 20)}. They "
+        f"{counts}: {wording.some(classes, 20)}. They "
         f"are read as {height} x {width} {colours} (dataset.size, dataset.channels)."
     )
 

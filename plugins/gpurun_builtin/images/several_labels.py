@@ -55,6 +55,6 @@ def _are_made_of_each_other(sets: list[frozenset[str]], is_space: bool) -> bool:
         return True
     if not is_space and any(parts & alone for parts in several):
         return True
-    # Names on a grid, as "red circle" is, have the same number of words.
-    are_alike = is_space and len(set(map(len, sets))) == 1
+    # Names on a grid, as "red circle" is, differ little in their number of words.
+    are_alike = is_space and len(set(map(len, sets))) < 3
     return len(sets) > len(frozenset().union(*sets)) and not are_alike

@@ -70,8 +70,8 @@ class Matcher:
             for key, place in list(places.items()):
                 if key.isdigit():
                     places[key.lstrip("0") or "0"] = place
-        if not column.grid.reading.has_old_rows:
-            # Some programs save True as 1.
+        # Some programs save True as 1. An old run that resumes must still get its test rows.
+        if not column.grid.reading.is_old_resume:
             flags = {_FLAGS.get(key.casefold()): place for key, place in places.items()}
             if None not in flags:
                 places = {str(key): place for key, place in flags.items()} | places

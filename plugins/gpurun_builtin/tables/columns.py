@@ -25,8 +25,9 @@ from gpurun_builtin.tables.text import SEPARATOR
 _MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
 # Among words, these are words: "None" is a fine answer to "Garage type".
 _MISSING_AMONG_NUMBERS = ("none", "n.a.", "-", "--", "\u2013", "\u2014", ".")
-# A formula's error in any language, such as #DIV/0!, #ДЕЛ/0!, #¿NOMBRE? or #N/D.
-_FORMULA_ERROR = re.compile(r"#([¡¿]?[^\W\d_]{3,}(/0)?[!?]|\w/\w|NV)")
+_FORMULA_ERROR = re.compile(r"#[¡¿]?((VALUE|REF|NUM|NULL|SPILL|CALC|\w+/0)!|NAME\?|\w/\w)")
+# In any language, as #WERT! or #ЗНАЧ!. Among words, #WOW! is a word.
+_FORMULA_ERROR_AMONG_NUMBERS = re.compile(r"#[¡¿]?[^\W\d_]+[!?]|#NV|Err:\d{3}")
 _FEW_VALUES = 10
 _BYTES_AT_ONCE = 2**18
 
@@ -69,9 +70,10 @@ class Notation:
 
     def empty_numbers(self, grid: Grid) -> Array:
         """Returns the values that mean an empty cell, however they are written."""
-        if grid.reading.has_old_values:
-            return np.empty(0)
-        values = numerals.parse([str(item).strip() for item in self.missing or ()], ".")
+        items = self.missing or ()
+        if grid.reading.is_old:
+            items = [item for item in items if not isinstance(item, str)]
+        values = numerals.parse([str(item).strip() for item in items], ".")
         return np.asarray(values[~np.isnan(values)])
 
 
@@ -268,8 +270,8 @@ class _DistinctCells:
         self._empty_numbers = notation.empty_numbers(grid)
         self.codes, distinct = pd.factorize(cells)
         self.texts = _tidy_texts(distinct, notation.empty_words)
-        if not grid.reading.has_old_values:
-            self.texts = [_unless_formula_error(text) for text in self.texts]
+        if not grid.reading.is_old:
+            self.texts = _without_formula_errors(self.texts)
         self.values = {mark: numerals.parse(self.texts, mark) for mark in ".,"}
         blanks = {"", *notation.empty_keys}
         self.is_filled = np.array([text.casefold() not in blanks for text in self.texts])
@@ -330,8 +332,10 @@ def _tidy_texts(cells: Array, empty_words: Sequence[str]) -> list[str]:
     return texts
 
 
-def _unless_formula_error(text: str) -> str:
-    """Empties a formula's error, as the reader of workbooks does."""
-    if text.startswith("#") and text.isupper() and _FORMULA_ERROR.fullmatch(text):
-        return ""
-    return text
+def _without_formula_errors(texts: list[str]) -> list[str]:
+    """Empties a formula's errors, as the reader of workbooks does."""
+    suspects = [text for text in texts if text.startswith(("#", "Err:"))]
+    errors = set(filter(_FORMULA_ERROR.fullmatch, suspects))
+    if suspects and any(map(numerals.is_numeral, texts)):
+        errors.update(filter(_FORMULA_ERROR_AMONG_NUMBERS.fullmatch, suspects))
+    return ["" if text in errors else text for text in texts]

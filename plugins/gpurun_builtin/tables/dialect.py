@@ -187,7 +187,7 @@ def without_padding(lines: list[str], header: Header) -> list[str]:
     A spreadsheet that has opened the file under the wrong delimiter adds them as it saves.
     """
     padding = lines[header.line - 1][-1:]
-    if padding not in (",", ";") or padding == header.delimiter:
+    if {padding, header.delimiter} != {",", ";"}:
         return lines
     return [line.rstrip(padding) for line in lines]
 

@@ -48,5 +48,5 @@ def _is_footnote(cells: Sequence[str], usual: Usual, is_apart: bool) -> bool:
     if is_numeral(words) or usual.has(column, words):
         return False
     has_no_data = not usual.has_data(cells)
-    is_unlike_its_column = not usual.has_characters_of(column, words)
+    is_unlike_its_column = not usual.could_hold(column, words)
     return is_apart + has_no_data + is_unlike_its_column >= 2

@@ -150,7 +150,7 @@ def read_grid(
             decimal or ".",
             notes,
             has_sheet_option=has_sheet_option,
-            fills_merged=not reading.has_old_values,
+            fills_merged=not reading.is_old,
         )
     detected = None
     if csv_lines is None:

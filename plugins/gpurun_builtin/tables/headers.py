@@ -125,12 +125,21 @@ def _has_no_number(row: str) -> bool:
 def _subdivides(names: Sequence[str], cells: Sequence[str], usual: Usual) -> bool:
     """Whether a row tells apart the columns that share a name, as years below "Sales" do.
 
-    It then has nothing new to say of some column with a name of its own.
+    Below the other names it has no data, and below some it has nothing new.
     """
     counts = Counter(names)
-    columns = list(enumerate(zip(names, cells, strict=False)))
-    # The first column is often an index, and has no name.
-    below_shared = [cell for _, (name, cell) in columns[1:] if not name or counts[name] > 1]
+    below_shared = []
+    others = {}
+    for column, (name, cell) in enumerate(zip(names, cells, strict=False)):
+        # The first column is often an index, and has no name.
+        is_unnamed = not name and column > 0
+        if is_unnamed or counts[name] > 1 or "" in names[column + 1 : column + 2]:
+            below_shared.append(cell)
+        else:
+            others[column] = cell
     if not below_shared or not all(below_shared):
         return False
-    return any(cell in ("", name) and usual.is_always_filled(at) for at, (name, cell) in columns)
+    if any(usual.fits(column, cell) for column, cell in others.items()):
+        return False
+    filled_below = filter(usual.is_always_filled, others)
+    return any(others[column] in ("", names[column]) for column in filled_below)

@@ -32,13 +32,14 @@ class Layout:
             lines = dialect.with_single_spaces(lines)
             delimiter = " "
         likely = dialect.find_header(path, lines, keys, delimiter or DELIMITERS)
-        if not reading.has_old_values:
+        if not reading.is_old:
             lines = dialect.without_padding(lines, likely)
         self._path = path
         self._lines = lines
         self._likely_header_line = likely.line
-        self._has_old_rows = reading.has_old_rows
+        self._reading = reading
         self._notes = notes
+        self._header_rows: list[str] = []
         self.delimiter = likely.delimiter
         self.body = list(dialect.read_records(path, lines, likely.delimiter))
         self.names: list[str] = []
@@ -78,11 +79,7 @@ class Layout:
         self._skip_titles(filled[:start])
         self.header_lines = [line for line, _ in header]
         self.body = [record for record in self.body if record[0] > self.header_lines[-1]]
-        self._part_merged_rows()
-        # Files that were joined with cat repeat their header.
-        header_rows = [row for _, row in header]
-        self.body = [record for record in self.body if record[1] not in header_rows]
-        self.names = _without_spare_names(self.names, self.body)
+        self._header_rows = [row for _, row in header]
 
     def _begin_at(self, record: Record) -> None:
         self.first_line, row = record
@@ -96,22 +93,22 @@ class Layout:
         wide = takewhile(lambda record: not headers.is_title(record[1]), reversed(titles))
         self.lines_above = sorted(line for line, _ in wide)
 
-    def _part_merged_rows(self) -> None:
-        if not self._has_old_rows:
+    def tidy_body(self, keep_empty_rows: bool) -> None:
+        """Parts merged rows, and drops a repeated header, spare names and empty rows."""
+        if not self._reading.is_old_resume:
             self.body = rows.part_merged(
                 self._path, self.body, self._lines, self.delimiter, self._notes
             )
-
-    def tidy_body(self, keep_empty_rows: bool) -> None:
-        if not self.header_lines:
-            self._part_merged_rows()
+        # Files that were joined with cat repeat their header.
+        self.body = [record for record in self.body if record[1] not in self._header_rows]
+        self.names = _without_spare_names(self.names, self.body)
         if not keep_empty_rows:
             self.body = list(filter(is_filled, self.body))
         self._drop_empty_end()
 
     def drop_footnotes(self) -> None:
         filled = list(filter(is_filled, self.body))
-        if self._has_old_rows or not filled:
+        if self._reading.is_old or not filled:
             return
 
         def follows_gap(place: int) -> bool:
@@ -125,7 +122,7 @@ class Layout:
         by_column = [categories.get(name_key(name), ()) for name in self.names]
         filled = list(filter(is_filled, self.body))
         places = totals.find([row for _, row in filled], coding, by_column)
-        if not self._has_old_rows:
+        if not self._reading.is_old:
             others = filled[: len(filled) - len(places)]
             places = sums.find([row for _, row in others]) + places
         self._drop([filled[place] for place in places], "totals or averages")

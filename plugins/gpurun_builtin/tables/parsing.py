@@ -140,7 +140,7 @@ def _training_grid(
         grid = _reader(options, coding)(
             path, notes=notes, reading=reading, sheet=options.sheet, csv_lines=csv_lines
         )
-        if options.header is True and not reading.has_old_rows:
+        if options.header is True and not reading.is_old:
             _refuse_more_header(grid, options)
         return grid
 

@@ -1,5 +1,6 @@
 """Names a number that may stand for "no value", as -200 or 9999 often does."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables.columns import Column
 
+_MOST_NOTES = 3
 _SAMPLE_ROWS = 1000
 _FEWEST_REPEATS = 3
 _FEWEST_OTHER_VALUES = 8
@@ -15,15 +17,15 @@ _FEWEST_OTHER_VALUES = 8
 
 def find(columns: Sequence[Column]) -> list[str]:
     """Returns a note on each number that repeats far from all the others of its column."""
-    suspects = set()
+    suspects: Counter[float] = Counter()
     for column in columns:
         suspects.update(_far_ends(column.values))
     notes = []
-    for value in sorted(suspects):
+    for value, _ in suspects.most_common(_MOST_NOTES):
         # One far from the values of one column may lie near those of the next.
         counts = {column.name: _count_if_end(column.values, value) for column in columns}
         listed = wording.some([f"{name} ({count:,})" for name, count in counts.items() if count], 4)
-        number = wording.number(value)
+        number = f"{value:.15g}"
         notes.append(
             f"{number} repeats far from the other values, in {listed}. If it means that there is "
             f"no value, set dataset.missing = [{number}]."

@@ -18,24 +18,35 @@ def part_merged(
 
     Such quotes are text, as for inches. The lines of a true cell are no rows by themselves.
     """
-    usual = None
-    parted = []
-    starts = []
+    if not body:
+        return body
+    usual = Usual([row for _, row in body])
+    parted: list[Record] = []
+    stray_lines = []
+    doubtful_lines = []
     ends = [line for line, _ in body[1:]] + [len(lines) + 1]
-    for record, end in zip(body, ends, strict=False):
+    for record, end in zip(body, ends, strict=True):
         start, _ = record
         if end - start > 1 and _opens_quote(lines[start - 1], delimiter):
-            usual = usual or Usual([row for _, row in body])
             numbers = [number for number in range(start, end) if lines[number - 1].strip()]
-            own = [(number, _cut_alone(lines[number - 1], delimiter)) for number in numbers]
-            whole_rows = sum(_is_whole(row, usual) for _, row in own)
-            if 2 * whole_rows > len(own):
-                parted += own
-                starts.append(start)
-                continue
+            span = [lines[number - 1] for number in numbers]
+            rows = [_cut_alone(line, delimiter) for line in span]
+            full = [row for row in rows if row.count(SEPARATOR) + 1 == usual.width]
+            if 2 * len(full) > len(rows):
+                if _are_rows(full, usual) and not _is_prose(span, delimiter):
+                    parted += zip(numbers, rows, strict=True)
+                    stray_lines.append(start)
+                    continue
+                doubtful_lines.append(start)
         parted.append(record)
-    if starts:
-        notes.append(f"Read a stray quote as text: {path.name}, line {wording.some(starts, 5)}.")
+    if stray_lines:
+        listed = wording.some(stray_lines, 5)
+        notes.append(f"Read a stray quote as text: {path.name}, line {listed}.")
+    if doubtful_lines:
+        notes.append(
+            f"A quoted cell joins several lines into one row: {path.name}, line "
+            f"{wording.some(doubtful_lines, 5)}. If they are rows, remove the quotes."
+        )
     return parted
 
 
@@ -54,9 +65,31 @@ def _cut_alone(line: str, delimiter: str) -> str:
     return SEPARATOR.join(cells)
 
 
-def _is_whole(row: str, usual: Usual) -> bool:
-    cells = cells_of(row)
-    return len(cells) == usual.width and usual.has_data(cells)
+def _are_rows(rows: Sequence[str], usual: Usual) -> bool:
+    """Whether clearly more cells fit their columns than don't.
+
+    The best row is left out, since the first or the last line of a true cell fits too.
+    """
+    leads = sorted(_lead_of_fitting_cells(cells_of(row), usual) for row in rows)
+    return sum(leads[:-1]) >= 2
+
+
+def _lead_of_fitting_cells(cells: Sequence[str], usual: Usual) -> int:
+    lead = 0
+    for column, cell in enumerate(cells):
+        if not cell or '"' in cell:
+            continue
+        if usual.fits(column, cell):
+            lead += 1
+        elif not usual.takes_any_text(column):
+            lead -= 1
+    return lead
+
+
+def _is_prose(span: Sequence[str], delimiter: str) -> bool:
+    """Whether a space follows each delimiter, but for those of the row's own first cells."""
+    first, *others = [line.count(delimiter) == line.count(f"{delimiter} ") for line in span]
+    return all(others) and not first
 
 
 def with_one_width(

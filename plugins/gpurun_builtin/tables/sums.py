@@ -1,90 +1,110 @@
 """Recognizes a row of totals or of means by its arithmetic, whatever its label says."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import numerals
-from gpurun_builtin.tables.text import SEPARATOR
-from gpurun_builtin.tables.usual import Usual, cells_of
+from gpurun_builtin.tables.usual import Usual, cell_of, cells_of
 
 _MOST_CLOSING_ROWS = 4
 _MOST_COLUMNS = 20
 _FEWEST_TERMS = 3
 _MANY_TERMS = 10
 _FEWEST_UNITS = 10
+_FEWEST_UNITS_ALONE = 100
 _MOST_DECIMALS = 9
 _CHANCE_OF_MEANS = 1e-3
-_LONG_TABLE = 1000
+_LONG_TABLE = 200
+
+
+class _Number(NamedTuple):
+    """A cell as it reads under one decimal mark."""
+
+    column: int
+    mark: str
+    value: float
 
 
 def find(rows: Sequence[str]) -> list[int]:
     """Returns the places of the closing rows that sum up the others, and of an opening total."""
+
+    @cache
+    def read_column(column: int, mark: str) -> Array:
+        return numerals.parse([cell_of(row, column).strip() for row in rows], mark)
+
     places = []
     for end in range(max(_FEWEST_TERMS, len(rows) - _MOST_CLOSING_ROWS), len(rows)):
-        above = _Terms(rows[:end])
+        above = _Terms(rows, slice(end), read_column)
         if all(above.have_total(row) or above.have_mean(row) for row in reversed(rows[end:])):
             places = list(range(end, len(rows)))
             break
-    others = rows[1 : len(rows) - len(places)]
-    if len(others) >= _FEWEST_TERMS and _Terms(others).have_total(rows[0]):
+    end = len(rows) - len(places)
+    if end > _FEWEST_TERMS and _Terms(rows, slice(1, end), read_column).have_total(rows[0]):
         places.insert(0, 0)
     return places
 
 
 class _Terms:
-    """The rows that another may sum up.
+    """The part of a table's rows that another row may sum up.
 
     A sample of them rules out most rows, so a whole column is seldom read.
     """
 
-    def __init__(self, rows: Sequence[str]) -> None:
-        self._rows = rows
-        self._usual = Usual(rows)
+    def __init__(
+        self, rows: Sequence[str], part: slice, read_column: Callable[[int, str], Array]
+    ) -> None:
+        self._part = part
+        self._read_column = read_column
+        self._count = len(rows[part])
+        self._usual = Usual(rows[part])
 
     def have_total(self, row: str) -> bool:
-        """Whether half of the row's numbers are sums. The others may be means or ratios.
+        """Whether half of the row's numbers, and two or more, are sums. The rest may be ratios.
 
-        One sum will do under a label, if it is of many terms and beyond them all.
+        Under a label one long sum will do, if it is of many terms or is the row's only number.
         """
         cells = cells_of(row)
+        if self._has_category(cells):
+            return False
         numbers = _numbers_in(cells)
-        has_label = self._has_label(cells)
-        needed = max(math.ceil(len(numbers) / 2), 1 if has_label else 2)
-        likely = [reading for reading in _readings(numbers) if self._may_be_sum(*reading)]
-        if not has_label and len({column for column, _, _ in likely}) < needed:
+        needed = max(2, math.ceil(len(numbers) / 2))
+        one_will_do = self._has_label(cells) and (self._count >= _MANY_TERMS or len(numbers) == 1)
+        likely = [[way for way in ways if self._may_be_sum(way)] for ways in numbers]
+        if not one_will_do and sum(map(bool, likely)) < needed:
             return False
 
-        sums = set()
-        beyond = set()
-        for column, mark, value in likely:
-            terms = self._column(column, mark)
-            if not _is_sum(value, terms):
-                continue
-            sums.add(column)
-            if abs(value) > np.abs(terms).max():
-                beyond.add(column)
-                if has_label and np.count_nonzero(terms) >= _MANY_TERMS:
-                    return True
-        return len(sums) >= needed and (bool(beyond) or len(sums) > 1)
+        sums = 0
+        for ways in likely:
+            matches = [way for way in ways if _is_sum(way.value, self._terms(way))]
+            if one_will_do and any(_is_telling(way.value, self._terms(way)) for way in matches):
+                return True
+            sums += bool(matches)
+        return sums >= needed
 
     def have_mean(self, row: str) -> bool:
-        """Whether the row has a label, no category, and means too exact to be so by chance."""
+        """Whether the row has a label, and means that are too exact to be so by chance."""
         cells = cells_of(row)
-        for column, cell in enumerate(cells):
-            if not numerals.is_numeral(cell) and self._usual.has(column, cell):
-                return False
-        if not self._has_label(cells):
+        if self._has_category(cells) or not self._has_label(cells):
             return False
         chance = 1.0
-        for column, cell in _numbers_in(cells).items():
-            chances = [self._chance_of_mean(*reading) for reading in _readings({column: cell})]
-            if not any(chances):
+        for ways in _numbers_in(cells):
+            chance *= max(map(self._chance_of_mean, ways))
+            if not chance:
                 return False
-            chance *= max(chances)
         return chance <= _CHANCE_OF_MEANS
+
+    def _has_category(self, cells: Sequence[str]) -> bool:
+        """Whether a cell is one of the several words that its column has, as in a row of data."""
+        for column, cell in enumerate(cells):
+            is_word = any(map(str.isalpha, cell)) and not numerals.is_numeral(cell)
+            if is_word and self._usual.has(column, cell) and len(self._usual.values(column)) > 1:
+                return True
+        return False
 
     def _has_label(self, cells: Sequence[str]) -> bool:
         """Whether a cell is a new word, or is empty where no other row's is."""
@@ -95,55 +115,54 @@ class _Terms:
                 return True
         return False
 
-    def _may_be_sum(self, column: int, mark: str, value: float) -> bool:
-        sample = _parsed(self._usual.cells(column), mark)
+    def _may_be_sum(self, number: _Number) -> bool:
+        sample = self._sample(number)
         if not len(sample):
             return False
         if sample.min() >= 0:
-            return bool(value > sample.max() and value >= 0.9 * sample.sum())
-        return len(self._rows) < _LONG_TABLE or bool(abs(value) > np.abs(sample).max())
+            return bool(number.value > sample.max() and number.value >= 0.9 * sample.sum())
+        # Terms of both signs may cancel, but many seldom do.
+        return self._count < _LONG_TABLE or bool(abs(number.value) > 2 * np.abs(sample).max())
 
-    def _chance_of_mean(self, column: int, mark: str, value: float) -> float:
+    def _chance_of_mean(self, number: _Number) -> float:
         """Returns how likely any row is to be so near the mean, and 0 if this one is not."""
-        unit = _unit(np.array([value]))
-        sample = _parsed(self._usual.cells(column), mark)
-        if not len(sample) or abs(value - sample.mean()) > sample.std() / 3 + unit:
+        unit = _unit(np.array([number.value]))
+        sample = self._sample(number)
+        if not len(sample) or abs(number.value - sample.mean()) > sample.std() / 3 + unit:
             return 0
-        terms = self._column(column, mark)
-        if abs(value - terms.mean()) > 0.5001 * unit:
+        terms = self._terms(number)
+        if abs(number.value - terms.mean()) > 0.5001 * unit:
             return 0
         return unit / max(unit, float(terms.std()))
 
-    def _column(self, column: int, mark: str) -> Array:
-        cells = []
-        for row in self._rows:
-            cells += row.split(SEPARATOR, column + 1)[column : column + 1]
-        return _parsed([cell.strip() for cell in cells], mark)
+    def _sample(self, number: _Number) -> Array:
+        return _filled(numerals.parse(self._usual.cells(number.column), number.mark))
+
+    def _terms(self, number: _Number) -> Array:
+        return _filled(self._read_column(number.column, number.mark)[self._part])
 
 
-def _numbers_in(cells: Sequence[str]) -> dict[int, str]:
-    """Returns some of a row's numbers by their column. A zero shows nothing, and is left out."""
+def _numbers_in(cells: Sequence[str]) -> list[list[_Number]]:
+    """Returns the ways to read each of some of a row's numbers. Zeros show nothing."""
     columns = [column for column, cell in enumerate(cells) if cell.strip("0.,-")]
     step = max(1, len(columns) // _MOST_COLUMNS)
-    return {column: cells[column] for column in columns[::step] if _readings({0: cells[column]})}
-
-
-def _readings(numbers: dict[int, str]) -> list[tuple[int, str, float]]:
-    """Returns the column, the decimal mark and the value of each way to read each number."""
-    readings = []
-    for column, cell in numbers.items():
+    numbers = []
+    for column in columns[::step]:
+        ways = []
         for mark in ".,":
-            readings += [(column, mark, value) for value in _parsed([cell], mark).tolist()]
-    return readings
+            values = _filled(numerals.parse([cells[column]], mark))
+            ways += [_Number(column, mark, value) for value in values.tolist()]
+        if ways:
+            numbers.append(ways)
+    return numbers
 
 
-def _parsed(cells: Sequence[str], mark: str) -> Array:
-    values = numerals.parse(cells, mark)
+def _filled(values: Array) -> Array:
     return np.asarray(values[~np.isnan(values)])
 
 
 def _is_sum(value: float, terms: Array) -> bool:
-    unit = max(_unit(np.array([value])), _unit(terms))
+    unit = _unit_of_sum(value, terms)
     if np.count_nonzero(terms) < _FEWEST_TERMS or abs(value) < _FEWEST_UNITS * unit:
         return False
     tolerance = 0.5001 * unit
@@ -151,6 +170,16 @@ def _is_sum(value: float, terms: Array) -> bool:
     if abs(value) > 3 * np.abs(terms).max():
         tolerance = math.sqrt(len(terms)) * unit
     return math.isclose(value, terms.sum(), rel_tol=1e-9, abs_tol=tolerance)
+
+
+def _is_telling(total: float, terms: Array) -> bool:
+    """Whether a sum has three digits, and lies beyond all its terms."""
+    has_digits = abs(total) >= _FEWEST_UNITS_ALONE * _unit_of_sum(total, terms)
+    return has_digits and bool(abs(total) > np.abs(terms).max())
+
+
+def _unit_of_sum(total: float, terms: Array) -> float:
+    return max(_unit(np.array([total])), _unit(terms))
 
 
 def _unit(values: Array) -> float:

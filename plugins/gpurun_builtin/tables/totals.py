@@ -12,6 +12,7 @@ import numpy as np
 
 from gpurun_builtin.tables import numerals
 from gpurun_builtin.tables.text import SEPARATOR
+from gpurun_builtin.tables.usual import cell_of
 
 _TOTAL = re.compile(
     r"(grand |sub)?totals?|sum|(gesamt|zwischen)?summe|(ins)?gesamt|(gesamt)?ergebnis|totale|totaal"
@@ -58,19 +59,11 @@ def _candidates(rows: Sequence[str], categories: Sequence[Collection[str]]) -> l
             break
         if column < len(categories) and word in map(str.casefold, categories[column]):
             break
-        if any(_cell(row, column) == cells[column] for row in rows[:place]):
+        if any(cell_of(row, column) == cells[column] for row in rows[:place]):
             break
         found.append(_Candidate(place=place, column=column, word=word))
     found.reverse()
     return found
-
-
-def _cell(row: str, column: int) -> str:
-    """Returns "" where the row is too short."""
-    cells = row.split(SEPARATOR, column + 1)
-    if column >= len(cells):
-        return ""
-    return cells[column]
 
 
 def _is_data(rows: Sequence[str], candidate: _Candidate) -> bool:
@@ -80,14 +73,14 @@ def _is_data(rows: Sequence[str], candidate: _Candidate) -> bool:
         return True
     if _TOTAL.fullmatch(candidate.word):
         return False
-    if not any(_is_word(_cell(row, candidate.column)) for row in above[-50:]):
+    if not any(_is_word(cell_of(row, candidate.column)) for row in above[-50:]):
         return False
 
     names_extreme = candidate.word in _EXTREMES
     cells = [cell.strip() for cell in rows[candidate.place].split(SEPARATOR)]
     for column in range(candidate.column + 1, len(cells)):
         cell = cells[column]
-        cells_above = (_cell(row, column).strip() for row in above)
+        cells_above = (cell_of(row, column).strip() for row in above)
         if _is_word(cell) and (names_extreme or cell in cells_above):
             return True
         should_be_extreme = names_extreme and numerals.is_numeral(cell)

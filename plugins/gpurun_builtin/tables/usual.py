@@ -11,10 +11,20 @@ from gpurun_builtin.tables.text import SEPARATOR
 _MOST_ROWS = 500
 _FEWEST_ROWS = 20
 _MOST_CELLS = 20_000
+_LONG_NAME = 30
+_SIGNS_IN_NAMES = " -.'\u2019"
 
 
 def cells_of(row: str) -> list[str]:
     return [cell.strip() for cell in row.split(SEPARATOR)]
+
+
+def cell_of(row: str, column: int) -> str:
+    """Returns "" where the row is too short."""
+    cells = row.split(SEPARATOR, column + 1)
+    if column >= len(cells):
+        return ""
+    return cells[column]
 
 
 def count_filled(cells: Sequence[str]) -> int:
@@ -29,7 +39,8 @@ class Usual:
         count = min(_MOST_ROWS, max(_FEWEST_ROWS, _MOST_CELLS // width))
         step = max(1, len(rows) // count)
         self._sample = [cells_of(row) for row in rows[::step]]
-        self._distinct: dict[int, set[str]] = {}
+        self._values: dict[int, Counter[str]] = {}
+        self._holds_numbers: dict[int, bool] = {}
 
     @cached_property
     def width(self) -> int:
@@ -46,37 +57,51 @@ class Usual:
         """Returns a column's filled cells."""
         return [row[column] for row in self._sample if column < len(row) and row[column]]
 
-    def is_always_filled(self, column: int) -> bool:
-        return len(self.cells(column)) == len(self._sample)
-
-    def holds_numbers(self, column: int) -> bool:
-        cells = self.cells(column)
-        return 2 * sum(map(is_numeral, cells)) > len(cells)
+    def values(self, column: int) -> Counter[str]:
+        """Counts a column's different cells."""
+        if column not in self._values:
+            self._values[column] = Counter(self.cells(column))
+        return self._values[column]
 
     def has(self, column: int, cell: str) -> bool:
-        if column not in self._distinct:
-            self._distinct[column] = set(self.cells(column))
-        return cell in self._distinct[column]
+        return cell in self.values(column)
+
+    def is_always_filled(self, column: int) -> bool:
+        return self.values(column).total() == len(self._sample)
+
+    def holds_numbers(self, column: int) -> bool:
+        if column not in self._holds_numbers:
+            cells = self.cells(column)
+            self._holds_numbers[column] = 2 * sum(map(is_numeral, cells)) > len(cells)
+        return self._holds_numbers[column]
+
+    def fits(self, column: int, cell: str) -> bool:
+        """Whether a cell is a value of its column, or a number among numbers."""
+        return self.has(column, cell) or (is_numeral(cell) and self.holds_numbers(column))
+
+    def takes_any_text(self, column: int) -> bool:
+        """Whether a column holds words that mostly don't repeat."""
+        values = self.values(column)
+        return not self.holds_numbers(column) and 2 * len(values) > values.total()
 
     def has_data(self, cells: Sequence[str]) -> bool:
-        """Whether any of a row's cells is a number among numbers, or a value of its column."""
-        for column, cell in enumerate(cells):
-            if self.has(column, cell) or (is_numeral(cell) and self.holds_numbers(column)):
-                return True
-        return False
+        return any(self.fits(column, cell) for column, cell in enumerate(cells))
 
-    def has_characters_of(self, column: int, cell: str) -> bool:
-        """Whether the column has each kind of character in a cell: letters, digits, each sign."""
-        return _kinds_in(cell) <= _kinds_in("".join(self.cells(column)))
+    def could_hold(self, column: int, cell: str) -> bool:
+        """Whether the column has cells of about this length, and with such characters."""
+        values = self.values(column)
+        is_short_enough = len(cell) <= max(_LONG_NAME, 2 * max(map(len, values), default=0))
+        return is_short_enough and _kinds_in(cell) <= _kinds_in("".join(values))
 
 
 def _kinds_in(text: str) -> set[str]:
-    kinds = set()
+    """Returns a text's signs, "0" for any digit, and for any letter all that names have."""
+    kinds: set[str] = set()
     for character in set(text):
         if character.isalpha():
-            kinds.add("letter")
+            kinds.update("a", _SIGNS_IN_NAMES)
         elif character.isdigit():
-            kinds.add("digit")
+            kinds.add("0")
         else:
             kinds.add(character)
     return kinds

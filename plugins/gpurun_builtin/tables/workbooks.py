@@ -57,7 +57,8 @@ def read_sheet(
         ranges = sheet.merged_cell_ranges
         merges = [_Merge(column, first, last) for (first, column), (last, _) in ranges]
     for column, first_row, last_row in merges:
-        for row in rows[first_row + 1 : last_row + 1]:
+        # A row without a cell of its own only makes the one above it higher.
+        for row in filter(any, rows[first_row + 1 : last_row + 1]):
             row[column : column + 1] = rows[first_row][column : column + 1]
     return rows
 

@@ -8,7 +8,9 @@ _UNICODE = ("utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32")
 _WESTERN = "cp1252"
 _CODE_PAGES = (_WESTERN, "cp1251", "cp932", "cp949", "gb18030")
 # The library counts accents as chaos, so it puts many a French or Finnish table this far behind.
-_CHAOS_OF_A_TIE = 0.2
+_CHAOS_OF_A_TIE = 0.4
+_SAMPLE_BYTES = 2**16
+_ASCII = bytes(range(128))
 
 
 def decode_text(
@@ -27,9 +29,9 @@ def decode_text(
         cp_isolation=[*_UNICODE, *(code_pages or _CODE_PAGES)],
         # A short text in a code page may pass for one line of Chinese in UTF-16.
         cp_exclusion=None if b"\0" in content else ["utf_16_le", "utf_16_be"],
-        # One sample from the start, since a table's only words are often in its header.
+        # A table's only words are often in its header, and the numbers below would drown them.
         steps=1,
-        chunk_size=2**13,
+        chunk_size=len(content[:_SAMPLE_BYTES].rstrip(_ASCII)) + 128,
         # This admits every reading that is not mostly control characters.
         threshold=2,
         preemptive_behaviour=False,

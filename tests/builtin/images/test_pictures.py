@@ -105,6 +105,17 @@ def test_a_hot_pixel_and_nan_do_not_darken_the_rest(images, tmp_path):
     assert pixels[:, :, 1:].max() > 100
 
 
+@pytest.mark.parametrize("fill", [-9999, -3.4e38])
+def test_a_patch_of_no_data_does_not_flatten_the_rest(images, tmp_path, fill):
+    def spoil(grey):
+        values = grey.astype(np.float32) / 255
+        values[:3, :3] = fill
+        return values
+
+    pixels = images(folder(tmp_path / "set", ".tif", spoil)).train[0]
+    assert not pixels[..., :3, :3].any() and torch.equal(pixels[..., 3:], TWIN[..., 3:])
+
+
 def test_the_scale_is_fitted_on_the_training_images_alone(images, tmp_path):
     root = folder(tmp_path / "set", change=lambda grey: grey.astype(np.uint16))
     before = images(root, test_fraction=0.2)
@@ -218,6 +229,7 @@ def test_several_labels_in_a_cell(images, tmp_path, cells):
     [
         ["rust", "scab", "leaf spot", "root rot"],
         ["collie", "border collie", "tumor", "no tumor"],
+        ["positive", "negative", "very positive", "very negative", "neutral"],
         ["T-shirt/top", "tench, Tinca tinca", "ankle boot"],
         [f"{colour} {shape}" for colour in ("red", "blue", "pink") for shape in ("o", "x", "t")],
     ],

@@ -71,6 +71,11 @@ def test_a_code_page_gives_what_utf_8_gives(load, read, write, encoding, words):
         assert torch.equal(read("csv", data, new).inputs, data.train[0][2:3])
 
 
+def test_a_header_alone_shows_the_code_page(load):
+    content = table(возраст=range(900), вес=range(900), цена=range(900))
+    assert load(content.encode("cp1251"), target="цена").target_names == ["цена"]
+
+
 def test_an_unknown_column_points_to_the_encoding_unless_that_is_utf_8(load):
     content = "wielkość,x\na,1\nb,2\n"
     with pytest.raises(gpurun.InputError, match=r"no column 'wielkość'.*dataset\.encoding"):
@@ -130,6 +135,37 @@ def test_totals_and_footnotes_are_skipped(load, read, write, closing):
     assert len(read("csv", data, write(shops(*closing), "new.csv")).inputs) == 40
 
 
+@pytest.mark.parametrize(
+    ("header", "spanning"),
+    [
+        ("n,kind,note", '2,b,"Sizes:\n10,12,14"'),
+        ("n,note,kind", '2,"Flat 2, Elm House\n12, High Street",b'),
+        ("kind,note", '2,"My scores:\n10, easily\n9, just"'),
+    ],
+)
+def test_lines_of_a_cell_that_only_have_a_rows_width_stay_one_row(write, header, spanning):
+    plain = [{"n": row, "kind": row % 2, "note": f"note {row}"} for row in range(8)]
+    if "n," in header:
+        plain = [row | {"kind": "ab"[row["kind"]]} for row in plain]
+    lines = [",".join(str(row[name]) for name in header.split(",")) for row in plain]
+    found = gpurun.read_table(write("\n".join([header, spanning, *lines])), ["note"])
+    assert len(found.lines) == 9 and "joins several lines into one row" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "name,age,colour,kind\nAnn,600,red,2.5\nBob,200,blue,3.5\nCy,180,red,1.5\nDi,220,blue,7.5",
+        "name,x,kind\na,100,1\nb,200,2\nc,300,4\nd,600,3",
+        "n,w,kind,\n1,,1.5,check\n2,5,2.5,\n3,6,1,\n4,7,2,",
+        "n,,w,kind\n1,x,,1.5\n2,y,5,2.5\n3,x,6,1\n4,y,7,2",
+        "tag,kind\n#WOW!,1.5\n#YES!,2.5\n#WOW!,1\n#YES!,2",
+    ],
+)
+def test_rows_that_only_resemble_a_total_a_header_or_an_error_are_data(load, content):
+    assert len(load(content, task="regression").train[0]) == 4
+
+
 def test_an_opening_total_and_one_without_any_label(load):
     header, *lines = shops().splitlines()
     assert_same(load("\n".join([header, f"전체,{STAFF},{SALES}", *lines])), load(shops()))
@@ -137,7 +173,9 @@ def test_an_opening_total_and_one_without_any_label(load):
     assert_same(load(as_csv([*numbers, [STAFF, SALES]])), load(as_csv(numbers)))
 
 
-@pytest.mark.parametrize("last", [f"giant,{STAFF + 90},{SALES + 90}", "shop 41,,", "new,55,"])
+@pytest.mark.parametrize(
+    "last", [f"giant,{STAFF + 90},{SALES + 90}", "shop 41,,", "new,55,", "Pat O'Brien,,"]
+)
 def test_a_last_row_that_is_only_large_or_sparse_gets_its_answer(load, read, write, last):
     assert len(read("csv", load(shops()), write(shops(last), "new.csv")).inputs) == 41
 
@@ -280,6 +318,17 @@ def test_merged_cells_have_their_value_in_each_row(build, load, read, tmp_path, 
     assert torch.equal(read("table", data, path).inputs, data.train[0])
 
 
+def test_a_record_that_is_two_merged_rows_high_counts_once(build, tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for number, row in enumerate([["x", "kind"], [1, "a"], [2, "b"], [3, "a"]]):
+        for letter, value in zip("AB", row, strict=True):
+            book.active[f"{letter}{2 * number + 1}"] = value
+            book.active.merge_cells(f"{letter}{2 * number + 1}:{letter}{2 * number + 2}")
+    book.save(path := tmp_path / "high.xlsx")
+    data = build("table", path=path, target="kind", test_fraction=0)
+    assert data.train[0].tolist() == [[1], [2], [3]]
+
+
 @pytest.mark.parametrize("case_sensitive", [True, False])
 def test_1_and_0_are_true_and_false(load, read, write, case_sensitive):
     content = table(member=[True, False], kind=[False, True])
@@ -295,6 +344,11 @@ def test_1_and_0_are_true_and_false(load, read, write, case_sensitive):
 def test_a_formulas_error_is_empty(load, error, options):
     content = "kind,x,town\na,1,#1\nb,{0},Ulm\na,3,{0}\n{0},4,Ulm\n"
     assert_same(load(content.format(error), **options), load(content.format("")))
+
+
+@pytest.mark.parametrize("error", ["#WERT!", "#ЗНАЧ!", "Err:502"])
+def test_a_formulas_error_in_another_language_is_empty_among_numbers(load, error):
+    assert_same(load(f"kind,x\na,1\nb,{error}\n"), load("kind,x\na,1\nb,\n"))
 
 
 @pytest.mark.parametrize("missing", [[-200], ["-200", "NA"]])
@@ -321,7 +375,7 @@ def test_a_far_price_that_repeats_is_no_placeholder(load):
 def test_a_run_of_release_0_2_keeps_its_reading(build, load, read, write, tmp_path):
     lines = [f"{['Москва', 'Казань', '#REF!'][row % 3]},{row},{row / 2}" for row in range(30)]
     lines[10], lines[20] = '"Тверь,10,5.0', 'Тверь",20,10.0'
-    content = "\n".join(["town,x,kind", *lines, "Итого,300,150"]).encode("cp1251")
+    content = "\n".join(["town,x,kind", *lines, "Итого,435,217.5"]).encode("cp1251")
     old = load(content, reading=1, categories=["town"])
     assert len(old.train[0]) == 21
     assert {"Ìîñêâà", "#REF!"} < set(old.state["features"][0]["categories"])
