@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import gpurun
 from gpurun.cli import cli as root
+from gpurun.store import catalog
 from support import TESTS, cli, cli_json, experiment, run, runs_dir
 
 FINISHED = TESTS / "fixtures" / "format-1" / "finished"
@@ -158,3 +159,9 @@ def test_last_names_the_damaged_run_that_it_passes_over(damage, capsys):
     damage(newer.path / "run.json")
     assert gpurun.show("last").id == older.id
     assert newer.id in capsys.readouterr().err
+
+
+def test_a_folders_name_keeps_to_what_the_locale_can_encode(tmp_path, monkeypatch):
+    assert catalog.create(tmp_path, "Größe").name.endswith("-Größe")
+    monkeypatch.setattr("sys.getfilesystemencoding", lambda: "ascii")
+    assert catalog.create(tmp_path, "Größe").name.endswith("-Gr-e")

@@ -29,6 +29,8 @@ ALL_16_BITS = Range(0, 2**16)
 
 def is_deep(image: Image.Image) -> bool:
     """Whether an image that is not yet decoded has more than 8 bits a channel."""
+    if image.format not in ("PNG", "TIFF"):
+        return is_deep_grey(image)
     if _has_raw_deep_planes(image):
         raise ValueError("Pillow garbles 16-bit colours in separate planes: save them interleaved")
     return is_deep_grey(image) or _is_deep_colour(image)

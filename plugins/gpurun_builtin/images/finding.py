@@ -23,7 +23,9 @@ _ICONS = (".cur", ".icns", ".ico")
 def formats() -> list[str]:
     """Returns Pillow's names for the formats that it decodes."""
     Image.init()
-    return [name for name in Image.ID if name not in _NOT_DECODED]
+    # Pillow tries them in turn.
+    commonest_first = dict.fromkeys(["JPEG", "PNG", *Image.ID])
+    return [name for name in commonest_first if name not in _NOT_DECODED]
 
 
 @cache

@@ -109,6 +109,11 @@ class Fitter:
         span = None
         if len(filled):
             span = [float(filled.min()), float(filled.max())]
+        if span and kinds.may_be_serial_dates(column.name, *span):
+            self.notes.append(
+                f"{column.name!r} is read as numbers, but may be a spreadsheet's dates. To learn "
+                "from weekdays and seasons too, format it as dates and save it again."
+            )
         return {"range": span, **self._empty_mark(is_empty)}
 
     def _with_target(self, values: Array) -> Array:

@@ -17,6 +17,7 @@ _ROW_NUMBERS = re.compile(
     r"(?i:(.*[ _.-])?(id|no\.?|n[°º]|#)|.*(nr\.?|nummer)|index|num(ber)?"
     r"|row[ _]?(id|names?|number)?)|.*[a-z]I[dD]"
 )
+_DATES = re.compile(r"(?i:(\b|_)(date|datum|day|time(stamp)?)(\b|_))|[a-z]Date")
 _CODES = re.compile(
     r"(?i:(.*[ _.-])?(id|code|class|label|category|ticket|sku|zip|(zip|post)code))"
     r"|.*[a-z](I[dD]|Code|Class)"
@@ -80,6 +81,11 @@ def _are_zero_padded(numbers: list[str]) -> bool:
     if not padded_lengths:
         return False
     return min(map(len, digits)) >= min(padded_lengths)
+
+
+def may_be_serial_dates(name: str, low: float, high: float) -> bool:
+    """Whether numbers may be a spreadsheet's days since 1900, between 1954 and 2064."""
+    return _DATES.search(name) is not None and low >= 20_000 and high <= 60_000
 
 
 def may_be_compact_dates(column: Column) -> bool:

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shlex
+import sys
 from pathlib import Path
 
 from gpurun.config.source import Override, Source, flatten, is_within
@@ -26,6 +27,9 @@ def runs_dir(given: str | os.PathLike[str] | None = None) -> Path:
 
 def create(root: Path, name: str) -> Path:
     """Makes a new, empty run folder. Its name starts at random, so a few letters pick it out."""
+    # Under a locale other than UTF-8, a file's name cannot have every letter.
+    encoding = sys.getfilesystemencoding()
+    name = name.encode(encoding, "replace").decode(encoding)
     slug = re.sub(r"[^\w-]+", "-", name)[:40].strip("-") or "run"
     try:
         root.mkdir(parents=True, exist_ok=True)

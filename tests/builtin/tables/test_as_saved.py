@@ -367,6 +367,12 @@ def test_a_number_for_no_value_is_named_and_can_be_emptied(load, read, missing, 
     assert "repeats" not in notes(data) and read("csv", data, ["-200"]).inputs[0, 0].isnan()
 
 
+def test_dates_that_have_lost_their_format_are_named(load):
+    serials = range(44_939, 44_969)
+    data = load(table(sale_date=serials, update_count=serials, day=range(30), kind="ab" * 15))
+    assert [note.split("'")[1] for note in data.notes if "spreadsheet" in note] == ["sale_date"]
+
+
 def test_a_far_price_that_repeats_is_no_placeholder(load):
     assert "repeats" not in notes(load(table(x=[*range(30), *[512.3292] * 3], kind=range(33))))
     assert "999.9 repeats" in notes(load(table(x=[*range(30), *[999.9] * 3], kind=range(33))))
