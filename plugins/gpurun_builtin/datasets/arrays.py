@@ -12,6 +12,7 @@ import gpurun
 from gpurun_builtin.common import files, wording
 from gpurun_builtin.common.labels import MAX_CLASSES, are_enough, earlier_task, looks_like_classes
 from gpurun_builtin.common.options import TaskOptions
+from gpurun_builtin.common.reading import Reading
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.images import finding, pictures
 
@@ -58,7 +59,7 @@ def to_data(
     else:
         notes.append(f"Inputs: numbers of shape {shape}.")
         divisor = None
-        state = {"shape": list(shape)}
+        state = {"shape": list(shape), "reading": Reading().as_json()}
     if task == "multi-label":
         state["is_multi_label"] = True
     tensors = {
@@ -317,7 +318,8 @@ class _RowReader:
         # It needs pandas, which is slow to import.
         from gpurun_builtin.tables.predict import read_matrix
 
-        matrix, names = read_matrix(Path(path), math.prod(self._shape), self._notes)
+        reading = Reading.for_predict(self._state.get("reading"))
+        matrix, names = read_matrix(Path(path), math.prod(self._shape), reading, self._notes)
         self._blocks.append(self._as_rows(path, matrix))
         self._names += names
 

@@ -5,6 +5,7 @@ import itertools
 import torch
 
 import gpurun
+from gpurun_builtin.common.reading import Reading
 
 
 def build_xor(options: gpurun.Options, context: gpurun.Context) -> gpurun.Data:
@@ -21,4 +22,5 @@ def _truth_table(width: int, true_rows: set[tuple[int, ...]]) -> gpurun.Data:
     inputs = torch.tensor(rows, dtype=torch.float32)
     targets = torch.tensor([[row in true_rows] for row in rows], dtype=torch.float32)
     split = (inputs, targets)
-    return gpurun.Data(train=split, test=split, task="binary", state={"shape": [width]})
+    state = {"shape": [width], "reading": Reading().as_json()}
+    return gpurun.Data(train=split, test=split, task="binary", state=state)

@@ -15,7 +15,7 @@ from gpurun_builtin.tables.columns import Column
 from gpurun_builtin.tables.fitting import Fitter
 from gpurun_builtin.tables.grid import Grid
 from gpurun_builtin.tables.options import TableOptions
-from gpurun_builtin.tables.parsing import Parsed, parse, read_test_grid
+from gpurun_builtin.tables.parsing import Parsed, cached_grid, parse
 from gpurun_builtin.tables.splitting import Choice, Chooser
 
 
@@ -38,7 +38,9 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
     rows, targets = goal.encode([parsed.columns[index] for index in parsed.targets], notes)
     if goal.classes:
         notes += _note_on_lone_classes(goal.classes, targets)
-    test_grid = read_test_grid(parsed, options, context, notes)
+    test_grid = None
+    if options.test_path:
+        test_grid = cached_grid(options.test_path, options, context, coding, notes, parsed.grid)
     choice = _cached_choice(parsed, options, test_grid, context).of_rows(rows)
     notes.append(choice.note)
 

@@ -73,8 +73,9 @@ class Layout:
         if count == 1:
             start = sum(line < self._likely_header_line for line, _ in filled)
             header = filled[start : start + 1]
-            self.names = headers.completed(headers.names_in(header[0][1]), training_parts or {})
-            self.parts = training_parts or {}
+            known = training_parts or {}
+            self.names = headers.completed(headers.names_in(header[0][1]), known)
+            self.parts = {name: known[name] for name in self.names if name in known}
         self._begin_at(header[0])
         self._skip_titles(filled[:start])
         self.header_lines = [line for line, _ in header]

@@ -4,9 +4,8 @@ No seed bears on that, so a sweep's worker keeps the result from one seed to the
 """
 
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import gpurun
@@ -68,7 +67,9 @@ class Parsed:
 def parse(options: TableOptions, context: gpurun.Context, coding: int, notes: list[str]) -> Parsed:
     """Reads the targets and the columns that may be inputs, as any earlier run did."""
     state = context.state
-    grid = _training_grid(options, context, coding, notes)
+    grid = cached_grid(options.path or _FRAME, options, context, coding, notes)
+    if options.header is True and not grid.reading.is_old:
+        _refuse_more_header(grid, options)
     targets = [grid.find(name, "dataset.target") for name in options.targets]
     if len(set(targets)) < len(targets):
         raise gpurun.InputError("dataset.target names a column twice.")
@@ -126,67 +127,57 @@ def _read_columns(
     return columns, decimal
 
 
-def _training_grid(
-    options: TableOptions, context: gpurun.Context, coding: int, notes: list[str]
+def cached_grid(
+    path: Path,
+    options: TableOptions,
+    context: gpurun.Context,
+    coding: int,
+    notes: list[str],
+    training: Grid | None = None,
 ) -> Grid:
+    """Reads a table once for all seeds. Each seed gets its notes.
+
+    The test table is read by what the `training` table has shown.
+    """
     reading = Reading.for_training(options.reading, context)
-    path = options.path or _FRAME
-
-    def read(notes: list[str]) -> Grid:
-        csv_lines = None
-        if path is _FRAME:
-            has_header = bool(options.header)
-            csv_lines = frames.frame_lines(path, options.frame, has_header, options.decimal)
-        grid = _reader(options, coding)(
-            path, notes=notes, reading=reading, sheet=options.sheet, csv_lines=csv_lines
-        )
-        if options.header is True and not reading.is_old:
-            _refuse_more_header(grid, options)
-        return grid
-
-    return _cached(("train", coding, reading), read, context, notes)
-
-
-def read_test_grid(
-    parsed: Parsed, options: TableOptions, context: gpurun.Context, notes: list[str]
-) -> Grid | None:
-    """Reads the table in `test_path`, if there is one."""
-    if not options.test_path:
-        return None
-    reading = parsed.grid.reading
-
-    def read(notes: list[str]) -> Grid:
-        return _reader(options, parsed.coding)(
-            options.test_path, notes=notes, reading=reading, parts=parsed.grid.parts
-        )
-
-    return _cached(("test", parsed.coding, reading), read, context, notes)
-
-
-def _reader(options: TableOptions, coding: int) -> Callable[..., Grid]:
-    """Returns `read_grid` with what the options say of both tables."""
-    return partial(
-        read_grid,
-        expected=[*options.targets, *(options.features or ())],
-        header=int(options.header),
-        delimiter=options.delimiter,
-        encoding=options.encoding,
-        decimal=options.decimal,
-        coding=coding,
-    )
-
-
-def _cached(
-    key: Hashable, read: Callable[[list[str]], Grid], context: gpurun.Context, notes: list[str]
-) -> Grid:
-    """Reads a table once for all seeds. Each seed gets its notes."""
+    parts = None
+    if training:
+        reading = training.reading
+        parts = training.parts
+    key = (path, coding, reading)
     if key not in context.cache:
-        new_notes: list[str] = []
-        context.cache[key] = (read(new_notes), new_notes)
+        context.cache[key] = _read_grid(path, options, coding, reading, parts)
     cached: tuple[Grid, list[str]] = context.cache[key]
     grid, grid_notes = cached
     notes += grid_notes
     return grid
+
+
+def _read_grid(
+    path: Path, options: TableOptions, coding: int, reading: Reading, parts: headers.Parts | None
+) -> tuple[Grid, list[str]]:
+    csv_lines = None
+    if path is _FRAME:
+        csv_lines = frames.frame_lines(path, options.frame, bool(options.header), options.decimal)
+    sheet = None
+    if path == options.path:
+        sheet = options.sheet
+    notes: list[str] = []
+    grid = read_grid(
+        path,
+        [*options.targets, *(options.features or ())],
+        notes,
+        reading=reading,
+        header=int(options.header),
+        parts=parts,
+        delimiter=options.delimiter,
+        encoding=options.encoding,
+        sheet=sheet,
+        decimal=options.decimal,
+        coding=coding,
+        csv_lines=csv_lines,
+    )
+    return grid, notes
 
 
 def _refuse_more_header(grid: Grid, options: TableOptions) -> None:

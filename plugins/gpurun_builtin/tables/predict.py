@@ -48,9 +48,11 @@ def read(state: features.State, inputs: Sequence[str | Sequence[str]]) -> gpurun
 
 
 @without_advice()
-def read_matrix(path: Path, width: int, notes: list[str]) -> tuple[Array, list[str]]:
+def read_matrix(
+    path: Path, width: int, reading: Reading, notes: list[str]
+) -> tuple[Array, list[str]]:
     """Reads a table of `width` numbers a row, with or without a header, and names its rows."""
-    grid = read_grid(path, (), notes, reading=Reading(), header=None)
+    grid = read_grid(path, (), notes, reading=reading, header=None)
     if len(grid.names) != width:
         raise gpurun.InputError(
             f"{path} has {wording.counted(len(grid.names), 'column')}, but the model takes {width}."

@@ -52,6 +52,8 @@ def part_merged(
 
 def _opens_quote(line: str, delimiter: str) -> bool:
     """Whether the line ends within a quoted cell."""
+    if '"' not in line:
+        return False
     reader = csv.reader([line, ""], delimiter=delimiter, skipinitialspace=True)
     next(reader)
     return reader.line_num > 1

@@ -404,3 +404,35 @@ def test_a_plugin_can_read_a_table_as_it_did_before(write):
     short = write("text\nя\n".encode("cp1251"), "short.csv")
     assert gpurun.read_table(short, ["text"], reading=first.reading).columns["text"] == ["я"]
     assert gpurun.read_table(path, [], labels=["kind"], reading={}).columns["kind"][0] == "äà"
+
+
+def test_a_column_of_a_longer_header_that_predict_lacks_is_named(load, read, write):
+    data = load(f"town,size,age,kind\n-,m2,years,EUR\n{BODY}", header=2)
+    with pytest.raises(gpurun.InputError, match="no column 'town -'"):
+        read("csv", data, write("size,age\n1,2\n", "new.csv"))
+
+
+def test_a_cell_without_quotes_may_be_of_any_length(write):
+    long = "x" * 200_000
+    found = gpurun.read_table(write(f"text,kind\nshort,a\n{long},b\n"), ["text"])
+    assert found.columns["text"] == ["short", long]
+
+
+def test_the_training_workbook_as_test_path_gives_the_same_sheet(build, tmp_path):
+    pytest.importorskip("openpyxl")
+    with pd.ExcelWriter(path := tmp_path / "two.xlsx") as book:
+        for name, x in {"first": [1, 2], "second": [3, 4]}.items():
+            pd.DataFrame({"x": x, "kind": ["a", "b"]}).to_excel(book, sheet_name=name, index=False)
+    data = build("table", path=path, test_path=path, sheet="second", target="kind")
+    assert data.test[0].tolist() == [[3], [4]]
+
+
+def test_a_run_of_release_0_2_on_arrays_answers_for_each_row_of_numbers(
+    build, read, write, tmp_path
+):
+    np.savez(tmp_path / "a.npz", x=np.eye(4, 2), y=[0, 1, 0, 1])
+    data = build("npz", path=tmp_path / "a.npz", test_fraction=0)
+    path = write("10,20\n30,40\n50,60\n90,120\n")
+    assert len(read("npz", data, path).inputs) == 3
+    stored = gpurun.Data(train=data.train, state=as_stored_by_0_2(data))
+    assert len(read("npz", stored, path).inputs) == 4
