@@ -28,7 +28,10 @@ ALL_16_BITS = Range(0, 2**16)
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether an image that is not yet decoded has more than 8 bits a channel."""
+    """Whether an image that is not yet decoded has more than 8 bits a channel.
+
+    Raises ValueError for a kind of those that Pillow would decode wrongly.
+    """
     if image.format not in ("PNG", "TIFF"):
         return is_deep_grey(image)
     if _has_raw_deep_planes(image):

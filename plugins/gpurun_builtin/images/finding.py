@@ -84,10 +84,11 @@ class Finder:
         for top in tops:
             for parent, folders, names in os.walk(top, onerror=refuse):
                 place = Path(parent)
-                if place.resolve() in seen:
+                real_place = place.resolve()
+                if real_place in seen:
                     folders.clear()
                     continue
-                seen.add(place.resolve())
+                seen.add(real_place)
                 folders[:] = sorted(name for name in folders if not is_hidden(name))
                 if self._follows_links:
                     tops += [place / name for name in folders if (place / name).is_symlink()]

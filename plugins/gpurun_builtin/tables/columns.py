@@ -74,7 +74,7 @@ class Notation:
         if grid.reading.is_old:
             items = [item for item in items if not isinstance(item, str)]
         values = numerals.parse([str(item).strip() for item in items], ".")
-        return np.asarray(values[~np.isnan(values)])
+        return numerals.without_nan(values)
 
 
 @dataclass

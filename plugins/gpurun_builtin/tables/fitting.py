@@ -12,6 +12,7 @@ from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import dates, features, kinds
 from gpurun_builtin.tables.categories import Matcher
 from gpurun_builtin.tables.columns import Column
+from gpurun_builtin.tables.numerals import without_nan
 from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed
 
@@ -96,7 +97,7 @@ class Fitter:
         return True
 
     def _fit_numbers(self, column: Column) -> features.State | None:
-        values = _filled(self._with_target(column.numbers()))
+        values = without_nan(self._with_target(column.numbers()))
         if not len(values):
             self._drop(column, "empty")
             return None
@@ -105,7 +106,7 @@ class Fitter:
             return None
         trained = column.values[self.train_rows]
         is_empty = np.isnan(trained)
-        filled = _filled(trained)
+        filled = without_nan(trained)
         span = None
         if len(filled):
             span = [float(filled.min()), float(filled.max())]
@@ -221,13 +222,6 @@ class Fitter:
             "Also an input is whether these are empty": marked,
         }
         return [f"{title}: {wording.some(items)}." for title, items in lists.items() if items]
-
-
-def _filled(values: Array) -> Array:
-    is_empty = np.isnan(values)
-    if is_empty.any():
-        return np.asarray(values[~is_empty])
-    return values
 
 
 def _names_image(text: str) -> bool:

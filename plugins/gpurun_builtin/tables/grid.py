@@ -17,7 +17,8 @@ from gpurun_builtin.tables.dialect import name_key
 from gpurun_builtin.tables.errors import MissingColumn, TableError, check_limit
 from gpurun_builtin.tables.layout import Layout
 from gpurun_builtin.tables.numerals import is_numeral
-from gpurun_builtin.tables.text import MAX_CELLS, SEPARATOR, read_lines
+from gpurun_builtin.tables.text import MAX_CELLS, read_lines
+from gpurun_builtin.tables.usual import cell_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Grid:
         return f"{self.origin}, line {self.lines[row]}, column {self.names[column]!r}"
 
     def texts(self, column: int) -> list[str]:
-        return [row.split(SEPARATOR, column + 1)[column].strip() for row in self.rows]
+        return [cell_of(row, column).strip() for row in self.rows]
 
     @cached_property
     def _by_key(self) -> dict[str, list[int]]:

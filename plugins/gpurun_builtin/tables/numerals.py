@@ -53,6 +53,14 @@ def parse(texts: Sequence[str], decimal: str) -> Array:
     return values
 
 
+def without_nan(values: Array) -> Array:
+    """Returns the filled values, and makes no copy where all are."""
+    is_empty = np.isnan(values)
+    if is_empty.any():
+        return np.asarray(values[~is_empty])
+    return values
+
+
 def is_numeral(cell: str) -> bool:
     """Whether it looks like a number in some notation."""
     return re.fullmatch(r"\s*[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?\s*", cell) is not None

@@ -8,6 +8,7 @@ import numpy as np
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables.columns import Column
+from gpurun_builtin.tables.numerals import without_nan
 
 _MOST_NOTES = 3
 _SAMPLE_ROWS = 1000
@@ -37,7 +38,7 @@ def _far_ends(values: Array) -> list[float]:
     """Returns the least and the greatest value, if it repeats and lies far from the others."""
     sample = values[:: max(1, len(values) // _SAMPLE_ROWS)]
     # As in a pixel that is nearly always 0, few values show nothing of what is far.
-    if len(np.unique(sample[~np.isnan(sample)])) < _FEWEST_OTHER_VALUES:
+    if len(np.unique(without_nan(sample))) < _FEWEST_OTHER_VALUES:
         return []
     found = []
     for end in (float(np.nanmin(values)), float(np.nanmax(values))):

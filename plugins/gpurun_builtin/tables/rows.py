@@ -27,18 +27,21 @@ def part_merged(
     ends = [line for line, _ in body[1:]] + [len(lines) + 1]
     for record, end in zip(body, ends, strict=True):
         start, _ = record
-        if end - start > 1 and _opens_quote(lines[start - 1], delimiter):
-            numbers = [number for number in range(start, end) if lines[number - 1].strip()]
-            span = [lines[number - 1] for number in numbers]
-            rows = [_cut_alone(line, delimiter) for line in span]
-            full = [row for row in rows if row.count(SEPARATOR) + 1 == usual.width]
-            if 2 * len(full) > len(rows):
-                if _are_rows(full, usual) and not _is_prose(span, delimiter):
-                    parted += zip(numbers, rows, strict=True)
-                    stray_lines.append(start)
-                    continue
-                doubtful_lines.append(start)
-        parted.append(record)
+        if end - start == 1 or not _opens_quote(lines[start - 1], delimiter):
+            parted.append(record)
+            continue
+        numbers = [number for number in range(start, end) if lines[number - 1].strip()]
+        span = [lines[number - 1] for number in numbers]
+        rows = [_cut_alone(line, delimiter) for line in span]
+        full = [row for row in rows if row.count(SEPARATOR) + 1 == usual.width]
+        if 2 * len(full) <= len(rows):
+            parted.append(record)
+        elif _are_rows(full, usual) and not _is_prose(span, delimiter):
+            parted += zip(numbers, rows, strict=True)
+            stray_lines.append(start)
+        else:
+            parted.append(record)
+            doubtful_lines.append(start)
     if stray_lines:
         listed = wording.some(stray_lines, 5)
         notes.append(f"Read a stray quote as text: {path.name}, line {listed}.")

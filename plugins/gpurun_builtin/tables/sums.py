@@ -136,10 +136,10 @@ class _Terms:
         return unit / max(unit, float(terms.std()))
 
     def _sample(self, number: _Number) -> Array:
-        return _filled(numerals.parse(self._usual.cells(number.column), number.mark))
+        return numerals.without_nan(numerals.parse(self._usual.cells(number.column), number.mark))
 
     def _terms(self, number: _Number) -> Array:
-        return _filled(self._read_column(number.column, number.mark)[self._part])
+        return numerals.without_nan(self._read_column(number.column, number.mark)[self._part])
 
 
 def _numbers_in(cells: Sequence[str]) -> list[list[_Number]]:
@@ -150,15 +150,11 @@ def _numbers_in(cells: Sequence[str]) -> list[list[_Number]]:
     for column in columns[::step]:
         ways = []
         for mark in ".,":
-            values = _filled(numerals.parse([cells[column]], mark))
+            values = numerals.without_nan(numerals.parse([cells[column]], mark))
             ways += [_Number(column, mark, value) for value in values.tolist()]
         if ways:
             numbers.append(ways)
     return numbers
-
-
-def _filled(values: Array) -> Array:
-    return np.asarray(values[~np.isnan(values)])
 
 
 def _is_sum(value: float, terms: Array) -> bool:
