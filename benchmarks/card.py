@@ -1,4 +1,7 @@
-"""gpurun's training time on a card against a plain and a careful loop, in turns in one process."""
+"""gpurun's training time on a card against a plain and a careful loop, in turns in one process.
+
+A new process also pays for loading kernels and for importing Dynamo, so some jobs run in one.
+"""
 
 import json
 import statistics
@@ -17,14 +20,15 @@ import gpurun
 import peer
 from gpurun.components.registry import discover
 from gpurun.devices.selection import list_candidates
+from gpurun.engines.choice import STEPS_THAT_REPAY_DYNAMO
 from own_work import code
 from speed import unpack
-from timing import EXPERIMENTS
+from timing import EXPERIMENTS, GPURUN, timed
 from workloads import WORKLOADS
 
 TURNS = 3
 # A job takes no further turn after this, so that every job gets its first.
-SECONDS_A_JOB = 25
+SECONDS_A_JOB = 60
 
 
 def by_gpurun(device, experiment, overrides):
@@ -35,6 +39,18 @@ def by_gpurun(device, experiment, overrides):
         "engine": result.engine,
         "card": result.device["name"],
         "notes": result.record["notes"],
+    }
+
+
+def by_command(device, file, overrides, is_whole=False):
+    """Times a new process: its training, or with `is_whole` all of it."""
+    flags = [f"--set={key}={json.dumps(value)}" for key, value in overrides.items()]
+    process = timed([*GPURUN, "exp", file, "--device", device, "--json", "--quiet", *flags])
+    record = process.result
+    return {
+        "seconds": process.seconds if is_whole else record["seconds"]["train"],
+        "engine": record["engine"],
+        "card": record["device"]["name"],
     }
 
 
@@ -51,6 +67,7 @@ def mnist(device, is_quick, root):
 
     return {
         "gpurun": partial(by_gpurun, device, EXPERIMENTS / "mnist.toml", overrides),
+        "gpurun, new process": partial(by_command, device, EXPERIMENTS / "mnist.toml", overrides),
         "careful": partial(by_loop, training_seconds, peer.tuned),
         "plain": partial(by_loop, training_seconds, peer.plain),
     }
@@ -64,6 +81,17 @@ def example(name, device, steps):
         "gpurun": partial(by_gpurun, device, file, overrides),
         "careful": partial(loop, is_careful=True),
         "plain": partial(loop, is_careful=False),
+    }
+
+
+def tracing(name, device, steps):
+    """Whole processes of the fewest steps that are traced, to show whether that is repaid."""
+    file = EXPERIMENTS / "examples" / f"{name}.toml"
+    overrides = {"train.steps": steps, "callbacks": []}
+    whole = partial(by_command, device, file, is_whole=True)
+    return {
+        "gpurun": partial(whole, overrides),
+        "gpurun, eager": partial(whole, overrides | {"train.engine": "eager"}),
     }
 
 
@@ -107,7 +135,7 @@ def measure(job, contenders, turns, output):
         for name, seconds in medians.items()
     ]
     print(f"\n{job} on {taken['gpurun'][0]['card']}, medians of {len(taken['gpurun'])}")
-    print(tabulate(rows, ["", "engine", "training s", "/ gpurun"], floatfmt=".2f"), flush=True)
+    print(tabulate(rows, ["", "engine", "seconds", "/ gpurun"], floatfmt=".2f"), flush=True)
 
 
 @click.command(help=__doc__)
@@ -116,6 +144,7 @@ def measure(job, contenders, turns, output):
 @click.option("--quick", is_flag=True, help="One turn of a few steps, as a rehearsal.")
 def main(output, device, quick):
     steps = 12 if quick else 2000
+    traced_steps = 12 if quick else STEPS_THAT_REPAY_DYNAMO
     failed = []
     with tempfile.TemporaryDirectory() as root:
         unpack(["MNIST"], root)
@@ -124,6 +153,8 @@ def main(output, device, quick):
             "vae.toml": example("vae", device, steps),
             "transformer.toml": example("transformer", device, steps),
             "ResNet-18": resnet(device, steps // 4),
+            "vae.toml, whole process": tracing("vae", device, traced_steps),
+            "transformer.toml, whole process": tracing("transformer", device, traced_steps),
         }
         for job, contenders in jobs.items():
             try:
