@@ -30,9 +30,10 @@ def loss(model: Vae, batch: tuple[Tensor], beta: float = 1.0) -> dict[str, Tenso
 
 
 def crosses() -> gpurun.Data:
-    """Flat 8 x 8 images with one row and one column lit."""
+    """Flat 8 x 8 images with one row and one column lit. A little noise makes each one differ."""
     row, column = F.one_hot(torch.randint(8, (2, 2400)), 8)
     images = (row[:, :, None] | column[:, None, :]).flatten(1).float()
+    images *= 1 - 0.02 * torch.rand_like(images)
     return gpurun.Data(
         train=torch.utils.data.TensorDataset(images[400:]),
         test=torch.utils.data.TensorDataset(images[:400]),
