@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import stand_ins
+from gpurun.optim.pieces import in_pieces
 from gpurun.training.loop import fit
 from support import built, experiment, history, resume, run, stopped_at, toy, weights
 
@@ -121,6 +122,17 @@ def test_a_cycled_momentum_is_never_frozen_into_a_graph():
     result = run(on_recorder(scheduler="one-cycle"))
     assert result.engine == "eager"
     assert "cycle_momentum = false" in " ".join(result.record["notes"])
+
+
+def test_pieces_fill_one_launch_and_leave_other_layouts_whole():
+    def sizes(*parameters):
+        gradients = [torch.zeros(parameter.shape) for parameter in parameters]
+        pieces, _ = in_pieces(list(parameters), gradients)
+        return [piece.numel() for piece in pieces]
+
+    assert sizes(torch.zeros(500, 784), torch.zeros(500)) == [16_384] * 23 + [15_168, 500]
+    assert sizes(torch.zeros(784, 500).T) == [392_000]
+    assert sizes(torch.zeros(2000, 2000)) == [4_000_000]
 
 
 def test_resume_is_exact():

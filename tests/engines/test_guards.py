@@ -11,10 +11,12 @@ import subprocess
 import sys
 import textwrap
 import weakref
+from importlib.metadata import version
 
 import pytest
 import tomli
 import torch
+from packaging.version import Version
 
 import gpurun
 import stand_ins
@@ -87,7 +89,18 @@ def assert_replays(document, tolerance=0.0):
 def test_the_ecosystems_models_are_replayed(model, dataset, train):
     parts = {"model": model, "dataset": dataset}
     parts = {key: f"{TESTS / 'toy_models.py'}:{name}" for key, name in parts.items()}
-    assert_replays(on_device(train=train | {"batch_size": 8}, **parts))
+    document = on_device(train=train | {"batch_size": 8}, **parts)
+    if model == "bert" and masks_only_while_captured():
+        result = run(document)
+        assert "a replay did not match" in result.record["notes"][-1]
+        assert_ends_as_eager(document, result)
+    else:
+        assert_replays(document)
+
+
+def masks_only_while_captured():
+    """Before 5.18, transformers asks whether CUDA is capturing, and then takes other kernels."""
+    return DEVICE.startswith("cuda") and Version(version("transformers")) < Version("5.18")
 
 
 def example(name, **train):
@@ -115,6 +128,20 @@ def test_the_transformer_example_is_replayed_with_its_stream_groups_and_schedule
     # The keys' bias has a gradient of mere rounding errors, which Adam would scale up.
     document["optimizer"]["eps"] = 1e-4
     assert_replays(document, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "precision"),
+    [
+        ({"name": "adam", "amsgrad": True}, "fp32"),
+        ({"name": "adamw"}, "fp16"),
+        ({"name": "sgd", "lr": 0.01}, "fp32"),
+        ({"name": "sgd", "lr": 0.01, "momentum": 0.9}, "fp16"),
+    ],
+)
+def test_an_update_in_pieces_changes_no_bit(optimizer, precision):
+    model = {"name": "mlp", "widths": [301, 203]}
+    assert_replays(on_device(model=model, optimizer=optimizer, train={"precision": precision}))
 
 
 GROUPS = """

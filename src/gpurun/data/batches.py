@@ -102,6 +102,9 @@ def mapped(function: Callable[[Tensor], Any], data: Any) -> Any:
     """Applies a function to each tensor in a batch, and keeps its form."""
     if isinstance(data, Tensor):
         return function(data)
+    if type(data) is tuple:
+        # The usual batch, for which pytree takes as long as a small model's step on a GPU.
+        return tuple([mapped(function, item) for item in data])
 
     def map_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -118,6 +121,8 @@ def mapped(function: Callable[[Tensor], Any], data: Any) -> Any:
 
 def leaves(data: Any) -> list[Tensor]:
     """Returns a batch's tensors, in order."""
+    if type(data) is tuple and all(isinstance(item, Tensor) for item in data):
+        return list(data)
     tensors = []
     for leaf in pytree.tree_iter(data, is_leaf=_is_packed):
         if isinstance(leaf, Tensor):

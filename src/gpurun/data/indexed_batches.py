@@ -19,7 +19,8 @@ from gpurun.data.orders import Epoch, Order, SampledOrder
 from gpurun.runtime import randomness
 
 # Few enough to stay in the processor's cache.
-_VALUES_AT_ONCE = 2**19
+_VALUES_AT_ONCE_ON_CPU = 2**19
+_VALUES_AT_ONCE_ON_GPU = 2**22
 _SECONDS_BEFORE_ADVICE = 3
 
 
@@ -140,7 +141,10 @@ class TensorBatches(IndexedBatches):
             first, *others = (tuple(tensor.shape[1:]) for tensor in split.tensors)
             shapes = (self.preprocessor.spec.resized(first), *others)
             values_in_a_batch = self.batching.size * sum(map(math.prod, shapes))
-            self._window_size = max(1, _VALUES_AT_ONCE // max(1, values_in_a_batch))
+            values_at_once = _VALUES_AT_ONCE_ON_GPU
+            if split.device.type == "cpu":
+                values_at_once = _VALUES_AT_ONCE_ON_CPU
+            self._window_size = max(1, values_at_once // max(1, values_in_a_batch))
 
     def _begin_epoch(self, number: int) -> None:
         super()._begin_epoch(number)

@@ -86,6 +86,7 @@ class _Group:
             for slot, tensors in self.fused.slots.items():
                 for name, tensor in tensors.items():
                     self._shared.append((self.fused.parameters[name], slot, tensor))
+        self.fused.is_replayed = True
         self._lr = group["lr"]
         if optimizer.schedule:
             self.fused.lr_on_device = torch.full((), self._lr, dtype=torch.float32, device=device)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from gpurun.contract.messages import note
@@ -69,7 +69,7 @@ class Graph(Engine):
         self._fixed_batches = _cloned(batch_source.usual_batches())
         """The graph's inputs, into which each step's batches are copied."""
         _check_only_tensors(self._fixed_batches)
-        self._fixed_tensors = leaves(self._fixed_batches)
+        self._fixed_tensors = _tensors_of(self._fixed_batches)
         self._shapes = _shapes_of(self._fixed_batches)
         self._guards: Guards | None = None
         self._full_steps = 0
@@ -135,9 +135,9 @@ class Graph(Engine):
         if batches is self._fixed_batches:
             return True
         if _shapes_of(batches) == self._shapes:
-            torch._foreach_copy_(self._fixed_tensors, leaves(batches))
+            torch._foreach_copy_(self._fixed_tensors, _tensors_of(batches))
             return True
-        for tensor, usual in zip(leaves(batches), self._fixed_tensors, strict=False):
+        for tensor, usual in zip(_tensors_of(batches), self._fixed_tensors, strict=False):
             if tensor.shape[1:] != usual.shape[1:] or tensor.numel() > usual.numel():
                 raise Declined("the batches differ in shape")
         return False
@@ -267,10 +267,14 @@ def _check_memory(state: list[Tensor], device: ActiveDevice) -> None:
 
 def _check_only_tensors(batches: list[Batch]) -> None:
     """Declines a batch with more than tensors, since only those are copied in for a replay."""
-    copied = set(map(id, leaves(batches)))
+    copied = set(map(id, _tensors_of(batches)))
     for leaf in tree_leaves([batch.data for batch in batches]):
         if leaf is not None and id(leaf) not in copied:
             raise Declined(f"a batch holds a {type(leaf).__name__} that a replay would not renew")
+
+
+def _tensors_of(batches: list[Batch]) -> list[Tensor]:
+    return [tensor for batch in batches for tensor in leaves(batch.data)]
 
 
 def _shapes_of(batches: list[Batch]) -> list[Any]:
@@ -306,8 +310,12 @@ def _is_close(
 ) -> bool:
     """Whether the replay ended near the eager step, relative to how far that step went."""
     compared = [key for key in keys if eager[key].ndim and eager[key].is_floating_point()]
+    if not compared:
+        return True
 
     def distance_to_eager(state: dict[str, Tensor]) -> float:
-        return float(nn.utils.get_total_norm([state[key] - eager[key] for key in compared]))
+        # Not get_total_norm, whose last kernel takes as long to load as 250 small steps do.
+        norms = torch._foreach_norm([state[key] - eager[key] for key in compared])
+        return math.hypot(*torch.stack(norms).tolist())
 
     return distance_to_eager(replayed) <= _TOLERANCE * distance_to_eager(before)

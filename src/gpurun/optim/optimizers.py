@@ -19,6 +19,7 @@ from torch.optim.sgd import sgd
 
 from gpurun.components import core_parts
 from gpurun.contract.errors import InputError
+from gpurun.optim.pieces import in_pieces
 from gpurun.optim.schedules import Schedule
 
 Named = Mapping[str, Tensor]
@@ -123,6 +124,8 @@ class Functional(Optimizer):
         self.fused = fused and is_real
         self.lr_on_device: Tensor | None = None
         """Read in place of `lr` when set: a graph would freeze a float."""
+        self.is_replayed = False
+        """A graph replays its step, so only the device's time counts, and not Python's."""
         self.has_ties = False
         """Some parameters overlap in memory, so they must be updated one after the other."""
         self._initializers: dict[str, Callable[[Tensor], Tensor]] = {}
@@ -199,6 +202,14 @@ class Functional(Optimizer):
             return []
         return [tensors[name] for name in names]
 
+    def _for_kernels(self, gradients: Named, *slots: list[Any]) -> list[list[Any]]:
+        """Returns the parameters, their gradients and these slots as an update takes them."""
+        parameters = [self.parameters[name] for name in gradients]
+        lists = [parameters, list(gradients.values()), *slots]
+        if self.is_replayed:
+            return in_pieces(*lists)
+        return lists
+
     @property
     def _kernel_lr(self) -> Any:
         """The learning rate as the kernels get it: a float, or a tensor on the device."""
@@ -267,10 +278,11 @@ class Sgd(Functional):
         buffers = []
         if self.group["momentum"]:
             buffers = self._slot("momentum_buffer", gradients)
+        parameters, gradient_list, buffers = self._for_kernels(gradients, buffers)
         sgd(
-            [self.parameters[name] for name in gradients],
-            list(gradients.values()),
-            buffers or [None] * len(gradients),
+            parameters,
+            gradient_list,
+            buffers or [None] * len(parameters),
             foreach=self._foreach,
             fused=self.fused,
             found_inf=skip,
@@ -311,19 +323,17 @@ class Adam(Functional):
                 return
             skip = None
         self._add_needed_slots()
-        parameters = [self.parameters[name] for name in gradients]
-        counters = self._slot("step", gradients)
         maxima = []
         if self.group["amsgrad"]:
             maxima = self._slot("max_exp_avg_sq", gradients)
-        tensors = (
-            parameters,
-            list(gradients.values()),
+        parameters, gradient_list, averages, squares, maxima, counters = self._for_kernels(
+            gradients,
             self._slot("exp_avg", gradients),
             self._slot("exp_avg_sq", gradients),
             maxima,
-            counters,
+            self._slot("step", gradients),
         )
+        tensors = (parameters, gradient_list, averages, squares, maxima, counters)
         settings = self._settings()
         if self.fused and skip is None and parameters and all(p.is_cpu for p in parameters):
             # What `adam` comes to, whose sorting and checking is a tenth of a small model's step.
