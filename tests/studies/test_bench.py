@@ -5,9 +5,11 @@ import signal
 import psutil
 import pytest
 
+from gpurun.components.registry import discover
+from gpurun.config.resolve import resolve
 from gpurun.config.source import open_source
 from gpurun.studies.bench import verdicts
-from gpurun.studies.bench.cells import Cell
+from gpurun.studies.bench.cells import Cell, read_shipped, work_of
 from gpurun.views import bench as views
 from support import (
     EXPERIMENTS,
@@ -143,6 +145,24 @@ def test_one_device_inference_and_another_machines_result(here, monkeypatch):
     assert "must end in .json" in cli("bench", path, "--save", "a.toml", status=2).stderr
     (here / "colab.json").write_text('{"format": 1, "cells": [{"samples": "x"}]}')
     assert "is damaged" in cli("bench", path, "--against", "colab.json", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["xor", "mnist", "fashion-mnist", "fashion-mlp", "fashion-cnn"])
+def test_the_shipped_benches_are_of_the_bundled_experiments_as_they_are(name):
+    work = work_of(resolve(open_source(EXPERIMENTS / f"{name}.toml"), discover()))
+    (cell,) = read_shipped("h100", [Cell(contender="", vary={}, work=work)])
+    assert cell.is_measured
+    assert "H100" in cell.device["name"]
+
+
+def test_a_shipped_bench_is_found_by_its_work_under_any_name(here):
+    cli("new", "experiment", "mine", "--from", "xor")
+    flags = ["--repeats", 2, "--against", "h100"]
+    cells = cli_json("bench", "mine.toml", "--set", "model.hidden=64", *flags)["cells"]
+    assert [cell["contender"] for cell in cells] == ["cpu", "cuda (h100)"]
+    assert cells[1]["work"]["model.hidden"] == 64
+    refused = cli("bench", "mine.toml", "--set", "model.hidden=65", *flags, status=2)
+    assert "h100 has not timed this work" in refused.stderr
 
 
 @pytest.mark.slow

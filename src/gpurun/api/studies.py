@@ -75,6 +75,7 @@ def bench(
     `contenders` is a list of devices, or one key with its values; by default, every usable device.
     `vary` is one key with the sizes to compare them at. With `full`, whole runs are timed. `save`
     writes the result for another machine's `against`, and `plot` draws it as .png or .svg.
+    For a bundled experiment, `against` may also be "h100".
     """
     from gpurun.studies.bench.runner import BenchRunner
 

@@ -115,7 +115,12 @@ def _print_planned_trials(call: common.Call, record: "SweepRecord", as_csv: bool
 @click.option("--repeats", type=int, help="Turns each. Default: 9; with --full, 3.")
 @click.option("--full", is_flag=True, help="Time whole runs, and project nothing.")
 @click.option("--save", type=paths.OUTPUT, help="Write the result, for --against.")
-@click.option("--against", type=paths.INPUT, help="Add another machine's saved result.")
+@click.option(
+    "--against",
+    type=paths.INPUT,
+    metavar="FILE",
+    help="Add another machine's saved result, or h100's.",
+)
 @click.option("--plot", type=paths.OUTPUT, help="Draw time against size, as .png or .svg.")
 @common.quiet_option
 def bench(

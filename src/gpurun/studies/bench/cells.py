@@ -2,7 +2,8 @@
 
 import hashlib
 import statistics
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import files
 
+_SHIPPED = Path(__file__).parent / "shipped"
+"""A folder for each card, with its saved benches of the bundled experiments."""
 # A bench that was saved before this key existed has done the same work.
 _ABSENT_WHEN_OFF = ("train.drop_last",)
 # These change how the work is done or shown, not what it is. The data has its fingerprint.
@@ -111,8 +114,25 @@ def work_of(experiment: Experiment) -> dict[str, Any]:
     return work
 
 
-def read_saved(path: Path) -> list[Cell]:
-    """Reads the cells that another machine measured itself, and names them after the file."""
+def shipped_cards() -> list[str]:
+    return sorted(folder.name for folder in _SHIPPED.iterdir() if folder.is_dir())
+
+
+def read_shipped(card: str, planned: Sequence[Cell]) -> list[Cell]:
+    """Returns the cells that ship with gpurun, of this card and of the same work as is planned."""
+    paths = sorted((_SHIPPED / card).glob("*.json"))
+    shipped = [cell for path in paths for cell in read_saved(path, label=card)]
+    found = []
+    for wanted in planned:
+        found += [replace(cell, vary=wanted.vary) for cell in shipped if cell.work == wanted.work]
+    if not found:
+        names = ", ".join(path.with_suffix(".toml").name for path in paths)
+        raise InputError(f"{card} has not timed this work. It has {names}, as they are shipped.")
+    return found
+
+
+def read_saved(path: Path, label: str) -> list[Cell]:
+    """Reads the cells that another machine measured itself, and adds the label to their names."""
     try:
         cells = pydantic.TypeAdapter(list[Cell]).validate_python(files.read_json(path).get("cells"))
     except pydantic.ValidationError:
@@ -120,7 +140,7 @@ def read_saved(path: Path) -> list[Cell]:
         raise InputError(f"{path} is damaged, or was not written by {writer}") from None
     measured_there = [cell for cell in cells if not cell.saved_in]
     for cell in measured_there:
-        cell.contender = f"{cell.contender} ({path.stem})"
+        cell.contender = f"{cell.contender} ({label})"
         cell.saved_in = path.name
     return measured_there
 

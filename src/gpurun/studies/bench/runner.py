@@ -17,7 +17,14 @@ from gpurun.process.context import RunContext
 from gpurun.process.workers import Worker
 from gpurun.store import files, provenance
 from gpurun.studies.bench import remote, verdicts
-from gpurun.studies.bench.cells import Cell, read_saved, refuse_other_work, work_of
+from gpurun.studies.bench.cells import (
+    Cell,
+    read_saved,
+    read_shipped,
+    refuse_other_work,
+    shipped_cards,
+    work_of,
+)
 
 Alternatives = tuple[str, Sequence[Any]]
 """A key, and the values to give it."""
@@ -41,6 +48,8 @@ class BenchRunner:
     repeats: int
     full: bool
     """Each turn is a whole run, and nothing is projected."""
+    against: Path | None = None
+    """A saved bench, or the name of a card whose benches ship with gpurun."""
     saved: list[Cell] = field(default_factory=list)
     """From another machine."""
     cells: list[Cell] = field(default_factory=list)
@@ -70,9 +79,6 @@ class BenchRunner:
         if repeats is not None and not (type(repeats) is int and 1 <= repeats <= MAX_REPEATS):
             raise InputError(f"should be from 1 to {MAX_REPEATS:,}, not {repeats!r}", key="repeats")
         usual_repeats = 3 if full else 9
-        saved = []
-        if against:
-            saved = read_saved(against)
         return cls(
             source=source,
             context=context,
@@ -80,7 +86,7 @@ class BenchRunner:
             vary=next(iter(vary), None),
             repeats=repeats or usual_repeats,
             full=full,
-            saved=saved,
+            against=against,
         )
 
     @property
@@ -148,15 +154,14 @@ class BenchRunner:
         for name, varied in (("contenders", self.contenders), ("vary", self.vary)):
             if varied:
                 self.source.refuse_varying([(spelling.option(name), *varied)])
-        if self.saved and not any(cell.vary in sizes for cell in self.saved):
-            saved_in = self.saved[0].saved_in
-            raise InputError(f"{saved_in} timed different work. It had {_vary_of(self.saved)}.")
+        planned = []
         for size in sizes:
             experiment = resolve(self.source.overridden(size), self.context.registry)
-            planned = Cell(contender="", vary=size, work=work_of(experiment))
-            refuse_other_work(self.saved, planned)
+            planned.append(Cell(contender="", vary=size, work=work_of(experiment)))
             for override in contenders.values():
                 resolve(self.source.overridden(size | override), self.context.registry)
+        if self.against:
+            self.saved = _saved_cells(self.against, planned)
         return experiment.name
 
     def _usable_devices(self) -> list[str]:
@@ -237,6 +242,19 @@ class BenchRunner:
             # Its memory must not count against the others.
             Worker.stop([worker])
             return None
+
+
+def _saved_cells(against: Path, planned: Sequence[Cell]) -> list[Cell]:
+    """Reads another machine's cells, or raises if it timed other work. A file comes first."""
+    if str(against) in shipped_cards() and not against.is_file():
+        return read_shipped(against.name, planned)
+    saved = read_saved(against, label=against.stem)
+    sizes = [cell.vary for cell in planned]
+    if saved and not any(cell.vary in sizes for cell in saved):
+        raise InputError(f"{against.name} timed different work. It had {_vary_of(saved)}.")
+    for cell in planned:
+        refuse_other_work(saved, cell)
+    return saved
 
 
 def _labelled(contenders: Alternatives) -> dict[str, Table]:
