@@ -23,6 +23,7 @@ class Experiment:
     seed: int
     deterministic: bool
     start_from: str | None
+    script_args: tuple[str, ...]
     trackers: tuple[Part, ...]
     callbacks: tuple[Part, ...]
     model: Part
@@ -110,8 +111,8 @@ class Experiment:
 
     def project_files(self) -> list[SourceFile]:
         """Returns the user's modules that the parts name or have imported so far."""
-        named = [part.code for part in self._parts() if part.code and not part.code.is_live]
-        return self.loader.project_files(code.place for code in named)
+        named = [part.code for part in self._parts() if part.code]
+        return self.loader.project_files(place for code in named for place in code.places)
 
     def snapshot(self) -> CodeSnapshot:
         """Returns the user's code, for the run to keep."""
@@ -132,6 +133,8 @@ class Experiment:
         }
         if self.start_from:
             document["start_from"] = self.start_from
+        if self.script_args:
+            document["script_args"] = list(self.script_args)
         document["trackers"] = _as_list(self.trackers, code_places)
         if self.callbacks:
             document["callbacks"] = _as_list(self.callbacks, code_places)

@@ -1,5 +1,7 @@
 """Turns a table with a `name` into a Part: a component with its options, or the user's code."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ from gpurun.components.registry import DISTRIBUTION, Entry, Registry
 from gpurun.config.arguments import FlagArgument, absolute_if_path
 from gpurun.config.flags import read_flags
 from gpurun.config.old_options import with_old_options
-from gpurun.config.parts import Code, Part, is_code
+from gpurun.config.parts import Code, NamedSplits, Part, is_code
 from gpurun.config.source import Source, Table, absolute, as_table, is_within, lookup
 from gpurun.config.validation import Checker, keys_of
 from gpurun.contract.component import Options
@@ -22,6 +24,8 @@ _ONLY_CODE = {
     "step_function": 'Name a function: "gan.py:step".',
     "sampler": 'Write "balanced", or name a Sampler: "data.py:ByLength".',
 }
+_SPLITS = ("train", "validation", "test")
+_SPLITS_EXAMPLE = '{train = "a.py:train_loader", test = ["a.py:x_test", "a.py:y_test"]}'
 MAY_BE_CODE = (
     "model",
     "dataset",
@@ -63,11 +67,16 @@ class PartChecker(Checker):
         """
         if value is None:
             return None
+        if kind == "dataset" and isinstance(value, list):
+            self.add(key, f"is a list. Name each split: {_SPLITS_EXAMPLE}")
+            return None
         if not isinstance(value, str | dict):
             self.add(key, f"should be a name or a table, not {value!r:.60}")
             return None
         table = dict(as_table(value))
         name = table.pop("name", default)
+        if kind == "dataset" and "train" in table and name in (None, NamedSplits.NAME):
+            return self._named_splits(key, table)
         name_key = key if isinstance(value, str) else f"{key}.name"
         with self.at(name_key):
             if name is None:
@@ -79,6 +88,24 @@ class PartChecker(Checker):
                 return self._code_part(key, kind, name, arguments=table, replaced=replaced)
             return self._component_part(key, kind, name, table)
         return None
+
+    def _named_splits(self, key: str, table: Table) -> Part | None:
+        """Checks a data set whose keys name its splits."""
+        splits = {}
+        for split, value in table.items():
+            split_key = f"{key}.{split}"
+            with self.at(split_key):
+                if split not in _SPLITS:
+                    raise InputError(f"unknown key. {suggest(split, _SPLITS)}")
+                names = value if isinstance(value, list) else [value]
+                if not names or not all(isinstance(name, str) and is_code(name) for name in names):
+                    raise InputError(f"should name an object, or a list of them: {_SPLITS_EXAMPLE}")
+                splits[split] = tuple(self._code(split_key, split_key, name) for name in names)
+        if splits.keys() != table.keys():
+            return None
+        first = splits["train"][0]
+        code = NamedSplits(key, first.place, first.attribute, {}, self.loader, splits=splits)
+        return Part.of_code("dataset", code)
 
     def option_keys(self, kind: str, name: str) -> set[str]:
         """Returns the keys of a component's options. An unknown name has none."""
@@ -181,23 +208,24 @@ class PartChecker(Checker):
                 f"{key}.{option} is the file's {kind}'s, so {name} is not given it."
                 for option in replaced
             ]
-        place, _, attribute = name.rpartition(":")
-        if not place or not _is_dotted_name(attribute):
-            raise InputError(f"{name!r} should look like net.py:Net or torch.optim:Adadelta")
         self._make_paths_absolute(key, arguments)
         direction = None
         if kind == "metric":
             direction = self._pop_direction(key, arguments)
-        code = Code(
-            key=key,
-            place=self._code_place(key, name, place),
-            attribute=attribute,
+        code = replace(
+            self._code(key, f"{key}.name", name),
             arguments=arguments,
-            loader=self.loader,
             from_flags=self._flag_arguments(key, arguments),
             if_taken=if_taken,
         )
         return Part.of_code(kind, code, direction)
+
+    def _code(self, key: str, name_key: str, name: str) -> Code:
+        """Returns the code that a name with a colon stands for. `name_key` holds that name."""
+        place, _, attribute = name.rpartition(":")
+        if not place or not re.fullmatch(r"\w+(\.\w+)*", attribute):
+            raise InputError(f"{name!r} should look like net.py:Net or torch.optim:Adadelta")
+        return Code(key, self._code_place(key, name_key, name, place), attribute, {}, self.loader)
 
     def _make_paths_absolute(self, key: str, arguments: Table) -> None:
         for name, value in arguments.items():
@@ -211,17 +239,17 @@ class PartChecker(Checker):
             self.add(f"{key}.direction", f'should be "max" or "min", not {direction!r}')
         return direction
 
-    def _code_place(self, key: str, name: str, place: str) -> Path | str:
+    def _code_place(self, key: str, name_key: str, name: str, place: str) -> Path | str:
         """Checks what comes before the colon. Returns a file's path, or else that text."""
         objects = self.source.objects
         objects.restore_from_main(name, key)
         if is_live(name) or name in objects:
             return place
         if place.lower().endswith(".py"):
-            return self._code_file(f"{key}.name", place)
+            return self._code_file(name_key, place)
         if not _is_dotted_name(place):
             raise InputError(f"{place!r} is neither a .py file nor the name of a module")
-        self.loader.look_in(self.source.folder_of(f"{key}.name"), place)
+        self.loader.look_in(self.source.folder_of(name_key), place)
         return place
 
     def _code_file(self, key: str, text: str) -> Path:

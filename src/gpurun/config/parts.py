@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 from gpurun.components.registry import Entry, Registry
 from gpurun.config.arguments import FlagArgument
 from gpurun.config.source import Table
 from gpurun.contract import secrets
 from gpurun.contract.component import Component, Options, load_callable, takes_context
-from gpurun.contract.data import Context
+from gpurun.contract.data import Context, Data
 from gpurun.contract.errors import InputError, suggest
 from gpurun.usercode.live import LiveObjects, is_live
 from gpurun.usercode.loader import Loader
@@ -51,6 +51,20 @@ class Code:
         if isinstance(self.place, Path):
             return f"{self.place.name}:{self.attribute}"
         return f"{self.place}:{self.attribute}"
+
+    @property
+    def places(self) -> list[Path | str]:
+        """The files and modules that it names."""
+        if self.is_live:
+            return []
+        return [self.place]
+
+    def table(self, code_places: Mapping[Path, str] | None = None) -> Table:
+        """Returns it as in an experiment file. `code_places` names the copies of its code."""
+        place = self.place
+        if code_places and isinstance(place, Path):
+            place = code_places.get(place) or f"{code_places[place.parent]}/{place.name}"
+        return {"name": f"{place}:{self.attribute}", **self.arguments}
 
     @property
     def is_live(self) -> bool:
@@ -150,6 +164,40 @@ class Code:
 
 
 @dataclass(frozen=True)
+class NamedSplits(Code):
+    """A data set whose splits are named one by one. Its own place is that of the training rows."""
+
+    NAME: ClassVar[str] = "splits"
+
+    splits: Mapping[str, tuple[Code, ...]] = field(default_factory=dict)
+    """For each split, its Dataset or DataLoader, or else its inputs and its targets."""
+
+    @property
+    def name(self) -> str:
+        return self.splits["train"][0].name
+
+    @property
+    def places(self) -> list[Path | str]:
+        codes = [code for codes in self.splits.values() for code in codes]
+        return [place for code in codes for place in code.places]
+
+    def table(self, code_places: Mapping[Path, str] | None = None) -> Table:
+        table: Table = {"name": self.NAME}
+        for split, codes in self.splits.items():
+            names = [code.table(code_places)["name"] for code in codes]
+            table[split] = names if len(names) > 1 else names[0]
+        return table
+
+    def load(self) -> Data:
+        rows: Table = {}
+        for split, codes in self.splits.items():
+            values = tuple(code.load() for code in codes)
+            rows[split] = values if len(values) > 1 else values[0]
+        dataset = getattr(rows["train"], "dataset", rows["train"])
+        return Data(**rows, classes=getattr(dataset, "classes", None))
+
+
+@dataclass(frozen=True)
 class Part:
     """A component, and the options that the experiment gives it."""
 
@@ -229,11 +277,7 @@ class Part:
         """Returns the part as in an experiment file. `code_places` names the copies of its code."""
         if not isinstance(self.options, Code):
             return {"name": self.name, **dump(self.options, only_given=self.is_resumed)}
-        code = self.options
-        place = code.place
-        if code_places and isinstance(place, Path):
-            place = code_places.get(place) or f"{code_places[place.parent]}/{place.name}"
-        table = {"name": f"{place}:{code.attribute}", **self.arguments}
+        table = self.options.table(code_places)
         if self.component.direction:
             table["direction"] = self.component.direction
         return table

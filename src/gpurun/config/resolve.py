@@ -9,10 +9,12 @@ from gpurun.config import defaults, settings
 from gpurun.config.experiment import Experiment
 from gpurun.config.part_tables import PartChecker
 from gpurun.config.parts import Part, dump, is_code
-from gpurun.config.source import DEFAULT_OPTIMIZER, Source, Table, as_table, is_within
+from gpurun.config.source import DEFAULT_OPTIMIZER, Source, Table, as_table, flatten, is_within
 from gpurun.contract.images import Resize
 from gpurun.usercode import live
 
+TO_WRITE = "TO WRITE: "
+"""How a value begins that a script's draft leaves to the user."""
 _NEED_TRAIN = ("optimizer", "optimizers", "scheduler")
 # The file's first-level keys that settings.Top does not have.
 _TABLES_AND_LISTS = (
@@ -58,6 +60,7 @@ class _Resolver(PartChecker):
 
     def experiment(self) -> Experiment:
         document = self.source.merged()
+        self._refuse_unwritten(document)
         tables = {key: document.pop(key) for key in _TABLES_AND_LISTS if key in document}
         top = self.options("", settings.Top, document, siblings=_TABLES_AND_LISTS)
         model = self._required_part("model", tables)
@@ -76,6 +79,7 @@ class _Resolver(PartChecker):
             start_from = self._start_from(top.start_from)
         self.finish()
         assert top
+        self.loader.script_args = top.script_args
         if not self.source.is_stored:
             self.notes += live.notes_on(self.source.merged())
         return Experiment(
@@ -84,6 +88,7 @@ class _Resolver(PartChecker):
             seed=top.seed,
             deterministic=top.deterministic,
             start_from=start_from,
+            script_args=tuple(top.script_args),
             defaults=self._defaults,
             notes=tuple(dict.fromkeys(self.notes)),
             has_old_rules=self.source.has_old_rules,
@@ -91,6 +96,13 @@ class _Resolver(PartChecker):
             loader=self.loader,
             **fields,
         )
+
+    def _refuse_unwritten(self, document: Table) -> None:
+        """Refuses a draft in which something is still marked as left to write."""
+        for key, value in flatten(document).items():
+            if isinstance(value, str) and value.startswith(TO_WRITE):
+                self.add(key, f"is left to write: {value.removeprefix(TO_WRITE)}")
+        self.finish()
 
     def _required_part(self, key: str, tables: Table) -> Part | None:
         if key in tables:

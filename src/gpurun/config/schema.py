@@ -8,11 +8,22 @@ from typing import Any
 from gpurun.components.registry import Registry
 from gpurun.config import settings
 from gpurun.config.part_tables import MAY_BE_CODE
+from gpurun.config.parts import NamedSplits
 from gpurun.contract.component import Options
 
 Schema = dict[str, Any]
 
 _CODE = {"type": "string", "pattern": ":", "description": "Python code, such as net.py:Net"}
+_SPLIT = {"anyOf": [_CODE, {"type": "array", "items": _CODE}]}
+_NAMED_SPLITS = {
+    "type": "object",
+    "properties": {
+        "name": {"const": NamedSplits.NAME},
+        **dict.fromkeys(("train", "validation", "test"), _SPLIT),
+    },
+    "required": ["train"],
+    "additionalProperties": False,
+}
 
 
 def experiment_schema(registry: Registry) -> Schema:
@@ -31,7 +42,7 @@ def experiment_schema(registry: Registry) -> Schema:
         trackers={"type": "array", "items": part("tracker")},
         callbacks={"type": "array", "items": part("callback")},
         model=part("model"),
-        dataset=part("dataset"),
+        dataset={"anyOf": [part("dataset"), _NAMED_SPLITS]},
         preprocess=_table_schema(settings.Preprocess),
         device={"anyOf": [{"type": "string"}, _device_schema(registry)]},
         train=train,

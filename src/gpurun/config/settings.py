@@ -40,11 +40,15 @@ class Top(Options):
     """Use only deterministic kernels, which a GPU needs to repeat a run bit for bit."""
     start_from: str | None = Field(None, min_length=1)
     """A weights file or an earlier run to take the first weights from."""
+    script_args: list[str] = Field(default_factory=list)
+    """The command line that your files' own argparse sees."""
 
 
 class Preprocess(Options):
     flatten: bool | None = None
     """Make each row a vector. Default: only if the model needs it."""
+    shape: list[Count] | None = Field(None, min_length=1)
+    """Reshape each row to this, last of all."""
     normalize: Any = None
     """true standardizes by the training rows; or {mean = ..., std = ...}. Default: for tables."""
     resize: Any = None

@@ -27,6 +27,7 @@ class PreprocessSpec:
     mean: list[float] | None = None
     std: list[float] | None = None
     flatten: bool = False
+    shape: list[int] | None = None
     target_mean: list[float] | None = None
     target_std: list[float] | None = None
     wide: bool = False
@@ -43,6 +44,8 @@ class PreprocessSpec:
 
     def model_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Returns a row's shape as the model gets it."""
+        if self.shape:
+            return tuple(self.shape)
         if self.flatten:
             return (math.prod(self.resized(shape)),)
         return self.resized(shape)
@@ -91,6 +94,8 @@ class Preprocessor(nn.Module):
                 along = (-1,) + (1,) * (inputs.ndim - 2)
                 inputs = (inputs - self.mean.view(along)) / self.std.view(along)
         inputs = self._cast(inputs)
+        if self.spec.shape:
+            return inputs.reshape(inputs.shape[0], *self.spec.shape)
         return inputs.flatten(1) if self.spec.flatten else inputs
 
     def _resized(self, images: Tensor, resize: Resize) -> Tensor:

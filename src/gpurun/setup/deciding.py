@@ -129,7 +129,7 @@ def _decide(
         splits=splits,
         spec=spec,
         files=files,
-        may_flatten=inputs.preprocess.flatten is None,
+        may_flatten=inputs.preprocess.flatten is None and not inputs.preprocess.shape,
         earlier_decoder=earlier_decoder,
     )
     return finish(draft, experiment, runtime, loaded, shared)

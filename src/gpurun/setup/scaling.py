@@ -1,5 +1,6 @@
 """Fits the preprocessing to the training rows, once the others are held out."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +37,9 @@ def fit_preprocessing(
     """Decides the preprocessing. The weights of an `earlier` run get the one that they expect."""
     wanted = settings.preprocess
     resize = _resize(settings, data, info, earlier)
-    spec = PreprocessSpec(divisor=data.divisor, resize=resize, flatten=bool(wanted.flatten))
+    spec = PreprocessSpec(
+        divisor=data.divisor, resize=resize, flatten=bool(wanted.flatten), shape=wanted.shape
+    )
     _check(wanted, spec, info, train)
     spec = _with_statistics(spec, wanted, data, info, train)
     if earlier and not data.recoded:
@@ -139,7 +142,7 @@ def _are_far_apart(new: PreprocessSpec, old: PreprocessSpec) -> bool:
 def _check(wanted: Preprocess, spec: PreprocessSpec, info: DataInfo, train: Split) -> None:
     """Raises an error if [preprocess] does not suit the rows."""
     for_images = [key for key in _KEYS_FOR_IMAGES if getattr(wanted, key)]
-    if not (for_images or wanted.flatten or wanted.normalize):
+    if not (for_images or wanted.flatten or wanted.shape or wanted.normalize):
         return
     shape = info.input_shape
     inputs, _ = split_batch(train.first(1))
@@ -148,6 +151,11 @@ def _check(wanted: Preprocess, spec: PreprocessSpec, info: DataInfo, train: Spli
     if for_images and len(shape) != 3:
         problem = f"it needs (channels, height, width) images, not rows of {shape}"
         raise InputError(problem, key=f"preprocess.{for_images[0]}")
+    if wanted.shape and wanted.flatten:
+        raise InputError("stands in place of flatten: give only one", key="preprocess.shape")
+    if wanted.shape and math.prod(wanted.shape) != math.prod(spec.resized(shape)):
+        problem = f"rows of {spec.resized(shape)} cannot take the shape {tuple(wanted.shape)}"
+        raise InputError(problem, key="preprocess.shape")
     moving = set(for_images) - {"color_jitter"}
     if moving and len(info.target_shape) > 1:
         problem = "it would move an image away from its targets"

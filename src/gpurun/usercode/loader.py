@@ -6,7 +6,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +38,8 @@ class Loader:
     ) -> None:
         """`plugins` are top-level packages. `kept_in` is a run or a sweep whose copies to use."""
         self.objects = objects
+        self.script_args: Sequence[str] = ()
+        """The command line that the files see while they are imported."""
         self._plugins = {"gpurun", "__main__", *plugins}
         self._copies = copies_in(kept_in) if kept_in else []
         self._folders: list[Path] = []
