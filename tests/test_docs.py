@@ -1,13 +1,11 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
-import runpy
 import shlex
 
 import pandas as pd
 import pytest
 import tomli
-import torch
 
 import gpurun
 import real_data
@@ -78,19 +76,14 @@ def test_the_readmes_plugin(install):
     assert list(result.history.lr) == [0.01, 0.005]
 
 
-def test_the_script_and_its_experiment_learn_alike(here, capsys):
+@pytest.mark.slow
+def test_the_script_runs_and_its_draft_is_as_shown(here):
     page = ROOT / "docs" / "from-a-script.md"
-    kept, loop = blocks(page, "python")
-    (here / "digits.py").write_text(f"{kept}\n\n{loop}")
-    (here / "digits.toml").write_text(blocks(page, "toml")[0])
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        runpy.run_path("digits.py", run_name="__main__")
-    scripts = float(capsys.readouterr().out.split()[-1])
-    for line in blocks(page, "sh")[0].splitlines():
-        cli(*shlex.split(line, comments=True)[1:])
-    assert gpurun.show("last").metrics["test_accuracy"] == pytest.approx(scripts, abs=0.03)
-    assert scripts > 0.85
+    (here / "train.py").write_text(blocks(page, "python")[0])
+    for line in "".join(blocks(page, "sh")).splitlines():
+        cli(*shlex.split(line)[1:])
+    assert (here / "rings.toml").read_text() == blocks(page, "toml")[0]
+    assert gpurun.show("last").metrics["test_accuracy"] > 0.95
 
 
 @pytest.mark.slow

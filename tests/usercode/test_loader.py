@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gpurun
-from support import cli, cli_json, experiment, resume, run, runs_dir, stopped_at, toy, write
+from support import cli, cli_json, experiment, resume, run, stopped_at, toy, write
 
 NET = """
 import torch
@@ -64,28 +64,6 @@ def test_a_flat_model_gets_flat_images(tmp_path):
     model = gpurun.load(result)
     assert model.a.weight.shape == (5, 108)
     assert model(torch.zeros(2, 3, 6, 6)).shape == (2, 3)
-
-
-@pytest.mark.parametrize(
-    ("script", "line", "work"),
-    [
-        ("for step in range(9):\n    loss.backward()", 3, "start training"),
-        ("torch.save(model.state_dict(), 'trained.pth')", 2, "overwrite a saved file"),
-        ("args = parser.parse_args()", 2, "parse gpurun's command line"),
-        (
-            "def train():\n    optimizer.step()\ndef main():\n    train()\nmain()",
-            6,
-            "start training",
-        ),
-    ],
-)
-def test_work_on_import_is_noticed_before_importing(here, script, line, work):
-    (here / "net.py").write_text(f"open('imported', 'w')\n{script}\n")
-    message = cli("exp", write(here, experiment(model="net.py:Net")), status=2).stderr
-    assert f"net.py, line {line}: importing this file would {work}" in message
-    assert '__name__ == "__main__"' in message
-    assert not (here / "imported").exists()
-    assert not runs_dir().exists()
 
 
 def test_an_error_shows_the_users_frames_and_only_those(here):

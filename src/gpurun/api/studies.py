@@ -9,6 +9,7 @@ from gpurun.api.results import Study, study_of_bench, study_of_sweep
 from gpurun.config.source import Source, open_source, plain
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
+from gpurun.drafting.draft import open_file_or_script
 from gpurun.views import bench as views
 
 
@@ -80,7 +81,7 @@ def bench(
     from gpurun.studies.bench.runner import BenchRunner
 
     with calling(runs_dir, quiet) as call:
-        source = open_source(experiment).overridden(with_shorthands(overrides))
+        source = open_file_or_script(experiment, with_shorthands(overrides), call.context)
         if isinstance(contenders, list | tuple):
             contenders = {"device.name": contenders}
         files = views.Files(save=optional_path(save), plot=optional_path(plot))

@@ -5,7 +5,7 @@ from typing import Any
 from gpurun.api.calls import PathLike, Reference, Settings, calling, with_shorthands
 from gpurun.api.objects import lending, load_weights_into, passed_again, with_history
 from gpurun.api.results import Result, Study, result_of, study_of_sweep
-from gpurun.config.source import open_source
+from gpurun.drafting.draft import open_file_or_script
 from gpurun.runner import launch
 from gpurun.store import catalog
 from gpurun.store.folder import RunFolder
@@ -22,7 +22,7 @@ def run(
     runs_dir: PathLike | None = None,
     quiet: bool = False,
 ) -> Result:
-    """Run an experiment file, or a dict of the same shape.
+    """Run an experiment file, a dict of the same shape, or a training script.
 
         gpurun.run({"model": net, "dataset": (x, y), "train": {"epochs": 5}})
 
@@ -32,7 +32,7 @@ def run(
     """
     with calling(runs_dir, quiet) as call:
         changes = with_shorthands(overrides, device=device, seed=seed)
-        source = with_history(open_source(experiment).overridden(changes).as_one_run())
+        source = with_history(open_file_or_script(experiment, changes, call.context).as_one_run())
         with lending(source.objects):
             record = launch.start(source, call.context, profile)
         return result_of(record, source.objects)

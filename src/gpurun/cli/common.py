@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,7 @@ Decorator = Callable[[Callable[..., Any]], Any]
 set_option = click.option(
     "--set", "assignments", multiple=True, metavar="KEY=VALUE", help="Override a key. Repeatable."
 )
+script_args_argument = click.argument("script_args", nargs=-1, metavar="[-- ARGS]")
 device_option = click.option("--device", metavar="NAME", help="auto, cpu, cuda, cuda:1, mps, ...")
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 csv_option = click.option("--csv", "as_csv", is_flag=True, help="Print the result as CSV.")
@@ -181,7 +182,9 @@ def _exiting_on_error(debug: bool) -> Iterator[None]:
         sys.exit(explained.exit_status)
 
 
-def overrides(assignments: Iterable[str], **shorthands: object) -> dict[str, "Flag"]:
+def overrides(
+    assignments: Iterable[str], script_args: Sequence[str] = (), **shorthands: object
+) -> dict[str, "Flag"]:
     """Returns the overrides that --set and the flags that stand for keys give, by their keys."""
     from gpurun.config.literals import guess
     from gpurun.config.source import SHORTHANDS, Flag, clash, split_assignment
@@ -193,6 +196,13 @@ def overrides(assignments: Iterable[str], **shorthands: object) -> dict[str, "Fl
     for name, value in shorthands.items():
         if value not in (None, ""):
             given.append((SHORTHANDS[name], Flag(f"--{name} {value}", str(value))))
+    if script_args:
+        given.append(
+            (
+                "script_args",
+                Flag("the arguments after --", json.dumps(script_args, ensure_ascii=False)),
+            )
+        )
     flags: dict[str, Flag] = {}
     for key, flag in given:
         first = flags.setdefault(key, flag)

@@ -7,21 +7,45 @@ import click
 from gpurun import scaffold
 from gpurun.cli import common
 from gpurun.components.registry import discover
+from gpurun.contract.errors import InputError
+from gpurun.contract.messages import announce
 
 
 @common.command
 @click.argument("name")
+@common.script_args_argument
 @click.option(
     "--from",
     "original",
-    metavar="NAME",
-    help=f"The one to copy: {', '.join(scaffold.bundled_experiments())}. "
+    metavar="SCRIPT.py|NAME",
+    help=f"A script to draft it from, or one of {', '.join(scaffold.bundled_experiments())}. "
     "Default: the one called NAME, or else xor.",
 )
-def experiment(call: common.Call, name: str, original: str | None) -> None:
-    """Write NAME.toml, a copy of a bundled experiment."""
-    file = scaffold.write_experiment(name, original)
-    _print_written(call, file, files=[file], next_steps=[f"gpurun exp {file}"])
+def experiment(
+    call: common.Call, name: str, script_args: tuple[str, ...], original: str | None
+) -> None:
+    """Write NAME.toml: a script's draft, or a copy of a bundled experiment.
+
+    A script's own arguments go after `--`.
+    """
+    file = scaffold.new_experiment_file(name)
+    next_steps = [f"gpurun exp {file}"]
+    if original and original.lower().endswith(".py"):
+        from gpurun.drafting.draft import draft_script
+
+        call.context().fix_hash_seed()
+        draft = draft_script(Path(original), script_args)
+        scaffold.write_new_file(file, draft.as_toml())
+        announce(draft.as_toml())
+        if draft.left_to_write:
+            next_steps.insert(0, f"write {' and '.join(draft.left_to_write)} in {file}")
+    elif script_args:
+        raise InputError(
+            f"only a script takes arguments, such as {script_args[0]!r}. Add --from SCRIPT.py."
+        )
+    else:
+        scaffold.copy_experiment(file, original)
+    _print_written(call, file, files=[file], next_steps=next_steps)
 
 
 @common.command

@@ -104,6 +104,7 @@ def _print_planned_trials(call: common.Call, record: "SweepRecord", as_csv: bool
 
 @common.command
 @click.argument("file", type=paths.INPUT)
+@common.script_args_argument
 @click.option(
     "--contenders",
     multiple=True,
@@ -126,6 +127,7 @@ def _print_planned_trials(call: common.Call, record: "SweepRecord", as_csv: bool
 def bench(
     call: common.Call,
     file: Path,
+    script_args: tuple[str, ...],
     contenders: tuple[str, ...],
     vary: tuple[str, ...],
     assignments: tuple[str, ...],
@@ -135,16 +137,19 @@ def bench(
     against: Path | None,
     plot: Path | None,
 ) -> None:
-    """Time the experiment in FILE on each device, and say which is faster."""
+    """Time the experiment in FILE on each device, and say which is faster.
+
+    FILE may be a training script, whose own arguments go after `--`.
+    """
     from gpurun.config.flags import read_alternatives
-    from gpurun.config.source import open_source
+    from gpurun.drafting.draft import open_file_or_script
     from gpurun.studies.bench.runner import BenchRunner
     from gpurun.views import bench as views
 
     files = views.Files(save=save, plot=plot)
     files.check()
     context = call.context()
-    source = open_source(file).overridden(common.overrides(assignments))
+    source = open_file_or_script(file, common.overrides(assignments, script_args), context)
     flags = _flags("--contenders", contenders) + _flags("--vary", vary)
     source, alternatives = read_alternatives(source, context.registry, flags)
     runner = BenchRunner.of(

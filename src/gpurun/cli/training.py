@@ -26,6 +26,7 @@ _DRY_RUN_FIELDS = (
 
 @common.command
 @click.argument("file", type=paths.INPUT)
+@common.script_args_argument
 @common.set_option
 @common.device_option
 @click.option("--seed", type=int, help="Override the file's seed.")
@@ -35,21 +36,25 @@ _DRY_RUN_FIELDS = (
 def exp(
     call: common.Call,
     file: Path,
+    script_args: tuple[str, ...],
     assignments: tuple[str, ...],
     device: str | None,
     seed: int | None,
     dry_run: bool,
     profile: bool,
 ) -> None:
-    """Run the experiment in FILE. To change a key for one run: --set train.epochs=3"""
-    from gpurun.config.source import open_source
+    """Run the experiment in FILE. To change a key for one run: --set train.epochs=3
+
+    FILE may be a training script, whose own arguments go after `--`.
+    """
+    from gpurun.drafting.draft import open_file_or_script
     from gpurun.runner import launch
 
     context = call.context()
     # A pipe cannot be read a second time.
     context.may_relaunch &= file.is_file()
-    overrides = common.overrides(assignments, device=device, seed=seed)
-    source = open_source(file).overridden(overrides).as_one_run()
+    overrides = common.overrides(assignments, script_args, device=device, seed=seed)
+    source = open_file_or_script(file, overrides, context).as_one_run()
     if dry_run:
         with common.blaming_flags(source):
             record = launch.check(source, context)

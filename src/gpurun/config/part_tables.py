@@ -17,6 +17,7 @@ from gpurun.contract.errors import InputError, suggest
 from gpurun.usercode.live import DEFINITIONS, is_live, names_in
 from gpurun.usercode.loader import Loader
 from gpurun.usercode.moving import stored_record
+from gpurun.usercode.rules import Rules
 
 # The kinds that no plugin offers, and how one is named.
 _ONLY_CODE = {
@@ -47,7 +48,8 @@ class PartChecker(Checker):
         self.registry = registry
         self.notes = list(source.notes)
         kept_in = Path(source.kept_in) if source.kept_in else None
-        self.loader = Loader(source.objects, registry.packages, kept_in)
+        rules = None if source.has_old_rules else Rules()
+        self.loader = Loader(source.objects, registry.packages, kept_in, rules)
 
     def parts(self, key: str, kind: str, value: Any) -> tuple[Part | None, ...]:
         """Checks a list of names or tables. One name alone is a list too."""

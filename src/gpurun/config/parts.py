@@ -14,6 +14,7 @@ from gpurun.contract import secrets
 from gpurun.contract.component import Component, Options, load_callable, takes_context
 from gpurun.contract.data import Context, Data
 from gpurun.contract.errors import InputError, suggest
+from gpurun.usercode import running
 from gpurun.usercode.live import LiveObjects, is_live
 from gpurun.usercode.loader import Loader
 
@@ -77,6 +78,8 @@ class Code:
         """Imports the file or the module. A caller's object has an empty one."""
         if self.is_live:
             return ModuleType("live")
+        if isinstance(self.place, Path) and self.attribute.startswith(f"{running.MAIN}."):
+            return self.loader.script(self.place)
         try:
             return self.loader.module(self.place)
         except ModuleNotFoundError as error:
@@ -92,14 +95,12 @@ class Code:
         """Returns the class, function or object that is named."""
         if self.is_live:
             return self.loader.objects.get(self.name, self.key)
-        found: Any = self.module()
-        for name in self.attribute.split("."):
-            if not hasattr(found, name):
-                public = [other for other in dir(found) if not other.startswith("_")]
-                problem = f"{self.place} has no {name!r}. {suggest(name, public)}"
-                raise InputError(problem, key=self.key)
-            found = getattr(found, name)
-        return found
+        module = self.module()
+        try:
+            return running.find(module, self.attribute, label=str(self.place))
+        except InputError as error:
+            error.key = self.key
+            raise
 
     def refuse_arguments(self) -> None:
         if self.arguments:

@@ -79,7 +79,7 @@ class _Resolver(PartChecker):
             start_from = self._start_from(top.start_from)
         self.finish()
         assert top
-        self.loader.script_args = top.script_args
+        self.loader.change_rules(script_args=top.script_args)
         if not self.source.is_stored:
             self.notes += live.notes_on(self.source.merged())
         return Experiment(

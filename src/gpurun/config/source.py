@@ -249,7 +249,10 @@ def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
 
 
 def _open_file(path: Path) -> Source:
-    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".py", ".ipynb"):
+    if path.suffix.lower() == ".py":
+        advice = f"`gpurun new experiment NAME --from {path}` drafts one."
+        raise InputError(f"give an experiment file. {advice}").at(str(path))
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".ipynb"):
         raise InputError(
             "give an experiment file, which names this one. "
             "`gpurun new experiment NAME` writes one to start from."

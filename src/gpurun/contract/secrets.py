@@ -140,7 +140,8 @@ class _Masker:
 
     def mask(self, value: Any, key: str) -> Any:
         if isinstance(value, list | tuple):
-            return type(value)(self.mask(item, key) for item in value)
+            keys = [key, *(_key_after(item, key) for item in value)]
+            return type(value)(map(self.mask, value, keys))
         if isinstance(value, dict):
             return {
                 self._mask_known(name): self.mask(item, _key_of(name, value, key))
@@ -190,6 +191,13 @@ def _is_distinctive(secret: str) -> bool:
     """Whether a secret is sought in other text. A plain word, such as "mlflow", may mean itself."""
     is_a_word = secret.isalpha() and secret.islower() and len(secret) < 12
     return len(secret) >= _SHORTEST and not is_a_word
+
+
+def _key_after(item: object, key: str) -> str:
+    """Returns the dotted key of a list's next item. In a command line, that follows its option."""
+    if isinstance(item, str) and re.fullmatch(r"--[\w-]+", item):
+        return f"{key}.{item.removeprefix('--')}"
+    return key
 
 
 def _key_of(name: object, table: dict[Any, Any], key: str) -> str:

@@ -30,26 +30,29 @@ def bundled_experiments() -> dict[str, Path]:
     return {file.stem: file for file in sorted(folder.glob("*.toml"))}
 
 
-def write_experiment(name: str, original: str | None) -> Path:
-    """Copies a bundled experiment to NAME.toml in the current folder, and returns that file.
-
-    Without an `original`, it copies the one of the same name, or else xor.
-    """
+def new_experiment_file(name: str) -> Path:
+    """Returns NAME.toml in the current folder, unless that is no name or the file is there."""
     name = name.removesuffix(".toml")
     if not _EXPERIMENT_NAME.fullmatch(name):
         raise InputError(
             f"{name!r:.60} is no experiment name: use up to 100 letters, digits and hyphens. "
             "The file is written in the current folder."
         )
+    file = Path(f"{name}.toml")
+    if file.exists():
+        raise _taken(file)
+    return file
+
+
+def copy_experiment(file: Path, original: str | None) -> None:
+    """Copies a bundled experiment. Without an `original`, that is the file's namesake, or xor."""
     bundled = bundled_experiments()
     if original is None:
-        original = name if name in bundled else _DEFAULT_EXPERIMENT
+        original = file.stem if file.stem in bundled else _DEFAULT_EXPERIMENT
     if original not in bundled:
         hint = suggest(original, bundled)
         raise InputError(f"there is no bundled experiment {original!r}. {hint}").at("--from")
-    file = Path(f"{name}.toml")
-    _write_new_file(file, bundled[original].read_text(encoding="utf-8"))
-    return file
+    write_new_file(file, bundled[original].read_text(encoding="utf-8"))
 
 
 def write_plugin(folder_name: str, registry: Registry) -> list[Path]:
@@ -60,7 +63,7 @@ def write_plugin(folder_name: str, registry: Registry) -> list[Path]:
     name = _plugin_name(folder_name)
     folder = Path(folder_name)
     if not _is_new_or_empty(folder):
-        raise InputError(f"{folder} already exists. Choose another name, or remove it.")
+        raise _taken(folder)
     if name in _taken_names(registry):
         raise InputError(f"gpurun or a plugin already uses the name {name!r}. Choose another.")
 
@@ -69,7 +72,7 @@ def write_plugin(folder_name: str, registry: Registry) -> list[Path]:
     for template_name, target in _PLUGIN_FILES.items():
         template = (_HERE / "plugin" / f"{template_name}.tmpl").read_text(encoding="utf-8")
         file = folder / Template(target).substitute(values)
-        _write_new_file(file, Template(template).substitute(values))
+        write_new_file(file, Template(template).substitute(values))
         files.append(file)
     return files
 
@@ -101,12 +104,16 @@ def _taken_names(registry: Registry) -> set[str]:
     return names
 
 
-def _write_new_file(file: Path, text: str) -> None:
+def _taken(path: Path) -> InputError:
+    return InputError(f"{path} already exists. Choose another name, or remove it.")
+
+
+def write_new_file(file: Path, text: str) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as stream:
             stream.write(text)
     except FileExistsError as error:
-        raise InputError(f"{file} already exists. Choose another name, or remove it.") from error
+        raise _taken(file) from error
     except OSError as error:
         raise InputError(f"{file} cannot be written: {error.strerror}") from error

@@ -14,9 +14,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from gpurun.usercode import by_value
+from gpurun.usercode import by_value, running, syntax
 from gpurun.usercode.libraries import is_users
 from gpurun.usercode.module_state import Place, StateFinder, owner_at
+from gpurun.usercode.rules import Rules
 
 
 def dumps(value: Any, to_a_new_child: bool = False) -> bytes:
@@ -75,12 +76,18 @@ class _Source:
     shown_file: str
     """Its `__file__`, which for a run's copy is the original's."""
     package_folders: list[str] | None
+    rules: Rules | None
 
     @classmethod
     def of(cls, module: ModuleType) -> "_Source":
         names = vars(module)
         file = names.get("__gpurun_file__", names["__file__"])
-        return cls(file=file, shown_file=names["__file__"], package_folders=names.get("__path__"))
+        return cls(
+            file=file,
+            shown_file=names["__file__"],
+            package_folders=names.get("__path__"),
+            rules=names.get("__gpurun_rules__"),
+        )
 
 
 class _Importer:
@@ -101,6 +108,6 @@ class _Importer:
 
     def exec_module(self, module: ModuleType) -> None:
         source = self._sources[module.__name__]
-        vars(module).update(__file__=source.shown_file, __gpurun_file__=source.file)
-        code = compile(Path(source.file).read_bytes(), source.file, "exec", dont_inherit=True)
-        exec(code, vars(module))
+        module.__file__ = source.shown_file
+        file = Path(source.file)
+        running.run(module, syntax.parse(file, file.read_bytes()), file, source.rules)

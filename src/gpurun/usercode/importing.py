@@ -7,6 +7,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -14,9 +15,11 @@ from typing import Any
 
 from gpurun.contract import secrets
 from gpurun.contract.messages import warn
+from gpurun.usercode import running, syntax
 from gpurun.usercode.copies import SourceFile, original_of
 from gpurun.usercode.libraries import is_compiled, is_installed
 from gpurun.usercode.live import DEFINITIONS
+from gpurun.usercode.rules import Rules
 
 Reader = Callable[[Path, str], SourceFile]
 """Reads a file, given also the path that its module's name stands for."""
@@ -68,7 +71,10 @@ class Importer:
     It notes each module of the project that is imported, and takes those away when it steps aside.
     """
 
-    def __init__(self, read: Reader, copies: Sequence[Path], plugins: Collection[str]) -> None:
+    def __init__(
+        self, read: Reader, copies: Sequence[Path], plugins: Collection[str], rules: Rules | None
+    ) -> None:
+        self.rules = rules
         self._copies = list(copies)
         self.imported: dict[Path, SourceFile] = {}
         self.given_globals: dict[str, Any] = {}
@@ -247,9 +253,10 @@ class Importer:
         spec.submodule_search_locations = [str(place)]
         return spec
 
-    def spec_for(self, name: str, source: SourceFile) -> ModuleSpec:
+    def spec_for(self, name: str, source: SourceFile, as_script: bool = False) -> ModuleSpec:
         """Describes a module whose `__file__` is the original's, so that it finds its data."""
-        spec = ModuleSpec(name, _SourceLoader(name, source, self), origin=str(source.original))
+        loader = _SourceLoader(name, source, self, as_script)
+        spec = ModuleSpec(name, loader, origin=str(source.original))
         spec.has_location = True
         if source.path.name == "__init__.py":
             # The copy's, so that a package which lists its modules finds the run's.
@@ -285,17 +292,25 @@ def relative_path(module_name: str, file: Path) -> str:
 class _SourceLoader(SourceFileLoader):
     """Runs a file as it was when it was read, and keeps no bytecode that an edit could outdate."""
 
-    def __init__(self, name: str, source: SourceFile, importer: Importer) -> None:
+    def __init__(
+        self, name: str, source: SourceFile, importer: Importer, as_script: bool = False
+    ) -> None:
         super().__init__(name, str(source.original))
         self._source = source
         self._importer = importer
+        self._rules = importer.rules
+        if as_script:
+            self._rules = replace(importer.rules or Rules(), as_script=True)
 
     def get_source(self, fullname: str) -> str:
         return importlib.util.decode_source(self._source.content)
 
     def get_code(self, fullname: str) -> CodeType:
+        return compile(self._tree(), str(self._source.path), "exec", dont_inherit=True)
+
+    def _tree(self) -> ast.Module:
         path = self._source.path
-        tree = ast.parse(self._source.content, str(path))
+        tree = syntax.parse(path, self._source.content)
         if path.match(DEFINITIONS):
             unset = secrets.missing(self._source.content)
             if unset:
@@ -303,9 +318,9 @@ class _SourceLoader(SourceFileLoader):
             for node in ast.walk(tree):
                 if isinstance(node, ast.Constant):
                     node.value = secrets.restored(node.value)
-        return compile(tree, str(path), "exec", dont_inherit=True)
+        return tree
 
     def exec_module(self, module: ModuleType) -> None:
         self._importer.note_import(module.__name__, self._source)
-        vars(module).update(self._importer.given_globals, __gpurun_file__=str(self._source.path))
-        exec(self.get_code(module.__name__), vars(module))
+        vars(module).update(self._importer.given_globals)
+        running.run(module, self._tree(), self._source.path, self._rules)

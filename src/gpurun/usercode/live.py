@@ -365,5 +365,7 @@ def _loss_as_table(loss: Any) -> dict[str, Any]:
 
 
 def _refuse_splits(table: Mapping[str, Any], key: str) -> None:
-    if key == "dataset" and "name" not in table and not isinstance(table.get("train"), str | None):
+    train = table.get("train")
+    first = train[0] if isinstance(train, list) and train else train
+    if key == "dataset" and "name" not in table and not isinstance(first, str | None):
         raise InputError("give several splits as gpurun.Data(train=..., test=...)", key="dataset")

@@ -6,11 +6,13 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from gpurun.contract.errors import InputError
 from gpurun.usercode import definitions
@@ -24,7 +26,8 @@ from gpurun.usercode.importing import (
 )
 from gpurun.usercode.libraries import is_compiled, is_installed
 from gpurun.usercode.live import DEFINITIONS, LiveObjects
-from gpurun.usercode.screening import refuse_work_on_import
+from gpurun.usercode.rules import Rules
+from gpurun.usercode.running import MAIN
 
 Place = Path | str
 """A file, or the name of a module."""
@@ -34,12 +37,17 @@ class Loader:
     """Loads each file afresh, so that an edit counts and two runs' `net.py` never mix."""
 
     def __init__(
-        self, objects: LiveObjects, plugins: Collection[str] = (), kept_in: Path | None = None
+        self,
+        objects: LiveObjects,
+        plugins: Collection[str] = (),
+        kept_in: Path | None = None,
+        rules: Rules | None = None,
     ) -> None:
-        """`plugins` are top-level packages. `kept_in` is a run or a sweep whose copies to use."""
+        """`plugins` are top-level packages. `kept_in` is a run or a sweep whose copies to use.
+
+        Without `rules`, the files are imported as under plain Python.
+        """
         self.objects = objects
-        self.script_args: Sequence[str] = ()
-        """The command line that the files see while they are imported."""
         self._plugins = {"gpurun", "__main__", *plugins}
         self._copies = copies_in(kept_in) if kept_in else []
         self._folders: list[Path] = []
@@ -47,7 +55,13 @@ class Loader:
         self._sources: dict[tuple[Path, str], SourceFile] = {}
         """Each file is read once, so an edit during the run does not reach it."""
         self._modules: dict[Place, ModuleType] = {}
-        self._importer = Importer(self._read, self._copies, self._plugins)
+        self._scripts: dict[Path, ModuleType] = {}
+        self._importer = Importer(self._read, self._copies, self._plugins, rules)
+
+    def change_rules(self, **changes: Any) -> None:
+        """Changes how the files are imported from now on."""
+        if self._importer.rules:
+            self._importer.rules = replace(self._importer.rules, **changes)
 
     def look_in(self, folder: Path, module_name: str) -> None:
         """Lets a module be named that lies in this folder, beside the experiment's file."""
@@ -57,11 +71,13 @@ class Loader:
     def start_afresh(self, device: str, outlives_the_call: bool = False) -> None:
         """Forgets what was loaded, so that the next trial gets none of this one's state.
 
-        `device` is what a notebook's global device then stands for.
+        `device` is what a notebook's or a script's global device then stands for.
         """
         self.objects.renew()
         self._modules.clear()
-        self._importer = Importer(self._read, self._copies, self._plugins)
+        self._scripts.clear()
+        self._importer = Importer(self._read, self._copies, self._plugins, self._importer.rules)
+        self.change_rules(device=device)
         self._importer.given_globals[definitions.DEVICE] = device
         if outlives_the_call:
             own_import = {"__import__": self._importer.import_from_now_on}
@@ -80,21 +96,37 @@ class Loader:
         self._modules[place] = module
         return module
 
+    def script(self, file: Path) -> ModuleType:
+        """Returns the module of a file that has been run as `python FILE` would, up to its stop."""
+        if not self.has_main_test(file):
+            return self.module(file)
+        if file not in self._scripts:
+            self._scripts[file] = self._import_file(file, as_script=True)
+        return self._scripts[file]
+
+    def has_main_test(self, file: Path) -> bool:
+        """Whether the file may do more as a script than when it is imported."""
+        return MAIN.encode() in self._named(file).content
+
     def _use_importer(self) -> None:
         self._importer.use()
         for folder in self._folders:
             self._importer.search_last(folder)
 
-    def _import_file(self, file: Path) -> ModuleType:
+    def _import_file(self, file: Path, as_script: bool = False) -> ModuleType:
         source = self._named(file)
         beside = [each for each in self._with_named_imports([source]) if each.root == source.root]
-        for each in beside:
-            refuse_work_on_import(each.path, each.content)
         self._use_importer()
         # A notebook may have imported another `blocks.py`. The file gets the one beside it.
         self._importer.claim({top_level(each.module_name) for each in beside})
         name = source.module_name
         with self._importer.searching_first(source.root):
+            if as_script:
+                package = source.relative.rpartition("/")[0].replace("/", ".")
+                if package:
+                    importlib.import_module(package)
+                name = f"{package}._gpurun_script_{len(self._scripts)}".lstrip(".")
+                return self._run(self._importer.spec_for(name, source, as_script=True))
             if "/" in source.relative:
                 return importlib.import_module(name)
             namesake = sys.modules.get(name)
@@ -102,12 +134,14 @@ class Loader:
                 return namesake
             if namesake or name in sys.stdlib_module_names or not name.isidentifier():
                 name = f"_gpurun_{name.replace('.', '_')}_{len(self._modules)}"
-            spec = self._importer.spec_for(name, source)
-            module = importlib.util.module_from_spec(spec)
-            sys.modules[name] = module
-            assert spec.loader
-            spec.loader.exec_module(module)
-            return module
+            return self._run(self._importer.spec_for(name, source))
+
+    def _run(self, spec: ModuleSpec) -> ModuleType:
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[spec.name] = module
+        assert spec.loader
+        spec.loader.exec_module(module)
+        return module
 
     def _named(self, file: Path) -> SourceFile:
         """Reads a named file: as a script, or as a package's module if it imports like one."""

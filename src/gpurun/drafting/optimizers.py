@@ -1,0 +1,116 @@
+"""Finds a script's optimizer, its scheduler, and how it clips the gradients."""
+
+import inspect
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from gpurun.components import core_parts
+from gpurun.config.source import Table
+from gpurun.drafting.draft import Unknown
+from gpurun.drafting.loops import Loop, setting_by_hand
+from gpurun.drafting.names import Names, construction_options, literal, options_of
+from gpurun.drafting.watching import Watcher
+from gpurun.usercode.libraries import installed_name
+
+_BUILT_INS: dict[type, tuple[str, type[core_parts.Optimizer]]] = {
+    torch.optim.SGD: ("sgd", core_parts.Sgd),
+    torch.optim.Adam: ("adam", core_parts.Adam),
+    torch.optim.AdamW: ("adamw", core_parts.AdamW),
+}
+# The parameters, and the keys that only choose a kernel.
+_NOT_OPTIONS = ("params", "foreach", "fused", "capturable")
+_FUNCTION_WANTED = "Name a function that takes the parameters and `model`, and returns it."
+_SCHEDULER_WANTED = "Name a scheduler, or a function that takes the optimizer and returns one."
+
+
+def optimizer(watcher: Watcher, names: Names) -> Table:
+    update = watcher.updates[0]
+    used = update.optimizer
+    assert used
+    group = watcher.first_groups[used]
+    if len(used.param_groups) > 1:
+        raise Unknown(f"the script's optimizer has several groups. {_FUNCTION_WANTED}")
+    if set(map(id, update.gradients)) - set(map(id, group["params"])):
+        raise Unknown(f"the script's optimizer holds only some of the weights. {_FUNCTION_WANTED}")
+    kind = type(used)
+    accepted = inspect.signature(kind).parameters.keys() - set(_NOT_OPTIONS)
+    options = options_of(kind, {key: value for key, value in group.items() if key in accepted})
+    name = installed_name(kind) or names.of(kind)
+    if options is None or not name:
+        raise Unknown(f"a file cannot hold the options of {kind.__name__}. {_FUNCTION_WANTED}")
+    if literal(group.get("lr")) is not None:
+        options = {"lr": literal(group["lr"])} | options
+    if kind in _BUILT_INS and options.keys() <= _BUILT_INS[kind][1].model_fields.keys():
+        name = _BUILT_INS[kind][0]
+    return {"name": name, **options}
+
+
+def scheduler(
+    watcher: Watcher, names: Names, batch_loop: Loop | None, files: Iterable[Path]
+) -> Table | None:
+    """Returns the scheduler's table, or None if the rate is constant."""
+    for place in filter(None, map(setting_by_hand, files)):
+        raise Unknown(f"the script sets the rate by hand at {place}. {_SCHEDULER_WANTED}")
+    used = watcher.updates[0].optimizer
+    own = [each for each in watcher.schedulers if getattr(each, "optimizer", None) is used]
+    if not own:
+        return None
+    made = own[-1]
+    kind = type(made)
+    name = installed_name(kind) or names.of(kind)
+    options = construction_options(watcher.constructions[id(made)], skipped=1)
+    if len(own) > 1 or options is None or not name:
+        raise Unknown(f"a file cannot hold the options of {kind.__name__}. {_SCHEDULER_WANTED}")
+    if isinstance(made, ReduceLROnPlateau):
+        settings = "".join(f", {key} = {value!r}".lower() for key, value in options.items())
+        raise Unknown(
+            "the first steps do not show what ReduceLROnPlateau follows. For the validation loss, "
+            f"write {{name = '{name}'{settings}, metric = 'validation_loss'}}"
+        )
+    if _is_stepped_with_each_update(watcher, made, batch_loop):
+        options["interval"] = "step"
+    return {"name": name, **options}
+
+
+def _is_stepped_with_each_update(watcher: Watcher, made: Any, batch_loop: Loop | None) -> bool:
+    """Tells a scheduler that is stepped after each update from one stepped after each epoch."""
+    position = watcher.schedulers.index(made)
+    counts = [update.scheduler_steps[position] for update in watcher.updates]
+    sites = watcher.loops.steps_of(made)
+    is_plain = all(site.runs and not (site.node.args or site.node.keywords) for site in sites)
+    if is_plain and len(sites) < 2 and counts[0] == 0:
+        is_in_batch_loop = any(site.loop is batch_loop for site in sites)
+        goes_up = all(later == earlier + 1 for earlier, later in itertools.pairwise(counts))
+        if sites and not is_in_batch_loop:
+            return False
+        if goes_up and len(counts) > 1:
+            return True
+    raise Unknown(
+        f"the script does not simply step its {type(made).__name__} after each epoch or each "
+        f"update. {_SCHEDULER_WANTED} For a constant rate, delete this line."
+    )
+
+
+def clip_norm(watcher: Watcher) -> float | None:
+    """Returns the norm that all gradients are clipped to. The first steps may never reach it."""
+    advice = "gpurun clips by the norm of all gradients: give that, or name a train.step_function."
+    if watcher.clamped_at:
+        raise Unknown(f"the script clamps weights or gradients at {watcher.clamped_at}. {advice}")
+    update = watcher.updates[0]
+    if not update.clipping:
+        return None
+    norms = {
+        float(each.clipping["max_norm"]) if each.clipping else None for each in watcher.updates
+    }
+    clipped: set[Tensor] = set(update.clipping["parameters"])
+    is_of_all = set(map(id, clipped)) >= set(map(id, update.gradients))
+    if len(norms) > 1 or not is_of_all or float(update.clipping["norm_type"]) != 2:
+        raise Unknown(f"the script clips in a way of its own. {advice}")
+    norm = norms.pop()
+    return norm if literal(norm) else None

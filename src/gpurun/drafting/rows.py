@@ -1,0 +1,243 @@
+"""Finds where a script's batches come from: a DataLoader, or tensors that its loop slices."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader
+
+from gpurun.config.source import Table
+from gpurun.data.batches import split_batch
+from gpurun.drafting.draft import Unknown
+from gpurun.drafting.loops import Loop, Loops
+from gpurun.drafting.names import Names
+from gpurun.drafting.watching import Fetch
+
+# The words in a variable's name that stand for each split.
+_WORDS = {"validation": ("validation", "valid", "val", "dev", "eval"), "test": ("test",)}
+
+
+@dataclass(kw_only=True)
+class Rows:
+    """A script's data, as an experiment names it."""
+
+    dataset: Table
+    settings: Table = field(default_factory=dict)
+    """Of [train]."""
+    batches: list[Any]
+    """For each backward pass, the batch as the data set holds it."""
+    batch_loop: Loop | None
+    """The loop that goes once through the rows. None if each step takes them all."""
+    is_loop_known: bool = True
+
+
+def preprocessing(batch: Any, model_arguments: Sequence[Any]) -> Table:
+    """Returns the table that reshapes a batch's rows as the loop does for the model."""
+    inputs, _ = split_batch(batch)
+    given = model_arguments[0] if model_arguments else None
+    if not (isinstance(inputs, Tensor) and isinstance(given, Tensor)):
+        return {}
+    is_reshaped = inputs.numel() == given.numel() and inputs.shape[:1] == given.shape[:1]
+    if inputs.shape == given.shape or not is_reshaped:
+        return {"flatten": False} if inputs.ndim > 2 and not is_reshaped else {}
+    if given.ndim == 2 and inputs.ndim > 2:
+        return {"flatten": True}
+    return {"shape": list(given.shape[1:])}
+
+
+# A DataLoader
+
+
+def from_loader(fetches: Sequence[Fetch], names: Names, loops: Loops) -> Rows:
+    """Names the DataLoader that gave these batches, and those that lie beside it."""
+    loader = fetches[0].loader
+    if any(fetch.loader is not loader for fetch in fetches):
+        raise Unknown("the first steps read several DataLoaders. Name one that has all the rows.")
+    name, settings = _named_loader(loader, names)
+    batch_loop = loops.running[-1] if loops.running else None
+    return Rows(
+        dataset={"train": name, **_other_loaders(loader, names, loops)},
+        settings=settings,
+        batches=[fetch.batch for fetch in fetches],
+        batch_loop=batch_loop,
+        is_loop_known=batch_loop is not None and _reads_whole(batch_loop, fetches[0]),
+    )
+
+
+def _named_loader(loader: DataLoader[Any], names: Names) -> tuple[str, Table]:
+    """Returns the loader's name, or else its Dataset's with the settings that stand for it."""
+    name = names.of(loader)
+    if name:
+        return name, {}
+    name = names.of(loader.dataset)
+    shuffles = type(loader.sampler) is torch_data.RandomSampler and not loader.sampler.replacement
+    is_plain = shuffles or type(loader.sampler) is torch_data.SequentialSampler
+    if not (name and is_plain and loader.collate_fn is torch_data.default_collate):
+        raise Unknown("no variable holds the script's DataLoader. Put it in one, and name that.")
+    return name, {
+        "batch_size": loader.batch_size,
+        "shuffle": shuffles,
+        "drop_last": loader.drop_last,
+    }
+
+
+def _reads_whole(loop: Loop, fetch: Fetch) -> bool:
+    """Whether the loop takes one batch a round, for one pass of the loader."""
+    if loop.items is fetch.loader:
+        return True
+    is_fetched_inside = any(
+        frame is loop.scope.frame and loop.node.lineno <= line <= loop.node.end_lineno
+        for frame, line in fetch.lines
+    )
+    is_a_wrapper = not isinstance(loop.items, range)
+    return (
+        is_fetched_inside and is_a_wrapper and loop.length == Loop(*loop[:2], fetch.loader).length
+    )
+
+
+def _other_loaders(train: DataLoader[Any], names: Names, loops: Loops) -> Table:
+    """Finds the validation and the test loader, by their variables' names."""
+    found: Table = {}
+    for variable, value in names.values.items():
+        if not isinstance(value, DataLoader) or value is train or loops.binds_later(variable):
+            continue
+        word = variable.rpartition(".")[2].lower()
+        for split, words in reversed(_WORDS.items()):
+            is_new = names.of(value) not in found.values()
+            if is_new and "train" not in word and any(each in word for each in words):
+                found.setdefault(split, names.of(value))
+    return {split: found[split] for split in _WORDS if split in found}
+
+
+# Tensors
+
+
+def from_tensors(pairs: Sequence[tuple[Any, Any]], names: Names, loops: Loops) -> Rows:
+    """Names the two smallest variables that hold these batches' inputs and targets."""
+    if not all(isinstance(part, Tensor) and part.ndim for pair in pairs for part in pair):
+        raise Unknown("the batches come from no DataLoader. Name the inputs and the targets.")
+    arrays = _arrays(names, loops)
+    for inputs_name in _holders(arrays, pairs[0][0]):
+        for targets_name in _holders(arrays, pairs[0][1]):
+            inputs = arrays[inputs_name]
+            targets = arrays[targets_name]
+            indices = _indices(pairs, inputs, targets)
+            if indices:
+                rows = _in_batches(indices, len(inputs), loops, loops.binds_inside(inputs_name))
+                rows.dataset = _splits([inputs_name, targets_name], names, loops)
+                rows.batches = [(inputs[index], targets[index]) for index in indices]
+                return rows
+    raise Unknown("no two variables hold the batches' rows. Name the inputs and the targets.")
+
+
+def _arrays(names: Names, loops: Loops) -> dict[str, Tensor]:
+    """Returns the variables that hold numbers in rows, the likeliest to be the data first."""
+    arrays = {}
+    for name, value in names.values.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.ndim:
+            arrays[name] = torch.from_numpy(value.copy())
+        elif isinstance(value, Tensor) and value.ndim and value.is_leaf and not value.is_sparse:
+            arrays[name] = value.detach()
+
+    def rank(name: str) -> tuple[int, bool, bool]:
+        is_a_tensor = isinstance(names.values[name], Tensor)
+        return len(arrays[name]), loops.binds_inside(name), not is_a_tensor
+
+    return {name: arrays[name] for name in sorted(arrays, key=rank) if arrays[name].numel()}
+
+
+def _flat(rows: Tensor) -> Tensor:
+    return rows.reshape(len(rows), -1).float()
+
+
+def _holders(arrays: dict[str, Tensor], batch: Tensor) -> Iterator[str]:
+    """Yields the arrays that have the batch's first row."""
+    for name, array in arrays.items():
+        if array[0].numel() == batch[0].numel() and (_flat(array) == _flat(batch)[0]).all(1).any():
+            yield name
+
+
+def _indices(
+    pairs: Sequence[tuple[Tensor, Tensor]], inputs: Tensor, targets: Tensor
+) -> list[Tensor]:
+    """Returns each batch's rows in the two arrays, or nothing unless they have them all."""
+
+    def keys(*parts: Tensor) -> list[int]:
+        return [hash(row.tobytes()) for row in torch.cat(list(map(_flat, parts)), 1).numpy()]
+
+    if len(inputs) != len(targets) or any(len(one) != len(other) for one, other in pairs):
+        return []
+    all_keys = keys(inputs, targets)
+    positions = {key: position for position, key in enumerate(all_keys)}
+    indices = []
+    start = 0
+    for pair in pairs:
+        wanted = keys(*pair)
+        if not positions.keys() >= set(wanted):
+            return []
+        # Of rows that are alike, a loop that goes in order has taken the next.
+        if all_keys[start : start + len(wanted)] == wanted:
+            indices.append(torch.arange(start, start + len(wanted)))
+        else:
+            indices.append(torch.tensor([positions[key] for key in wanted]))
+        start = (start + len(wanted)) % len(inputs)
+    return indices
+
+
+def _in_batches(indices: Sequence[Tensor], count: int, loops: Loops, is_remade: bool) -> Rows:
+    """Works out how the loop cuts so many rows into batches. `is_remade` rows may be shuffled."""
+    size = len(indices[0])
+    loop = loops.running[-1] if loops.running else None
+    if size == count:
+        is_an_inner_loop = len(loops.running) > 1 and loop is not None and loop.length == 1
+        batch_loop = loop if is_an_inner_loop else None
+        return Rows(dataset={}, settings={"batch_size": "all"}, batches=[], batch_loop=batch_loop)
+    settings: Table = {"batch_size": size}
+    if not is_remade and torch.equal(indices[0], torch.arange(size)):
+        settings["shuffle"] = False
+    rounds = loop.length if loop else None
+    if count % size and rounds == count // size:
+        settings["drop_last"] = True
+    ends_early = loop and isinstance(loop.items, range) and loop.items.step == size > 1
+    if ends_early and loop:
+        ends_early = loop.items.stop not in (
+            count,
+            count - size + 1,
+            count - size,
+            count // size * size,
+        )
+    if ends_early or rounds not in (count // size, math.ceil(count / size)):
+        raise Unknown(
+            f"the batches come from a variable of {count:,} rows, and the loop may not train on "
+            "all of them. Name variables with just the training rows, and set train.batch_size."
+        )
+    return Rows(dataset={}, settings=settings, batches=[], batch_loop=loop)
+
+
+def _splits(train: Sequence[str], names: Names, loops: Loops) -> Table:
+    """Names the training rows, and those whose variables have another split's word for "train"."""
+    splits = {"train": list(map(names.spelled, train))}
+    for split, words in _WORDS.items():
+        for word in words:
+            others = [re.sub("train", word, name) for name in train]
+            if all(
+                _is_its_like(other, own, names, loops)
+                for other, own in zip(others, train, strict=True)
+            ):
+                splits[split] = list(map(names.spelled, others))
+    return splits
+
+
+def _is_its_like(other: str, own: str, names: Names, loops: Loops) -> bool:
+    """Whether another variable is in the form of the training rows, and stays so."""
+    array = names.values[own]
+    found: Any = names.values.get(other)
+    if other == own or type(found) is not type(array) or loops.binds_later(other):
+        return False
+    return bool(found.dtype == array.dtype and found.shape[1:] == array.shape[1:])
