@@ -112,7 +112,8 @@ def test_links_commands_and_flags_exist(page):
     ):
         words = [command, *re.findall(r"^ (experiment|plugin)\b", rest)]
         usage = cli(*words, "--help").stdout
-        assert all(flag in usage for flag in re.findall(r"(?<= )--[a-z-]+", rest))
+        own_words, _, _ = rest.partition(" -- ")
+        assert all(flag in usage for flag in re.findall(r"(?<= )--[a-z-]+", own_words))
     assert not re.search(
         r"pip install ['\"]?gpurun(-torch)?\b(?![-/])",
         text.replace("Never `pip install gpurun`", ""),

@@ -12,7 +12,17 @@ import gpurun
 from gpurun.components.registry import discover
 from gpurun.config.resolve import resolve
 from gpurun.config.source import open_source
-from support import assert_resumes_exactly, cli, cli_json, experiment, run, write
+from support import (
+    assert_resumes_exactly,
+    assert_same_run,
+    cli,
+    cli_json,
+    experiment,
+    resume,
+    run,
+    stopped_at,
+    write,
+)
 
 START = """\
 import torch
@@ -202,7 +212,7 @@ def test_a_spawned_worker_stops_the_script_too(here):
     (here / "train.py").write_text(script)
     document = experiment(dataset={"train": "train.py:__main__.loader"}, train={"cache": False})
     del document["train"]["batch_size"]
-    assert_resumes_exactly(document, [3])
+    assert_same_run(resume(stopped_at(document, 3)), run(document))
     assert not (here / "trained").exists()
 
 

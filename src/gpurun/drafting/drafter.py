@@ -144,8 +144,8 @@ class _Drafter:
 
     def _as_draft(self, is_proven: bool) -> Draft:
         count = len(self._watcher.updates)
-        seen = f"its first {count} updates" if count == UPDATES else "all its updates"
-        heading = f"Drafted from {self._names.script}, of which only {seen} were seen."
+        seen = f"its first {count} updates were" if count > 1 else "its first update was"
+        heading = f"Drafted from {self._names.script}, of which only {seen} seen."
         if is_proven:
             heading += " From the same start, gpurun's steps reach the same weights and rates."
         document = {key: self.document[key] for key in _ORDER if key in self.document}

@@ -53,12 +53,12 @@ class Scope:
 
     def runs(self, conditions: Sequence[tuple[ast.expr, bool]]) -> bool | None:
         """Whether code under these conditions always runs or never does. None if it may change."""
-        outcomes = set()
+        outcomes: set[bool | None] = set()
         for test, wanted in conditions:
             if self._is_a_switch(test):
                 outcomes.add(bool(self.value_of(test)) == wanted)
             else:
-                outcomes.add(None)  # type: ignore[arg-type]
+                outcomes.add(None)
         if False in outcomes:
             return False
         return None if None in outcomes else True
@@ -89,10 +89,14 @@ class Loop(NamedTuple):
 
     @property
     def length(self) -> int | None:
-        try:
-            return len(self.items)
-        except TypeError:
-            return None
+        return length_of(self.items)
+
+
+def length_of(items: Any) -> int | None:
+    try:
+        return len(items)
+    except TypeError:
+        return None
 
 
 class Site(NamedTuple):
@@ -102,7 +106,7 @@ class Site(NamedTuple):
     node: Any
     runs: bool | None
     """True at each round of its loop, False never, and None only at some."""
-    loop: Loop | None
+    loop: Loop
     """The innermost of the training's loops that it is in."""
 
     @property
@@ -120,8 +124,12 @@ class Loops:
         for scope in self.scopes:
             self._read(scope)
 
+    @property
+    def innermost(self) -> Loop | None:
+        return self.running[-1] if self.running else None
+
     def _read(self, scope: Scope) -> None:
-        outer = self.running[-1] if self.running else None
+        outer = self.innermost
         own = [Loop(scope, node, _items_of(node, scope)) for node in scope.loops]
         own = [loop for loop in own if not _is_over_phases(loop)]
         self.running += own
@@ -139,18 +147,14 @@ class Loops:
 
     def binds_inside(self, name: str) -> bool:
         """Whether a variable of this name is bound within the loops."""
-        return any(
-            isinstance(site.node, ast.Name) and site.node.id == name for site in self._stores()
-        )
+        stores = (site.node for site in self.sites if _is_stored(site.node))
+        return any(isinstance(node, ast.Name) and node.id == name for node in stores)
 
     def binds_later(self, name: str) -> bool:
         """Whether a variable of this name is bound within the loops, or after them."""
         bound = ((scope, each) for scope in self.scopes for each in syntax.bindings(scope.node))
         is_after = any(own == name and line >= scope.line for scope, (own, line) in bound)
         return is_after or self.binds_inside(name)
-
-    def _stores(self) -> Iterator[Site]:
-        return (site for site in self.sites if _is_stored(site.node))
 
     def steps_of(self, scheduler: object) -> list[Site]:
         """Returns the calls of a scheduler's `step`."""

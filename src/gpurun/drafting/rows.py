@@ -1,9 +1,10 @@
 """Finds where a script's batches come from: a DataLoader, or tensors that its loop slices."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader
 from gpurun.config.source import Table
 from gpurun.data.batches import split_batch
 from gpurun.drafting.draft import Unknown
-from gpurun.drafting.loops import Loop, Loops
+from gpurun.drafting.loops import Loop, Loops, length_of
 from gpurun.drafting.names import Names
 from gpurun.drafting.watching import Fetch
 
@@ -28,7 +29,7 @@ class Rows:
     """A script's data, as an experiment names it."""
 
     dataset: Table
-    settings: Table = field(default_factory=dict)
+    settings: Table
     """Of [train]."""
     batches: list[Any]
     """For each backward pass, the batch as the data set holds it."""
@@ -45,7 +46,7 @@ def preprocessing(batch: Any, model_arguments: Sequence[Any]) -> Table:
         return {}
     is_reshaped = inputs.numel() == given.numel() and inputs.shape[:1] == given.shape[:1]
     if inputs.shape == given.shape or not is_reshaped:
-        return {"flatten": False} if inputs.ndim > 2 and not is_reshaped else {}
+        return {}
     if given.ndim == 2 and inputs.ndim > 2:
         return {"flatten": True}
     return {"shape": list(given.shape[1:])}
@@ -60,13 +61,13 @@ def from_loader(fetches: Sequence[Fetch], names: Names, loops: Loops) -> Rows:
     if any(fetch.loader is not loader for fetch in fetches):
         raise Unknown("the first steps read several DataLoaders. Name one that has all the rows.")
     name, settings = _named_loader(loader, names)
-    batch_loop = loops.running[-1] if loops.running else None
+    batch_loop = loops.innermost
     return Rows(
         dataset={"train": name, **_other_loaders(loader, names, loops)},
         settings=settings,
         batches=[fetch.batch for fetch in fetches],
         batch_loop=batch_loop,
-        is_loop_known=batch_loop is not None and _reads_whole(batch_loop, fetches[0]),
+        is_loop_known=batch_loop is not None and _is_one_pass(batch_loop, loader),
     )
 
 
@@ -87,18 +88,9 @@ def _named_loader(loader: DataLoader[Any], names: Names) -> tuple[str, Table]:
     }
 
 
-def _reads_whole(loop: Loop, fetch: Fetch) -> bool:
-    """Whether the loop takes one batch a round, for one pass of the loader."""
-    if loop.items is fetch.loader:
-        return True
-    is_fetched_inside = any(
-        frame is loop.scope.frame and loop.node.lineno <= line <= loop.node.end_lineno
-        for frame, line in fetch.lines
-    )
-    is_a_wrapper = not isinstance(loop.items, range)
-    return (
-        is_fetched_inside and is_a_wrapper and loop.length == Loop(*loop[:2], fetch.loader).length
-    )
+def _is_one_pass(loop: Loop, loader: DataLoader[Any]) -> bool:
+    """Whether the loop has a round for each of the loader's batches."""
+    return loop.items is loader or (loop.length is not None and loop.length == length_of(loader))
 
 
 def _other_loaders(train: DataLoader[Any], names: Names, loops: Loops) -> Table:
@@ -119,21 +111,44 @@ def _other_loaders(train: DataLoader[Any], names: Names, loops: Loops) -> Table:
 
 
 def from_tensors(pairs: Sequence[tuple[Any, Any]], names: Names, loops: Loops) -> Rows:
-    """Names the two smallest variables that hold these batches' inputs and targets."""
-    if not all(isinstance(part, Tensor) and part.ndim for pair in pairs for part in pair):
-        raise Unknown("the batches come from no DataLoader. Name the inputs and the targets.")
-    arrays = _arrays(names, loops)
-    for inputs_name in _holders(arrays, pairs[0][0]):
-        for targets_name in _holders(arrays, pairs[0][1]):
-            inputs = arrays[inputs_name]
-            targets = arrays[targets_name]
-            indices = _indices(pairs, inputs, targets)
+    """Names the two variables that hold these batches' inputs and targets."""
+    variables, arrays, indices = _smallest_holders(pairs, names, loops)
+    count = len(arrays[0])
+    batch_loop = loops.innermost
+    if len(indices[0]) < count:
+        settings = _batching(indices[0], count, batch_loop)
+        is_in_order = torch.equal(indices[0], torch.arange(len(indices[0])))
+        # Rows that are made again in each epoch have been shuffled.
+        if is_in_order and not loops.binds_inside(variables[0]):
+            settings["shuffle"] = False
+    else:
+        settings = {"batch_size": "all"}
+        if batch_loop and batch_loop.length != 1:
+            batch_loop = None
+    return Rows(
+        dataset=_splits(variables, names, loops),
+        settings=settings,
+        batches=[tuple(array[index] for array in arrays) for index in indices],
+        batch_loop=batch_loop,
+    )
+
+
+def _smallest_holders(
+    pairs: Sequence[tuple[Any, Any]], names: Names, loops: Loops
+) -> tuple[Sequence[str], list[Tensor], list[Tensor]]:
+    """Returns the variables of the inputs and the targets, their values, and each batch's rows."""
+    if all(isinstance(part, Tensor) and part.ndim for pair in pairs for part in pair):
+        arrays = _arrays(names, loops)
+        holders = [_holders(arrays, part) for part in pairs[0]]
+        for variables in itertools.product(*holders):
+            values = [arrays[name] for name in variables]
+            indices = _indices(pairs, *values)
             if indices:
-                rows = _in_batches(indices, len(inputs), loops, loops.binds_inside(inputs_name))
-                rows.dataset = _splits([inputs_name, targets_name], names, loops)
-                rows.batches = [(inputs[index], targets[index]) for index in indices]
-                return rows
-    raise Unknown("no two variables hold the batches' rows. Name the inputs and the targets.")
+                return variables, values, indices
+    raise Unknown(
+        "the batches come from no DataLoader, and no two variables hold their rows. "
+        "Name a DataLoader, a Dataset, or the inputs and the targets."
+    )
 
 
 def _arrays(names: Names, loops: Loops) -> dict[str, Tensor]:
@@ -190,34 +205,22 @@ def _indices(
     return indices
 
 
-def _in_batches(indices: Sequence[Tensor], count: int, loops: Loops, is_remade: bool) -> Rows:
-    """Works out how the loop cuts so many rows into batches. `is_remade` rows may be shuffled."""
-    size = len(indices[0])
-    loop = loops.running[-1] if loops.running else None
-    if size == count:
-        is_an_inner_loop = len(loops.running) > 1 and loop is not None and loop.length == 1
-        batch_loop = loop if is_an_inner_loop else None
-        return Rows(dataset={}, settings={"batch_size": "all"}, batches=[], batch_loop=batch_loop)
-    settings: Table = {"batch_size": size}
-    if not is_remade and torch.equal(indices[0], torch.arange(size)):
-        settings["shuffle"] = False
+def _batching(first: Tensor, count: int, loop: Loop | None) -> Table:
+    """Returns how the loop cuts so many rows into batches, of which `first` is the first."""
+    size = len(first)
     rounds = loop.length if loop else None
-    if count % size and rounds == count // size:
-        settings["drop_last"] = True
-    ends_early = loop and isinstance(loop.items, range) and loop.items.step == size > 1
-    if ends_early and loop:
-        ends_early = loop.items.stop not in (
-            count,
-            count - size + 1,
-            count - size,
-            count // size * size,
-        )
-    if ends_early or rounds not in (count // size, math.ceil(count / size)):
+    ends = {count}
+    if loop and isinstance(loop.items, range) and loop.items.step == size:
+        ends = {loop.items.stop, loop.items.stop + size - 1, loop.items.stop + count % size}
+    if rounds not in (count // size, math.ceil(count / size)) or count not in ends:
         raise Unknown(
             f"the batches come from a variable of {count:,} rows, and the loop may not train on "
             "all of them. Name variables with just the training rows, and set train.batch_size."
         )
-    return Rows(dataset={}, settings=settings, batches=[], batch_loop=loop)
+    settings: Table = {"batch_size": size}
+    if count % size and rounds == count // size:
+        settings["drop_last"] = True
+    return settings
 
 
 def _splits(train: Sequence[str], names: Names, loops: Loops) -> Table:

@@ -49,8 +49,6 @@ class Fetch(NamedTuple):
 
     loader: DataLoader[Any]
     batch: Any
-    lines: list[tuple[FrameType, int]]
-    """Where each of the script's running functions was."""
     random_state: RandomState
 
 
@@ -173,9 +171,8 @@ class Watcher:
     def _read(self, read: Callable[..., Any], iterator: Any) -> Any:
         with _unwatched():
             batch = read(iterator)
-            lines = [(frame, frame.f_lineno) for frame in users_frames(sys._getframe())]
             state = self._generators.state()
-            self._fetch = Fetch(self._loaders[iterator], _copied(batch), lines, state)
+            self._fetch = Fetch(self._loaders[iterator], _copied(batch), state)
         return batch
 
     # What it calls
