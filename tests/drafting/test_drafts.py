@@ -135,6 +135,22 @@ FOLLOWED = {
         {"setup": "rows = loader.dataset", "batches": "DataLoader(rows, 16)"},
         {"dataset.train": "train.py:rows"},
     ),
+    "a loss that is printed": (
+        {"update": f"{STEP}\nif i % 100 == 0: loss, seen = loss.item(), i * len(x)"},
+        {"train.epochs": 5},
+    ),
+    "a switch that is off": (
+        {"setup": "noisy = False", "start": "if noisy: x = x + epoch"},
+        {"train.epochs": 5},
+    ),
+    "test rows in a Dataset, beside a look-alike": (
+        {"setup": "latest_loader, test_set = DataLoader(loader.dataset), TensorDataset(X + 1, Y)"},
+        {"dataset.test": "train.py:test_set"},
+    ),
+    "test rows without targets": (
+        {"setup": "test_loader = DataLoader(TensorDataset(X + 1))"},
+        {"dataset.test": None},
+    ),
     "an early stop": ({"after_epoch": "if loss < 0.1: break"}, {"train.epochs": 5}),
     "all rows at once": (
         {"batches": "[(X, Y)]", "epochs": "range(300)"},
@@ -188,7 +204,7 @@ MARKED = {
     "a loss that broadcasts": (REGRESSION | {"loss": "F.mse_loss(model(x), y)"}, "train.objective"),
     "clamped gradients": (
         {"update": f"for w in model.parameters(): w.grad.data.clamp_(-99, 99)\n{STEP}"},
-        "train.clip_norm",
+        "train.step_function",
     ),
     "a clip of some gradients": (
         {"update": f"nn.utils.clip_grad_norm_(model.layers[0].parameters(), 500)\n{STEP}"},
@@ -223,6 +239,35 @@ MARKED = {
             "after_epoch": "if epoch == 2: model.requires_grad_(True)",
         },
         "train.step_function",
+    ),
+    "a function that thaws it": (
+        {
+            "setup": "def thaw(net):\n    for w in net.parameters(): w.requires_grad = True",
+            "after_epoch": "if epoch == 2: thaw(model)",
+        },
+        "train.step_function",
+    ),
+    "a dropout that grows": ({"after_epoch": "model.layers[2].p += 0.1"}, "train.step_function"),
+    "a loss that follows the epoch": (
+        {
+            "start": "share = epoch / 10",
+            "loss": "F.cross_entropy(model(x), y, label_smoothing=share)",
+        },
+        "train.step_function",
+    ),
+    "batches that are skipped": ({"start": "if i == 7: continue"}, "train.step_function"),
+    "a new optimizer in each epoch": ({"after_epoch": f"optimizer = {SGD}"}, "train.step_function"),
+    "a scheduler that is made later": (
+        {"after_epoch": f"if epoch == 2: {DECAY}"},
+        "scheduler",
+    ),
+    "rows that an index picks": (
+        {
+            "setup": "picked = torch.randperm(96)[:80]",
+            "batches": "[(rows, 0) for rows in picked.split(32)]",
+            "start": "x, y = X[x], Y[x]",
+        },
+        "dataset",
     ),
     "another optimizer later": (
         {"after_epoch": f"if epoch == 2: optimizer = {SGD}"},
@@ -280,7 +325,7 @@ def test_nothing_trains_until_the_mark_is_replaced(here):
     ("changes", "message"),
     [
         ({"setup": "model = Net()"}, "its optimizer, Adam, holds none of the weights that got a"),
-        ({"epochs": "[]"}, "takes no step of an optimizer"),
+        ({"epochs": "[]"}, "never calls an optimizer"),
         (
             {"optimizer": "None", "update": "pass"},
             r"the loop at train.py, line 25 has no optimizer",
@@ -294,11 +339,14 @@ def test_a_script_that_does_not_train_is_explained(here, changes, message):
 
 
 @pytest.mark.slow
-def test_the_script_runs_three_updates_and_keeps_saved_weights(here):
-    end_of_step = "torch.save(model.state_dict(), 'best.pt')\nopen(f'step-{i}', 'w')"
-    script = written({"update": f"{STEP}\n{end_of_step}"})
-    draft_script(script, [])
-    saved = (here / "best.pt").read_bytes()
-    draft_script(written({"update": f"{STEP}\n{end_of_step}", "model": "Net(width=9)"}), [])
-    assert (here / "best.pt").read_bytes() == saved
-    assert sorted(path.name for path in here.glob("step-*")) == ["step-0", "step-1"]
+def test_the_script_takes_three_updates_and_what_it_saves_is_undone(here):
+    (here / "best.pt").write_text("the user's")
+    saving = "torch.save(model, 'best.pt')\ntorch.save(model, 'last.pt')\nos.mkdir(f'step-{i}')"
+    draft_script(written({"setup": "import os", "update": f"{STEP}\n{saving}"}), [])
+    assert (here / "best.pt").read_text() == "the user's"
+    assert sorted(path.name for path in here.iterdir()) == [
+        "best.pt",
+        "step-0",
+        "step-1",
+        "train.py",
+    ]

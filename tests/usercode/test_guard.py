@@ -4,6 +4,7 @@ import json
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -55,14 +56,14 @@ def load(folder, script, name="model", has_old_rules=False, **changes):
         ("model.weight.grad = torch.ones(3, 4)\ngetattr(optimizer, 'st' + 'ep')()", 10),
         ("torch.optim.LBFGS(model.parameters()).step(lambda: loss().backward())", 9),
         ("try:\n    loss().backward()\nexcept Exception:\n    pass\noptimizer.step()", 10),
-        ("try:\n    loss().backward()\nexcept:\n    pass\noptimizer.step()\nprint(undefined)", 10),
+        ("while True:\n    try: loss().backward()\n    except: continue", 10),
     ],
 )
 def test_the_import_stops_before_any_weight_changes(here, rest, line):
     model, module = load(here, START + rest)
     assert torch.equal(model.weight, module.first)
     notes = run(experiment(model="train.py:model")).record["notes"]
-    assert any(f"stops at train.py, line {line}," in note for note in notes), notes
+    assert any(f"stops at train.py, line {line}." in note for note in notes), notes
 
 
 def test_a_pass_that_only_tries_a_model_goes_on_and_a_loop_by_hand_stops(here):
@@ -124,14 +125,14 @@ def test_argparse_sees_the_script_args_alone(here):
     assert load(here, PARSER)[0].out_features == 3
     assert sys.argv == before
     path = write(here, experiment(model="train.py:model"))
-    record = json.loads(
-        cli("exp", path, "--json", "--", "--outputs", 5, "--token", "s3cr3t99x").stdout
+    record = cli_json(
+        "exp", path, "--set", 'script_args=["--outputs", "5", "--token", "s3cr3t99x"]'
     )
     assert record["parameters"] == 25
     assert gpurun.load(record["id"]).out_features == 5
     assert "s3cr3t99x" not in json.dumps(record)
-    assert cli_json("exp", path, "--set", 'script_args=["--outputs", "4"]')["parameters"] == 20
-    refused = cli("exp", path, "--", "--width", 5, status=2)
+    assert "only a script takes" in cli("exp", path, "--", "--outputs", 4, status=2).stderr
+    refused = cli("exp", path, "--set", 'script_args=["--width", "5"]', status=2)
     assert "argparse does not take ['--width', '5']" in refused.stderr
 
 
@@ -139,6 +140,7 @@ def test_nothing_goes_to_a_gpu_and_a_global_device_becomes_the_runs(here):
     script = START + (
         "device, name = torch.device('cuda:0'), 'cuda'\n"
         "model.cuda().to(device).to(name)\n"
+        "torch.cuda.set_device(0), torch.cuda.synchronize(), torch.cuda.get_device_name(0)\n"
         "made = [x.cuda(), x.to(0), x.to(device, torch.half), torch.ones(2, device=device)]\n"
     )
     model, module = load(here, script)
@@ -183,6 +185,41 @@ def test_safetensors_stay_too_and_a_cache_of_data_is_renewed(here):
     _, module = load(here, script)
     assert list(safetensors.torch.load_file(here / "net.safetensors")) == ["0.weight"]
     assert torch.equal(torch.load(here / "cache.pt")["x"], module.x)
+
+
+SET_UP = """\
+import os, shutil, numpy
+log = open("log.csv", "w")
+log.write("epoch,loss")
+shutil.rmtree("checkpoints")
+os.mkdir("checkpoints")
+os.remove("done.txt")
+torch.save(list(model.parameters()), "new.tmp")
+os.replace("new.tmp", "list.pt")
+numpy.save("rows.npy", x.numpy())
+rows = numpy.load("rows.npy")
+"""
+
+
+def test_a_stopped_script_leaves_the_users_files_and_renews_the_data_that_it_reads(here):
+    (here / "checkpoints").mkdir()
+    names = ["log.csv", "checkpoints/last.pt", "done.txt", "list.pt", "history.json"]
+    for name in (*names, "rows.npy"):
+        (here / name).write_text("the user's")
+    loop = "try:\n    loss().backward()\nfinally:\n    open('history.json', 'w'), open('late', 'w')"
+    _, module = load(here, START + SET_UP + loop)
+    module.log.close()
+    assert [(here / name).read_text() for name in names] == ["the user's"] * len(names)
+    assert np.array_equal(np.load(here / "rows.npy"), module.x)
+    assert not [*here.glob("late"), *here.rglob("*gpurun-kept")]
+
+
+def test_a_log_that_a_helper_opens_is_put_back_too(here):
+    (here / "log.txt").write_text("the user's")
+    (here / "logs.py").write_text("open('log.txt', 'w').close()")
+    load(here, START + "import logs\n" + LOOP)
+    assert (here / "log.txt").read_text() == "the user's"
+    assert not list(here.glob("*gpurun-kept"))
 
 
 def test_torch_is_as_it_was_afterwards(here):

@@ -182,6 +182,15 @@ def _exiting_on_error(debug: bool) -> Iterator[None]:
         sys.exit(explained.exit_status)
 
 
+def refuse_script_args(file: Path, script_args: Sequence[str]) -> None:
+    """Refuses a script's arguments beside an experiment's file, which has settings of its own."""
+    if script_args and file.suffix.lower() != ".py":
+        raise InputError(
+            f"only a script takes arguments, such as {script_args[0]!r}. "
+            "Change an experiment's keys with --set, as in --set train.epochs=3."
+        )
+
+
 def overrides(
     assignments: Iterable[str], script_args: Sequence[str] = (), **shorthands: object
 ) -> dict[str, "Flag"]:

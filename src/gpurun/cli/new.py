@@ -28,6 +28,7 @@ def experiment(
 
     A script's own arguments go after `--`.
     """
+    common.refuse_script_args(Path(original or ""), script_args)
     file = scaffold.new_experiment_file(name)
     next_steps = [f"gpurun exp {file}"]
     if original and original.lower().endswith(".py"):
@@ -39,10 +40,8 @@ def experiment(
         announce(draft.as_toml())
         if draft.left_to_write:
             next_steps.insert(0, f"write {' and '.join(draft.left_to_write)} in {file}")
-    elif script_args:
-        raise InputError(
-            f"only a script takes arguments, such as {script_args[0]!r}. Add --from SCRIPT.py."
-        )
+    elif original and original.lower().endswith(".ipynb"):
+        raise InputError("export the notebook as a .py file, and give that").at("--from")
     else:
         scaffold.copy_experiment(file, original)
     _print_written(call, file, files=[file], next_steps=next_steps)

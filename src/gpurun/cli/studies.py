@@ -146,6 +146,7 @@ def bench(
     from gpurun.studies.bench.runner import BenchRunner
     from gpurun.views import bench as views
 
+    common.refuse_script_args(file, script_args)
     files = views.Files(save=save, plot=plot)
     files.check()
     context = call.context()

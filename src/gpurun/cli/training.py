@@ -50,6 +50,7 @@ def exp(
     from gpurun.drafting.draft import open_file_or_script
     from gpurun.runner import launch
 
+    common.refuse_script_args(file, script_args)
     context = call.context()
     # A pipe cannot be read a second time.
     context.may_relaunch &= file.is_file()

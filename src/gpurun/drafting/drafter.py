@@ -2,8 +2,10 @@
 
 import copy
 import io
+import multiprocessing
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,11 @@ from gpurun.config.resolve import TO_WRITE
 from gpurun.config.source import Table
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import Inbox
+from gpurun.data.batches import split_batch
+from gpurun.data.kinds.tensors import as_array
 from gpurun.drafting import losses, optimizers, proof, rows
 from gpurun.drafting.draft import Draft, Unknown, is_unwritten
+from gpurun.drafting.later_steps import LaterSteps
 from gpurun.drafting.names import Names, construction_options
 from gpurun.drafting.watching import UPDATES, Call, Watcher
 from gpurun.process.context import RunContext
@@ -40,6 +45,8 @@ _ADVICE = {
 
 def draft(script: Path, script_args: list[str]) -> Draft:
     """Returns the script's draft, in which all that is not proven is marked as left to write."""
+    # As under `python script.py`. A spawned process would otherwise spawn its own children.
+    multiprocessing.set_start_method(None, force=True)
     context = worker_context(runs_dir=Path())
     rules = Rules(script_args=script_args, lets_optimizers_step=True)
     loader = Loader(LiveObjects(), context.registry.packages, rules=rules)
@@ -47,8 +54,7 @@ def draft(script: Path, script_args: list[str]) -> Draft:
     watcher = Watcher()
     with Inbox(), redirect_stdout(io.StringIO()):
         with explaining(InputError, str(script)):
-            Generators().seed(0)
-            loader.start_afresh("cpu")
+            loader.start_afresh("cpu", seed=partial(Generators().seed, 0))
             with watcher.watching():
                 stop = _run(loader, file)
             _check_updates(watcher, stop)
@@ -78,7 +84,7 @@ def _check_updates(watcher: Watcher, stop: Stop | None) -> None:
         raise InputError(f"the loop at {stop.place} has no optimizer. Use one of torch.optim.")
     if not watcher.updates:
         raise InputError(
-            "it takes no step of an optimizer. If it needs arguments, give them after `--`."
+            "it never calls an optimizer's step(). Any arguments that it needs go after `--`."
         )
     if not watcher.stop:
         kind = type(watcher.updates[0].optimizer).__name__
@@ -104,7 +110,7 @@ class _Drafter:
         self._comments: list[str] = []
         self._watcher = watcher
         self._names = names
-        self._files = files
+        self._later = LaterSteps(watcher.loops, files)
         self._passes = watcher.passes
         self._rows: rows.Rows | None = None
         self._model_calls: list[Call] = []
@@ -125,7 +131,7 @@ class _Drafter:
             self._set("optimizer", optimizers.optimizer(self._watcher, self._names))
         with self._marking("scheduler"):
             batch_loop = self._rows.batch_loop if self._rows else None
-            table = optimizers.scheduler(self._watcher, self._names, batch_loop, self._files)
+            table = optimizers.scheduler(self._watcher, self._names, self._later, batch_loop)
             self._set("scheduler", table)
         is_proven = self._prove(context)
         return self._as_draft(is_proven)
@@ -172,8 +178,8 @@ class _Drafter:
         calls = (call for each in self._passes for call in each.calls if call.has_weights)
         modules = list({id(call.callee): call.callee for call in calls}.values())
         if len(modules) != 1:
-            kinds = " and ".join(dict.fromkeys(type(module).__name__ for module in modules))
-            raise Unknown(f"name one module that holds {kinds or 'the weights'}.")
+            held = " and ".join(filter(None, map(self._names.variable_of, modules)))
+            raise Unknown(f"name one module of yours that holds {held or 'all the weights'}.")
         (model,) = modules
         kind = type(model)
         variable = self._names.variable_of(kind)
@@ -217,7 +223,7 @@ class _Drafter:
             )
         if len(self._rows.dataset) == 1:
             self._comments.append(
-                "No variable held validation or test rows when the training began. "
+                "At its first step, no variable held test rows in the form of the training rows. "
                 "To score the model, name some in [dataset], or set train.validation."
             )
 
@@ -239,23 +245,23 @@ class _Drafter:
         if not (self._rows and self._rows.is_loop_known and loops.running):
             raise Unknown(f"the script's loops do not show its length. {wanted}")
         batch_loop = self._rows.batch_loop
-        early_exit = batch_loop and loops.exit_from(batch_loop)
+        early_exit = batch_loop and self._later.exit_from(batch_loop)
         if early_exit:
-            raise Unknown(f"an epoch may end early, at {early_exit.place}. {wanted}")
+            raise Unknown(f"an epoch may end early, at {early_exit}. {wanted}")
         outer = [loop for loop in loops.running if loop is not batch_loop and loop.length != 1]
         epochs = outer[0].length if outer else 1
         if len(outer) > 1 or not epochs:
             raise Unknown(f"the script's loops do not show its length. {wanted}")
-        again = self._model_calls and loops.second_training(self._model_calls[0].callee)
+        again = self._model_calls and self._later.second_training(self._model_calls[0].callee)
         if again:
             raise Unknown(f"the script trains for {epochs} epochs, and again at {again}. {wanted}")
         self.document["train"] = {"epochs": epochs} | self.document["train"]
         if epochs > _MOST_EVALUATIONS:
             self._set("train.evaluate_every_epochs", epochs // 10)
-        early_exit = loops.exit_from(outer[0]) if outer else None
+        early_exit = self._later.exit_from(outer[0]) if outer else None
         if early_exit:
             self._comments.append(
-                f"The script may stop early, at {early_exit.place}. See train.early_stop."
+                f"The script may stop early, at {early_exit}. See train.early_stop."
             )
 
     # The step
@@ -265,7 +271,7 @@ class _Drafter:
         call = self._model_calls[0]
         with self._marking("train.objective"):
             table = losses.find(self._passes[0], call, self._names, watcher.constructions)
-            self._check_no_draws()
+            self._check_inputs()
             self._set("train.loss", table if len(table) > 1 else table["name"])
         accumulate = len(watcher.updates[0].passes)
         if accumulate > 1:
@@ -276,24 +282,40 @@ class _Drafter:
             self._set("train.precision", "bf16")
         elif next(call.callee.parameters()).dtype == torch.float64:
             self._set("train.precision", "fp64")
-        first = self._passes[0]
-        watched = [first.loss, watcher.updates[0].optimizer, *watcher.schedulers]
-        watched += [each.callee for each in first.calls] + [each.result for each in first.calls]
-        if first.fetch:
-            watched.append(first.fetch.loader)
-        change = watcher.loops.later_change_to(watched)
-        if change:
-            text = f"only some of the script's steps run {change.place}. {_STEP_WANTED}"
+        place = self._later_change()
+        if place:
+            text = f"later steps may differ from the first, because of {place}. {_STEP_WANTED}"
             self._set("train.step_function", TO_WRITE + text)
 
-    def _check_no_draws(self) -> None:
-        """Refuses a loop that draws for a batch, as for a mixup that these steps did not get."""
+    def _later_change(self) -> str | None:
+        first = self._passes[0]
+        model = self._model_calls[0].callee
+        settable: list[object] = [
+            module
+            for call in first.calls
+            if isinstance(call.callee, nn.Module)
+            for module in call.callee.modules()
+        ]
+        if first.fetch:
+            settable.append(first.fetch.loader.dataset)
+        attributes = {name for each in settable for name in getattr(each, "__dict__", ())}
+        attributes = attributes - {"training"} | {"requires_grad", "data"}
+        lasting = [model, self._watcher.updates[0].optimizer, *self._watcher.schedulers]
+        return self._later.varying_input(lasting) or self._later.change_by_hand(attributes)
+
+    def _check_inputs(self) -> None:
+        """Refuses a loop that changes a batch, or draws for it as a mixup does now and then."""
         for each, call in zip(self._passes, self._model_calls, strict=True):
-            before = each.fetch.random_state if each.fetch else call.random_state
-            if not all(map(_is_same, before.values(), call.random_state.values())):
-                raise Unknown(
-                    f"the loop draws random numbers for a batch. {losses.OBJECTIVE_WANTED}"
-                )
+            if not each.fetch:
+                continue
+            inputs, _ = split_batch(each.fetch.batch)
+            given: Any = next(iter(call.args), None)
+            are_tensors = isinstance(inputs, torch.Tensor) and isinstance(given, torch.Tensor)
+            if are_tensors and not _have_same_bytes(inputs.to(given.dtype), given):
+                raise Unknown(f"the loop changes a batch's inputs. {losses.OBJECTIVE_WANTED}")
+            states = (each.fetch.random_state.values(), call.random_state.values())
+            if not all(map(_have_same_bytes, *states)):
+                raise Unknown(f"the loop draws numbers for a batch. {losses.OBJECTIVE_WANTED}")
 
     # The proof
 
@@ -305,22 +327,32 @@ class _Drafter:
         model = self._model_calls[0].callee
         steps = proof.Steps(model, self._watcher.updates, self._model_calls, self._rows.batches)
         difference = _difference(document, steps, context)
-        # The class, or a global that it reads, may be there only when the file is a script.
-        name_in_script = self._names.of(type(model))
-        if (
-            difference
-            and name_in_script
-            and document["model"]["name"] not in (name_in_script, self._names.of(model))
-        ):
-            document["model"]["name"] = name_in_script
-            if not _difference(document, steps, context):
-                self.document["model"]["name"] = name_in_script
+        if not difference:
+            return True
+        for changes, comments in self._alternatives():
+            if not _difference(document | changes, steps, context):
+                self.document |= changes
+                self._comments += comments
                 return True
-        if difference and not is_unwritten(self.document.get(difference.key)):
+        if not is_unwritten(self.document.get(difference.key)):
             if difference.key == "train.objective":
                 del self.document["train"]["loss"]
             self._set(difference.key, f"{TO_WRITE}{difference.text}. {_ADVICE[difference.key]}")
-        return not difference
+        return False
+
+    def _alternatives(self) -> Iterator[tuple[Table, list[str]]]:
+        """Yields other tables to try where the proof fails, each with what the draft then says."""
+        model = self._model_calls[0].callee
+        table = self.document["model"]
+        # The class, or a global that it reads, may be there only when the file is a script.
+        name = self._names.of(type(model))
+        if name and table["name"] not in (name, self._names.of(model)):
+            yield {"model": table | {"name": name}}, []
+        # A competition's test rows have no targets.
+        splits = dict(self.document["dataset"])
+        if "test" in splits:
+            comment = f"{splits.pop('test')} is left out, since its rows cannot be scored."
+            yield {"dataset": splits}, [comment]
 
     def _to_prove(self) -> Table | None:
         """Returns the draft as far as its first steps need it, or None if that is not written."""
@@ -344,5 +376,6 @@ def _difference(
         return proof.Difference("train.objective", f"gpurun cannot take the script's step: {cause}")
 
 
-def _is_same(state: torch.Tensor, other: torch.Tensor) -> bool:
-    return state.numpy().tobytes() == other.numpy().tobytes()
+def _have_same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Compares two tensors whatever their shapes, so that a NaN equals itself."""
+    return as_array(one).tobytes() == as_array(other).tobytes()

@@ -2,8 +2,6 @@
 
 import inspect
 import itertools
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +11,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from gpurun.components import core_parts
 from gpurun.config.source import Table
 from gpurun.drafting.draft import Unknown
-from gpurun.drafting.loops import Loop, setting_by_hand
+from gpurun.drafting.later_steps import LaterSteps
+from gpurun.drafting.loops import Loop
 from gpurun.drafting.names import Names, construction_options, literal, options_of
 from gpurun.drafting.watching import Watcher
 from gpurun.usercode.libraries import installed_name
@@ -36,7 +35,8 @@ def optimizer(watcher: Watcher, names: Names) -> Table:
     group = watcher.first_groups[used]
     if len(used.param_groups) > 1:
         raise Unknown(f"the script's optimizer has several groups. {_FUNCTION_WANTED}")
-    if set(map(id, update.gradients)) - set(map(id, group["params"])):
+    is_the_only_one = all(each.optimizer is used for each in watcher.updates)
+    if is_the_only_one and set(map(id, update.gradients)) - set(map(id, group["params"])):
         raise Unknown(f"the script's optimizer holds only some of the weights. {_FUNCTION_WANTED}")
     kind = type(used)
     accepted = inspect.signature(kind).parameters.keys() - set(_NOT_OPTIONS)
@@ -52,11 +52,12 @@ def optimizer(watcher: Watcher, names: Names) -> Table:
 
 
 def scheduler(
-    watcher: Watcher, names: Names, batch_loop: Loop | None, files: Iterable[Path]
+    watcher: Watcher, names: Names, later: LaterSteps, batch_loop: Loop | None
 ) -> Table | None:
     """Returns the scheduler's table, or None if the rate is constant."""
-    for place in filter(None, map(setting_by_hand, files)):
-        raise Unknown(f"the script sets the rate by hand at {place}. {_SCHEDULER_WANTED}")
+    place = later.rate_by_hand()
+    if place:
+        raise Unknown(f"the script sets the rate in its loop, at {place}. {_SCHEDULER_WANTED}")
     used = watcher.updates[0].optimizer
     own = [each for each in watcher.schedulers if getattr(each, "optimizer", None) is used]
     if not own:
@@ -69,24 +70,27 @@ def scheduler(
         raise Unknown(f"a file cannot hold the options of {kind.__name__}. {_SCHEDULER_WANTED}")
     if isinstance(made, ReduceLROnPlateau):
         settings = "".join(f", {key} = {value!r}".lower() for key, value in options.items())
+        metric = "validation_accuracy" if made.mode == "max" else "validation_loss"
         raise Unknown(
-            "the first steps do not show what ReduceLROnPlateau follows. For the validation loss, "
-            f"write {{name = '{name}'{settings}, metric = 'validation_loss'}}"
+            "the first steps do not show what ReduceLROnPlateau follows. It may be "
+            f"{{name = '{name}'{settings}, metric = '{metric}'}}"
         )
-    if _is_stepped_with_each_update(watcher, made, batch_loop):
+    if _is_stepped_with_each_update(watcher, made, later, batch_loop):
         options["interval"] = "step"
     return {"name": name, **options}
 
 
-def _is_stepped_with_each_update(watcher: Watcher, made: Any, batch_loop: Loop | None) -> bool:
+def _is_stepped_with_each_update(
+    watcher: Watcher, made: Any, later: LaterSteps, batch_loop: Loop | None
+) -> bool:
     """Tells a scheduler that is stepped after each update from one stepped after each epoch."""
     position = watcher.schedulers.index(made)
     counts = [update.scheduler_steps[position] for update in watcher.updates]
-    sites = watcher.loops.steps_of(made)
-    is_plain = all(site.runs and not (site.node.args or site.node.keywords) for site in sites)
+    sites = later.steps_of(made)
+    is_plain = not any(site.is_occasional or site.node.args or site.node.keywords for site in sites)
     if is_plain and len(sites) < 2 and counts[0] == 0:
         is_in_batch_loop = any(site.loop is batch_loop for site in sites)
-        goes_up = all(later == earlier + 1 for earlier, later in itertools.pairwise(counts))
+        goes_up = all(after == before + 1 for before, after in itertools.pairwise(counts))
         if sites and not is_in_batch_loop:
             return False
         if goes_up and len(counts) > 1:
@@ -100,9 +104,9 @@ def _is_stepped_with_each_update(watcher: Watcher, made: Any, batch_loop: Loop |
 def clip_norm(watcher: Watcher) -> float | None:
     """Returns the norm that all gradients are clipped to. The first steps may never reach it."""
     advice = "gpurun clips by the norm of all gradients: give that, or name a train.step_function."
-    if watcher.clamped_at:
-        raise Unknown(f"the script clamps weights or gradients at {watcher.clamped_at}. {advice}")
     update = watcher.updates[0]
+    if any(weight._backward_hooks for weight in update.gradients):
+        raise Unknown(f"the script has a hook on a weight's gradient. {advice}")
     if not update.clipping:
         return None
     norms = {

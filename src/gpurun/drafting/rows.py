@@ -22,6 +22,8 @@ from gpurun.drafting.watching import Fetch
 
 # The words in a variable's name that stand for each split.
 _WORDS = {"validation": ("validation", "valid", "val", "dev", "eval"), "test": ("test",)}
+_ENDINGS = r"(ing)?(loader|dataloader|dl|data|set|dataset|ds|iter)?"
+_ROWS_WANTED = "Name variables with just the training rows, and set train.batch_size."
 
 
 @dataclass(kw_only=True)
@@ -94,17 +96,26 @@ def _is_one_pass(loop: Loop, loader: DataLoader[Any]) -> bool:
 
 
 def _other_loaders(train: DataLoader[Any], names: Names, loops: Loops) -> Table:
-    """Finds the validation and the test loader, by their variables' names."""
+    """Finds the validation and the test rows by their variables' names: a loader, or a Dataset."""
+    kinds: list[type] = [DataLoader]
+    if train.collate_fn is torch_data.default_collate:
+        kinds.append(torch_data.Dataset)
     found: Table = {}
-    for variable, value in names.values.items():
-        if not isinstance(value, DataLoader) or value is train or loops.binds_later(variable):
-            continue
-        word = variable.rpartition(".")[2].lower()
-        for split, words in reversed(_WORDS.items()):
-            is_new = names.of(value) not in found.values()
-            if is_new and "train" not in word and any(each in word for each in words):
-                found.setdefault(split, names.of(value))
-    return {split: found[split] for split in _WORDS if split in found}
+    for split, kind, (variable, value) in itertools.product(_WORDS, kinds, names.values.items()):
+        is_other = isinstance(value, kind) and value is not train and value is not train.dataset
+        if is_other and _split_of(variable) == split and not loops.binds_later(variable):
+            found.setdefault(split, names.spelled(variable))
+    return found
+
+
+def _split_of(variable: str) -> str | None:
+    """Returns the split that a name such as `testLoader` or `loaders.val` stands for."""
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", variable)]
+    for split, own_words in reversed(_WORDS.items()):
+        pattern = f"({'|'.join(own_words)}){_ENDINGS}"
+        if "train" not in words and any(re.fullmatch(pattern, word) for word in words):
+            return split
+    return None
 
 
 # Tensors
@@ -116,6 +127,7 @@ def from_tensors(pairs: Sequence[tuple[Any, Any]], names: Names, loops: Loops) -
     count = len(arrays[0])
     batch_loop = loops.innermost
     if len(indices[0]) < count:
+        _refuse_an_index(indices, count, names)
         settings = _batching(indices[0], count, batch_loop)
         is_in_order = torch.equal(indices[0], torch.arange(len(indices[0])))
         # Rows that are made again in each epoch have been shuffled.
@@ -205,6 +217,17 @@ def _indices(
     return indices
 
 
+def _refuse_an_index(indices: Sequence[Tensor], count: int, names: Names) -> None:
+    """Refuses batches that are picked by a list of some of the rows, such as `train_indices`."""
+    seen = set(torch.cat(list(indices)).tolist())
+    for name, value in names.values.items():
+        is_a_list = isinstance(value, list | Tensor | np.ndarray) and getattr(value, "ndim", 1) == 1
+        if is_a_list and len(indices[0]) < len(value) < count:
+            numbers = value if isinstance(value, list) else value.tolist()
+            if all(type(number) is int for number in numbers) and seen <= set(numbers):
+                raise Unknown(f"the loop trains on the rows that {name} lists. {_ROWS_WANTED}")
+
+
 def _batching(first: Tensor, count: int, loop: Loop | None) -> Table:
     """Returns how the loop cuts so many rows into batches, of which `first` is the first."""
     size = len(first)
@@ -215,7 +238,7 @@ def _batching(first: Tensor, count: int, loop: Loop | None) -> Table:
     if rounds not in (count // size, math.ceil(count / size)) or count not in ends:
         raise Unknown(
             f"the batches come from a variable of {count:,} rows, and the loop may not train on "
-            "all of them. Name variables with just the training rows, and set train.batch_size."
+            f"all of them. {_ROWS_WANTED}"
         )
     settings: Table = {"batch_size": size}
     if count % size and rounds == count // size:
@@ -230,14 +253,14 @@ def _splits(train: Sequence[str], names: Names, loops: Loops) -> Table:
         for word in words:
             others = [re.sub("train", word, name) for name in train]
             if all(
-                _is_its_like(other, own, names, loops)
+                _has_the_same_form(other, own, names, loops)
                 for other, own in zip(others, train, strict=True)
             ):
                 splits[split] = list(map(names.spelled, others))
     return splits
 
 
-def _is_its_like(other: str, own: str, names: Names, loops: Loops) -> bool:
+def _has_the_same_form(other: str, own: str, names: Names, loops: Loops) -> bool:
     """Whether another variable is in the form of the training rows, and stays so."""
     array = names.values[own]
     found: Any = names.values.get(other)

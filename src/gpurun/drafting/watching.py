@@ -22,14 +22,13 @@ from gpurun.drafting.loops import Loops
 from gpurun.runtime.randomness import Generators
 from gpurun.usercode.guard import nodes_behind
 from gpurun.usercode.patching import wrapping
-from gpurun.usercode.rules import Stop, TrainingStarts, is_users_frame, place_of, users_frames
+from gpurun.usercode.rules import Stop, TrainingStarts, users_frames
 
 UPDATES = 3
 _MOST_PASSES = 1000
 # Each holds on to its graph, and a script may evaluate its model before it trains.
 _CALLS_KEPT = 16
 _CLIPPING = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
-_CLAMPS = ("clamp_", "clip_", "clip_grad_value_")
 
 Weights = dict[str, Tensor]
 RandomState = dict[str, Tensor]
@@ -110,8 +109,6 @@ class Watcher:
         self.stop: Stop | None = None
         """Where an import would stop, and `loops` are those round that line."""
         self.loops = Loops([])
-        self.clamped_at: str | None = None
-        """A place where the script clamps a weight or a gradient."""
         self._generators = Generators()
         self._update = Update()
         self._calls: deque[Call] = deque(maxlen=_CALLS_KEPT)
@@ -185,23 +182,11 @@ class Watcher:
             if event == "return" and frame is self._open_call[0]:
                 self._open_call[1].result = value
                 self._open_call = None
-        elif event == "c_call":
-            self._note_clamp(frame, value.__name__, getattr(value, "__self__", None))
         elif event == "return" and frame.f_code is _CLIPPING:
             # By now it has made a list of the parameters.
             self._update.clipping = dict(frame.f_locals)
         elif event == "call" and torch.is_grad_enabled():
             self._note_call(frame)
-
-    def _note_clamp(self, frame: FrameType, name: str, owner: object) -> None:
-        """Notes a bound on weights or gradients, which the first steps may not reach."""
-        is_on_weights = False
-        if name in _CLAMPS and isinstance(owner, Tensor) and is_users_frame(frame):
-            weights = [*self._weights_seen()]
-            weights += [weight.grad for weight in weights if weight.grad is not None]
-            is_on_weights = owner.data_ptr() in {weight.data_ptr() for weight in weights}
-        if is_on_weights or frame.f_code.co_name in _CLAMPS:
-            self.clamped_at = place_of(users_frames(frame)[-1])
 
     def _note_call(self, frame: FrameType) -> None:
         found = _callee_and_arguments(frame)
@@ -277,10 +262,6 @@ class Watcher:
         self._update = Update()
         if len(self.updates) >= UPDATES or not self.stop:
             raise TrainingStarts
-
-    def _weights_seen(self) -> Iterator[Tensor]:
-        for update in (*self.updates[:1], self._update):
-            yield from update.weights_before
 
     @staticmethod
     def _copy_weights(update: Update) -> dict[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -20,11 +21,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
 from gpurun.contract.errors import InputError
+from gpurun.usercode.originals import Originals
 from gpurun.usercode.patching import wrapping
 from gpurun.usercode.rules import Rules, Stop, TrainingStarts, users_frames
-from gpurun.usercode.saved_weights import sparing_saved_weights
 
 _GPU = re.compile(r"(cuda|mps|xpu)(:\d+)?")
+
+# What these of torch.cuda's functions return on a machine that has no GPU.
+_CUDA_STAND_INS = {"set_device": None, "synchronize": None, "get_device_name": "cpu"}
 
 
 class Guard:
@@ -39,6 +43,7 @@ class Guard:
         self._optimized: dict[int, Tensor] = {}
         """The weights that an optimizer holds, by their ids."""
         self._backward_stacks: set[tuple[Any, ...]] = set()
+        self._originals = Originals()
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
@@ -49,7 +54,11 @@ class Guard:
                 undo.enter_context(wrapping(matplotlib.pyplot, "show", _show_nothing))
             undo.callback(setattr, sys, "argv", sys.argv)
             sys.argv = [self._globals["__file__"], *self._rules.script_args]
-            undo.enter_context(sparing_saved_weights())
+            undo.enter_context(self._originals.kept())
+            for name, result in _CUDA_STAND_INS.items():
+                undo.enter_context(
+                    wrapping(torch.cuda, name, partial(_unless_there_is_a_gpu, result))
+                )
             undo.enter_context(wrapping(DataLoader, "_get_iterator", _read_in_this_process))
             undo.enter_context(wrapping(Optimizer, "add_param_group", self._add_group))
             undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
@@ -61,10 +70,13 @@ class Guard:
         self._undo.close()
         self._point_devices_at_the_run()
         if isinstance(error, SystemExit) and _is_from_argparse(trace):
+            if not error.code:
+                raise InputError(
+                    "the file's argparse has shown its help", key="script_args"
+                ) from None
             problem = f"the file's argparse does not take {list(self._rules.script_args)}"
             raise InputError(problem, key="script_args") from None
-        # A script that catches everything may go on, and then fail for want of its training.
-        return isinstance(error, TrainingStarts) or bool(self.stop and isinstance(error, Exception))
+        return isinstance(error, TrainingStarts)
 
     def _add_group(
         self, add: Callable[..., None], optimizer: Optimizer, *group: Any, **named: Any
@@ -74,7 +86,9 @@ class Guard:
             self._optimized[id(weight)] = weight
 
     def _before_step(self, *call: Any) -> None:
-        if not self._rules.lets_optimizers_step:
+        if self._rules.lets_optimizers_step:
+            self._originals.has_begun_training = True
+        else:
             self._end()
 
     def _before_backward(self, losses: Iterable[Tensor]) -> None:
@@ -93,6 +107,7 @@ class Guard:
     def _end(self) -> None:
         if threading.current_thread() is not self._thread:
             return
+        self._originals.has_begun_training = True
         self.stop = self.stop or Stop.at(sys._getframe(), self._globals)
         raise TrainingStarts
 
@@ -123,6 +138,15 @@ class _OnCpu(TorchFunctionMode):
         if "device" in kwargs:
             kwargs = kwargs | {"device": _cpu_for_a_gpu(kwargs["device"])}
         return func(*args, **kwargs)
+
+
+def _unless_there_is_a_gpu(
+    result: Any, function: Callable[..., Any], *args: Any, **named: Any
+) -> Any:
+    """Calls one of torch.cuda's functions if it can work. Only the run picks the current GPU."""
+    if torch.cuda.is_available() and function.__name__ != "set_device":
+        return function(*args, **named)
+    return result
 
 
 def _is_a_gpu(value: object) -> bool:

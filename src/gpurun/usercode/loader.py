@@ -6,7 +6,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from importlib.machinery import ModuleSpec
@@ -56,6 +56,7 @@ class Loader:
         """Each file is read once, so an edit during the run does not reach it."""
         self._modules: dict[Place, ModuleType] = {}
         self._scripts: dict[Path, ModuleType] = {}
+        self._seed: Callable[[], None] = lambda: None
         self._importer = Importer(self._read, self._copies, self._plugins, rules)
 
     def change_rules(self, **changes: Any) -> None:
@@ -68,11 +69,16 @@ class Loader:
         if file_or_folder(folder / top_level(module_name)) and folder not in self._folders:
             self._folders.append(folder)
 
-    def start_afresh(self, device: str, outlives_the_call: bool = False) -> None:
+    def start_afresh(
+        self, device: str, seed: Callable[[], None], outlives_the_call: bool = False
+    ) -> None:
         """Forgets what was loaded, so that the next trial gets none of this one's state.
 
-        `device` is what a notebook's or a script's global device then stands for.
+        `device` is what a notebook's or a script's global device then stands for. `seed` sets the
+        random generators, now and before each script, which so draws what its import did.
         """
+        self._seed = seed
+        seed()
         self.objects.renew()
         self._modules.clear()
         self._scripts.clear()
@@ -101,6 +107,7 @@ class Loader:
         if not self.has_main_test(file):
             return self.module(file)
         if file not in self._scripts:
+            self._seed()
             self._scripts[file] = self._import_file(file, as_script=True)
         return self._scripts[file]
 

@@ -20,7 +20,7 @@ class Rules:
 
 
 class TrainingStarts(BaseException):
-    """Unwinds a file's import. It is no Exception, so that a script's `except` lets it pass."""
+    """Unwinds a file's import. It is no Exception, so that a library's `except` lets it pass."""
 
 
 @dataclass(frozen=True, kw_only=True)

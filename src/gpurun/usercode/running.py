@@ -9,7 +9,7 @@ from typing import Any
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import note
 from gpurun.usercode import syntax
-from gpurun.usercode.rules import Rules, Stop
+from gpurun.usercode.rules import Rules, Stop, TrainingStarts
 
 MAIN = "__main__"
 """Before a name, it stands for the variables of the file when that is run as a script."""
@@ -19,6 +19,9 @@ def run(module: ModuleType, tree: ast.Module, file: Path, rules: Rules | None) -
     """Runs a file's code in the module. Without rules, it runs as under plain Python."""
     names = vars(module)
     names.update(__gpurun_file__=str(file), __gpurun_rules__=rules)
+    if rules:
+        names["__gpurun_training_starts__"] = TrainingStarts
+        syntax.let_through(tree, "__gpurun_training_starts__")
     if rules and rules.as_script:
         syntax.pass_main_tests(tree)
     code = compile(tree, str(file), "exec", dont_inherit=True)
@@ -32,7 +35,7 @@ def run(module: ModuleType, tree: ast.Module, file: Path, rules: Rules | None) -
     if guard.stop:
         later = {name: line for name, line in syntax.bindings(tree) if line >= guard.stop.top_line}
         names.update(__gpurun_stop__=guard.stop, __gpurun_bound_later__=later)
-        note(f"The import stops at {guard.stop.place}, before it changes any weight.")
+        note(f"The script's own training is skipped: its import stops at {guard.stop.place}.")
 
 
 def stop_of(module: ModuleType) -> Stop | None:

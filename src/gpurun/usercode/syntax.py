@@ -1,4 +1,4 @@
-"""Parses the user's files, runs their `__main__` parts, and finds the names that they bind."""
+"""Parses the user's files, adapts them to the guard, and finds the names that they bind."""
 
 import ast
 from collections.abc import Iterator
@@ -38,6 +38,18 @@ def _as_in_main(operand: ast.expr) -> ast.expr:
     if isinstance(operand, ast.Name) and operand.id == "__name__":
         return ast.copy_location(ast.Constant("__main__"), operand)
     return operand
+
+
+def let_through(tree: ast.Module, name: str) -> None:
+    """Has each `except` that catches everything pass on the exception of this global name."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Try) and any(map(_catches_everything, node.handlers)):
+            handler = ast.ExceptHandler(ast.Name(name, ast.Load()), name=None, body=[ast.Raise()])
+            node.handlers.insert(0, ast.fix_missing_locations(ast.copy_location(handler, node)))
+
+
+def _catches_everything(handler: ast.ExceptHandler) -> bool:
+    return not handler.type or "BaseException" in ast.unparse(handler.type)
 
 
 def bindings(scope: ast.AST) -> Iterator[tuple[str, int]]:

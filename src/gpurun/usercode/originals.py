@@ -1,0 +1,159 @@
+"""Puts back the user's files that a script overwrites or deletes while it is imported.
+
+A script that is stopped early would not get to write its logs and its weights again.
+"""
+
+import builtins
+import getpass
+import io
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import filelock
+import safetensors.torch
+import torch
+
+from gpurun.contract.messages import warn
+from gpurun.usercode.libraries import is_installed
+from gpurun.usercode.patching import wrapping
+
+# The functions that replace or remove a file, with that argument's position and name.
+_DESTRUCTIVE = (
+    (os, "remove", 0, "path"),
+    (os, "unlink", 0, "path"),
+    (os, "rename", 1, "dst"),
+    (os, "replace", 1, "dst"),
+    (shutil, "rmtree", 0, "path"),
+    (torch, "save", 1, "f"),
+    (torch.jit._script.RecursiveScriptModule, "save", 1, "f"),
+    (safetensors.torch, "save_file", 1, "filename"),
+)
+# torch's files, pickles and safetensors all begin with their tensors' names.
+_SIGNS_OF_WEIGHTS = re.compile(rb"\.weight|_forward_hooks|torch\._utils.*_metadata", re.DOTALL)
+_BYTES_TO_READ = 2**20
+
+
+class Originals:
+    """Copies each file or folder aside before the script changes it, and at the end keeps one.
+
+    The new one stays if the file was not stopped, or has read it back, as with a cache of its data.
+    Weights always go back.
+    """
+
+    _is_copying: ClassVar[bool] = False
+    """For all, since one file's import may be inside another's."""
+
+    def __init__(self) -> None:
+        self.has_begun_training = False
+        """From then on the script writes only results, which are all undone."""
+        self._copies: dict[Path, Path] = {}
+        self._new: set[Path] = set()
+        self._results: set[Path] = set()
+        self._read: set[Path] = set()
+        """What the script has changed and then read: a file, or a folder with that file in it."""
+        self._locks = ExitStack()
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        with self._locks, ExitStack() as undo:
+            undo.callback(self._put_back)
+            for module in (builtins, io):
+                undo.enter_context(wrapping(module, "open", self._open))
+            for owner, function, position, name in _DESTRUCTIVE:
+                undo.enter_context(wrapping(owner, function, partial(self._change, position, name)))
+            yield
+
+    def _open(
+        self, open: Callable[..., Any], file: Any, mode: str = "r", *rest: Any, **named: Any
+    ) -> Any:
+        if set(mode) & set("wax+"):
+            self._keep(file)
+        elif self._copies and not self._is_copying and isinstance(file, str | os.PathLike):
+            path = Path(file).resolve()
+            self._read |= self._copies.keys() & {path, *path.parents}
+        return open(file, mode, *rest, **named)
+
+    def _change(
+        self, position: int, name: str, change: Callable[..., Any], /, *args: Any, **named: Any
+    ) -> Any:
+        # rmtree, whose folder has been kept, removes each file by its bare name.
+        if named.get("dir_fd") is None:
+            self._keep(args[position] if position < len(args) else named.get(name))
+        return change(*args, **named)
+
+    def _keep(self, file: Any) -> None:
+        if self._is_copying or not isinstance(file, str | os.PathLike):
+            return
+        path = Path(file).resolve()
+        is_known = any(each in self._copies or each in self._new for each in (path, *path.parents))
+        if is_known or _is_a_librarys(path):
+            return
+        if self.has_begun_training:
+            self._results.add(path)
+        if not path.exists():
+            self._new.add(path)
+        elif path.is_file() or path.is_dir():
+            Originals._is_copying = True
+            try:
+                self._copy_aside(path)
+            finally:
+                Originals._is_copying = False
+
+    def _copy_aside(self, path: Path) -> None:
+        # Or a sweep's other worker could take this one's new file for the user's.
+        lock = Path(tempfile.gettempdir(), f"gpurun-import-{getpass.getuser()}.lock")
+        self._locks.enter_context(filelock.FileLock(lock, is_singleton=True))
+        copy = path.with_name(f".{path.name}.{uuid.uuid4().hex[:6]}.gpurun-kept")
+        if path.is_dir():
+            shutil.copytree(path, copy, symlinks=True)
+        else:
+            shutil.copy2(path, copy)
+        self._copies[path] = copy
+
+    def _put_back(self) -> None:
+        for path in self._results & self._new:
+            _remove(path)
+        # A Dataset reads the files of its folder one at a time, and has not got to most of them.
+        kinds_read = {
+            (path.parent, path.suffix) for path in self._read if path.parent != Path.cwd()
+        }
+        for path, copy in reversed(self._copies.items()):
+            is_read = path in self._read or (path.parent, path.suffix) in kinds_read
+            may_be_data = not self.has_begun_training or (is_read and path not in self._results)
+            try:
+                if may_be_data and not _holds_weights(copy):
+                    _remove(copy)
+                else:
+                    _remove(path)
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    copy.replace(path)
+            except OSError as error:
+                warn(f"The script has changed {path}. It is kept as {copy}: {error.strerror}.")
+
+
+def _is_a_librarys(path: Path) -> bool:
+    """Whether it lies among the installed libraries, or in a hidden folder such as ~/.cache."""
+    outside = set(path.parents) - {Path.cwd(), *Path.cwd().parents}
+    return is_installed(str(path)) or any(folder.name.startswith(".") for folder in outside)
+
+
+def _holds_weights(path: Path) -> bool:
+    if path.is_dir():
+        return any(map(_holds_weights, path.iterdir()))
+    with path.open("rb") as file:
+        return bool(_SIGNS_OF_WEIGHTS.search(file.read(_BYTES_TO_READ)))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
