@@ -24,7 +24,7 @@ from gpurun.runtime.randomness import derive
 from gpurun.runtime.runtime import Runtime
 from gpurun.store.checkpoints import digest
 
-HOOKS = ("on_start", "on_step", "on_evaluation", "scoring", "on_finish")
+HOOKS = ("on_start", "on_step", "on_scored", "on_evaluation", "scoring", "on_finish")
 _UNGUARDED = nullcontext()
 
 
@@ -92,6 +92,8 @@ class Callbacks:
                 index for index, each in enumerate(named) if overrides(each.callback, hook)
             ]
         self.follow_steps = bool(self._core_by_hook["on_step"] or self._indices_by_hook["on_step"])
+        self.swap_weights = bool(self._indices_by_hook["scoring"])
+        """The weights that are scored may be others than those that train."""
         self.may_change_the_model = not all(each.callback.reads_only for each in named)
         self._failures: list[RunError] = []
         self._channels_last: list[Tensor] = []
@@ -169,6 +171,10 @@ class Callbacks:
                 tensor.data = trained_weights[name]
         if not all_entered:
             self.raise_failure()
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failures)
 
     def raise_failure(self) -> None:
         """Raises the first failure that has been kept, if there is one."""

@@ -40,6 +40,9 @@ class RunView(Run):
         self._progress = progress
         self._metric_names = metric_names
         self._draw_folds = draw_folds
+        self._has_given_test_rows = False
+        self.chosen_by: dict[str, str] = {}
+        """The numbers that steer or rank the run, each with the key that names it."""
         self.logged_scalars: Metrics = {}
         self.logged_media: list[tuple[str, str | Tensor]] = []
 
@@ -64,6 +67,7 @@ class RunView(Run):
 
     def batches(self, split: str) -> Iterator[Any]:
         source = self._batch_source
+        self._has_given_test_rows |= split == "test"
         batches = source.in_order(self._split(split), source.batching.size, Ranks())
         return (batch for _, batch in batches)
 
@@ -90,6 +94,12 @@ class RunView(Run):
             is_taken = split in (*self._splits, "validation", "test", "recent") and metric in taken
             if is_taken or name in ("step", "epoch"):
                 raise InputError(f"{name} is one of the run's own metrics. Log under another name.")
+            if name in self.chosen_by and self._has_given_test_rows:
+                raise InputError(
+                    f"{self.chosen_by[name]} chooses by {name}, and a callback has read the test "
+                    'rows, which that would spoil. Compute it from run.batches("validation"), and '
+                    "read the test rows only in on_finish, for numbers of other names."
+                )
             self.logged_scalars[name] = _finite_number(name, value)
 
     def log_text(self, name: str, text: str) -> None:

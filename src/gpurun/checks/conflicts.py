@@ -3,19 +3,27 @@
 from collections.abc import Mapping
 
 from gpurun.config.experiment import Experiment
+from gpurun.config.settings import Train
 from gpurun.contract.errors import InputError
 from gpurun.data.kinds.split import NoHoldOut, Split, no_hold_out
 from gpurun.data.loading import LoadedData
+from gpurun.optim.building import counts_epochs, to_count_steps
 from gpurun.optim.learner import Learner
 
 _RANKS = "several ranks. Start it without torchrun."
 _UNSCORED = "a run with a step function is scored only if it names a train.loss or train.objective."
+_ABOUT_ROWS = (
+    *("batch_size", "drop_last", "shuffle", "workers", "worker_timeout_seconds", "cache"),
+    *("validation", "folds", "evaluate_every_epochs", "evaluate_batches"),
+)
 
 
 def check_data(experiment: Experiment, loaded: LoadedData, ranks: int) -> None:
     """Checks that the experiment suits its kind of data, and sends that kind's notes."""
     splits = loaded.splits
     train = splits["train"]
+    if not experiment.has_data:
+        _check_without_data(experiment)
     if ranks > 1:
         for name, split in splits.items():
             split.check_ranks(is_trained=name == "train")
@@ -27,7 +35,7 @@ def check_data(experiment: Experiment, loaded: LoadedData, ranks: int) -> None:
     if not experiment.is_scored:
         _check_unscored(experiment)
     if _holds_out(experiment, splits):
-        _check_hold_out(experiment, train)
+        check_hold_out(experiment, train)
     _check_fixed_settings(experiment, train)
 
     for name, split in splits.items():
@@ -37,12 +45,34 @@ def check_data(experiment: Experiment, loaded: LoadedData, ranks: int) -> None:
         train.comment_on_workers(experiment.train.workers, has_own_generator)
 
 
+def _check_without_data(experiment: Experiment) -> None:
+    """Refuses what needs rows or epochs, in a job that has no data set."""
+    settings = experiment.train
+    if not (settings.steps and (experiment.objective or experiment.step_function)):
+        raise InputError(
+            "is required, unless [train] has `steps`, and an objective or a step function that "
+            "makes its own data.",
+            key="dataset",
+        )
+    usual = Train.model_construct()
+    used = [key for key in _ABOUT_ROWS if getattr(settings, key) != getattr(usual, key)]
+    used = [key for key in used if key in experiment.written]
+    used += [key for key in ("sampler", "metrics", "loss") if getattr(experiment, key)]
+    if used:
+        problem = "it needs a data set, and there is none. Remove the key, or add [dataset]."
+        raise InputError(problem, key=f"train.{used[0]}")
+    if counts_epochs(experiment):
+        problem = f"a job with no data set has no epochs to count: {to_count_steps(experiment)}."
+        raise InputError(problem, key="scheduler")
+
+
 def _check_unscored(experiment: Experiment) -> None:
     if experiment.metrics:
         raise InputError(_UNSCORED, key="train.metrics")
     early_stop = experiment.train.early_stop
-    if early_stop and early_stop.metric != "train_loss":
-        raise InputError(_UNSCORED, key="train.early_stop")
+    if early_stop and not (early_stop.metric.startswith("train_") or early_stop.direction):
+        problem = f"{_UNSCORED} To follow a number of its own, give its `metric` and `direction`."
+        raise InputError(problem, key="train.early_stop")
 
 
 def _holds_out(experiment: Experiment, splits: Mapping[str, Split]) -> bool:
@@ -53,9 +83,10 @@ def _hold_out_key(experiment: Experiment) -> str:
     return "train.folds" if experiment.train.folds else "train.validation"
 
 
-def _check_hold_out(experiment: Experiment, train: Split) -> None:
+def check_hold_out(experiment: Experiment, train: Split) -> None:
+    """Raises NoHoldOut unless validation rows can be taken out of these, and be of use."""
     key = _hold_out_key(experiment)
-    if not experiment.is_scored:
+    if not (experiment.is_scored or experiment.callbacks):
         raise NoHoldOut(_UNSCORED, key=key)
     train.check_hold_out(key)
     if experiment.sampler not in (None, "balanced"):
@@ -117,7 +148,7 @@ def _check_carried_state(
     if searcher:
         raise _conflict("train", what, f"{searcher}, which repeats each step.")
     is_order_given = "shuffle" in experiment.written or experiment.sampler
-    if not (is_order_given or splits["train"].fixed_settings()):
+    if experiment.has_data and not (is_order_given or splits["train"].fixed_settings()):
         raise InputError(
             "a `state` goes from one batch to the next, so write out whether they are shuffled. "
             "A recurrent net's needs shuffle = false.",

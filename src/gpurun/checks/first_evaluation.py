@@ -9,7 +9,6 @@ from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, warn
 from gpurun.data.kinds.split import Split
 from gpurun.evaluation.evaluator import Evaluator
-from gpurun.evaluation.metrics import Metric
 from gpurun.optim.learner import Learner
 from gpurun.store import tensor_format
 from gpurun.store.checkpoints import pack
@@ -26,7 +25,11 @@ def with_computable_metrics(
     """
     if not splits and any(metric.is_asked_for for metric in evaluator.metrics):
         warn("train.metrics is not used: there are no validation or test rows.")
-    kept = _computable_metrics(evaluator, splits)
+    names = {metric.name for metric in evaluator.metrics}
+    found = _first_numbers(evaluator, splits)
+    scalar_names = [name for name in found if name not in (*names, "loss")]
+    evaluator = replace(evaluator, scalar_names=scalar_names)
+    kept = [metric for metric in evaluator.metrics if metric.name in found]
     lost = [metric for metric in evaluator.metrics if metric not in kept]
     if not lost:
         return evaluator
@@ -48,10 +51,14 @@ def with_computable_metrics(
     return replace(evaluator, metrics=kept, exponentiates_loss=exponentiates_loss)
 
 
-def _computable_metrics(evaluator: Evaluator, splits: Mapping[str, Split]) -> list[Metric]:
-    """Evaluates the untrained model on a few rows, and raises what a later evaluation would."""
+def _first_numbers(evaluator: Evaluator, splits: Mapping[str, Split]) -> list[str]:
+    """Evaluates the untrained model on a few rows, and names the numbers that this gives.
+
+    It raises what a later evaluation would.
+    """
+    every_metric = [metric.name for metric in evaluator.metrics]
     if evaluator.is_plain or not splits:
-        return list(evaluator.metrics)
+        return every_metric
     smallest = min(splits.values(), key=len)
     # Of a stream, this is only its preview.
     split = smallest.subset(torch.arange(len(smallest)))
@@ -66,11 +73,11 @@ def _computable_metrics(evaluator: Evaluator, splits: Mapping[str, Split]) -> li
     except ArithmeticError as error:
         # Such as a precision, while the model says no to every row.
         warn(f"Scoring the untrained model raises {error!r}. A later scoring may fail likewise.")
-        return list(evaluator.metrics)
+        return every_metric
     except Exception as error:
         error.add_note("scoring fails, as it would after training:")
         raise
-    return [metric for metric in evaluator.metrics if metric.name in found.metrics]
+    return list(found.metrics)
 
 
 def _why_uncomputable(evaluator: Evaluator) -> str:

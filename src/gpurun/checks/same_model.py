@@ -54,7 +54,7 @@ def report(finding: Finding, record: RunRecord, experiment: Experiment, has_rows
             f"the model is not the one that the run saved: {finding.difference}.\n{cause}\n"
             f"Put that back as it was, or {how_to_start_from(record)}."
         )
-    if not finding.obstacle:
+    if not (finding.obstacle and experiment.has_data):
         return
     text = f"Nothing shows that the model answers as it did in the run: {finding.obstacle}."
     if _passed_again(record, experiment):

@@ -5,7 +5,7 @@ They live here, not in gpurun_builtin, because the engines have fast paths for t
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -17,6 +17,7 @@ Count = Annotated[int, Field(ge=1, le=10**9)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Direction = Literal["max", "min"]
 
 
 class Optimizer(Options):
@@ -83,6 +84,8 @@ class OneCycle(Options):
 class Plateau(Options):
     metric: str | None = None
     """Default: validation_loss, or train_loss without validation rows."""
+    direction: Direction | None = None
+    """Which way is better, for a number from an objective, a step function or a callback."""
     patience_epochs: int = Field(10, ge=0)
     """Under train.evaluate_every_steps, it counts scorings."""
     factor: float = Field(0.1, gt=0, lt=1)
@@ -151,6 +154,8 @@ def gpurun_metrics() -> list[Component]:
         metric("balanced-accuracy", "The mean recall of the classes", direction="max"),
         metric("macro-f1", "The mean F1 score of the classes", direction="max"),
         metric("auc", "The area under the ROC curve, a mean over the classes", direction="max"),
+        metric("dice", "The Dice score of the foreground, or the classes' mean", direction="max"),
+        metric("iou", "Intersection over union, of the same classes as dice", direction="max"),
         metric("top-5-accuracy", "The share of labels among the five likeliest", direction="max"),
         metric("perplexity", "e to the mean cross-entropy of a label", direction="min"),
         metric("mae", "Mean absolute error", direction="min"),

@@ -9,8 +9,13 @@ from gpurun.components.registry import Entry
 from gpurun.config.parts import Part, dump
 from gpurun.config.settings import BY_STEPS, DeviceSettings, Preprocess, Scheduling, Train
 from gpurun.config.source import Table
+from gpurun.contract.component import Component, Options
 from gpurun.usercode.copies import CodeSnapshot, SourceFile, lay_out
 from gpurun.usercode.loader import Loader
+
+_NO_ROWS = Component(name="none", summary="", build="gpurun.data.kinds.no_rows:build")
+NO_DATASET = Part("none", Entry("dataset", _NO_ROWS, distribution="", version=""), Options())
+"""The data set of an experiment that names none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +81,10 @@ class Experiment:
         return [part for part in parts if isinstance(part, Part)]
 
     @property
+    def has_data(self) -> bool:
+        return self.dataset != NO_DATASET
+
+    @property
     def data_seed(self) -> int:
         """The seed for the data's rows and test split, which a cross-validation's folds share."""
         return self.seed // (self.train.folds or 1)
@@ -94,7 +103,7 @@ class Experiment:
         scheduler = self.scheduler
         if scheduler and (scheduler.core_name == "plateau" or "Plateau" in scheduler.name):
             followed.append(self.scheduling.metric or scheduler.arguments.get("metric", ""))
-        return self.trains and any(metric != "train_loss" for metric in followed)
+        return self.trains and not all(metric.startswith("train_") for metric in followed)
 
     @property
     def may_have_odd_state(self) -> bool:
@@ -122,7 +131,7 @@ class Experiment:
     @property
     def plugins(self) -> list[Entry]:
         """The installed components among the parts."""
-        return [part.entry for part in self._parts() if not part.code]
+        return [part.entry for part in self._parts() if not part.code and part != NO_DATASET]
 
     def document(self, code_places: Mapping[Path, str] | None = None) -> Table:
         """Returns the file with its defaults filled in. `code_places` names code's copies."""
@@ -139,7 +148,8 @@ class Experiment:
         if self.callbacks:
             document["callbacks"] = _as_list(self.callbacks, code_places)
         document["model"] = self.model.table(code_places)
-        document["dataset"] = self.dataset.table(code_places)
+        if self.has_data:
+            document["dataset"] = self.dataset.table(code_places)
         document["preprocess"] = dump(self.preprocess)
         document["device"] = dump(self.device)
         if self.backend:

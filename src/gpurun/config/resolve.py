@@ -6,7 +6,7 @@ from typing import Any
 
 from gpurun.components.registry import Registry
 from gpurun.config import defaults, settings
-from gpurun.config.experiment import Experiment
+from gpurun.config.experiment import NO_DATASET, Experiment
 from gpurun.config.part_tables import PartChecker
 from gpurun.config.parts import Part, dump, is_code
 from gpurun.config.source import DEFAULT_OPTIMIZER, Source, Table, as_table, flatten, is_within
@@ -67,7 +67,7 @@ class _Resolver(PartChecker):
         self._defaults = self._apply_defaults(model, tables)
         fields: dict[str, Any] = {
             "model": model,
-            "dataset": self._required_part("dataset", tables),
+            "dataset": self._dataset(tables),
             "preprocess": self._preprocess(tables.get("preprocess", {})),
             "trackers": self.parts("trackers", "tracker", tables.get("trackers")),
             "callbacks": self.parts("callbacks", "callback", tables.get("callbacks")),
@@ -109,6 +109,15 @@ class _Resolver(PartChecker):
             return self.part(key, key, tables[key])
         self.add(key, f'is required: add [{key}] with name = "...". `gpurun plugins` lists them.')
         return None
+
+    def _dataset(self, tables: Table) -> Part | None:
+        """Checks [dataset], which an objective or a step function can do without."""
+        train = tables.get("train")
+        has_own_code = isinstance(train, dict) and train.keys() & {"objective", "step_function"}
+        # `predict` reads a stored run without those two.
+        if "dataset" not in tables and (has_own_code or self.source.is_stored):
+            return NO_DATASET
+        return self._required_part("dataset", tables)
 
     def _apply_defaults(self, model: Part | None, tables: Table) -> Table:
         """Fills the model's defaults into the tables, and returns those that were taken."""

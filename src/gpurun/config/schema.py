@@ -54,7 +54,7 @@ def experiment_schema(registry: Registry) -> Schema:
     return top | {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "gpurun experiment",
-        "required": ["model", "dataset"],
+        "required": ["model"],
     }
 
 

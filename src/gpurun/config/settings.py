@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
-from gpurun.components.core_parts import Count, Fraction, NotNegative, Positive
+from gpurun.components.core_parts import Count, Direction, Fraction, NotNegative, Positive
 from gpurun.contract.component import Options
 from gpurun.contract.images import Resize
 
@@ -87,7 +87,9 @@ class DeviceSettings(Options):
 
 class EarlyStop(Options):
     metric: str = "validation_loss"
-    """A validation metric."""
+    """A validation metric, or a number from an objective, a step function or a callback."""
+    direction: Direction | None = None
+    """Which way is better, for such a number."""
     patience: Count = 5
     """Stop after this many scorings without a new best."""
 
@@ -122,7 +124,7 @@ class Train(Options):
     clip_norm: Positive | None = None
     """Scale the gradients down to at most this norm."""
     early_stop: EarlyStop | None = None
-    """{metric, patience}: stop when a validation metric stalls, and keep the best weights."""
+    """{metric, direction, patience}: stop when a score stalls, and keep the best weights."""
     outputs: Literal["logits", "probabilities"] | None = None
     """What the model gives, under a loss of your own. Default: found by trying the loss."""
     class_axis: int | None = Field(None, ge=-8, le=8)
@@ -171,6 +173,8 @@ class Sweep(Options):
     """Cross-validate: each seed runs so many times, and each training row validates once."""
     metric: str | None = None
     """What to rank by. Default: the validation rows' accuracy, rmse or else loss."""
+    direction: Direction | None = None
+    """Which way is better, for a number from an objective, a step function or a callback."""
     trials: Count | None = None
     """Search with Optuna, trying this many settings, in place of a grid."""
     prune: bool = True

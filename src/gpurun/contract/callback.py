@@ -87,8 +87,11 @@ class Callback:
     def on_step(self, run: Run) -> None:
         """Called after each step."""
 
+    def on_scored(self, run: Run) -> None:
+        """Called after each evaluation, while the model still has the weights that were scored."""
+
     def on_evaluation(self, run: Run) -> None:
-        """Called after each evaluation of the splits."""
+        """Called after each evaluation of the splits, with the live weights."""
 
     def scoring(self, run: Run) -> AbstractContextManager[object]:
         """Entered round each evaluation, the copy of the best weights and the final save."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +12,15 @@ from torch import Tensor
 from gpurun.config.settings import Preprocess, Train
 from gpurun.contract.errors import RunError
 from gpurun.data import augmentation
-from gpurun.data.batches import Batch, Batching, count_rows, join_batch, mapped, split_batch
+from gpurun.data.batches import (
+    Batch,
+    Batching,
+    beside_extras,
+    count_rows,
+    join_batch,
+    sent,
+    split_batch,
+)
 from gpurun.data.kinds.split import CPU, Split
 from gpurun.data.loader_workers import Reader
 from gpurun.data.preprocessing import Preprocessor, PreprocessSpec
@@ -38,7 +47,7 @@ class Preparer:
         self._scales_on = scaling_device(preprocessor.spec, device)
         self._is_sent_first = self._scales_on != CPU
         self._is_sent_last = self._scales_on != device.torch_device
-        self._send = device.send
+        self._send = partial(sent, send=device.send, device=device.torch_device)
         self._settings = settings
         self._seed = seed
         self.preprocessor = preprocessor.to(self._scales_on)
@@ -47,17 +56,20 @@ class Preparer:
     def __call__(self, data: Any, draws: Tensor | None = None) -> Any:
         """Prepares a batch. With `draws`, it is augmented."""
         if self._is_sent_first:
-            data = mapped(self._send, data)
+            data = self._send(data)
         if draws is not None:
-            images, target = split_batch(data)
-            divisor = self.preprocessor.spec.divisor
-            dtype = self.preprocessor.dtype
-            images = augmentation.augment(images, draws, self._settings, dtype, divisor)
-            data = join_batch(data, images, target)
+            inputs, target = split_batch(data)
+            inputs = beside_extras(partial(self._augmented, draws=draws), inputs)
+            data = join_batch(data, inputs, target)
         data = self.preprocessor.batch(data)
         if self._is_sent_last:
-            data = mapped(self._send, data)
+            data = self._send(data)
         return data
+
+    def _augmented(self, images: Tensor, draws: Tensor) -> Tensor:
+        divisor = self.preprocessor.spec.divisor
+        dtype = self.preprocessor.dtype
+        return augmentation.augment(images, draws, self._settings, dtype, divisor)
 
     def draw(self, rows: int, purpose: str, index: int) -> Tensor | None:
         """Draws the augmentation of so many rows. None if there is no augmentation."""
@@ -203,3 +215,18 @@ class BatchSource(ABC):
 
         assert self.frozen_body
         return self.frozen_body.batch(split, rows, whole_pass)
+
+
+class NoBatches(BatchSource):
+    """Gives None for each batch of a job that has no data set. No epoch ever ends."""
+
+    steps_per_epoch = None
+
+    def batches(self, step: int) -> list[Batch]:
+        return [Batch(None, rows=1)] * self.batching.accumulate
+
+    def rows(self, step: int) -> int:
+        return self.batching.accumulate * self.ranks.size
+
+    def epochs_after(self, steps: int) -> int:
+        return 0

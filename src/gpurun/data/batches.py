@@ -1,9 +1,13 @@
-"""Batches: any tuple or dict of tensors. Finds their inputs and target, and maps their tensors."""
+"""Batches: tuples, dicts or objects. Finds their inputs and target, and maps their tensors."""
 
+import copy
+import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
@@ -11,6 +15,7 @@ from torch.utils import _pytree as pytree
 from gpurun.contract.errors import InputError
 
 TARGET_KEYS = ("target", "targets", "label", "labels", "y")
+_ROW_KEYS = ("id", "index")
 # Its batch_sizes are left out, since they must stay on the CPU.
 _PACKED_FIELDS = ("data", "sorted_indices", "unsorted_indices")
 
@@ -59,7 +64,10 @@ class Batching(NamedTuple):
 
 
 def split_batch(data: Any) -> tuple[Any, Any]:
-    """Returns (inputs, target). The inputs are one tensor where there is only one."""
+    """Returns (inputs, target).
+
+    The inputs are one tensor where there is only one. An object is its own input.
+    """
     if isinstance(data, (tuple, list)):
         if len(data) == 1:
             return data[0], None
@@ -72,6 +80,9 @@ def split_batch(data: Any) -> tuple[Any, Any]:
         if len(inputs) == 1:
             return next(iter(inputs.values())), data.get(key)
         return inputs, data.get(key)
+    attribute = _target_attribute(data)
+    if attribute:
+        return data, getattr(data, attribute)
     return data, None
 
 
@@ -91,11 +102,53 @@ def join_batch(data: Any, inputs: Any, target: Any) -> Any:
         if key:
             joined[key] = target
         return joined
+    attribute = _target_attribute(data)
+    if attribute and getattr(inputs, attribute) is not target:
+        return _with_tensors(inputs, {id(getattr(inputs, attribute)): target})
     return inputs
 
 
 def _target_key(data: Mapping[str, Any]) -> str | None:
     return next((key for key in TARGET_KEYS if key in data), None)
+
+
+def _target_attribute(data: Any) -> str | None:
+    if not is_object(data):
+        return None
+    names = (name for name in TARGET_KEYS if isinstance(getattr(data, name, None), Tensor))
+    return next(names, None)
+
+
+def _extra_keys(inputs: Mapping[str, Any]) -> list[str]:
+    """Returns the keys that only describe the rows, such as their names or numbers."""
+    extra = [
+        key for key, value in inputs.items() if key in _ROW_KEYS or not isinstance(value, Tensor)
+    ]
+    if len(extra) < len(inputs):
+        return extra
+    # The input itself is no tensor then, but may be a list of them or a graph.
+    return [key for key in extra if key in _ROW_KEYS or not all_tensors(inputs[key])]
+
+
+def without_extras(inputs: Any) -> Any:
+    """Leaves out a dict's keys that only describe the rows. A lone value that is left is bare."""
+    if not isinstance(inputs, Mapping):
+        return inputs
+    extra = _extra_keys(inputs)
+    kept = {key: value for key, value in inputs.items() if key not in extra}
+    if len(kept) == 1:
+        return next(iter(kept.values()))
+    return kept or inputs
+
+
+def beside_extras(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
+    """Applies a function to the inputs if they are one tensor, but for a dict's extra keys."""
+    tensor = without_extras(inputs)
+    if not isinstance(tensor, Tensor):
+        return inputs
+    if tensor is inputs:
+        return function(tensor)
+    return {key: function(value) if value is tensor else value for key, value in inputs.items()}
 
 
 def mapped(function: Callable[[Tensor], Any], data: Any) -> Any:
@@ -111,7 +164,7 @@ def mapped(function: Callable[[Tensor], Any], data: Any) -> Any:
             return function(leaf)
         contents = _contents(leaf)
         if contents is None:
-            return leaf
+            return _mapped_object(function, leaf) if is_object(leaf) else leaf
         if _is_packed(leaf):
             return leaf._replace(**mapped(function, contents))
         return mapped(function, contents)
@@ -120,7 +173,7 @@ def mapped(function: Callable[[Tensor], Any], data: Any) -> Any:
 
 
 def leaves(data: Any) -> list[Tensor]:
-    """Returns a batch's tensors, in order."""
+    """Returns the tensors of tuples, lists and dicts, in order. Objects stay closed."""
     if type(data) is tuple and all(isinstance(item, Tensor) for item in data):
         return list(data)
     tensors = []
@@ -132,6 +185,73 @@ def leaves(data: Any) -> list[Tensor]:
         if contents is not None:
             tensors += leaves(contents)
     return tensors
+
+
+def all_tensors(data: Any) -> list[Tensor]:
+    """Returns a batch's tensors, with those that its objects hold."""
+    if isinstance(data, Tensor):
+        return [data]
+    contents = _attributes(data) if is_object(data) else _contents(data)
+    if isinstance(contents, dict):
+        contents = contents.values()
+    return [tensor for item in contents or () for tensor in all_tensors(item)]
+
+
+def identifying_tensors(batch: Any) -> list[Tensor]:
+    """Returns the tensors that a batch is recognised by.
+
+    Objects are opened only where no input lies outside them, as stored fingerprints need.
+    """
+    inputs, _ = split_batch(batch)
+    return leaves(batch) if leaves(inputs) else all_tensors(batch)
+
+
+def is_object(value: Any) -> bool:
+    """Whether a value is a dataclass or has `.to(device)`, and is no tensor or container."""
+    if isinstance(value, (Tensor, tuple, list, str, Mapping, type, nn.Module)):
+        return False
+    return hasattr(type(value), "to") or dataclasses.is_dataclass(value)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """Returns an object's attributes, whether it has a __dict__ or slots."""
+    state = object.__getstate__(value)
+    parts = state if isinstance(state, tuple) else (state,)
+    attributes: dict[str, Any] = {}
+    for part in parts:
+        attributes |= part or {}
+    return attributes
+
+
+def _mapped_object(function: Callable[[Tensor], Any], value: Any) -> Any:
+    tensors = all_tensors(value)
+    results = {id(tensor): function(tensor) for tensor in tensors}
+    if all(results[id(tensor)] is tensor for tensor in tensors):
+        return value
+    return _with_tensors(value, results)
+
+
+def _with_tensors(value: Any, by_id: dict[int, Any]) -> Any:
+    """Copies an object, with these values in place of the tensors that have those ids."""
+    shared = {id(tensor): tensor for tensor in all_tensors(value)}
+    return copy.deepcopy(value, shared | by_id)
+
+
+def sent(data: Any, send: Callable[[Tensor], Tensor], device: torch.device) -> Any:
+    """Moves a batch to the device: a tensor by `send`, and an object by its own `to`."""
+    if isinstance(data, Tensor):
+        return send(data)
+    if type(data) is tuple:
+        return tuple([sent(item, send, device) for item in data])
+
+    def move(leaf: Any) -> Any:
+        if not (is_object(leaf) and hasattr(leaf, "to")):
+            return mapped(send, leaf)
+        moved = leaf.to(device)
+        # It may have moved in place.
+        return leaf if moved is None else moved
+
+    return pytree.tree_map(move, data, is_leaf=_is_packed)
 
 
 def _is_packed(value: Any) -> bool:
@@ -152,8 +272,19 @@ def _contents(leaf: Any) -> Any:
 
 
 def count_rows(data: Any) -> int:
-    """Counts the rows of a batch that came whole, by the length of its first tensor."""
-    return next((len(tensor) for tensor in leaves(data) if tensor.ndim), 1)
+    """Counts the rows of a batch that came whole: a detector's targets, or its first tensor's."""
+    _, target = split_batch(data)
+    if is_list_of_dicts(target):
+        return len(target)
+    tensors = leaves(data) or leaves(target) or all_tensors(data)
+    return next((len(tensor) for tensor in tensors if tensor.ndim), 1)
+
+
+def is_list_of_dicts(value: Any) -> bool:
+    """Whether a value has a dict for each row, as a detector's targets and outputs do."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(item, Mapping) for item in value)
 
 
 def forward(model: nn.Module, inputs: Any) -> Any:
@@ -163,7 +294,29 @@ def forward(model: nn.Module, inputs: Any) -> Any:
     if isinstance(inputs, Features):
         return inputs.head(inputs.values)
     if isinstance(inputs, Mapping):
-        return model(**inputs)
+        return _call_with_keys(model, inputs)
     if isinstance(inputs, (tuple, list)):
         return model(*inputs)
     return model(inputs)
+
+
+def _call_with_keys(model: nn.Module, inputs: Mapping[str, Any]) -> Any:
+    """Calls the model on a dict, without the extra keys that it does not take."""
+    extra = _extra_keys(inputs)
+    if not extra:
+        return model(**inputs)
+    parameters = forward_parameters(model)
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return model(**inputs)
+    taken = {key: value for key, value in inputs.items() if key in parameters or key not in extra}
+    if len(taken) == 1:
+        return model(*taken.values())
+    return model(**taken)
+
+
+def forward_parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(model.forward).parameters
+    except ValueError:
+        # A compiled function has no signature.
+        return {}

@@ -16,7 +16,7 @@ from gpurun.config.parts import Part
 from gpurun.contract.errors import InputError, TooLarge
 from gpurun.contract.messages import announce, warn
 from gpurun.data import torchvision_data
-from gpurun.data.batches import leaves
+from gpurun.data.batches import all_tensors
 from gpurun.data.kinds.dataset import DatasetSplit, ListedSplit
 from gpurun.data.kinds.split import CPU, Split
 from gpurun.data.kinds.tensors import CachedSplit
@@ -193,7 +193,7 @@ def _first_row(split: DatasetSplit) -> Any:
 
 def _size(split: DatasetSplit) -> int:
     """Estimates the bytes of all rows from the first."""
-    return len(split) * sum(tensor.nbytes for tensor in leaves(_first_row(split)))
+    return len(split) * sum(tensor.nbytes for tensor in all_tensors(_first_row(split)))
 
 
 def _form(batch: Any) -> list[Any] | None:

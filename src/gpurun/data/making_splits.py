@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from gpurun.contract.data import Data
 from gpurun.contract.errors import InputError
 from gpurun.data.data_loaders import Given, take_over, users_object
+from gpurun.data.kinds.no_rows import NoRows
 from gpurun.data.kinds.split import Split
 from gpurun.data.kinds.stream import StreamSplit
 from gpurun.data.kinds.tensors import TensorSplit
@@ -41,6 +42,8 @@ def checked_splits(
     previewed: Mapping[str, StreamSplit] | None = None,
 ) -> dict[str, Split]:
     """Makes the splits that have rows. A stream that was `previewed` before is left unread."""
+    if isinstance(data.train, NoRows):
+        return {"train": data.train}
     splits: dict[str, Split] = {}
     for name, given in _given_splits(data).items():
         if not isinstance(given.dataset, IterableDataset):

@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gpurun.contract.images import Resize
-from gpurun.data.batches import join_batch, mapped, split_batch
+from gpurun.data.batches import (
+    beside_extras,
+    is_object,
+    join_batch,
+    mapped,
+    split_batch,
+    without_extras,
+)
 from gpurun.data.kinds.split import Split
 
 STATISTICS = ("fill", "mean", "std", "target_mean", "target_std")
@@ -82,7 +89,7 @@ class Preprocessor(nn.Module):
 
     def inputs(self, inputs: Any) -> Any:
         if not isinstance(inputs, Tensor):
-            return mapped(self._cast, inputs)
+            return mapped(self._cast, beside_extras(self.inputs, inputs))
         if self.spec.divisor:
             inputs = inputs.to(self.dtype, copy=True).div_(self.spec.divisor)
         if self._resize:
@@ -117,6 +124,8 @@ class Preprocessor(nn.Module):
         return images
 
     def batch(self, data: Any) -> Any:
+        if is_object(data):
+            return mapped(self._cast, data)
         inputs, target = split_batch(data)
         if self.spec.target_mean is not None:
             target = (target - self.target_mean) / self.target_std
@@ -158,7 +167,7 @@ def statistics(split: Split, part: int, divisor: float | None = None) -> Statist
     sums = torch.zeros(())
     shift = None
     for chunk in split.chunks(512):
-        values = split_batch(chunk)[part].cpu().double() / (divisor or 1)
+        values = without_extras(split_batch(chunk)[part]).cpu().double() / (divisor or 1)
         if values.ndim == 2 or values.ndim >= 4:
             values = values.transpose(0, 1).flatten(1)
         else:

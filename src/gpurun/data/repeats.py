@@ -11,7 +11,7 @@ import torch
 from gpurun.contract.copies import Array, are_copies, digest_rows, numbered
 from gpurun.contract.data import Data
 from gpurun.contract.errors import InputError
-from gpurun.data.batches import leaves, split_batch
+from gpurun.data.batches import all_tensors, split_batch, without_extras
 from gpurun.data.kinds.split import Split
 from gpurun.data.kinds.tensors import as_array
 
@@ -84,7 +84,7 @@ def _inputs_of(split: Split) -> Iterator[list[Array]]:
     size = split.rows_compared_at_once
     for batch in split.chunks(size):
         inputs, _ = split_batch(batch)
-        arrays = [as_array(tensor) for tensor in leaves(inputs)]
+        arrays = [as_array(tensor) for tensor in all_tensors(without_extras(inputs))]
         if size == 1:
             # A `collate` need not put the rows first.
             arrays = [array.reshape(1, -1) for array in arrays]

@@ -12,10 +12,11 @@ from gpurun.config.settings import Train
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note
-from gpurun.data.batch_source import BatchSource, Feed, scaling_device
+from gpurun.data.batch_source import BatchSource, Feed, NoBatches, scaling_device
 from gpurun.data.batches import Batching
 from gpurun.data.indexed_batches import DatasetBatches, TensorBatches, WholeBatches
 from gpurun.data.kinds.dataset import DatasetSplit
+from gpurun.data.kinds.no_rows import NoRows
 from gpurun.data.kinds.split import CPU, Split
 from gpurun.data.kinds.stream import StreamSplit
 from gpurun.data.kinds.tensors import TensorSplit
@@ -69,6 +70,8 @@ def plan_source(
     split: Split, batching: Batching, experiment: Experiment, settings: Train, info: DataInfo
 ) -> SourcePlan:
     """Pairs a kind of data with its batch source. `settings` are [train] as the data left it."""
+    if isinstance(split, NoRows):
+        return SourcePlan(None, partial(NoBatches, split))
     if isinstance(split, StreamSplit):
         return SourcePlan(count_steps(split.length, batching), partial(StreamBatches, split))
     if isinstance(split, TensorSplit):

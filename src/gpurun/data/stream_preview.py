@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gpurun.contract.errors import InputError
-from gpurun.data.batches import Batch, leaves, split_batch
+from gpurun.data.batches import Batch, all_tensors, split_batch
 from gpurun.data.data_loaders import Given
 from gpurun.data.kinds import stream
 from gpurun.data.kinds.stream import StreamSplit
@@ -54,7 +54,7 @@ class _Seen:
             self.first_digest = stream.digest(batch)
         if self.rows < _USUAL_ROWS and self._kept_bytes < _MOST_KEPT_BYTES:
             self.kept_items += items
-            self._kept_bytes += sum(tensor.nbytes for tensor in leaves(batch.data))
+            self._kept_bytes += sum(tensor.nbytes for tensor in all_tensors(batch.data))
         _, target = split_batch(batch.data)
         if isinstance(target, Tensor) and self._target_values < _MOST_TARGETS:
             self.targets.append(target.flatten())

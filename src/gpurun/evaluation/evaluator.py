@@ -8,7 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from gpurun.contract.errors import InputError
 from gpurun.data.batch_source import BatchSource
-from gpurun.data.batches import Batch, split_batch
+from gpurun.data.batches import Batch, mapped, split_batch
 from gpurun.data.kinds.split import Split
 from gpurun.evaluation import metrics
 from gpurun.evaluation.large_batches import largest_batch
@@ -52,6 +52,8 @@ class _Tally:
     """The metrics' sums, the batches' "weight", and each of the objective's scalars times that."""
     kept: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
     """What cannot be added up, with one piece for each batch."""
+    listed: list[tuple[int, Any, Any]] = field(default_factory=list)
+    """Where an objective's output is a list: each row's position, output and target."""
 
     def add(self, sums: metrics.Sums) -> None:
         for key, value in sums.items():
@@ -84,6 +86,8 @@ class Evaluator:
     by_workers: bool = True
     exponentiates_loss: bool = False
     """The perplexity is e to the loss, since an objective gives no output to compute it from."""
+    scalar_names: Sequence[str] = ()
+    """What the objective returns beside its loss, as far as a first batch has shown."""
     gradient_mode: GradientMode = field(default_factory=GradientMode)
 
     def __call__(self, split: Split) -> Evaluation:
@@ -115,8 +119,9 @@ class Evaluator:
         own_kept = {key: [_joined(pieces).cpu()] for key, pieces in tally.kept.items()}
         own_sums = {key: value.cpu() for key, value in tally.sums.items()}
         total = _Tally()
-        for sums, kept in self.runtime.ranks.gather((own_sums, own_kept)):
+        for sums, kept, listed in self.runtime.ranks.gather((own_sums, own_kept, tally.listed)):
             total.add(sums)
+            total.listed += listed
             for key, pieces in kept.items():
                 total.kept[key] += pieces
         return self._conclude(total)
@@ -161,7 +166,28 @@ class Evaluator:
             tally.add({f"{_SCALAR}{name}": total for name, total in totals.items()})
             if isinstance(scored.output, Tensor):
                 self._add_outputs(tally, scored, data, positions, is_listed)
+            elif isinstance(scored.output, list) and objective.function:
+                self._add_list(tally, scored, data, positions)
         return tally
+
+    def _add_list(self, tally: _Tally, scored: Scored, data: Any, positions: Tensor) -> None:
+        """Keeps an output that has an item for each row, as a detector's has, for the metrics."""
+        targets = scored.target
+        if targets is None:
+            _, targets = split_batch(data)
+        if not self._has_function_metrics or targets is None:
+            return
+        if len(targets) != len(scored.output):
+            raise InputError(
+                f"a batch has {len(targets)} targets, and a list of {len(scored.output)} outputs. "
+                "A metric needs one output for each target.",
+                key="train.metrics",
+            )
+        outputs, targets = mapped(lambda tensor: tensor.detach().cpu(), (scored.output, targets))
+        places = positions.tolist()
+        if len(places) != len(outputs):
+            places = places[:1] * len(outputs)
+        tally.listed += zip(places, outputs, targets, strict=True)
 
     def _for_sums(self, tensor: Tensor) -> Tensor:
         """Moves the tensor to the host if the device has no float64, which sums need."""
@@ -270,8 +296,10 @@ class Evaluator:
         if self.exponentiates_loss and "loss" in found:
             built_in["perplexity"] = float(means["loss"].exp())
 
-        outputs = rows.pop("outputs", None)
-        targets = rows.pop("targets", None)
+        outputs: Any = rows.pop("outputs", None)
+        targets: Any = rows.pop("targets", None)
+        if tally.listed:
+            outputs, targets = _as_lists(tally.listed)
         for metric in self.metrics:
             if metric.function and outputs is not None and targets is not None:
                 found[metric.name] = _call_metric(metric.name, metric.function, outputs, targets)
@@ -313,6 +341,17 @@ def _in_split_order(kept: dict[str, list[Tensor]]) -> dict[str, Tensor]:
     return rows
 
 
+def _as_lists(listed: list[tuple[int, Any, Any]]) -> tuple[list[Any], Any]:
+    """Returns the outputs and the targets in order. Targets of one shape are one tensor."""
+    in_order = sorted(listed, key=lambda row: row[0])
+    outputs = [output for _, output, _ in in_order]
+    targets = [target for _, _, target in in_order]
+    are_tensors = all(isinstance(target, Tensor) for target in targets)
+    if are_tensors and len({target.shape for target in targets}) == 1:
+        return outputs, torch.stack(targets)
+    return outputs, targets
+
+
 def _joined(pieces: list[Tensor]) -> Tensor:
     """Concatenates batches.
 
@@ -340,14 +379,10 @@ def _padded(piece: Tensor, row_shape: tuple[int, ...]) -> Tensor:
     return F.pad(piece, amounts, value=-100)
 
 
-def _call_metric(
-    name: str, function: Callable[[Tensor, Tensor], Any], outputs: Tensor, targets: Tensor
-) -> float:
+def _call_metric(name: str, function: Callable[..., Any], outputs: Any, targets: Any) -> float:
     """Calls a metric's function on copies in the usual layout: it may write, or take a view."""
-    value = function(
-        outputs.clone(memory_format=torch.contiguous_format),
-        targets.clone(memory_format=torch.contiguous_format),
-    )
+    clone = partial(torch.clone, memory_format=torch.contiguous_format)
+    value = function(mapped(clone, outputs), mapped(clone, targets))
     try:
         return float(value)
     except (TypeError, ValueError, RuntimeError):

@@ -15,6 +15,7 @@ from gpurun.model.decoding import Decoder, decoded_as
 Sums = dict[str, Tensor]
 
 FOR_LABELS = ("accuracy", "balanced-accuracy", "macro-f1", "auc")
+_OVERLAPS = ("dice", "iou")
 _FOR_CLASSES = ("top-5-accuracy", "perplexity")
 FOR_NUMBERS = ("mae", "rmse", "r2")
 BY_CLASS = ("balanced_accuracy", "macro_f1", "auc")
@@ -74,7 +75,7 @@ def _suits(name: str, task: Task) -> bool:
         # Rows of tokens may have no target, since an objective shifts them itself.
         return task in ("classification", "other")
     if task in ("classification", *YES_OR_NO):
-        return name in FOR_LABELS
+        return name in (*FOR_LABELS, *_OVERLAPS)
     return name in FOR_NUMBERS
 
 
@@ -204,7 +205,13 @@ def from_sums(sums: Mapping[str, Tensor]) -> dict[str, float]:
         else:
             found["accuracy"] = float(hits.sum() / support.sum())
         found["balanced_accuracy"] = float(recalls.nanmean())
-        found["macro_f1"] = float((2 * hits / (support + predicted)).nanmean())
+        dice = 2 * hits / (support + predicted)
+        iou = hits / (support + predicted - hits)
+        found["macro_f1"] = float(dice.nanmean())
+        # Of two classes, the first is the background.
+        first = 1 if len(support) == 2 and "rows" not in sums else 0
+        found["dice"] = float(dice[first:].nanmean())
+        found["iou"] = float(iou[first:].nanmean())
     elif "squared" in sums:
         count = sums["count"]
         variation = sums["total_squared"] - sums["total"].square() / count

@@ -76,6 +76,11 @@ def _check_request(trained: Trained, path: Path, suffix: str) -> None:
     if not path.parent.is_dir():
         raise InputError(f"there is no folder {path.parent}").at(str(path))
     has_example = trained.setup.row or trained.setup.tokens
+    if not trained.experiment.has_data and suffix != ".safetensors":
+        raise InputError(
+            f"{suffix} needs an example of the input, and the run has no data set. "
+            "Use .safetensors, or export the model that gpurun.load gives."
+        )
     if not has_example and suffix != ".safetensors":
         raise InputError(
             f"{suffix} needs a model whose input is one tensor of one shape. Use .safetensors."

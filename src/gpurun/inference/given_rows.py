@@ -222,6 +222,8 @@ def _like_training_inputs(trained: Trained, rows: Any) -> Tensor:
     """Returns the rows as a tensor with the shape and the type of the training inputs."""
     inputs = _as_tensor(rows)
     row = trained.setup.row
+    if not (row or trained.experiment.has_data):
+        return (inputs if inputs.ndim > 1 else inputs.reshape(1, -1)).to(trained.dtype)
     if not row:
         return inputs
     shape = row.shape

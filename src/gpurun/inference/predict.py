@@ -13,13 +13,14 @@ from gpurun.contract.component import Lazy, load_callable, takes_context
 from gpurun.contract.data import Rows
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import warn
-from gpurun.data.batches import forward, leaves, mapped
+from gpurun.data.batches import forward, is_list_of_dicts, leaves, mapped
 from gpurun.data.kept_files import KeptFiles
 from gpurun.inference.trained import Trained
 from gpurun.model.decoding import main_tensor
 from gpurun.model.state import GradientMode
 from gpurun.process.explain import explaining
 from gpurun.runner.summaries import plain_values
+from gpurun.setup.setup import RowForm
 from gpurun.store.records import Json
 
 Inputs = Sequence[str | Sequence[str]]
@@ -121,6 +122,9 @@ def _read_numbers(trained: Trained, inputs: Inputs) -> Rows:
     A Python caller's numbers never come here, since they are a tensor already.
     """
     row = trained.setup.row
+    if inputs and not trained.experiment.has_data:
+        # No row has shown what the model takes.
+        row = RowForm(shape=(len(inputs[0]),), dtype=str(trained.dtype).removeprefix("torch."))
     if row is None or any(isinstance(item, str) for item in inputs):
         raise _no_reader_error(trained)
     dtype = getattr(torch, row.dtype)
@@ -140,6 +144,9 @@ def _read_numbers(trained: Trained, inputs: Inputs) -> Rows:
 
 def _no_reader_error(trained: Trained) -> InputError:
     dataset = trained.experiment.dataset
+    values = spelling.either(shell="--values", python="a row of values")
+    if not trained.experiment.has_data:
+        return InputError(f"the run has no data set to read this. Give numbers with {values}.")
     if dataset.code and dataset.code.is_live:
         advice = "From Python, give tensors in the form of the training inputs"
     elif dataset.code and isinstance(dataset.code.place, Path):
@@ -147,7 +154,6 @@ def _no_reader_error(trained: Trained) -> InputError:
     else:
         advice = "Add one"
     if trained.setup.row:
-        values = spelling.either(shell="--values", python="a row of values")
         advice += f", or give numbers with {values}"
     return InputError(
         f"{dataset.name} has no `read(state, inputs)` beside it to turn this into rows. {advice}."
@@ -197,6 +203,11 @@ class _Predictor:
         except (TypeError, NotImplementedError) as error:
             error.add_note("`predict` calls model(inputs). gpurun.load gives you the model:")
             raise
+        if is_list_of_dicts(returned) and len(returned) == end - start:
+            raise InputError(
+                "the model answers each row with a dict, as a detector does, and `predict` gives "
+                "one tensor's values. Call the model that gpurun.load gives."
+            )
         output = main_tensor(returned, self._trained.setup.decoder.place)
         if output is None:
             raise InputError("the model returns no tensor")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gpurun.config.settings import Train
 from gpurun.contract.errors import InputError
-from gpurun.data.batches import leaves, mapped, split_batch
+from gpurun.data.batches import all_tensors, is_list_of_dicts, sent, split_batch
 from gpurun.data.kinds.split import Split
 from gpurun.data.preprocessing import Preprocessor
 from gpurun.devices.active import ActiveDevice
@@ -35,7 +35,7 @@ class FirstRows:
         return self.preprocessor.batch(self.split.take(index))
 
     def on_device(self, copies: int = 1) -> Any:
-        return mapped(self.device.send, self.on_host(copies))
+        return sent(self.on_host(copies), self.device.send, self.device.torch_device)
 
 
 def count_first_rows(settings: Train, objective: Objective) -> int:
@@ -59,16 +59,20 @@ def try_batch(model: nn.Module, objective: Objective, data: Any) -> Scored:
     except UserWarning as warning:
         raise InputError(f"train.loss would broadcast: {warning}") from warning
     except Exception as error:
-        error.add_note(_describe_failure(inputs, objective))
+        error.add_note(_describe_failure(inputs, target, objective))
         raise
     finally:
         model.train()
 
 
-def _describe_failure(inputs: Any, objective: Objective) -> str:
-    forms = [f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in leaves(inputs)]
+def _describe_failure(inputs: Any, target: Any, objective: Objective) -> str:
+    forms = [f"{tuple(tensor.shape)} {tensor.dtype}" for tensor in all_tensors(inputs)]
+    if inputs is None:
+        return "the objective fails on a first call, whose batch is None:"
     text = "the model fails on a first batch of " + ", ".join(forms).replace("torch.", "")
-    if isinstance(inputs, tuple | Mapping) and not objective.function:
+    if is_list_of_dicts(target) and not objective.function:
+        text += '. A detector needs train.loss = "model"'
+    elif isinstance(inputs, tuple | Mapping) and not objective.function:
         text += ". All but its target goes to the model; a train.objective can choose"
     return f"{text}:"
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gpurun.contract.data import Task
 from gpurun.contract.errors import InputError
-from gpurun.data.batches import Batch, forward, leaves, split_batch
+from gpurun.data.batches import Batch, count_rows, forward, identifying_tensors, split_batch
 from gpurun.model.carried import detach_all
 from gpurun.model.decoding import align, classes_second, logits_of
 from gpurun.model.losses import Loss, one_label_a_row
@@ -120,9 +120,9 @@ class Objective:
                 state = {}
             keywords["state"] = state
         if self.takes_rows:
-            first = leaves(data)[0]
+            first = identifying_tensors(data)[0]
             if rows is None:
-                rows = torch.arange(len(first))
+                rows = torch.arange(count_rows(data))
             keywords["rows"] = rows.to(first.device)
         precision = around_a_loss(mixed) if mixed else nullcontext()
         with precision:

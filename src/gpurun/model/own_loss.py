@@ -1,6 +1,5 @@
 """train.loss = "model": the model gets the whole batch, and returns its own loss."""
 
-import inspect
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -11,10 +10,11 @@ from torch import Tensor, nn
 
 from gpurun.contract.data import Task
 from gpurun.contract.errors import InputError
-from gpurun.data.batches import forward, join_batch, leaves, mapped, split_batch
+from gpurun.data.batches import forward, forward_parameters, join_batch, leaves, mapped, split_batch
 from gpurun.model.decoding import logits_of, named_tensor
 from gpurun.model.losses import USUAL_IGNORED_LABEL
 from gpurun.model.objective import Objective
+from gpurun.model.state import untouched
 
 NAME = "model"
 
@@ -43,6 +43,8 @@ def objective(task: Task, alignment: Alignment) -> Objective:
 def _score(model: nn.Module, batch: Any, shift: int) -> dict[str, Any]:
     returned = _call(model, batch)
     loss = _loss_in(returned)
+    if loss is None and not model.training:
+        loss = _loss_as_in_training(model, batch)
     if loss is None:
         raise InputError(
             f"given the whole batch, the model returns a {type(returned).__name__} with no loss. "
@@ -50,6 +52,8 @@ def _score(model: nn.Module, batch: Any, shift: int) -> dict[str, Any]:
             key="train.loss",
         )
     _, target = split_batch(batch)
+    if isinstance(returned, list) and isinstance(target, list | tuple):
+        return {"loss": loss, "output": returned, "target": target}
     outputs = [tensor for tensor in leaves(logits_of(returned)) if tensor.ndim]
     if not outputs or not isinstance(target, Tensor):
         return {"loss": loss}
@@ -60,19 +64,22 @@ def _score(model: nn.Module, batch: Any, shift: int) -> dict[str, Any]:
     return {"loss": loss, "output": output, "target": target}
 
 
+def _loss_as_in_training(model: nn.Module, batch: Any) -> Tensor | None:
+    """Returns the loss of a model that gives none in eval mode, such as a detector.
+
+    The innermost layers stay in eval mode, so that BatchNorm and dropout act as in any evaluation.
+    """
+    with untouched(model):
+        for module in model.modules():
+            module.training = module is model or any(True for _ in module.children())
+        return _loss_in(_call(model, batch))
+
+
 def _call(model: nn.Module, batch: Any) -> Any:
     """Calls the model on the whole batch. A tuple's target goes to `labels`, if there is that."""
-    if isinstance(batch, tuple | list) and "labels" in _parameters(model):
+    if isinstance(batch, tuple | list) and "labels" in forward_parameters(model):
         return model(*batch[:-1], labels=batch[-1])
     return forward(model, batch)
-
-
-def _parameters(model: nn.Module) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(model.forward).parameters
-    except ValueError:
-        # A compiled function has no signature.
-        return {}
 
 
 def _loss_in(returned: Any) -> Tensor | None:
@@ -102,7 +109,7 @@ def as_the_default(model: nn.Module, batch: Any) -> Alignment | None:
     that counts only if the usual loss would lack the model's shift.
     """
     _, target = split_batch(batch)
-    parameters = _parameters(model)
+    parameters = forward_parameters(model)
     if isinstance(batch, Mapping):
         has_keywords = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         is_taken = "labels" in batch and ("labels" in parameters or has_keywords)
@@ -121,7 +128,7 @@ def _follows_labels(model: nn.Module, batch: Any) -> bool:
     try:
         losses = {repr(_loss_for(model, batch, label)) for label in (0, 1)}
     except TypeError:
-        if "labels" in _parameters(model):
+        if "labels" in forward_parameters(model):
             raise
         # A wrapper has passed them on to a model that takes none.
         return False

@@ -5,7 +5,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from gpurun.data.batches import leaves, split_batch
+from gpurun.data.batches import all_tensors, split_batch
 from gpurun.data.kinds.split import Split
 from gpurun.optim.progress import Diverged
 from gpurun.runner.summaries import given_split
@@ -56,7 +56,7 @@ def _bad_value(training: Training, split: Split, rows: Tensor) -> str | None:
     inputs, target = split_batch(split.take(rows.to(split.device)))
     # A table's empty cells are NaN until they are filled.
     fills_nan = training.setup.preprocess.fill is not None
-    for part, tensors in (("input", leaves(inputs)), ("target", leaves(target))):
+    for part, tensors in (("input", all_tensors(inputs)), ("target", all_tensors(target))):
         for values in map(torch.flatten, tensors):
             is_bad = values.isinf() if fills_nan and part == "input" else ~values.isfinite()
             if is_bad.any():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gpurun.components.registry import Entry
-from gpurun.data.batches import split_batch
+from gpurun.data.batches import split_batch, without_extras
 from gpurun.data.kinds.split import Split
 from gpurun.evaluation.evaluator import MAX_LISTED_ROWS
 from gpurun.process import hash_seed
@@ -130,7 +130,7 @@ def data_part(training: Training) -> Json:
 
 def raw_inputs(split: Split, positions: Tensor) -> Tensor | None:
     """Returns these rows' inputs before preprocessing, if they are one tensor."""
-    inputs, _ = split_batch(split.take_at(positions))
+    inputs = without_extras(split_batch(split.take_at(positions))[0])
     return inputs.cpu() if isinstance(inputs, Tensor) else None
 
 

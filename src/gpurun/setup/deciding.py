@@ -12,7 +12,7 @@ from gpurun.checks.first_batch import FirstBatch
 from gpurun.config.experiment import Experiment
 from gpurun.config.source import Table
 from gpurun.contract.messages import Inbox, note, send
-from gpurun.data.batches import split_batch
+from gpurun.data.batches import split_batch, without_extras
 from gpurun.data.kept_files import KeptFiles
 from gpurun.data.kinds.split import Split
 from gpurun.data.loading import LoadedData
@@ -160,8 +160,12 @@ def batch_settings(experiment: Experiment, train: Split) -> Table:
     """Returns the keys of [train] that a DataLoader or a stream decides."""
     settings = {f"train.{key}": fixed.value for key, fixed in train.fixed_settings().items()}
     is_scheduled = experiment.written & {"evaluate_every_steps", "evaluate_every_epochs"}
-    if experiment.trains and train.length is None and not is_scheduled:
-        steps = _STEPS_BETWEEN_EVALUATIONS
+    steps = _STEPS_BETWEEN_EVALUATIONS
+    if not experiment.has_data:
+        tenth = max(1, (experiment.train.steps or 0) // 10)
+        asked = experiment.train.evaluate_every_steps
+        settings["train.evaluate_every_steps"] = asked or min(steps, tenth)
+    elif experiment.trains and train.length is None and not is_scheduled:
         settings["train.evaluate_every_steps"] = steps
         note(f"The stream may have no end, so train.evaluate_every_steps is {steps}.")
     return settings
@@ -219,7 +223,7 @@ def _describe_rows(loaded: LoadedData, train: Split) -> dict[str, Any]:
     """Returns the fields of a Setup that tell `predict` and `export` what a row is like."""
     data = loaded.data
     fields: dict[str, Any] = {"whole_batches": train.has_unknown_layout}
-    inputs, _ = split_batch(train.first(1))
+    inputs = without_extras(split_batch(train.first(1))[0])
     if isinstance(inputs, Tensor):
         dtype = str(inputs.dtype).removeprefix("torch.")
         form = RowForm(shape=tuple(inputs.shape[1:]), dtype=dtype)

@@ -14,7 +14,7 @@ from gpurun.contract.errors import InputError
 from gpurun.contract.images import Resize
 from gpurun.contract.messages import warn
 from gpurun.data.augmentation import whitest
-from gpurun.data.batches import leaves, split_batch
+from gpurun.data.batches import leaves, split_batch, without_extras
 from gpurun.data.kinds.split import Split
 from gpurun.data.preprocessing import PreprocessSpec, statistics
 from gpurun.setup.model_defaults import InputSettings
@@ -146,7 +146,7 @@ def _check(wanted: Preprocess, spec: PreprocessSpec, info: DataInfo, train: Spli
         return
     shape = info.input_shape
     inputs, _ = split_batch(train.first(1))
-    if not shape or not isinstance(inputs, Tensor):
+    if not shape or not isinstance(without_extras(inputs), Tensor):
         raise InputError("it needs rows whose input is one tensor", key="preprocess")
     if for_images and len(shape) != 3:
         problem = f"it needs (channels, height, width) images, not rows of {shape}"
@@ -162,7 +162,7 @@ def _check(wanted: Preprocess, spec: PreprocessSpec, info: DataInfo, train: Spli
         raise InputError(problem, key=f"preprocess.{min(moving)}")
     if wanted.color_jitter:
         images, _ = split_batch(train.first(_SAMPLED_IMAGES))
-        _check_pixels(images, spec.divisor)
+        _check_pixels(without_extras(images), spec.divisor)
     if isinstance(wanted.normalize, dict):
         _check_counts(wanted.normalize, channels=spec.resized(shape)[0])
 

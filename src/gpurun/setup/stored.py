@@ -50,7 +50,7 @@ class StoredRun:
 
     def has(self, part: Part) -> bool:
         """Whether it has the same model or data set, whatever the options and the file's folder."""
-        stored_name = str(self.record.experiment[part.entry.kind]["name"])
+        stored_name = str(self.record.experiment.get(part.entry.kind, {}).get("name"))
         names = {stored_name.rpartition("/")[2], part.name.rpartition("/")[2]}
         if names == {"csv", "table"}:
             # One built-in has both names. A plugin may have either.

@@ -13,7 +13,8 @@ from gpurun.config.parts import Code, Part
 from gpurun.contract.data import Data, DataInfo, Task
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note
-from gpurun.data.batches import TARGET_KEYS, leaves, split_batch
+from gpurun.data.batches import TARGET_KEYS, all_tensors, is_object, split_batch, without_extras
+from gpurun.data.kinds.no_rows import NoRows
 from gpurun.data.kinds.split import Split
 from gpurun.data.loading import LoadedData
 from gpurun.model import own_loss
@@ -179,8 +180,8 @@ def _require_target(split: Split) -> None:
     _, target = split_batch(split.first(1))
     if target is None:
         raise InputError(
-            "its rows have no target. Give (input, target) pairs, or dicts with one of the keys "
-            f"{', '.join(TARGET_KEYS)}; or name a train.objective.",
+            "its rows have no target. Give (input, target) pairs, or dicts or objects with one "
+            f"of {', '.join(TARGET_KEYS)}; or name a train.objective.",
             key="dataset",
         )
 
@@ -202,9 +203,15 @@ def describe(data: Data, splits: Mapping[str, Split], loss: Part | None) -> Data
     """Finds the shapes, the task and the number of outputs. A named loss decides what is open."""
     if _is_own(loss):
         loss = None
-    inputs, target = split_batch(splits["train"].first(2))
-    if not leaves(inputs):
-        raise InputError("its rows hold no input tensor", key="dataset")
+    batch = splits["train"].first(2)
+    inputs, target = split_batch(batch)
+    tensors = all_tensors(without_extras(inputs))
+    if not (tensors or is_object(inputs) or isinstance(splits["train"], NoRows)):
+        raise InputError(
+            "its rows hold no input tensor. A batch is a tensor, a tuple or a dict of them, a "
+            "dataclass, or an object with `.to(device)`.",
+            key="dataset",
+        )
     if data.task not in (None, *get_args(Task)):
         problem = f"the task {data.task!r} is none of {', '.join(get_args(Task))}"
         raise InputError(problem, key="dataset")
@@ -214,16 +221,25 @@ def describe(data: Data, splits: Mapping[str, Split], loss: Part | None) -> Data
     outputs = 1
     if isinstance(target, Tensor):
         target_shape = tuple(target.shape[1:])
+        if is_object(batch):
+            target_shape = _shape_of_a_rows_target(splits["train"], target)
         task, outputs = _task_and_outputs(data, splits, target, loss)
         _check_loss_suits(loss, task, outputs)
     return DataInfo(
-        input_shape=tuple(leaves(inputs)[0].shape[1:]),
+        input_shape=tuple(tensors[0].shape[1:]) if tensors else (),
         target_shape=target_shape,
         outputs=outputs,
         classes=classes,
         extra=dict(data.extra),
         task=task,
     )
+
+
+def _shape_of_a_rows_target(train: Split, two_rows: Tensor) -> tuple[int, ...]:
+    """Returns the first row's. An object may join its rows end to end, as a graph's nodes."""
+    if not train.has_row_numbers or len(two_rows) == min(2, len(train)):
+        return tuple(two_rows.shape[1:])
+    return tuple(split_batch(train.first(1))[1].shape)
 
 
 def _task_and_outputs(

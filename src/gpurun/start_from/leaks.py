@@ -210,7 +210,7 @@ def _leaks_by_settings(
 def _has_same_source(
     earlier: StoredRun, experiment: Experiment, dataset: Json, loaded: LoadedData
 ) -> bool:
-    stored = earlier.record.experiment["dataset"]
+    stored = earlier.record.experiment.get("dataset", {})
     if stored == dataset or ("path" in stored and stored["path"] == dataset.get("path")):
         return True
     has_digests = earlier.trace.trained_rows and loaded.row_digests

@@ -50,7 +50,7 @@ def build(
         splits = check_first_batch(prepared.first_batch, prepared.splits, experiment, runtime)
         _give_first_weights(prepared, experiment, earlier)
         code = experiment.snapshot()
-        dataset = prepared.setup.document(experiment, code.places)["dataset"]
+        dataset = prepared.setup.document(experiment, code.places).get("dataset", {})
         trainer = find_trainer(experiment, earlier)
         found_leaks = _find_leaks(trainer, experiment, dataset, data, prepared, warns_of_leaks)
         if earlier:

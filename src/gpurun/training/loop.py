@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.evaluation.evaluator import Evaluation
 from gpurun.model.state import copy_of_weights, go_back_to
@@ -129,24 +130,58 @@ def evaluate(training: Training) -> Metrics:
     """Scores the splits that are due, and lets the callbacks act on the result."""
     progress = training.progress
     callbacks = training.callbacks
+    is_first = not progress.metrics
     train_metrics = means("train", progress.epoch)
     progress.metrics = progress.metrics | train_metrics
     # An extra evaluation after the last step must not steer the run, or extending the run would
     # change it.
     is_regular = training.timetable.is_scoring_due(progress.step)
     is_test_due = callbacks.run.epoch % training.experiment.train.evaluate_every_epochs == 0
+    early_stop = training.early_stop if is_regular else None
     with _timed(training):
         with callbacks.scoring():
             metrics = train_metrics | score(training, is_test_due or training.took_last_step)
             progress.metrics = metrics
             progress.unscored = None
-            if is_regular:
-                callbacks.call_core("on_evaluation")
+            _call_and_keep_logged(training, "on_scored")
+            awaits_score = early_stop and early_stop.monitor.metric not in progress.metrics
+            if early_stop and not awaits_score:
+                early_stop.on_evaluation(callbacks.run)
         logged = _call_and_keep_logged(training, "on_evaluation")
-    early_stop = training.early_stop
-    if is_regular and early_stop and early_stop.step == progress.step:
+        _check_followed(training, logged, is_first)
+        if early_stop and awaits_score:
+            early_stop.on_evaluation(callbacks.run)
+        if is_regular:
+            callbacks.call_core("on_evaluation")
+    if early_stop and early_stop.step == progress.step:
         early_stop.metrics |= logged
     return metrics
+
+
+def _check_followed(training: Training, logged: Metrics, is_first: bool) -> None:
+    """Refuses to steer by a number that is missing, or is not of the weights that would be kept.
+
+    `logged` is what on_evaluation has logged.
+    """
+    callbacks = training.callbacks
+    early_stop = training.early_stop
+    if early_stop and early_stop.monitor.metric in logged and callbacks.swap_weights:
+        raise InputError(
+            f"on_evaluation logs {early_stop.monitor.metric} for the live weights, and the run "
+            "keeps those that a callback such as ema swaps in. Rename that method to on_scored, "
+            "which sees them.",
+            key="train.early_stop.metric",
+        )
+    if not is_first or callbacks.has_failed:
+        return
+    for followed in training.followed:
+        if followed.is_logged and followed.name not in training.progress.metrics:
+            known = ", ".join(callbacks.run.metrics) or "none"
+            raise InputError(
+                f"the first evaluation has no {followed.name}. Its numbers are: {known}. A "
+                "callback must log it in on_evaluation or on_scored; NaN skips an evaluation.",
+                key=followed.key,
+            )
 
 
 def score(training: Training, with_test: bool = True) -> Metrics:
@@ -222,6 +257,9 @@ def _call_and_keep_logged(training: Training, hook: str) -> Metrics:
     run.logged_scalars = {}
     training.callbacks.call_named(hook)
     logged = run.logged_scalars
+    if any(followed.is_logged for followed in training.followed):
+        # The ranks must steer alike, so all take the first one's numbers.
+        logged = training.runtime.ranks.gather(logged)[0]
     run.logged_scalars = logged_before | logged
     training.progress.metrics = training.progress.metrics | logged
     return logged

@@ -1,7 +1,7 @@
 """Builds the parts of a Training around its model: batches, learner, engine and evaluator."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from gpurun.callbacks.building import make_callback, make_monitors
 from gpurun.callbacks.dispatch import Callbacks, Named
+from gpurun.callbacks.monitors import Scores
 from gpurun.callbacks.profiling import Profiler
 from gpurun.callbacks.run_view import RunView
 from gpurun.checks import answers, conflicts, first_evaluation
@@ -20,7 +21,7 @@ from gpurun.contract.errors import InputError
 from gpurun.contract.messages import Inbox, note, warn
 from gpurun.data import sources
 from gpurun.data.batch_source import BatchSource, Feed, Preparer
-from gpurun.data.kinds.split import CPU, Split
+from gpurun.data.kinds.split import CPU, NoHoldOut, Split
 from gpurun.data.loading import LoadedData
 from gpurun.data.preprocessing import Preprocessor
 from gpurun.engines import choice, layout
@@ -93,18 +94,27 @@ class Parts:
         named = [make_callback(part) for part in experiment.callbacks]
         writers = [each for each in named if not each.callback.reads_only]
         orders_masks = not writers and self._use_channels_last()
-        source, scored = self._batches(has_writers=bool(writers))
+        source, others = self._batches(has_writers=bool(writers))
+        scored = others if experiment.is_scored else {}
         step_function = self._step_function()
         learner = self._learner(source, step_function, orders_masks)
         conflicts.check_step(experiment, learner, self.loaded.splits, runtime.ranks.size)
         profiler = Profiler(runtime, self._total_steps(source)) if profile else None
         engine = self._engine(learner, source, step_function, writers, profiler)
         evaluator = self._evaluator(learner, source, engine, scored)
-        early_stop, plateau = make_monitors(experiment, learner, scored, evaluator.metrics)
+        self._explain_missing_scores(others, evaluator)
+        scores = Scores(
+            experiment=experiment,
+            splits=scored,
+            metrics=evaluator.metrics,
+            scalars=evaluator.scalar_names,
+        )
+        early_stop, plateau, followed = make_monitors(experiment, learner, scores)
         progress = Progress()
         metric_names = [metric.name for metric in evaluator.metrics]
-        view = RunView(learner, source, scored, progress, metric_names, self._draw_folds)
-        core = [each for each in (plateau, early_stop, profiler, *callbacks) if each]
+        view = RunView(learner, source, others, progress, metric_names, self._draw_folds)
+        view.chosen_by = {score.name: score.key for score in followed}
+        core = [each for each in (plateau, profiler, *callbacks) if each]
         is_monitored = bool(early_stop or plateau)
         runtime.generators.seed(0)
         first_rows = replace(self.prepared.first_batch.rows, split=self.splits["train"])
@@ -135,12 +145,34 @@ class Parts:
                 scheduled=learner.optimizers.scheduled,
                 holds_to_promises=not experiment.has_old_rules,
             ),
+            scores=scores,
+            followed=followed,
             early_stop=early_stop,
             plateau=plateau,
             profiler=profiler,
             progress=progress,
             inbox=inbox,
         )
+
+    def _explain_missing_scores(self, others: Mapping[str, Split], evaluator: Evaluator) -> None:
+        """Says why a run will give no scores, where its user is likely to expect some."""
+        experiment = self.experiment
+        if others and not (experiment.is_scored or experiment.callbacks):
+            note(f"The {' and '.join(others)} rows are not scored: name a train.loss or objective.")
+        metrics = evaluator.metrics
+        has_accuracy = any(metric.name == "accuracy" for metric in metrics)
+        is_warned = any(metric.is_asked_for for metric in metrics)
+        has_plain_loss = self.objective.loss is not None or self.objective.is_models_loss
+        if others or is_warned or not (has_accuracy and has_plain_loss and experiment.dataset.code):
+            return
+        text = (
+            "No accuracy is given: the data has only training rows. Name its test rows too, as in "
+            'dataset = {train = "a.py:train_loader", test = "a.py:test_loader"}'
+        )
+        with suppress(NoHoldOut):
+            conflicts.check_hold_out(experiment, self.splits["train"])
+            text += ", or hold some out with train.validation = 0.1"
+        note(f"{text}.")
 
     def _draw_folds(self, count: int) -> Array:
         """Returns the part of each row that the run trains on."""
@@ -172,7 +204,7 @@ class Parts:
         )
 
     def _batches(self, has_writers: bool) -> tuple[BatchSource, dict[str, Split]]:
-        """Returns the source of the training batches, and the splits to score."""
+        """Returns the source of the training batches, and the other splits."""
         experiment = self.experiment
         runtime = self.runtime
         spec = self.setup.preprocess
@@ -180,7 +212,8 @@ class Parts:
         train = others.pop("train")
         batching = sources.choose_batching(train, self.settings, self.model, runtime.ranks.size)
         plan = sources.plan_source(train, batching, experiment, self.settings, self.setup.info)
-        scored = self._to_score(train, others, batching.size)
+        others = self._to_score(train, others, batching.size)
+        scored = others if experiment.is_scored else {}
         preprocessor = Preprocessor(spec, float_type(experiment))
         preparer = Preparer(preprocessor, experiment.preprocess, experiment.seed, runtime.device)
         frozen_body = None
@@ -206,7 +239,7 @@ class Parts:
             frozen_body=frozen_body,
             numbers_rows=self.objective.takes_rows,
         )
-        return plan.build(feed), scored
+        return plan.build(feed), others
 
     def _to_score(
         self, train: Split, others: dict[str, Split], batch_size: int
@@ -216,9 +249,6 @@ class Parts:
         if not self.experiment.trains and not others:
             # A copy, which the source does not take for its own.
             splits = {"train": replace(train)}
-        if splits and not self.experiment.is_scored:
-            note(f"The {' and '.join(splits)} rows are not scored: name a train.loss or objective.")
-            return {}
         batches = self.settings.evaluate_batches
         if not batches:
             return splits

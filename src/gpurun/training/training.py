@@ -1,6 +1,6 @@
 """A run that is built and ready to step."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gpurun.callbacks.dispatch import Callbacks
-from gpurun.callbacks.monitors import EarlyStop, PlateauHistory, ReduceOnPlateau
+from gpurun.callbacks.monitors import EarlyStop, PlateauHistory, ReduceOnPlateau, Score, Scores
 from gpurun.callbacks.profiling import Profiler
 from gpurun.checks.answers import Probe
 from gpurun.config.experiment import Experiment
@@ -64,6 +64,9 @@ class Training:
     """How many torch gets once the run starts. The runtime puts the earlier number back."""
     evaluator: Evaluator
     callbacks: Callbacks
+    scores: Scores
+    followed: Sequence[Score]
+    """By early stopping and by a plateau."""
     early_stop: EarlyStop | None
     plateau: ReduceOnPlateau | PlateauHistory | None
     profiler: Profiler | None

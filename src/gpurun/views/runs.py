@@ -31,6 +31,8 @@ def why_stopped(reason: str) -> str:
 
 def row_counts(record: RunRecord) -> str:
     """Words the number of rows in each split."""
+    if "dataset" not in record.experiment:
+        return "no data set"
     if not record.data.rows:
         return "a stream"
     return ", ".join(f"{count:,} {split}" for split, count in record.data.rows.items())

@@ -80,7 +80,7 @@ def _test_result(record: SweepRecord, best: Group) -> list[str]:
 
     The other settings' are not shown, so that the test rows are not there to choose by.
     """
-    name = f"test_{record.metric.partition('_')[2]}"
+    name = "test_" + record.metric.removeprefix("train_").removeprefix("validation_")
     values = []
     for trial in record.trials:
         value = trial.metrics.get(name)

@@ -14,7 +14,7 @@ from torch.utils.data import Subset, default_collate
 from gpurun.config.settings import Train
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, warn
-from gpurun.data.batches import join_batch, leaves, split_batch
+from gpurun.data.batches import identifying_tensors, join_batch, split_batch
 from gpurun.data.kinds.split import LabelCheck, Relabel, Split
 from gpurun.data.loader_workers import Reader, Request, Workers, fulfil, workers_for
 from gpurun.runtime import randomness
@@ -162,7 +162,8 @@ class DatasetSplit(Split):
     def fingerprinted_tensors(self) -> list[Tensor]:
         """Returns the length and a sample, since reading every row may be slow."""
         sample = self._fingerprinted_batches(self.spread_rows(_FINGERPRINTED_ROWS))
-        return [torch.tensor(len(self)), *leaves(sample)]
+        tensors = [tensor for batch in sample for tensor in identifying_tensors(batch)]
+        return [torch.tensor(len(self)), *tensors]
 
     @property
     def has_read_unfingerprinted_targets(self) -> bool:

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, warn
-from gpurun.data.batches import Batch, Batching, count_rows, leaves
+from gpurun.data.batches import Batch, Batching, count_rows, identifying_tensors
 from gpurun.data.kinds.dataset import Collate, DatasetSplit
 from gpurun.data.kinds.split import (
     Fixed,
@@ -218,7 +218,8 @@ def restore_state(dataset: Any, state: Any) -> None:
 
 
 def digest(batch: Batch) -> str:
-    return sha256({str(place): tensor for place, tensor in enumerate(leaves(batch.data))})
+    tensors = identifying_tensors(batch.data)
+    return sha256({str(place): tensor for place, tensor in enumerate(tensors)})
 
 
 def no_rows(name: str) -> InputError:

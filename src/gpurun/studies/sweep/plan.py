@@ -42,6 +42,7 @@ class Plan:
     """Settings to try in a search. None for a grid."""
     prune: bool
     executor: Table
+    direction: str | None = None
     folds: int = 0
     first_seed: int = 0
     code_folders: dict[str, str] = field(default_factory=dict)
@@ -126,6 +127,8 @@ class Plan:
         del stored["source"]["objects"]
         del stored["csv_coding"]
         del stored["kept_namesakes"]
+        if not self.direction:
+            del stored["direction"]
         return stored
 
     @classmethod
@@ -170,6 +173,7 @@ def make_plan(
         seeds=seeds,
         folds=options.folds or 0,
         metric=options.metric,
+        direction=options.direction,
         budget=budget,
         prune=options.prune,
         executor=executor,

@@ -121,6 +121,9 @@ def _why_no_result(trials: Sequence[Trial], metric: str) -> str:
         return "No trial has finished."
     if any(metric in trial.metrics for trial in trials):
         return f"Each trial's {metric} is null, so none is ranked. A trial's notes say why."
+    if metric != "train_loss":
+        known = {name: None for trial in trials for name in trial.metrics}
+        return f"No trial has a {metric} to be ranked by. Their numbers are: {', '.join(known)}."
     return (
         f"No trial has a {metric} to be ranked by. Have the step function return a "
         '"loss", or name a train.objective to score by.'

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from gpurun.callbacks.monitors import selectable
 from gpurun.checks.answers import Finding
 from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import InputError
@@ -44,7 +43,7 @@ def check(job: Job, context: RunContext) -> CheckedSetting:
         metric, direction = _ranking_metric(training, plan)
         if job.expected_answers:
             _require_same_answers(training, job.expected_answers)
-        leak = training.origin.leaks.get(metric.partition("_")[0])
+        leak = None if metric.startswith("train_") else training.origin.leaks.get("validation")
         return CheckedSetting(
             holds_out=holds_out,
             metric=metric,
@@ -90,8 +89,8 @@ def _wants_hold_out(experiment: Experiment, loaded: LoadedData, plan: Plan) -> b
         "validation" not in loaded.splits
         and not experiment.train.holds_out
         and len(loaded.splits["train"]) >= _FEWEST_ROWS_TO_SPARE
-        and plan.metric != "train_loss"
-        and experiment.is_scored
+        and not (plan.metric or "").startswith("train_")
+        and (experiment.is_scored or bool(experiment.callbacks and plan.direction))
     )
 
 
@@ -128,7 +127,8 @@ def _ranking_metric(training: Training, plan: Plan) -> tuple[str, str]:
     usual = "train_loss"
     if "validation" in training.splits:
         usual = next((each.name for each in metrics if each.name in ("accuracy", "rmse")), "loss")
-    return selectable("sweep.metric", plan.metric or usual, training.splits, metrics)
+    score = training.scores.choose("sweep", plan.metric or usual, plan.direction)
+    return score.name, score.direction
 
 
 def _warnings(training: Training) -> list[str]:
@@ -147,6 +147,8 @@ def _warnings(training: Training) -> list[str]:
 
 
 def _why_unvalidated(experiment: Experiment, wants_hold_out: bool) -> str:
+    if not experiment.has_data:
+        return "There is no data set to validate on"
     if not experiment.is_scored:
         return "The step function has no train.loss or objective beside it to be scored by"
     if wants_hold_out:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from gpurun.callbacks.monitors import Pruning
+from gpurun.callbacks.monitors import Pruning, RankedBy
 from gpurun.config.experiment import Experiment
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import Error, InputError, RunError
@@ -184,13 +184,17 @@ class _TrialGroup:
         return recorder
 
     def _callbacks(self, trial: Trial, experiment: Experiment) -> list[Callback]:
-        """Returns the callback that prunes this trial, if one should.
+        """Returns the callbacks that guard this trial's score, and prune it if one should.
 
         A search judges a setting by its first seed.
         """
-        if self._job.should_prune and trial.seed == self._job.plan.first_seed:
-            return [Pruning(self._job.should_prune, experiment.train)]
-        return []
+        plan = self._job.plan
+        callbacks: list[Callback] = []
+        if plan.metric and plan.direction:
+            callbacks.append(RankedBy(plan.metric))
+        if self._job.should_prune and trial.seed == plan.first_seed:
+            callbacks.append(Pruning(self._job.should_prune, experiment.train))
+        return callbacks
 
     def _check_data(self, trial: Trial, signature: DataSignature, training: Training) -> None:
         """Completes the signature of the data that a trial has loaded, and compares it."""

@@ -12,7 +12,7 @@ from gpurun.views.report import drawing
 from gpurun.views.report.series import Points, Series
 
 _TITLES = {"r2": "R²"}
-_DASHES = {"train": ":", "validation": "--", "test": "-"}
+_DASHES = {"train": ":", "validation": "--", "test": "-", "": "-"}
 _MAX_LINES_TOGETHER = 6
 _MAX_MARKED_POINTS = 20
 _LOG_FROM_RATIO = 100  # from here on, a log axis has two labelled ticks or more
@@ -86,7 +86,7 @@ def _metric_plot(metric: str, lines: list[_Line], unit: str) -> Plot:
     title = _TITLES.get(metric, metric.replace("_", " "))
     is_dashed = len(splits) > 1
     if not is_dashed:
-        title = f"{splits[0]} {title}"
+        title = f"{splits[0]} {title}".lstrip()
         splits = []
     is_log = metric in ("loss", "perplexity") and _spans_decades(lines)
     if is_log:

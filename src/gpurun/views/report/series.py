@@ -14,6 +14,8 @@ from gpurun.store.records import HistoryLine
 from gpurun.views.report import drawing
 
 _USUAL_METRICS = ("loss", "accuracy", "r2", "perplexity")
+# R² shows the same.
+_NOT_DRAWN = ("mae", "rmse")
 _MOST_SCALARS = 7
 _SPLITS = ("train", "validation", "test")
 _COLUMNS = 400  # about one for each pixel across a plot
@@ -25,7 +27,7 @@ class Series(NamedTuple):
     """One run's curves."""
 
     points: dict[tuple[str, str], Points]
-    """(step, value), by split and metric."""
+    """(step, value), by split and metric. A callback's number has the split ""."""
     rates: dict[str, Points]
     """The learning rates by the optimizer's name, which is empty for [optimizer]."""
     epoch_length: float
@@ -38,7 +40,7 @@ def read(
     """Collects the curves in one pass over the history, or returns None if no step was logged.
 
     A run that was only evaluated has one line, at step 0. `last` names the run's final metrics,
-    among which are the scalars of the user's own step.
+    among which are the numbers of the user's own code.
     """
     metrics = _metrics_to_plot(last)
     # Each array holds step, value, step, value..., which takes far less memory than tuples.
@@ -46,6 +48,8 @@ def read(
         f"{prefix}_{metric}": array("d")
         for prefix, metric in product((*_SPLITS, "recent"), metrics)
     }
+    callbacks_names = _without_a_split(last)
+    logged |= {name: array("d") for name in callbacks_names}
     rates: dict[str, array[float]] = {}
     has_steps = False
     epoch_length = 0.0
@@ -68,12 +72,26 @@ def read(
         return None
     if by_steps:
         epoch_length = 0
-    return Series(_metric_points(logged, metrics), _rate_points(rates), epoch_length)
+    points = _metric_points(logged, metrics)
+    points |= {("", name): _drawable(logged[name]) for name in callbacks_names}
+    return Series(points, _rate_points(rates), epoch_length)
 
 
 def _metrics_to_plot(final_metrics: Collection[str]) -> list[str]:
-    scalars = [name.removeprefix("train_") for name in final_metrics if name.startswith("train_")]
-    return list(dict.fromkeys([*_USUAL_METRICS, *scalars[:_MOST_SCALARS]]))
+    metrics = list(_USUAL_METRICS)
+    for prefix in ("train_", "validation_"):
+        names = [name.removeprefix(prefix) for name in final_metrics if name.startswith(prefix)]
+        if prefix == "validation_":
+            names = [name for name in names if name not in (*metrics, *_NOT_DRAWN)]
+        metrics += names[:_MOST_SCALARS]
+    return list(dict.fromkeys(metrics))
+
+
+def _without_a_split(final_metrics: Collection[str]) -> list[str]:
+    """Returns the names that callbacks have chosen."""
+    prefixes = (*_SPLITS, "stopping", "recent", "lr")
+    names = [name for name in final_metrics if name.partition("_")[0] not in prefixes]
+    return names[:_MOST_SCALARS]
 
 
 def _rate_names(line: HistoryLine) -> list[str]:
