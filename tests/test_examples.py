@@ -1,7 +1,9 @@
+import math
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import gpurun
 from gpurun.components.registry import discover
@@ -65,7 +67,39 @@ def test_class_weights_find_the_rare_class(run):
     assert weighted["test_balanced_accuracy"] > 0.78 and weighted["test_macro_f1"] > 0.55
 
 
-@pytest.mark.parametrize("name", ["cnn", "imbalanced", "pixels", "tokens", "vae"])
+def test_the_graph_net_learns_from_the_edges(run):
+    # Both classes have two marked nodes, so a net that ignores the edges is right half the time.
+    assert run("graphs").metrics["test_accuracy"] > 0.95
+
+
+@pytest.mark.slow
+def test_the_detector_finds_its_squares(run):
+    assert run("detector").metrics["test_ap"] > 0.9
+
+
+def test_lora_turns_the_count_round_and_leaves_the_rest_alone(run):
+    result = run("lora")
+    untrained = run("lora", {"train.epochs": 0})
+    assert result.metrics["test_accuracy"] > 0.98 and untrained.metrics["test_accuracy"] < 0.1
+    before, after = (gpurun.load(each).state_dict() for each in (untrained, result))
+    changed = {name for name in before if not before[name].equal(after[name])}
+    assert changed == {name for name in before if name.endswith((".a.weight", ".b.weight"))}
+
+
+def test_the_net_without_data_finds_the_sine(run):
+    result = run("pinn", {"train.steps": 300})
+    t = torch.linspace(0, math.pi, 100)[:, None]
+    error = (gpurun.load(result)(t) - t.sin()).abs().max().item()
+    assert error == pytest.approx(result.metrics["error"], abs=1e-6) and error < 0.01
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("cnn", "graphs", "imbalanced", "lora", "pixels", "tokens", "vae"),
+        pytest.param("detector", marks=pytest.mark.slow),
+    ],
+)
 def test_resuming_from_the_copied_code_equals_one_run(name, run, host, tmp_path):
     folder = shutil.copytree(EXAMPLES, tmp_path / "mine")
     first = run(name, {"train.epochs": 1}, folder)

@@ -12,6 +12,7 @@ from gpurun.config.experiment import Experiment
 from gpurun.contract.data import YES_OR_NO, DataInfo
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, warn
+from gpurun.data.batches import is_object
 from gpurun.data.kinds.split import Split
 from gpurun.model.building import has_given_weights, is_an_instance
 from gpurun.model.decoding import Decoder, decoded_as
@@ -45,7 +46,9 @@ def check_first_batch(
     checked = dict(splits)
     if objective.can_score:
         with runtime.generators.preserved():
-            scored = try_batch(first.model, objective, first.rows.on_device())
+            batch = first.rows.on_device()
+            _refuse_a_mask(batch, objective)
+            scored = try_batch(first.model, objective, batch)
             checked = _check_labels(first, scored, splits)
             if experiment.model.code and objective.loss is not None:
                 _check_repeatable(first, runtime.generators)
@@ -54,6 +57,16 @@ def check_first_batch(
                 _check_mean(first, scored)
     _check_weights(first.model, experiment, runtime)
     return checked
+
+
+def _refuse_a_mask(batch: object, objective: Objective) -> None:
+    """Refuses a plain loss over a graph whose nodes are divided into splits by masks."""
+    if objective.loss is not None and is_object(batch) and hasattr(batch, "train_mask"):
+        raise InputError(
+            "its batches have a train_mask, and the loss would also train on the labels outside "
+            "it. Name a train.objective that applies the mask.",
+            key="dataset",
+        )
 
 
 def _check_labels(

@@ -47,7 +47,7 @@ class Preparer:
         self._scales_on = scaling_device(preprocessor.spec, device)
         self._is_sent_first = self._scales_on != CPU
         self._is_sent_last = self._scales_on != device.torch_device
-        self._send = partial(sent, send=device.send, device=device.torch_device)
+        self._device = device
         self._settings = settings
         self._seed = seed
         self.preprocessor = preprocessor.to(self._scales_on)
@@ -56,14 +56,14 @@ class Preparer:
     def __call__(self, data: Any, draws: Tensor | None = None) -> Any:
         """Prepares a batch. With `draws`, it is augmented."""
         if self._is_sent_first:
-            data = self._send(data)
+            data = sent(data, self._device)
         if draws is not None:
             inputs, target = split_batch(data)
             inputs = beside_extras(partial(self._augmented, draws=draws), inputs)
             data = join_batch(data, inputs, target)
         data = self.preprocessor.batch(data)
         if self._is_sent_last:
-            data = self._send(data)
+            data = sent(data, self._device)
         return data
 
     def _augmented(self, images: Tensor, draws: Tensor) -> Tensor:

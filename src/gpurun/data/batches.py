@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from gpurun.contract.errors import InputError
+from gpurun.devices.active import ActiveDevice
 
 TARGET_KEYS = ("target", "targets", "label", "labels", "y")
 _ROW_KEYS = ("id", "index")
@@ -237,17 +237,18 @@ def _with_tensors(value: Any, by_id: dict[int, Any]) -> Any:
     return copy.deepcopy(value, shared | by_id)
 
 
-def sent(data: Any, send: Callable[[Tensor], Tensor], device: torch.device) -> Any:
-    """Moves a batch to the device: a tensor by `send`, and an object by its own `to`."""
+def sent(data: Any, device: ActiveDevice) -> Any:
+    """Moves a batch from the host to the device. An object that has a `to` moves itself."""
     if isinstance(data, Tensor):
-        return send(data)
+        return device.send(data)
     if type(data) is tuple:
-        return tuple([sent(item, send, device) for item in data])
+        return tuple([sent(item, device) for item in data])
 
     def move(leaf: Any) -> Any:
         if not (is_object(leaf) and hasattr(leaf, "to")):
-            return mapped(send, leaf)
-        moved = leaf.to(device)
+            return mapped(device.send, leaf)
+        leaf = mapped(device.conform, leaf)
+        moved = leaf.to(device.torch_device)
         # It may have moved in place.
         return leaf if moved is None else moved
 

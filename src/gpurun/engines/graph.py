@@ -132,7 +132,7 @@ class Graph(Engine):
 
     def _load(self, batches: list[Batch]) -> bool:
         """Copies the batches into the graph's inputs. Returns False for ones with fewer rows."""
-        if batches is self._fixed_batches:
+        if batches is self._fixed_batches or not self._fixed_tensors:
             return True
         if _shapes_of(batches) == self._shapes:
             torch._foreach_copy_(self._fixed_tensors, _tensors_of(batches))

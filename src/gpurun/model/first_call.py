@@ -35,7 +35,7 @@ class FirstRows:
         return self.preprocessor.batch(self.split.take(index))
 
     def on_device(self, copies: int = 1) -> Any:
-        return sent(self.on_host(copies), self.device.send, self.device.torch_device)
+        return sent(self.on_host(copies), self.device)
 
 
 def count_first_rows(settings: Train, objective: Objective) -> int:
