@@ -93,6 +93,11 @@ def dicts(extra="name", keys=("id", "index")):
     return rows(*points()), rows(*points(24, 2))
 
 
+def divided(splits):
+    train, test = globals()[splits]()
+    return gpurun.Data(train=train, test=test, divisor=4)
+
+
 def pairs():
     return points(), points(24, 2)
 

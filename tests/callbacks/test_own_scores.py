@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gpurun
-from support import assert_resumes_exactly, cli, experiment, run
+from support import assert_resumes_exactly, cli, experiment, run, two_ranks, write
 from toy_conventions import part, peaked, points
 
 ROUTES = {
@@ -141,6 +141,17 @@ def test_the_test_rows_cannot_rank(callback):
 def test_a_score_that_cannot_steer_is_refused(train, callbacks, message):
     with pytest.raises(gpurun.InputError, match=message):
         run(job(train, callbacks))
+
+
+@pytest.mark.slow
+def test_two_ranks_stop_where_one_does_and_join_their_lists(here):
+    train = {"objective": part("listed"), "metrics": [part("share_right")], **stopping("peak")}
+    document = job(train, [part("Peak")])
+    two_ranks("exp", write(here, document))
+    shared = gpurun.show("last")
+    alone = run(document)
+    assert shared.record["ranks"] == 2 and shared.steps == alone.steps < 36
+    assert shared.metrics == pytest.approx(alone.metrics, abs=1e-5)
 
 
 def test_a_fold_is_not_steered_by_its_own_rows():

@@ -59,7 +59,8 @@ def test_steps_never_read_from_the_device_or_leave_it(stand_in_backends, monkeyp
     # The checks before the first step do read.
     monkeypatch.setattr("gpurun.setup.outputs.clues.are_probabilities", lambda *_: False)
     monkeypatch.setattr(
-        "gpurun.checks.first_evaluation._computable_metrics", lambda e, _: e.metrics
+        "gpurun.checks.first_evaluation._first_numbers",
+        lambda e, _: [metric.name for metric in e.metrics],
     )
     document = experiment(
         model=toy("Everything"),

@@ -70,6 +70,14 @@ def test_names_and_numbers_of_rows_change_nothing(preprocess):
     )
 
 
+def test_the_divisor_reaches_the_input_beside_them():
+    first, second = (
+        weights(run(experiment(dataset=part("divided", splits=splits))).path)
+        for splits in ("dicts", "pairs")
+    )
+    torch.testing.assert_close(first, second)
+
+
 def test_a_model_that_takes_the_index_gets_it():
     document = experiment(model=part("Indexed"), dataset=part("dicts"), optimizer={"lr": 0.5})
     table = weights(run(document, **{"train.epochs": 8}).path)["table.weight"]

@@ -27,6 +27,8 @@ class PreprocessSpec:
     """The steps from a raw row to the model's input, with their fitted numbers."""
 
     divisor: float | None = None
+    divides_dicts: bool | None = None
+    """The divisor is also for a dict's one input beside its extra keys. Older runs left that."""
     resize: dict[str, Any] | None = None
     """A Resize's fields."""
     fill: list[float] | None = None
@@ -89,7 +91,9 @@ class Preprocessor(nn.Module):
 
     def inputs(self, inputs: Any) -> Any:
         if not isinstance(inputs, Tensor):
-            return mapped(self._cast, beside_extras(self.inputs, inputs))
+            if self.spec.divides_dicts or not self.spec.divisor:
+                inputs = beside_extras(self.inputs, inputs)
+            return mapped(self._cast, inputs)
         if self.spec.divisor:
             inputs = inputs.to(self.dtype, copy=True).div_(self.spec.divisor)
         if self._resize:

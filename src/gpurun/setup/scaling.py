@@ -1,6 +1,7 @@
 """Fits the preprocessing to the training rows, once the others are held out."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +41,8 @@ def fit_preprocessing(
     spec = PreprocessSpec(
         divisor=data.divisor, resize=resize, flatten=bool(wanted.flatten), shape=wanted.shape
     )
+    if data.divisor and isinstance(split_batch(train.first(1))[0], Mapping):
+        spec = replace(spec, divides_dicts=True)
     _check(wanted, spec, info, train)
     spec = _with_statistics(spec, wanted, data, info, train)
     if earlier and not data.recoded:
