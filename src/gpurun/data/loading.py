@@ -4,7 +4,7 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,11 +101,11 @@ def import_model(
     to keep.
     """
     seed = experiment.data_seed if experiment.dataset.code else experiment.seed
-    generators.seed(seed)
+    seed_again = partial(generators.seed, seed)
     if device:
-        experiment.loader.start_afresh(str(device.torch_device))
+        experiment.loader.start_afresh(str(device.torch_device), seed_again)
     else:
-        experiment.loader.start_afresh("cpu", outlives_the_call=True)
+        experiment.loader.start_afresh("cpu", seed_again, outlives_the_call=True)
     if experiment.model.code:
         experiment.model.code.module()
 

@@ -109,7 +109,7 @@ class LaterSteps:
         return None
 
     def varying_input(self, objects: Collection[object]) -> str | None:
-        """Returns a place that changes the step's inputs, or replaces one of these, in some round."""
+        """Returns a place that at some round changes the step's inputs, or one of these."""
         for scope in self._loops.scopes:
             statements = [
                 site
