@@ -139,6 +139,14 @@ FOLLOWED = {
         {"update": f"{STEP}\nif i % 100 == 0: loss, seen = loss.item(), i * len(x)"},
         {"train.epochs": 5},
     ),
+    "a move to any GPU, and a best model": (
+        {
+            "setup": "best = model",
+            "start": "if torch.cuda.is_available(): x, y = x.cuda(), y.cuda()",
+            "after_epoch": "if loss < 1: best = model",
+        },
+        {"train.epochs": 5},
+    ),
     "a switch that is off": (
         {"setup": "noisy = False", "start": "if noisy: x = x + epoch"},
         {"train.epochs": 5},

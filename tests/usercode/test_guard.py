@@ -19,8 +19,10 @@ from support import (
     cli,
     cli_json,
     experiment,
+    finish,
     resume,
     run,
+    spawn,
     stopped_at,
     write,
 )
@@ -220,6 +222,16 @@ def test_a_log_that_a_helper_opens_is_put_back_too(here):
     load(here, START + "import logs\n" + LOOP)
     assert (here / "log.txt").read_text() == "the user's"
     assert not list(here.glob("*gpurun-kept"))
+
+
+@pytest.mark.slow
+@pytest.mark.cold
+def test_a_scripts_temporary_files_stay_gone_in_a_new_process(here):
+    scratch = "import tempfile, os\nos.remove(tempfile.mkstemp(dir='.')[1])\n"
+    scratch += "tempfile.TemporaryDirectory(dir='.').cleanup()\n"
+    (here / "train.py").write_text(scratch + START + LOOP)
+    finish(spawn("exp", write(here, experiment(model="train.py:model")), "--dry-run"))
+    assert sorted(path.name for path in here.iterdir()) == ["toy.toml", "train.py"]
 
 
 def test_torch_is_as_it_was_afterwards(here):

@@ -14,11 +14,13 @@ from gpurun.drafting.loops import (
     Loops,
     Scope,
     called_name,
+    may_have_effects,
     parsed,
     without_wrappers,
 )
 from gpurun.usercode import syntax
 
+_NUMBERS = (int, float, bool)
 _CHANGING_CALLS = ("requires_grad_", "clamp_", "clip_", "clip_grad_value_", "add_param_group")
 
 
@@ -50,24 +52,18 @@ class LaterSteps:
             self._read(scope)
 
     def _read(self, scope: Scope) -> None:
-        repeated = [
-            (node, conditions, loop)
-            for node, conditions in scope.walk()
-            if (loop := self._loops.around(scope, node.lineno))
-        ]
+        repeated = []
+        for node, conditions in scope.walk():
+            loop = self._loops.around(scope, node.lineno)
+            if loop:
+                repeated.append((node, conditions, loop))
         self._counters[scope] = self._find_counters(scope, [node for node, _, _ in repeated])
         changing = set(self._counters[scope])
-        for node, _, loop in repeated:
-            is_a_phase = isinstance(node, ast.Name) and isinstance(
-                scope.variables.get(node.id), str
-            )
-            if (
-                isinstance(node, ast.Name)
-                and _is_stored(node)
-                and loop.scope is scope
-                and not is_a_phase
-            ):
-                changing.add(node.id)
+        for loop in self._loops.running:
+            if loop.scope is scope:
+                changing |= _stored_names(loop.node)
+        # A word, such as the phase "train", is the same at each step.
+        changing -= {name for name, value in scope.variables.items() if isinstance(value, str)}
         for node, conditions, loop in repeated:
             settled = [each for each in conditions if _is_settled(each, changing)]
             if all(bool(scope.value_of(each.test)) == each.outcome for each in settled):
@@ -75,25 +71,28 @@ class LaterSteps:
 
     def _find_counters(self, scope: Scope, repeated: Sequence[ast.AST]) -> set[str]:
         """Finds the numbers that count rounds, and those that are computed from them."""
-        # A caller's counter, under any name.
-        outer_values = [
-            caller.variables.get(name) for caller, names in self._counters.items() for name in names
-        ]
-        parameters = (node.arg for node in ast.walk(scope.node) if isinstance(node, ast.arg))
-        counters = set()
-        if isinstance(scope.node, ast.FunctionDef):
-            counters = {
-                name for name in parameters if _is_among(scope.variables.get(name), outer_values)
-            }
+        numbers = {name for name, value in scope.variables.items() if type(value) in _NUMBERS}
+        counters = self._passed_counters(scope)
         for node in repeated:
             if isinstance(node, ast.For | ast.AugAssign):
-                counters |= _names(node.target)
+                counters |= _names(node.target) & numbers
             elif isinstance(node, ast.Assign) and _read_names(node.value) & counters:
-                counters |= _stored_names(node)
-            counters = {
-                name for name in counters if type(scope.variables.get(name)) in (int, float, bool)
-            }
+                counters |= _stored_names(node) & numbers
         return counters
+
+    def _passed_counters(self, scope: Scope) -> set[str]:
+        """Returns the parameters that have the value of a caller's counter."""
+        if not isinstance(scope.node, ast.FunctionDef):
+            return set()
+        passed = [
+            caller.variables[name]
+            for caller, counters in self._counters.items()
+            for node, _ in caller.walk()
+            if isinstance(node, ast.Call) and caller.is_at(node)
+            for name in _names(node) & counters
+        ]
+        parameters = (node.arg for node in ast.walk(scope.node.args) if isinstance(node, ast.arg))
+        return {name for name in parameters if _is_among(scope.variables.get(name), passed)}
 
     def steps_of(self, scheduler: Any) -> list[Site]:
         """Returns the calls of a scheduler's `step`."""
@@ -110,23 +109,18 @@ class LaterSteps:
 
     def varying_input(self, objects: Collection[object]) -> str | None:
         """Returns a place that at some round changes the step's inputs, or one of these."""
+        ids = set(map(id, objects))
         for scope in self._loops.scopes:
-            statements = [
-                site
-                for site in self._sites
-                if site.scope is scope and isinstance(site.node, ast.stmt)
-            ]
-            before = [site for site in statements if site.node.lineno <= scope.line]
-            after = [site for site in statements if site.node.lineno > scope.line]
-            held = {
-                name
-                for name, value in scope.variables.items()
-                if any(value is each for each in objects)
-            }
+            sites = [site for site in self._sites if site.scope is scope]
+            read = (site.node for site in sites if not _is_stored(site.node))
+            used = {node.id for node in read if isinstance(node, ast.Name)}
+            held = {name for name in used if id(scope.variables.get(name)) in ids}
+            statements = [site for site in reversed(sites) if isinstance(site.node, ast.stmt)]
             # Backward from the step, and then from the end of the round before.
-            site = self._follow_back([*reversed(before), *reversed(after)], held)
-            if site:
-                return site.place
+            statements.sort(key=lambda site: site.node.lineno > site.scope.line)
+            found = self._follow_back(statements, held)
+            if found:
+                return found.place
         return None
 
     def _follow_back(self, statements: Sequence[Site], held: set[str]) -> Site | None:
@@ -260,8 +254,7 @@ def _function_name(call: ast.Call) -> str:
 
 def _is_settled(condition: Condition, changing: set[str]) -> bool:
     """Whether a test comes out alike in every round, as `args.dry_run` does."""
-    has_a_call = any(isinstance(node, ast.Call) for node in ast.walk(condition.test))
-    return not has_a_call and not _names(condition.test) & changing
+    return not may_have_effects(condition.test) and not _names(condition.test) & changing
 
 
 def _written_table(node: ast.AST) -> str:

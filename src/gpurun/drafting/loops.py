@@ -13,7 +13,9 @@ from gpurun.usercode import syntax
 _LOOPS = ast.For | ast.While | ast.ListComp | ast.GeneratorExp
 # Each passes on the items of its first argument.
 _WRAPPERS = re.compile(r"enumerate|iter|tqdm\w*|track")
-_WITHOUT_EFFECTS = re.compile(r"range|len|int|min|max|ceil|floor|size|split|chunk|DataLoader")
+_WITHOUT_EFFECTS = re.compile(
+    r"range|len|int|min|max|ceil|floor|size|split|chunk|is_available|DataLoader"
+)
 
 
 class Condition(NamedTuple):
@@ -50,8 +52,7 @@ class Scope:
 
     def value_of(self, expression: ast.expr) -> Any:
         """Evaluates an expression that has no effects. Any other gives None."""
-        calls = (node for node in ast.walk(expression) if isinstance(node, ast.Call))
-        if not all(_WITHOUT_EFFECTS.fullmatch(called_name(call)) for call in calls):
+        if may_have_effects(expression):
             return None
         try:
             return eval(ast.unparse(expression), self.variables)
@@ -128,6 +129,11 @@ def _items_of(loop: ast.AST, scope: Scope) -> Any:
     if isinstance(items, ast.Call) and called_name(items) == "trange":
         items = ast.Call(ast.Name("range"), items.args, keywords=[])
     return scope.value_of(items)
+
+
+def may_have_effects(expression: ast.expr) -> bool:
+    calls = (node for node in ast.walk(expression) if isinstance(node, ast.Call))
+    return not all(_WITHOUT_EFFECTS.fullmatch(called_name(call)) for call in calls)
 
 
 def without_wrappers(items: ast.expr) -> ast.expr:

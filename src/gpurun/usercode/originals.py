@@ -4,7 +4,6 @@ A script that is stopped early would not get to write its logs and its weights a
 """
 
 import builtins
-import getpass
 import io
 import os
 import re
@@ -60,6 +59,7 @@ class Originals:
         self._read: set[Path] = set()
         """What the script has changed and then read: a file, or a folder with that file in it."""
         self._locks = ExitStack()
+        self._lock_file = Path(tempfile.gettempdir(), f"gpurun-import-{Path.home().name}.lock")
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -67,6 +67,8 @@ class Originals:
             undo.callback(self._put_back)
             for module in (builtins, io):
                 undo.enter_context(wrapping(module, "open", self._open))
+            for function in ("open", "mkdir"):
+                undo.enter_context(wrapping(os, function, self._make))
             for owner, function, position, name in _DESTRUCTIVE:
                 undo.enter_context(wrapping(owner, function, partial(self._change, position, name)))
             yield
@@ -81,6 +83,16 @@ class Originals:
             self._read |= self._copies.keys() & {path, *path.parents}
         return open(file, mode, *rest, **named)
 
+    def _make(self, make: Callable[..., Any], path: Any, *rest: Any, **named: Any) -> Any:
+        """Notes a folder or a temporary file that the script makes, and so may remove again."""
+        if (
+            isinstance(path, str | os.PathLike)
+            and not named.get("dir_fd")
+            and not Path(path).exists()
+        ):
+            self._keep(path)
+        return make(path, *rest, **named)
+
     def _change(
         self, position: int, name: str, change: Callable[..., Any], /, *args: Any, **named: Any
     ) -> Any:
@@ -94,13 +106,14 @@ class Originals:
             return
         path = Path(file).resolve()
         is_known = any(each in self._copies or each in self._new for each in (path, *path.parents))
-        if is_known or _is_a_librarys(path):
+        if _is_a_librarys(path):
             return
-        if self.has_begun_training:
+        is_new = not path.exists()
+        if self.has_begun_training and (is_new or path in self._copies or not is_known):
             self._results.add(path)
-        if not path.exists():
+        if is_new:
             self._new.add(path)
-        elif path.is_file() or path.is_dir():
+        elif not is_known and (path.is_file() or path.is_dir()):
             Originals._is_copying = True
             try:
                 self._copy_aside(path)
@@ -109,8 +122,7 @@ class Originals:
 
     def _copy_aside(self, path: Path) -> None:
         # Or a sweep's other worker could take this one's new file for the user's.
-        lock = Path(tempfile.gettempdir(), f"gpurun-import-{getpass.getuser()}.lock")
-        self._locks.enter_context(filelock.FileLock(lock, is_singleton=True))
+        self._locks.enter_context(filelock.FileLock(self._lock_file, is_singleton=True))
         copy = path.with_name(f".{path.name}.{uuid.uuid4().hex[:6]}.gpurun-kept")
         if path.is_dir():
             shutil.copytree(path, copy, symlinks=True)
@@ -120,7 +132,9 @@ class Originals:
 
     def _put_back(self) -> None:
         for path in self._results & self._new:
-            _remove(path)
+            # Not a folder, in which another program may be at work by now.
+            if path.is_file():
+                path.unlink()
         # A Dataset reads the files of its folder one at a time, and has not got to most of them.
         kinds_read = {
             (path.parent, path.suffix) for path in self._read if path.parent != Path.cwd()
