@@ -12,9 +12,10 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import filelock
 import safetensors.torch
@@ -38,6 +39,17 @@ _DESTRUCTIVE = (
 # torch's files, pickles and safetensors all begin with their tensors' names.
 _SIGNS_OF_WEIGHTS = re.compile(rb"\.weight|_forward_hooks|torch\._utils.*_metadata", re.DOTALL)
 _BYTES_TO_READ = 2**20
+_is_watching = ContextVar("is_watching", default=True)
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    """Hides gpurun's own copying, also from the import that this one may be inside."""
+    token = _is_watching.set(False)
+    try:
+        yield
+    finally:
+        _is_watching.reset(token)
 
 
 class Originals:
@@ -46,9 +58,6 @@ class Originals:
     The new one stays if the file was not stopped, or has read it back, as with a cache of its data.
     Weights always go back.
     """
-
-    _is_copying: ClassVar[bool] = False
-    """For all, since one file's import may be inside another's."""
 
     def __init__(self) -> None:
         self.has_begun_training = False
@@ -78,7 +87,7 @@ class Originals:
     ) -> Any:
         if set(mode) & set("wax+"):
             self._keep(file)
-        elif self._copies and not self._is_copying and isinstance(file, str | os.PathLike):
+        elif self._copies and _is_watching.get() and isinstance(file, str | os.PathLike):
             path = Path(file).resolve()
             self._read |= self._copies.keys() & {path, *path.parents}
         return open(file, mode, *rest, **named)
@@ -102,7 +111,7 @@ class Originals:
         return change(*args, **named)
 
     def _keep(self, file: Any) -> None:
-        if self._is_copying or not isinstance(file, str | os.PathLike):
+        if not _is_watching.get() or not isinstance(file, str | os.PathLike):
             return
         path = Path(file).resolve()
         is_known = any(each in self._copies or each in self._new for each in (path, *path.parents))
@@ -114,12 +123,9 @@ class Originals:
         if is_new:
             self._new.add(path)
         elif not is_known and (path.is_file() or path.is_dir()):
-            Originals._is_copying = True
-            try:
-                self._copy_aside(path)
-            finally:
-                Originals._is_copying = False
+            self._copy_aside(path)
 
+    @_unwatched()
     def _copy_aside(self, path: Path) -> None:
         # Or a sweep's other worker could take this one's new file for the user's.
         self._locks.enter_context(filelock.FileLock(self._lock_file, is_singleton=True))
@@ -130,6 +136,7 @@ class Originals:
             shutil.copy2(path, copy)
         self._copies[path] = copy
 
+    @_unwatched()
     def _put_back(self) -> None:
         for path in self._results & self._new:
             # Not a folder, in which another program may be at work by now.
