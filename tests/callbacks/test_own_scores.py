@@ -56,6 +56,10 @@ def test_on_scored_sees_the_average_that_is_saved():
 def test_the_live_weights_score_cannot_pick_the_average():
     with pytest.raises(gpurun.InputError, match="Rename that method to on_scored"):
         run(job(stopping("peak"), [part("Peak"), "ema"]))
+    ranked = job({"epochs": 1}, [part("Peak"), "ema"], sweep={"metric": "peak", "direction": "max"})
+    with pytest.raises(gpurun.Error):
+        gpurun.sweep(ranked, quiet=True)
+    assert "Rename that method" in gpurun.show("last").record["trials"][0]["error"]
 
 
 @pytest.mark.parametrize(

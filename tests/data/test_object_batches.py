@@ -1,5 +1,7 @@
 """Batches that are objects or dataclasses, and dicts with keys that only describe their rows."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -87,6 +89,37 @@ def test_a_model_that_takes_the_index_gets_it():
 def test_any_other_tensor_stays_an_error():
     with pytest.raises(gpurun.InputError, match="unexpected keyword argument 'mask'"):
         run(experiment(model=part("Indexed"), dataset=part("dicts", extra="mask")))
+
+
+class TwoInputs(torch.nn.Linear):
+    def forward(self, image=None, audio=None):
+        assert image is None
+        return super().forward(audio)
+
+
+def test_a_key_goes_to_the_parameter_of_its_name_and_nested_tensors_are_not_dropped():
+    def job(**more):
+        rows = [{"id": 0, "audio": x, "y": y, **more} for x, y in zip(*points(), strict=True)]
+        return experiment(model=TwoInputs(4, 3), dataset=gpurun.Data(train=rows))
+
+    assert run(job()).record["status"] == "finished"
+    with pytest.raises(gpurun.InputError, match="unexpected keyword argument 'masks'"):
+        run(job(masks={"pad": torch.ones(4)}))
+
+
+@dataclass(frozen=True)
+class Row:
+    x: torch.Tensor
+    y: torch.Tensor
+
+
+def test_dataclass_rows_are_collated_and_refuse_a_divisor():
+    rows = [Row(x, y) for x, y in zip(*points(), strict=True)]
+    document = of_objects("frozen", train={"shuffle": False})
+    by_rows = run(document | {"dataset": gpurun.Data(train=rows)})
+    torch.testing.assert_close(weights(by_rows.path), weights(run(document).path))
+    with pytest.raises(gpurun.InputError, match="`divisor` cannot reach into an object"):
+        run(document | {"dataset": gpurun.Data(train=rows, divisor=255)})
 
 
 def notes_on_accuracy(**changes):

@@ -147,6 +147,10 @@ FOLLOWED = {
         },
         {"train.epochs": 5},
     ),
+    "a progress bar that shows the epoch": (
+        {"setup": "def tqdm(items, desc): return items", "batches": "tqdm(loader, f'{epoch}')"},
+        {"train.epochs": 5},
+    ),
     "a switch that is off": (
         {"setup": "noisy = False", "start": "if noisy: x = x + epoch"},
         {"train.epochs": 5},
@@ -261,6 +265,10 @@ MARKED = {
             "start": "share = epoch / 10",
             "loss": "F.cross_entropy(model(x), y, label_smoothing=share)",
         },
+        "train.step_function",
+    ),
+    "batches that grow": (
+        {"after_epoch": "loader = DataLoader(loader.dataset, 16 + 8 * epoch)"},
         "train.step_function",
     ),
     "batches that are skipped": ({"start": "if i == 7: continue"}, "train.step_function"),

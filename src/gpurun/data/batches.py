@@ -121,13 +121,7 @@ def _target_attribute(data: Any) -> str | None:
 
 def _extra_keys(inputs: Mapping[str, Any]) -> list[str]:
     """Returns the keys that only describe the rows, such as their names or numbers."""
-    extra = [
-        key for key, value in inputs.items() if key in _ROW_KEYS or not isinstance(value, Tensor)
-    ]
-    if len(extra) < len(inputs):
-        return extra
-    # The input itself is no tensor then, but may be a list of them or a graph.
-    return [key for key in extra if key in _ROW_KEYS or not all_tensors(inputs[key])]
+    return [key for key, value in inputs.items() if key in _ROW_KEYS or not all_tensors(value)]
 
 
 def without_extras(inputs: Any) -> Any:
@@ -310,7 +304,7 @@ def _call_with_keys(model: nn.Module, inputs: Mapping[str, Any]) -> Any:
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return model(**inputs)
     taken = {key: value for key, value in inputs.items() if key in parameters or key not in extra}
-    if len(taken) == 1:
+    if len(taken) == 1 and not taken.keys() & parameters.keys():
         return model(*taken.values())
     return model(**taken)
 

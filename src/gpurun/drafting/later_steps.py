@@ -136,29 +136,31 @@ class LaterSteps:
                 source = without_wrappers(node.iter)
                 if site.loop is self._loops.innermost and self._reads_a_counter(source, scope):
                     return site
-                needed -= _names(node.target)
+                needed = needed - _names(node.target) | _read_names(source) - self._counters[scope]
             if not isinstance(node, ast.Assign | ast.AugAssign | ast.Expr):
                 continue
             stored = _stored_names(node)
+            value = without_wrappers(node.value)
             if not is_running and not stored & needed:
                 continue
             is_the_step = is_running and scope is self._loops.scopes[-1]
             is_made_anew = stored & held and not stored & _names(node.value)
-            if (is_the_step or not is_running) and self._reads_a_counter(node.value, scope):
+            if (is_the_step or not is_running) and self._reads_a_counter(value, scope):
                 return site
             if site.is_occasional or (is_made_anew and not is_running):
                 return site
             if isinstance(node, ast.Assign):
                 needed -= stored - held
-            needed |= _read_names(node.value) - self._counters[scope]
+            needed |= _read_names(value) - self._counters[scope]
         return None
 
     def _reads_a_counter(self, expression: ast.expr, scope: Scope) -> bool:
-        """Whether it reads one, itself or as a global of a function that it calls."""
+        """Whether it reads one, itself or as a global of a function or a module that it calls."""
         names = _read_names(expression)
         top = self._loops.scopes[0]
         for name in list(names):
-            code = getattr(scope.variables.get(name), "__code__", None)
+            callee = scope.variables.get(name)
+            code = getattr(getattr(callee, "forward", callee), "__code__", None)
             if (
                 code
                 and Path(code.co_filename) == top.file

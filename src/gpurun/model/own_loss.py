@@ -43,12 +43,13 @@ def objective(task: Task, alignment: Alignment) -> Objective:
 def _score(model: nn.Module, batch: Any, shift: int) -> dict[str, Any]:
     returned = _call(model, batch)
     loss = _loss_in(returned)
-    if loss is None and not model.training:
+    if loss is None and not model.training and isinstance(returned, list):
         loss = _loss_as_in_training(model, batch)
     if loss is None:
         raise InputError(
             f"given the whole batch, the model returns a {type(returned).__name__} with no loss. "
-            "It must have `.loss`, or be a dict with `loss`, or a dict of losses to add up.",
+            "It must have `.loss`, or be a dict with `loss`, or a dict of losses to add up, "
+            "also in eval mode.",
             key="train.loss",
         )
     _, target = split_batch(batch)
@@ -65,7 +66,7 @@ def _score(model: nn.Module, batch: Any, shift: int) -> dict[str, Any]:
 
 
 def _loss_as_in_training(model: nn.Module, batch: Any) -> Tensor | None:
-    """Returns the loss of a model that gives none in eval mode, such as a detector.
+    """Returns the loss of a detector, which gives only its list of detections in eval mode.
 
     The innermost layers stay in eval mode, so that BatchNorm and dropout act as in any evaluation.
     """

@@ -47,6 +47,7 @@ def _hints_for(error: BaseException) -> list[str]:
             f"0 to 1: {spelling.device('cpu')} shows where. "
             "This process cannot use the card again, so restart a notebook."
         ),
+        "default_collate: batch must contain": "Rows of this kind need a `collate`.",
         "stack expects each tensor to be equal size": "Rows of differing size need a `collate`.",
     }
     return [hint for sign, hint in hints.items() if sign in str(error)]

@@ -15,7 +15,7 @@ from gpurun.contract.errors import InputError
 from gpurun.contract.images import Resize
 from gpurun.contract.messages import warn
 from gpurun.data.augmentation import whitest
-from gpurun.data.batches import leaves, split_batch, without_extras
+from gpurun.data.batches import is_object, leaves, split_batch, without_extras
 from gpurun.data.kinds.split import Split
 from gpurun.data.preprocessing import PreprocessSpec, statistics
 from gpurun.setup.model_defaults import InputSettings
@@ -41,7 +41,10 @@ def fit_preprocessing(
     spec = PreprocessSpec(
         divisor=data.divisor, resize=resize, flatten=bool(wanted.flatten), shape=wanted.shape
     )
-    if data.divisor and isinstance(split_batch(train.first(1))[0], Mapping):
+    inputs = split_batch(train.first(1))[0] if data.divisor else None
+    if is_object(inputs):
+        raise InputError("`divisor` cannot reach into an object. Divide there.", key="dataset")
+    if isinstance(inputs, Mapping):
         spec = replace(spec, divides_dicts=True)
     _check(wanted, spec, info, train)
     spec = _with_statistics(spec, wanted, data, info, train)

@@ -164,14 +164,14 @@ def _check_followed(training: Training, logged: Metrics, is_first: bool) -> None
     `logged` is what on_evaluation has logged.
     """
     callbacks = training.callbacks
-    early_stop = training.early_stop
-    if early_stop and early_stop.monitor.metric in logged and callbacks.swap_weights:
-        raise InputError(
-            f"on_evaluation logs {early_stop.monitor.metric} for the live weights, and the run "
-            "keeps those that a callback such as ema swaps in. Rename that method to on_scored, "
-            "which sees them.",
-            key="train.early_stop.metric",
-        )
+    for name, key in callbacks.run.chosen_by.items():
+        # The rate belongs to the live weights.
+        if name in logged and callbacks.swap_weights and not key.startswith("scheduler"):
+            raise InputError(
+                f"on_evaluation logs {name} for the live weights, and the run keeps those that a "
+                "callback such as ema swaps in. Rename that method to on_scored, which sees them.",
+                key=key,
+            )
     if not is_first or callbacks.has_failed:
         return
     for followed in training.followed:

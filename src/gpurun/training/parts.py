@@ -113,7 +113,7 @@ class Parts:
         progress = Progress()
         metric_names = [metric.name for metric in evaluator.metrics]
         view = RunView(learner, source, others, progress, metric_names, self._draw_folds)
-        view.chosen_by = {score.name: score.key for score in followed}
+        view.chosen_by = {score.name: score.key for score in reversed(followed)}
         core = [each for each in (plateau, profiler, *callbacks) if each]
         is_monitored = bool(early_stop or plateau)
         runtime.generators.seed(0)

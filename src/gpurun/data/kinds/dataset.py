@@ -1,8 +1,9 @@
 """A Dataset with numbered rows. It is read anew each epoch, as its random transforms need."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
 from typing import Any, Self
@@ -26,6 +27,16 @@ _FINGERPRINTED_ROWS = 64
 Collate = Callable[[list[Any]], Any]
 
 
+def _collate(rows: list[Any]) -> Any:
+    """Collates as torch does, and dataclasses field by field."""
+    if not (rows and is_dataclass(rows[0])):
+        return default_collate(rows)
+    batch: Any = copy.copy(rows[0])
+    for field in fields(batch):
+        object.__setattr__(batch, field.name, _collate([getattr(row, field.name) for row in rows]))
+    return batch
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class DatasetSplit(Split):
     """Rows that are read one by one, or through `__getitems__`, and then collated."""
@@ -44,7 +55,7 @@ class DatasetSplit(Split):
             rows = read_many(indices)
         else:
             rows = [self.dataset[index] for index in indices]
-        return (self.collate or default_collate)(rows)
+        return (self.collate or _collate)(rows)
 
     def checked(self, batch: Any) -> Any:
         """Relabels and checks a batch that was read, while it is still on the CPU."""
