@@ -87,7 +87,7 @@ def test_an_old_run_draws_its_rows_again_on_a_resume(job, monkeypatch):
     with monkeypatch.context() as patched:
         old_source = lambda document: replace(open_source(document), has_old_rules=True)  # noqa: E731
         patched.setattr("support.open_source", old_source)
-        patched.setattr("gpurun.api.training.open_source", old_source)
+        patched.setattr("gpurun.drafting.draft.open_source", old_source)
         whole = run(job)
         stopped = stopped_at(job, 9)
     as_release_0_2_stored(stopped)

@@ -19,7 +19,7 @@ def parse(file: Path, content: bytes) -> ast.Module:
         problem = f"{error.msg}\n  {line}"
         if line.startswith(("%", "!")):
             problem += "\nThat is a notebook command: remove it."
-        raise InputError(problem).at(f"{file}, line {error.lineno}") from error
+        raise InputError(problem).at(f"{file}, line {error.lineno or 1}") from error
     except ValueError as error:
         raise InputError(f"cannot be read as Python: {error}").at(str(file)) from error
 
