@@ -1,5 +1,6 @@
 """Importing a file that trains, saves, parses arguments or uses a GPU."""
 
+import inspect
 import json
 import sys
 from dataclasses import replace
@@ -37,6 +38,8 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
 def loss():
     return nn.functional.cross_entropy(model(x), y)
 """
+# Older torch does not show this function to a mode, so the optimizer's step is what stops it.
+IS_ANNOUNCED = "has_torch_function" in inspect.getsource(torch.autograd.backward)
 LOOP = "for epoch in range(9):\n    loss().backward()\n    optimizer.step()\n"
 
 
@@ -54,7 +57,7 @@ def load(folder, script, name="model", has_old_rules=False, **changes):
     [
         (LOOP, 10),
         ("def train():\n    loss().backward()\n    optimizer.step()\ntrain()", 10),
-        ("torch.autograd.backward([loss()])\noptimizer.step()", 9),
+        ("torch.autograd.backward([loss()])\noptimizer.step()", 9 if IS_ANNOUNCED else 10),
         ("model.weight.grad = torch.ones(3, 4)\ngetattr(optimizer, 'st' + 'ep')()", 10),
         ("torch.optim.LBFGS(model.parameters()).step(lambda: loss().backward())", 9),
         ("try:\n    loss().backward()\nexcept Exception:\n    pass\noptimizer.step()", 10),
