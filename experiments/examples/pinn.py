@@ -21,7 +21,8 @@ def derivative(u: Tensor, t: Tensor) -> Tensor:
 
 
 def loss(model: nn.Module, batch: None, points: int = 64) -> dict[str, Tensor]:
-    t = END * torch.rand(points, 1, device=next(model.parameters()).device)
+    weight = next(model.parameters())
+    t = END * torch.rand(points, 1, device=weight.device, dtype=weight.dtype)
     t[0] = 0
     u = model(t.requires_grad_())
     slope = derivative(u, t)
@@ -37,5 +38,5 @@ class Error(gpurun.Callback):
 
     @torch.no_grad()
     def on_evaluation(self, run: gpurun.Run) -> None:
-        t = torch.linspace(0, END, 100, device=run.device)[:, None]
+        t = torch.linspace(0, END, 100)[:, None].to(next(run.model.parameters()))
         run.log(error=(run.model(t) - t.sin()).abs().max())

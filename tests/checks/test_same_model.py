@@ -287,4 +287,6 @@ def test_no_example_raises_a_false_alarm_in_another_precision_or_with_other_thre
         folder = stopped_at(file, 2, settings | {"device.threads": 2})
         assert resume(folder, **{"device.threads": 1})["status"] == "finished"
         gpurun.load(folder)
-        assert "Nothing shows" not in capsys.readouterr().err or name in ("gan", "recurrent")
+        # A checkpoint cannot hold an object's rows, and rounding changes what a detector finds.
+        is_unchecked = name in ("gan", "recurrent", "graphs", "detector")
+        assert "Nothing shows" not in capsys.readouterr().err or is_unchecked
