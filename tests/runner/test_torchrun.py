@@ -110,7 +110,9 @@ def test_a_signal_to_one_rank_stops_both_and_resuming_changes_no_bit(tmp_path, m
     assert history(resumed["path"]) == history(straight["path"])
 
 
-def test_a_killed_rank_ends_the_run(tmp_path):
+def test_a_killed_rank_ends_the_run(tmp_path, monkeypatch):
+    # Or torchrun may end the other rank before that has printed its error.
+    monkeypatch.setenv("PET_MONITOR_INTERVAL", "5")
     document = experiment(model=toy("Fragile", fault="kill", after=3, rank=1))
     output, errors = torchrun("exp", write(tmp_path, document), status=1)
     assert output == ""
