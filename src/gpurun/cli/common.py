@@ -182,9 +182,11 @@ def _exiting_on_error(debug: bool) -> Iterator[None]:
         sys.exit(explained.exit_status)
 
 
-def refuse_script_args(file: Path, script_args: Sequence[str]) -> None:
+def refuse_script_args(file: Path | str | None, script_args: Sequence[str]) -> None:
     """Refuses a script's arguments beside an experiment's file, which has settings of its own."""
-    if script_args and file.suffix.lower() != ".py":
+    from gpurun.config.source import is_script
+
+    if script_args and not is_script(file):
         raise InputError(
             f"only a script takes arguments, such as {script_args[0]!r}. "
             "Change an experiment's keys with --set, as in --set train.epochs=3."
@@ -206,12 +208,8 @@ def overrides(
         if value not in (None, ""):
             given.append((SHORTHANDS[name], Flag(f"--{name} {value}", str(value))))
     if script_args:
-        given.append(
-            (
-                "script_args",
-                Flag("the arguments after --", json.dumps(script_args, ensure_ascii=False)),
-            )
-        )
+        typed = json.dumps(script_args, ensure_ascii=False)
+        given.append(("script_args", Flag("the arguments after --", typed)))
     flags: dict[str, Flag] = {}
     for key, flag in given:
         first = flags.setdefault(key, flag)

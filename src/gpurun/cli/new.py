@@ -28,10 +28,12 @@ def experiment(
 
     A script's own arguments go after `--`.
     """
-    common.refuse_script_args(Path(original or ""), script_args)
+    from gpurun.config.source import is_script
+
+    common.refuse_script_args(original, script_args)
     file = scaffold.new_experiment_file(name)
     next_steps = [f"gpurun exp {file}"]
-    if original and original.lower().endswith(".py"):
+    if original and is_script(original):
         from gpurun.drafting.draft import draft_script
 
         call.context().fix_hash_seed()

@@ -25,7 +25,6 @@ _ONLY_CODE = {
     "step_function": 'Name a function: "gan.py:step".',
     "sampler": 'Write "balanced", or name a Sampler: "data.py:ByLength".',
 }
-_SPLITS = ("train", "validation", "test")
 _SPLITS_EXAMPLE = '{train = "a.py:train_loader", test = ["a.py:x_test", "a.py:y_test"]}'
 MAY_BE_CODE = (
     "model",
@@ -97,8 +96,8 @@ class PartChecker(Checker):
         for split, value in table.items():
             split_key = f"{key}.{split}"
             with self.at(split_key):
-                if split not in _SPLITS:
-                    raise InputError(f"unknown key. {suggest(split, _SPLITS)}")
+                if split not in NamedSplits.KEYS:
+                    raise InputError(f"unknown key. {suggest(split, NamedSplits.KEYS)}")
                 names = value if isinstance(value, list) else [value]
                 if not names or not all(isinstance(name, str) and is_code(name) for name in names):
                     raise InputError(f"should name an object, or a list of them: {_SPLITS_EXAMPLE}")

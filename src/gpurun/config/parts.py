@@ -169,6 +169,7 @@ class NamedSplits(Code):
     """A data set whose splits are named one by one. Its own place is that of the training rows."""
 
     NAME: ClassVar[str] = "splits"
+    KEYS: ClassVar[tuple[str, ...]] = ("train", "validation", "test")
 
     splits: Mapping[str, tuple[Code, ...]] = field(default_factory=dict)
     """For each split, its Dataset or DataLoader, or else its inputs and its targets."""

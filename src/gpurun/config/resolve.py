@@ -45,6 +45,16 @@ def resolve_executor(table: Table, registry: Registry) -> Part:
     return executor
 
 
+def is_unwritten(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(TO_WRITE)
+
+
+def left_to_write(document: Table) -> dict[str, str]:
+    """Returns what a draft's marks ask for, by their keys."""
+    marks = {key: value for key, value in flatten(document).items() if is_unwritten(value)}
+    return {key: mark.removeprefix(TO_WRITE) for key, mark in marks.items()}
+
+
 class _Resolver(PartChecker):
     """Checks one table after another. Where one has a problem, None stands in for it."""
 
@@ -99,9 +109,8 @@ class _Resolver(PartChecker):
 
     def _refuse_unwritten(self, document: Table) -> None:
         """Refuses a draft in which something is still marked as left to write."""
-        for key, value in flatten(document).items():
-            if isinstance(value, str) and value.startswith(TO_WRITE):
-                self.add(key, f"is left to write: {value.removeprefix(TO_WRITE)}")
+        for key, text in left_to_write(document).items():
+            self.add(key, f"is left to write: {text}")
         self.finish()
 
     def _required_part(self, key: str, tables: Table) -> Part | None:

@@ -19,7 +19,7 @@ _NAMED_SPLITS = {
     "type": "object",
     "properties": {
         "name": {"const": NamedSplits.NAME},
-        **dict.fromkeys(("train", "validation", "test"), _SPLIT),
+        **dict.fromkeys(NamedSplits.KEYS, _SPLIT),
     },
     "required": ["train"],
     "additionalProperties": False,

@@ -248,8 +248,12 @@ def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Sourc
     return _open_file(Path(experiment))
 
 
+def is_script(experiment: object) -> bool:
+    return isinstance(experiment, str | os.PathLike) and Path(experiment).suffix.lower() == ".py"
+
+
 def _open_file(path: Path) -> Source:
-    if path.suffix.lower() == ".py":
+    if is_script(path):
         advice = f"`gpurun new experiment NAME --from {path}` drafts one."
         raise InputError(f"give an experiment file. {advice}").at(str(path))
     if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".ipynb"):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.config.flags import read_flags
-from gpurun.config.resolve import TO_WRITE
-from gpurun.config.source import Source, Table, flatten, open_source
+from gpurun.config.resolve import left_to_write
+from gpurun.config.source import Source, Table, is_script, open_source
 from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import announce
@@ -34,11 +34,7 @@ class Draft:
     @property
     def left_to_write(self) -> dict[str, str]:
         """What is missing, by its key."""
-        return {
-            key: value.removeprefix(TO_WRITE)
-            for key, value in flatten(self.document).items()
-            if is_unwritten(value)
-        }
+        return left_to_write(self.document)
 
     def as_toml(self) -> str:
         lines = []
@@ -53,10 +49,6 @@ class Draft:
         return "\n".join(lines) + "\n"
 
 
-def is_unwritten(value: object) -> bool:
-    return isinstance(value, str) and value.startswith(TO_WRITE)
-
-
 def _assignments(table: Table) -> list[str]:
     return [
         f"{key if key.isascii() else _toml(key)} = {_toml(item)}" for key, item in table.items()
@@ -68,10 +60,6 @@ def _toml(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(_assignments(value)) + "}"
     return json.dumps(value, ensure_ascii=False)
-
-
-def is_script(experiment: object) -> bool:
-    return isinstance(experiment, str | os.PathLike) and Path(experiment).suffix.lower() == ".py"
 
 
 def draft_script(script: Path, script_args: Sequence[str]) -> Draft:

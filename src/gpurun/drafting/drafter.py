@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from gpurun.config.resolve import TO_WRITE
+from gpurun.config.resolve import TO_WRITE, is_unwritten, left_to_write
 from gpurun.config.source import Table
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import Inbox
 from gpurun.data.batches import split_batch
 from gpurun.data.kinds.tensors import as_array
 from gpurun.drafting import losses, optimizers, proof, rows
-from gpurun.drafting.draft import Draft, Unknown, is_unwritten
+from gpurun.drafting.draft import Draft, Unknown
 from gpurun.drafting.later_steps import LaterSteps
 from gpurun.drafting.names import Names, construction_options
 from gpurun.drafting.watching import UPDATES, Call, Watcher
@@ -361,7 +361,7 @@ class _Drafter:
             del document["scheduler"]
         if is_unwritten(document["train"]["epochs"]):
             document["train"]["epochs"] = UPDATES
-        if Draft(document=document).left_to_write:
+        if left_to_write(document):
             return None
         return document
 

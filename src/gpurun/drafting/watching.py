@@ -20,7 +20,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from gpurun.data.batches import leaves, mapped
 from gpurun.drafting.loops import Loops
 from gpurun.runtime.randomness import Generators
-from gpurun.usercode.guard import nodes_behind
+from gpurun.usercode.guard import nodes_behind, reaches
 from gpurun.usercode.patching import wrapping
 from gpurun.usercode.rules import Stop, TrainingStarts, users_frames
 
@@ -214,11 +214,8 @@ class Watcher:
     def _before_backward(self, frame: FrameType) -> None:
         losses = leaves(frame.f_locals["tensors"])
         nodes = nodes_behind(losses)
-        optimized = {
-            id(weight) for group in self.first_groups.values() for weight in group["params"]
-        }
-        is_training = any(id(getattr(node, "variable", None)) in optimized for node in nodes)
-        if not self.stop and is_training:
+        optimized = (weight for group in self.first_groups.values() for weight in group["params"])
+        if not self.stop and reaches(nodes, optimized):
             self._update.passes.clear()
             self.stop = Stop.at(frame)
             self.loops = Loops(users_frames(frame))

@@ -40,8 +40,8 @@ class Guard:
         self._tree = tree
         self._rules = rules
         self._thread = threading.current_thread()
-        self._optimized: dict[int, Tensor] = {}
-        """The weights that an optimizer holds, by their ids."""
+        self._optimized: list[Tensor] = []
+        """The weights that an optimizer holds."""
         self._backward_stacks: set[tuple[Any, ...]] = set()
         self._originals = Originals()
         self._undo = ExitStack()
@@ -82,8 +82,7 @@ class Guard:
         self, add: Callable[..., None], optimizer: Optimizer, *group: Any, **named: Any
     ) -> None:
         add(optimizer, *group, **named)
-        for weight in optimizer.param_groups[-1]["params"]:
-            self._optimized[id(weight)] = weight
+        self._optimized += optimizer.param_groups[-1]["params"]
 
     def _before_step(self, *call: Any) -> None:
         if self._rules.lets_optimizers_step:
@@ -93,8 +92,7 @@ class Guard:
 
     def _before_backward(self, losses: Iterable[Tensor]) -> None:
         """Ends the import at a pass that reaches an optimizer's weights, or that is in a loop."""
-        reached = (getattr(node, "variable", None) for node in nodes_behind(losses))
-        if any(id(weight) in self._optimized for weight in reached):
+        if reaches(nodes_behind(losses), self._optimized):
             self._before_step()
             return
         # A loop that updates its weights by hand.
@@ -169,6 +167,12 @@ def nodes_behind(losses: Iterable[Tensor]) -> set[Any]:
         found |= new
         waiting += new
     return found
+
+
+def reaches(nodes: Iterable[Any], weights: Iterable[Tensor]) -> bool:
+    """Whether one of these nodes gives one of these weights its gradient."""
+    ids = set(map(id, weights))
+    return any(id(getattr(node, "variable", None)) in ids for node in nodes)
 
 
 def _read_in_this_process(get_iterator: Callable[..., Any], loader: DataLoader[Any]) -> Any:
