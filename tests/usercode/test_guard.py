@@ -219,6 +219,17 @@ def test_a_stopped_script_leaves_the_users_files_and_renews_the_data_that_it_rea
     assert not [*here.glob("late"), *here.rglob("*gpurun-kept")]
 
 
+@pytest.mark.parametrize("has_older", [True, False])
+def test_a_file_that_is_moved_where_it_cannot_stay_goes_back(here, has_older):
+    (here / "last.txt").write_text("last")
+    if has_older:
+        (here / "older.txt").write_text("older")
+    loop = "try:\n    loss().backward()\nfinally:\n    os.replace('last.txt', 'older.txt')"
+    load(here, f"import os\n{START}{loop}")
+    texts = {path.stem: path.read_text() for path in here.glob("*.txt")}
+    assert texts == {name: name for name in ["last", "older"][: 1 + has_older]}
+
+
 def test_a_log_that_a_helper_opens_is_put_back_too(here):
     (here / "log.txt").write_text("the user's")
     (here / "logs.py").write_text("open('log.txt', 'w').close()")

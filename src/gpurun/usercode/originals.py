@@ -29,8 +29,6 @@ from gpurun.usercode.patching import wrapping
 _DESTRUCTIVE = (
     (os, "remove", 0, "path"),
     (os, "unlink", 0, "path"),
-    (os, "rename", 1, "dst"),
-    (os, "replace", 1, "dst"),
     (shutil, "rmtree", 0, "path"),
     (torch, "save", 1, "f"),
     (torch.jit._script.RecursiveScriptModule, "save", 1, "f"),
@@ -78,6 +76,8 @@ class Originals:
                 undo.enter_context(wrapping(module, "open", self._open))
             for function in ("open", "mkdir"):
                 undo.enter_context(wrapping(os, function, self._make))
+            for function in ("rename", "replace"):
+                undo.enter_context(wrapping(os, function, self._move))
             for owner, function, position, name in _DESTRUCTIVE:
                 undo.enter_context(wrapping(owner, function, partial(self._change, position, name)))
             yield
@@ -101,6 +101,14 @@ class Originals:
         ):
             self._keep(path)
         return make(path, *rest, **named)
+
+    def _move(self, move: Callable[..., None], src: Any, dst: Any, **named: Any) -> None:
+        """Keeps the file that is replaced. If that may be undone, the moved one is kept too."""
+        self._keep(dst)
+        is_a_path = isinstance(dst, str | os.PathLike)
+        if is_a_path and Path(dst).resolve() in self._copies.keys() | self._results:
+            self._keep(src)
+        move(src, dst, **named)
 
     def _change(
         self, position: int, name: str, change: Callable[..., Any], /, *args: Any, **named: Any
