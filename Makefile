@@ -5,7 +5,7 @@ LOWEST_VENV ?= .venv-lowest
 NEWEST_VENV ?= .venv-newest
 KIT ?= gpu-kit
 OUT ?= out
-EXTRAS := test,dev,mlflow,onnx,optuna,parquet,ray,tensorboard,timm,wandb
+EXTRAS := test,dev,mlflow,onnx,optuna,parquet,ray,slurm,tensorboard,timm,wandb
 
 # Setup leaves the compiling to each module's first import, so the bytecode must be kept.
 unexport PYTHONDONTWRITEBYTECODE

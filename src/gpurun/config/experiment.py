@@ -29,6 +29,8 @@ class Experiment:
     deterministic: bool
     start_from: str | None
     script_args: tuple[str, ...]
+    tags: tuple[str, ...]
+    note: str | None
     trackers: tuple[Part, ...]
     callbacks: tuple[Part, ...]
     model: Part
@@ -144,6 +146,10 @@ class Experiment:
             document["start_from"] = self.start_from
         if self.script_args:
             document["script_args"] = list(self.script_args)
+        if self.tags:
+            document["tags"] = list(self.tags)
+        if self.note:
+            document["note"] = self.note
         document["trackers"] = _as_list(self.trackers, code_places)
         if self.callbacks:
             document["callbacks"] = _as_list(self.callbacks, code_places)

@@ -99,6 +99,8 @@ class _Resolver(PartChecker):
             deterministic=top.deterministic,
             start_from=start_from,
             script_args=tuple(top.script_args),
+            tags=tuple(dict.fromkeys(top.tags)),
+            note=top.note,
             defaults=self._defaults,
             notes=tuple(dict.fromkeys(self.notes)),
             has_old_rules=self.source.has_old_rules,

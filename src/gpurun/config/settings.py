@@ -27,6 +27,7 @@ def _switch_or_auto(value: Any) -> Any:
     return value
 
 
+Tag = Annotated[str, Field(min_length=1, max_length=100)]
 Switch = Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)]
 BatchSize = Annotated[Count | Literal["all"] | None, WrapValidator(_count_or_all)]
 
@@ -42,6 +43,10 @@ class Top(Options):
     """A weights file or an earlier run to take the first weights from."""
     script_args: list[str] = Field(default_factory=list)
     """The command line that your files' own argparse sees."""
+    tags: list[Tag] = Field(default_factory=list)
+    """Words to find the run by, with `gpurun runs --tag`."""
+    note: str | None = None
+    """What the run is for."""
 
 
 class Preprocess(Options):

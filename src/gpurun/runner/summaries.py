@@ -47,6 +47,8 @@ def new_record(training: Training) -> RunRecord:
         path="",
         status="running",
         created=provenance.now(),
+        tags=list(experiment.tags),
+        note=experiment.note,
         experiment=training.setup.document(experiment, training.origin.code.places),
         device=training.runtime.device.describe(),
         engine=training.engine.name,

@@ -14,7 +14,7 @@ STATUSES = ("running", "finished", "interrupted", "failed")
 _NO_PLUGINS = ("python", "torch", "gpurun", "gpurun-torch")
 # The fields with settings or messages.
 _MAY_HOLD_SECRETS = (
-    *("experiment", "command", "notes", "remarks", "error", "stopped_by"),
+    *("experiment", "command", "note", "notes", "remarks", "error", "stopped_by"),
     *("plan", "origin", "trials", "groups", "best", "verdict", "witnesses", "first_answers"),
 )
 Whole = Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)]
@@ -109,6 +109,9 @@ class FolderRecord(Record):
     notes: list[str]
     moved_from: list[str] = []
     """Where the folder has been. The paths in its settings may have moved along."""
+    tags: list[str] = []
+    note: str | None = None
+    """The user's own words. `notes` are gpurun's."""
 
     def without_secrets(self) -> Json:
         """Returns the record as it is written, printed or sent."""
@@ -155,6 +158,8 @@ class RunRecord(FolderRecord):
     """Those of the notes that call for nothing, such as why the engine is eager."""
     first_weights_sha256: str | None = None
     """Only of a sweep's trial without start_from."""
+    variant: str | None = None
+    """The name of the file's variant that it runs."""
 
     @property
     def plugins(self) -> list[str]:
@@ -229,6 +234,8 @@ class Group(Record):
     values: list[float]
     run: str | None
     """The best of them."""
+    metric: str | None = None
+    """That of its values, where it is not the sweep's."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -253,6 +260,8 @@ class SweepRecord(FolderRecord):
     plan: Json
     stacked: list[int]
     origin: Json
+    is_ranked: bool = True
+    """False where the settings differ in their data or metric. `groups` is then in their order."""
     witnesses: list[DataSignature] = []
     ranks_on_trained_rows: bool = False
     shares_split: bool = False

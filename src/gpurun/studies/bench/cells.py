@@ -22,6 +22,8 @@ _ABSENT_WHEN_OFF = ("train.drop_last",)
 # These change how the work is done or shown, not what it is. The data has its fingerprint.
 _NOT_WORK = (
     "name",
+    "tags",
+    "note",
     "deterministic",
     "start_from",
     "trackers",
