@@ -2,9 +2,11 @@ import signal
 
 import pytest
 
+import gpurun
 import keystrokes
 from gpurun.process import signals
 from gpurun.process.workers import Worker
+from support import experiment, posix_only, run, runs_dir
 
 pytestmark = pytest.mark.windows
 
@@ -29,3 +31,30 @@ def test_a_worker_leaves_a_keystroke_to_its_parent(tmp_path, monkeypatch, name):
         assert worker.call(abs, -1) == 1
     finally:
         Worker.stop([worker])
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2"])
+def test_a_schedulers_warning_saves_and_the_callers_handler_comes_back(name):
+    number = getattr(signal, name)
+    document = experiment(train={"engine": "eager"})
+
+    class Warns(gpurun.Callback):
+        def on_step(self, run):
+            if run.step == 3:
+                signal.raise_signal(number)
+
+    def own_handler(*_):
+        raise AssertionError("the run did not handle the signal")
+
+    earlier = signal.signal(number, own_handler)
+    try:
+        with pytest.raises(gpurun.Interrupted, match="saved at step 3") as stopped:
+            run(document | {"callbacks": [Warns()]})
+        assert signal.getsignal(number) is own_handler
+    finally:
+        signal.signal(number, earlier)
+    assert stopped.value.signal_number == number
+    (folder,) = runs_dir().iterdir()
+    record = gpurun.resume(folder, callbacks=[Warns()], quiet=True)
+    assert record.weights_sha256 == run(document).weights_sha256

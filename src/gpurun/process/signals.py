@@ -16,8 +16,9 @@ def _available(*names: str) -> set[int]:
 
 # Ctrl-C, and Windows' Ctrl-Break. They reach every process of the terminal.
 FROM_KEYBOARD = _available("SIGINT", "SIGBREAK")
-# Windows has no SIGHUP, which a closed terminal or a dropped connection sends.
-STOPPING = FROM_KEYBOARD | _available("SIGTERM", "SIGHUP")
+# A closed terminal sends SIGHUP, and batch schedulers warn of a time limit with SIGUSR1 or SIGUSR2.
+# Windows has none of these three.
+STOPPING = FROM_KEYBOARD | _available("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 @dataclass
