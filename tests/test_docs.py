@@ -23,7 +23,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("name", ["experiments", "runs", "bench", "sweeps"])
+@pytest.mark.parametrize("name", ["experiments", "runs", "bench", "sweeps", "results"])
 def test_a_pages_commands_files_and_python_work_in_an_empty_folder(here, name):
     page = ROOT / "docs" / f"{name}.md"
     commands = [

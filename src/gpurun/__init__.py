@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         runs,
         show,
         sweep,
+        table,
     )
     from gpurun.contract.backend import Activation, Backend, Device, Finding, Memory
     from gpurun.contract.callback import Callback, Run
@@ -81,6 +82,7 @@ __all__ = [
     "show",
     "suggest",
     "sweep",
+    "table",
 ]
 
 # OpenMP's threads spin while they wait for each other, which takes the cores from the one that they

@@ -47,8 +47,9 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
     fit = partial(_fit, parsed, options, context, goal, choice, rows)
     test_fraction = 0 if test_grid else options.test_fraction
     compared = None
-    if choice.times is None and choice.groups is None and (test_fraction or context.fold):
-        # Only a fit shows which columns are inputs. The one that counts comes after the split.
+    if context.fold or (test_fraction and choice.times is None):
+        # The inputs show copies, and whether runs with other splits had the same table. Only a
+        # fit shows which columns they are. The one that counts comes after the split.
         columns, state = fit(train_rows=rows, notes=[])
         compared = _compared_values(columns, state, rows)
     labels = targets > 0 if goal.is_multi_label else targets

@@ -4,6 +4,7 @@ from gpurun.api.browsing import compare, report, runs, show
 from gpurun.api.inference import export, load, predict
 from gpurun.api.results import Result, Study
 from gpurun.api.studies import bench, sweep
+from gpurun.api.tabulating import table
 from gpurun.api.training import resume, run
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "runs",
     "show",
     "sweep",
+    "table",
 ]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from gpurun.api.calls import PathLike, Reference, Settings, calling, reference
+from gpurun.api.calls import PathLike, Reference, Settings, calling, references
 from gpurun.api.results import Result, Study, result_of, study_of_sweep
 from gpurun.store import catalog
 from gpurun.store.records import SweepRecord
@@ -66,7 +66,7 @@ def compare(
     import pandas as pd
 
     with calling(runs_dir) as call:
-        comparison = views.compare(call.runs_dir, _references(runs))
+        comparison = views.compare(call.runs_dir, references(runs))
     rows = views.comparison_rows(comparison, formatted=False)
     names = [row[0] for row in rows]
     cells = [row[1:] for row in rows]
@@ -80,16 +80,5 @@ def report(
     from gpurun.views.report import writing
 
     with calling(runs_dir) as call:
-        writing.write(call.runs_dir, _references(runs), Path(output))
+        writing.write(call.runs_dir, references(runs), Path(output))
     return Path(output).absolute()
-
-
-def _references(arguments: Sequence[Any]) -> list[str]:
-    """Names each of the runs. A list, or a column of gpurun.runs(), stands for its items."""
-    references = []
-    for argument in arguments:
-        if isinstance(argument, Iterable) and not isinstance(argument, str):
-            references += [reference(run) for run in argument]
-        else:
-            references.append(reference(argument))
-    return references

@@ -1,7 +1,7 @@
 """What the functions share: their context, the wording of messages, and how a run is named."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -59,6 +59,17 @@ def reference(run: Reference) -> str:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f'{run!r:.60} is not a run. Give a Result, an id, a folder or "last".')
     return os.fspath(path)
+
+
+def references(arguments: Sequence[Any]) -> list[str]:
+    """Names each of the runs. A list, or a column of gpurun.runs(), stands for its items."""
+    named = []
+    for argument in arguments:
+        if isinstance(argument, Iterable) and not isinstance(argument, str):
+            named += [reference(run) for run in argument]
+        else:
+            named.append(reference(argument))
+    return named
 
 
 @contextmanager

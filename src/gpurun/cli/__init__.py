@@ -24,6 +24,7 @@ COMMANDS = {
     "runs": _Listed("browsing", "List the runs."),
     "show": _Listed("browsing", "Inspect a run or a sweep."),
     "compare": _Listed("browsing", "Put runs side by side."),
+    "table": _Listed("tabulating", "Print means and deviations over seeds, for a paper."),
     "report": _Listed("browsing", "Write one self-contained HTML page."),
     "predict": _Listed("inference", "Use a trained model on new inputs."),
     "export": _Listed("inference", "Write a trained model to a file."),

@@ -4,6 +4,7 @@ A run stores the rows that were drawn, and a resume reads them back.
 """
 
 import base64
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -11,7 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gpurun.contract.copies import Array, find_copies
+from gpurun.contract.copies import Array, digest_rows, find_copies
 from gpurun.contract.splitter import Splitter
 
 Inputs = Array | tuple[Array, ...]
@@ -40,6 +41,22 @@ class HeldOutLog:
         self._stored = stored
         self._has_old_rules = has_old_rules
         self.masks: list[Mask] = []
+        self.rows_digest: str | None = None
+        """Of all the rows that `hold_out` was given."""
+
+    def add_to_digest(self, targets: Array, inputs: Inputs | None) -> None:
+        arrays = [targets]
+        if isinstance(inputs, tuple):
+            arrays += inputs
+        elif inputs is not None:
+            arrays.append(inputs)
+        digest = hashlib.sha256((self.rows_digest or "").encode())
+        for array in map(np.asarray, arrays):
+            if array.dtype.kind == "O":
+                digest.update(ascii(array.tolist()).encode())
+            else:
+                digest.update(digest_rows([array]).tobytes())
+        self.rows_digest = digest.hexdigest()
 
     def splitter(
         self,
@@ -94,6 +111,7 @@ def hold_out(
     rows = len(targets)
     log = context._held_out or HeldOutLog()
     splitter = log.splitter(targets, times, groups, inputs if fraction else None)
+    log.add_to_digest(targets, inputs)
     # A seed that is left unread lets a sweep's seeds share the data.
     is_test = log.recall_or_draw(
         rows, lambda: splitter.share(fraction, lambda: context.seed, b"test")

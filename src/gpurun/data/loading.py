@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
@@ -57,6 +58,8 @@ class LoadedData:
     fingerprint: str
     steady_fingerprint: str | None
     """For a Dataset that reads differently each time: of the parts that stay the same."""
+    undivided: str | None
+    """A fingerprint that all seeds share. None where the seed may have drawn the rows."""
     depends_on_seed: bool
     follows_state: bool
     """It has looked at the `Context.state` of an earlier run."""
@@ -171,11 +174,16 @@ def _can_be_shared(loaded: LoadedData, dataset: Part) -> bool:
 
 
 class _WatchedContext(Context):
-    """Notices which of its fields the data set reads."""
+    """Notices which of its fields the data set reads.
+
+    The seed is read early if that is before `hold_out` has been given the rows.
+    """
 
     def __getattribute__(self, name: str) -> Any:
         if name in ("seed", "fold", "state"):
             vars(self)[f"{name}_was_read"] = True
+        if name == "seed" and not (self._held_out and self._held_out.rows_digest):
+            vars(self)["early_seed_was_read"] = True
         return super().__getattribute__(name)
 
 
@@ -187,9 +195,20 @@ class _Built(NamedTuple):
     has_drawn: bool
     """From the global random generators."""
     held_out: Sequence[Mask]
+    rows_digest: str | None
+    """Of the rows that it gave to `hold_out`."""
 
     def has_read(self, name: str) -> bool:
         return f"{name}_was_read" in vars(self.context)
+
+    def undivided(self, splits: Mapping[str, Split]) -> str | None:
+        """Returns `rows_digest`, if it covers all rows and the seed has only divided them."""
+        if self.has_drawn or self.has_read("early_seed") or not self.held_out:
+            return None
+        rows = sum(split.length or math.inf for split in splits.values())
+        if rows > self.held_out[0].rows:
+            return None
+        return self.rows_digest
 
 
 class _Loader:
@@ -226,6 +245,11 @@ class _Loader:
         if self._inherited.info:
             data, splits = in_trained_order(data, splits, self._inherited.info)
         whole, steady = _fingerprints(data, splits, generators)
+        undivided: str | None = steady or whole
+        if _may_come_with_the_model(experiment):
+            undivided = None
+        elif took_seed:
+            undivided = built.undivided(splits)
         with Inbox() as inbox:
             splits = Cache(experiment, self._runtime, has_own_generator=bool(steady)).keep(splits)
         return LoadedData(
@@ -233,6 +257,7 @@ class _Loader:
             splits=splits,
             fingerprint=whole,
             steady_fingerprint=steady,
+            undivided=undivided,
             depends_on_seed=took_seed or _may_come_with_the_model(experiment),
             follows_state=self._inherited.state is not None and built.has_read("state"),
             held_out=built.held_out,
@@ -264,7 +289,7 @@ class _Loader:
             # That task did not exist, and a data set called such targets a regression.
             data = replace(data, task="regression")
         has_drawn = sha256(generators.state()) != before
-        return _Built(data, context, has_drawn, log.masks)
+        return _Built(data, context, has_drawn, log.masks, log.rows_digest)
 
 
 def _lasting_cache(caches: dict[str, dict[Any, Any]] | None, options: str) -> dict[Any, Any]:

@@ -75,7 +75,8 @@ def new_record(training: Training) -> RunRecord:
 def _data_identity(training: Training) -> DataIdentity:
     splits = {"train": training.batch_source.split, **training.splits}
     rows = {name: split.length for name, split in splits.items() if split.length is not None}
-    return DataIdentity(fingerprint=training.loaded.fingerprint, rows=rows)
+    loaded = training.loaded
+    return DataIdentity(fingerprint=loaded.fingerprint, rows=rows, undivided=loaded.undivided)
 
 
 def versions(training: Training) -> dict[str, str]:

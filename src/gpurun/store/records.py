@@ -70,6 +70,8 @@ class DataIdentity(Record):
 
     fingerprint: str
     rows: dict[str, Whole]
+    undivided: str | None = None
+    """A fingerprint that is the same for every seed's split, where the data has one."""
 
 
 class Prediction(Record):

@@ -1,0 +1,1 @@
+"""The table for a paper: a row for each setting, with means and deviations over its seeds."""

@@ -1,0 +1,281 @@
+"""Sorts runs and sweeps' trials into rows, each of one setting on the same code and data.
+
+Whatever is left out, kept apart or taken on trust is said in a message.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from gpurun.config.source import flatten, is_within
+from gpurun.contract.errors import InputError
+from gpurun.contract.messages import note, warn
+from gpurun.store import catalog
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import Json, RunRecord, SweepRecord
+from gpurun.usercode import live
+
+Item = TypeVar("Item")
+
+NAMES = ("experiment", "variant")
+"""The keys of a trial's settings that are not keys of its experiment."""
+_NO_SETTINGS = ("name", "seed", "tags", "note", "trackers")
+# These say how a run is carried out. They are settings only where a sweep varies them.
+_CIRCUMSTANCES = (
+    *("device", "deterministic", "train.engine", "train.cache", "train.workers"),
+    *("train.worker_timeout_seconds", "train.checkpoint_every_seconds", "train.log_every_steps"),
+)
+_PLACES_OF_DATA = ("dataset.path", "dataset.root")
+_MOST_NAMED = 5
+
+
+@dataclass
+class Run:
+    """A finished run or trial."""
+
+    record: RunRecord
+    origin: Path
+    """Its sweep's folder, or its own."""
+    varied: Json = field(default_factory=dict)
+    """Its values of the keys that its sweep varies."""
+    ranked_by: str | None = None
+    settings: Json = field(default_factory=dict)
+    """By dotted key."""
+
+    @property
+    def folds(self) -> int:
+        """The number of folds in its cross-validation, or 0."""
+        folds = self.settings.get("train.folds")
+        if isinstance(folds, int):
+            return folds
+        return 0
+
+    @property
+    def seed(self) -> int:
+        """The run's own seed, which differs between the folds of one split."""
+        seed = self.record.experiment.get("seed")
+        if isinstance(seed, int):
+            return seed
+        return 0
+
+    @property
+    def code(self) -> str:
+        """Stands for the user's files and the plugins' versions."""
+        record = self.record
+        plugins = {name: record.versions.get(name) for name in record.plugins if record.components}
+        return json.dumps([record.code_sha256, plugins], sort_keys=True)
+
+
+@dataclass
+class Row:
+    """One setting's runs, each with another seed."""
+
+    runs: list[Run]
+    apart: Json = field(default_factory=dict)
+    """The numbers of its "code" and its "data", where other rows have the same settings."""
+
+
+def gather(root: Path, references: Sequence[str]) -> list[Row]:
+    """Returns the rows, in the order in which their first runs were given or planned."""
+    folders = [catalog.find(root, reference).resolve() for reference in references]
+    runs = _finished_runs(list(dict.fromkeys(folders)))
+    _fill_in_settings(runs)
+    rows = []
+    for alike in grouped(runs, _identity):
+        rows += _rows_of(alike)
+    return rows
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """Groups the items with equal keys, and keeps their order."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def some_of(names: Sequence[str]) -> str:
+    """Lists the first few names, and counts the rest."""
+    listed = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        listed += f" and {len(names) - _MOST_NAMED:,} more"
+    return listed
+
+
+def _ids(runs: Iterable[Run]) -> str:
+    return some_of([run.record.id for run in runs])
+
+
+# Reading
+
+
+def _finished_runs(folders: Sequence[Path]) -> list[Run]:
+    """Reads the runs and the sweeps' trials, and warns of those that have no final score."""
+    left_out: dict[str, list[str]] = defaultdict(list)
+    runs = []
+    for folder in folders:
+        if catalog.is_sweep(folder):
+            runs += _finished_trials(catalog.read_sweep(folder), left_out)
+        elif folder.parent not in folders:
+            record = RunFolder(folder).record()
+            if _status(record) == "finished":
+                runs.append(Run(record, origin=folder))
+            else:
+                left_out[_status(record)].append(record.id)
+    for status, ids in left_out.items():
+        warn(f"left out {len(ids):,} {status}: {some_of(ids)}.")
+    if not runs:
+        raise InputError("none of these runs has finished, so there is no score for a table")
+    return runs
+
+
+def _finished_trials(sweep: SweepRecord, left_out: dict[str, list[str]]) -> list[Run]:
+    """Reads a sweep's finished trials, and adds the others' ids to `left_out` by their status."""
+    origin = Path(sweep.path)
+    ranked_by = None
+    if sweep.is_ranked:
+        ranked_by = sweep.metric
+    runs = []
+    for number, trial in enumerate(sweep.trials):
+        folder = RunFolder(catalog.find_trial(origin, number))
+        if not folder.exists():
+            status = trial.status.replace("finished", "missing")
+            left_out[status].append(trial.id)
+            continue
+        try:
+            record = folder.record()
+        except InputError:
+            left_out["damaged"].append(trial.id)
+            continue
+        if _status(record) != "finished":
+            left_out[_status(record)].append(trial.id)
+        elif trial.status in ("failed", "pruned"):
+            left_out[trial.status].append(trial.id)
+        else:
+            runs.append(Run(record, origin, trial.settings, ranked_by))
+    return runs
+
+
+def _status(record: RunRecord) -> str:
+    if record.stopped_by == "pruning":
+        return "pruned"
+    return record.status
+
+
+# Which runs belong together
+
+
+def _fill_in_settings(runs: Sequence[Run]) -> None:
+    varied = {key for run in runs for key in run.varied}
+    ignored = [*_NO_SETTINGS]
+    for key in _CIRCUMSTANCES:
+        if not any(is_within(other, key) for other in varied):
+            ignored.append(key)
+    # What a run decides, such as a model's default length, may follow its seed's split. So the
+    # first trial of a sweep's setting speaks for the others.
+    for trials in grouped(runs, lambda run: (run.origin, _as_key(run.varied))):
+        settings = {}
+        for key, value in flatten(trials[0].record.experiment).items():
+            if not any(is_within(key, other) for other in ignored):
+                settings[key] = value
+        for trial in trials:
+            trial.settings = settings
+
+
+def _identity(run: Run) -> Hashable:
+    """Returns what the runs of a row have in common, besides their code and data."""
+    settings = dict(run.settings)
+    if run.record.data.undivided:
+        # The data may have moved. Its fingerprint tells whether it is the same.
+        for key in _PLACES_OF_DATA:
+            if not any(is_within(key, varied) for varied in run.varied):
+                settings.pop(key, None)
+    return run.record.name, run.record.variant, _as_key(settings)
+
+
+def _as_key(settings: Json) -> str:
+    """Returns a text that is equal for equal settings, whether a number is written 1 or 1.0."""
+    return json.dumps(json.loads(json.dumps(settings), parse_float=_whole_as_int), sort_keys=True)
+
+
+def _whole_as_int(digits: str) -> float:
+    number = float(digits)
+    if number.is_integer():
+        return int(number)
+    return number
+
+
+def _rows_of(alike: list[Run]) -> list[Row]:
+    """Makes one row of runs with equal settings, or several if their code or data differs."""
+    by_code = grouped(alike, lambda run: run.code)
+    by_data = _by_data(alike)
+    numbers: dict[str, Json] = {run.record.path: {} for run in alike}
+    for what, groups in (("code", by_code), ("data", by_data)):
+        if len(groups) == 1:
+            continue
+        for number, group in enumerate(groups, 1):
+            for run in group:
+                numbers[run.record.path][what] = number
+        listed = "; ".join(f"{number} is {_ids(group)}" for number, group in enumerate(groups, 1))
+        warn(f"runs with the same settings had different {what}, and get separate rows: {listed}.")
+    rows = []
+    for runs in grouped(alike, lambda run: _as_key(numbers[run.record.path])):
+        row = Row(_one_for_each_seed(runs), numbers[runs[0].record.path])
+        _warn_of_doubts(row.runs)
+        rows.append(row)
+    return rows
+
+
+def _by_data(runs: list[Run]) -> list[list[Run]]:
+    """Groups runs by their data, as far as a change can be told from another seed's draw.
+
+    A sweep has checked its own data, so its trials stay together.
+    """
+    first_of = {run.origin: run for run in reversed(runs)}
+    if all(run.record.data.undivided for run in runs):
+        return grouped(runs, lambda run: first_of[run.origin].record.data.undivided)
+    fingerprints = {run.record.data.fingerprint for run in runs}
+    seeds = {run.seed for run in runs}
+    pairs = {(run.seed, run.record.data.fingerprint) for run in runs}
+    differs_for_one_seed = len(pairs) > len(seeds)
+    # Folds share their data even where it follows the seed.
+    ignores_the_seed = len(pairs) > len(fingerprints) and not runs[0].folds
+    if differs_for_one_seed or ignores_the_seed:
+        return grouped(runs, lambda run: first_of[run.origin].record.data.fingerprint)
+    return [runs]
+
+
+def _one_for_each_seed(runs: list[Run]) -> list[Run]:
+    """Keeps the latest run of each seed."""
+    kept = []
+    repeats = []
+    for same_seed in grouped(runs, lambda run: run.seed):
+        *earlier, latest = sorted(same_seed, key=lambda run: run.record.created)
+        kept.append(latest)
+        repeats += earlier
+    if repeats:
+        note(f"A seed counts once, by its latest run. Left out: {_ids(repeats)}.")
+    return kept
+
+
+def _warn_of_doubts(runs: list[Run]) -> None:
+    """Warns where the runs of one row may differ in more than their seeds."""
+    records = [run.record for run in runs]
+    doubts = []
+    for library in ("gpurun", "torch"):
+        if len({record.versions.get(library) for record in records}) > 1:
+            doubts.append(f"they ran on different versions of {library}")
+    undivided = {record.data.undivided for record in records}
+    if len(undivided - {None}) > 1:
+        doubts.append("their data was not the same each time that it was loaded")
+    if len({run.origin for run in runs}) > 1:
+        if None in undivided and len({record.data.fingerprint for record in records}) > 1:
+            doubts.append("their data differs, either by the seed or because it has changed")
+        unstored = [name for name in live.unstored(records[0].experiment) if name != "dataset"]
+        if unstored:
+            doubts.append(f"they keep no copy of the {' or the '.join(unstored)} to compare")
+    if doubts:
+        warn(f"{_ids(runs)} are averaged, though {', and '.join(doubts)}.")
