@@ -8,7 +8,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from gpurun.components.registry import discover
-from gpurun.config.source import open_source
+from gpurun.config.files import open_source
 from gpurun.devices.selection import list_candidates
 from gpurun.process.context import RunContext
 from gpurun.studies.bench.contender import WARM_UP_STEPS, Contender

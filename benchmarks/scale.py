@@ -50,8 +50,8 @@ def long_history(root):
 def train_alone(file):
     """The same run through the same loop, with no recorder."""
     from gpurun.components.registry import discover
+    from gpurun.config.files import open_source
     from gpurun.config.resolve import resolve
-    from gpurun.config.source import open_source
     from gpurun.process.context import Observer, RunContext
     from gpurun.runtime.runtime import open_runtime
     from gpurun.training.build import build

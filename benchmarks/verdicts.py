@@ -30,7 +30,8 @@ def simulated(chance, leads, seeds, rows):
                     metrics=metrics,
                 )
             )
-    return rank(trials, seeds, "score", "max")
+    by_setting = [trials[start : start + seeds] for start in range(0, len(trials), seeds)]
+    return rank(by_setting, "score", "max")
 
 
 def claims(sweeps, leads, seeds=5, rows=None):

@@ -22,11 +22,13 @@ import gpurun
 import warm
 from gpurun.cli import cli as root_command
 from gpurun.components.registry import discover
+from gpurun.config.files import open_source
 from gpurun.config.resolve import resolve
-from gpurun.config.source import open_source
 from gpurun.process.context import Observer, RunContext
 from gpurun.runner import launch
 from gpurun.store.folder import RunFolder
+from gpurun.studies.sweep.grid import make_grid
+from gpurun.studies.sweep.plan import make_plan
 
 TESTS = Path(__file__).parent
 EXPERIMENTS = TESTS.parent / "experiments"
@@ -106,6 +108,17 @@ def runs_dir():
 
 def host(observer=None):
     return RunContext(registry=discover(), runs_dir=runs_dir(), observer=observer or Observer())
+
+
+def plan_of(source, vary=None):
+    return make_plan([make_grid(source, vary or {}, discover())], {"name": "local"})
+
+
+def as_released(plan):
+    """A stored plan in the form of release 0.2.0, which had one grid."""
+    [grid] = plan.pop("grids")
+    del plan["ranks"], grid["trials"]
+    return plan | grid
 
 
 def history(path):

@@ -10,10 +10,9 @@ import tomli
 import gpurun
 import real_data
 from gpurun.components.registry import discover
+from gpurun.config.files import open_source
 from gpurun.config.resolve import resolve
-from gpurun.config.source import open_source
-from gpurun.studies.sweep.plan import make_plan
-from support import TESTS, cli, experiment, run
+from support import TESTS, cli, experiment, plan_of, run
 
 ROOT = TESTS.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -35,7 +34,7 @@ def test_a_pages_commands_files_and_python_work_in_an_empty_folder(here, name):
         cli(*arguments)
     for text in blocks(page, "toml"):
         source = open_source(tomli.loads(text))
-        plan = make_plan(source, {}, {}, discover())
+        plan = plan_of(source)
         assert all(resolve(plan.source_for(each), discover()).trains for each in plan.to_check())
 
 

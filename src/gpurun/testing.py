@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gpurun.components.registry import Entry, Registry, discover
-from gpurun.config.source import Source, open_source
+from gpurun.config.files import open_source
+from gpurun.config.source import Source
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import suggest
 

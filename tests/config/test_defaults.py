@@ -3,11 +3,10 @@ import pytest
 import tomli
 
 import gpurun
-from gpurun.components.registry import discover
-from gpurun.config.source import open_source
-from gpurun.studies.sweep.plan import Plan, make_plan
+from gpurun.config.files import open_source
+from gpurun.studies.sweep.plan import Plan
 from gpurun.testing import check_plugin
-from support import cli, cli_json, run, write
+from support import as_released, cli, cli_json, plan_of, run, write
 
 PLUGIN = """
 import gpurun
@@ -108,10 +107,11 @@ def test_a_stored_run_gets_no_defaults_and_keeps_its_files():
 
 
 def test_only_a_sweep_that_began_with_defaults_goes_on_with_them():
-    stored = make_plan(open_source(FILE), {}, {}, discover()).stored()
-    assert not Plan.from_stored(stored).source.is_stored
+    stored = plan_of(open_source(FILE)).stored()
+    assert not Plan.from_stored(stored).source_for({}).is_stored
+    stored = as_released(stored)
     del stored["source"]["is_stored"]
-    assert Plan.from_stored(stored).source.is_stored
+    assert Plan.from_stored(stored).source_for({}).is_stored
 
 
 def test_check_plugin_tries_the_defaults(install):

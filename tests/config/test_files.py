@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 import gpurun
 from gpurun.cli import common
 from gpurun.components.registry import discover
+from gpurun.config.files import open_source
 from gpurun.config.resolve import resolve
-from gpurun.config.source import open_source, parse_settings
+from gpurun.config.source import parse_settings
 from real_data import skip_or_fail
 from support import EXPERIMENTS, XOR, cli, cli_json, experiment, run, runs_dir, write
 

@@ -7,11 +7,12 @@ import pytest
 import gpurun
 from gpurun.cli import common
 from gpurun.components.registry import discover
+from gpurun.config.files import open_source
 from gpurun.config.flags import read_alternatives
+from gpurun.config.layers import lookup
 from gpurun.config.resolve import resolve
-from gpurun.config.source import lookup, open_source
-from gpurun.studies.sweep.plan import Plan, make_plan
-from support import cli, cli_json, experiment, run, runs_dir, toy, write
+from gpurun.studies.sweep.plan import Plan
+from support import cli, cli_json, experiment, plan_of, run, runs_dir, toy, write
 
 TABLE = experiment(
     dataset={"name": "csv", "path": "a.csv", "target": "y"},
@@ -299,11 +300,11 @@ def test_a_stored_plan_keeps_the_types():
     source, varied = read_alternatives(
         flagged(document, *settings), discover(), [("--vary", "model.channels=4,8")]
     )
-    stored = json.dumps(make_plan(source, dict(varied), {}, discover()).stored())
+    stored = json.dumps(plan_of(source, dict(varied)).stored())
     plan = Plan.from_stored(json.loads(stored))
-    last = plan.grid()[-1]
+    last = plan.to_check()[-1]
     assert last == {"model.name": "cnn", "optimizer.lr": 0.2, "model.channels": [8]}
-    assert plan.prune is False
+    assert plan.grids[0].prune is False
     assert resolve(plan.source_for(last), discover()).dataset.options.target == "2"
 
 

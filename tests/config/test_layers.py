@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 import gpurun
-from gpurun.components.registry import discover
-from gpurun.config.source import flatten, open_source
-from gpurun.studies.sweep.plan import make_plan
-from support import cli, cli_json, experiment, run, runs_dir, write
+from gpurun.config.files import open_source
+from gpurun.config.layers import flatten
+from support import cli, cli_json, experiment, plan_of, run, runs_dir, write
 
 FILE = {
     "model": {"name": "mlp", "widths": [4], "dropout": 0.1},
@@ -91,7 +90,7 @@ def test_a_range_gives_floats_where_its_key_takes_them():
     keys = ["optimizer.momentum", "model.dropout", "train.epochs", "train.batch_size"]
     vary = {key: [{"low": 0, "high": 1}] for key in keys} | {"optimizer": ["sgd"]}
     source = open_source(experiment() | {"sweep": {"trials": 9}})
-    space = make_plan(source, vary, {}, discover()).space
+    space = plan_of(source, vary).grids[0].space
     assert [type(space[key]["high"]) for key in keys] == [float, float, int, int]
     assert space["optimizer.momentum"]["high"] == 1 > space["model.dropout"]["high"] > 0.999
 

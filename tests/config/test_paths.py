@@ -1,8 +1,8 @@
 import pytest
 
 from gpurun.components.registry import discover
+from gpurun.config.files import open_source
 from gpurun.config.resolve import resolve
-from gpurun.config.source import open_source
 from support import experiment, write
 
 PLUGIN = """

@@ -7,7 +7,7 @@ import pytest
 import tomli
 
 import gpurun
-from gpurun.config.source import flatten
+from gpurun.config.layers import flatten
 from gpurun.drafting.draft import draft_script
 from support import cli, runs_dir
 

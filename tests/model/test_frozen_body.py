@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import gpurun
 import toys
-from gpurun.config.source import open_source
+from gpurun.config.files import open_source
 from gpurun.model import frozen_body
 from gpurun.studies.bench.contender import Contender
 from gpurun.training.loop import fit

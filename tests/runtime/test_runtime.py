@@ -16,7 +16,7 @@ import json, sys
 import torch
 from gpurun.runtime.runtime import open_runtime
 from gpurun.config.resolve import resolve
-from gpurun.config.source import open_source
+from gpurun.config.files import open_source
 from gpurun.process.context import RunContext
 from gpurun.components.registry import discover
 

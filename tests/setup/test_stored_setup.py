@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import gpurun
+from gpurun.config.files import open_source
 from gpurun.config.resolve import resolve
-from gpurun.config.source import open_source
 from gpurun.contract import holding_out
 from gpurun.contract.splitter import Splitter
 from gpurun.runtime.runtime import open_runtime

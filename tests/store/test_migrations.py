@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpurun.studies.sweep.plan import Plan
-from support import TESTS, cli_json
+from support import TESTS, as_released, cli_json
 
 PROJECT = TESTS / "fixtures" / "format-1" / "project"
 
@@ -40,6 +40,7 @@ def test_a_half_done_sweep_keeps_its_coding(here, began_with, source_of_release)
     for trial in record["trials"][2:]:
         trial["status"] = "waiting"
         shutil.rmtree(folder / trial["id"])
+    record["plan"] = as_released(record["plan"])
     source = record["plan"]["source"]
     source["overrides"] = [each for each in source["overrides"] if each["key"] != "dataset.coding"]
     del source["is_stored"]

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from gpurun.components.registry import discover
+from gpurun.config.files import open_source
 from gpurun.config.resolve import resolve
-from gpurun.config.source import open_source
 from gpurun.studies.bench import verdicts
 from gpurun.studies.bench.cells import Cell, read_shipped, work_of
 from gpurun.views import bench as views

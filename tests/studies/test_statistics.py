@@ -44,7 +44,10 @@ def ranked(direction, *groups):
         for index, values in enumerate(groups)
         for seed, value in enumerate(values)
     ]
-    return rank(trials, len(groups[0]), "m", direction)
+    seeds = len(groups[0])
+    return rank(
+        [trials[start : start + seeds] for start in range(0, len(trials), seeds)], "m", direction
+    )
 
 
 def test_settings_are_ranked_by_their_mean_with_failures_counted():

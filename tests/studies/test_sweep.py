@@ -11,14 +11,12 @@ import psutil
 import pytest
 import torch
 
-from gpurun.components.registry import discover
-from gpurun.config.source import open_source
+from gpurun.config.files import open_source
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.contract.executor import Slot
 from gpurun.studies.sweep import worker
 from gpurun.studies.sweep.jobs import Job
-from gpurun.studies.sweep.plan import make_plan
 from real_data import skip_or_fail
 from support import (
     XOR,
@@ -27,6 +25,7 @@ from support import (
     experiment,
     finish,
     history,
+    plan_of,
     posix_only,
     run,
     runs_dir,
@@ -82,8 +81,7 @@ def test_stacked_seeds_match_their_solo_runs():
         "device.name": "cpu",
     }
     result = cli_json("sweep", XOR, *(f"--set={k}={v}" for k, v in settings.items()), "--seeds", 5)
-    assert result["metric"] == "train_loss"
-    assert "too few rows" in result["notes"][0]
+    assert result["metric"] == "test_accuracy"
     for trial in result["trials"]:
         shown = cli_json("show", trial["id"])
         eager = run(XOR, **settings, seed=trial["seed"], **{"train.engine": "eager"})
@@ -91,6 +89,12 @@ def test_stacked_seeds_match_their_solo_runs():
         torch.testing.assert_close(
             weights(shown["path"]), weights(eager.path), rtol=1e-9, atol=1e-12
         )
+
+
+def test_with_too_few_rows_the_training_loss_ranks():
+    result = cli_json("sweep", XOR, "--vary", "model.hidden=8,16", "--dry-run", "--jobs", 1)
+    assert result["metric"] == "train_loss"
+    assert "too few rows" in result["notes"][0]
 
 
 def test_trials_that_fail_in_any_way_are_rows_and_the_rest_go_on(here):
@@ -228,7 +232,7 @@ def test_a_stopped_sweep_leaves_no_worker_and_resumes_exactly(here, number, flag
 
 
 def test_a_job_carries_its_callers_spelling_to_any_worker(here, monkeypatch):
-    plan = make_plan(open_source(experiment()), {}, {"name": "local"}, discover())
+    plan = plan_of(open_source(experiment()))
     with spelling.for_python():
         job = Job(plan=plan, index=0, settings={}, runs_dir=here)
 

@@ -12,8 +12,8 @@ import torch
 
 import gpurun
 from gpurun.components.registry import discover
+from gpurun.config.files import open_source
 from gpurun.config.resolve import resolve
-from gpurun.config.source import open_source
 from support import (
     assert_resumes_exactly,
     assert_same_run,

@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from gpurun.config.source import Source, flatten, plain
+from gpurun.config.layers import flatten
+from gpurun.config.source import Source, plain
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.secrets import is_stored_in
 from gpurun.store.folder import RunFolder

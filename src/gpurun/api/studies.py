@@ -6,7 +6,8 @@ from typing import Any
 from gpurun.api.calls import PathLike, Settings, calling, optional_path, with_shorthands
 from gpurun.api.objects import with_history
 from gpurun.api.results import Study, study_of_bench, study_of_sweep
-from gpurun.config.source import Source, open_source, plain
+from gpurun.config.files import open_variants
+from gpurun.config.source import Source, plain
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.drafting.draft import open_file_or_script
@@ -14,9 +15,10 @@ from gpurun.views import bench as views
 
 
 def sweep(
-    experiment: PathLike | Settings,
+    experiment: PathLike | Settings | Sequence[PathLike | Settings],
     overrides: Settings | None = None,
     *,
+    variant: str | Sequence[str] = (),
     vary: Settings | None = None,
     seeds: int | None = None,
     folds: int | None = None,
@@ -29,30 +31,34 @@ def sweep(
     runs_dir: PathLike | None = None,
     quiet: bool = False,
 ) -> Study:
-    """Run an experiment with many settings and seeds, and rank the settings.
+    """Run the variants, settings and seeds of an experiment or a list of them, and rank them.
 
         gpurun.sweep(experiment, vary={"optimizer.lr": [0.1, 0.01]}, seeds=5)
 
-    `folds` cross-validates. With `trials`, Optuna searches, and a key's values may be a range:
+    `variant` names the only ones to run. `folds` cross-validates.
+    With `trials`, Optuna searches, and a key's values may be a range:
     {"low": 1e-4, "high": 1, "log": True}. `jobs` trials run at once. Each trial gets its own copy
     of a module, so give the class for each seed to draw its own weights.
     """
     from gpurun.studies.sweep import runner
+    from gpurun.studies.sweep.grid import make_grid
     from gpurun.studies.sweep.plan import make_plan
 
     with calling(runs_dir, quiet) as call:
         changes = with_shorthands(overrides, seeds=seeds, folds=folds, trials=trials, device=device)
-        source = with_history(open_source(experiment).overridden(changes))
-        varied = _alternatives(source, "vary", vary)
-        executor_table = plain({"name": executor, "jobs": jobs, "address": address})
-        plan = make_plan(source, varied, executor_table, call.context.registry)
-        source.objects.pack()
+        grids = []
+        for source in open_variants(_as_list(experiment), _as_list(variant)):
+            source = with_history(source.overridden(changes))
+            varied = _alternatives(source, "vary", vary)
+            grids.append(make_grid(source, varied, call.context.registry))
+        plan = make_plan(grids, plain({"name": executor, "jobs": jobs, "address": address}))
+        plan.objects.pack()
         record = runner.start(plan, call.context, dry_run)
         if record.status == "failed":
             first = record.trials[0]
             warn(f"{first.id} failed: {first.error}")
         runner.raise_unless_ended(record)
-        return study_of_sweep(record, source.objects)
+        return study_of_sweep(record, plan.objects)
 
 
 def bench(
@@ -103,6 +109,12 @@ def bench(
             files.write(record)
         runner.raise_unless_measured()
         return study_of_bench(record)
+
+
+def _as_list(given: Any) -> list[Any]:
+    if isinstance(given, list | tuple):
+        return list(given)
+    return [given]
 
 
 def _alternatives(source: Source, keyword: str, given: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ def run(
     experiment: PathLike | Settings,
     overrides: Settings | None = None,
     *,
+    variant: str | None = None,
     device: str | None = None,
     seed: int | None = None,
     profile: bool = False,
@@ -32,8 +33,9 @@ def run(
     """
     with calling(runs_dir, quiet) as call:
         changes = with_shorthands(overrides, device=device, seed=seed)
-        source = with_history(open_file_or_script(experiment, changes, call.context).as_one_run())
-        with lending(source.objects):
+        source = open_file_or_script(experiment, changes, call.context)
+        source = with_history(source.as_one_run(variant))
+        with lending(source.objects), source.naming_causes():
             record = launch.start(source, call.context, profile)
         return result_of(record, source.objects)
 

@@ -22,7 +22,7 @@ from gpurun.usercode.importing import modules_restored
 from gpurun.views import text
 
 if TYPE_CHECKING:
-    from gpurun.config.source import Flag, Source
+    from gpurun.config.source import Flag
     from gpurun.process.context import RunContext
     from gpurun.views.progress import Terminal
 
@@ -184,7 +184,7 @@ def _exiting_on_error(debug: bool) -> Iterator[None]:
 
 def refuse_script_args(file: Path | str | None, script_args: Sequence[str]) -> None:
     """Refuses a script's arguments beside an experiment's file, which has settings of its own."""
-    from gpurun.config.source import is_script
+    from gpurun.config.files import is_script
 
     if script_args and not is_script(file):
         raise InputError(
@@ -216,24 +216,6 @@ def overrides(
         if guess(first.text) != guess(flag.text):
             raise clash(first.shown, flag.shown, key)
     return flags
-
-
-@contextmanager
-def blaming_flags(source: "Source") -> Iterator[None]:
-    """Makes an error name the flag that set its key, where it would name the file."""
-    try:
-        yield
-    except InputError as error:
-        if source.label not in error.places:
-            raise
-        places = list(error.places)
-        if error.key and places[-1] == source.label:
-            places[-1] = source.blame(error.key)
-            error.key = None
-        else:
-            places[places.index(source.label)] = source.label_with_flags()
-        error.places = tuple(places)
-        raise
 
 
 def run_argument(name: str = "run", **settings: Any) -> Decorator:

@@ -28,7 +28,7 @@ def experiment(
 
     A script's own arguments go after `--`.
     """
-    from gpurun.config.source import is_script
+    from gpurun.config.files import is_script
 
     common.refuse_script_args(original, script_args)
     file = scaffold.new_experiment_file(name)

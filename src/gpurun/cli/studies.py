@@ -15,7 +15,8 @@ _DRY_RUN_FIELDS = ("name", "metric", "direction", "notes", "trials")
 
 
 @common.command
-@click.argument("file", type=paths.INPUT)
+@click.argument("files", nargs=-1, required=True, metavar="FILE...", callback=paths.expand)
+@click.option("--variant", "variants", multiple=True, metavar="NAME", help="Only this. Repeatable.")
 @click.option("--vary", multiple=True, metavar="KEY=A,B", help="Values to try. Repeatable.")
 @common.set_option
 @common.device_option
@@ -30,7 +31,8 @@ _DRY_RUN_FIELDS = ("name", "metric", "direction", "notes", "trials")
 @common.quiet_option
 def sweep(
     call: common.Call,
-    file: Path,
+    files: tuple[str, ...],
+    variants: tuple[str, ...],
     vary: tuple[str, ...],
     assignments: tuple[str, ...],
     device: str | None,
@@ -43,27 +45,30 @@ def sweep(
     dry_run: bool,
     as_csv: bool,
 ) -> None:
-    """Run the experiment in FILE with many settings and seeds, and rank the settings."""
+    """Run each FILE's variants, settings and seeds, and rank the settings."""
     if executor == "local":
         _start_first_worker()
+    from gpurun.config.files import open_variants
     from gpurun.config.flags import read_alternatives
-    from gpurun.config.source import open_source, plain
+    from gpurun.config.source import plain
     from gpurun.studies.sweep import runner
+    from gpurun.studies.sweep.grid import make_grid
     from gpurun.studies.sweep.plan import make_plan
 
     overrides = common.overrides(
         assignments, device=device, seeds=seeds, folds=folds, trials=trials
     )
     context = call.context()
-    source = open_source(file).overridden(overrides)
-    source, alternatives = read_alternatives(source, context.registry, _flags("--vary", vary))
-    varied = dict(alternatives)
-    if len(varied) < len(vary):
-        raise InputError("--vary names a key twice. List all its values in one: KEY=A,B,C")
+    grids = []
+    for source in open_variants(files, variants):
+        source = source.overridden(overrides)
+        source, alternatives = read_alternatives(source, context.registry, _flags("--vary", vary))
+        varied = dict(alternatives)
+        if len(varied) < len(vary):
+            raise InputError("--vary names a key twice. List all its values in one: KEY=A,B,C")
+        grids.append(make_grid(source, varied, context.registry))
     executor_table = plain({"name": executor, "jobs": jobs, "address": address})
-    plan = make_plan(source, varied, executor_table, context.registry)
-    with common.blaming_flags(source):
-        record = runner.start(plan, context, dry_run)
+    record = runner.start(make_plan(grids, executor_table), context, dry_run)
     if dry_run:
         _print_planned_trials(call, record, as_csv)
     else:

@@ -27,6 +27,7 @@ _DRY_RUN_FIELDS = (
 @common.command
 @click.argument("file", type=paths.INPUT)
 @common.script_args_argument
+@click.option("--variant", metavar="NAME", help="Run this one of the file's variants.")
 @common.set_option
 @common.device_option
 @click.option("--seed", type=int, help="Override the file's seed.")
@@ -37,6 +38,7 @@ def exp(
     call: common.Call,
     file: Path,
     script_args: tuple[str, ...],
+    variant: str | None,
     assignments: tuple[str, ...],
     device: str | None,
     seed: int | None,
@@ -55,13 +57,13 @@ def exp(
     # A pipe cannot be read a second time.
     context.may_relaunch &= file.is_file()
     overrides = common.overrides(assignments, script_args, device=device, seed=seed)
-    source = open_file_or_script(file, overrides, context).as_one_run()
+    source = open_file_or_script(file, overrides, context).as_one_run(variant)
     if dry_run:
-        with common.blaming_flags(source):
+        with source.naming_causes():
             record = launch.check(source, context)
         _print_dry_run(call, record)
     else:
-        with common.blaming_flags(source):
+        with source.naming_causes():
             record = launch.start(source, context, profile)
         _print_summary(call, record)
 

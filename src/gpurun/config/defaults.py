@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from gpurun.config.layers import BY_STEPS, DEFAULT_OPTIMIZER, RIVALS, Table, as_table
 from gpurun.config.parts import Part
-from gpurun.config.settings import BY_STEPS
-from gpurun.config.source import DEFAULT_OPTIMIZER, Table, as_table, plain
+from gpurun.config.source import plain
 from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError
 
@@ -16,9 +16,6 @@ _BESIDE_TRAIN = ("optimizer", "optimizers", "scheduler", "callbacks")
 _OF_TRAINING = ("train", *_BESIDE_TRAIN)
 _TABLES = ("dataset", "preprocess", *_OF_TRAINING)
 _OPTIONAL_IN_TRAIN = ("clip_norm", "early_stop")
-# The keys of [train] that exclude each other, both ways round.
-_RIVALS = {**BY_STEPS, "loss": "objective"}
-_RIVALS |= {second: first for first, second in _RIVALS.items()}
 
 
 def declared_by(model: Part) -> Table:
@@ -71,11 +68,11 @@ def _apply_table(key: str, default: Table, tables: Table, option_keys: OptionKey
     written = set(table)
     taken = {}
     for name, value in default.items():
-        has_rival = key == "train" and _RIVALS.get(name) in written
+        has_rival = key == "train" and RIVALS.get(name) in written
         if name not in table and not has_rival:
             taken[f"{key}.{name}"] = value
             # Where the model gives both steps and epochs, the data decides between them.
-            if not (key == "train" and name in BY_STEPS.values() and _RIVALS[name] in default):
+            if not (key == "train" and name in BY_STEPS.values() and RIVALS[name] in default):
                 table[name] = value
         elif _is_off(table.get(name)) and key != "preprocess" and not isinstance(value, bool):
             del table[name]

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from gpurun.components.registry import Entry
+from gpurun.config.layers import BY_STEPS, Table
 from gpurun.config.parts import Part, dump
-from gpurun.config.settings import BY_STEPS, DeviceSettings, Preprocess, Scheduling, Train
-from gpurun.config.source import Table
+from gpurun.config.settings import DeviceSettings, Preprocess, Scheduling, Train
 from gpurun.contract.component import Component, Options
 from gpurun.usercode.copies import CodeSnapshot, SourceFile, lay_out
 from gpurun.usercode.loader import Loader
@@ -31,6 +31,7 @@ class Experiment:
     script_args: tuple[str, ...]
     tags: tuple[str, ...]
     note: str | None
+    variant: str | None
     trackers: tuple[Part, ...]
     callbacks: tuple[Part, ...]
     model: Part

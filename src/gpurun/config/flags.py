@@ -9,19 +9,10 @@ from typing import Any, Literal
 from gpurun.components.registry import Registry
 from gpurun.config import literals, settings
 from gpurun.config.arguments import read_argument, type_suggested_by
+from gpurun.config.layers import DEFAULT_OPTIMIZER, Table, flatten, is_within, lookup
 from gpurun.config.literals import KeyType
 from gpurun.config.parts import is_code
-from gpurun.config.source import (
-    DEFAULT_OPTIMIZER,
-    Flag,
-    Source,
-    Table,
-    flatten,
-    is_within,
-    lookup,
-    plain,
-    split_assignment,
-)
+from gpurun.config.source import Flag, Source, plain, split_assignment
 from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError
 from gpurun.contract.images import Resize

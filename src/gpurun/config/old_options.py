@@ -1,7 +1,7 @@
 """The options that make a built-in act as it did in release 0.2.0, for that release's runs."""
 
 from gpurun.components.registry import DISTRIBUTION, Entry
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 
 _TRANSFORMERS = "gpurun-transformers"
 # By distribution, kind and name.

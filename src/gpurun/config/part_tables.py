@@ -8,9 +8,10 @@ from typing import Any
 from gpurun.components.registry import DISTRIBUTION, Entry, Registry
 from gpurun.config.arguments import FlagArgument, absolute_if_path
 from gpurun.config.flags import read_flags
+from gpurun.config.layers import Table, as_table, is_within, lookup
 from gpurun.config.old_options import with_old_options
 from gpurun.config.parts import Code, NamedSplits, Part, is_code
-from gpurun.config.source import Source, Table, absolute, as_table, is_within, lookup
+from gpurun.config.source import Source, absolute
 from gpurun.config.validation import Checker, keys_of
 from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError, suggest

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from gpurun.components.registry import Entry, Registry
 from gpurun.config.arguments import FlagArgument
-from gpurun.config.source import Table
+from gpurun.config.layers import NAMED_SPLITS, Table
 from gpurun.contract import secrets
 from gpurun.contract.component import Component, Options, load_callable, takes_context
 from gpurun.contract.data import Context, Data
@@ -168,7 +168,7 @@ class Code:
 class NamedSplits(Code):
     """A data set whose splits are named one by one. Its own place is that of the training rows."""
 
-    NAME: ClassVar[str] = "splits"
+    NAME: ClassVar[str] = NAMED_SPLITS
     KEYS: ClassVar[tuple[str, ...]] = ("train", "validation", "test")
 
     splits: Mapping[str, tuple[Code, ...]] = field(default_factory=dict)

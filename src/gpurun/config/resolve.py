@@ -7,9 +7,10 @@ from typing import Any
 from gpurun.components.registry import Registry
 from gpurun.config import defaults, settings
 from gpurun.config.experiment import NO_DATASET, Experiment
+from gpurun.config.layers import BY_STEPS, DEFAULT_OPTIMIZER, Table, as_table, flatten, is_within
 from gpurun.config.part_tables import PartChecker
 from gpurun.config.parts import Part, dump, is_code
-from gpurun.config.source import DEFAULT_OPTIMIZER, Source, Table, as_table, flatten, is_within
+from gpurun.config.source import Source
 from gpurun.contract.images import Resize
 from gpurun.usercode import live
 
@@ -72,7 +73,9 @@ class _Resolver(PartChecker):
         document = self.source.merged()
         self._refuse_unwritten(document)
         tables = {key: document.pop(key) for key in _TABLES_AND_LISTS if key in document}
-        top = self.options("", settings.Top, document, siblings=_TABLES_AND_LISTS)
+        top = self.options(
+            "", settings.Top, document, siblings=(*_TABLES_AND_LISTS, "extends", "variants")
+        )
         model = self._required_part("model", tables)
         self._defaults = self._apply_defaults(model, tables)
         fields: dict[str, Any] = {
@@ -101,6 +104,7 @@ class _Resolver(PartChecker):
             script_args=tuple(top.script_args),
             tags=tuple(dict.fromkeys(top.tags)),
             note=top.note,
+            variant=self.source.names.get("variant"),
             defaults=self._defaults,
             notes=tuple(dict.fromkeys(self.notes)),
             has_old_rules=self.source.has_old_rules,
@@ -221,7 +225,7 @@ class _Resolver(PartChecker):
                 if key in tables:
                     self.add(key, "needs [train]. Without that the model is only evaluated.")
         table = self.table("train", tables.get("train", {}))
-        for step_key, epoch_key in settings.BY_STEPS.items():
+        for step_key, epoch_key in BY_STEPS.items():
             self._keep_one_of(table, step_key=step_key, epoch_key=epoch_key)
         written = frozenset(key for key in table if f"train.{key}" not in self._defaults)
         named = {key: table.pop(key, None) for key in live.NAMED_IN_TRAIN}

@@ -51,10 +51,15 @@ def experiment_schema(registry: Registry) -> Schema:
         scheduler=part("scheduler"),
         sweep=_table_schema(settings.Sweep) | {"additionalProperties": True},
     )
+    variant = top | {
+        "properties": {key: {"$ref": f"#/properties/{key}"} for key in top["properties"]}
+    }
+    names = {"type": "array", "items": {"type": "string"}}
+    top["properties"]["extends"] = {"anyOf": [{"type": "string"}, names]}
+    top["properties"]["variants"] = {"type": "object", "additionalProperties": variant}
     return top | {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "gpurun experiment",
-        "required": ["model"],
     }
 
 
@@ -75,9 +80,7 @@ def _part_schema(kind: str, registry: Registry) -> Schema:
     common: Schema = {}
     if kind == "scheduler":
         common["warmup_steps"] = _schema_of(settings.Scheduling)["properties"]["warmup_steps"]
-    table: Schema = {"type": "object", "properties": {"name": name, **common}, "required": []}
-    if kind != "optimizer":
-        table["required"] = ["name"]
+    table: Schema = {"type": "object", "properties": {"name": name, **common}}
     cases = []
     for choice, options in choices.items():
         # One plugin's broken options must not cost the others theirs. `plugins --check` says why.

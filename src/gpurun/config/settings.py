@@ -154,10 +154,6 @@ class Train(Options):
         return self.steps or self.epochs * (steps_per_epoch or 0)
 
 
-# Each key stands in place of the other.
-BY_STEPS = {"steps": "epochs", "evaluate_every_steps": "evaluate_every_epochs"}
-
-
 class Scheduling(Options):
     """The keys of [scheduler] that are not the scheduler's own."""
 

@@ -6,20 +6,29 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from gpurun.config import literals, toml_file
-from gpurun.contract import secrets, spelling
-from gpurun.contract.errors import InputError
+from gpurun.config.layers import (
+    Layer,
+    Origin,
+    Table,
+    assign,
+    is_within,
+    keys_in,
+    laid_over,
+    lookup,
+    settings_in,
+    stack,
+)
+from gpurun.contract import spelling
+from gpurun.contract.errors import Error, InputError, suggest
 from gpurun.usercode.live import MAX_DEPTH, LiveObjects
-from gpurun.usercode.moving import relocated
 
-Table = dict[str, Any]
-
-DEFAULT_OPTIMIZER = "adam"
 SHORTHANDS = {
     "device": "device.name",
     "seed": "seed",
@@ -28,20 +37,10 @@ SHORTHANDS = {
     "trials": "sweep.trials",
 }
 """The keys that flags and keywords of these names stand for."""
+NAME_KEYS = ("experiment", "variant")
+"""Under these, a sweep's setting names its source."""
 STORED_MARK = "# gpurun format"
-# `model = "mlp"` is short for a table with that name.
-_NAMED_TABLES = (
-    "model",
-    "dataset",
-    "device",
-    "optimizer",
-    "scheduler",
-    "loss",
-    "objective",
-    "step_function",
-    "sampler",
-)
-_DEFAULT_NAMES = {"optimizer": DEFAULT_OPTIMIZER, "device": "auto"}
+_LONGEST_NAME = 200
 _EXAMPLE_ASSIGNMENTS = {"--set": "train.epochs=3", "--contenders": "device.name=cpu,cuda"}
 
 
@@ -91,7 +90,14 @@ class Source:
     """What error messages call it."""
     folder: str
     document: Table
+    """The file, laid over those that it extends, and under its variant if one is chosen."""
     overrides: tuple[Override, ...] = ()
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+    """Of the document's keys that come from another file, or from the variant."""
+    variants: Mapping[str, Sequence[Layer]] = field(default_factory=dict)
+    """Those to choose from. Each has a layer for each file that mentions it."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """The chosen `variant`, and in a sweep of several files the `experiment`."""
     code_copies: Mapping[str, str] = field(default_factory=dict)
     """Folders and files of the user's code, and the copies to read in their place."""
     kept_in: str | None = None
@@ -115,9 +121,9 @@ class Source:
     def as_written(self, value: Any, key: str = "") -> Any:
         """Returns a Python caller's value as a file would have it, and takes in its objects."""
         written = plain(self.objects.with_names(value, key), key)
-        return self._with_main_objects(written, key)
+        return self.with_main_objects(written, key)
 
-    def _with_main_objects(self, written: Any, key: str = "") -> Any:
+    def with_main_objects(self, written: Any, key: str = "") -> Any:
         """Takes in what names like "__main__:Net" stand for, as if the caller had given that."""
         return plain(self.objects.with_main_objects(written, key), key)
 
@@ -161,13 +167,38 @@ class Source:
         text = varied["texts"].get(json.dumps(value))
         return Override(key, value, folder, flag=varied["flag"], text=text)
 
-    def as_one_run(self) -> "Source":
-        """Returns the source with a note that its [sweep] table, if any, is not used."""
-        if "sweep" not in self.merged():
-            return self
+    def with_variant(self, name: str) -> "Source":
+        """Returns the source of one of the variants."""
+        if name not in self.variants:
+            self.refuse_variant(name)
+        named = self.document | {"name": f"{self.document['name']}-{name}"[:_LONGEST_NAME]}
+        document, origins = stack(named, self.origins, self.variants[name])
+        names = {**self.names, "variant": name}
+        return replace(self, document=document, origins=origins, variants={}, names=names)
+
+    def refuse_variant(self, name: str) -> NoReturn:
+        advice = "It has no [variants.NAME] table."
+        if self.variants:
+            advice = suggest(name, self.variants)
+        raise InputError(f"there is no variant {name!r}. {advice}").at(self.label)
+
+    def as_one_run(self, variant: str | None = None) -> "Source":
+        """Returns the source of a single run, with a note on what only a sweep would use."""
+        source = self
+        if variant is not None:
+            source = self.with_variant(variant)
         sweep = spelling.command("sweep")
-        note = f"[sweep] is not used: this is one run. {sweep} tries the table's settings."
-        return replace(self, notes=(*self.notes, note))
+        notes = list(source.notes)
+        if source.variants:
+            notes.append(
+                f"No variant is used. {spelling.option('variant')} picks one of "
+                f"{', '.join(source.variants)}, and {sweep} runs them all."
+            )
+        if "sweep" in source.merged():
+            notes.append(
+                f"[sweep] is not used: this is one run. {sweep} tries the table's settings."
+            )
+        return replace(source, notes=tuple(notes))
 
     def merged(self) -> Table:
         """Returns a copy of the document with the overrides applied."""
@@ -175,8 +206,8 @@ class Source:
         for override in self._in_turn():
             value = copy.deepcopy(override.value)
             if not self.has_old_rules:
-                value = _laid_over(lookup(document, override.key), value, override.key)
-            _assign(document, override.key, value)
+                value = laid_over(lookup(document, override.key), value, override.key)
+            assign(document, override.key, value)
         return document
 
     def _in_turn(self) -> Sequence[Override]:
@@ -197,8 +228,24 @@ class Source:
 
     def folder_of(self, key: str) -> Path:
         """Returns what a relative path at this key is relative to."""
-        origin = self.override_of(key) or self
-        return Path(origin.folder)
+        override = self.override_of(key)
+        if override:
+            return Path(override.folder)
+        return Path(self._written_in(key)["folder"])
+
+    def _written_in(self, key: str) -> Origin:
+        """Returns the file that holds a key, or all of a table. By default it is this one."""
+        own = Origin(label=self.label, folder=self.folder, prefix="")
+        if not self.origins:
+            return own
+        origins = [
+            self.origins.get(each, own)
+            for each in keys_in(self.document)
+            if is_within(key, each) or is_within(each, key)
+        ]
+        if origins and origins.count(origins[0]) == len(origins):
+            return origins[0]
+        return own
 
     def origin_of(self, key: str) -> tuple[str, str | None]:
         """Returns the flags or the file that gave the key its value, and the key to name after it.
@@ -217,7 +264,9 @@ class Source:
             flags = self._flags_in(table)
             if table and flags and lookup(self.document, table) is None:
                 return flags, key
-        return self.label_with_flags(key), key
+        origin = self._written_in(key)
+        place = " with ".join(filter(None, (origin["label"], self._flags_in(key))))
+        return place, origin["prefix"] + key
 
     def blame(self, key: str) -> str:
         """Returns how an error at this key starts: with its flag, or with the file."""
@@ -226,64 +275,28 @@ class Source:
             return place
         return f"{place}: {shown_key}"
 
-    def label_with_flags(self, table: str = "") -> str:
-        """Names the file and the flags in this table, for a fault that may be either's."""
-        return " with ".join(filter(None, (self.label, self._flags_in(table))))
+    @contextmanager
+    def naming_causes(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.name_the_cause(error)
+            raise
+
+    def name_the_cause(self, error: Error) -> None:
+        """Makes an error that names this file name the flag or the file that holds its key."""
+        if self.label not in error.places:
+            return
+        places = list(error.places)
+        if error.key and places[-1] == self.label:
+            places[-1], error.key = self.origin_of(error.key)
+        elif self._flags_in(""):
+            places[places.index(self.label)] = f"{self.label} with {self._flags_in('')}"
+        error.places = tuple(places)
 
     def _flags_in(self, table: str) -> str:
         inside = (each for each in self.overrides if not table or is_within(each.key, table))
         return " ".join(each.flag for each in inside if each.flag)
-
-
-def open_source(experiment: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
-    """Reads an experiment file, or takes a dict of the same shape."""
-    if isinstance(experiment, Mapping):
-        source = Source(label="experiment", folder=str(Path.cwd()), document={})
-        return replace(source, document={"name": "experiment", **source.as_written(experiment)})
-    if not isinstance(experiment, str | os.PathLike):
-        raise InputError(
-            f"the experiment is a {type(experiment).__name__}. Give a file's name, or a dict such "
-            'as {"model": net, "dataset": (x, y), "train": {}}.'
-        )
-    return _open_file(Path(experiment))
-
-
-def is_script(experiment: object) -> bool:
-    return isinstance(experiment, str | os.PathLike) and Path(experiment).suffix.lower() == ".py"
-
-
-def _open_file(path: Path) -> Source:
-    if is_script(path):
-        advice = f"`gpurun new experiment NAME --from {path}` drafts one."
-        raise InputError(f"give an experiment file. {advice}").at(str(path))
-    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".ipynb"):
-        raise InputError(
-            "give an experiment file, which names this one. "
-            "`gpurun new experiment NAME` writes one to start from."
-        ).at(str(path))
-    text, encoding = toml_file.read_text(path)
-    notes: tuple[str, ...] = ()
-    if encoding != "utf_8":
-        notes = (f"{path.name} is not UTF-8: read as {encoding}.",)
-    parsed = toml_file.parse(text, path, notes)
-    source = Source(
-        label=str(path),
-        folder=str(path.absolute().parent),
-        document={},
-        notes=notes,
-        is_stored=text.startswith(STORED_MARK),
-    )
-    try:
-        document = secrets.restored(plain(parsed))
-        if source.is_stored:
-            source = replace(source, kept_in=source.folder)
-            document = relocated(document, Path(source.folder))
-        else:
-            document = source._with_main_objects(document)
-    except InputError as error:
-        error.at(str(path))
-        raise
-    return replace(source, document={"name": path.stem, **document})
 
 
 def plain(value: Any, key: str = "", depth: int = 0) -> Any:
@@ -323,89 +336,8 @@ def absolute(text: str, folder: Path) -> Path:
         raise InputError(f"{text!r:.80} is not a usable path: {error}") from error
 
 
-def is_within(key: str, table: str) -> bool:
-    """Whether a dotted key is the table, or lies inside it."""
-    return f"{key}.".startswith(f"{table}.")
-
-
-def lookup(document: Table, key: str) -> Any:
-    """Returns the value at a dotted key, or None."""
-    found: Any = document
-    for name in key.split("."):
-        if not isinstance(found, dict):
-            return None
-        found = found.get(name)
-    return found
-
-
-def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
-    """Turns nested tables into dotted keys."""
-    flat: Table = {}
-    for key, value in table.items():
-        if isinstance(value, Mapping) and value:
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
-
-
-def as_table(value: Any) -> Any:
-    """Turns a bare name into the table that it is short for. Anything else stays as it is."""
-    if isinstance(value, str):
-        return {"name": value}
-    return value
-
-
-def settings_in(key: str, value: Any) -> Table:
-    """Returns what a value at this key sets, by dotted keys. A bare name sets `name`."""
-    if _is_named_table(key):
-        value = as_table(value)
-    return flatten({key: value})
-
-
 def clash(one: str, other: str, key: str) -> InputError:
     return InputError(f"{one} and {other} both set {key}. Give only one of them.")
-
-
-def _is_named_table(key: str) -> bool:
-    table, _, last = key.rpartition(".")
-    if table == "optimizers":
-        return True
-    return last in _NAMED_TABLES and table in ("", "train")
-
-
-def _laid_over(below: Any, value: Any, key: str) -> Any:
-    """Merges two tables by key. A bare name, or another component's table, replaces the lower."""
-    if _is_named_table(key):
-        below = as_table(below)
-    if not (isinstance(below, dict) and isinstance(value, dict)):
-        return value
-    name = below.get("name", _DEFAULT_NAMES.get(key))
-    if _is_named_table(key) and value.get("name", name) != name:
-        return value
-    merged = dict(below)
-    for inner, item in value.items():
-        merged[inner] = _laid_over(below.get(inner), item, f"{key}.{inner}")
-    return merged
-
-
-def _assign(document: Table, key: str, value: Any) -> None:
-    """Sets a dotted key, and makes the tables on the way to it."""
-    names = key.split(".")
-    if not all(names) or len(names) > MAX_DEPTH:
-        raise InputError(f"{key!r:.60} is not a key. Write one like train.epochs")
-    table = document
-    for parent in names[:-1]:
-        inner = table.get(parent, {})
-        if parent in _NAMED_TABLES or names[0] == "optimizers":
-            inner = as_table(inner)
-        if parent == "normalize" and isinstance(inner, bool):
-            inner = {}
-        if not isinstance(inner, dict):
-            raise InputError(f"cannot set {key}: {parent} is not a table")
-        table[parent] = inner
-        table = inner
-    table[names[-1]] = value
 
 
 def split_assignment(text: str, flag: str) -> tuple[str, str]:

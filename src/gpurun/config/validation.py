@@ -13,7 +13,8 @@ import pydantic
 
 from gpurun.components import core_parts
 from gpurun.config import settings
-from gpurun.config.source import Source, Table, absolute
+from gpurun.config.layers import Table
+from gpurun.config.source import Source, absolute
 from gpurun.contract.component import Options
 from gpurun.contract.errors import InputError, suggest
 
@@ -24,10 +25,12 @@ _RIGHT_PLACES = {
     **dict.fromkeys(core_parts.CrossEntropy.model_fields, 'train.loss = {name = "...", ...}'),
     **dict.fromkeys(("lr", "learning_rate", "momentum"), "[optimizer]"),
     **dict.fromkeys((*settings.Train.model_fields, "step_function", "sampler"), "[train]"),
+    **dict.fromkeys(("extends", "variants"), "a file, outside its tables and variants"),
     "warmup_steps": '[scheduler], whose name may be "constant"',
     **dict.fromkeys(settings.Preprocess.model_fields, "[preprocess]"),
     **dict.fromkeys(
-        ("seed", "deterministic", "start_from", "trackers", "callbacks"), "the file's first lines"
+        ("seed", "deterministic", "start_from", "trackers", "callbacks", "tags", "note"),
+        "the file's first lines",
     ),
 }
 
@@ -74,7 +77,8 @@ class Checker:
             raise errors[0]
         label = self.source.label
         if all(error.places == (label,) for error in errors):
-            lines = [f"{label} has {len(errors)} problems:", *self.problems]
+            lines = [f"{label} has {len(errors)} problems:"]
+            lines += [str(error).removeprefix(f"{label}: ") for error in errors]
         else:
             lines = [f"there are {len(errors)} problems:", *map(str, errors)]
         raise InputError("\n  ".join(lines))
@@ -175,6 +179,8 @@ def _describe_unknown_key(path: Sequence[Any], kind: type[Options], siblings: It
     *parents, wrong = path
     if wrong in _RIGHT_PLACES:
         return f"unknown key here. It belongs in {_RIGHT_PLACES[wrong]}."
+    if "." in wrong:
+        return "unknown key. Write it without the quotes."
     known = list(_nested_options(kind, parents).model_fields)
     if not parents:
         known += siblings

@@ -10,10 +10,11 @@ import torch
 
 from gpurun.components.registry import Entry, discover
 from gpurun.config import defaults
+from gpurun.config.files import open_source
+from gpurun.config.layers import BY_STEPS
 from gpurun.config.parts import Part
 from gpurun.config.resolve import resolve
-from gpurun.config.settings import BY_STEPS
-from gpurun.config.source import Source, open_source
+from gpurun.config.source import Source
 from gpurun.conformance import models, others, training_parts
 from gpurun.conformance.building import GENERATORS, Unbuilt, build_part, checked_options
 from gpurun.contract.component import Component, load_callable, takes_context

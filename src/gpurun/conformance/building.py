@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpurun.config.files import open_source
 from gpurun.config.parts import Part, dump
-from gpurun.config.source import open_source
 from gpurun.config.validation import Checker
 from gpurun.contract.backend import Backend
 from gpurun.contract.callback import Callback

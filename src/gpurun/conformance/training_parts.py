@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from gpurun.components.registry import Registry, discover
 from gpurun.config.experiment import Experiment
+from gpurun.config.files import open_source
 from gpurun.config.parts import Part
 from gpurun.config.resolve import resolve
-from gpurun.config.source import Source, open_source
+from gpurun.config.source import Source
 from gpurun.conformance.building import most_telling
 from gpurun.conformance.models import Sample, sample_of
 from gpurun.contract.component import Component

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gpurun.config.files import is_script, open_source
 from gpurun.config.flags import read_flags
+from gpurun.config.layers import Table
 from gpurun.config.resolve import left_to_write
-from gpurun.config.source import Source, Table, is_script, open_source
+from gpurun.config.source import Source
 from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import announce

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from gpurun.config.layers import Table
 from gpurun.config.resolve import TO_WRITE, is_unwritten, left_to_write
-from gpurun.config.source import Table
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import Inbox
 from gpurun.data.batches import split_batch

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 from gpurun.data.batches import leaves
 from gpurun.drafting.draft import Unknown
 from gpurun.drafting.names import Names, construction_options, options_of

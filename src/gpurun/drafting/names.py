@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 from gpurun.drafting.watching import Construction
 from gpurun.usercode.libraries import is_users
 from gpurun.usercode.running import MAIN

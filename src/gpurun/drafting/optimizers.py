@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from gpurun.components import core_parts
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 from gpurun.drafting.draft import Unknown
 from gpurun.drafting.later_steps import LaterSteps
 from gpurun.drafting.loops import Loop

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gpurun.config.files import open_source
+from gpurun.config.layers import Table
 from gpurun.config.resolve import resolve
-from gpurun.config.source import Table, open_source
 from gpurun.data.batches import Batch, count_rows
 from gpurun.drafting.watching import Call, Update, Weights
 from gpurun.engines.eager import Eager

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader
 
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 from gpurun.data.batches import split_batch
 from gpurun.drafting.draft import Unknown
 from gpurun.drafting.loops import Loop, Loops, length_of

@@ -9,7 +9,7 @@ from torch import nn
 from gpurun.checks import same_model
 from gpurun.checks.answers import Probe
 from gpurun.config.experiment import Experiment
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 from gpurun.contract.errors import InputError
 from gpurun.data.loading import import_model
 from gpurun.data.preprocessing import Preprocessor, PreprocessSpec

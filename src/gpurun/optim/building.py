@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from gpurun.components import core_parts
 from gpurun.config.experiment import Experiment
+from gpurun.config.layers import is_within
 from gpurun.config.parts import Part, dump
-from gpurun.config.source import is_within
 from gpurun.contract.errors import InputError, suggest
 from gpurun.data.batch_source import BatchSource
 from gpurun.model.functions import make_function

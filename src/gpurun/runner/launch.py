@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from gpurun.config.experiment import Experiment
+from gpurun.config.layers import is_within, lookup
 from gpurun.config.resolve import resolve
-from gpurun.config.source import Source, is_within, lookup
+from gpurun.config.source import Source
 from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError, RunError
 from gpurun.contract.messages import note

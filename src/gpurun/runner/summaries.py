@@ -49,6 +49,7 @@ def new_record(training: Training) -> RunRecord:
         created=provenance.now(),
         tags=list(experiment.tags),
         note=experiment.note,
+        variant=experiment.variant,
         experiment=training.setup.document(experiment, training.origin.code.places),
         device=training.runtime.device.describe(),
         engine=training.engine.name,

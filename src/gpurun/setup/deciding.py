@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpurun.checks.first_batch import FirstBatch
 from gpurun.config.experiment import Experiment
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 from gpurun.contract.messages import Inbox, note, send
 from gpurun.data.batches import split_batch, without_extras
 from gpurun.data.kept_files import KeptFiles

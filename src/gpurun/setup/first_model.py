@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gpurun.checks.first_batch import FirstBatch
 from gpurun.config.experiment import Experiment
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import InputError, RunError, TooLarge
 from gpurun.contract.messages import Inbox, note, send, warn

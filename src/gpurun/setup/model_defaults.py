@@ -10,9 +10,9 @@ from typing import Any
 import pydantic
 
 from gpurun.config.experiment import Experiment
+from gpurun.config.layers import BY_STEPS, Table
 from gpurun.config.parts import Code, Part, dump
-from gpurun.config.settings import BY_STEPS, Preprocess
-from gpurun.config.source import Table
+from gpurun.config.settings import Preprocess
 from gpurun.contract.data import Data, DataInfo
 from gpurun.contract.messages import note
 from gpurun.data.kinds.split import Split

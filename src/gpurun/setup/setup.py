@@ -8,9 +8,9 @@ from typing import Any
 
 from gpurun.components.registry import Registry
 from gpurun.config.experiment import Experiment
+from gpurun.config.layers import BY_STEPS, Table
 from gpurun.config.parts import Part
-from gpurun.config.settings import BY_STEPS, Train
-from gpurun.config.source import Table
+from gpurun.config.settings import Train
 from gpurun.contract.data import DataInfo
 from gpurun.contract.holding_out import Mask
 from gpurun.data.preprocessing import PreprocessSpec

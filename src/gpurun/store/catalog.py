@@ -6,12 +6,16 @@ import re
 import secrets
 import shlex
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from gpurun.config.source import Override, Source, flatten, is_within
+from gpurun.config.layers import flatten, is_within
+from gpurun.config.source import Override, Source
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import warn
+from gpurun.store import migrations
 from gpurun.store.folder import RunFolder, read_record
 from gpurun.store.records import Json, RunRecord, SweepRecord
 from gpurun.usercode import live
@@ -231,20 +235,31 @@ def _settings_of(record: RunRecord | SweepRecord) -> Json:
         return record.experiment
     if not record.plan:
         return {}
-    stored = record.plan["source"]
-    overrides = tuple(
-        Override(each["key"], each["value"], folder="") for each in stored["overrides"]
-    )
-    return sweep_choices(Source("", "", stored["document"], overrides), record.plan["space"])
+    grids = []
+    for grid in migrations.upgrade_plan(record.plan)["grids"]:
+        stored = grid["source"]
+        overrides = tuple(
+            Override(each["key"], each["value"], folder="") for each in stored["overrides"]
+        )
+        grids.append((Source("", "", stored["document"], overrides), grid["space"]))
+    return sweep_choices(grids)
 
 
-def sweep_choices(source: Source, varied: Json) -> Json:
-    """Returns a sweep's experiment, with all that its varied keys may be, by dotted key."""
-    fixed = {}
-    for key, value in flatten(source.merged()).items():
-        if not any(is_within(key, table) for table in ("sweep", *varied)):
-            fixed[key] = value
-    return fixed | varied
+def sweep_choices(grids: Iterable[tuple[Source, Json]]) -> Json:
+    """Returns a sweep's experiment by dotted key, with a list of all that a varied key may be.
+
+    Each grid is a source and the keys that it varies.
+    """
+    found: dict[str, list[Any]] = {}
+    for source, varied in grids:
+        fixed = {}
+        for key, value in flatten(source.merged()).items():
+            if not any(is_within(key, table) for table in ("sweep", *varied)):
+                fixed[key] = value
+        for key, value in (fixed | varied).items():
+            if value not in found.setdefault(key, []):
+                found[key].append(value)
+    return {key: values[0] if len(values) == 1 else values for key, values in found.items()}
 
 
 def how_to_resume(record: RunRecord | SweepRecord) -> str:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from gpurun.config.source import STORED_MARK, Source, open_source
+from gpurun.config.files import open_source
+from gpurun.config.source import STORED_MARK, Source
 from gpurun.contract import secrets
 from gpurun.store import files, history, locks, migrations, saving
 from gpurun.store.records import FolderRecord, HistoryLine, Json, Metrics, RunRecord

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Protocol
 
-from gpurun.config.source import Source, lookup
+from gpurun.config.layers import lookup
+from gpurun.config.source import Source
 from gpurun.contract.errors import Error
 
 if TYPE_CHECKING:
@@ -86,10 +87,13 @@ def upgrade_sweep(stored: Json) -> Json:
 def upgrade_plan(stored: Json, trials: Iterable[_TrialFolder] = ()) -> Json:
     """Returns a sweep's stored plan as this release reads it.
 
+    Release 0.2.0 and earlier had one grid, whose fields stood among the plan's own.
     A sweep that began with table coding 1 gets `csv_coding`, so that its remaining trials have the
     same inputs as its first ones. Release 0.1.0 had no other coding. Release 0.2.0 chose one for
     `csv` by looking at the model, so only the trials tell which it was.
     """
+    if "grids" in stored:
+        return stored
     plan = copy.deepcopy(stored)
     source = plan["source"]
     if "is_stored" not in source:
@@ -102,7 +106,9 @@ def upgrade_plan(stored: Json, trials: Iterable[_TrialFolder] = ()) -> Json:
     source.setdefault("has_old_rules", True)
     # Release 0.2.0 kept digests of the bytecode of a notebook's objects.
     plan.pop("object_digests", None)
-    return plan
+    of_the_sweep = ("executor", "budget", "code_folders", "csv_coding")
+    upgraded = {key: plan.pop(key) for key in of_the_sweep if key in plan}
+    return upgraded | {"grids": [plan | {"trials": upgraded.get("budget")}]}
 
 
 def with_csv_coding(source: Source, coding: int) -> Source:

@@ -196,6 +196,8 @@ class Trial(Record):
     seed: int
     status: str
     metrics: Metrics
+    metric: str | None = None
+    """The one that it is listed by, where that is not the sweep's."""
     fold: int | None = None
     """From 1."""
     engine: str | None = None
@@ -271,6 +273,10 @@ class SweepRecord(FolderRecord):
     """That of its workers."""
     first_answers: list[Json] = []
     """Of the untrained models that a Python caller's objects make, each with its `settings`."""
+
+    @property
+    def has_folds(self) -> bool:
+        return any(trial.fold for trial in self.trials)
 
     @pydantic.model_validator(mode="before")
     @classmethod

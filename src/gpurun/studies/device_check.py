@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpurun.config.files import open_source
 from gpurun.config.resolve import resolve
-from gpurun.config.source import open_source
 from gpurun.contract.backend import Finding
 from gpurun.contract.errors import Error, RunError
 from gpurun.devices.selection import DeviceCandidate, list_candidates

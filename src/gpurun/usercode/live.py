@@ -156,6 +156,8 @@ class LiveObjects:
         """Takes in the value's objects, and returns it with their names in their places."""
         if depth > MAX_DEPTH or isinstance(value, str | int | float | os.PathLike | None):
             return value
+        if key == "variants" and isinstance(value, Mapping):
+            return {name: self.with_names(item, "", depth + 1) for name, item in value.items()}
         is_varied = key.startswith("sweep.")
         setting = key.removeprefix("sweep.")
         if isinstance(value, Mapping):
@@ -183,6 +185,8 @@ class LiveObjects:
 
         The value holds only what a file can. It comes back with the objects' new names.
         """
+        if key == "variants" and isinstance(value, dict):
+            return {name: self.with_main_objects(item, "") for name, item in value.items()}
         if isinstance(value, dict):
             return {
                 name: self.with_main_objects(item, _inner_key(key, name))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gpurun.config.source import flatten
+from gpurun.config.layers import flatten
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import warn
 from gpurun.store import catalog

@@ -191,7 +191,7 @@ def trial_line(trials: Sequence[Trial], metric: str) -> str:
         counts = Counter(trial.status for trial in trials)
         outcome = ", ".join(f"{count} {status}" for status, count in counts.items())
     elif first.status == "finished":
-        outcome = f"seed {first.seed}: {text.number(first.metrics.get(metric))}"
+        outcome = f"seed {first.seed}: {text.number(first.metrics.get(first.metric or metric))}"
     else:
         outcome = f"seed {first.seed}: {first.status}"
     if first.settings:

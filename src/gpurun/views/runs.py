@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from gpurun.config.source import flatten
+from gpurun.config.layers import flatten
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import catalog

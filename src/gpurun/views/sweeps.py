@@ -2,9 +2,11 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from gpurun.config.source import NAME_KEYS
 from gpurun.contract import spelling
 from gpurun.store import catalog
 from gpurun.store.records import Group, Json, SweepRecord
@@ -16,21 +18,32 @@ _SHOWN_FAILURES = 3
 
 def view(record: SweepRecord) -> text.View:
     """Returns the ranking of the settings, with the verdict and what to do next below it."""
-    keys = []
-    if record.groups:
-        keys = list(record.groups[0].settings)
+    keys = _keys_of(group.settings for group in record.groups)
     counts = ["n", "failed"]
     if any(trial.status == "pruned" for trial in record.trials):
         counts.append("pruned")
     rows = []
     for place, group in enumerate(record.groups[:_SHOWN_SETTINGS], 1):
-        row: list[Any] = [place]
-        row += [text.rounded_value(group.settings.get(key)) for key in keys]
+        row: list[Any] = [place, *_cells(group.settings, keys)]
+        if not record.is_ranked:
+            row.append(group.metric or record.metric)
         row += [text.number(group.mean), _interval(group)]
         row += [getattr(group, name) for name in counts]
         rows.append(row)
-    headers = ["#", *keys, "mean", "95% interval", *counts]
+    headers = ["#", *keys]
+    if not record.is_ranked:
+        headers.append("metric")
+    headers += ["mean", "95% interval", *counts]
     return text.View(above=_heading(record), headers=headers, rows=rows, below=_footer(record))
+
+
+def _keys_of(settings: Iterable[Json]) -> list[str]:
+    """Returns the keys that any setting has, with those of the names first."""
+    return sorted(text.all_keys(settings), key=lambda key: key not in NAME_KEYS)
+
+
+def _cells(settings: Json, keys: Iterable[str]) -> list[str]:
+    return [text.rounded_value(settings.get(key, "-")) for key in keys]
 
 
 def status_counts(record: SweepRecord) -> str:
@@ -47,11 +60,12 @@ def _interval(group: Group) -> str:
 
 def _heading(record: SweepRecord) -> str:
     total_time = text.duration(record.seconds.total)
+    heading = f"{record.id} ({record.status}): {status_counts(record)}; {total_time}"
+    if not record.is_ranked:
+        return heading
+    verb = "Ranked" if record.plan.get("ranks", True) else "Scored"
     better = "higher" if record.direction == "max" else "lower"
-    return (
-        f"{record.id} ({record.status}): {status_counts(record)}; {total_time}\n"
-        f"Ranked by {record.metric}, {better} is better."
-    )
+    return f"{heading}\n{verb} by {record.metric}, {better} is better."
 
 
 def _footer(record: SweepRecord) -> str:
@@ -69,9 +83,9 @@ def _footer(record: SweepRecord) -> str:
         lines.append(f"To run the {len(failed):,} that failed again:\n  {command}")
     elif record.status == "interrupted":
         lines.append(catalog.how_to_resume(record))
-    if record.groups and record.groups[0].run:
-        lines += _test_result(record, record.groups[0])
-        lines.append(_how_to_show_best(record, record.groups[0].run))
+    if record.best and record.best.run and not record.metric.startswith("test_"):
+        lines += _test_result(record, record.best)
+        lines.append(_how_to_show_best(record, record.best.run))
     return "\n".join(lines)
 
 
@@ -108,8 +122,10 @@ def ranking_rows(record: SweepRecord) -> list[Json]:
     rows = []
     for group in record.groups:
         low, high = group.interval or (math.nan, math.nan)
-        statistics = {"mean": group.mean, "low": low, "high": high}
+        statistics: Json = {"mean": group.mean, "low": low, "high": high}
         trials = group.model_dump(include={"n", "failed", "pruned", "run"})
+        if not record.is_ranked:
+            statistics = {"metric": group.metric or record.metric} | statistics
         rows.append(group.settings | statistics | trials)
     return rows
 
@@ -119,25 +135,28 @@ def planned(record: SweepRecord) -> text.View:
     plan = record.plan
     rows: list[list[Any]] = []
     if plan["budget"]:
-        count = plan["budget"] * plan["seeds"]
+        [grid] = plan["grids"]
+        count = plan["budget"] * grid["seeds"]
         headers = ["key", "from"]
-        for key, values in plan["space"].items():
+        for key, values in grid["space"].items():
             rows.append([key, text.value(values)])
     else:
         count = len(record.trials)
         repeat_fields = _repeat_fields(record)
-        headers = ["trial", *plan["space"], *repeat_fields]
+        keys = _keys_of(trial.settings for trial in record.trials)
+        headers = ["trial", *keys, *repeat_fields]
         for number, trial in enumerate(record.trials):
-            settings = [text.rounded_value(value) for value in trial.settings.values()]
+            settings = _cells(trial.settings, keys)
             repeat = [getattr(trial, name) for name in repeat_fields]
             rows.append([str(number), *settings, *repeat])
-    sentences = [f"{count:,} trials would be ranked by {record.metric}.", *record.notes]
+    fate = f"be ranked by {record.metric}" if plan["ranks"] else "run, with nothing to rank"
+    sentences = [f"{count:,} trials would {fate}.", *record.notes]
     return text.View(above="", headers=headers, rows=rows, below=" ".join(sentences))
 
 
 def _repeat_fields(record: SweepRecord) -> list[str]:
     """Returns the fields that set one setting's trials apart."""
-    if record.plan.get("folds"):
+    if record.has_folds:
         return ["seed", "fold"]
     return ["seed"]
 
@@ -155,7 +174,7 @@ def trials_csv(record: SweepRecord) -> str:
 
 def _trial_table(record: SweepRecord) -> tuple[list[list[Any]], list[str]]:
     """Returns a row for each trial, and the headers."""
-    keys = text.all_keys(trial.settings for trial in record.trials)
+    keys = _keys_of(trial.settings for trial in record.trials)
     metric_names = text.all_keys(trial.metrics for trial in record.trials)
     repeat_fields = _repeat_fields(record)
     rows = []

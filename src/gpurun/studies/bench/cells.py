@@ -10,7 +10,7 @@ from typing import Any
 import pydantic
 
 from gpurun.config.experiment import Experiment
-from gpurun.config.source import flatten, is_within
+from gpurun.config.layers import flatten, is_within
 from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import files

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from gpurun.config.layers import Table
 from gpurun.config.resolve import resolve
-from gpurun.config.source import Source, Table
+from gpurun.config.source import Source
 from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, OutOfMemory
 from gpurun.contract.messages import announce

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 
+from gpurun.config.source import NAME_KEYS
 from gpurun.store.records import DataSignature, Trial
 from gpurun.studies.sweep.jobs import CheckedSetting
 from gpurun.studies.sweep.plan import Plan
@@ -53,8 +54,9 @@ class KnownData:
         self._first_by_key.setdefault(key, signature)
 
     def _start_from_digest(self, trial: Trial) -> str | None:
+        keys = (*NAME_KEYS, "start_from")
         for signature in self._first_by_key.values():
-            if signature.settings.get("start_from") == trial.settings.get("start_from"):
+            if all(signature.settings.get(key) == trial.settings.get(key) for key in keys):
                 return signature.start_from_sha256
         return None
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 
 from gpurun.config.experiment import Experiment
+from gpurun.config.layers import Table
 from gpurun.config.resolve import resolve
-from gpurun.config.source import Table
 from gpurun.contract.errors import OutOfMemory, RunError
 from gpurun.data.loading import LoadedData
 from gpurun.process.context import RunContext
@@ -150,7 +150,7 @@ def outside_cause(
 
 def _repeat_checks(job: Job, seed: int, context: RunContext) -> None:
     expected = job.expected_data.get(seed)
-    for settings in job.plan.checked_like(job.settings):
+    for settings in job.grid.checked_like(job.settings):
         experiment = experiment_of(job, settings, context)
         with open_runtime(experiment, replace(context, loaded_data={})) as runtime:
             build(experiment, runtime, seeds=job.stacked_seeds)

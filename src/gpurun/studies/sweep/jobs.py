@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 from gpurun.contract import spelling
 from gpurun.contract.errors import Error, RunError
 from gpurun.contract.executor import Outcome
 from gpurun.store.records import DataSignature, Json, Trial
+from gpurun.studies.sweep.grid import Grid
 from gpurun.studies.sweep.plan import Plan
 from gpurun.usercode.copies import SourceFile
 
@@ -48,9 +49,13 @@ class Job:
     """How the caller spells options, which an executor need not pass on to its workers."""
 
     @property
+    def grid(self) -> Grid:
+        return self.plan.grid_of(self.settings)
+
+    @property
     def stacked_seeds(self) -> int:
-        """Counts the plan's seeds and not this job's, so that a resumed trial keeps its threads."""
-        return self.plan.seeds if self.is_stacked else 1
+        """Counts the grid's seeds and not this job's, so that a resumed trial keeps its threads."""
+        return self.grid.seeds if self.is_stacked else 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +70,10 @@ class CheckedSetting:
     warnings: list[str]
     data: DataSignature
     is_users_data: bool
+    dataset: Table
+    """The data set's name, and those of its options that the user has given."""
+    scored_targets: str | None
+    """A digest of the targets that its score is computed from."""
     ranks_on_trained_rows: bool
     shares_split: bool
     """The rows are split by time, which no seed changes."""

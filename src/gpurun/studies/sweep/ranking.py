@@ -58,16 +58,20 @@ class _Criterion:
         return value if self.direction == "max" else -value
 
 
-def rank(
-    trials: Sequence[Trial], seeds: int, metric: str, direction: str, folds: int = 0
-) -> Ranking:
-    """Ranks the settings. `trials` has each setting's seeds next to each other."""
-    criterion = _Criterion(metric, direction, folds)
+def rank(by_setting: Sequence[Sequence[Trial]], metric: str, direction: str) -> Ranking:
+    """Ranks the settings, each of which is given by its trials."""
+    trials = [trial for its_trials in by_setting for trial in its_trials]
+    criterion = _Criterion(metric, direction, _folds_in(trials))
     settings = []
-    for start in range(0, len(trials), seeds):
-        its_trials = trials[start : start + seeds]
+    for its_trials in by_setting:
         scored = _scored(its_trials, metric)
-        settings.append((_group(its_trials, scored, criterion), scored))
+        group = _group(its_trials, metric)
+        # No seed is chosen by the test rows.
+        if scored and not metric.startswith("test_"):
+            group.run = max(
+                scored.values(), key=lambda each: criterion.gain(criterion.score(each))
+            ).id
+        settings.append((group, scored))
     settings.sort(key=lambda each: (each[0].mean is None, -criterion.gain(each[0].mean or 0)))
     groups = [group for group, _ in settings]
     with_results = [scored for _, scored in settings if scored]
@@ -93,10 +97,19 @@ def _scored(trials: Sequence[Trial], metric: str) -> Scored:
     }
 
 
-def _group(trials: Sequence[Trial], scored: Scored, criterion: _Criterion) -> Group:
-    """Sums up one setting's trials."""
-    scores = {trial.id: criterion.score(trial) for trial in scored.values()}
-    values = list(scores.values())
+def listed(by_setting: Sequence[Sequence[Trial]], metric: str) -> list[Group]:
+    """Sums up each setting by its own metric, or else by this one."""
+    return [_group(trials, trials[0].metric or metric) for trials in by_setting]
+
+
+def _folds_in(trials: Sequence[Trial]) -> int:
+    return max((trial.fold or 0 for trial in trials), default=0)
+
+
+def _group(trials: Sequence[Trial], metric: str) -> Group:
+    """Sums up one setting's trials. Its `run` is the first that has a score."""
+    scored = list(_scored(trials, metric).values())
+    values = [trial.metrics[metric] or 0.0 for trial in scored]
     group = Group(
         settings=trials[0].settings,
         n=len(values),
@@ -106,11 +119,12 @@ def _group(trials: Sequence[Trial], scored: Scored, criterion: _Criterion) -> Gr
         interval=None,
         values=values,
         run=None,
+        metric=trials[0].metric,
     )
     if values:
         group.mean = fmean(values)
-        group.run = max(scores, key=lambda trial_id: criterion.gain(scores[trial_id]))
-    interval = statistics.mean_interval(values, criterion.folds)
+        group.run = scored[0].id
+    interval = statistics.mean_interval(values, _folds_in(trials))
     if interval:
         group.interval = list(interval)
     return group

@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import NoReturn
 
+from gpurun.config.layers import Table
 from gpurun.config.resolve import resolve_executor
-from gpurun.config.source import Table
 from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require
 from gpurun.contract.executor import Executor, Outcome
@@ -42,21 +42,22 @@ def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord
     """Checks every setting and runs the trials. A dry run only lists them, and writes nothing."""
     if plan.budget:
         require("optuna", "a search")
-    plan, name, named_files = preparing.resolve_all(plan, context)
-    plan, code = preparing.with_code(plan, named_files)
+    resolved = preparing.resolve_all(plan, context)
+    name = resolved.name
+    plan, code = preparing.with_code(resolved.plan, resolved.named_files)
     statistics.preload()
     seed = hash_seed.for_workers()
     with _open_executor(plan.executor, context, seed) as executor, ExitStack() as cleanup:
-        checks, signatures = preparing.check_all(plan, code, executor, context)
+        plan, checks, signatures = preparing.check_all(plan, code, executor, context)
         if executor.shares_disk:
-            plan, code = preparing.with_code(plan, named_files, checks)
-        record = preparing.new_record(plan, name, checks, context)
+            plan, code = preparing.with_code(plan, resolved.named_files, checks)
+        record = preparing.new_record(plan, resolved, checks, context)
         folder = Path(name) if dry_run else catalog.create(context.runs_dir, name)
-        state = SweepState(folder, record, plan.source.objects)
+        state = SweepState(folder, record, plan.objects)
         state.expect_data(signatures)
         if not plan.budget:
-            for settings in plan.grid():
-                state.add(settings)
+            for settings, check in zip(plan.to_check(), checks, strict=True):
+                state.add(settings, check.metric)
         if dry_run:
             return record
         cleanup.callback(locks.acquire(folder).release)
@@ -82,7 +83,7 @@ def resume(
         status = state.record.status
         has_work = retry_failed or status != "finished"
         if has_work:
-            state.plan.source.objects.require(state.plan.choices())
+            state.plan.objects.require(state.plan.choices())
             secrets.require([state.record.plan, copies.read_kept(folder).get(DEFINITIONS)])
         executor_table = dict(state.plan.executor)
         if slots:
@@ -163,7 +164,7 @@ class _Scheduler:
         self._search = None
         if state.plan.budget:
             self._search = Search(
-                state.plan,
+                state.plan.grids[0],
                 metric=state.record.metric,
                 direction=state.record.direction,
                 tried=state.settings_count,
@@ -206,9 +207,12 @@ class _Scheduler:
     def _run_trials(self) -> None:
         state = self._state
         metric = state.record.metric
-        total = self._plan.seeds * (self._plan.budget or state.settings_count)
+        total = self._plan.trial_count
         state.save()
-        announce(f"{state.record.id}: {preparing.counted(total, 'trial')}, ranked by {metric}")
+        heading = f"{state.record.id}: {preparing.counted(total, 'trial')}"
+        if self._plan.ranks:
+            heading += f", ranked by {metric}"
+        announce(heading)
         for outcome in self._outcomes():
             trials = self._take_in(outcome)
             if outcome.value and outcome.value.error:
@@ -263,7 +267,7 @@ class _Scheduler:
         A search keeps a setting's seeds together. A stack is as large as leaves no one idle.
         """
         if self._search:
-            return self._plan.seeds
+            return self._plan.grids[0].seeds
         if not is_stacked:
             return 1
         stacks = max(

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 from gpurun.contract.errors import require
-from gpurun.studies.sweep.plan import Plan, is_whole_range
+from gpurun.studies.sweep.grid import Grid, is_whole_range
 
 _MOST_REDRAWS = 200
 
@@ -18,18 +18,18 @@ class Search:
     Optuna is given a list's positions for choices, since its own cannot be lists or tables.
     """
 
-    def __init__(self, plan: Plan, *, metric: str, direction: str, tried: int) -> None:
-        """Starts a search of the plan's space.
+    def __init__(self, grid: Grid, *, metric: str, direction: str, tried: int) -> None:
+        """Starts a search of the grid's space.
 
         `tried` settings come from before a resume; the sampler must not draw them again.
         """
         optuna = require("optuna", "a search")
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._optuna = optuna
-        self._plan = plan
+        self._grid = grid
         self._metric = metric
-        self._space = {key: self._distribution(values) for key, values in plan.space.items()}
-        seed = (plan.first_seed + tried) % 2**32
+        self._space = {key: self._distribution(values) for key, values in grid.space.items()}
+        seed = (grid.first_seed + tried) % 2**32
         optuna_direction = "maximize" if direction == "max" else "minimize"
         self._study = optuna.create_study(
             direction=optuna_direction,
@@ -52,18 +52,18 @@ class Search:
         """Chooses the setting of this number."""
         trial = self._redrawn_until_new(self._study.ask(self._space))
         self._open(index, trial)
-        settings = dict(trial.params)
+        settings: Table = dict(self._grid.source.names) | trial.params
         for key, position in trial.params.items():
-            if isinstance(self._plan.space[key], list):
-                settings[key] = self._plan.space[key][position]
+            if isinstance(self._grid.space[key], list):
+                settings[key] = self._grid.space[key][position]
         return settings
 
     def replay(self, index: int, settings: Table) -> None:
         """Takes in a setting that was chosen before a resume."""
-        params = dict(settings)
-        for key, value in settings.items():
-            if isinstance(self._plan.space[key], list):
-                params[key] = self._plan.space[key].index(value)
+        params = {key: settings[key] for key in self._grid.space}
+        for key, values in self._grid.space.items():
+            if isinstance(values, list):
+                params[key] = values.index(settings[key])
         self._study.enqueue_trial(params)
         self._open(index, self._study.ask(self._space))
 
@@ -88,7 +88,7 @@ class Search:
 
     def pruner(self, index: int) -> Callable[[int, Mapping[str, Any]], bool] | None:
         """Returns what tells a worker to give this setting up, if the sweep prunes."""
-        if not self._plan.prune:
+        if not self._grid.prune:
             return None
         return _Pruner(pickle.dumps(self._open_trials[index]), self._metric)
 

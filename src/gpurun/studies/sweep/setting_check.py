@@ -1,12 +1,15 @@
 """Inside a worker: checks a setting before any trial starts."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 
 from gpurun.checks.answers import Finding
 from gpurun.config.experiment import Experiment
+from gpurun.config.layers import Table, as_table
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
+from gpurun.data.batches import all_tensors, split_batch
 from gpurun.data.kinds.split import NoHoldOut
 from gpurun.data.loading import LoadedData
 from gpurun.process.context import RunContext
@@ -18,18 +21,19 @@ from gpurun.start_from.weights import source_digest
 from gpurun.store.checkpoints import digest
 from gpurun.store.records import Json
 from gpurun.studies.sweep import input_checks
+from gpurun.studies.sweep.grid import Grid
 from gpurun.studies.sweep.jobs import HELD_OUT, UNCHECKED, CheckedSetting, Job
-from gpurun.studies.sweep.plan import Plan
 from gpurun.training.build import build
 from gpurun.training.training import Training
 
 _FEWEST_ROWS_TO_SPARE = 50
 _FEWEST_STACKED_SEEDS = 4
+_COMPARED_ROWS = 256
 
 
 def check(job: Job, context: RunContext) -> CheckedSetting:
     """Builds the setting, and says how it would be trained and ranked."""
-    plan = job.plan
+    grid = job.grid
     experiment = input_checks.experiment_of(job, job.settings, context)
     with open_runtime(experiment, context) as runtime, explaining(InputError, experiment.label):
         loaded = load_for_new_run(experiment, runtime)
@@ -37,10 +41,10 @@ def check(job: Job, context: RunContext) -> CheckedSetting:
         signature.start_from_sha256 = source_digest(experiment, context.runs_dir)
         signature = input_checks.without_randomness(job, signature, runtime)
 
-        wants_hold_out = _wants_hold_out(experiment, loaded, plan)
-        experiment = _with_telling_seed(experiment, plan, context)
-        training, holds_out = _build(experiment, runtime, plan, wants_hold_out)
-        metric, direction = _ranking_metric(training, plan)
+        wants_hold_out = job.plan.ranks and _wants_hold_out(experiment, loaded, grid)
+        experiment = _with_telling_seed(experiment, grid, context)
+        training, holds_out = _build(experiment, runtime, grid, wants_hold_out)
+        metric, direction = _metric(training, job)
         if job.expected_answers:
             _require_same_answers(training, job.expected_answers)
         leak = None if metric.startswith("train_") else training.origin.leaks.get("validation")
@@ -48,10 +52,12 @@ def check(job: Job, context: RunContext) -> CheckedSetting:
             holds_out=holds_out,
             metric=metric,
             direction=direction,
-            is_stacked=training.engine.name == "stacked" and _may_stack(plan),
+            is_stacked=training.engine.name == "stacked" and _may_stack(grid),
             warnings=_warnings(training),
             data=signature,
             is_users_data=bool(experiment.dataset.code),
+            dataset=_given_dataset(job, experiment),
+            scored_targets=_scored_targets(training),
             ranks_on_trained_rows=bool(leak and leak.is_certain),
             shares_split=loaded.data.times is not None,
             why_unvalidated=_why_unvalidated(experiment, wants_hold_out),
@@ -83,36 +89,36 @@ def _require_same_answers(training: Training, expected: Json) -> None:
             warn(f"{UNCHECKED}: {finding.obstacle}.")
 
 
-def _wants_hold_out(experiment: Experiment, loaded: LoadedData, plan: Plan) -> bool:
+def _wants_hold_out(experiment: Experiment, loaded: LoadedData, grid: Grid) -> bool:
     """Whether the sweep needs validation rows of its own, and the data can spare them."""
     return (
         "validation" not in loaded.splits
         and not experiment.train.holds_out
         and len(loaded.splits["train"]) >= _FEWEST_ROWS_TO_SPARE
-        and not (plan.metric or "").startswith("train_")
-        and (experiment.is_scored or bool(experiment.callbacks and plan.direction))
+        and not (grid.metric or "").startswith("train_")
+        and (experiment.is_scored or bool(experiment.callbacks and grid.direction))
     )
 
 
-def _with_telling_seed(experiment: Experiment, plan: Plan, context: RunContext) -> Experiment:
+def _with_telling_seed(experiment: Experiment, grid: Grid, context: RunContext) -> Experiment:
     """Takes another seed than start_from's, to see whether that trained on rows it holds out."""
     earlier = find_trainer(experiment, find_earlier(experiment, context.runs_dir))
     if earlier and earlier.record.experiment["seed"] == experiment.seed:
-        return replace(experiment, seed=experiment.seed + plan.seeds - 1)
+        return replace(experiment, seed=experiment.seed + grid.seeds - 1)
     return experiment
 
 
-def _may_stack(plan: Plan) -> bool:
-    return not (plan.budget or plan.folds)
+def _may_stack(grid: Grid) -> bool:
+    return not (grid.trials or grid.folds)
 
 
 def _build(
-    experiment: Experiment, runtime: Runtime, plan: Plan, wants_hold_out: bool
+    experiment: Experiment, runtime: Runtime, grid: Grid, wants_hold_out: bool
 ) -> tuple[Training, bool]:
     """Builds the run, and says whether the sweep's validation rows could be held out of it."""
     seeds = 1
-    if _may_stack(plan) and plan.seeds >= _FEWEST_STACKED_SEEDS:
-        seeds = plan.seeds
+    if _may_stack(grid) and grid.seeds >= _FEWEST_STACKED_SEEDS:
+        seeds = grid.seeds
     if wants_hold_out:
         train = experiment.train.model_copy(update={"validation": HELD_OUT})
         holding_out = replace(experiment, train=train)
@@ -121,14 +127,42 @@ def _build(
     return build(experiment, runtime, seeds=seeds, warns_of_leaks=False), False
 
 
-def _ranking_metric(training: Training, plan: Plan) -> tuple[str, str]:
-    """Returns the metric to rank by, and its direction."""
-    metrics = training.evaluator.metrics
+def _metric(training: Training, job: Job) -> tuple[str, str]:
+    """Returns the metric to rank or to list by, and its direction.
+
+    Where nothing is chosen by it, the test rows stand in for missing validation rows.
+    """
+    splits = training.splits
+    uses_test_rows = not job.plan.ranks and "test" in splits and "validation" not in splits
+    scores = training.scores
+    if uses_test_rows:
+        scores = replace(scores, splits=["validation"])
     usual = "train_loss"
-    if "validation" in training.splits:
-        usual = next((each.name for each in metrics if each.name in ("accuracy", "rmse")), "loss")
-    score = training.scores.choose("sweep", plan.metric or usual, plan.direction)
+    if "validation" in scores.splits:
+        names = (each.name for each in training.evaluator.metrics)
+        usual = next((name for name in names if name in ("accuracy", "rmse")), "loss")
+    score = scores.choose("sweep", job.grid.metric or usual, job.grid.direction)
+    if uses_test_rows and not score.is_logged:
+        return re.sub("^validation_", "test_", score.name), score.direction
     return score.name, score.direction
+
+
+def _given_dataset(job: Job, experiment: Experiment) -> Table:
+    given = as_table(job.grid.source_for(job.settings).merged().get("dataset", {}))
+    table = experiment.dataset.table()
+    return {key: value for key, value in table.items() if key in given or key == "name"}
+
+
+def _scored_targets(training: Training) -> str | None:
+    """Returns a digest of a sample of the validation rows' targets, if there are such."""
+    split = training.splits.get("validation")
+    if split is None:
+        return None
+    _, target = split_batch(split.at_most(_COMPARED_ROWS, in_sequence=False).first(_COMPARED_ROWS))
+    tensors = list(all_tensors(target))
+    if not tensors:
+        return None
+    return digest({"rows": split.length, "targets": tensors})
 
 
 def _warnings(training: Training) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gpurun.config.source import Table
+from gpurun.config.layers import Table
 from gpurun.contract.errors import Error
 from gpurun.store import catalog, locks, saving
 from gpurun.store.folder import RunFolder
@@ -29,6 +29,7 @@ _RANDOM_DATA = (
 _SHARED_SPLIT = (
     "The seeds share one split, by time, so their spread leaves out how another period would score."
 )
+_NOT_RANKED = "The settings differ in their data or their metric, so they are not ranked."
 _NOT_ENDED = "No lead is claimed until every trial has ended."
 _MIXED_DATA = (
     "No lead is claimed: trials with the same seed trained on different rows, so the data changed "
@@ -51,27 +52,37 @@ class SweepState:
         self.known_data = KnownData(self.plan, record.witnesses)
         self._began = time.perf_counter() - record.seconds.total
         self._saved_at = 0.0
+        self._by_setting: list[list[Trial]] = []
+        start = 0
+        while start < len(self.trials):
+            end = start + self.plan.grid_of(self.trials[start].settings).seeds
+            self._by_setting.append(self.trials[start:end])
+            start = end
 
     @property
     def settings_count(self) -> int:
-        return len(self.trials) // self.plan.seeds
+        return len(self._by_setting)
 
     def trials_of(self, index: int) -> list[Trial]:
         """Returns the trials of the setting with this number."""
-        return self.trials[index * self.plan.seeds : (index + 1) * self.plan.seeds]
+        return self._by_setting[index]
 
     def folder_of(self, trial: Trial) -> RunFolder:
         return RunFolder(self.folder / trial.id)
 
-    def add(self, settings: Table) -> None:
-        """Adds a setting, with a waiting trial for each seed."""
-        plan = self.plan
-        for seed in range(plan.first_seed, plan.first_seed + plan.seeds):
+    def add(self, settings: Table, metric: str | None = None) -> None:
+        """Adds a setting, with a waiting trial for each seed. It may have a metric of its own."""
+        grid = self.plan.grid_of(settings)
+        self._by_setting.append([])
+        for seed in range(grid.first_seed, grid.first_seed + grid.seeds):
             name = catalog.trial_folder(self.folder, len(self.trials)).name
             trial = Trial(id=name, settings=settings, seed=seed, status="waiting", metrics={})
-            if plan.folds:
-                trial.fold = seed % plan.folds + 1
+            if metric != self.record.metric:
+                trial.metric = metric
+            if grid.folds:
+                trial.fold = seed % grid.folds + 1
             self.trials.append(trial)
+            self._by_setting[-1].append(trial)
 
     def expect_data(self, signatures: Sequence[DataSignature]) -> None:
         """Records the data that the checks have seen, which every trial must then get."""
@@ -162,21 +173,30 @@ class SweepState:
             self.save()
 
     def save(self, status: str = "running") -> None:
-        """Ranks the settings, and writes sweep.json."""
+        """Sums up the settings, and writes sweep.json."""
         record = self.record
         record.status = status
-        record.groups, record.best, record.ahead, record.verdict = ranking.rank(
-            self.trials, self.plan.seeds, record.metric, record.direction, self.plan.folds
-        )
-        objection = self._objection_to_a_lead()
-        if objection:
-            record.ahead = None
-            record.verdict = objection
-        elif record.shares_split and record.best and self.plan.seeds > (self.plan.folds or 1):
-            record.verdict += f" {_SHARED_SPLIT}"
+        if record.is_ranked:
+            self._rank()
+        else:
+            record.groups = ranking.listed(self._by_setting, record.metric)
+            record.verdict = _NOT_RANKED
         record.seconds.total = round(time.perf_counter() - self._began, 3)
         saving.write_json(self.folder / catalog.SWEEP_FILE, record.without_secrets())
         self._saved_at = time.perf_counter()
+
+    def _rank(self) -> None:
+        record = self.record
+        record.groups, record.best, record.ahead, record.verdict = ranking.rank(
+            self._by_setting, record.metric, record.direction
+        )
+        objection = self._objection_to_a_lead()
+        grid = self.plan.grids[0]
+        if objection:
+            record.ahead = None
+            record.verdict = objection
+        elif record.shares_split and record.best and grid.seeds > (grid.folds or 1):
+            record.verdict += f" {_SHARED_SPLIT}"
 
     def _objection_to_a_lead(self) -> str | None:
         record = self.record

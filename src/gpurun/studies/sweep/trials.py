@@ -176,7 +176,7 @@ class _TrialGroup:
         if folder.record().status == "finished":
             return None
         overrides = {key: value for key, value in job.overrides.items() if key.startswith("device")}
-        objects = job.plan.source.objects
+        objects = job.plan.objects
         stored = launch.stored_experiment(folder, overrides, runtime.context, objects)
         callbacks = self._callbacks(trial, experiment)
         recorder = reopen(stored, runtime, folder, job.stacked_seeds, callbacks)
@@ -188,11 +188,11 @@ class _TrialGroup:
 
         A search judges a setting by its first seed.
         """
-        plan = self._job.plan
+        grid = self._job.grid
         callbacks: list[Callback] = []
-        if plan.metric and plan.direction:
-            callbacks.append(RankedBy(plan.metric))
-        if self._job.should_prune and trial.seed == plan.first_seed:
+        if grid.metric and grid.direction:
+            callbacks.append(RankedBy(grid.metric))
+        if self._job.should_prune and trial.seed == grid.first_seed:
             callbacks.append(Pruning(self._job.should_prune, experiment.train))
         return callbacks
 

@@ -21,7 +21,7 @@ def section(record: SweepRecord) -> Json:
     svg = None
     if plotted:
         svg = drawing.svg(partial(_draw, plotted), height=0.5 + 0.52 * len(plotted))
-    unit = "fold" if record.plan.get("folds") else "seed"
+    unit = "fold" if record.has_folds else "seed"
     return record.as_json() | {
         "rows": rows,
         "unit": unit,

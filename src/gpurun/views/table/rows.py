@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from gpurun.config.source import flatten, is_within
+from gpurun.config.layers import flatten, is_within
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, warn
 from gpurun.store import catalog

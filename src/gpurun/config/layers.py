@@ -1,0 +1,188 @@
+"""Tables with dotted keys, and how one layer of settings is laid over another."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from gpurun.contract.errors import InputError
+from gpurun.usercode.live import MAX_DEPTH
+
+Table = dict[str, Any]
+
+DEFAULT_OPTIMIZER = "adam"
+NAMED_SPLITS = "splits"
+"""The name of a data set whose keys name its splits, which need not be written."""
+# Each key of [train] stands in place of the other.
+BY_STEPS = {"steps": "epochs", "evaluate_every_steps": "evaluate_every_epochs"}
+# The keys of [train] that exclude each other, both ways round.
+RIVALS = {**BY_STEPS, "loss": "objective"}
+RIVALS |= {second: first for first, second in RIVALS.items()}
+# `model = "mlp"` is short for a table with that name.
+_NAMED_TABLES = (
+    "model",
+    "dataset",
+    "device",
+    "optimizer",
+    "scheduler",
+    "loss",
+    "objective",
+    "step_function",
+    "sampler",
+)
+_DEFAULT_NAMES = {"optimizer": DEFAULT_OPTIMIZER, "device": "auto"}
+
+
+class Origin(TypedDict):
+    """Where a key was written."""
+
+    label: str
+    folder: str
+    """What a relative path in its value is relative to."""
+    prefix: str
+    """What comes before the key there, such as "variants.small."."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The settings of one file, or of one of its variants."""
+
+    label: str
+    folder: str
+    table: Table
+    prefix: str = ""
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(label=self.label, folder=self.folder, prefix=self.prefix)
+
+
+def stack(
+    below: Table, origins: Mapping[str, Origin], layers: Iterable[Layer]
+) -> tuple[Table, dict[str, Origin]]:
+    """Lays each layer over those before it. Returns the result, and the origins of its keys."""
+    document = copy.deepcopy(below)
+    found = dict(origins)
+    for layer in layers:
+        _merge(document, copy.deepcopy(layer.table), "")
+        found |= dict.fromkeys(keys_in(layer.table), layer.origin)
+    return document, {key: found[key] for key in keys_in(document) if key in found}
+
+
+def _merge(below: Table, above: Table, prefix: str) -> None:
+    """Merges a table into the one below it, which loses the options of a replaced component."""
+    if prefix == "train.":
+        for name in above.keys() & RIVALS:
+            below.pop(RIVALS[name], None)
+    for name, value in above.items():
+        key = prefix + name
+        lower = below.get(name)
+        upper = value
+        if _is_named_table(key):
+            lower = as_table(lower)
+            upper = as_table(upper)
+        if isinstance(lower, dict) and isinstance(upper, dict) and not _replaces(key, lower, upper):
+            _merge(lower, upper, f"{key}.")
+            value = lower
+        below[name] = value
+
+
+def _replaces(key: str, lower: Table, upper: Table) -> bool:
+    """Whether the two tables name different components."""
+    old = _component_in(key, lower)
+    new = _component_in(key, upper)
+    return bool(old and new and old != new)
+
+
+def _component_in(key: str, table: Table) -> Any:
+    """Returns the name of the component that a table picks, if it picks one."""
+    if key == "dataset" and isinstance(table.get("train"), str | list):
+        return table.get("name", NAMED_SPLITS)
+    return _is_named_table(key) and table.get("name")
+
+
+def keys_in(document: Table) -> list[str]:
+    """Returns the dotted keys of a document's values. A bare name has the key of `name`."""
+    values = flatten(document).items()
+    return [inner for key, value in values for inner in settings_in(key, value)]
+
+
+def is_within(key: str, table: str) -> bool:
+    """Whether a dotted key is the table, or lies inside it."""
+    return f"{key}.".startswith(f"{table}.")
+
+
+def lookup(document: Table, key: str) -> Any:
+    """Returns the value at a dotted key, or None."""
+    found: Any = document
+    for name in key.split("."):
+        if not isinstance(found, dict):
+            return None
+        found = found.get(name)
+    return found
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
+    """Turns nested tables into dotted keys."""
+    flat: Table = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping) and value:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def as_table(value: Any) -> Any:
+    """Turns a bare name into the table that it is short for. Anything else stays as it is."""
+    if isinstance(value, str):
+        return {"name": value}
+    return value
+
+
+def settings_in(key: str, value: Any) -> Table:
+    """Returns what a value at this key sets, by dotted keys. A bare name sets `name`."""
+    if _is_named_table(key):
+        value = as_table(value)
+    return flatten({key: value})
+
+
+def _is_named_table(key: str) -> bool:
+    table, _, last = key.rpartition(".")
+    if table == "optimizers":
+        return True
+    return last in _NAMED_TABLES and table in ("", "train")
+
+
+def laid_over(below: Any, value: Any, key: str) -> Any:
+    """Merges two tables by key. A bare name, or another component's table, replaces the lower."""
+    if _is_named_table(key):
+        below = as_table(below)
+    if not (isinstance(below, dict) and isinstance(value, dict)):
+        return value
+    name = below.get("name", _DEFAULT_NAMES.get(key))
+    if _is_named_table(key) and value.get("name", name) != name:
+        return value
+    merged = dict(below)
+    for inner, item in value.items():
+        merged[inner] = laid_over(below.get(inner), item, f"{key}.{inner}")
+    return merged
+
+
+def assign(document: Table, key: str, value: Any) -> None:
+    """Sets a dotted key, and makes the tables on the way to it."""
+    names = key.split(".")
+    if not all(names) or len(names) > MAX_DEPTH:
+        raise InputError(f"{key!r:.60} is not a key. Write one like train.epochs")
+    table = document
+    for parent in names[:-1]:
+        inner = table.get(parent, {})
+        if parent in _NAMED_TABLES or names[0] == "optimizers":
+            inner = as_table(inner)
+        if parent == "normalize" and isinstance(inner, bool):
+            inner = {}
+        if not isinstance(inner, dict):
+            raise InputError(f"cannot set {key}: {parent} is not a table")
+        table[parent] = inner
+        table = inner
+    table[names[-1]] = value
