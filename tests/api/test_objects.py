@@ -330,6 +330,8 @@ def test_what_is_kept_is_what_was_trained(cell, change, is_kept):
     "change", ["settings = Settings(2.0)", "modes['a'] = 2", "net.gain = 2", "act = torch.cos"]
 )
 def test_a_change_to_what_a_module_reads_is_refused(cell, change):
+    # Some draws leave every ReLU at 0, which no gain changes.
+    torch.manual_seed(0)
     notebook = cell(f"{SETTINGS}\nnet = Reading(4, 3)\nnet.gain = 1")
     result = run(experiment(model=notebook.net))
     seen = list(notebook.seen)
