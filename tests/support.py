@@ -253,12 +253,12 @@ def _free_port():
         return free.getsockname()[1]
 
 
-def torchrun(*arguments, ranks=2, status=0):
+def torchrun(*arguments, ranks=2, status=0, max_restarts=0):
     """Real ranks, which talk over Linux's loopback device."""
     program = [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
         *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={_free_port()}"),
-        *("-m", "gpurun"),
+        *(f"--max-restarts={max_restarts}", "-m", "gpurun"),
     ]
     environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from gpurun.config.layers import flatten
@@ -12,6 +13,7 @@ from gpurun.config.source import Source, plain
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.secrets import is_stored_in
 from gpurun.store.folder import RunFolder
+from gpurun.store.records import RunRecord
 from gpurun.usercode import live, trained_modules
 from gpurun.usercode.live import LiveObjects
 
@@ -143,6 +145,15 @@ def load_weights_into(model: Any, folder: RunFolder) -> None:
     from gpurun.store import checkpoints
 
     restore_weights(model, checkpoints.learnt(folder).latest, "the run's weights")
+
+
+def give_weights_to_model(objects: LiveObjects, record: RunRecord) -> None:
+    """Loads a finished run's weights into the caller's model, unless it has just been trained."""
+    model = objects.by_name.get(record.experiment["model"]["name"])
+    if _is_module(model) and trained_modules.run_that_trained([model]) != record.path:
+        folder = RunFolder(Path(record.path))
+        load_weights_into(model, folder)
+        trained_modules.remember(model, folder.path)
 
 
 @contextmanager

@@ -3,7 +3,13 @@
 from typing import Any
 
 from gpurun.api.calls import PathLike, Reference, Settings, calling, with_shorthands
-from gpurun.api.objects import lending, load_weights_into, passed_again, with_history
+from gpurun.api.objects import (
+    give_weights_to_model,
+    lending,
+    load_weights_into,
+    passed_again,
+    with_history,
+)
 from gpurun.api.results import Result, Study, result_of, study_of_sweep
 from gpurun.drafting.draft import open_file_or_script
 from gpurun.runner import launch
@@ -19,6 +25,7 @@ def run(
     variant: str | None = None,
     device: str | None = None,
     seed: int | None = None,
+    id: str | None = None,
     profile: bool = False,
     runs_dir: PathLike | None = None,
     quiet: bool = False,
@@ -30,13 +37,17 @@ def run(
     A module, a class, a function, tensors, a Dataset, a DataLoader, a Data or a Callback may stand
     in place of a name. A module is trained in place. `overrides` has dotted keys, such as
     {"optimizer.lr": 0.1}. Ctrl-C saves the run, and raises gpurun.Interrupted.
+
+    With `id`, the same call starts that run, goes on with it, or returns its result.
     """
     with calling(runs_dir, quiet) as call:
         changes = with_shorthands(overrides, device=device, seed=seed)
         source = open_file_or_script(experiment, changes, call.context)
         source = with_history(source.as_one_run(variant))
         with lending(source.objects), source.naming_causes():
-            record = launch.start(source, call.context, profile)
+            record = launch.start(source, call.context, profile, id)
+        if record.given:
+            give_weights_to_model(source.objects, record)
         return result_of(record, source.objects)
 
 

@@ -31,6 +31,9 @@ _DRY_RUN_FIELDS = (
 @common.set_option
 @common.device_option
 @click.option("--seed", type=int, help="Override the file's seed.")
+@click.option(
+    "--id", "run_id", metavar="NAME", help="Start this run, go on with it, or print its result."
+)
 @click.option("--dry-run", is_flag=True, help="Check everything and print the resolved file.")
 @click.option("--profile", is_flag=True, help="Time the parts of a step, and write a trace.")
 @common.quiet_option
@@ -42,6 +45,7 @@ def exp(
     assignments: tuple[str, ...],
     device: str | None,
     seed: int | None,
+    run_id: str | None,
     dry_run: bool,
     profile: bool,
 ) -> None:
@@ -51,8 +55,11 @@ def exp(
     """
     from gpurun.drafting.draft import open_file_or_script
     from gpurun.runner import launch
+    from gpurun.store import ids
 
     common.refuse_script_args(file, script_args)
+    if run_id is not None:
+        ids.check(run_id)
     context = call.context()
     # A pipe cannot be read a second time.
     context.may_relaunch &= file.is_file()
@@ -60,11 +67,11 @@ def exp(
     source = open_file_or_script(file, overrides, context).as_one_run(variant)
     if dry_run:
         with source.naming_causes():
-            record = launch.check(source, context)
+            record = launch.check(source, context, run_id)
         _print_dry_run(call, record)
     else:
         with source.naming_causes():
-            record = launch.start(source, context, profile)
+            record = launch.start(source, context, profile, run_id)
         _print_summary(call, record)
 
 

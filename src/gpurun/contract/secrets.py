@@ -5,6 +5,7 @@ the variable that it came from, or else one that is named after its key.
 """
 
 import functools
+import json
 import os
 import re
 from typing import Any
@@ -71,6 +72,11 @@ def masked(value: Any, key: str = "", suspects_all_variables: bool = False) -> A
     masker = _Masker(suspects_all_variables)
     # Twice, since a secret may be repeated in a text that comes before its own key.
     return masker.mask(masker.mask(value, key), key)
+
+
+def blanked(value: Any) -> Any:
+    """Returns JSON with one mark for every secret, whichever variable that has come from."""
+    return json.loads(_PLACEHOLDER.sub("***", json.dumps(masked(value))))
 
 
 def restored(value: Any) -> Any:

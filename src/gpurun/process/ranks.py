@@ -5,13 +5,17 @@ torch is imported where it is used, since the command line asks which rank leads
 
 from __future__ import annotations
 
+import functools
+import json
 import os
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gpurun.contract.errors import Interrupted
+from gpurun.contract.errors import Interrupted, RunError
 
 if TYPE_CHECKING:
     import torch
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+_POLL_SECONDS = 0.01
 
 # The latest run's process group. Were DistributedDataParallel the last to hold it, it would wait
 # for gloo's threads while it has the GIL, which they need to free their last tensors.
@@ -29,6 +34,13 @@ def _distributed() -> Any:
     import torch.distributed
 
     return torch.distributed
+
+
+@functools.cache
+def _store() -> Any:
+    """Returns the keys and values that the ranks share. Under torchrun, they outlast a restart."""
+    store, _, _ = next(_distributed().rendezvous("env://"))
+    return _distributed().PrefixStore("gpurun", store)
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,39 @@ class Ranks:
         """Whether this is the one rank that writes and prints."""
         return self.rank == 0
 
+    def from_leader(self, text: str) -> str:
+        """Returns the leader's text on every rank. This needs no process group.
+
+        Each rank draws a ticket, and the leader answers under that. So no rank reads what was
+        meant for one that has been restarted since.
+        """
+        if self.size == 1:
+            return text
+        store = _store()
+        if self.leads:
+            self._answer_tickets(store, text)
+            return text
+        ticket = store.add("tickets", 1)
+        token, text = json.loads(store.get(f"answer/{ticket}"))
+        # Without torchrun the store ends with the leader, which may have nothing more to do.
+        with suppress(_distributed().DistError):
+            store.add(f"{token}/read", 1)
+            store.wait([f"{token}/done"])
+        return text
+
+    def _answer_tickets(self, store: Any, text: str) -> None:
+        """Answers each new ticket, until all the other ranks have read the answer."""
+        token = uuid.uuid4().hex
+        deadline = time.monotonic() + store.timeout.total_seconds()
+        while store.add(f"{token}/read", 0) < self.size - 1:
+            if time.monotonic() > deadline:
+                raise RunError("another rank has not arrived. Its own error says why.")
+            if store.add("answered", 0) < store.add("tickets", 0):
+                store.set(f"answer/{store.add('answered', 1)}", json.dumps([token, text]))
+            else:
+                time.sleep(_POLL_SECONDS)
+        store.set(f"{token}/done", "")
+
     @contextmanager
     def joined(self, device: torch.device, process_group: str) -> Iterator[None]:
         """Joins the other ranks in a process group, for the length of the block."""
@@ -66,7 +111,11 @@ class Ranks:
         if device.type != "cpu":
             backends = f"cpu:gloo,{device.type}:{process_group}"
         _kept_group.clear()
-        _distributed().init_process_group(backends)
+        # With a prefix that is new each time, or a restarted rank would wait at an old address.
+        store = _distributed().PrefixStore(self.from_leader(uuid.uuid4().hex), _store())
+        _distributed().init_process_group(
+            backends, store=store, rank=self.rank, world_size=self.size
+        )
         _kept_group.append(_distributed().group.WORLD)
         try:
             yield

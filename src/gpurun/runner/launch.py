@@ -1,9 +1,10 @@
 """Starts or resumes a run, after the checks that need no torch and so answer at once."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from gpurun.config.experiment import Experiment
@@ -11,59 +12,214 @@ from gpurun.config.layers import is_within, lookup
 from gpurun.config.resolve import resolve
 from gpurun.config.source import Source
 from gpurun.contract import secrets, spelling
-from gpurun.contract.errors import InputError, RunError
-from gpurun.contract.messages import note
+from gpurun.contract.errors import DataChanged, InputError, RunError
+from gpurun.contract.messages import note, warn
+from gpurun.process import batch_job
+from gpurun.process.batch_job import BatchJob
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
-from gpurun.store import locks, provenance
+from gpurun.runner.asking_again import CONDITIONS, LENGTHS, Changes, Request
+from gpurun.store import catalog, ids, locks, provenance
 from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import RunRecord, SweepRecord
 from gpurun.usercode.live import LiveObjects
 
 # The data's options too, since its fingerprint guards the rows: the files may have moved.
-_CHANGEABLE = (
-    "train.epochs",
-    "train.steps",
-    "train.workers",
-    "train.cache",
-    "train.worker_timeout_seconds",
-    "train.engine",
-    "train.checkpoint_every_seconds",
-    "trackers",
-    "device",
-    "dataset",
-)
+_CHANGEABLE = (*LENGTHS, *CONDITIONS, "dataset")
 # The schedulers whose rates do not depend on the run's length.
 _ENDLESS = ("step", "plateau", "constant")
 
 
-def check(source: Source, context: RunContext) -> RunRecord:
+def check(source: Source, context: RunContext, run_id: str | None = None) -> RunRecord:
     """Builds the run without training it, and returns the record that it would have."""
     experiment = _resolve_new(source, context)
+    if run_id is not None:
+        record = _run_with_id(run_id, context)
+        if record:
+            _compare(Request.of(source, experiment), record)
+            note(f"{run_id} has these settings, and is {record.status} at step {record.steps:,}.")
     context.import_torch(experiment)
     from gpurun.runner.run import dry_run
 
     return dry_run(experiment, context)
 
 
-def start(source: Source, context: RunContext, profile: bool = False) -> RunRecord:
-    """Runs an experiment to its end."""
+def start(
+    source: Source, context: RunContext, profile: bool = False, run_id: str | None = None
+) -> RunRecord:
+    """Runs an experiment to its end.
+
+    If a run has `run_id`, or a restarted batch job has begun one for this command, that goes on.
+    """
     experiment = _resolve_new(source, context)
+    if profile and not experiment.trains:
+        problem = f"{spelling.switch('profile')} needs [train], with epochs to time"
+        raise InputError(problem).at(source.label)
+    if run_id is not None:
+        return _start_with_id(Request.of(source, experiment), context, profile, run_id)
+    job = batch_job.current()
+    if job or Ranks.from_environment().size > 1:
+        return _start_in_job(Request.of(source, experiment), context, profile, job)
+    return _start_new(source, experiment, context, profile)
+
+
+def _start_new(
+    source: Source,
+    experiment: Experiment,
+    context: RunContext,
+    profile: bool,
+    choose_id: Callable[[], str] | None = None,
+) -> RunRecord:
     if source.is_stored and experiment.model.component.defaults:
         note("The file's first line marks it as a run's own, so no model's defaults apply.")
-    if profile:
-        if not experiment.trains:
-            problem = f"{spelling.switch('profile')} needs [train], with epochs to time"
-            raise InputError(problem).at(source.label)
-        experiment = resolve(source.overridden({"train.engine": "eager"}), context.registry)
     origin = provenance.origin(source.folder, is_a_command=context.owns_process)
+    if choose_id:
+        origin["given"] = Request.of(source, experiment).given
+    if profile:
+        experiment = resolve(source.overridden({"train.engine": "eager"}), context.registry)
     context.import_torch(experiment)
     from gpurun.runner.run import run
 
     with explaining(RunError):
-        return run(experiment, context, origin, profile)
+        return run(experiment, context, origin, profile, choose_id)
+
+
+# A run that is asked for again
+
+
+def _start_with_id(request: Request, context: RunContext, profile: bool, run_id: str) -> RunRecord:
+    """Starts the run with this id, goes on with it, or returns its record if it has finished."""
+    record = _run_with_id(run_id, context)
+    if not record:
+        return _start_new(request.source, request.experiment, context, profile, lambda: run_id)
+    context.fix_hash_seed(record)
+    changes = _compare(request, record)
+    if request.source.objects.by_name or (changes.moves_data and record.status == "finished"):
+        _verify(request, record, changes, context)
+    return _go_on(request, record, changes, context)
+
+
+def _run_with_id(run_id: str, context: RunContext) -> RunRecord | None:
+    folder = ids.find(context.runs_dir, ids.check(run_id))
+    if not folder:
+        return None
+    if catalog.is_sweep(folder):
+        raise InputError(f"{run_id} is a sweep, and this is one run. Choose another id.")
+    return RunFolder(folder).record()
+
+
+def _compare(request: Request, record: RunRecord) -> Changes:
+    """Returns what changes in a run that goes on. Refuses other settings, and other code."""
+    changes = request.changes_to(record)
+    advice = (
+        "Choose another id for a new run. To go on with that one as it is:\n"
+        f"  {catalog.resume_command(record)}"
+    )
+    if changes.refused:
+        lines = "".join(f"  {line}\n" for line in changes.refused)
+        raise InputError(f"the run {record.id} has other settings. There,\n{lines}{advice}")
+    job = batch_job.current()
+    # The user may have worked on while the job was waiting. A caller's objects have no copy.
+    if job and job.is_restart and not request.source.objects.by_name:
+        _warn_of_edits(request, record)
+        return changes
+    edited = request.edited_files(record)
+    if edited:
+        raise InputError(f"the run {record.id} has other code in {', '.join(edited)}. {advice}")
+    return changes
+
+
+def _warn_of_edits(request: Request, record: RunRecord) -> None:
+    for name in request.edited_files(record):
+        warn(f"{name} has changed since {record.id} began, and the run keeps its own copy.")
+
+
+def _verify(request: Request, record: RunRecord, changes: Changes, context: RunContext) -> None:
+    """Refuses what no setting shows to differ: other data, or a caller's other objects.
+
+    It works on copies, so a module that is refused keeps its weights.
+    """
+    context.import_torch(request.experiment)
+    from gpurun.runner.run import verify, with_copied_modules
+
+    folder = RunFolder(Path(record.path))
+    copied = with_copied_modules(request.source.objects)
+    experiment = stored_experiment(folder, changes.overrides, context, copied, changes.secrets)
+    with explaining(RunError):
+        verify(experiment, with_threads_of(record, context), folder)
+
+
+def _go_on(request: Request, record: RunRecord, changes: Changes, context: RunContext) -> RunRecord:
+    is_longer = any(key in changes.overrides for key in LENGTHS)
+    if record.status == "finished" and not is_longer:
+        note(f"{record.id} has finished already. This is its result.")
+        return record
+    if record.status != "running":
+        note(f"Going on with {record.id}.")
+    folder = RunFolder(Path(record.path))
+    return resume(folder, changes.overrides, context, request.source.objects, changes.secrets)
+
+
+def _start_in_job(
+    request: Request, context: RunContext, profile: bool, job: BatchJob | None
+) -> RunRecord:
+    """Goes on with the run that an earlier attempt of the job began, or else starts one.
+
+    Among ranks, the leader chooses.
+    """
+    ranks = Ranks.from_environment()
+    if ranks.size > 1:
+        context.import_torch(request.experiment)
+    # A process that started again would take the job's next run.
+    context = replace(context, may_relaunch=False)
+    while True:
+        run_id = ""
+        if job and ranks.leads:
+            run_id = _earlier_id(request, context, job)
+        with explaining(RunError):
+            run_id = ranks.from_leader(run_id)
+        record = _run_with_id(run_id, context) if run_id else None
+        if not record:
+            break
+        _warn_of_edits(request, record)
+        try:
+            return _go_on(request, record, _changes_in_job(request, record), context)
+        except DataChanged:
+            if ranks.size > 1:
+                raise
+            warn(f"The job does not go on with {run_id}, since the data has changed.")
+
+    def choose_id() -> str:
+        assert job
+        return run_id or job.new_id(context.runs_dir, request.experiment.name, request.identity())
+
+    return _start_new(request.source, request.experiment, context, profile, job and choose_id)
+
+
+def _earlier_id(request: Request, context: RunContext, job: BatchJob) -> str:
+    """Returns the id that this command had in the job's earlier attempt, or "" for none."""
+    while True:
+        run_id = job.earlier_id(context.runs_dir, request.experiment.name, request.identity())
+        if not run_id:
+            return ""
+        record = _run_with_id(run_id, context)
+        try:
+            if record and request.source.objects.by_name:
+                _verify(request, record, _changes_in_job(request, record), context)
+        except InputError as error:
+            warn(f"The job does not go on with {run_id}: {error}")
+        else:
+            return run_id
+
+
+def _changes_in_job(request: Request, record: RunRecord) -> Changes:
+    """Returns the changes but for the length, which the user may have changed by a resume."""
+    changes = request.changes_to(record)
+    for key in LENGTHS:
+        changes.overrides.pop(key, None)
+    return changes
 
 
 def _resolve_new(source: Source, context: RunContext) -> Experiment:
@@ -108,6 +264,7 @@ def resume(
     overrides: Mapping[str, Any],
     context: RunContext,
     objects: LiveObjects | None = None,
+    with_secrets: Mapping[str, Any] | None = None,
 ) -> RunRecord:
     """Goes on with a stopped run, or with a finished one that the overrides make longer."""
     with explaining(RunError), ExitStack() as cleanup:
@@ -118,7 +275,7 @@ def resume(
             cleanup.callback(locks.acquire(folder.path).release)
             record = folder.record()
         objects = objects or LiveObjects()
-        experiment = stored_experiment(folder, overrides, context, objects)
+        experiment = stored_experiment(folder, overrides, context, objects, with_secrets)
         if record.status == "finished" and not _is_extended(record, experiment, overrides):
             note(f"It has finished. {_how_to_train_on(record, experiment)}")
             return record
@@ -167,9 +324,16 @@ def with_threads_of(record: RunRecord, context: RunContext) -> RunContext:
 
 
 def stored_experiment(
-    folder: RunFolder, overrides: Mapping[str, Any], context: RunContext, objects: LiveObjects
+    folder: RunFolder,
+    overrides: Mapping[str, Any],
+    context: RunContext,
+    objects: LiveObjects,
+    with_secrets: Mapping[str, Any] | None = None,
 ) -> Experiment:
-    """Reads a run's experiment, with those overrides that a run can take midway."""
+    """Reads a run's experiment, with those overrides that a run can take midway.
+
+    `with_secrets` has some of the run's own settings as they were before they were masked.
+    """
     record = folder.record()
     advice = how_to_start_from(record)
     for key in overrides:
@@ -179,7 +343,7 @@ def stored_experiment(
                 f"a run cannot change {key} midway; only {', '.join(_CHANGEABLE)}. "
                 f"For that, {advice}."
             )
-    source = folder.source(objects)
+    source = folder.source(objects).overridden(with_secrets or {}, str(folder.path))
     experiment = resolve_stored(source.overridden(overrides), record, context)
     has_trained = "train" in source.document and source.document["train"].get("epochs") != 0
     if has_trained and not experiment.trains:

@@ -74,6 +74,18 @@ def reopen(
     return Recorder(training, folder, record, began)
 
 
+def check_same_run(experiment: Experiment, runtime: Runtime, folder: RunFolder) -> None:
+    """Rebuilds a run only to compare its data, and its answers if it has a checkpoint."""
+    record = folder.record()
+    with Inbox():
+        state = checkpoints.load(folder)
+        training = rebuild(experiment, runtime, open_resumed(folder, record, bool(state)))
+        if state:
+            with explaining(InputError, f"cannot resume {record.id}"):
+                training.load_state_dict(state)
+                _check_answers(training, record, state.get("check"))
+
+
 def _check_answers(training: Training, record: RunRecord, stored: Json | None) -> None:
     """Refuses a model or a loss that is not the checkpoint's."""
     finding = same_model.compare(training.probe, stored)

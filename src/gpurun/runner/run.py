@@ -1,5 +1,11 @@
 """Takes one run from its checked experiment to its record."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+from torch import nn
+
 from gpurun.checks.first_evaluation import check_saving
 from gpurun.config.experiment import Experiment
 from gpurun.contract.errors import InputError, Interrupted
@@ -11,23 +17,35 @@ from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
 from gpurun.runner.recorder import Recorder
-from gpurun.runner.resuming import reopen
+from gpurun.runner.resuming import check_same_run, reopen
 from gpurun.runner.summaries import new_record
 from gpurun.runtime.runtime import open_runtime
+from gpurun.store import ids
 from gpurun.store.catalog import how_to_resume
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord
 from gpurun.training.build import build
 from gpurun.training.loop import fit
 from gpurun.training.training import Training
+from gpurun.training.user_parts import copy_of
+from gpurun.usercode.live import LiveObjects
 
 
-def run(experiment: Experiment, context: RunContext, origin: Json, profile: bool) -> RunRecord:
-    """Builds a new run and trains it to its end."""
+def run(
+    experiment: Experiment,
+    context: RunContext,
+    origin: Json,
+    profile: bool,
+    choose_id: Callable[[], str] | None = None,
+) -> RunRecord:
+    """Builds a new run and trains it to its end. Without `choose_id`, its id is a random one."""
     with open_runtime(experiment, context, Ranks.from_environment()) as runtime:
         training = build(experiment, runtime, profile=profile)
-        with signals.deferred() as stop:
-            recorder = Recorder.create(training, origin, context.began)
+        with signals.deferred() as stop, ExitStack() as claimed:
+            path = None
+            if choose_id and runtime.ranks.leads:
+                path = claimed.enter_context(ids.claim(context.runs_dir, choose_id()))
+            recorder = Recorder.create(training, origin, context.began, path)
             return run_to_end(recorder, stop)
 
 
@@ -52,6 +70,22 @@ def resume(experiment: Experiment, context: RunContext, folder: RunFolder) -> Ru
         recorder = reopen(experiment, runtime, folder)
         with signals.deferred() as stop:
             return run_to_end(recorder, stop)
+
+
+def verify(experiment: Experiment, context: RunContext, folder: RunFolder) -> None:
+    """Refuses data or objects that are not a stored run's. Trains and writes nothing."""
+    with open_runtime(experiment, context) as runtime:
+        check_same_run(experiment, runtime, folder)
+
+
+def with_copied_modules(objects: LiveObjects) -> LiveObjects:
+    """Returns a caller's objects with a copy in the place of each module."""
+    copies = {
+        name: copy_of(value)
+        for name, value in objects.by_name.items()
+        if isinstance(value, nn.Module)
+    }
+    return replace(objects, by_name=objects.by_name | copies)
 
 
 def dry_run(experiment: Experiment, context: RunContext) -> RunRecord:

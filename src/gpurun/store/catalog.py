@@ -6,7 +6,8 @@ import re
 import secrets
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,19 +32,30 @@ def runs_dir(given: str | os.PathLike[str] | None = None) -> Path:
 
 def create(root: Path, name: str) -> Path:
     """Makes a new, empty run folder. Its name starts at random, so a few letters pick it out."""
-    # Under a locale other than UTF-8, a file's name cannot have every letter.
-    encoding = sys.getfilesystemencoding()
-    name = name.encode(encoding, "replace").decode(encoding)
-    slug = re.sub(r"[^\w-]+", "-", name)[:40].strip("-") or "run"
-    try:
-        root.mkdir(parents=True, exist_ok=True)
+    with making_a_folder_in(root):
         while True:
-            folder = root / f"{secrets.token_hex(3)}-{slug}"
+            folder = root / f"{secrets.token_hex(3)}-{slug(name)}"
             try:
                 folder.mkdir()
             except FileExistsError:
                 continue
             return folder
+
+
+def slug(name: str) -> str:
+    """Returns an experiment's name as its runs' ids end with it."""
+    # Under a locale other than UTF-8, a file's name cannot have every letter.
+    encoding = sys.getfilesystemencoding()
+    name = name.encode(encoding, "replace").decode(encoding)
+    return re.sub(r"[^\w-]+", "-", name)[:40].strip("-") or "run"
+
+
+@contextmanager
+def making_a_folder_in(root: Path) -> Iterator[None]:
+    """Makes the runs folder, and explains a failure to make a run's folder inside the block."""
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        yield
     except OSError as error:
         raise InputError(
             f"cannot make a run folder in {root}: {error.strerror}. "

@@ -14,7 +14,7 @@ STATUSES = ("running", "finished", "interrupted", "failed")
 _NO_PLUGINS = ("python", "torch", "gpurun", "gpurun-torch")
 # The fields with settings or messages.
 _MAY_HOLD_SECRETS = (
-    *("experiment", "command", "note", "notes", "remarks", "error", "stopped_by"),
+    *("experiment", "given", "command", "note", "notes", "remarks", "error", "stopped_by"),
     *("plan", "origin", "trials", "groups", "best", "verdict", "witnesses", "first_answers"),
 )
 Whole = Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)]
@@ -160,6 +160,8 @@ class RunRecord(FolderRecord):
     """Those of the notes that call for nothing, such as why the engine is eager."""
     first_weights_sha256: str | None = None
     """Only of a sweep's trial without start_from."""
+    given: Json | None = None
+    """Only of a run that can be asked for again: the settings that its first command gave."""
     variant: str | None = None
     """The name of the file's variant that it runs."""
 

@@ -20,7 +20,7 @@ from gpurun.usercode import definitions, imported
 from gpurun.usercode.libraries import installed_name, is_editable
 
 DEFINITIONS = "live/definitions.py"
-_OTHERS = "live/others.txt"
+OTHERS = "live/others.txt"
 _LIVE = "<live>"
 NAMED_IN_TRAIN = ("loss", "objective", "metrics", "step_function", "sampler")
 """The keys of [train] that name a component or code."""
@@ -290,10 +290,10 @@ class LiveObjects:
         """Adds a text to the file that people may read, and that is never run."""
         if not text:
             return
-        earlier = self.files.get(_OTHERS, b"")
+        earlier = self.files.get(OTHERS, b"")
         added = f"{secrets.masked(text)}\n\n".encode(errors="replace")
         if added not in earlier:
-            self.files[_OTHERS] = earlier + added
+            self.files[OTHERS] = earlier + added
 
     def pack(self) -> tuple[str, bytes, bytes]:
         """Pickles the objects for other processes, as they are at the first call.

@@ -1,0 +1,209 @@
+"""Compares an experiment with the run that already has its id: the settings, and the code."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpurun.config.experiment import Experiment
+from gpurun.config.layers import Table, flatten, is_within, lookup, settings_in
+from gpurun.config.source import Source
+from gpurun.contract import secrets
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import RunRecord
+from gpurun.usercode import copies, live
+from gpurun.usercode.moving import relocated
+
+LENGTHS = ("train.epochs", "train.steps")
+CONDITIONS = (
+    "train.workers",
+    "train.cache",
+    "train.worker_timeout_seconds",
+    "train.engine",
+    "train.checkpoint_every_seconds",
+    "trackers",
+    "device",
+)
+"""The keys that say how a run is computed and watched, and not what it computes."""
+_NO_SETTINGS = ("name", "tags", "note", "sweep")
+_ADDRESS = re.compile(rb" at 0x[0-9A-Fa-f]+")
+
+
+@dataclass
+class Changes:
+    """How an experiment differs from a run."""
+
+    overrides: Table = field(default_factory=dict)
+    """What a run can take midway."""
+    secrets: Table = field(default_factory=dict)
+    """The settings that hold a secret, which the run has not stored."""
+    refused: list[str] = field(default_factory=list)
+    """A sentence for each other key that differs."""
+
+    @property
+    def moves_data(self) -> bool:
+        return any(is_within(key, "dataset") for key in self.overrides)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The experiment that a command asks for."""
+
+    source: Source
+    experiment: Experiment
+    document: Table
+    """With its defaults, and with its code named as a run would name its copy."""
+    given: Table
+    """The settings that the user has written, by dotted key.
+
+    Only these are compared. A default may depend on the data or on a plugin's version, and a run
+    keeps those that it began with.
+    """
+    code: dict[str, bytes]
+
+    @classmethod
+    def of(cls, source: Source, experiment: Experiment) -> "Request":
+        code = experiment.snapshot()
+        document = experiment.document(code.places)
+        written = {}
+        for key, value in flatten(source.merged()).items():
+            if value != {} and not _is_among(key, _NO_SETTINGS):
+                written |= settings_in(key, value)
+        given: Table = {"device.name": experiment.device.name}
+        for key, value in written.items():
+            checked = lookup(document, key)
+            if checked is not None:
+                given[key] = checked
+            elif not _is_among(key, (*LENGTHS, *CONDITIONS)):
+                # Such as `scheduler = false`, which leaves nothing in the document.
+                given[key] = value
+        return cls(source, experiment, document, given, code.files)
+
+    def identity(self) -> Table:
+        """Returns what tells this experiment from the others of a batch job."""
+        given = {key: value for key, value in self.given.items() if not _is_among(key, CONDITIONS)}
+        identity: Table = secrets.blanked(given)
+        identity["name"] = self.experiment.name
+        identity["trains"] = self.experiment.trains
+        identity["device.name"] = self.experiment.device.name
+        if self.source.objects.by_name:
+            # No setting shows what a script has made its objects from.
+            identity["arguments"] = secrets.blanked(sys.argv)
+        for name, content in self.source.objects.files.items():
+            identity[name] = _comparable(name, content).decode(errors="replace")
+        return identity
+
+    def changes_to(self, record: RunRecord) -> Changes:
+        """Sorts the keys that differ from the run's into those that can change, and the others."""
+        folder = Path(record.path)
+        stored = relocated(record.experiment, folder)
+        first = relocated(record.given or _undecided(record), folder)
+        changes = Changes()
+        # Even an empty [train] makes a difference.
+        has_trained = "optimizer" in stored
+        if has_trained != self.experiment.trains:
+            changes.refused.append("[train] is in only one of them")
+        for key in first | self.given:
+            if _is_among(key, _NO_SETTINGS):
+                continue
+            now = self.given.get(key, lookup(self.document, key))
+            if key not in self.given and key in self.experiment.defaults and record.given:
+                changes.refused.append(f"{key} is {_shown(key, first[key])}, not the model's own")
+            else:
+                self._compare(key, now, first.get(key), lookup(stored, key), record, changes)
+        return changes
+
+    def _compare(
+        self, key: str, now: Any, first: Any, stored: Any, record: RunRecord, changes: Changes
+    ) -> None:
+        """Adds one key to the changes. `first` is what the run was given, `stored` what it has."""
+        # A resume may have changed these since the start.
+        may_have_changed = (
+            key in LENGTHS or _is_among(key, CONDITIONS) or _is_data(key, now, stored)
+        )
+        if _is_same(key, now, stored) or (_is_same(key, now, first) and not may_have_changed):
+            if secrets.is_stored_in(json.dumps(stored)):
+                changes.secrets[key] = now
+        elif _is_among(key, CONDITIONS):
+            if now is not None:
+                changes.overrides[key] = now
+        elif _is_data(key, now, stored) or _can_take_length(key, now, stored, record):
+            changes.overrides[key] = now
+        else:
+            then = first if stored is None else stored
+            changes.refused.append(f"{key} is {_shown(key, then)}, not {_shown(key, now)}")
+
+    def edited_files(self, record: RunRecord) -> list[str]:
+        """Names the user's files that differ from the run's copies."""
+        folder = Path(record.path)
+        kept = copies.read_kept(folder)
+        if (folder / live.OTHERS).is_file():
+            kept[live.OTHERS] = (folder / live.OTHERS).read_bytes()
+        edited = []
+        for name, content in sorted(kept.items()):
+            place, _, relative = name.partition("/")
+            now = self.code.get(name)
+            if place == "live":
+                relative = "what came from Python"
+            elif now is None:
+                # Only running the code would import it.
+                now = _read(copies.original_of(folder / name, folder / place))
+            if now is not None and _comparable(name, now) != _comparable(name, content):
+                edited.append(relative)
+        return list(dict.fromkeys(edited))
+
+
+def _undecided(record: RunRecord) -> Table:
+    """Returns a run's settings without those that it has taken from its data."""
+    setup = RunFolder(Path(record.path)).part("data") or {}
+    decided = list(setup.get("settings", ()))
+    if setup.get("loss"):
+        decided.append("train.loss")
+    settings = flatten(record.experiment)
+    return {key: value for key, value in settings.items() if not _is_among(key, decided)}
+
+
+def _is_among(key: str, tables: Iterable[str]) -> bool:
+    return any(is_within(key, table) for table in tables)
+
+
+def _is_same(key: str, one: Any, other: Any) -> bool:
+    return one == other or secrets.blanked({key: one}) == secrets.blanked({key: other})
+
+
+def _is_data(key: str, *values: Any) -> bool:
+    """Whether the values are places of the data, which its fingerprint tells apart."""
+    # os.path, since a Path raises on some text that is no path.
+    are_paths = all(isinstance(each, str) and os.path.isabs(each) for each in values)  # noqa: PTH117
+    return are_paths and is_within(key, "dataset")
+
+
+def _can_take_length(key: str, now: Any, stored: Any, record: RunRecord) -> bool:
+    if key not in LENGTHS or not (now and stored):
+        return False
+    return record.status != "finished" or now > stored
+
+
+def _shown(key: str, value: Any) -> str:
+    if value is None:
+        return "unset"
+    text = json.dumps(secrets.masked(value, key), ensure_ascii=False)
+    return f"{text:.200}"
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None
+
+
+def _comparable(name: str, content: bytes) -> bytes:
+    """Leaves out the addresses in the description of a caller's objects."""
+    if name == live.OTHERS:
+        return _ADDRESS.sub(b"", content)
+    return content
