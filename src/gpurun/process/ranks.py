@@ -80,12 +80,12 @@ class Ranks:
             self._answer_tickets(store, text)
             return text
         ticket = store.add("tickets", 1)
-        token, text = json.loads(store.get(f"answer/{ticket}"))
+        token, answer = json.loads(store.get(f"answer/{ticket}"))
         # Without torchrun the store ends with the leader, which may have nothing more to do.
         with suppress(_distributed().DistError):
             store.add(f"{token}/read", 1)
             store.wait([f"{token}/done"])
-        return text
+        return str(answer)
 
     def _answer_tickets(self, store: Any, text: str) -> None:
         """Answers each new ticket, until all the other ranks have read the answer."""

@@ -69,7 +69,7 @@ class Request:
     def of(cls, source: Source, experiment: Experiment) -> "Request":
         code = experiment.snapshot()
         document = experiment.document(code.places)
-        written = {}
+        written: Table = {}
         for key, value in flatten(source.merged()).items():
             if value != {} and not _is_among(key, _NO_SETTINGS):
                 written |= settings_in(key, value)
@@ -172,7 +172,7 @@ def _is_among(key: str, tables: Iterable[str]) -> bool:
 
 
 def _is_same(key: str, one: Any, other: Any) -> bool:
-    return one == other or secrets.blanked({key: one}) == secrets.blanked({key: other})
+    return bool(one == other or secrets.blanked({key: one}) == secrets.blanked({key: other}))
 
 
 def _is_data(key: str, *values: Any) -> bool:

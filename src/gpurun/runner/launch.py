@@ -119,7 +119,7 @@ def _compare(request: Request, record: RunRecord) -> Changes:
     )
     if changes.refused:
         lines = "".join(f"  {line}\n" for line in changes.refused)
-        raise InputError(f"the run {record.id} has other settings. There,\n{lines}{advice}")
+        raise InputError(f"the run {record.id} has other settings. Its\n{lines}{advice}")
     job = batch_job.current()
     # The user may have worked on while the job was waiting. A caller's objects have no copy.
     if job and job.is_restart and not request.source.objects.by_name:
@@ -190,12 +190,13 @@ def _start_in_job(
             if ranks.size > 1:
                 raise
             warn(f"The job does not go on with {run_id}, since the data has changed.")
+    if not job:
+        return _start_new(request.source, request.experiment, context, profile)
 
     def choose_id() -> str:
-        assert job
         return run_id or job.new_id(context.runs_dir, request.experiment.name, request.identity())
 
-    return _start_new(request.source, request.experiment, context, profile, job and choose_id)
+    return _start_new(request.source, request.experiment, context, profile, choose_id)
 
 
 def _earlier_id(request: Request, context: RunContext, job: BatchJob) -> str:
