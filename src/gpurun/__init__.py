@@ -15,11 +15,14 @@ if TYPE_CHECKING:
         predict,
         report,
         resume,
+        rm,
         run,
         runs,
         show,
         sweep,
         table,
+        tag,
+        watch,
     )
     from gpurun.contract.backend import Activation, Backend, Device, Finding, Memory
     from gpurun.contract.callback import Callback, Run
@@ -77,12 +80,15 @@ __all__ = [
     "report",
     "require",
     "resume",
+    "rm",
     "run",
     "runs",
     "show",
     "suggest",
     "sweep",
     "table",
+    "tag",
+    "watch",
 ]
 
 # OpenMP's threads spin while they wait for each other, which takes the cores from the one that they

@@ -18,8 +18,8 @@ def test_the_public_names_are_pinned():
         "Activation Backend Callback Component Context Data DataInfo Device Error Executor "
         "Finding Fold InputError Interrupted Memory Options Outcome Resize Result Rows Run "
         "RunError Slot Study Table Tracker Worker bench compare decode_text export hold_out "
-        "hookimpl load predict read_table report require resume run runs show suggest sweep "
-        "table"
+        "hookimpl load predict read_table report require resume rm run runs show suggest sweep "
+        "table tag watch"
     )
     for name in gpurun.__all__:
         assert getattr(gpurun, name).__doc__ or name == "hookimpl"

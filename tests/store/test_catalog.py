@@ -48,6 +48,11 @@ def test_runs_filters_and_sorts():
     assert names("--sort", "test_loss") == "acb"
     assert names("--sort", "test_accuracy")[0] == "a"
     assert names("--sort", "optimizer.lr", "--reverse", "--limit", 2) == "ac"
+    assert names("--sort", "test_loss", "--limit", 1) == "a"
+    assert names("--limit", 2) == "bc"
+    assert names("--limit", 2, "--reverse") == "cb"
+    assert names("--limit", 1, "--name", "[ab]") == "b"
+    assert list(gpurun.runs(limit=2).name) == ["b", "c"]
     assert names("--where", "optimizer.lr=3e-3") == "c"
     assert names("--name", "[ab]", "--status", "finished") == "ab"
     assert names("--status", "failed") == ""

@@ -1,6 +1,6 @@
 """The Python API: thin functions over what the commands call."""
 
-from gpurun.api.browsing import compare, report, runs, show
+from gpurun.api.browsing import compare, report, rm, runs, show, tag, watch
 from gpurun.api.inference import export, load, predict
 from gpurun.api.results import Result, Study
 from gpurun.api.studies import bench, sweep
@@ -17,9 +17,12 @@ __all__ = [
     "predict",
     "report",
     "resume",
+    "rm",
     "run",
     "runs",
     "show",
     "sweep",
     "table",
+    "tag",
+    "watch",
 ]

@@ -63,13 +63,18 @@ def reference(run: Reference) -> str:
 
 def references(arguments: Sequence[Any]) -> list[str]:
     """Names each of the runs. A list, or a column of gpurun.runs(), stands for its items."""
-    named = []
+    return [reference(run) for run in flattened(arguments)]
+
+
+def flattened(arguments: Sequence[Any]) -> list[Any]:
+    """Returns the arguments, with each list's items in its place."""
+    items: list[Any] = []
     for argument in arguments:
         if isinstance(argument, Iterable) and not isinstance(argument, str):
-            named += [reference(run) for run in argument]
+            items += list(argument)
         else:
-            named.append(reference(argument))
-    return named
+            items.append(argument)
+    return items
 
 
 @contextmanager

@@ -1,12 +1,13 @@
-"""The commands `runs`, `show`, `compare` and `report`, which run no code from a run."""
+"""The commands that look at runs, tag them and remove them. They run no code from a run."""
 
+import sys
 from pathlib import Path
 
 import click
 
 from gpurun.cli import common, paths
 from gpurun.contract.errors import InputError
-from gpurun.store import catalog, history
+from gpurun.store import catalog, history, tagging
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import STATUSES, RunRecord, SweepRecord
 from gpurun.views import runs as run_views
@@ -16,16 +17,18 @@ from gpurun.views import text
 @common.command
 @click.option("--name", metavar="PATTERN", help="Only runs with this name; * matches anything.")
 @click.option("--status", type=click.Choice(STATUSES), help="Only runs in this state.")
+@click.option("--tag", "tags", multiple=True, metavar="TAG", help="Only runs with this tag.")
 @click.option("--where", multiple=True, metavar="KEY=VALUE", help="Only runs with this setting.")
 @click.option("--sort", metavar="KEY", help="A metric (best first), a setting or `seconds`.")
 @click.option("--reverse", is_flag=True, help="The other way round.")
-@click.option("--limit", type=click.IntRange(1), help="Only the first so many.")
+@click.option("--limit", type=click.IntRange(1), help="The newest so many; with --sort, the first.")
 @click.option("--trials", is_flag=True, help="List a sweep's trials in its place.")
 @common.csv_option
 def runs(
     call: common.Call,
     name: str | None,
     status: str | None,
+    tags: tuple[str, ...],
     where: tuple[str, ...],
     sort: str | None,
     reverse: bool,
@@ -41,6 +44,7 @@ def runs(
         listing.records_in(call.runs_dir, trials),
         name=name,
         status=status,
+        tags=tags,
         wanted=parse_settings(where),
         sort=sort,
         reverse=reverse,
@@ -99,9 +103,15 @@ def _print_history(call: common.Call, folder: RunFolder, record: RunRecord) -> N
 
 @common.command
 @common.run_argument("references", nargs=-1, required=True, metavar="RUN RUN...")
+@click.option("--code", is_flag=True, help="Show how their code differs, as a unified diff.")
 @common.csv_option
-def compare(call: common.Call, references: tuple[str, ...], as_csv: bool) -> None:
+def compare(call: common.Call, references: tuple[str, ...], code: bool, as_csv: bool) -> None:
     """Show the settings in which runs differ, beside their metrics and times."""
+    if code and as_csv:
+        raise InputError("give --code or --csv, not both")
+    if code:
+        _print_code_diff(call, references)
+        return
     comparison = run_views.compare(call.runs_dir, references)
     rows = run_views.comparison_rows(comparison, formatted=not as_csv)
     headers = ["", *comparison["runs"]]
@@ -109,6 +119,59 @@ def compare(call: common.Call, references: tuple[str, ...], as_csv: bool) -> Non
         call.print_result(comparison, lambda: text.as_csv(rows, headers))
     else:
         call.print_result(comparison, lambda: text.table(rows, headers))
+
+
+def _print_code_diff(call: common.Call, references: tuple[str, ...]) -> None:
+    from gpurun.views import code_diff
+
+    comparison = code_diff.compare(call.runs_dir, references)
+    if call.as_json:
+        call.print_result(comparison, str)
+    else:
+        code_diff.write(comparison["diff"], call.stdout)
+
+
+@common.command
+@common.run_argument("references", nargs=-1, metavar="[RUN...]")
+def watch(call: common.Call, references: tuple[str, ...]) -> None:
+    """Follow runs and sweeps until they end: those named, or else all that are running.
+
+    Ctrl-C ends only the watching. With --json, their records are printed at the end.
+    """
+    from gpurun.views import watching
+
+    stream = sys.stderr if call.as_json else call.stdout
+    records = watching.watch(call.runs_dir, references, stream)
+    if call.as_json:
+        call.print_result([record.as_json() for record in records], str)
+
+
+@common.command
+@common.run_argument()
+@click.argument("tags", nargs=-1, metavar="[TAG...]")
+@click.option("--remove", is_flag=True, help="Take these tags off.")
+@click.option("--note", metavar="TEXT", help="Set its note. An empty one removes it.")
+def tag(call: common.Call, run: str, tags: tuple[str, ...], remove: bool, note: str | None) -> None:
+    """Give a run or a sweep tags or a note, and print those that it has."""
+    record = tagging.change(catalog.find(call.runs_dir, run), tags, remove, note)
+    result = {"id": record.id, "tags": record.tags, "note": record.note}
+    rows = [("run", record.id), *(run_views.label_rows(record) or [("tags", "-")])]
+    call.print_result(result, lambda: text.table(rows, wrap_last=True))
+
+
+@common.command
+@common.run_argument("references", nargs=-1, required=True, metavar="RUN...")
+@click.option("--checkpoints", is_flag=True, help="Only what finished runs need to train on.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+def rm(call: common.Call, references: tuple[str, ...], checkpoints: bool, yes: bool) -> None:
+    """Remove runs and sweeps. It lists what goes, and asks.
+
+    It refuses a running run, and one that another run needs. Then nothing is removed.
+    """
+    from gpurun.views import removing
+
+    result = removing.remove(call.runs_dir, references, checkpoints, yes)
+    call.print_result(result, lambda: removing.outcome(result, was_listed=not yes))
 
 
 @common.command

@@ -27,7 +27,8 @@ def _switch_or_auto(value: Any) -> Any:
     return value
 
 
-Tag = Annotated[str, Field(min_length=1, max_length=100)]
+LONGEST_TAG = 100
+Tag = Annotated[str, Field(min_length=1, max_length=LONGEST_TAG)]
 Switch = Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)]
 BatchSize = Annotated[Count | Literal["all"] | None, WrapValidator(_count_or_all)]
 

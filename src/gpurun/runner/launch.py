@@ -311,7 +311,8 @@ def _is_extended(record: RunRecord, experiment: Experiment, overrides: Mapping[s
 def _how_to_train_on(record: RunRecord, experiment: Experiment) -> str:
     scheduler = experiment.scheduler
     keeps_rates = not scheduler or scheduler.code or scheduler.core_name in _ENDLESS
-    if experiment.trains and keeps_rates and not _has_stopped_early(record):
+    can_go_on = RunFolder(Path(record.path)).has_checkpoint() and not _has_stopped_early(record)
+    if experiment.trains and keeps_rates and can_go_on:
         longer = spelling.override(f"train.{_length_unit(experiment)}", "N")
         return f"{longer}, if higher, extends it."
     return f"To train on, {how_to_start_from(record)}."

@@ -1,5 +1,6 @@
 """Writes a run's record, history and checkpoints, and shows its progress."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,11 +22,24 @@ from gpurun.runner import divergence, summaries, worst_rows
 from gpurun.runner.baseline import baseline
 from gpurun.runner.trackers import Trackers
 from gpurun.store import catalog, checkpoints, frozen_weights, locks, media, saving
+from gpurun.store import progress as progress_file
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import Json, MemoryUse, Metrics, RunRecord, Seconds, is_by_steps
+from gpurun.store.records import (
+    Json,
+    MemoryUse,
+    Metrics,
+    RunProgress,
+    RunRecord,
+    Seconds,
+    is_by_steps,
+)
 from gpurun.training.loop import Event, evaluate, final_weights
 from gpurun.training.training import Training
 from gpurun.usercode import copies, trained_modules
+
+
+def _rounded(seconds: Json) -> Seconds:
+    return Seconds(**{name: round(each, 4) for name, each in seconds.items()})
 
 
 class Recorder:
@@ -63,6 +77,9 @@ class Recorder:
         self._timed_since: float | None = None
         self._runs_sharing_the_time = 1
         self._save_at = 0.0
+        self._progress_timer = progress_file.Timer()
+        self._paced_from: tuple[int, float] | None = None
+        """A step and its time. It comes after the first, which may have compiled."""
 
         trackers = training.experiment.trackers if self._writes else ()
         with training.inbox:
@@ -136,6 +153,7 @@ class Recorder:
         self._observer.started(
             self.record, training.total_steps, training.timetable.epochs, training.losses.latest
         )
+        self._remove_progress()
         self._write_record()
         self._tell_trackers("start")
         training.start()
@@ -159,13 +177,19 @@ class Recorder:
         """Adds the time since `start_clock` to the record's. The device's clock is the default."""
         if self._timed_since is None:
             return
-        clock = clock or self._clock
-        seconds = (clock() - self._timed_since) / self._runs_sharing_the_time
-        evaluate_seconds = self.training.evaluate_seconds
-        train_seconds = max(0.0, seconds - evaluate_seconds)
-        self._seconds["train"] += train_seconds
-        self._seconds["total"] += train_seconds + evaluate_seconds
+        self._seconds = self._seconds_until((clock or self._clock)())
         self._timed_since = None
+
+    def _seconds_until(self, now: float) -> Json:
+        """Returns the seconds, with those since `start_clock` in `train` and `total`."""
+        seconds = dict(self._seconds)
+        if self._timed_since is not None:
+            own_share = (now - self._timed_since) / self._runs_sharing_the_time
+            evaluate_seconds = self.training.evaluate_seconds
+            train_seconds = max(0.0, own_share - evaluate_seconds)
+            seconds["train"] += train_seconds
+            seconds["total"] += train_seconds + evaluate_seconds
+        return seconds
 
     # Between steps
 
@@ -187,6 +211,8 @@ class Recorder:
     def observe(self, event: Event, stop: Stop) -> None:
         """Logs the step and saves when due. All ranks come to the same `stop_signal`."""
         self.log(event)
+        if self._progress_timer.is_due():
+            self._progress_timer.restart(self.write_progress())
         if event.step == 1 and self.training.experiment.may_have_odd_state:
             check_saving(self.training.learner)
         self.stop_signal, is_save_due = self._ranks.largest(
@@ -227,6 +253,54 @@ class Recorder:
                 method = "log_text" if isinstance(item, str) else "log_images"
                 self.trackers.call(method, event.step, name, item)
         return metrics
+
+    def write_progress(self) -> float:
+        """Tells other processes how far the run is. Returns the seconds that the writing took."""
+        training = self.training
+        if not self._writes or training.is_done:
+            return 0.0
+        # First, since it waits for the device.
+        loss = training.losses.latest()
+        if loss is not None and not math.isfinite(loss):
+            loss = None
+        now = time.perf_counter()
+        seconds = self._seconds_until(now)
+        seconds["evaluate"] += training.evaluate_seconds
+        progress_file.write(
+            self.folder.path,
+            epochs=training.callbacks.run.finished_epochs,
+            steps=training.progress.step,
+            metrics=training.progress.metrics,
+            seconds=_rounded(seconds),
+            progress=self._pace(loss, now),
+        )
+        return time.perf_counter() - now
+
+    def _pace(self, loss: float | None, now: float) -> RunProgress:
+        training = self.training
+        step = training.progress.step
+        self._paced_from = self._paced_from or (step, now)
+        first_step, began = self._paced_from
+        rate = None
+        seconds_left = None
+        if step > first_step and now > began:
+            rate = (step - first_step) / (now - began)
+            seconds_left = max(0, training.total_steps - step) / rate
+        total_epochs = training.timetable.epochs
+        if is_by_steps(self.record.experiment):
+            total_epochs = 0
+        return RunProgress(
+            total_steps=training.total_steps,
+            epoch=training.callbacks.run.epoch,
+            total_epochs=total_epochs,
+            loss=loss,
+            steps_per_second=rate,
+            seconds_left=seconds_left,
+        )
+
+    def _remove_progress(self) -> None:
+        if self._writes:
+            progress_file.remove(self.folder.path)
 
     def save(self, status: str = "running") -> None:
         """Writes a checkpoint and the record."""
@@ -386,6 +460,7 @@ class Recorder:
         self._update_record(status)
         self._write_record()
         if status != "running":
+            self._remove_progress()
             self._tell_trackers("finish")
             self._take_messages()
 
@@ -411,7 +486,7 @@ class Recorder:
         record.steps = progress.step
         record.metrics = progress.metrics
         record.versions = record.versions | summaries.versions(training)
-        record.seconds = Seconds(**{name: round(each, 4) for name, each in self._seconds.items()})
+        record.seconds = _rounded(self._seconds)
         if training.profiler:
             record.profile = training.profiler.seconds
         # After a fault, a device may refuse even this question.

@@ -44,8 +44,10 @@ def reopen(
         state = checkpoints.load(folder)
     damage_warnings = inbox.take()
     if state is None and record.status == "finished":
-        problem = f"{folder.path} has lost its checkpoint. Instead, {how_to_start_from(record)}."
-        raise InputError(problem)
+        raise InputError(
+            f"{record.id} has no checkpoint to train on from: it was removed, or is lost. "
+            f"Instead, {how_to_start_from(record)}."
+        )
     refusal = f"cannot resume {record.id}"
     with explaining(InputError, refusal):
         resumed = open_resumed(folder, record, has_checkpoint=bool(state))

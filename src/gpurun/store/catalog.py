@@ -6,8 +6,9 @@ import re
 import secrets
 import shlex
 import sys
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,14 @@ from gpurun.config.source import Override, Source
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import warn
-from gpurun.store import migrations
+from gpurun.store import locks, migrations
 from gpurun.store.folder import RunFolder, read_record
-from gpurun.store.records import Json, RunRecord, SweepRecord
+from gpurun.store.records import ENDED, Json, RunRecord, SweepRecord, Trial
 from gpurun.usercode import live
 
 SWEEP_FILE = "sweep.json"
+HALF_REMOVED = ".removing-"
+"""Starts the name of a folder that `rm` is deleting."""
 
 
 def runs_dir(given: str | os.PathLike[str] | None = None) -> Path:
@@ -63,6 +66,20 @@ def making_a_folder_in(root: Path) -> Iterator[None]:
         ) from error
 
 
+def is_generated(run_id: str) -> bool:
+    """Whether an id starts with the random letters that `create` gives it."""
+    return bool(re.match(r"[0-9a-f]{6}-", run_id))
+
+
+def is_half_removed(folder: Path) -> bool:
+    return bool(re.match(re.escape(HALF_REMOVED) + r"[0-9a-f]{8}-", folder.name))
+
+
+def half_removed_in(root: Path) -> list[Path]:
+    """Returns what is left of runs whose removal was cut short."""
+    return sorted(filter(is_half_removed, root.glob(f"{HALF_REMOVED}*")))
+
+
 def is_sweep(folder: Path) -> bool:
     return (folder / SWEEP_FILE).exists()
 
@@ -84,13 +101,51 @@ def read_sweep(folder: Path) -> SweepRecord:
 
 
 def read(folder: Path) -> RunRecord | SweepRecord:
-    """Reads the record of a run or of a sweep."""
-    if is_sweep(folder):
-        return read_sweep(folder)
-    return RunFolder(folder).record()
+    """Reads the record of a run or of a sweep as it is now, in order to show it."""
+    if not is_sweep(folder):
+        return RunFolder(folder).latest()
+    record = read_sweep(folder)
+    if record.status == "running":
+        with suppress(OSError):
+            since_saved = time.time() - (folder / SWEEP_FILE).stat().st_mtime
+            record.seconds.total = round(record.seconds.total + max(0.0, since_saved), 3)
+    if record.status in ("running", "interrupted"):
+        for trial in record.trials:
+            _bring_up_to_date(trial, folder)
+    return record
+
+
+def _bring_up_to_date(trial: Trial, sweep: Path) -> None:
+    """Reads a trial's own folder, since its sweep hears of it only when its job ends."""
+    folder = sweep / trial.id
+    if trial.status in ENDED or folder.parent != sweep or not _holds_record(folder):
+        return
+    # A damaged trial is reported when the sweep is resumed.
+    with suppress(InputError):
+        run = RunFolder(folder).latest()
+        trial.status = run.status
+        if run.stopped_by == "pruning":
+            trial.status = "pruned"
+        trial.metrics = run.metrics
+        trial.engine = run.engine
+        trial.error = run.error
+        if run.status == "running":
+            trial.steps = run.steps
+            trial.progress = run.progress
+
+
+def is_running(record: RunRecord | SweepRecord) -> bool:
+    """Whether any process works on what `read` gave. A trial may outlive its sweep's process."""
+    if record.status == "running":
+        return True
+    trials = record.trials if isinstance(record, SweepRecord) else []
+    # A resume has the lock for seconds before it writes the record.
+    return any(trial.status == "running" for trial in trials) or locks.is_held(Path(record.path))
 
 
 def _holds_record(folder: Path) -> bool:
+    if is_half_removed(folder) or is_half_removed(folder.parent):
+        return False
     try:
         return RunFolder(folder).exists() or is_sweep(folder)
     except (OSError, ValueError):
@@ -104,7 +159,9 @@ def _is_a_run(folder: Path) -> bool:
 
 def _folders(root: Path) -> list[Path]:
     try:
-        return [folder for folder in root.iterdir() if _is_a_run(folder)]
+        return [
+            folder for folder in root.iterdir() if _is_a_run(folder) and not is_half_removed(folder)
+        ]
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -125,13 +182,21 @@ def listing(root: Path) -> tuple[list[RunRecord | SweepRecord], list[str]]:
 
 def find(root: Path, reference: str) -> Path:
     """Returns the folder that an id, a unique prefix of one, a path or `last` stands for."""
+    folder = locate(root, reference)
+    if folder in (root / reference, Path(reference)):
+        return folder.resolve()
+    return folder
+
+
+def locate(root: Path, reference: str) -> Path:
+    """Finds a folder as `find` does, and leaves its path as it is, even if that is a link's."""
     if not reference:
         raise InputError("RUN is empty. Give an id, a folder, or `last`.")
     if reference == "last":
         return _find_last(root)
     for folder in (root / reference, Path(reference)):
         if _holds_record(folder):
-            return folder.resolve()
+            return folder
     sweep, _, number = reference.rpartition(".")
     if sweep and re.fullmatch(r"[0-9]{1,9}", number):
         trial = find_trial(find(root, sweep), int(number))
@@ -212,6 +277,14 @@ def show_command(reference: str) -> str:
     """Returns the command, or the Python call, that shows a run."""
     return spelling.either(
         shell=f"gpurun show {for_the_shell(reference)}", python=spelling.call("show", reference)
+    )
+
+
+def rm_command(folder: Path) -> str:
+    """Returns the command, or the Python call, that removes a folder."""
+    path = str(folder)
+    return spelling.either(
+        shell=f"gpurun rm {for_the_shell(path)}", python=spelling.call("rm", path)
     )
 
 

@@ -13,12 +13,12 @@ from torch import Tensor, from_numpy
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.store import catalog, files, frozen_weights, migrations, saving, tensors
-from gpurun.store.folder import RunFolder
+from gpurun.store.folder import LATEST_CHECKPOINT, PREVIOUS_CHECKPOINT, RunFolder
 
 State = dict[str, Any]
 
-LATEST = "checkpoint.safetensors"
-PREVIOUS = "checkpoint.previous.safetensors"
+LATEST = LATEST_CHECKPOINT
+PREVIOUS = PREVIOUS_CHECKPOINT
 BUFFERS = "buffers.safetensors"
 CHECK = "check.safetensors"
 _FROZEN_KEY = "frozen_weights"

@@ -8,16 +8,22 @@ from typing import Any, TypeVar
 from gpurun.config.files import open_source
 from gpurun.config.source import STORED_MARK, Source
 from gpurun.contract import secrets
-from gpurun.store import files, history, locks, migrations, saving
+from gpurun.store import files, history, locks, migrations, progress, saving, tags
 from gpurun.store.records import FolderRecord, HistoryLine, Json, Metrics, RunRecord
 from gpurun.usercode.live import LiveObjects
 from gpurun.usercode.moving import earlier_places
+
+LATEST_CHECKPOINT = "checkpoint.safetensors"
+PREVIOUS_CHECKPOINT = "checkpoint.previous.safetensors"
+FROZEN_WEIGHTS = "frozen.safetensors"
+CHECKPOINT_FILES = (PREVIOUS_CHECKPOINT, LATEST_CHECKPOINT, FROZEN_WEIGHTS)
+"""What a finished run needs only in order to train on."""
 
 SomeRecord = TypeVar("SomeRecord", bound=FolderRecord)
 
 
 def read_record(path: Path, kind: type[SomeRecord]) -> SomeRecord:
-    """Reads a run's or a sweep's record, and brings its id, path and status up to date.
+    """Reads a run's or a sweep's record, and brings its id, path, status and tags up to date.
 
     Since it was written, the folder may have moved, and the process may have died.
     """
@@ -32,7 +38,9 @@ def read_record(path: Path, kind: type[SomeRecord]) -> SomeRecord:
         stored["moved_from"] = moved_from
     stored["id"] = path.parent.name
     stored["path"] = str(path.parent)
-    return kind.checked(stored, path)
+    record = kind.checked(stored, path)
+    tags.bring_up_to_date(record)
+    return record
 
 
 @dataclass(frozen=True)
@@ -56,11 +64,20 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "run.json").exists()
 
+    def has_checkpoint(self) -> bool:
+        return any((self.path / name).exists() for name in (LATEST_CHECKPOINT, PREVIOUS_CHECKPOINT))
+
     def record(self) -> RunRecord:
         """Reads run.json. An unfinished run's history may have got further than its record."""
         record = read_record(self.path / "run.json", RunRecord)
         if record.status in ("running", "interrupted"):
             record.steps = max(record.steps, history.last_step(self.history_file))
+        return record
+
+    def latest(self) -> RunRecord:
+        """Reads the record with what the run has done since its last save, in order to show it."""
+        record = self.record()
+        progress.bring_up_to_date(record)
         return record
 
     def source(self, objects: LiveObjects) -> Source:

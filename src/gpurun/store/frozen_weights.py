@@ -11,8 +11,9 @@ from torch import Tensor
 
 from gpurun.contract.errors import InputError
 from gpurun.store import saving, tensor_format, tensors
+from gpurun.store.folder import FROZEN_WEIGHTS
 
-FILE = "frozen.safetensors"
+FILE = FROZEN_WEIGHTS
 _HOLDERS = (FILE, "model.safetensors", "buffers.safetensors")
 # For less, a checkpoint that is whole by itself is worth more.
 _FEWEST_BYTES = 1 << 20

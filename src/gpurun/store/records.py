@@ -11,10 +11,12 @@ from gpurun.store import files, migrations
 Json = dict[str, Any]
 Metrics = dict[str, float | None]
 STATUSES = ("running", "finished", "interrupted", "failed")
+ENDED = ("finished", "pruned", "failed")
+"""The statuses of a trial that its sweep is done with."""
 _NO_PLUGINS = ("python", "torch", "gpurun", "gpurun-torch")
 # The fields with settings or messages.
 _MAY_HOLD_SECRETS = (
-    *("experiment", "given", "command", "note", "notes", "remarks", "error", "stopped_by"),
+    *("experiment", "given", "command", "tags", "note", "notes", "remarks", "error", "stopped_by"),
     *("plan", "origin", "trials", "groups", "best", "verdict", "witnesses", "first_answers"),
 )
 Whole = Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)]
@@ -98,6 +100,20 @@ class Hashing(Record):
     """The user's code makes a set, or calls `hash`."""
 
 
+class RunProgress(Record):
+    """Where a running run is, and how fast it goes."""
+
+    total_steps: Whole
+    epoch: Whole
+    """The one that is under way, from 1."""
+    total_epochs: Whole
+    """0 for a run by steps."""
+    loss: float | None
+    """That of the latest step."""
+    steps_per_second: float | None
+    seconds_left: float | None
+
+
 class FolderRecord(Record):
     """What runs and sweeps have in common."""
 
@@ -164,6 +180,8 @@ class RunRecord(FolderRecord):
     """Only of a run that can be asked for again: the settings that its first command gave."""
     variant: str | None = None
     """The name of the file's variant that it runs."""
+    progress: RunProgress | None = None
+    """Only of a running run that is read to be shown. It is never in the file."""
 
     @property
     def plugins(self) -> list[str]:
@@ -207,6 +225,9 @@ class Trial(Record):
     fingerprint: str | None = None
     """Of its data."""
     first_weights_sha256: str | None = None
+    steps: Whole | None = None
+    progress: RunProgress | None = None
+    """This and `steps` are only of a running trial that is read to be shown."""
 
 
 class DataSignature(Record):

@@ -59,7 +59,7 @@ def _commit(changes: Mapping[Path, _Change]) -> None:
         _sync_all(changes)
         for path, change in changes.items():
             with writing(path):
-                _apply_with_retries(change.apply)
+                with_retries(change.apply)
     except BaseException:
         for path in changes:
             _drop_partial(path)
@@ -81,7 +81,7 @@ def _sync_all(changes: Mapping[Path, _Change]) -> None:
             sync_one(path)
 
 
-def _apply_with_retries(apply: Callable[[], object]) -> None:
+def with_retries(apply: Callable[[], object]) -> None:
     """Tries a rename or a removal again, as Windows refuses it while another program reads."""
     for pause in _PAUSE_SECONDS:
         with suppress(PermissionError):

@@ -125,8 +125,9 @@ def digest(files: Mapping[str, bytes]) -> str | None:
 def warn_of_secrets(files: Mapping[str, bytes]) -> None:
     """Warns of each file that spells out a secret, which its copy then holds too."""
     for name, content in files.items():
-        line = _line_with_a_secret(content) if name.endswith(".py") else None
-        if line:
+        found = secrets_in(content) if name.endswith(".py") else ()
+        if found:
+            line = min(line for line, _ in found)
             warn(
                 f"The run's copy {name} seems to hold a secret, in line {line}. Read that from "
                 "os.environ, and do not share this run."
@@ -135,17 +136,18 @@ def warn_of_secrets(files: Mapping[str, bytes]) -> None:
 
 # By content, since each trial of a sweep keeps the same files.
 @functools.lru_cache(maxsize=256)
-def _line_with_a_secret(content: bytes) -> int | None:
+def secrets_in(content: bytes) -> tuple[tuple[int, dict[str, object]], ...]:
+    """Returns each constant of a module that holds a secret: its line, and its value by name."""
     try:
         nodes = list(ast.walk(ast.parse(content)))
     except (SyntaxError, ValueError):
-        return None
+        return ()
     named = [pair for node in nodes for pair in _named_values(node)]
     texts = [(name, value) for name, value in named if isinstance(value, ast.Constant)]
     texts += [("", node) for node in nodes if isinstance(node, ast.Constant)]
-    given = [{name: node.value} for name, node in texts]
+    given: list[dict[str, object]] = [{name: node.value} for name, node in texts]
     pairs = zip(texts, given, secrets.masked(given), strict=True)
-    return min((node.lineno for (_, node), old, new in pairs if old != new), default=None)
+    return tuple((node.lineno, old) for (_, node), old, new in pairs if old != new)
 
 
 def _named_values(node: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:

@@ -1,7 +1,7 @@
 """Picks and orders the runs that `runs` lists."""
 
 import fnmatch
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,25 @@ _HIGHER_IS_BETTER = ("_accuracy", "_macro_f1", "_r2", "_auc")
 def records_in(root: Path, trials: bool) -> list[Listed]:
     """Reads the records in a runs folder. With `trials`, a sweep's trials stand in its place."""
     records = _readable_records(root)
+    for folder in catalog.half_removed_in(root):
+        warn(f"a removal has not ended. To finish it:\n  {catalog.rm_command(folder)}")
     if not trials:
         return records
     unfolded: list[Listed] = []
     for record in records:
         if isinstance(record, SweepRecord):
-            unfolded += _readable_records(Path(record.path))
+            unfolded += _trials_of(record)
         else:
             unfolded.append(record)
     return unfolded
+
+
+def _trials_of(sweep: SweepRecord) -> list[Listed]:
+    """Reads a sweep's trials, each with the sweep's tags beside its own."""
+    trials = _readable_records(Path(sweep.path))
+    for trial in trials:
+        trial.tags = list(dict.fromkeys([*sweep.tags, *trial.tags]))
+    return trials
 
 
 def _readable_records(root: Path) -> list[Listed]:
@@ -42,12 +52,15 @@ def select(
     records: list[Listed],
     name: str | None,
     status: str | None,
+    tags: Sequence[str],
     wanted: Mapping[str, Any],
     sort: str | None,
     reverse: bool,
     limit: int | None,
 ) -> list[Listed]:
-    """Filters the records by name, status and `wanted` fields, and then sorts and limits them."""
+    """Filters and orders the records. `limit` keeps the newest, or the first in `sort`'s order."""
+    if limit is not None and (type(limit) is not int or limit < 0):
+        raise InputError(f"give a number of runs, not {limit!r}", key="limit")
     if status and status not in STATUSES:
         raise InputError(f"there is no status {status!r}. {suggest(status, STATUSES)}")
     _check_keys(records, [key for key in (*wanted, sort) if key])
@@ -55,13 +68,15 @@ def select(
         records = [record for record in records if fnmatch.fnmatchcase(record.name, name)]
     if status is not None:
         records = [record for record in records if record.status == status]
+    records = [record for record in records if all(tag in record.tags for tag in tags)]
     for key, value in wanted.items():
         records = [record for record in records if fields(record).get(key) == value]
     if sort:
-        records = _sorted(records, sort, reverse)
-    elif reverse:
-        records = records[::-1]
-    return records[:limit]
+        return _sorted(records, sort, reverse)[:limit]
+    newest_first = records[::-1][:limit]
+    if reverse:
+        return newest_first
+    return newest_first[::-1]
 
 
 def _check_keys(records: list[Listed], keys: list[str]) -> None:
@@ -80,10 +95,11 @@ def fields(record: Listed) -> dict[str, Any]:
     """Returns what a record can be filtered and sorted by, with its settings by dotted key."""
     about = {key: getattr(record, key, None) for key in ABOUT}
     about["seconds"] = record.seconds.total
+    labels = {"tags": record.tags, "note": record.note}
     if isinstance(record, SweepRecord):
-        return about
+        return about | labels
     # The first `about` puts its keys in front, and the second makes its values win.
-    return about | dict(record.metrics) | flatten(record.experiment) | about
+    return about | dict(record.metrics) | flatten(record.experiment) | about | labels
 
 
 def _sorted(records: list[Listed], key: str, reverse: bool) -> list[Listed]:

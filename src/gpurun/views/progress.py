@@ -169,10 +169,7 @@ class Terminal(Observer):
         seconds = max(1e-9, time.perf_counter() - since.time)
         rate = (step - since.step) / seconds
         steps_left = max(0, self._total_steps - step)
-        time_left = text.duration(round(steps_left / rate))
-        if rate >= 10:
-            return f"{rate:,.0f} steps/s, {time_left} left"
-        return f"{rate:.2g} steps/s, {time_left} left"
+        return text.pace(rate, steps_left / rate)
 
 
 def scores_in(metrics: Mapping[str, float | None]) -> dict[str, float | None]:

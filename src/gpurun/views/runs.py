@@ -10,7 +10,15 @@ from gpurun.config.layers import flatten
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import catalog
-from gpurun.store.records import Json, Prediction, RunRecord, SweepRecord, is_by_steps
+from gpurun.store.records import (
+    FolderRecord,
+    Json,
+    Prediction,
+    RunProgress,
+    RunRecord,
+    SweepRecord,
+    is_by_steps,
+)
 from gpurun.views import text, vectors
 
 PHASES = ("setup", "train", "evaluate")
@@ -21,6 +29,7 @@ _HEADLINE_METRICS = (
     *("validation_accuracy", "validation_r2", "validation_loss"),
     *("train_accuracy", "train_r2", "train_loss"),
 )
+_LISTED_NOTE_LENGTH = 40
 _STOP_REASONS = {"early_stop": "stopped early", "pruning": "pruned"}
 
 
@@ -97,9 +106,13 @@ def summary_rows(record: RunRecord) -> list[tuple[str, str]]:
     """Returns a run's status, metrics, time and memory, each with its label."""
     rows = [
         ("run", record.id),
+        *label_rows(record),
         ("status", _status(record)),
         ("device", f"{record.device.id} ({record.device.name}), engine {record.engine}"),
     ]
+    if record.progress:
+        rows.append(("progress", position(record.steps, record.progress)))
+        rows.append(("loss", text.number(record.progress.loss)))
     rows += [(name, text.number(value)) for name, value in record.metrics.items()]
     if record.baseline:
         scores = [f"{name} {text.number(value)}" for name, value in record.baseline.items()]
@@ -115,11 +128,28 @@ def summary_rows(record: RunRecord) -> list[tuple[str, str]]:
     return rows
 
 
+def label_rows(record: FolderRecord) -> list[tuple[str, str]]:
+    """Returns the user's tags and note, where there are any."""
+    rows = [("tags", ", ".join(record.tags)), ("note", record.note or "")]
+    return [(label, content) for label, content in rows if content]
+
+
+def position(steps: int, progress: RunProgress) -> str:
+    """Words where a running run is, its rate and the time that it has left."""
+    words = f"step {steps:,}/{progress.total_steps:,}"
+    if progress.total_epochs:
+        words = f"epoch {progress.epoch:,}/{progress.total_epochs:,}, {words}"
+    if progress.steps_per_second and progress.seconds_left is not None:
+        words += f", {text.pace(progress.steps_per_second, progress.seconds_left)}"
+    return words
+
+
 def _status(record: RunRecord) -> str:
     status = record.status
     if record.steps:
         counts = []
-        if record.epochs or not is_by_steps(record.experiment):
+        is_in_first_epoch = record.status == "running" and not record.epochs
+        if record.epochs or not (is_by_steps(record.experiment) or is_in_first_epoch):
             counts.append(_counted(record.epochs, "epoch"))
         counts.append(_counted(record.steps, "step"))
         status += f": {', '.join(counts)}"
@@ -158,9 +188,15 @@ def _profile_table(profile: Mapping[str, float]) -> str:
 def details(record: RunRecord) -> str:
     """Returns what `show` prints: the summary, where the run came from, and every setting."""
     origin = text.table(_origin_rows(record), wrap_last=True)
-    settings = [(key, _setting_cell(value)) for key, value in flatten(record.experiment).items()]
+    settings = [(key, _setting_cell(value)) for key, value in _settings(record).items()]
     settings_table = vectors.table(settings, ("setting", "value"), whole_with="--json")
     return "\n\n".join((summary(record), origin, settings_table))
+
+
+def _settings(record: RunRecord) -> Json:
+    """Returns the settings by dotted key. The file's tags and note may have changed since."""
+    settings = flatten(record.experiment)
+    return {key: value for key, value in settings.items() if key not in ("tags", "note")}
 
 
 def _origin_rows(record: RunRecord) -> list[tuple[str, object]]:
@@ -211,47 +247,68 @@ def _start_time(record: RunRecord | SweepRecord, time_format: str) -> str:
 
 def listing(records: Sequence[RunRecord | SweepRecord], metric: str | None = None) -> str:
     """Returns a table with a line for each run or sweep, which shows `metric` if the run has it."""
-    rows = [
-        (
-            record.id,
-            _start_time(record, "%m-%d %H:%M"),
-            record.status,
-            text.duration(record.seconds.total),
-            _headline(record, metric),
-        )
-        for record in records
-    ]
-    return text.table(rows, ("run", "started", "status", "time", "result"))
+    columns = {
+        "run": [record.id for record in records],
+        "started": [_start_time(record, "%m-%d %H:%M") for record in records],
+        "status": [record.status for record in records],
+        "time": [text.duration(record.seconds.total) for record in records],
+        "result": [_headline(record, metric) for record in records],
+    }
+    if any(record.tags for record in records):
+        columns["tags"] = [", ".join(record.tags) for record in records]
+    if any(record.note for record in records):
+        columns["note"] = [text.one_line(each.note or "", _LISTED_NOTE_LENGTH) for each in records]
+    return text.table(zip(*columns.values(), strict=True), list(columns))
 
 
 def _headline(record: RunRecord | SweepRecord, metric: str | None) -> str:
     if isinstance(record, SweepRecord):
         done = sum(trial.status in ("finished", "pruned") for trial in record.trials)
-        return f"sweep: {done}/{len(record.trials)} trials"
+        headline = f"sweep: {done}/{len(record.trials)} trials"
+        running = sum(trial.status == "running" for trial in record.trials)
+        if running:
+            headline += f", {running} running"
+        return headline
+    if record.progress and metric not in record.metrics:
+        loss = text.number(record.progress.loss)
+        return f"{share_done(record.steps, record.progress):.0%}, loss {loss}"
     for name in (metric, *_HEADLINE_METRICS, *record.metrics):
         if name and name in record.metrics:
             return f"{name} {text.number(record.metrics[name])}"
     return ""
 
 
+def share_done(steps: int, progress: RunProgress) -> float:
+    """Returns the share of its steps that a run has taken, rounded down to a hundredth."""
+    return min(100, max(0, 100 * steps // max(1, progress.total_steps))) / 100
+
+
 def facts(record: RunRecord) -> dict[str, Any]:
     """Returns the settings, and whatever else could explain a difference between two runs."""
-    return flatten(record.experiment) | {
-        "device used": f"{record.device.id} ({record.device.name})",
-        "engine used": record.engine,
-        "threads used": record.threads,
-        "data fingerprint": record.data.fingerprint[:12],
-        "code fingerprint": (record.code_sha256 or "-")[:12],
-        "torch": record.versions.get("torch"),
-    }
+    return (
+        _settings(record)
+        | dict(label_rows(record))
+        | {
+            "device used": f"{record.device.id} ({record.device.name})",
+            "engine used": record.engine,
+            "threads used": record.threads,
+            "data fingerprint": record.data.fingerprint[:12],
+            "code fingerprint": (record.code_sha256 or "-")[:12],
+            "torch": record.versions.get("torch"),
+        }
+    )
+
+
+def require_several(references: Sequence[str]) -> None:
+    if len(references) < 2:
+        show = spelling.command("show")
+        raise InputError(f"compare needs two runs or more. {show} inspects one.")
 
 
 def compare(root: Path, references: Sequence[str]) -> dict[str, Any]:
     """Finds the runs, and returns their `comparison`."""
-    if len(references) < 2:
-        show = spelling.command("show")
-        raise InputError(f"compare needs two runs or more. {show} inspects one.")
-    return comparison([catalog.find_run(root, reference).record() for reference in references])
+    require_several(references)
+    return comparison([catalog.find_run(root, reference).latest() for reference in references])
 
 
 def comparison(records: Sequence[RunRecord]) -> dict[str, Any]:

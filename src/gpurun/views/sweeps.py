@@ -10,10 +10,11 @@ from gpurun.config.source import NAME_KEYS
 from gpurun.contract import spelling
 from gpurun.store import catalog
 from gpurun.store.records import Group, Json, SweepRecord
-from gpurun.views import text
+from gpurun.views import runs, text, watching
 
 _SHOWN_SETTINGS = 20
 _SHOWN_FAILURES = 3
+_SHOWN_RUNNING = 10
 
 
 def view(record: SweepRecord) -> text.View:
@@ -61,6 +62,8 @@ def _interval(group: Group) -> str:
 def _heading(record: SweepRecord) -> str:
     total_time = text.duration(record.seconds.total)
     heading = f"{record.id} ({record.status}): {status_counts(record)}; {total_time}"
+    for label, content in runs.label_rows(record):
+        heading += f"\n{label}: {content}"
     if not record.is_ranked:
         return heading
     verb = "Ranked" if record.plan.get("ranks", True) else "Scored"
@@ -74,6 +77,10 @@ def _footer(record: SweepRecord) -> str:
     if hidden > 0:
         where = spelling.either(shell="--csv and --json", python="`table` and `record`")
         lines.append(f"{hidden:,} more settings are in {where}.")
+    running = watching.running_trials(record)
+    lines += [f"Running {line}" for line in running[:_SHOWN_RUNNING]]
+    if len(running) > _SHOWN_RUNNING:
+        lines.append(f"{len(running) - _SHOWN_RUNNING:,} more are running.")
     lines += record.notes
     lines.append(record.verdict)
     failed = [trial for trial in record.trials if trial.status == "failed"]

@@ -67,6 +67,22 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:.3g} h"
 
 
+def pace(steps_per_second: float, seconds_left: float) -> str:
+    """Formats a run's rate, and the time that is left at that rate."""
+    time_left = duration(round(seconds_left))
+    if steps_per_second >= 10:
+        return f"{steps_per_second:,.0f} steps/s, {time_left} left"
+    return f"{steps_per_second:.2g} steps/s, {time_left} left"
+
+
+def one_line(text: str, length: int) -> str:
+    """Joins a text's lines, and cuts it short with `...` if it is longer than `length`."""
+    line = " ".join(text.split())
+    if len(line) <= length:
+        return line
+    return f"{line[: length - 3]}..."
+
+
 def size(count: float) -> str:
     """Formats a number of bytes."""
     if count < 1e6:

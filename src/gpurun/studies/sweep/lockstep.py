@@ -9,7 +9,7 @@ from gpurun.config.experiment import Experiment
 from gpurun.engines import stacked
 from gpurun.process.signals import Stop
 from gpurun.runner.recorder import Recorder
-from gpurun.store import saving
+from gpurun.store import progress, saving
 from gpurun.training.loop import fit, next_quiet_steps
 from gpurun.training.training import Training
 
@@ -64,6 +64,7 @@ class _Cohort:
         """Of the runs that have not ended."""
         self._places = {recorder: place for place, recorder in enumerate(recorders)}
         self._save_at = 0.0
+        self._progress_timer = progress.Timer()
 
         engines = [recorder.training.engine for recorder in recorders]
         members = [engine for engine in engines if isinstance(engine, stacked.Stacked)]
@@ -82,6 +83,8 @@ class _Cohort:
             if self._stack and self._keeps_one_schedule:
                 self._take_quiet_steps(self._stack)
             self._with_each(self._step)
+            if self._progress_timer.is_due():
+                self._write_progress()
             if self._must_pause() or any(each.training.is_done for each in self._loops):
                 self._close_and_save()
 
@@ -100,7 +103,7 @@ class _Cohort:
         first = next(iter(self._loops)).training
         quiet = next_quiet_steps(first)
         with first.inbox:
-            losses = stack.run_ahead(quiet.steps, self._must_pause)
+            losses = stack.run_ahead(quiet.steps, self._must_give_turns)
 
         def add_losses(recorder: Recorder) -> None:
             own_losses = losses[self._places[recorder]]
@@ -113,6 +116,14 @@ class _Cohort:
         event = next(self._loops[recorder], None)
         if event:
             recorder.log(event)
+
+    def _write_progress(self) -> None:
+        seconds: list[float] = []
+        self._with_each(lambda recorder: seconds.append(recorder.write_progress()))
+        self._progress_timer.restart(sum(seconds))
+
+    def _must_give_turns(self) -> bool:
+        return self._must_pause() or self._progress_timer.is_due()
 
     def _must_pause(self) -> bool:
         return bool(self._stop.signal_number) or self._is_save_due()

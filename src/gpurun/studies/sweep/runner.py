@@ -20,13 +20,13 @@ from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.store import catalog, locks, migrations
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import SweepRecord, Trial
+from gpurun.store.records import ENDED, SweepRecord, Trial
 from gpurun.studies import statistics
 from gpurun.studies.sweep import preparing
 from gpurun.studies.sweep.jobs import Job, read_folders, result_of
 from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.search import Search
-from gpurun.studies.sweep.state import ENDED, SweepState
+from gpurun.studies.sweep.state import SweepState
 from gpurun.studies.sweep.worker import work
 from gpurun.usercode import copies
 from gpurun.usercode.live import DEFINITIONS, LiveObjects

@@ -10,13 +10,12 @@ from gpurun.config.layers import Table
 from gpurun.contract.errors import Error
 from gpurun.store import catalog, locks, saving
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import DataSignature, SweepRecord, Trial, is_by_steps
+from gpurun.store.records import ENDED, DataSignature, SweepRecord, Trial, is_by_steps
 from gpurun.studies.sweep import ranking
 from gpurun.studies.sweep.data_identity import KnownData
 from gpurun.studies.sweep.plan import Plan
 from gpurun.usercode.live import LiveObjects
 
-ENDED = ("finished", "pruned", "failed")
 SET_ASIDE_FOLDER = "set-aside"
 LOCK_WAIT_SECONDS = 30
 """A worker of a killed sweep may still be saving the trial."""
