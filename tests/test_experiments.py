@@ -3,7 +3,7 @@
 import pytest
 
 import real_data
-from support import EXPERIMENTS, cli, experiment, run
+from support import EXPERIMENTS, cli, cli_json, experiment, run
 
 
 def test_threshold_gives_all_eight_rows():
@@ -34,6 +34,18 @@ def test_the_image_experiments(name, folder, lowest, highest):
     result = run(EXPERIMENTS / f"{name}.toml", **{"dataset.root": real_data.find(folder)})
     assert lowest <= result.metrics["test_accuracy"] <= highest
     assert result.record["data"]["rows"] == {"train": 60_000, "test": 10_000}
+
+
+@pytest.mark.slow
+@pytest.mark.real_data
+def test_the_ablation_gives_its_table_in_two_commands():
+    flags = [f"--set=dataset.root={real_data.find('MNIST')}", "--set=train.steps=60"]
+    cli("sweep", EXPERIMENTS / "mnist-ablation.toml", *flags)
+    rows = cli_json("table", "last")["rows"]
+    assert [row["settings"]["variant"] for row in rows] == ["full", "no-dropout", "no-batch-norm"]
+    scores = [row["metrics"]["test_accuracy"] for row in rows]
+    assert all(score["n"] == 5 and score["mean"] > 0.8 for score in scores)
+    assert len({score["mean"] for score in scores}) == 3
 
 
 @pytest.mark.real_data
