@@ -42,6 +42,7 @@ def isolated(request, tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("GPURUN_RUNS_DIR", str(home / "runs"))
     monkeypatch.setenv("GPURUN_DATA_DIR", str(home / "data"))
+    monkeypatch.setenv("GPURUN_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
     monkeypatch.setenv("GPURUN_OFFLINE", "1")
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(home / "wandb"))

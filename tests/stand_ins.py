@@ -216,6 +216,37 @@ class Cards(Plain):
         return cards or [gpurun.Device(id="cards", name="", available=False, reason="it is busy")]
 
 
+class Box(Plain):
+    """A machine's cards. $BOX lists the visible ones as UUID=FREE_GIB, and a full one fails."""
+
+    name = "box"
+    priority = 30
+
+    def _free_gib(self):
+        return dict(card.split("=") for card in os.environ.get("BOX", "").split())
+
+    def devices(self):
+        if "BOX_MEETING" in os.environ:
+            # Four processes wait for each other here, so that they choose at the same moment.
+            meeting = Path(os.environ["BOX_MEETING"])
+            (meeting / str(os.getpid())).touch()
+            while len(list(meeting.iterdir())) < 4:
+                time.sleep(0.001)
+        cards = [
+            gpurun.Device(id=f"box:{n}", name="a stand-in", torch_device="cpu", uuid=uuid)
+            for n, uuid in enumerate(self._free_gib())
+        ]
+        return cards or [gpurun.Device(id="box", name="", available=False, reason="it is empty")]
+
+    def memory(self, device):
+        return gpurun.Memory(free_bytes=int(self._free_gib()[device.uuid]) * 2**30)
+
+    def activate(self, device, activation):
+        if not self.memory(device).free_bytes:
+            raise gpurun.InputError("it is full")
+        return nullcontext()
+
+
 class Brittle(Plain):
     """Once $ASSERTED is set in a process, it fails there as a card does after an assert."""
 
@@ -290,7 +321,7 @@ class Diary(gpurun.Tracker):
 
 @gpurun.hookimpl
 def gpurun_backends():
-    kinds = dict.fromkeys((Plain, Remote, Card, Wrong, Cards, Brittle), gpurun.Options)
+    kinds = dict.fromkeys((Plain, Remote, Card, Wrong, Cards, Box, Brittle), gpurun.Options)
     kinds |= {Queued: QueuedOptions, Recorder: RecorderOptions, Meta: RecorderOptions}
     return [
         gpurun.Component(name=kind.name, summary="", build=kind, options=options)

@@ -25,7 +25,8 @@ class Device:
     torch_device: str | None = None
     """What `Tensor.to` takes, when that is not the id."""
     uuid: str | None = None
-    """The same in every process and on no other device. Two ranks cannot share one."""
+    """The same in every process and on no other device. Runs hold a device by it, and two ranks
+    cannot share one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +91,13 @@ class Backend(ABC):
     def memory(self, device: Device) -> Memory:
         """Measure the device's memory use."""
         return Memory()
+
+    def free_bytes(self, device: Device) -> int | None:
+        """The free memory of a device that is not active yet, by which `auto` chooses.
+
+        Override it where `memory` would set the device up.
+        """
+        return self.memory(device).free_bytes
 
     def seed(self, device: Device, seed: int) -> None:
         """Seed the device's own generator. gpurun seeds the host's."""

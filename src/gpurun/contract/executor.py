@@ -14,7 +14,7 @@ class Slot:
     """A worker's share of its machine."""
 
     index: int = 0
-    """Picks the worker's device where there are several."""
+    """Picks the worker's device among several that are equally free."""
     threads: int | None = None
 
 

@@ -1,7 +1,7 @@
 """Lists the backends' devices, and picks one for a run."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,17 @@ from gpurun.contract import spelling
 from gpurun.contract.backend import Activation, Backend, Device
 from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError, suggest
+from gpurun.devices import sharing
+from gpurun.process.context import RunContext
+from gpurun.process.ranks import Ranks
 
 # A backend that could not be built is tried first, so that the run's notes say why it failed.
 _BROKEN_BACKEND_PRIORITY = 1000
+# About what a process keeps on a GPU between runs, and would have to set up again on another.
+_OWN_BYTES = 2 * 2**30
+
+# By backend, the identity of the device of this process's latest run.
+_last_used: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,11 @@ class DeviceCandidate:
     backend: Backend | None
     """None if it could not be built."""
     device: Device
+
+    @property
+    def identity(self) -> str:
+        """What every process knows the device by, though each may give it another index."""
+        return self.device.uuid or self.device.id
 
 
 def build_backend(entry: Entry, options: Any = None) -> Backend:
@@ -93,7 +106,7 @@ def _with_id(candidates: list[DeviceCandidate], device_id: str) -> list[DeviceCa
 
 
 def _rotated(candidates: list[DeviceCandidate], index: int) -> list[DeviceCandidate]:
-    """Starts each backend's usable devices at `index`, to spread workers and ranks over them.
+    """Starts each backend's usable devices at `index`, to spread workers and ranks in a tie.
 
     A backend with no usable device keeps its first, which can say why.
     """
@@ -113,22 +126,67 @@ def _rotated(candidates: list[DeviceCandidate], index: int) -> list[DeviceCandid
 
 @contextmanager
 def activated(
-    experiment: Experiment, registry: Registry, activation: Activation, index: int = 0
+    experiment: Experiment, context: RunContext, activation: Activation, ranks: Ranks
 ) -> Iterator[tuple[DeviceCandidate, list[str]]]:
-    """Activates the first device that works. Yields it, and notes on those passed over."""
-    candidates = _candidates_to_try(experiment, registry, index)
+    """Holds and activates the best device that works. Yields it, and notes on those passed over."""
+    may_take = ranks.new_claims()
+    index = context.slot.index + ranks.local_rank
+    candidates = _candidates_to_try(experiment, context.registry, index)
+    untried = list(candidates)
     reasons: list[str] = []
-    with ExitStack() as stack:
-        for candidate in candidates:
+    while untried:
+        with ExitStack() as stack:
+            choices = _choices(untried, ranks, context.preferred_devices)
+            candidate = stack.enter_context(_holding_one(choices, may_take))
+            untried.remove(candidate)
             try:
                 stack.enter_context(_activate(candidate, activation))
             except InputError as error:
                 reasons.append(f"{candidate.device.id} cannot be used: {str(error).rstrip('.')}.")
                 continue
+            _last_used[candidate.backend_name] = candidate.identity
             yield candidate, reasons + _alternatives(candidates, candidate, activation.precision)
             return
     listed = " ".join(reasons) or "no backend is installed."
     raise InputError(f"{listed} `gpurun doctor` says more.", key="device")
+
+
+def _choices(
+    untried: list[DeviceCandidate], ranks: Ranks, preferred: Collection[str]
+) -> list[DeviceCandidate]:
+    """Returns the first backend's devices to choose from, with the most free memory first."""
+    choices = [each for each in untried if each.backend_name == untried[0].backend_name]
+    for choice in choices:
+        if choice.device.id in preferred:
+            return [choice]
+    if len(choices) <= ranks.local_size:
+        # Each is needed, so a rank keeps the one of its own number.
+        return choices[:1]
+    return sorted(choices, key=_free_bytes, reverse=True)
+
+
+def _free_bytes(candidate: DeviceCandidate) -> int:
+    """Returns a device's free memory, or 0 where the backend cannot tell."""
+    free = 0
+    if candidate.backend:
+        with suppress(Exception):
+            free = int(candidate.backend.free_bytes(candidate.device) or 0)
+    if _last_used.get(candidate.backend_name) == candidate.identity:
+        return free + _OWN_BYTES
+    return free
+
+
+@contextmanager
+def _holding_one(
+    choices: list[DeviceCandidate], may_take: Callable[[str], bool]
+) -> Iterator[DeviceCandidate]:
+    """Holds the first of the devices that are held least. One such as the CPU is never held."""
+    first = choices[0].device
+    if not (first.available and (first.uuid or ":" in first.id)):
+        yield choices[0]
+        return
+    with sharing.holding_one([each.identity for each in choices], may_take) as position:
+        yield choices[position]
 
 
 def _alternatives(

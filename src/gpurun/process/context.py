@@ -74,6 +74,8 @@ class RunContext:
     may_relaunch: bool = False
     """The process is the `gpurun` program, and can start again with nothing lost."""
     slot: Slot = field(default_factory=Slot)
+    preferred_devices: tuple[str, ...] = ()
+    """The ids of devices to take even if others are freer, where the experiment allows them."""
     began: float = field(default_factory=time.perf_counter)
     loaded_data: dict[str, Any] = field(default_factory=dict)
     """The latest data set, for the next run in this process that wants the same."""

@@ -10,7 +10,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -50,6 +50,8 @@ class Ranks:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+    local_size: int = 1
+    """The number of ranks on this machine, where the launcher says so."""
 
     @classmethod
     def from_environment(cls) -> Ranks:
@@ -60,6 +62,7 @@ class Ranks:
             rank=int(os.environ["RANK"]),
             size=int(os.environ["WORLD_SIZE"]),
             local_rank=int(os.environ["LOCAL_RANK"]),
+            local_size=int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
         )
 
     @property
@@ -86,6 +89,13 @@ class Ranks:
             store.add(f"{token}/read", 1)
             store.wait([f"{token}/done"])
         return str(answer)
+
+    def new_claims(self) -> Callable[[str], bool]:
+        """Returns a function that is true for only the first rank that calls it with some name."""
+        if self.size == 1:
+            return lambda name: True
+        token = self.from_leader(uuid.uuid4().hex)
+        return lambda name: bool(_store().add(f"{token}/{name}", 1) == 1)
 
     def _answer_tickets(self, store: Any, text: str) -> None:
         """Answers each new ticket, until all the other ranks have read the answer."""

@@ -161,7 +161,7 @@ def _rates(training: Training, length: int, steps_taken: int) -> list[float]:
 def _warn_of_other_conditions(training: Training, stored: Json) -> None:
     changes = []
     for key, value in summaries.conditions(training).items():
-        if stored.get(key, value) != value:
+        if _kind_of(stored.get(key, value)) != _kind_of(value):
             changes.append(f"{key} {_shown(value)} in place of {_shown(stored[key])}")
     if changes:
         warn(
@@ -174,6 +174,13 @@ def _warn_of_other_conditions(training: Training, stored: Json) -> None:
     unsaved = training.runtime.device.backend.unsaved_state(training.learner.model)
     if unsaved:
         note(f"The run is no longer bit-identical to one that never stopped: {unsaved}.")
+
+
+def _kind_of(condition: Any) -> Any:
+    """Leaves out a device's id, since another card of the same kind computes the same bits."""
+    if isinstance(condition, dict):
+        return {key: value for key, value in condition.items() if key != "id"}
+    return condition
 
 
 def _shown(condition: Any) -> str:

@@ -61,9 +61,8 @@ def open_runtime(
         stack.enter_context(modules_restored())
         stack.enter_context(_torch_settings(activation))
         with explaining(InputError, experiment.label):
-            index = context.slot.index + ranks.local_rank
             candidate, notes = stack.enter_context(
-                activated(experiment, context.registry, activation, index)
+                activated(experiment, context, activation, ranks)
             )
             assert candidate.backend
             device = ActiveDevice(candidate.backend_name, candidate.backend, candidate.device)

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpurun_builtin.backends.cuda.backend import explain_failure, list_devices
+from gpurun_builtin.backends.cuda.backend import CudaBackend, explain_failure, list_devices
 from gpurun_builtin.backends.cuda.causes import has_code_for, judge
 from gpurun_builtin.backends.cuda.facts import Card, Driver, Facts, Gpu, Torch
 
@@ -146,6 +146,15 @@ def test_cards_are_matched_by_uuid_and_not_by_position():
     gpus = (GPU, Gpu(index=1, name="A100", uuid="bb", capability=(8, 0)))
     facts = Facts(driver=replace(DRIVER, cards=cards), torch=replace(WHEEL, gpus=gpus))
     assert [d.available for d in list_devices(facts)] == [True, False]
+
+
+def test_free_memory_is_the_drivers_figure_for_that_uuid(monkeypatch):
+    cards = (Card(name="A100", uuid="bb", free_bytes=7), CARD)
+    gpus = (GPU, replace(GPU, index=1, uuid="bb"), replace(GPU, index=2, uuid="a slice"))
+    facts = Facts(driver=replace(DRIVER, cards=cards), torch=replace(WHEEL, gpus=gpus))
+    monkeypatch.setattr("gpurun_builtin.backends.cuda.backend.gather", lambda: facts)
+    backend = CudaBackend()
+    assert list(map(backend.free_bytes, backend.devices())) == [CARD.free_bytes, 7, None]
 
 
 def test_a_failed_first_kernel_is_explained():

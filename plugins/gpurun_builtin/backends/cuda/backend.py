@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import gpurun
 from gpurun_builtin.backends import machine
 from gpurun_builtin.backends.cuda import causes
-from gpurun_builtin.backends.cuda.facts import Facts, Gpu, gather, try_kernel
+from gpurun_builtin.backends.cuda.facts import Card, Facts, Gpu, gather, try_kernel
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -30,8 +30,17 @@ class CudaBackend(gpurun.Backend):
     engines = ("graph", "stacked", "compile")
     process_group = "nccl"
 
+    _cards: tuple[Card, ...] = ()
+    """As the driver listed them for the latest call of `devices`."""
+
     def devices(self) -> list[gpurun.Device]:
-        return list_devices(gather())
+        facts = gather()
+        self._cards = facts.driver.cards
+        return list_devices(facts)
+
+    def free_bytes(self, device: gpurun.Device) -> int | None:
+        """Returns the driver's figure, since torch would make a context on the card to read it."""
+        return next((card.free_bytes for card in self._cards if card.uuid == device.uuid), None)
 
     def diagnose(self) -> list[gpurun.Finding]:
         return causes.judge(gather(run_kernels=True))

@@ -1,5 +1,6 @@
 """The calls that bench sends to a contender's process. Importing this imports no torch."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,14 @@ def list_devices() -> list[Device]:
     return [candidate.device for candidate in found]
 
 
-def prepare(source: Source, runs_dir: Path) -> dict[str, Any]:
-    """Builds this process's contender, and returns what its warm-up has shown."""
+def prepare(source: Source, runs_dir: Path, devices: tuple[str, ...]) -> dict[str, Any]:
+    """Builds this process's contender, and returns what its warm-up has shown.
+
+    `devices` are the earlier contenders'. `auto` takes one of those, so that the times compare.
+    """
     from gpurun.studies.bench.contender import Contender
 
-    contender = Contender(source, worker_context(runs_dir))
+    contender = Contender(source, replace(worker_context(runs_dir), preferred_devices=devices))
     _contenders.append(contender)
     return contender.warm_up()
 

@@ -186,7 +186,8 @@ class BenchRunner:
             cell = Cell(contender=label, vary=size, work=work, projected=not self.full)
             self.cells.append(cell)
             source = self.source.overridden(size | override)
-            facts = self._call(cell, worker, remote.prepare, source, self.context.runs_dir)
+            devices = tuple(each.device["id"] for each in self.cells if each.device)
+            facts = self._call(cell, worker, remote.prepare, source, self.context.runs_dir, devices)
             if facts:
                 step_seconds.append(facts.pop("step_seconds"))
                 vars(cell).update(facts)
