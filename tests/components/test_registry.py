@@ -115,7 +115,18 @@ def test_check_plugin_finds_a_plugin_and_a_heavy_import(install):
 
 
 @pytest.mark.parametrize(
-    "call", ["--help", "plugins", "plugins csv", "runs", "show last", "schema"]
+    "call",
+    [
+        "--help",
+        "plugins",
+        "plugins csv",
+        "runs",
+        "show last",
+        "schema",
+        "watch last",
+        "tag last a",
+        "rm last --yes",
+    ],
 )
 def test_light_commands_import_no_torch(call, tmp_path):
     run_xor("mlp", tmp_path)

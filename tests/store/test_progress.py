@@ -12,12 +12,14 @@ import gpurun
 from gpurun.config.files import open_source
 from gpurun.process.context import Observer
 from gpurun.runner import launch
-from gpurun.store import catalog, progress
+from gpurun.store import catalog, locks, progress
 from gpurun.views import watching
 from support import (
+    TESTS,
     assert_same_run,
     cli,
     cli_json,
+    copy_project,
     experiment,
     finish,
     history,
@@ -81,6 +83,7 @@ def test_the_first_epoch_is_not_called_0_epochs(at_each_step):
     launch.start(open_source(experiment()), host(looks))
     assert "running: 2 steps" in looks.seen
     assert "train 0 s" not in looks.seen
+    assert "0 kB" not in looks.seen
 
 
 def test_telling_of_its_progress_changes_no_run(at_each_step, monkeypatch):
@@ -198,6 +201,17 @@ def test_watch_ends_with_its_runs_and_ctrl_c_ends_only_itself(here):
     assert first.startswith(f"{folder.name} running: epoch ")
     assert all(word in first for word in ("steps/s", "left", "loss", "test_accuracy"))
     assert last.startswith(f"{folder.name} interrupted: ")
+
+
+def test_watch_follows_a_trial_that_has_outlived_its_sweeps_process(here, monkeypatch):
+    copy_project(TESTS / "fixtures" / "format-1" / "project", here)
+    trial = here / "runs" / "64f991-sweep" / "64f991-sweep.1"
+    record = json.loads((trial / "run.json").read_text())
+    (trial / "run.json").write_text(json.dumps(record | {"status": "running"}))
+    monkeypatch.setattr(watching, "time", OnSleep(locks.acquire(trial).release))
+    first, _, last = cli("watch", "--runs-dir", "runs").stdout.splitlines()
+    assert first == f"{last}, 1 running"
+    assert last == "64f991-sweep interrupted: 1/4 trials ended"
 
 
 class OnSleep:

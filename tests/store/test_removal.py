@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,8 +26,6 @@ from support import (
     weights,
     write,
 )
-
-pytestmark = pytest.mark.windows
 
 FINISHED = TESTS / "fixtures" / "format-1" / "finished"
 SWEEP = "64f991-sweep"
@@ -87,7 +86,9 @@ def refused(*words):
 
 def link_folder(link, target):
     if os.name == "nt":
-        subprocess.run(["cmd", "/c", "mklink", "/J", link, target], check=True)
+        subprocess.run(["cmd", "/c", "mklink", "/J", link, target], check=False)
+        if not link.is_dir():
+            pytest.skip("this system makes no junctions")
     else:
         link.symlink_to(target)
 
@@ -130,6 +131,7 @@ def test_all_is_checked_again_after_the_answer(monkeypatch):
     assert gpurun.show(first).status == "finished"
 
 
+@pytest.mark.windows
 def test_one_refusal_keeps_them_all():
     stored("a")
     lock = locks.acquire(stored("b"))
@@ -163,6 +165,7 @@ def test_an_id_that_was_chosen_is_given_whole_and_is_free_again(here):
 # Nothing outside the run
 
 
+@pytest.mark.windows
 def test_a_linked_folder_in_a_run_is_not_entered(outside):
     folder = stored("a")
     (outside / "run.json").write_text("{}")
@@ -201,6 +204,7 @@ def test_a_lock_that_is_a_link_is_not_opened(outside):
 
 
 @pytest.mark.parametrize("flags", [[], ["--checkpoints"]])
+@pytest.mark.windows
 def test_a_run_that_is_a_link_is_not_followed(outside, flags):
     target = stored("1a2b3c-xor").rename(outside / "1a2b3c-xor")
     link_folder(runs_dir() / target.name, target)
@@ -208,6 +212,18 @@ def test_a_run_that_is_a_link_is_not_followed(outside, flags):
         assert "is a link to" in refused(reference, *flags)
     cli("rm", target, "--yes", *flags)
     assert not (target / "checkpoint.safetensors").exists()
+
+
+def test_a_folder_that_windows_marks_as_a_junction_is_a_link(monkeypatch):
+    folder = stored("a")
+    lstat = Path.lstat
+
+    def as_on_windows(path):
+        tag = 0xA0000003 if path == folder else 0
+        return SimpleNamespace(st_mode=lstat(path).st_mode, st_size=0, st_reparse_tag=tag)
+
+    monkeypatch.setattr(Path, "lstat", as_on_windows)
+    assert "is a link" in refused("a")
 
 
 def test_a_runs_folder_that_is_a_link_works(outside):

@@ -10,6 +10,8 @@ import gpurun
 from gpurun.config.files import open_source
 from gpurun.process.context import Observer
 from gpurun.runner import launch
+from gpurun.store.folder import RunFolder
+from gpurun.studies.sweep.jobs import read_folders
 from support import (
     TESTS,
     cli,
@@ -100,6 +102,15 @@ def test_a_running_sweep_keeps_its_tags_and_lends_them_to_its_trials(here):
     finish(process, 143)
     assert cli_json("show", "last")["tags"] == ["night"]
     assert listed("--trials", "--tag", "night") == [trial.parent.name]
+
+
+def test_a_folder_that_returns_from_another_machine_brings_no_old_tags():
+    result = run(experiment())
+    gpurun.tag(result, "before")
+    sent = read_folders(runs_dir(), [result.id])
+    gpurun.tag(result, "meanwhile")
+    RunFolder(runs_dir()).write_files(sent)
+    assert gpurun.tag(result)["tags"] == ["before", "meanwhile"]
 
 
 def test_commands_at_once_lose_nothing():

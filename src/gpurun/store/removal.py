@@ -31,7 +31,8 @@ _JUNCTION_TAG = 0xA0000003
 _OWN_NAME = re.compile(
     r"((run|sweep|data|evaluation|progress|tags|trace|mlflow|wandb)\.json|metrics\.jsonl"
     r"|experiment\.toml|(model|buffers|check|frozen|checkpoint(\.previous)?)\.safetensors)"
-    r"(\.partial)?|(tags\.)?lock|files|logged|live|set-aside|tensorboard|wandb|\.claim|\.DS_Store"
+    r"(\.partial)?|(tags\.)?lock|files|logged|live|set-aside|slurm|tensorboard|wandb"
+    r"|\.claim|\.DS_Store"
 )
 
 
@@ -307,14 +308,15 @@ def _refuse_needed(items: Sequence[Item], root: Path) -> None:
         reader = need.reader
         if not item or item_with(Path(reader.path).resolve()):
             continue
+        is_a_trial = catalog.is_sweep(Path(reader.path).parent)
         if not need.is_past:
-            advice = "Remove that too"
+            advice = "Remove its sweep too" if is_a_trial else "Remove that too"
             if need.key == "start_from":
                 advice += ", or let it finish first"
             raise InputError(
                 f"{reader.id} ({reader.status}) needs {need.path}, by its {need.key}. {advice}."
             )
-        if not catalog.is_sweep(Path(reader.path).parent):
+        if not is_a_trial:
             started_from.setdefault(item.folder, []).append(reader.id)
     for folder, readers in started_from.items():
         note(

@@ -40,7 +40,9 @@ def _as_json(items: Sequence[removal.Item]) -> Json:
 
 
 def _table(result: Json) -> str:
-    rows = [(each["id"], text.size(each["bytes"]), each["what"]) for each in result["removed"]]
+    rows = [
+        (text.size(each["bytes"]), f"{each['id']}: {each['what']}") for each in result["removed"]
+    ]
     return text.table(rows, wrap_last=True)
 
 

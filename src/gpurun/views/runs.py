@@ -121,7 +121,9 @@ def summary_rows(record: RunRecord) -> list[tuple[str, str]]:
     rows.append(("time", f"{text.duration(record.seconds.total)} ({', '.join(phases)})"))
     allocated = text.size(record.memory.allocated_bytes)
     peak = text.size(record.memory.peak_bytes)
-    rows.append(("memory", f"{allocated} allocated, {peak} at peak"))
+    # It is first measured at a save.
+    if record.memory.peak_bytes or record.status == "finished":
+        rows.append(("memory", f"{allocated} allocated, {peak} at peak"))
     rows.append(("folder", record.path))
     if record.error:
         rows.append(("error", record.error))

@@ -12,7 +12,7 @@ from typing import NamedTuple, TextIO
 from gpurun.contract import messages
 from gpurun.contract.errors import InputError, Interrupted
 from gpurun.store import catalog, locks
-from gpurun.store.records import ENDED, Metrics, RunProgress, RunRecord, SweepRecord, Trial
+from gpurun.store.records import ENDED, Metrics, RunRecord, SweepRecord, Trial
 from gpurun.views import listing, runs, text
 
 Watched = RunRecord | SweepRecord
@@ -73,6 +73,12 @@ class _Entry(NamedTuple):
     position: str = ""
     metrics: Mapping[str, float | None] = {}
     trials: Sequence["_Entry"] = ()
+    settings: Sequence[str] = ()
+    """A trial's, each as key=value."""
+
+    @property
+    def full_name(self) -> str:
+        return ", ".join([*self.settings, self.name])
 
 
 def _entry_of(record: Watched) -> _Entry:
@@ -148,16 +154,17 @@ def _trials_entry(trials: Sequence[Trial], metric: str) -> _Entry:
     seeds = f"seed {first.seed}"
     if len(trials) > 1:
         seeds = f"mean of {len(trials):,} seeds"
-    name = ", ".join(filter(None, [text.settings(first.settings), seeds]))
+    settings = [text.settings({key: value}) for key, value in first.settings.items()]
     if not first.progress:
-        return _Entry(name, "running")
-    paces: list[RunProgress] = [trial.progress for trial in trials if trial.progress]
+        return _Entry(seeds, "running", settings=settings)
+    paces = [trial.progress for trial in trials if trial.progress]
     metrics = {"loss": _mean([pace.loss for pace in paces])}
     if metric in first.metrics:
         metrics[metric] = _mean([trial.metrics.get(metric) for trial in trials])
     steps = first.steps or 0
     share = runs.share_done(steps, first.progress)
-    return _Entry(name, "running", share, runs.position(steps, first.progress), metrics)
+    position = runs.position(steps, first.progress)
+    return _Entry(seeds, "running", share, position, metrics, settings=settings)
 
 
 def _mean(values: Sequence[float | None]) -> float | None:
@@ -172,12 +179,12 @@ def _scores(entry: _Entry) -> list[str]:
 
 
 def _details(entry: _Entry) -> str:
-    return "; ".join(filter(None, [entry.position, ", ".join(_scores(entry))]))
+    return "; ".join(filter(None, [entry.position, ", ".join(_scores(entry))])) or "starting"
 
 
 def running_trials(record: SweepRecord) -> list[str]:
     """Returns a line for each of a sweep's running trials, or for each stack of them."""
-    return [f"{entry.name}: {_details(entry) or 'starting'}" for entry in _trial_entries(record)]
+    return [f"{entry.full_name}: {_details(entry)}" for entry in _trial_entries(record)]
 
 
 # Plain lines
@@ -188,14 +195,16 @@ Show = Callable[[Sequence[Watched]], None]
 @contextmanager
 def _plain_lines(stream: TextIO) -> Iterator[Show]:
     """Prints a run's lines when its status changes, and now and then while it runs."""
-    printed: dict[str, tuple[str, float]] = {}
+    printed: dict[str, tuple[object, float]] = {}
 
     def show(records: Sequence[Watched]) -> None:
         for record in records:
-            status, printed_at = printed.get(record.path, ("", 0.0))
+            is_running = catalog.is_running(record)
+            state = (record.status, is_running)
+            printed_state, printed_at = printed.get(record.path, (None, 0.0))
             is_due = time.monotonic() - printed_at >= _PLAIN_LINE_EVERY_SECONDS
-            if record.status != status or (is_due and catalog.is_running(record)):
-                printed[record.path] = (record.status, time.monotonic())
+            if state != printed_state or (is_due and is_running):
+                printed[record.path] = (state, time.monotonic())
                 print(_as_plain_lines(record), file=stream, flush=True)
 
     yield show
@@ -203,7 +212,7 @@ def _plain_lines(stream: TextIO) -> Iterator[Show]:
 
 def _as_plain_lines(record: Watched) -> str:
     entry = _entry_of(record)
-    lines = [f"{entry.name} {entry.status}: {_details(entry) or 'starting'}"]
+    lines = [f"{entry.name} {entry.status}: {_details(entry)}"]
     if isinstance(record, SweepRecord):
         lines += [_INDENT + line for line in running_trials(record)]
     return "\n".join(map(_on_one_line, lines))
@@ -259,9 +268,14 @@ def _block(entry: _Entry, width: int, indent: str = "") -> list[str]:
         filled = int(entry.share_done * _BAR_WIDTH)
         bar = "#" * filled + "-" * (_BAR_WIDTH - filled)
         state = f"{bar} {int(entry.share_done * 100):3}%"
-    name = _fitted(indent + entry.name, width - len(state) - 2, pad=True)
-    lines = [_fitted(f"{name}  {state}", width)]
+    room = width - len(state) - 2
     inner = indent + _INDENT
+    name = entry.full_name
+    settings_lines = []
+    if len(indent + name) > room:
+        name = entry.name
+        settings_lines = _flowed(entry.settings, inner, width)
+    lines = [_fitted(f"{_fitted(indent + name, room, pad=True)}  {state}", width), *settings_lines]
     if entry.position:
         lines.append(_fitted(inner + entry.position, width))
     lines += _flowed(_scores(entry), inner, width)
