@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,12 +10,15 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 from PIL import Image
+from sklearn.metrics import precision_recall_fscore_support
 
 import gpurun
 import real_data
 from gpurun.cli import cli
+from support import TESTS, experiment, run
 
 MARKUP = '<img src=x id=planted></title><script>document.title="ran"</script>'
 CLASSES = ["_first", r"$\frac$", "猫", MARKUP]
@@ -73,8 +77,8 @@ def originals(tmp_path_factory):
     runs = root / "runs"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GPURUN_RUNS_DIR", str(runs))
-        for name, experiment in experiments.items():
-            (runs / gpurun.run({"name": name} | shared | experiment).id).rename(runs / name)
+        for name, document in experiments.items():
+            (runs / gpurun.run({"name": name} | shared | document).id).rename(runs / name)
     edit(runs / "images/run.json", name=MARKUP)
     edit(runs / "images/evaluation.json", classes=CLASSES)
     sweep = {
@@ -179,6 +183,57 @@ def test_a_real_sweep_is_ranked(tmp_path):
     assert f"1. optimizer.lr={sweep['groups'][0]['settings']['optimizer.lr']}" in text
 
 
+def class_scores(path):
+    """Precision, recall, F1 and rows by class, as the page has them."""
+    tables = re.findall(r'<table class="classes">.*?</table>', path.read_text("utf-8"), re.S)
+    rows = re.findall(r'<th scope="row">(.*?)</tr>', "".join(tables))
+    return {name: cells for name, *cells in (row.split("<td>") for row in rows)}
+
+
+@pytest.mark.parametrize("kind", ["few", "two", "many", "labels"])
+def test_precision_and_recall_are_scikit_learns(tmp_path, kind):
+    x = torch.randn(600, 4, generator=torch.Generator().manual_seed(0))
+    y = {
+        "few": (x[:, :4] + torch.tensor([0, 0, 0, -2.5])).argmax(1),
+        "two": (x[:, 0] > 0.5).long(),
+        "many": torch.arange(600) % 130,
+        "labels": (x > torch.tensor([0, 0.5, 1, 2.2])).float(),
+    }[kind]
+    result = run(experiment(dataset=((x[:400], y[:400]), (x[400:], y[400:]))))
+    outputs = gpurun.load(result)(x[400:])
+    answers = (outputs > 0).long() if kind == "labels" else outputs.argmax(1)
+    scores = precision_recall_fscore_support(y[400:].long(), answers, zero_division=np.nan)
+    expected = {
+        str(name): [*(f"{share:.1%}".replace("nan%", "-") for share in shares), f"{rows:.0f}"]
+        for name, (*shares, rows) in enumerate(zip(*scores, strict=True))
+    }
+    assert (kind != "two") == any(cells[0] == "-" for cells in expected.values())
+    page = gpurun.report(result, output=tmp_path / "out.html")
+    assert class_scores(page) == expected
+    if kind == "few":
+        # As earlier releases stored it.
+        edit(result.path / "evaluation.json", by_class=None)
+        assert class_scores(gpurun.report(result, output=page)) == expected
+
+
+@pytest.mark.parametrize(
+    ("folder", "metric"),
+    [
+        ("format-1/project/runs/64f991-sweep", "test_accuracy"),
+        ("format-2/runs/5c3805-sweep", "test_rmse"),
+    ],
+)
+def test_an_earlier_releases_unfinished_sweep_has_every_part_that_it_can(tmp_path, folder, metric):
+    text = Page(gpurun.report(TESTS / "fixtures" / folder, output=tmp_path / "out.html")).text
+    parts = [
+        "The best setting so far",
+        metric,
+        "Learning curves",
+        "Of the settings that have begun",
+    ]
+    assert all(part in text for part in parts) and "Warning" not in text
+
+
 def test_unfinished_runs_show_what_they_have(runs):
     edit(runs / "images/run.json", status="failed", error="the loss became nan", metrics={})
     edit(runs / "faster/run.json", status="running", metrics={})
@@ -195,6 +250,7 @@ def test_unfinished_runs_show_what_they_have(runs):
 @pytest.mark.parametrize(
     ("changes", "lost", "kept"),
     [
+        ({"by_class": {"hits": [1]}}, "Precision and recall", "Confusion matrix"),
         ({"confusion": [[1]]}, "Confusion matrix", "Worst mistakes"),
         ({"confusion": [[-1] * 4] * 4}, "Confusion matrix", "Worst mistakes"),
         ({"png": 'x" onerror="alert(1)'}, "Worst mistakes", "Confusion matrix"),

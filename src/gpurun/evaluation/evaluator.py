@@ -31,6 +31,7 @@ from gpurun.runtime.runtime import Runtime
 MAX_LISTED_ROWS = 16
 # Marks the objective's scalars among the sums, since the user chooses their names.
 _SCALAR = "="
+_BY_CLASS = ("support", "predicted", "hits")
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Evaluation:
     """In the split's order, where kept: "prediction", "target", and a label's "confidence"."""
     reasons: dict[str, str]
     """For each metric that is None, why."""
+    by_class: dict[str, Tensor]
+    """For labels: each class's counts of "support", "predicted" and "hits"."""
 
 
 @dataclass
@@ -316,7 +319,8 @@ class Evaluator:
                 finite[name] = value
             else:
                 reasons[name] = f"it came out as {value}"
-        return Evaluation(finite, rows, reasons)
+        by_class = {key: tally.sums[key] for key in _BY_CLASS if key in tally.sums}
+        return Evaluation(finite, rows, reasons, by_class)
 
 
 def _scalar_means(sums: metrics.Sums) -> dict[str, Tensor]:

@@ -25,6 +25,8 @@ def evaluation_part(training: Training) -> Json | None:
     if not split_name:
         return None
     rows = training.evaluations[split_name].rows
+    if training.evaluator.labels_a_row and training.evaluations[split_name].by_class:
+        return _several_labels(training, split_name)
     if "prediction" not in rows:
         return None
     if "confidence" in rows:
@@ -77,8 +79,22 @@ def _line_numbers(training: Training, split_name: str, positions: Tensor) -> lis
     return [int(lines[row]) for row in rows]
 
 
+def _several_labels(training: Training, split_name: str) -> Json:
+    """Gives each label's counts."""
+    by_class = _by_class(training, split_name)
+    names = list(training.loaded.data.target_names or training.setup.info.classes or ())
+    if len(names) != len(by_class["support"]):
+        names = [str(number) for number in range(len(by_class["support"]))]
+    return {"split": split_name, "classes": names, "by_class": by_class}
+
+
+def _by_class(training: Training, split_name: str) -> dict[str, list[int]]:
+    by_class = training.evaluations[split_name].by_class
+    return {key: counts.tolist() for key, counts in by_class.items()}
+
+
 def _classification(training: Training, split_name: str, rows: dict[str, Tensor]) -> Json:
-    """Gives the confusion matrix, and the mistakes that the model was surest of."""
+    """Gives each class's counts, the confusion matrix, and the most confident mistakes."""
     info = training.setup.info
     target = rows["target"]
     predicted = rows["prediction"]
@@ -87,6 +103,7 @@ def _classification(training: Training, split_name: str, rows: dict[str, Tensor]
     names = list(info.classes or ())
     names += map(str, range(len(names), count))
     part: Json = {"split": split_name, "classes": names}
+    part["by_class"] = _by_class(training, split_name)
 
     is_labelled = (target >= 0) & (target < count)
     if count <= _MAX_CONFUSED_CLASSES:

@@ -45,11 +45,11 @@ def plots(runs: Sequence[Series | None]) -> list[Plot]:
     unit = "step"
     if all(series.epoch_length for series in by_run.values()):
         unit = "epoch"
-        by_run = {run: _in_epochs(series) for run, series in by_run.items()}
+        by_run = {run: in_epochs(series) for run, series in by_run.items()}
     return _metric_plots(by_run, unit) + _rate_plots(by_run, unit)
 
 
-def _in_epochs(series: Series) -> Series:
+def in_epochs(series: Series) -> Series:
     def rescaled(points: Points) -> Points:
         return [(step / series.epoch_length, value) for step, value in points]
 
@@ -88,7 +88,7 @@ def _metric_plot(metric: str, lines: list[_Line], unit: str) -> Plot:
     if not is_dashed:
         title = f"{splits[0]} {title}".lstrip()
         splits = []
-    is_log = metric in ("loss", "perplexity") and _spans_decades(lines)
+    is_log = suits_log_axis(metric, _values_in(lines))
     if is_log:
         title += ", log scale"
     draw = partial(_draw, lines, metric=metric, unit=unit, is_dashed=is_dashed, is_log=is_log)
@@ -122,9 +122,11 @@ def _values_in(lines: list[_Line]) -> list[float]:
     return values
 
 
-def _spans_decades(lines: list[_Line]) -> bool:
-    """Tells whether the values, zeros aside, are positive and spread enough for a log axis."""
-    values = [value for value in _values_in(lines) if value]
+def suits_log_axis(metric: str, values: Sequence[float]) -> bool:
+    """Tells whether an error's values, zeros aside, are positive and spread over decades."""
+    if metric not in ("loss", "perplexity", "mae", "rmse"):
+        return False
+    values = [value for value in values if value]
     return bool(values) and 0 < min(values) * _LOG_FROM_RATIO < max(values)
 
 
@@ -133,7 +135,12 @@ def _draw(
 ) -> None:
     for line in lines:
         _draw_line(line, axes, is_dashed)
-    _set_y_axis(axes, metric, is_log)
+    set_axes(axes, metric, unit, is_log)
+
+
+def set_axes(axes: Axes, metric: str, unit: str, is_log: bool) -> None:
+    """Scales and labels the axes of a metric over epochs or steps."""
+    set_y_axis(axes, metric, is_log)
     axes.set_xlim(left=0)
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter("{x:,.12g}")
@@ -164,7 +171,7 @@ def _draw_line(line: _Line, axes: Axes, is_dashed: bool) -> None:
     )
 
 
-def _set_y_axis(axes: Axes, metric: str, is_log: bool) -> None:
+def set_y_axis(axes: Axes, metric: str, is_log: bool) -> None:
     if is_log:
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter("{x:g}")

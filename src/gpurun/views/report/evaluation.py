@@ -17,6 +17,7 @@ from gpurun.views.report.logged import data_uri
 
 _MAX_CLASSES = 1000
 _MAX_TABULATED_CLASSES = 16
+_MAX_LISTED_CLASSES = 1000
 _MAX_PAIRS = 12
 _MAX_MISTAKES = 48
 _MAX_SIDE = 512
@@ -27,12 +28,27 @@ _ORANGE = (0.91, 0.45, 0.16)
 _Number = Annotated[float, Field(gt=-drawing.LARGEST, lt=drawing.LARGEST)]
 _Point = Annotated[list[_Number], Field(min_length=2, max_length=2)]
 """The true value and the predicted one."""
+_Count = Annotated[int, Field(ge=0, lt=2**48)]
 
 
 class _Confusion(Record):
     split: str
     classes: list[str] = Field(min_length=1)
-    confusion: list[list[Annotated[int, Field(ge=0, lt=2**48)]]] | None = None
+    confusion: list[list[_Count]] | None = None
+
+
+class _Counts(Record):
+    """For each class: its rows, the answers that name it, and the right ones among those."""
+
+    support: list[_Count]
+    predicted: list[_Count]
+    hits: list[_Count]
+
+
+class _ByClass(Record):
+    split: str
+    classes: list[str]
+    by_class: _Counts | None = None
 
 
 class _Mistake(Record):
@@ -88,9 +104,10 @@ def confusion(stored: Json, path: Path) -> Json | None:
     right_shades = matrix / matrix.sum(1).clip(1)
     wrong_shades = wrong / max(1, wrong.max())
     shades = np.where(is_right, right_shades, wrong_shades)
-    totals = {"split": part.split, "wrong": int(wrong.sum()), "rows": int(matrix.sum())}
+    totals: Json = {"split": part.split, "wrong": int(wrong.sum()), "rows": int(matrix.sum())}
+    totals["counts"] = counts
     if len(classes) <= _MAX_TABULATED_CLASSES:
-        return totals | {"classes": classes, "counts": counts, "shades": shades.tolist()}
+        return totals | {"classes": classes, "shades": shades.tolist()}
     svg = drawing.svg(partial(_draw_matrix, shades), height=4.7)
     return totals | {"svg": svg, "pairs": _most_confused(wrong, classes)}
 
@@ -113,6 +130,55 @@ def _draw_matrix(shades: NDArray[np.float64], axes: Axes) -> None:
     axes.set(xlabel="predicted class", ylabel="true class")
     axes.locator_params(integer=True)
     axes.spines[:].set_visible(True)
+
+
+def by_class(stored: Json, path: Path, matrix: Json | None) -> Json | None:
+    """Prepares each class's precision and recall. Of many classes, the worst come first.
+
+    A run of 0.2.0 or earlier has only the `matrix` that `confusion` has prepared, or not even that.
+    """
+    part = _ByClass.checked(stored, path)
+    counts = part.by_class
+    if not counts and matrix:
+        cells = np.array(matrix["counts"])
+        counts = _Counts(
+            support=cells.sum(1).tolist(),
+            predicted=cells.sum(0).tolist(),
+            hits=cells.diagonal().tolist(),
+        )
+    if not counts:
+        return None
+    if not len(part.classes) >= len(counts.support) == len(counts.predicted) == len(counts.hits):
+        raise files.damaged(path, "the counts do not fit the classes")
+    columns = zip(part.classes, counts.support, counts.predicted, counts.hits, strict=False)
+    rows: list[Json] = [
+        {
+            "name": name,
+            "rows": support,
+            "precision": _share(hits, predicted),
+            "recall": _share(hits, support),
+            "f1": _share(2 * hits, support + predicted),
+        }
+        for name, support, predicted, hits in columns
+        if support or predicted
+    ]
+    is_sorted = len(rows) > _MAX_TABULATED_CLASSES
+    if is_sorted:
+        rows.sort(key=lambda row: (row["f1"], -row["rows"]))
+    return {
+        "split": part.split,
+        "rows": rows[:_MAX_LISTED_CLASSES],
+        "unfolded": _MAX_TABULATED_CLASSES,
+        "is_sorted": is_sorted,
+        "cut": max(0, len(rows) - _MAX_LISTED_CLASSES),
+        "absent": len(counts.support) - len(rows),
+    }
+
+
+def _share(part: int, whole: int) -> float | None:
+    if not whole:
+        return None
+    return part / whole
 
 
 def mistakes(stored: Json, path: Path) -> list[Json]:

@@ -17,7 +17,7 @@ from gpurun.store.files import FileError
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord, is_by_steps
 from gpurun.views import runs, text, vectors
-from gpurun.views.report import curves, drawing, evaluation, logged, ranking, series
+from gpurun.views.report import curves, drawing, evaluation, logged, series, sweep
 
 _MAX_LEGEND_SETTINGS = 3
 
@@ -33,6 +33,7 @@ class _Run:
     logged: list[Json] = field(default_factory=list)
     logged_not_shown: int = 0
     confusion: Json | None = None
+    by_class: Json | None = None
     mistakes: list[Json] = field(default_factory=list)
     outputs: list[Json] = field(default_factory=list)
     """A regression's predictions."""
@@ -57,7 +58,7 @@ def _render(folders: Sequence[Path]) -> str:
     with messages.Inbox() as inbox:
         for folder in folders:
             if catalog.is_sweep(folder):
-                sweeps.append(ranking.section(catalog.read_sweep(folder)))
+                sweeps.append(sweep.section(catalog.read_sweep(folder)))
             else:
                 shown_runs.append(_read_run(RunFolder(folder)))
     warnings = inbox.texts("warning")
@@ -67,7 +68,7 @@ def _render(folders: Sequence[Path]) -> str:
     compared = runs.comparison(records)
     differing = compared["settings"]
     _label_runs(shown_runs, differing)
-    names = [sweep["name"] for sweep in sweeps] + [record.name for record in records]
+    names = [section["name"] for section in sweeps] + [record.name for record in records]
     longest_seconds = max((sum(run.phases) for run in shown_runs), default=0)
     return _template().render(
         names=list(dict.fromkeys(names)),
@@ -107,7 +108,7 @@ def _read_history(folder: RunFolder, record: RunRecord) -> series.Series | None:
 
 
 def _add_evaluation(run: _Run, folder: RunFolder) -> None:
-    """Adds a regression's predictions, or a classifier's confusion matrix and mistakes."""
+    """Adds a regression's predictions, or a classifier's confusions, scores and mistakes."""
     stored = None
     with _left_out_if_damaged("the confusion matrix and the mistakes", folder):
         stored = folder.part("evaluation")
@@ -120,6 +121,8 @@ def _add_evaluation(run: _Run, folder: RunFolder) -> None:
         return
     with _left_out_if_damaged("the confusion matrix", folder):
         run.confusion = evaluation.confusion(stored, path)
+    with _left_out_if_damaged("the precision and recall", folder):
+        run.by_class = evaluation.by_class(stored, path, run.confusion)
     with _left_out_if_damaged("the mistakes", folder):
         run.mistakes = evaluation.mistakes(stored, path)
 
@@ -200,6 +203,12 @@ def _value_or_dash(item: Any) -> str:
     return text.value(item)
 
 
+def _percent(share: float | None) -> str:
+    if share is None:
+        return "-"
+    return f"{share:.1%}"
+
+
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
@@ -216,6 +225,7 @@ def _template() -> jinja2.Template:
         "size": text.size,
         "value": _value_or_dash,
         "cell": vectors.spelled,
+        "percent": _percent,
         "count": "{:,}".format,
     }
     return environment.get_template("page.html")

@@ -35,14 +35,17 @@ class Series(NamedTuple):
 
 
 def read(
-    history: Iterable[HistoryLine], by_steps: bool = False, last: Collection[str] = ()
+    history: Iterable[HistoryLine],
+    by_steps: bool = False,
+    last: Collection[str] = (),
+    also: Collection[str] = (),
 ) -> Series | None:
     """Collects the curves in one pass over the history, or returns None if no step was logged.
 
     A run that was only evaluated has one line, at step 0. `last` names the run's final metrics,
-    among which are the numbers of the user's own code.
+    among which are the numbers of the user's own code. `also` names more metrics, without a split.
     """
-    metrics = _metrics_to_plot(last)
+    metrics = list(dict.fromkeys([*_metrics_to_plot(last), *also]))
     # Each array holds step, value, step, value..., which takes far less memory than tuples.
     logged = {
         f"{prefix}_{metric}": array("d")
@@ -75,6 +78,14 @@ def read(
     points = _metric_points(logged, metrics)
     points |= {("", name): _drawable(logged[name]) for name in callbacks_names}
     return Series(points, _rate_points(rates), epoch_length)
+
+
+def key_of(name: str) -> tuple[str, str]:
+    """Returns the split and the metric in a name such as `validation_loss`."""
+    split, _, metric = name.partition("_")
+    if split in _SPLITS:
+        return split, metric
+    return "", name
 
 
 def _metrics_to_plot(final_metrics: Collection[str]) -> list[str]:

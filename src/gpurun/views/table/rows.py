@@ -20,15 +20,13 @@ from gpurun.usercode import live
 
 Item = TypeVar("Item")
 
-NAMES = ("experiment", "variant")
-"""The keys of a trial's settings that are not keys of its experiment."""
 _NO_SETTINGS = ("name", "seed", "tags", "note", "trackers")
 # These say how a run is carried out. They are settings only where a sweep varies them.
 _CIRCUMSTANCES = (
     *("device", "deterministic", "train.engine", "train.cache", "train.workers"),
     *("train.worker_timeout_seconds", "train.checkpoint_every_seconds", "train.log_every_steps"),
 )
-_PLACES_OF_DATA = ("dataset.path", "dataset.root")
+_PLACE_OF_DATA = "dataset.path"
 _MOST_NAMED = 5
 
 
@@ -41,7 +39,8 @@ class Run:
     """Its sweep's folder, or its own."""
     varied: Json = field(default_factory=dict)
     """Its values of the keys that its sweep varies."""
-    ranked_by: str | None = None
+    scored_by: str | None = None
+    """The metric that its sweep goes by."""
     settings: Json = field(default_factory=dict)
     """By dotted key."""
 
@@ -135,9 +134,6 @@ def _finished_runs(folders: Sequence[Path]) -> list[Run]:
 def _finished_trials(sweep: SweepRecord, left_out: dict[str, list[str]]) -> list[Run]:
     """Reads a sweep's finished trials, and adds the others' ids to `left_out` by their status."""
     origin = Path(sweep.path)
-    ranked_by = None
-    if sweep.is_ranked:
-        ranked_by = sweep.metric
     runs = []
     for number, trial in enumerate(sweep.trials):
         folder = RunFolder(catalog.find_trial(origin, number))
@@ -155,7 +151,7 @@ def _finished_trials(sweep: SweepRecord, left_out: dict[str, list[str]]) -> list
         elif trial.status in ("failed", "pruned"):
             left_out[trial.status].append(trial.id)
         else:
-            runs.append(Run(record, origin, trial.settings, ranked_by))
+            runs.append(Run(record, origin, trial.settings, trial.metric or sweep.metric))
     return runs
 
 
@@ -188,11 +184,10 @@ def _fill_in_settings(runs: Sequence[Run]) -> None:
 def _identity(run: Run) -> Hashable:
     """Returns what the runs of a row have in common, besides their code and data."""
     settings = dict(run.settings)
-    if run.record.data.undivided:
+    is_varied = any(is_within(_PLACE_OF_DATA, key) for key in run.varied)
+    if run.record.data.undivided and not is_varied:
         # The data may have moved. Its fingerprint tells whether it is the same.
-        for key in _PLACES_OF_DATA:
-            if not any(is_within(key, varied) for varied in run.varied):
-                settings.pop(key, None)
+        settings.pop(_PLACE_OF_DATA, None)
     return run.record.name, run.record.variant, _as_key(settings)
 
 

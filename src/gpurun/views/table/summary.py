@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gpurun.config.source import NAME_KEYS
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import note, warn
 from gpurun.store.records import Json
 from gpurun.views import text
-from gpurun.views.table.rows import NAMES, Row, Run, gather, grouped, some_of
+from gpurun.views.table.rows import Row, Run, gather, grouped, some_of
 
 _SPLITS = ("test", "validation", "train")
 _USUAL_METRICS = ("accuracy", "rmse", "loss")
@@ -98,11 +99,11 @@ def _main_score(row: Row) -> str | None:
     """Returns the metric that a paper would quote: one of the test rows, if there are any."""
     known = _known_metrics(row.runs)
     wanted = []
-    ranked_by = row.runs[0].ranked_by
+    scored_by = row.runs[0].scored_by
     # A sweep ranks by the training loss only for want of anything better.
-    if ranked_by and ranked_by != "train_loss":
-        bare = ranked_by.removeprefix("validation_").removeprefix("train_")
-        wanted += [f"test_{bare}", ranked_by]
+    if scored_by and scored_by != "train_loss":
+        bare = scored_by.removeprefix("validation_").removeprefix("train_")
+        wanted += [f"test_{bare}", scored_by]
     wanted += [f"{split}_{name}" for split in _SPLITS for name in _USUAL_METRICS]
     return next((name for name in (*wanted, *known) if name in known), None)
 
@@ -148,7 +149,7 @@ def _experiment_name(row: Row) -> str:
 def _keys_to_show(rows: Sequence[Row]) -> list[str]:
     """Returns the keys that a sweep has varied, and those that differ between rows of one name."""
     varied = text.all_keys(run.varied for row in rows for run in row.runs)
-    keys = [key for key in varied if key not in NAMES]
+    keys = [key for key in varied if key not in NAME_KEYS]
     firsts = [row.runs[0] for row in rows]
     for namesakes in grouped(firsts, lambda run: (run.record.name, run.record.variant)):
         # Within one sweep, all else follows from the varied keys.
