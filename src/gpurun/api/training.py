@@ -46,7 +46,7 @@ def run(
         source = with_history(source.as_one_run(variant))
         with lending(source.objects), source.naming_causes():
             record = launch.start(source, call.context, profile, id)
-        if record.given:
+        if record.steps and (id or record.given):
             give_weights_to_model(source.objects, record)
         return result_of(record, source.objects)
 
