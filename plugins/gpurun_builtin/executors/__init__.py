@@ -9,6 +9,24 @@ import gpurun
 # The host is a name, an IPv4 address, or an IPv6 address in brackets.
 _ADDRESS = re.compile(r"(?:[\w.-]+|\[[\w:.]+\]):(?P<port>[0-9]{1,5})")
 _HIGHEST_PORT = 65535
+_SBATCH_OPTION = re.compile(r"(?:--)?(?P<name>[a-z][a-z-]+)(?:=.*)?", re.DOTALL)
+_NAMED_SBATCH_OPTIONS = ("partition", "time", "gres", "mem", "account")
+# With any of these, a sweep would lose track of its jobs, or they of their work.
+_RESERVED_SBATCH_OPTIONS = (
+    "array",
+    "clusters",
+    "error",
+    "export",
+    "export-file",
+    "job-name",
+    "open-mode",
+    "output",
+    "parsable",
+    "quiet",
+    "test-only",
+    "wait",
+    "wrap",
+)
 
 
 class LocalOptions(gpurun.Options):
@@ -32,6 +50,41 @@ class RayOptions(gpurun.Options):
         return address
 
 
+class SlurmOptions(gpurun.Options):
+    jobs: int = Field(16, ge=1)
+    """Slurm jobs that are queued or running at once."""
+    partition: str | None = None
+    time: str | int | None = None
+    """The limit of each job, such as 90 for minutes, "4:00:00" or "2-0"."""
+    gres: str | None = None
+    """Such as "gpu:1"."""
+    mem: str | int | None = None
+    """Such as "16G"."""
+    account: str | None = None
+    sbatch: list[str] = Field(default_factory=list)
+    """Any other options of sbatch, by their long names: "qos=high" or "exclusive"."""
+
+    @field_validator("sbatch")
+    @classmethod
+    def _are_long_options(cls, options: list[str]) -> list[str]:
+        for option in options:
+            match = _SBATCH_OPTION.fullmatch(option)
+            if not match:
+                raise ValueError(f"{option!r} should be a long option of sbatch, such as qos=high")
+            name = match["name"]
+            if name in _NAMED_SBATCH_OPTIONS:
+                raise ValueError(f"{name} is an option of the sweep itself")
+            # sbatch takes the start of a name for the whole.
+            if any(reserved.startswith(name) for reserved in _RESERVED_SBATCH_OPTIONS):
+                raise ValueError(f"{name} cannot be given, since the sweep must follow its jobs")
+        return options
+
+    def sbatch_arguments(self) -> list[str]:
+        named = {name: getattr(self, name) for name in _NAMED_SBATCH_OPTIONS}
+        arguments = [f"--{name}={value}" for name, value in named.items() if value is not None]
+        return arguments + [f"--{option.removeprefix('--')}" for option in self.sbatch]
+
+
 @gpurun.hookimpl
 def gpurun_executors() -> list[gpurun.Component]:
     return [
@@ -46,5 +99,11 @@ def gpurun_executors() -> list[gpurun.Component]:
             summary="The nodes of a running Ray cluster",
             options=RayOptions,
             build="gpurun_builtin.executors.ray:RayExecutor",
+        ),
+        gpurun.Component(
+            name="slurm",
+            summary="Jobs on a Slurm cluster",
+            options=SlurmOptions,
+            build="gpurun_builtin.executors.slurm:SlurmExecutor",
         ),
     ]

@@ -39,7 +39,7 @@ class LocalExecutor(gpurun.Executor):
             for worker in gpurun.Worker.wait(busy):
                 index, job = busy.pop(worker)
                 idle_slots.append(index)
-                yield _outcome(worker, job)
+                yield outcome_of(worker, job)
 
     def _live_worker(self, index: int) -> gpurun.Worker:
         """Returns a slot's worker, and starts one if there is none or it has died."""
@@ -52,7 +52,8 @@ class LocalExecutor(gpurun.Executor):
         self._workers.clear()
 
 
-def _outcome(worker: gpurun.Worker, job: Any) -> gpurun.Outcome:
+def outcome_of(worker: gpurun.Worker, job: Any) -> gpurun.Outcome:
+    """Waits for the call that a worker has been given."""
     try:
         return gpurun.Outcome(job=job, value=worker.result())
     except gpurun.Error as error:

@@ -17,10 +17,9 @@ import psutil
 import gpurun
 from gpurun_builtin.executors import RayOptions
 
-_MAX_ATTEMPTS = 3
 _CONNECT_SECONDS = 5
 _POLL_SECONDS = 1
-_GRACE_SECONDS = 5
+_GRACE_SECONDS = 20
 # In a worker's environment: the CUDA_VISIBLE_DEVICES of its first trial.
 _FIRST_VISIBLE_DEVICES = "GPURUN_FIRST_VISIBLE_DEVICES"
 _HOW_TO_RESUME = (
@@ -106,7 +105,7 @@ def _make_trial_function(max_calls: int) -> Callable[[str, bytes], tuple[str, by
         if reserved_cards != first_cards:
             return "", b""
         try:
-            return "", pickle.dumps({"value": work(job, slot)})
+            return "", pickle.dumps({"value": work(job, slot), "may_retry": True})
         except Error as error:
             return "", pickle.dumps({"error": str(error)})
 
@@ -121,7 +120,6 @@ class _Running(NamedTuple):
 
     task: Any
     job: Any
-    attempt: int
 
 
 class RayExecutor(gpurun.Executor):
@@ -146,7 +144,7 @@ class RayExecutor(gpurun.Executor):
         while True:
             # A job is asked for only once there is a free slot for it.
             for job in islice(waiting, self.slots - len(self._running)):
-                self._submit(self._remote_trial, work, job, attempt=1)
+                self._submit(self._remote_trial, work, job)
             if not self._running:
                 return
             # Not ray.wait, which turns SIGTERM's exception into Ctrl-C's.
@@ -163,7 +161,7 @@ class RayExecutor(gpurun.Executor):
         connection = self._connection or ExitStack()
         self._running = {}
         self._connection = None
-        # Leaving the cluster kills the workers. Asked first, they remove their scratch folders.
+        # Leaving the cluster kills the workers. Asked first, they save their trials.
         with connection:
             for each in running.values():
                 self._ray.cancel(each.task)
@@ -171,15 +169,15 @@ class RayExecutor(gpurun.Executor):
 
     # Jobs
 
-    def _submit(self, remote_function: Any, work: Work, job: Any, *, attempt: int) -> None:
+    def _submit(self, remote_function: Any, work: Work, job: Any) -> None:
         # Ray shows a task only its own GPU, so the slot's index stays 0.
         slot = gpurun.Slot(threads=self._trial_resources.cpus)
         task = remote_function.remote(self._version, pickle.dumps((work, job, slot)))
-        self._running[task.future()] = _Running(task=task, job=job, attempt=attempt)
+        self._running[task.future()] = _Running(task=task, job=job)
 
     def _collect(self, future: futures.Future[Any], work: Work) -> gpurun.Outcome | None:
         """Returns the outcome of a task that has ended, or None if its job is submitted again."""
-        _, job, attempt = self._running.pop(future)
+        _, job = self._running.pop(future)
         exceptions = self._ray.exceptions
         try:
             node_lacks, outcome_fields = future.result()
@@ -188,11 +186,8 @@ class RayExecutor(gpurun.Executor):
         except exceptions.LocalRayletDiedError as error:
             raise gpurun.RunError(f"this machine's Ray node has died. {_HOW_TO_RESUME}") from error
         except exceptions.RayError as error:
-            if attempt < _MAX_ATTEMPTS:
-                self._submit(self._remote_trial, work, job, attempt=attempt + 1)
-                return None
             cause, _, _ = str(error).strip().partition("\n")
-            return gpurun.Outcome(job=job, error=f"its process was lost {attempt} times: {cause}")
+            return gpurun.Outcome(job=job, error=f"its process was lost: {cause}", may_retry=True)
 
         if node_lacks:
             raise gpurun.RunError(
@@ -200,7 +195,7 @@ class RayExecutor(gpurun.Executor):
             )
         if not outcome_fields:
             # The process was unfit. Ray ends the one that takes this task, so the unfit one goes.
-            self._submit(self._remote_last_trial, work, job, attempt=attempt)
+            self._submit(self._remote_last_trial, work, job)
             return None
         return gpurun.Outcome(job=job, **pickle.loads(outcome_fields))
 

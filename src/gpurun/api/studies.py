@@ -27,6 +27,12 @@ def sweep(
     jobs: int | None = None,
     executor: str = "local",
     address: str | None = None,
+    partition: str | None = None,
+    time: str | int | None = None,
+    gres: str | None = None,
+    mem: str | int | None = None,
+    account: str | None = None,
+    sbatch: Sequence[str] | None = None,
     dry_run: bool = False,
     runs_dir: PathLike | None = None,
     quiet: bool = False,
@@ -39,6 +45,9 @@ def sweep(
     With `trials`, Optuna searches, and a key's values may be a range:
     {"low": 1e-4, "high": 1, "log": True}. `jobs` trials run at once. Each trial gets its own copy
     of a module, so give the class for each seed to draw its own weights.
+
+    `address` is for the executor "ray". "slurm" takes `partition`, `time`, `gres`, `mem` and
+    `account` as sbatch does, and its other options as in sbatch=["qos=high"].
     """
     from gpurun.studies.sweep import runner
     from gpurun.studies.sweep.grid import make_grid
@@ -51,7 +60,18 @@ def sweep(
             source = with_history(source.overridden(changes))
             varied = _alternatives(source, "vary", vary)
             grids.append(make_grid(source, varied, call.context.registry))
-        plan = make_plan(grids, plain({"name": executor, "jobs": jobs, "address": address}))
+        executor_table = {
+            "name": executor,
+            "jobs": jobs,
+            "address": address,
+            "partition": partition,
+            "time": time,
+            "gres": gres,
+            "mem": mem,
+            "account": account,
+            "sbatch": sbatch,
+        }
+        plan = make_plan(grids, plain(executor_table))
         plan.objects.pack()
         record = runner.start(plan, call.context, dry_run)
         if record.status == "failed":

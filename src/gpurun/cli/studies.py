@@ -24,8 +24,19 @@ _DRY_RUN_FIELDS = ("name", "metric", "direction", "notes", "trials")
 @click.option("--folds", type=int, help="Cross-validate each setting on so many folds.")
 @click.option("--trials", type=int, help="Search with Optuna, trying so many settings.")
 @click.option("--jobs", type=int, help="Trials at once.")
-@click.option("--executor", default="local", help="local, ray, or a plugin's.")
+@click.option("--executor", default="local", help="local, slurm, ray, or a plugin's.")
 @click.option("--address", help="For ray: the cluster's HOST:PORT.")
+@click.option("--partition", help="For slurm: as for sbatch.")
+@click.option("--time", help="For slurm: each job's limit, such as 4:00:00.")
+@click.option("--gres", help="For slurm: such as gpu:1.")
+@click.option("--mem", help="For slurm: such as 16G.")
+@click.option("--account", help="For slurm: as for sbatch.")
+@click.option(
+    "--sbatch",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="For slurm: any other option of sbatch. Repeatable.",
+)
 @click.option("--dry-run", is_flag=True, help="Check the trials and list them.")
 @common.csv_option
 @common.quiet_option
@@ -39,11 +50,11 @@ def sweep(
     seeds: int | None,
     folds: int | None,
     trials: int | None,
-    jobs: int | None,
     executor: str,
-    address: str | None,
+    sbatch: tuple[str, ...],
     dry_run: bool,
     as_csv: bool,
+    **executor_options: str | int | None,
 ) -> None:
     """Run each FILE's variants, settings and seeds, and rank the settings."""
     if executor == "local":
@@ -67,7 +78,7 @@ def sweep(
         if len(varied) < len(vary):
             raise InputError("--vary names a key twice. List all its values in one: KEY=A,B,C")
         grids.append(make_grid(source, varied, context.registry))
-    executor_table = plain({"name": executor, "jobs": jobs, "address": address})
+    executor_table = plain({"name": executor, "sbatch": sbatch or None, **executor_options})
     record = runner.start(make_plan(grids, executor_table), context, dry_run)
     if dry_run:
         _print_planned_trials(call, record, as_csv)

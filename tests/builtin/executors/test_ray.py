@@ -18,6 +18,7 @@ import pytest
 import gpurun
 import real_data
 from gpurun_builtin.executors.ray import Resources, divide
+from paced import STEPS, PacedProject
 from support import (
     PROGRAM,
     XOR,
@@ -207,7 +208,7 @@ def test_a_trial_outlives_its_node_and_gives_the_bits_of_a_local_run(cluster, pr
     rows = json.loads(finish(cluster.sweep(project.file, "--vary", vary))[0])["trials"]
     assert [row["status"] for row in rows] == ["failed", "finished", "failed"]
     assert "ValueError: the model gave up" in rows[0]["error"]
-    assert "its process was lost 3 times" in rows[2]["error"]
+    assert "3 times with no new step saved: its process was lost" in rows[2]["error"]
     assert (len(project.starts("cross")), len(project.starts("fatal"))) == (1, 3)
 
 
@@ -240,6 +241,34 @@ def test_a_sweep_goes_on_after_a_signal_and_after_losing_every_node(cluster, pro
     assert project.starts("slow") == ["worker False 2 -"] * 2 + ["spare False 2 0"]
     alone = run(project.file, **{"device.threads": 2}).weights_sha256
     assert [trial(sweep, index)["weights_sha256"] for index in (0, 1)] == [alone, alone]
+
+
+@pytest.mark.slow
+@pytest.mark.system
+def test_a_trial_goes_on_from_its_checkpoint_where_the_runs_folder_is_shared(cluster, tmp_path):
+    project = PacedProject(tmp_path, checkpoint_every_seconds=0.1)
+    runs_dir().mkdir()
+    cluster.node("head", 0)
+    sharing = cluster.node("sharing", 1)
+    process = cluster.sweep(project.file)
+    project.wait_for_steps(8, process, count=3)
+    psutil.Process(process.pid).children()[0].send_signal(signal.SIGTERM)
+    finish(process, status=143)
+    stopped_at = len(project.steps(8))
+    assert trial(cli_json("show", "last"), 0)["steps"] == stopped_at
+
+    process = cluster.gpurun("resume", "last")
+    project.wait_for_steps(8, process, count=3)
+    # This one is sent the checkpoint.
+    cluster.node("apart", 1, hidden=[runs_dir()])
+    kill(sharing)
+    project.release()
+    sweep = json.loads(finish(process)[0])
+    steps = project.steps(8)
+    assert steps[: stopped_at + 2] == list(range(1, stopped_at + 3))
+    # The kill may have come between a step and its save.
+    assert len(steps) <= STEPS + 1
+    assert trial(sweep, 0)["weights_sha256"] == project.local_weights(8)
 
 
 @pytest.mark.slow

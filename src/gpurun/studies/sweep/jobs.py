@@ -46,8 +46,18 @@ class Job:
     should_prune: Callable[[int, Mapping[str, Any]], bool] | None = None
     files: dict[str, bytes] | None = None
     """Without a shared disk: the files of the sweep's folder that the job needs."""
+    sweep_created: str = ""
+    """Tells the sweep's folder from another that a node has at the same path."""
+    saved_steps: int = 0
+    """The most that the trials had saved between them, when an earlier attempt was cut short."""
+    vain_attempts: int = 0
+    """Those in a row that were cut short before they had saved more."""
     is_for_python: bool = field(default_factory=spelling.is_python)
     """How the caller spells options, which an executor need not pass on to its workers."""
+
+    def __str__(self) -> str:
+        """Returns the trials' ids, one a line. An executor may know the job by that."""
+        return "\n".join(trial.id for trial in self.trials)
 
     @property
     def grid(self) -> Grid:
@@ -106,7 +116,7 @@ def result_of(outcome: Outcome) -> JobResult:
     """Returns a job's result, or one with an error if its worker died."""
     if outcome.error is not None:
         return JobResult(error=RunError(outcome.error))
-    result: JobResult = outcome.value
+    result: JobResult = outcome.value or JobResult()
     return result
 
 

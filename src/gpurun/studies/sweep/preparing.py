@@ -125,7 +125,7 @@ def require_same_objects(
         replace(job_for(answers["settings"]), expected_answers=answers)
         for answers in record.first_answers
     ]
-    for outcome in executor.run(work, jobs):
+    for outcome in executor.run_checks(work, jobs):
         result = result_of(outcome)
         if result.error:
             raise result.error.as_a(InputError)
@@ -159,7 +159,7 @@ def check_all(plan: Plan, code: CodeSnapshot, executor: Executor, context: RunCo
 def _check_each(plan: Plan, code: CodeSnapshot, executor: Executor, runs_dir: Path) -> Checked:
     by_index: dict[int, CheckedSetting] = {}
     every_check = []
-    for outcome in executor.run(work, _checking_jobs(plan, code, executor, runs_dir)):
+    for outcome in executor.run_checks(work, _checking_jobs(plan, code, executor, runs_dir)):
         checked = result_of(outcome).checked
         if checked:
             by_index[outcome.job.index] = checked
@@ -231,6 +231,8 @@ def _checking_jobs(
         for index, settings in enumerate(plan.to_check())
     ]
     yield from jobs
+    if executor.has_queue:
+        return
     # Workers that would be idle repeat a check, so that all import torch at the same time.
     for _ in range(min(executor.slots, plan.trial_count) - len(jobs)):
         yield replace(jobs[0])

@@ -2,8 +2,9 @@
 
 import math
 import signal
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -13,14 +14,14 @@ from gpurun.config.layers import Table
 from gpurun.config.resolve import resolve_executor
 from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, RunError, require
-from gpurun.contract.executor import Executor, Outcome
+from gpurun.contract.executor import MOST_ATTEMPTS, Executor, Outcome
 from gpurun.contract.messages import announce, note, warn
 from gpurun.process import hash_seed, signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.store import catalog, locks, migrations
-from gpurun.store.folder import RunFolder
-from gpurun.store.records import ENDED, SweepRecord, Trial
+from gpurun.store.folder import RunFolder, read_record
+from gpurun.store.records import ENDED, RunRecord, SweepRecord, Trial
 from gpurun.studies import statistics
 from gpurun.studies.sweep import preparing
 from gpurun.studies.sweep.jobs import Job, read_folders, result_of
@@ -96,6 +97,7 @@ def resume(
         scheduler = _Scheduler(state, executor, context, overrides, restarts_damaged=retry_failed)
         if has_work:
             preparing.require_same_objects(state.plan, state.record, executor, scheduler.check_of)
+            scheduler.adopt_jobs()
         if not state.record.witnesses and (retry_failed or status == "interrupted"):
             scheduler.look_for_random_data()
         state.refresh_all()
@@ -103,7 +105,7 @@ def resume(
             state.retry_failed()
         elif {trial.status for trial in state.trials} - {"finished", "pruned"} == {"failed"}:
             note(f"Failed trials run again only with {spelling.switch('retry_failed')}.")
-        state.set_aside_unrepeatable()
+        state.set_aside_unrepeatable(scheduler.not_adopted(state.trials))
         return scheduler.run()
 
 
@@ -138,7 +140,21 @@ def _open_executor(table: Table, context: RunContext, seed: str) -> Iterator[Exe
         explaining(RunError),
         closing(part.build()) as executor,
     ):
+        executor.attach(context.runs_dir, announce)
         yield executor
+
+
+class _JobQueue(Iterator[Job]):
+    """The jobs for an executor. What an earlier job has left over goes before any new one."""
+
+    def __init__(self, new_jobs: Iterator[Job]) -> None:
+        self.left_over: deque[Job] = deque()
+        self._new_jobs = new_jobs
+
+    def __next__(self) -> Job:
+        if self.left_over:
+            return self.left_over.popleft()
+        return next(self._new_jobs)
 
 
 class _Scheduler:
@@ -159,8 +175,9 @@ class _Scheduler:
         self._overrides = overrides
         self._restarts_damaged = restarts_damaged
         self._origin = state.record.without_secrets()["origin"]
-        self._left_over: list[Job] = []
-        """With the trials that a worker did not get to before it retired."""
+        self._queue = _JobQueue(self._jobs())
+        self._adopted: dict[str, str] = {}
+        """For each trial that a job from before the resume still has, that job's `str`."""
         self._search = None
         if state.plan.budget:
             self._search = Search(
@@ -169,6 +186,15 @@ class _Scheduler:
                 direction=state.record.direction,
                 tried=state.settings_count,
             )
+        executor.attach(state.folder, announce)
+
+    def adopt_jobs(self) -> None:
+        """Takes over the jobs that have outlived the sweep's earlier process."""
+        for job_name in self._executor.adopt():
+            self._adopted |= dict.fromkeys(job_name.splitlines(), job_name)
+
+    def not_adopted(self, trials: Sequence[Trial]) -> list[Trial]:
+        return [trial for trial in trials if trial.id not in self._adopted]
 
     def check_of(self, settings: Table) -> Job:
         """Returns the job that builds a setting, and trains nothing."""
@@ -179,7 +205,7 @@ class _Scheduler:
         by_data = {self._plan.data_key(settings): settings for settings in self._plan.to_check()}
         jobs = map(self.check_of, by_data.values())
         random_data = []
-        for outcome in self._executor.run(work, jobs):
+        for outcome in self._executor.run_checks(work, jobs):
             checked = result_of(outcome).checked
             if checked and checked.data.fingerprint is None:
                 random_data.append(checked.data)
@@ -196,6 +222,10 @@ class _Scheduler:
             self._stop()
             message = f"Stopped and saved. {catalog.how_to_resume(record)}"
             raise Interrupted(message, getattr(stop, "signal_number", signal.SIGINT)) from None
+        except InputError as refusal:
+            self._stop()
+            refusal.add_line(f"The sweep has stopped. {catalog.how_to_resume(record)}")
+            raise
         if all(trial.status == "failed" for trial in state.trials):
             state.save("failed")
         elif all(trial.status in ENDED for trial in state.trials):
@@ -218,7 +248,8 @@ class _Scheduler:
             if outcome.value and outcome.value.error:
                 self._halt(outcome.value.error)
             ended = sum(trial.status in ENDED for trial in state.trials)
-            self._context.observer.trials_ended(trials, ended, total, metric)
+            if trials:
+                self._context.observer.trials_ended(trials, ended, total, metric)
             state.save_if_due()
 
     def _stop(self) -> None:
@@ -233,11 +264,10 @@ class _Scheduler:
         raise RunError(f"{fault}\nThe sweep has stopped, and no trial failed for this. {advice}")
 
     def _outcomes(self) -> Iterator[Outcome]:
-        yield from self._executor.run(work, self._jobs())
-        while self._left_over:
-            jobs = self._left_over
-            self._left_over = []
-            yield from self._executor.run(work, jobs)
+        yield from self._executor.run(work, self._queue)
+        # An executor need not ask again once it has been told that there is no job.
+        while self._queue.left_over:
+            yield from self._executor.run(work, self._queue)
 
     def _jobs(self) -> Iterator[Job]:
         """Yields the jobs. A search chooses each setting only once a worker is free for it."""
@@ -249,9 +279,22 @@ class _Scheduler:
             if self._search and not left:
                 self._tell_result(self._search, index)
             is_stacked = index in state.record.stacked
-            size = self._trials_in_a_job(len(left), is_stacked)
-            for start in range(0, len(left), size):
-                yield self._job(index, left[0].settings, left[start : start + size], is_stacked)
+            for trials in self._grouped(index, left, is_stacked):
+                yield self._job(index, trials[0].settings, trials, is_stacked)
+
+    def _grouped(self, index: int, left: list[Trial], is_stacked: bool) -> list[list[Trial]]:
+        """Divides a setting's trials that are left among jobs. An adopted job keeps its own."""
+        adopted_jobs = [self._adopted[trial.id] for trial in left if trial.id in self._adopted]
+        groups = []
+        for job_name in dict.fromkeys(adopted_jobs):
+            ids = job_name.splitlines()
+            groups.append([trial for trial in self._state.trials_of(index) if trial.id in ids])
+        if groups and self._search:
+            # A search's setting has one job at a time. Any other seeds are left over from it.
+            return groups
+        others = self.not_adopted(left)
+        size = self._trials_in_a_job(len(others), is_stacked)
+        return groups + [others[start : start + size] for start in range(0, len(others), size)]
 
     def _choose_setting(self, search: Search, index: int) -> None:
         state = self._state
@@ -270,10 +313,9 @@ class _Scheduler:
             return self._plan.grids[0].seeds
         if not is_stacked:
             return 1
-        stacks = max(
-            math.ceil(self._executor.slots / self._state.settings_count),
-            math.ceil(trials_left / _LARGEST_STACK),
-        )
+        stacks = max(1, math.ceil(trials_left / _LARGEST_STACK))
+        if not self._executor.has_queue:
+            stacks = max(stacks, math.ceil(self._executor.slots / self._state.settings_count))
         return max(1, math.ceil(trials_left / stacks))
 
     def _job(
@@ -306,26 +348,55 @@ class _Scheduler:
             expected_data=expected_data,
             should_prune=should_prune,
             files=files,
+            sweep_created=state.record.created,
         )
 
     def _take_in(self, outcome: Outcome) -> list[Trial]:
-        """Brings a job's trials up to date, and returns them."""
+        """Brings a job's trials up to date. Returns them, less those that get another job."""
+        state = self._state
         job = outcome.job
         result = result_of(outcome)
-        RunFolder(self._state.folder).write_files(result.files)
+        RunFolder(state.folder).write_files(result.files)
         self._pass_on(result.warnings)
         ids = {trial.id for trial in job.trials}
-        trials = [trial for trial in self._state.trials_of(job.index) if trial.id in ids]
+        trials = [trial for trial in state.trials_of(job.index) if trial.id in ids]
         errors = result.trial_errors
-        if outcome.error:
+        if outcome.error and not outcome.may_retry:
             errors = dict.fromkeys(ids, outcome.error)
-        self._state.refresh(trials, errors)
+        state.refresh(trials, errors)
+        if self._search:
+            trials = state.trials_of(job.index)
         left = [trial for trial in trials if trial.status not in ENDED]
-        if 0 < len(left) < len(trials) and result.has_worker_retired:
-            self._left_over.append(self._job(job.index, job.settings, left, job.is_stacked))
-        elif self._search:
+
+        next_job = None
+        if 0 < len(left) < len(ids) and result.has_worker_retired:
+            next_job = self._job(job.index, job.settings, left, job.is_stacked)
+        elif left and outcome.may_retry and (outcome.error or not result.error):
+            next_job = self._next_attempt(outcome, left)
+        if next_job:
+            self._queue.left_over.append(next_job)
+            return [trial for trial in trials if trial.status in ENDED]
+        if self._search:
             self._tell_result(self._search, job.index)
         return trials
+
+    def _next_attempt(self, outcome: Outcome, left: list[Trial]) -> Job | None:
+        """Returns the job that goes on with trials that were cut short, or else fails them."""
+        job = outcome.job
+        cause = outcome.error or "it was told to stop, as before a time limit"
+        saved_steps = sum(_saved_steps(self._state.folder_of(trial)) for trial in left)
+        vain_attempts = 0
+        if len(left) == len(job.trials) and saved_steps <= job.saved_steps:
+            saved_steps = job.saved_steps
+            vain_attempts = job.vain_attempts + 1
+        if vain_attempts == MOST_ATTEMPTS:
+            error = f"it was cut short {vain_attempts} times with no new step saved: {cause}"
+            self._state.refresh(left, {trial.id: error for trial in left})
+            return None
+        announce(f"{left[0].id} was cut short, and runs again: {cause}")
+        self._state.set_aside_unrepeatable(left)
+        next_job = self._job(job.index, job.settings, left, job.is_stacked)
+        return replace(next_job, saved_steps=saved_steps, vain_attempts=vain_attempts)
 
     def _pass_on(self, warnings: Sequence[str]) -> None:
         """Shows and records a tracker's first failure. The later trials' differ only in detail."""
@@ -346,3 +417,11 @@ class _Scheduler:
         if scores and len(scores) == len(values):
             mean = fmean(scores)
         search.tell(index, self._state.curve(index), mean, is_pruned=trials[0].status == "pruned")
+
+
+def _saved_steps(folder: RunFolder) -> int:
+    """Returns the step of a trial's latest save. Its history may have got further."""
+    with suppress(Error):
+        if folder.exists():
+            return read_record(folder.path / "run.json", RunRecord).steps
+    return 0

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -97,9 +97,9 @@ class SweepState:
                 trial.status = "waiting"
                 trial.error = None
 
-    def set_aside_unrepeatable(self) -> None:
-        """Lets the stopped trials begin anew whose rows cannot be drawn again."""
-        for trial in self.trials:
+    def set_aside_unrepeatable(self, trials: Iterable[Trial]) -> None:
+        """Lets those of these stopped trials begin anew whose rows cannot be drawn again."""
+        for trial in trials:
             expected = self.known_data.expected_for(trial)
             if trial.status not in ENDED and expected and not expected.identity:
                 set_aside(self.folder_of(trial))

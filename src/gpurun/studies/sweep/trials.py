@@ -92,6 +92,7 @@ class _TrialGroup:
         try:
             if self._job.restarts_damaged:
                 self._set_aside_damaged()
+            self._set_aside_unrepeatable()
             experiment = input_checks.experiment_of(self._job, self._job.settings, context)
             first_folder = self._folder(self._trials[0])
             if first_folder.exists():
@@ -111,6 +112,15 @@ class _TrialGroup:
             if folder.exists() and _is_damaged(folder):
                 set_aside(folder)
 
+    def _set_aside_unrepeatable(self) -> None:
+        """Lets the trials begin anew that were cut short, and whose rows cannot be drawn again."""
+        for trial in self._trials:
+            folder = self._folder(trial)
+            expected = self._job.expected_data.get(trial.seed)
+            is_unrepeatable = expected is not None and not expected.identity
+            if is_unrepeatable and folder.exists() and folder.record().status != "finished":
+                set_aside(folder)
+
     def _train(self, experiment: Experiment, runtime: Runtime) -> None:
         with ExitStack() as cleanup:
             with lockstep.saving_together(experiment, len(self._trials)):
@@ -119,7 +129,7 @@ class _TrialGroup:
         self.warnings = [text for recorder in recorders for text in recorder.trackers.warnings]
         records = [recorder.record for recorder in recorders]
         self.errors |= {record.id: record.error for record in records if record.error}
-        self.is_pruned = any(record.stopped_by == "pruning" for record in records)
+        self.is_pruned |= any(record.stopped_by == "pruning" for record in records)
 
     def _start_all(
         self, experiment: Experiment, runtime: Runtime, cleanup: ExitStack
@@ -173,7 +183,10 @@ class _TrialGroup:
             cleanup.callback(locks.acquire(folder.path, LOCK_WAIT_SECONDS).release)
         except Error as error:
             raise OutsideFault(str(error)) from None
-        if folder.record().status == "finished":
+        record = folder.record()
+        if record.status == "finished":
+            # A cluster may run a job again from its start.
+            self.is_pruned = record.stopped_by == "pruning"
             return None
         overrides = {key: value for key, value in job.overrides.items() if key.startswith("device")}
         objects = job.plan.objects

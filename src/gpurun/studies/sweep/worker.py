@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpurun.contract import spelling
-from gpurun.contract.errors import OutOfMemory, RanOutOfMemory, RunError
+from gpurun.contract.errors import Error, OutOfMemory, RanOutOfMemory, RunError
 from gpurun.contract.executor import Slot
 from gpurun.process.explain import explain
 from gpurun.process.workers import Worker
+from gpurun.store import catalog, locks
 from gpurun.store.folder import RunFolder
 from gpurun.studies.sweep.jobs import Job, JobResult, read_folders
 from gpurun.studies.worker_context import worker_context
@@ -17,7 +18,7 @@ from gpurun.studies.worker_context import worker_context
 def work(job: Job, slot: Slot) -> JobResult:
     """Does a job, and returns any error as part of its result."""
     perform = _perform
-    if job.files is not None:
+    if job.files is not None and not _sees_sweeps_folder(job):
         perform = _perform_in_a_copy
     with spelling.for_python(job.is_for_python):
         try:
@@ -29,6 +30,17 @@ def work(job: Job, slot: Slot) -> JobResult:
             kind = RanOutOfMemory if isinstance(explained, OutOfMemory) else RunError
             result = JobResult(error=explained.as_a(kind))
     return replace(result, has_worker_retired=Worker.is_retiring)
+
+
+def _sees_sweeps_folder(job: Job) -> bool:
+    """Whether this node shares the sweep's folder, and its locks. No process holds a copy's."""
+    if job.folder is None:
+        return False
+    try:
+        is_this_sweep = catalog.read_sweep(job.folder).created == job.sweep_created
+        return is_this_sweep and locks.is_held(job.folder)
+    except (Error, OSError):
+        return False
 
 
 def _perform(job: Job, slot: Slot) -> JobResult:
