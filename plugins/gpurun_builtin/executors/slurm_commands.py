@@ -68,6 +68,8 @@ def submit(
     executor = WithArguments(folder, max_pickle_size_gb=math.inf, python=python)
     # None leaves the cluster's default in place of submitit's.
     executor.update_parameters(time=None, wckey=None, use_srun=False, stderr_to_stdout=True)
+    # Or it would log a success for every job that returns, whatever became of the trials.
+    variables = {"SUBMITIT_LOG_LEVEL": "WARNING", **variables}
     try:
         # submitit prints sbatch's reason as well as raising it.
         with _environment_with(variables), redirect_stderr(io.StringIO()):
@@ -78,7 +80,8 @@ def submit(
 
 @contextmanager
 def _environment_with(variables: Mapping[str, str]) -> Iterator[None]:
-    hidden = {name: os.environ.pop(name) for name in _OF_AN_OUTER_JOB if name in os.environ}
+    names = (*_OF_AN_OUTER_JOB, *variables)
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     os.environ.update(variables)
     try:
         yield

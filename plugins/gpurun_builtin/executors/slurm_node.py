@@ -3,7 +3,9 @@
 import os
 import pickle
 import signal
+import socket
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +44,7 @@ def perform(import_path: list[str], sealed_call: bytes) -> bytes:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, lambda number, frame: None)
+    print(f"Slurm job {os.environ['SLURM_JOB_ID']} on {socket.gethostname()}, {time.ctime()}")
     sys.path[:] = import_path
     seal = Seal(os.environ.pop(KEY_VARIABLE))
     work, job = seal.loads(sealed_call)

@@ -11,6 +11,8 @@ from gpurun.config.layers import BY_STEPS, DEFAULT_OPTIMIZER, Table, as_table, f
 from gpurun.config.part_tables import PartChecker
 from gpurun.config.parts import Part, dump, is_code
 from gpurun.config.source import Source
+from gpurun.contract import spelling
+from gpurun.contract.errors import InputError
 from gpurun.contract.images import Resize
 from gpurun.usercode import live
 
@@ -38,12 +40,23 @@ def resolve(source: Source, registry: Registry) -> Experiment:
 
 def resolve_executor(table: Table, registry: Registry) -> Part:
     """Checks the table that names a sweep's executor."""
+    _refuse_options_of_others(table, registry)
     source = Source(label="the sweep", folder=str(Path.cwd()), document={})
     checker = PartChecker(source, registry)
     executor = checker.part("executor", "executor", table)
     checker.finish()
     assert executor
     return executor
+
+
+def _refuse_options_of_others(table: Table, registry: Registry) -> None:
+    """Refuses an option that another executor takes and this one does not."""
+    for chosen in registry.named(table["name"], "executor"):
+        foreign = table.keys() - chosen.component.options.model_fields.keys()
+        for entry in registry.of_kind("executor"):
+            for key in sorted(foreign & entry.component.options.model_fields.keys()):
+                owner = f"the executor {entry.component.name}"
+                raise InputError(f"{spelling.option(key)} is for {owner}, not {table['name']}")
 
 
 def is_unwritten(value: object) -> bool:

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ import gpurun
 import slurm_cluster
 from paced import STEPS, PacedProject
 from slurm_cluster import queued, slurm
-from support import XOR, cli, cli_json, finish, runs_dir, spawn, wait_until
+from support import TESTS, XOR, cli, cli_json, finish, runs_dir, spawn, wait_until
 
 EVERY_STEP_ONCE = list(range(1, STEPS + 1))
 TOKEN = "k3y-of-the-lab-0123456789"
@@ -52,7 +54,7 @@ def files_with(text):
 def test_requeued_trials_and_a_killed_submitter_end_with_local_weights(tmp_path, monkeypatch):
     project = PacedProject(tmp_path, token=TOKEN)
     monkeypatch.setenv("LAB_TOKEN", TOKEN)
-    # Neither of these may outrank a flag, or hide a job.
+    # This may not outrank a flag, nor SQUEUE_PARTITION hide a job.
     monkeypatch.setenv("SBATCH_PARTITION", "main")
     options = ("--partition=other", "--time=1:30:00", "--gres=card:1", "--mem=1G", "--account=lab")
     with monkeypatch.context() as patch:
@@ -155,6 +157,27 @@ def test_a_trial_that_always_dies_fails_and_a_preempted_one_on_random_data_begin
 
 
 @on_a_cluster
+def test_the_docs_script_goes_on_after_a_warning_and_a_requeue(here, monkeypatch):
+    page = (TESTS.parent / "docs" / "clusters.md").read_text(encoding="utf-8")
+    (script,) = re.findall(r"^```bash\n(.*?)^```", page, re.M | re.S)
+    (here / "job.sh").write_text(script)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    project = PacedProject(here)
+    job = slurm("sbatch", "--parsable", "job.sh", project.file)
+    for stop in (("scancel", "--signal=USR1"), ("scontrol", "requeue")):
+        project.wait_for_steps(8)
+        slurm(*stop, job)
+        wait_until(lambda: queued("%t") == ["PD"])
+    project.release()
+    wait_until(lambda: not queued())
+
+    assert job in queued(states="completed"), (here / f"slurm-{job}.out").read_text()
+    (record,) = cli_json("runs")
+    assert project.steps(8) == EVERY_STEP_ONCE
+    assert cli_json("show", record["id"])["weights_sha256"] == project.local_weights(8)
+
+
+@on_a_cluster
 def test_a_refusal_and_a_bad_setting_leave_nothing(tmp_path):
     result = cli("sweep", XOR, "--executor=slurm", "--partition=nowhere", status=2)
     assert result.stderr.count("invalid partition specified: nowhere") == 1
@@ -172,9 +195,9 @@ def test_a_refusal_and_a_bad_setting_leave_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "problem"),
     [
-        (["--partition=gpu"], "partition"),
-        (["--sbatch=qos=high"], "sbatch"),
-        (["--executor=slurm", "--address=127.0.0.1:1"], "address"),
+        (["--partition=gpu"], "--partition is for the executor slurm, not local"),
+        (["--sbatch=qos=high"], "--sbatch is for the executor slurm"),
+        (["--executor=slurm", "--address=127.0.0.1:1"], "--address is for the executor ray"),
         (["--executor=slurm", "--sbatch=-c4"], "should be a long option of sbatch"),
         (["--executor=slurm", "--sbatch=--job-n=mine"], "job-n cannot be given"),
         (["--executor=slurm", "--sbatch=time=5"], "time is an option of the sweep itself"),
