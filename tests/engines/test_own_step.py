@@ -273,7 +273,7 @@ def test_an_autoencoder_on_labelled_rows_is_no_classifier_and_its_sum_is_named()
 
 def test_a_sweep_says_why_it_ranks_a_step_function_on_its_training_loss(here):
     file = write(here, two_parts(STEP))
-    notes = cli_json("sweep", file, "--vary", "optimizer.lr=0.1", "--seeds", 1)["notes"]
+    notes = cli_json("sweep", file, "--vary", "optimizer.lr=0.1,0.2", "--seeds", 1)["notes"]
     assert any("no train.loss or objective" in note for note in notes)
 
 

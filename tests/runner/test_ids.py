@@ -130,6 +130,8 @@ def test_the_data_may_move_but_not_change(here):
     assert cli_json("exp", file, "--id", "a", "--set", "dataset.path=moved.csv") == first
     refused = cli("exp", file, "--id", "a", "--set", "dataset.path=other.csv", status=2)
     assert "the data has changed" in refused.stderr
+    (here / "other.csv").replace(here / "a.csv")
+    assert "the data has changed" in cli("exp", file, "--id", "a", status=2).stderr
 
 
 def test_edited_code_is_refused_even_where_only_running_imports_it(here):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from gpurun.components.registry import discover
-from gpurun.config.source import SHORTHANDS, clash
+from gpurun.config.source import SHORTHANDS, clash, plain
 from gpurun.contract import messages, spelling
 from gpurun.contract.errors import Error, InputError, Interrupted, RunError
 from gpurun.process.context import Observer, RunContext
@@ -110,6 +110,12 @@ def optional_path(path: PathLike | None) -> Path | None:
     if path is None:
         return None
     return Path(path)
+
+
+def given_options(**options: object) -> dict[str, Any]:
+    """Returns the keywords that were not left out, as a file would have them."""
+    given: dict[str, Any] = plain(options)
+    return given
 
 
 def with_shorthands(overrides: Settings | None, **shorthands: object) -> dict[str, Any]:

@@ -3,11 +3,18 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gpurun.api.calls import PathLike, Settings, calling, optional_path, with_shorthands
+from gpurun.api.calls import (
+    PathLike,
+    Settings,
+    calling,
+    given_options,
+    optional_path,
+    with_shorthands,
+)
 from gpurun.api.objects import with_history
 from gpurun.api.results import Study, study_of_bench, study_of_sweep
 from gpurun.config.files import open_variants
-from gpurun.config.source import Source, plain
+from gpurun.config.source import Source
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.drafting.draft import open_file_or_script
@@ -33,6 +40,7 @@ def sweep(
     mem: str | int | None = None,
     account: str | None = None,
     sbatch: Sequence[str] | None = None,
+    id: str | None = None,
     dry_run: bool = False,
     runs_dir: PathLike | None = None,
     quiet: bool = False,
@@ -45,11 +53,12 @@ def sweep(
     With `trials`, Optuna searches, and a key's values may be a range:
     {"low": 1e-4, "high": 1, "log": True}. `jobs` trials run at once. Each trial gets its own copy
     of a module, so give the class for each seed to draw its own weights.
+    With `id`, the call starts that sweep, goes on with it, or returns its result.
 
     `address` is for the executor "ray". "slurm" takes `partition`, `time`, `gres`, `mem` and
     `account` as sbatch does, and its other options as in sbatch=["qos=high"].
     """
-    from gpurun.studies.sweep import runner
+    from gpurun.studies.sweep import launch, runner
     from gpurun.studies.sweep.grid import make_grid
     from gpurun.studies.sweep.plan import make_plan
 
@@ -60,20 +69,19 @@ def sweep(
             source = with_history(source.overridden(changes))
             varied = _alternatives(source, "vary", vary)
             grids.append(make_grid(source, varied, call.context.registry))
-        executor_table = {
-            "name": executor,
-            "jobs": jobs,
-            "address": address,
-            "partition": partition,
-            "time": time,
-            "gres": gres,
-            "mem": mem,
-            "account": account,
-            "sbatch": sbatch,
-        }
-        plan = make_plan(grids, plain(executor_table))
+        options = given_options(
+            jobs=jobs,
+            address=address,
+            partition=partition,
+            time=time,
+            gres=gres,
+            mem=mem,
+            account=account,
+            sbatch=sbatch,
+        )
+        plan = make_plan(grids, {"name": executor, **options})
         plan.objects.pack()
-        record = runner.start(plan, call.context, dry_run)
+        record = launch.start(plan, call.context, dry_run, id)
         if record.status == "failed":
             first = record.trials[0]
             warn(f"{first.id} failed: {first.error}")

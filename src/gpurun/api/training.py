@@ -1,8 +1,9 @@
 """gpurun.run and gpurun.resume."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from gpurun.api.calls import PathLike, Reference, Settings, calling, with_shorthands
+from gpurun.api.calls import PathLike, Reference, Settings, calling, given_options, with_shorthands
 from gpurun.api.objects import (
     give_weights_to_model,
     lending,
@@ -57,6 +58,13 @@ def resume(
     *,
     device: str | None = None,
     jobs: int | None = None,
+    address: str | None = None,
+    partition: str | None = None,
+    time: str | int | None = None,
+    gres: str | None = None,
+    mem: str | int | None = None,
+    account: str | None = None,
+    sbatch: Sequence[str] | None = None,
     retry_failed: bool = False,
     runs_dir: PathLike | None = None,
     quiet: bool = False,
@@ -66,19 +74,28 @@ def resume(
 
     `run` is a Result, an id, the start of one, a folder, or "last". With {"train.epochs": N} for
     `overrides`, a finished run trains on. Pass again what the run has no copy of, by its key:
-    `model=`, `dataset=`, `loss=`, `callbacks=` and so on. `jobs` and `retry_failed` are for sweeps.
+    `model=`, `dataset=`, `loss=`, `callbacks=` and so on. `retry_failed` is for sweeps, as are
+    the executors' options, which replace those that the sweep began with.
     """
     with calling(runs_dir, quiet) as call:
         folder = call.find(run)
         record = catalog.read(folder)
-        launch.check_resume_options(
-            record, has_overrides=bool(overrides), jobs=jobs, retry_failed=retry_failed
+        options = given_options(
+            jobs=jobs,
+            address=address,
+            partition=partition,
+            time=time,
+            gres=gres,
+            mem=mem,
+            account=account,
+            sbatch=sbatch,
         )
+        launch.check_resume_options(record, bool(overrides), options, retry_failed)
         if isinstance(record, SweepRecord):
             from gpurun.studies.sweep import runner
 
             given = passed_again(_choices_of(record), objects, run)
-            swept = runner.resume(folder, device, jobs, call.context, retry_failed, given)
+            swept = runner.resume(folder, device, options, call.context, retry_failed, given)
             runner.raise_unless_ended(swept)
             return study_of_sweep(swept, given)
         document = record.as_json()["experiment"]

@@ -1,7 +1,8 @@
 """The commands `sweep` and `bench`."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +13,36 @@ if TYPE_CHECKING:
     from gpurun.store.records import SweepRecord
 
 _DRY_RUN_FIELDS = ("name", "metric", "direction", "notes", "trials")
+_EXECUTOR_OPTIONS = (
+    click.option("--jobs", type=int, help="Trials at once."),
+    click.option("--address", help="For ray: the cluster's HOST:PORT."),
+    click.option("--partition", help="For slurm: as for sbatch."),
+    click.option("--time", help="For slurm: each job's limit, such as 4:00:00."),
+    click.option("--gres", help="For slurm: such as gpu:1."),
+    click.option("--mem", help="For slurm: such as 16G."),
+    click.option("--account", help="For slurm: as for sbatch."),
+    click.option(
+        "--sbatch",
+        multiple=True,
+        metavar="NAME=VALUE",
+        help="For slurm: any other option of sbatch. Repeatable.",
+    ),
+)
+
+
+def executor_options(function: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options of the built-in executors to a command."""
+    for option in reversed(_EXECUTOR_OPTIONS):
+        function = option(function)
+    return function
+
+
+def given_options(options: dict[str, object]) -> dict[str, Any]:
+    """Returns those of the executors' options that were given."""
+    from gpurun.config.source import plain
+
+    given: dict[str, Any] = plain({name: value for name, value in options.items() if value != ()})
+    return given
 
 
 @common.command
@@ -23,20 +54,9 @@ _DRY_RUN_FIELDS = ("name", "metric", "direction", "notes", "trials")
 @click.option("--seeds", type=int, help="Run each setting with so many seeds.")
 @click.option("--folds", type=int, help="Cross-validate each setting on so many folds.")
 @click.option("--trials", type=int, help="Search with Optuna, trying so many settings.")
-@click.option("--jobs", type=int, help="Trials at once.")
 @click.option("--executor", default="local", help="local, slurm, ray, or a plugin's.")
-@click.option("--address", help="For ray: the cluster's HOST:PORT.")
-@click.option("--partition", help="For slurm: as for sbatch.")
-@click.option("--time", help="For slurm: each job's limit, such as 4:00:00.")
-@click.option("--gres", help="For slurm: such as gpu:1.")
-@click.option("--mem", help="For slurm: such as 16G.")
-@click.option("--account", help="For slurm: as for sbatch.")
-@click.option(
-    "--sbatch",
-    multiple=True,
-    metavar="NAME=VALUE",
-    help="For slurm: any other option of sbatch. Repeatable.",
-)
+@executor_options
+@click.option("--id", "sweep_id", metavar="NAME", help="Start the sweep with this id, or go on.")
 @click.option("--dry-run", is_flag=True, help="Check the trials and list them.")
 @common.csv_option
 @common.quiet_option
@@ -51,18 +71,17 @@ def sweep(
     folds: int | None,
     trials: int | None,
     executor: str,
-    sbatch: tuple[str, ...],
+    sweep_id: str | None,
     dry_run: bool,
     as_csv: bool,
-    **executor_options: str | int | None,
+    **for_the_executor: object,
 ) -> None:
     """Run each FILE's variants, settings and seeds, and rank the settings."""
     if executor == "local":
         _start_first_worker()
     from gpurun.config.files import open_variants
     from gpurun.config.flags import read_alternatives
-    from gpurun.config.source import plain
-    from gpurun.studies.sweep import runner
+    from gpurun.studies.sweep import launch
     from gpurun.studies.sweep.grid import make_grid
     from gpurun.studies.sweep.plan import make_plan
 
@@ -78,8 +97,8 @@ def sweep(
         if len(varied) < len(vary):
             raise InputError("--vary names a key twice. List all its values in one: KEY=A,B,C")
         grids.append(make_grid(source, varied, context.registry))
-    executor_table = plain({"name": executor, "sbatch": sbatch or None, **executor_options})
-    record = runner.start(make_plan(grids, executor_table), context, dry_run)
+    executor_table = {"name": executor, **given_options(for_the_executor)}
+    record = launch.start(make_plan(grids, executor_table), context, dry_run, sweep_id)
     if dry_run:
         _print_planned_trials(call, record, as_csv)
     else:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from gpurun.cli import common, paths
-from gpurun.cli.studies import print_sweep_result
+from gpurun.cli.studies import executor_options, given_options, print_sweep_result
 from gpurun.contract.messages import note
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def exp(
 @common.run_argument()
 @common.set_option
 @common.device_option
-@click.option("--jobs", type=click.IntRange(1), help="For a sweep: trials at once.")
+@executor_options
 @click.option("--retry-failed", is_flag=True, help="For a sweep: run its failed trials again.")
 @common.quiet_option
 def resume(
@@ -87,13 +87,13 @@ def resume(
     run: str,
     assignments: tuple[str, ...],
     device: str | None,
-    jobs: int | None,
     retry_failed: bool,
+    **for_the_executor: object,
 ) -> None:
     """Go on with a stopped run or sweep. This runs the code that RUN names.
 
     RUN is an id, the start of one, a folder, or `last`. With --set train.epochs=N or
-    train.steps=N, a finished run trains on.
+    train.steps=N, a finished run trains on. A sweep takes its executor's options anew.
     """
     from gpurun.runner import launch
     from gpurun.store import catalog
@@ -101,13 +101,12 @@ def resume(
 
     folder = catalog.find(call.runs_dir, run)
     context = call.context()
-    launch.check_resume_options(
-        catalog.read(folder), has_overrides=bool(assignments), jobs=jobs, retry_failed=retry_failed
-    )
+    options = given_options(for_the_executor)
+    launch.check_resume_options(catalog.read(folder), bool(assignments), options, retry_failed)
     if catalog.is_sweep(folder):
         from gpurun.studies.sweep import runner
 
-        sweep_record = runner.resume(folder, device, jobs, context, retry_failed)
+        sweep_record = runner.resume(folder, device, options, context, retry_failed)
         print_sweep_result(call, sweep_record, as_csv=False)
     else:
         overrides = common.overrides(assignments, device=device)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,12 @@ from gpurun.config.experiment import Experiment
 from gpurun.config.layers import Table, flatten, is_within, lookup, settings_in
 from gpurun.config.source import Source
 from gpurun.contract import secrets
+from gpurun.contract.errors import InputError
+from gpurun.contract.messages import warn
+from gpurun.process import batch_job
+from gpurun.store import catalog
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import RunRecord
+from gpurun.store.records import RunRecord, SweepRecord
 from gpurun.usercode import copies, live
 from gpurun.usercode.moving import relocated
 
@@ -30,6 +34,7 @@ CONDITIONS = (
 )
 """The keys that say how a run is computed and watched, and not what it computes."""
 _NO_SETTINGS = ("name", "tags", "note", "sweep")
+_MOST_SHOWN = 20
 _ADDRESS = re.compile(rb" at 0x[0-9A-Fa-f]+")
 
 
@@ -43,10 +48,6 @@ class Changes:
     """The settings that hold a secret, which the run has not stored."""
     refused: list[str] = field(default_factory=list)
     """A sentence for each other key that differs."""
-
-    @property
-    def moves_data(self) -> bool:
-        return any(is_within(key, "dataset") for key in self.overrides)
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Request:
         may_have_changed = (
             key in LENGTHS or _is_among(key, CONDITIONS) or _is_data(key, now, stored)
         )
-        if _is_same(key, now, stored) or (_is_same(key, now, first) and not may_have_changed):
+        if is_same(key, now, stored) or (is_same(key, now, first) and not may_have_changed):
             if secrets.is_stored_in(json.dumps(stored)):
                 changes.secrets[key] = now
         elif _is_among(key, CONDITIONS):
@@ -135,26 +136,65 @@ class Request:
             changes.overrides[key] = now
         else:
             then = first if stored is None else stored
-            changes.refused.append(f"{key} is {_shown(key, then)}, not {_shown(key, now)}")
+            changes.refused.append(difference(key, then, now))
 
-    def edited_files(self, record: RunRecord) -> list[str]:
-        """Names the user's files that differ from the run's copies."""
-        folder = Path(record.path)
-        kept = copies.read_kept(folder)
-        if (folder / live.OTHERS).is_file():
-            kept[live.OTHERS] = (folder / live.OTHERS).read_bytes()
-        edited = []
-        for name, content in sorted(kept.items()):
-            place, _, relative = name.partition("/")
-            now = self.code.get(name)
-            if place == "live":
-                relative = "what came from Python"
-            elif now is None:
-                # Only running the code would import it.
-                now = _read(copies.original_of(folder / name, folder / place))
-            if now is not None and _comparable(name, now) != _comparable(name, content):
-                edited.append(relative)
-        return list(dict.fromkeys(edited))
+
+def difference(key: str, then: Any, now: Any) -> str:
+    return f"{key} is {_shown(key, then)}, not {_shown(key, now)}"
+
+
+def refuse(record: RunRecord | SweepRecord, differences: Sequence[str]) -> None:
+    """Refuses a run or a sweep whose settings differ in these ways, if there are any."""
+    if differences:
+        lines = "".join(f"  {line}\n" for line in differences[:_MOST_SHOWN])
+        raise InputError(f"{record.id} has other settings. Its\n{lines}{advice(record)}")
+
+
+def advice(record: RunRecord | SweepRecord) -> str:
+    return (
+        f"Choose another id. To go on with that one as it is:\n  {catalog.resume_command(record)}"
+    )
+
+
+def check_code(
+    code: Mapping[str, bytes], record: RunRecord | SweepRecord, has_objects: bool
+) -> None:
+    """Refuses code that differs from the stored copy.
+
+    A restarted job only warns, since the user may have worked on while it was waiting. That does
+    not hold with a Python caller's objects, which the stored copy cannot stand in for.
+    """
+    job = batch_job.current()
+    if job and job.is_restart and not has_objects:
+        warn_of_edits(code, record)
+        return
+    edited = _edited_files(code, Path(record.path))
+    if edited:
+        raise InputError(f"{record.id} has other code in {', '.join(edited)}. {advice(record)}")
+
+
+def warn_of_edits(code: Mapping[str, bytes], record: RunRecord | SweepRecord) -> None:
+    for name in _edited_files(code, Path(record.path)):
+        warn(f"{name} has changed since {record.id} began, which keeps its own copy.")
+
+
+def _edited_files(code: Mapping[str, bytes], folder: Path) -> list[str]:
+    """Names the user's files that differ from the folder's copies."""
+    kept = copies.read_kept(folder)
+    if (folder / live.OTHERS).is_file():
+        kept[live.OTHERS] = (folder / live.OTHERS).read_bytes()
+    edited = []
+    for name, content in sorted(kept.items()):
+        place, _, relative = name.partition("/")
+        now = code.get(name)
+        if place == "live":
+            relative = "what came from Python"
+        elif now is None:
+            # Only running the code would import it.
+            now = _read(copies.original_of(folder / name, folder / place))
+        if now is not None and _comparable(name, now) != _comparable(name, content):
+            edited.append(relative)
+    return list(dict.fromkeys(edited))
 
 
 def _undecided(record: RunRecord) -> Table:
@@ -171,7 +211,7 @@ def _is_among(key: str, tables: Iterable[str]) -> bool:
     return any(is_within(key, table) for table in tables)
 
 
-def _is_same(key: str, one: Any, other: Any) -> bool:
+def is_same(key: str, one: Any, other: Any) -> bool:
     return bool(one == other or secrets.blanked({key: one}) == secrets.blanked({key: other}))
 
 

@@ -19,6 +19,7 @@ from gpurun.process.batch_job import BatchJob
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
+from gpurun.runner import asking_again
 from gpurun.runner.asking_again import CONDITIONS, LENGTHS, Changes, Request
 from gpurun.store import catalog, ids, locks, provenance
 from gpurun.store.catalog import how_to_start_from
@@ -96,7 +97,7 @@ def _start_with_id(request: Request, context: RunContext, profile: bool, run_id:
         return _start_new(request.source, request.experiment, context, profile, lambda: run_id)
     context.fix_hash_seed(record)
     changes = _compare(request, record)
-    if request.source.objects.by_name or (changes.moves_data and record.status == "finished"):
+    if request.source.objects.by_name or record.status == "finished":
         _verify(request, record, changes, context)
     return _go_on(request, record, changes, context)
 
@@ -113,27 +114,9 @@ def _run_with_id(run_id: str, context: RunContext) -> RunRecord | None:
 def _compare(request: Request, record: RunRecord) -> Changes:
     """Returns what changes in a run that goes on. Refuses other settings, and other code."""
     changes = request.changes_to(record)
-    advice = (
-        "Choose another id for a new run. To go on with that one as it is:\n"
-        f"  {catalog.resume_command(record)}"
-    )
-    if changes.refused:
-        lines = "".join(f"  {line}\n" for line in changes.refused)
-        raise InputError(f"the run {record.id} has other settings. Its\n{lines}{advice}")
-    job = batch_job.current()
-    # The user may have worked on while the job was waiting. A caller's objects have no copy.
-    if job and job.is_restart and not request.source.objects.by_name:
-        _warn_of_edits(request, record)
-        return changes
-    edited = request.edited_files(record)
-    if edited:
-        raise InputError(f"the run {record.id} has other code in {', '.join(edited)}. {advice}")
+    asking_again.refuse(record, changes.refused)
+    asking_again.check_code(request.code, record, bool(request.source.objects.by_name))
     return changes
-
-
-def _warn_of_edits(request: Request, record: RunRecord) -> None:
-    for name in request.edited_files(record):
-        warn(f"{name} has changed since {record.id} began, and the run keeps its own copy.")
 
 
 def _verify(request: Request, record: RunRecord, changes: Changes, context: RunContext) -> None:
@@ -183,7 +166,7 @@ def _start_in_job(
         record = _run_with_id(run_id, context) if run_id else None
         if not record:
             break
-        _warn_of_edits(request, record)
+        asking_again.warn_of_edits(request.code, record)
         try:
             return _go_on(request, record, _changes_in_job(request, record), context)
         except DataChanged:
@@ -245,14 +228,18 @@ def resolve_stored(source: Source, record: RunRecord, context: RunContext) -> Ex
 
 
 def check_resume_options(
-    record: RunRecord | SweepRecord, has_overrides: bool, jobs: int | None, retry_failed: bool
+    record: RunRecord | SweepRecord,
+    has_overrides: bool,
+    executor_options: Mapping[str, Any],
+    retry_failed: bool,
 ) -> None:
     """Refuses a run's options for a sweep, and a sweep's for a run."""
     if isinstance(record, SweepRecord):
         if has_overrides:
             raise InputError("a sweep's settings cannot change midway. Start a new sweep.")
-    elif jobs:
-        raise InputError(f"{spelling.option('jobs')} is for sweeps, and {record.id} is one run")
+    elif executor_options:
+        option = spelling.option(next(iter(executor_options)))
+        raise InputError(f"{option} is for sweeps, and {record.id} is one run")
     elif retry_failed:
         raise InputError(
             f"{spelling.switch('retry_failed')} is for sweeps, and {record.id} is one run. "

@@ -127,6 +127,8 @@ class FolderRecord(Record):
     notes: list[str]
     moved_from: list[str] = []
     """Where the folder has been. The paths in its settings may have moved along."""
+    given: Json | None = None
+    """Only of one that can be asked for again: the settings that its first command gave."""
     tags: list[str] = []
     note: str | None = None
     """The user's own words. `notes` are gpurun's."""
@@ -176,8 +178,6 @@ class RunRecord(FolderRecord):
     """Those of the notes that call for nothing, such as why the engine is eager."""
     first_weights_sha256: str | None = None
     """Only of a sweep's trial without start_from."""
-    given: Json | None = None
-    """Only of a run that can be asked for again: the settings that its first command gave."""
     variant: str | None = None
     """The name of the file's variant that it runs."""
     progress: RunProgress | None = None

@@ -125,14 +125,32 @@ def require_same_objects(
         replace(job_for(answers["settings"]), expected_answers=answers)
         for answers in record.first_answers
     ]
+    for checked in _passed_checks(executor, jobs):
+        for text in checked.warnings:
+            if text.startswith(UNCHECKED):
+                warn(text)
+
+
+def require_same_data(
+    record: SweepRecord, executor: Executor, job_for: Callable[[Table], Job]
+) -> None:
+    """Refuses data that is not what the sweep began with. A trial makes this check by itself."""
+    jobs = [
+        replace(job_for(signature.settings), expected_data={signature.seed: signature})
+        for signature in record.witnesses
+    ]
+    _passed_checks(executor, jobs)
+
+
+def _passed_checks(executor: Executor, jobs: Sequence[Job]) -> list[CheckedSetting]:
+    checks = []
     for outcome in executor.run_checks(work, jobs):
         result = result_of(outcome)
         if result.error:
             raise result.error.as_a(InputError)
         assert result.checked
-        for text in result.checked.warnings:
-            if text.startswith(UNCHECKED):
-                warn(text)
+        checks.append(result.checked)
+    return checks
 
 
 class Checked(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 import signal
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from gpurun.contract.messages import announce, note, warn
 from gpurun.process import hash_seed, signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
-from gpurun.store import catalog, locks, migrations
+from gpurun.store import catalog, ids, locks, migrations
 from gpurun.store.folder import RunFolder, read_record
 from gpurun.store.records import ENDED, RunRecord, SweepRecord, Trial
 from gpurun.studies import statistics
@@ -39,12 +39,20 @@ _LARGEST_STACK = 128
 _WITH_SETTINGS = ("plan", "trials", "witnesses", "first_answers")
 
 
-def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord:
-    """Checks every setting and runs the trials. A dry run only lists them, and writes nothing."""
+def start(
+    plan: Plan,
+    context: RunContext,
+    dry_run: bool = False,
+    choose_id: Callable[[], str] | None = None,
+    given: Table | None = None,
+) -> SweepRecord:
+    """Checks every setting and runs the trials. A dry run only lists them, and writes nothing.
+
+    A sweep that can be asked for again has `choose_id`, and records the settings `given`.
+    """
     if plan.budget:
         require("optuna", "a search")
     resolved = preparing.resolve_all(plan, context)
-    name = resolved.name
     plan, code = preparing.with_code(resolved.plan, resolved.named_files)
     statistics.preload()
     seed = hash_seed.for_workers()
@@ -53,7 +61,13 @@ def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord
         if executor.shares_disk:
             plan, code = preparing.with_code(plan, resolved.named_files, checks)
         record = preparing.new_record(plan, resolved, checks, context)
-        folder = Path(name) if dry_run else catalog.create(context.runs_dir, name)
+        record.given = given
+        if dry_run:
+            folder = Path(resolved.name)
+        elif choose_id:
+            folder = cleanup.enter_context(ids.claim(context.runs_dir, choose_id()))
+        else:
+            folder = catalog.create(context.runs_dir, resolved.name)
         state = SweepState(folder, record, plan.objects)
         state.expect_data(signatures)
         if not plan.budget:
@@ -70,12 +84,16 @@ def start(plan: Plan, context: RunContext, dry_run: bool = False) -> SweepRecord
 def resume(
     folder: Path,
     device: str | None,
-    slots: int | None,
+    executor_options: Table,
     context: RunContext,
     retry_failed: bool = False,
     objects: LiveObjects | None = None,
+    verifies: bool = False,
 ) -> SweepRecord:
-    """Runs a stored sweep's trials that have not ended, and on request those that failed."""
+    """Runs a stored sweep's trials that have not ended, and on request those that failed.
+
+    With `verifies`, even a finished sweep is refused if its data or its objects have changed.
+    """
     # An unreadable or newer record is refused before the folder is touched.
     catalog.read_sweep(folder)
     with ExitStack() as cleanup:
@@ -86,18 +104,19 @@ def resume(
         if has_work:
             state.plan.objects.require(state.plan.choices())
             secrets.require([state.record.plan, copies.read_kept(folder).get(DEFINITIONS)])
-        executor_table = dict(state.plan.executor)
-        if slots:
-            executor_table["jobs"] = slots
+        executor_table = state.plan.executor | executor_options
         seed = state.record.hash_seed or hash_seed.for_workers()
         executor = cleanup.enter_context(_open_executor(executor_table, context, seed))
         overrides: Table = {}
         if device:
             overrides["device.name"] = device
         scheduler = _Scheduler(state, executor, context, overrides, restarts_damaged=retry_failed)
-        if has_work:
+        if has_work or verifies:
             preparing.require_same_objects(state.plan, state.record, executor, scheduler.check_of)
+        if has_work:
             scheduler.adopt_jobs()
+        elif verifies:
+            preparing.require_same_data(state.record, executor, scheduler.check_of)
         if not state.record.witnesses and (retry_failed or status == "interrupted"):
             scheduler.look_for_random_data()
         state.refresh_all()
@@ -287,8 +306,10 @@ class _Scheduler:
         adopted_jobs = [self._adopted[trial.id] for trial in left if trial.id in self._adopted]
         groups = []
         for job_name in dict.fromkeys(adopted_jobs):
-            ids = job_name.splitlines()
-            groups.append([trial for trial in self._state.trials_of(index) if trial.id in ids])
+            trial_ids = job_name.splitlines()
+            groups.append(
+                [trial for trial in self._state.trials_of(index) if trial.id in trial_ids]
+            )
         if groups and self._search:
             # A search's setting has one job at a time. Any other seeds are left over from it.
             return groups
@@ -358,18 +379,18 @@ class _Scheduler:
         result = result_of(outcome)
         RunFolder(state.folder).write_files(result.files)
         self._pass_on(result.warnings)
-        ids = {trial.id for trial in job.trials}
-        trials = [trial for trial in state.trials_of(job.index) if trial.id in ids]
+        trial_ids = {trial.id for trial in job.trials}
+        trials = [trial for trial in state.trials_of(job.index) if trial.id in trial_ids]
         errors = result.trial_errors
         if outcome.error and not outcome.may_retry:
-            errors = dict.fromkeys(ids, outcome.error)
+            errors = dict.fromkeys(trial_ids, outcome.error)
         state.refresh(trials, errors)
         if self._search:
             trials = state.trials_of(job.index)
         left = [trial for trial in trials if trial.status not in ENDED]
 
         next_job = None
-        if 0 < len(left) < len(ids) and result.has_worker_retired:
+        if 0 < len(left) < len(trial_ids) and result.has_worker_retired:
             next_job = self._job(job.index, job.settings, left, job.is_stacked)
         elif left and outcome.may_retry and (outcome.error or not result.error):
             next_job = self._next_attempt(outcome, left)

@@ -36,6 +36,8 @@ def check(job: Job, context: RunContext) -> CheckedSetting:
     grid = job.grid
     experiment = input_checks.experiment_of(job, job.settings, context)
     with open_runtime(experiment, context) as runtime, explaining(InputError, experiment.label):
+        for expected in job.expected_data.values():
+            input_checks.require_unchanged(job, expected, runtime)
         loaded = load_for_new_run(experiment, runtime)
         signature = input_checks.signature_of(job, experiment.seed, loaded.fingerprint)
         signature.start_from_sha256 = source_digest(experiment, context.runs_dir)

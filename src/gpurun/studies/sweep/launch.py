@@ -1,0 +1,121 @@
+"""Starts a sweep, or goes on with the one that has its id or that its batch job has begun."""
+
+from functools import partial
+from pathlib import Path
+
+from gpurun.config.layers import Table, flatten
+from gpurun.config.resolve import resolve
+from gpurun.contract import secrets
+from gpurun.contract.errors import InputError
+from gpurun.contract.messages import note
+from gpurun.process import batch_job
+from gpurun.process.context import RunContext
+from gpurun.runner import asking_again
+from gpurun.runner.asking_again import Request
+from gpurun.store import catalog, ids
+from gpurun.store.records import SweepRecord
+from gpurun.studies.sweep import preparing, runner
+from gpurun.studies.sweep.grid import Grid
+from gpurun.studies.sweep.plan import Plan
+from gpurun.usercode.moving import relocated
+
+
+def start(
+    plan: Plan, context: RunContext, dry_run: bool = False, sweep_id: str | None = None
+) -> SweepRecord:
+    """Runs a sweep to its end. A dry run only lists its trials."""
+    job = batch_job.current()
+    if sweep_id is None and (dry_run or not job):
+        return runner.start(plan, context, dry_run)
+    asked = _AskedSweep(plan, context)
+    if sweep_id is None:
+        assert job
+        place = (context.runs_dir, asked.resolved.name, asked.identity())
+        sweep_id = job.earlier_id(*place)
+        if sweep_id is None:
+            return runner.start(plan, context, False, partial(job.new_id, *place), asked.given())
+    record = _sweep_with_id(sweep_id, context)
+    if record:
+        asked.require_same(record)
+    if dry_run or not record:
+        return runner.start(plan, context, dry_run, partial(str, sweep_id), asked.given())
+    if record.status == "finished":
+        note(f"{record.id} has finished already. This is its result.")
+    return runner.resume(
+        Path(record.path), asked.device, plan.executor, context, objects=plan.objects, verifies=True
+    )
+
+
+def _sweep_with_id(sweep_id: str, context: RunContext) -> SweepRecord | None:
+    folder = ids.find(context.runs_dir, ids.check(sweep_id))
+    if not folder:
+        return None
+    if not catalog.is_sweep(folder):
+        raise InputError(f"{sweep_id} is one run, and this is a sweep. Choose another id.")
+    return catalog.read_sweep(folder)
+
+
+class _AskedSweep:
+    """The sweep that a command asks for."""
+
+    def __init__(self, plan: Plan, context: RunContext) -> None:
+        self.resolved = preparing.resolve_all(plan, context)
+        self._plan = plan
+        self._requests = []
+        for grid in plan.grids:
+            source = grid.source_for(grid.to_check()[0])
+            self._requests.append(Request.of(source, resolve(source, context.registry)))
+
+    @property
+    def device(self) -> str | None:
+        """The device of all its trials, which may differ from the one that it began on."""
+        names = {request.experiment.device.name for request in self._requests}
+        varied = {key for grid in self._plan.grids for key in grid.space}
+        if len(names) > 1 or varied & {"device", "device.name"}:
+            return None
+        return names.pop()
+
+    def given(self) -> Table:
+        """Returns the settings that the user has written, by dotted key."""
+        given: Table = {"executor": self._plan.executor["name"]}
+        for grid, request in zip(self._plan.grids, self._requests, strict=True):
+            settings = request.given | _sweep_keys(grid)
+            if self.device:
+                del settings["device.name"]
+            prefix = "".join(f"{name}: " for name in grid.source.names.values())
+            given |= {prefix + key: value for key, value in settings.items()}
+        return given
+
+    def identity(self) -> list[Table]:
+        """Returns what tells this sweep from the others of a batch job."""
+        return [secrets.blanked(self.given()), *(each.identity() for each in self._requests)]
+
+    def require_same(self, record: SweepRecord) -> None:
+        """Refuses a stored sweep that has other settings, or other code."""
+        if record.given is None:
+            advice = asking_again.advice(record)
+            raise InputError(f"{record.id} was not started with an id. {advice}")
+        first = relocated(record.given, Path(record.path))
+        now = self.given()
+        differences = [
+            asking_again.difference(key, first.get(key), now.get(key))
+            for key in first | now
+            if not asking_again.is_same(key, first.get(key), now.get(key))
+        ]
+        asking_again.refuse(record, differences)
+        _, code = preparing.with_code(self._plan, self.resolved.named_files)
+        asking_again.check_code(code.files, record, bool(self._plan.objects.by_name))
+
+
+def _sweep_keys(grid: Grid) -> Table:
+    """Returns a grid's [sweep] table, with the flags in it."""
+    table = {
+        "seeds": grid.seeds // (grid.folds or 1),
+        "folds": grid.folds,
+        "metric": grid.metric,
+        "direction": grid.direction,
+        "trials": grid.trials,
+        "prune": grid.prune,
+        **grid.space,
+    }
+    return {key: value for key, value in flatten(table, "sweep.").items() if value is not None}
