@@ -1,13 +1,14 @@
-"""The errors that gpurun can explain, and two helpers that word them."""
+"""The errors that gpurun can explain, and helpers that word them."""
 
 import difflib
 import importlib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Self, TypeVar
 
 _MOST_CHOICES = 30
+_MOST_NAMED = 5
 
 SomeError = TypeVar("SomeError", bound="Error")
 
@@ -82,6 +83,14 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int = signal.SIGINT) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+def some_of(names: Sequence[str]) -> str:
+    """Lists the first few names, and counts the rest."""
+    listed = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        listed += f" and {len(names) - _MOST_NAMED:,} more"
+    return listed
 
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:

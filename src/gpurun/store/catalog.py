@@ -123,12 +123,7 @@ def _bring_up_to_date(trial: Trial, sweep: Path) -> None:
     # A damaged trial is reported when the sweep is resumed.
     with suppress(InputError):
         run = RunFolder(folder).latest()
-        trial.status = run.status
-        if run.stopped_by == "pruning":
-            trial.status = "pruned"
-        trial.metrics = run.metrics
-        trial.engine = run.engine
-        trial.error = run.error
+        trial.update_from(run)
         if run.status == "running":
             trial.steps = run.steps
             trial.progress = run.progress

@@ -184,6 +184,13 @@ class RunRecord(FolderRecord):
     """Only of a running run that is read to be shown. It is never in the file."""
 
     @property
+    def outcome(self) -> str:
+        """Its status as a sweep counts it, which may be "pruned"."""
+        if self.stopped_by == "pruning":
+            return "pruned"
+        return self.status
+
+    @property
     def plugins(self) -> list[str]:
         """The distributions of its plugins. A run without `components` has no other versions."""
         names = list(self.versions)
@@ -228,6 +235,14 @@ class Trial(Record):
     steps: Whole | None = None
     progress: RunProgress | None = None
     """This and `steps` are only of a running trial that is read to be shown."""
+
+    def update_from(self, run: RunRecord) -> None:
+        self.status = run.outcome
+        self.metrics = run.metrics
+        self.engine = run.engine
+        self.error = run.error
+        self.fingerprint = run.data.fingerprint
+        self.first_weights_sha256 = run.first_weights_sha256
 
 
 class DataSignature(Record):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from gpurun.config.source import STORED_MARK
 from gpurun.contract import spelling
-from gpurun.contract.errors import InputError, RunError
+from gpurun.contract.errors import InputError, RunError, some_of
 from gpurun.contract.messages import note
 from gpurun.store import catalog, files, ids, locks, needs, saving
 from gpurun.store.folder import CHECKPOINT_FILES, RunFolder
@@ -25,7 +25,6 @@ from gpurun.usercode import copies
 from gpurun.usercode.moving import stored_record
 
 _SHORTEST_PREFIX = 3
-_NAMED_AT_MOST = 3
 _JUNCTION_TAG = 0xA0000003
 # What gpurun and its trackers write into a run's or a sweep's folder, apart from code and trials.
 _OWN_NAME = re.compile(
@@ -144,16 +143,9 @@ def _refuse_foreign_files(folder: Path) -> None:
             foreign.append(path.name)
     if foreign:
         raise InputError(
-            f"{folder} may be more than a run: it also holds {_some(foreign)}. "
+            f"{folder} may be more than a run: it also holds {some_of(foreign)}. "
             "Move that out first, or delete the folder yourself."
         )
-
-
-def _some(names: Sequence[str]) -> str:
-    listed = ", ".join(names[:_NAMED_AT_MOST])
-    if len(names) > _NAMED_AT_MOST:
-        listed += f" and {len(names) - _NAMED_AT_MOST:,} more"
-    return listed
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -210,7 +202,7 @@ def _describe(record: RunRecord | SweepRecord | None) -> str:
     if isinstance(record, SweepRecord):
         description += f" sweep of {len(record.trials):,}"
     if record.tags:
-        description += f", tagged {_some(record.tags)}"
+        description += f", tagged {some_of(record.tags)}"
     return description
 
 
@@ -320,7 +312,7 @@ def _refuse_needed(items: Sequence[Item], root: Path) -> None:
             started_from.setdefault(item.folder, []).append(reader.id)
     for folder, readers in started_from.items():
         note(
-            f"{_some(sorted(set(readers)))} started from {folder.name}, and will still work, "
+            f"{some_of(sorted(set(readers)))} started from {folder.name}, and will still work, "
             "but can no longer be run again from the start."
         )
 

@@ -143,14 +143,7 @@ class SweepState:
             run.error = error
             with suppress(Error):
                 folder.write_record(run)
-        trial.status = run.status
-        if run.stopped_by == "pruning":
-            trial.status = "pruned"
-        trial.metrics = run.metrics
-        trial.engine = run.engine
-        trial.error = run.error
-        trial.fingerprint = run.data.fingerprint
-        trial.first_weights_sha256 = run.first_weights_sha256
+        trial.update_from(run)
         self.known_data.learn_from(trial)
 
     def curve(self, index: int) -> dict[int, float]:

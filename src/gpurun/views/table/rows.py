@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpurun.config.layers import flatten, is_within
-from gpurun.contract.errors import InputError
+from gpurun.contract.errors import InputError, some_of
 from gpurun.contract.messages import note, warn
 from gpurun.store import catalog
 from gpurun.store.folder import RunFolder
@@ -27,7 +27,6 @@ _CIRCUMSTANCES = (
     *("train.worker_timeout_seconds", "train.checkpoint_every_seconds", "train.log_every_steps"),
 )
 _PLACE_OF_DATA = "dataset.path"
-_MOST_NAMED = 5
 
 
 @dataclass
@@ -96,14 +95,6 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
     return list(groups.values())
 
 
-def some_of(names: Sequence[str]) -> str:
-    """Lists the first few names, and counts the rest."""
-    listed = ", ".join(names[:_MOST_NAMED])
-    if len(names) > _MOST_NAMED:
-        listed += f" and {len(names) - _MOST_NAMED:,} more"
-    return listed
-
-
 def _ids(runs: Iterable[Run]) -> str:
     return some_of([run.record.id for run in runs])
 
@@ -120,10 +111,10 @@ def _finished_runs(folders: Sequence[Path]) -> list[Run]:
             runs += _finished_trials(catalog.read_sweep(folder), left_out)
         elif folder.parent not in folders:
             record = RunFolder(folder).record()
-            if _status(record) == "finished":
+            if record.outcome == "finished":
                 runs.append(Run(record, origin=folder))
             else:
-                left_out[_status(record)].append(record.id)
+                left_out[record.outcome].append(record.id)
     for status, ids in left_out.items():
         warn(f"left out {len(ids):,} {status}: {some_of(ids)}.")
     if not runs:
@@ -146,19 +137,13 @@ def _finished_trials(sweep: SweepRecord, left_out: dict[str, list[str]]) -> list
         except InputError:
             left_out["damaged"].append(trial.id)
             continue
-        if _status(record) != "finished":
-            left_out[_status(record)].append(trial.id)
+        if record.outcome != "finished":
+            left_out[record.outcome].append(trial.id)
         elif trial.status in ("failed", "pruned"):
             left_out[trial.status].append(trial.id)
         else:
             runs.append(Run(record, origin, trial.settings, trial.metric or sweep.metric))
     return runs
-
-
-def _status(record: RunRecord) -> str:
-    if record.stopped_by == "pruning":
-        return "pruned"
-    return record.status
 
 
 # Which runs belong together

@@ -7,11 +7,11 @@ from typing import Any
 
 from gpurun.config.source import NAME_KEYS
 from gpurun.contract import spelling
-from gpurun.contract.errors import InputError, suggest
+from gpurun.contract.errors import InputError, some_of, suggest
 from gpurun.contract.messages import note, warn
 from gpurun.store.records import Json
 from gpurun.views import text
-from gpurun.views.table.rows import Row, Run, gather, grouped, some_of
+from gpurun.views.table.rows import Row, Run, gather, grouped
 
 _SPLITS = ("test", "validation", "train")
 _USUAL_METRICS = ("accuracy", "rmse", "loss")
