@@ -79,10 +79,14 @@ def test_another_component_or_a_rival_key_drops_only_what_is_below(save, start):
     assert "epochs" not in document["train"]
 
 
-def test_options_that_name_no_component_are_kept(save):
-    save("rate.toml", "optimizer.lr = 0.25\ndataset = 'xor'\ntrain = {}")
-    save("a.toml", "extends = 'rate.toml'\noptimizer = 'sgd'\nmodel = 'mlp'")
-    assert resolved("a.toml")["optimizer"]["lr"] == 0.25
+def test_options_of_no_component_are_kept_and_the_default_optimizers_are_not(save):
+    save("low.toml", "model.dropout = 0.25\ndevice.threads = 1\noptimizer.lr = 0.5\ntrain = {}")
+    names = "model = 'mlp'\ndataset = 'xor'\ndevice = 'cpu'"
+    save("a.toml", f"extends = 'low.toml'\n{names}\nvariants.v.optimizer = 'sgd'")
+    document = resolved("a.toml", "--variant", "v")
+    assert (document["model"]["dropout"], document["device"]["threads"]) == (0.25, 1)
+    assert document["optimizer"] == resolved("a.toml", "--set", "optimizer=sgd")["optimizer"]
+    assert document["optimizer"]["lr"] != 0.5
 
 
 def test_a_file_that_two_extend_does_not_undo_the_first(save):
@@ -129,12 +133,13 @@ def test_a_path_is_relative_to_its_own_file_and_the_run_needs_no_other_file(save
     ("base", "child", "message"),
     [
         ("train.epoch = 1", "", "b.toml: train.epoch: unknown key"),
-        ("model = 'mpl'", "", "b.toml: model: there is no model"),
+        ("model = 'mpl'", "", "b.toml: model.name: there is no model"),
         ("train.shuffle = true", "train.shuffle = 3", "a.toml: train.shuffle: should"),
         ("variants.v.model.dropout = 'x'", "", "b.toml: variants.v.model.dropout: should"),
         ("", "variants.v.extends = 'b.toml'", "a.toml: variants.v.extends: unknown key here"),
         ("", "variants.v.'model.dropout' = 0", "without the quotes"),
         ("train.early_stop.metric = 'f'", "", "b.toml: train.early_stop.metric: there is no"),
+        ("dataset = {name = 'npz', path = 'x.npz'}", "", "a.toml with base.toml, b.toml: "),
         ("variants = ['v']", "", "b.toml: variants: should be a table"),
         ("", "[variants.lr-0.01]", 'in quotes: [variants."lr-0.01"]'),
         ("train = [", "", "b.toml, line 2: not valid TOML"),
@@ -172,6 +177,12 @@ def test_an_unknown_variant_and_a_flag_for_a_variant_are_refused(save):
     assert "Did you mean 'no-dropout'?" in error_of("a.toml", "--variant", "no_dropout")
     assert "It has no [variants.NAME]" in error_of("base.toml", "--variant", "x")
     assert "unknown key" in error_of("a.toml", "--set", "variants.no-dropout.seed=1")
+
+
+def test_an_error_in_a_grid_names_the_file_that_has_the_grid(save):
+    save("b.toml", "extends = 'base.toml'\nsweep.optimizer.lr = [1, -2]")
+    save("a.toml", "extends = 'b.toml'")
+    assert "b.toml: optimizer.lr: should" in cli("sweep", "a.toml", status=2).stderr
 
 
 def test_a_dict_extends_a_file(save):

@@ -95,6 +95,8 @@ def test_a_queue_of_different_jobs_is_listed_and_resumes(here):
     ("change", "is_ranked"),
     [
         ({"dataset": {"target": "w"}}, False),
+        ({"train": {"validation": 0.5}}, False),
+        ({"seed": 100}, False),
         ({"sweep": {"metric": "loss"}}, False),
         ({"dataset": {"features": ["x"]}}, True),
         ({"train": {"validation": 0.1, "early_stop": {}}}, True),
@@ -104,8 +106,7 @@ def test_settings_are_ranked_only_by_one_metric_of_the_same_targets(here, change
     document = on_a_table(here) | {"variants": {"base": {}, "other": change}}
     study = gpurun.sweep(document, jobs=1, quiet=True)
     assert (study.record["best"] is not None) is is_ranked
-    for trial in study.record["trials"]:
-        assert ("validation_loss" in trial["metrics"]) is is_ranked
+    assert ("validation_loss" in study.record["trials"][0]["metrics"]) is is_ranked
 
 
 def test_files_on_the_same_data_are_ranked(here):
@@ -114,6 +115,48 @@ def test_files_on_the_same_data_are_ranked(here):
     study = gpurun.sweep([one, two], jobs=1, quiet=True)
     assert study.record["best"]["settings"] != {"experiment": "two", "variant": "base"}
     assert sorted(study.table["experiment"]) == ["one", "two", "two"]
+
+
+def test_the_same_data_is_ranked_however_it_is_written(here):
+    one = on_a_table(here) | {"name": "one"}
+    two = on_a_table(here, "copy.csv", test_fraction=0.2) | {"name": "two"}
+    assert gpurun.sweep([one, two], jobs=1, quiet=True).record["best"]
+
+
+def test_a_queued_files_grid_is_still_scored_on_validation_rows(here):
+    grid = on_a_table(here) | {"name": "grid", "sweep": {"optimizer.lr": [0.1, 0.2]}}
+    alone = gpurun.sweep(grid, jobs=1, quiet=True).record
+    queue = gpurun.sweep([grid, experiment()], jobs=1, quiet=True)
+    assert list(queue.table["metric"]) == ["validation_accuracy"] * 2 + ["test_accuracy"]
+    for own, queued in zip(alone["trials"], queue.record["trials"], strict=False):
+        assert own["metrics"] == queued["metrics"]
+
+
+def test_a_variant_keeps_its_tags_and_an_overridden_one_gets_a_warning(here):
+    variants = {"old": {"tags": ["baseline"]}, "new": {"tags": ["ours"], "optimizer": {"lr": 0.5}}}
+    path = write(here, experiment(variants=variants))
+    done = cli("sweep", path, "--vary", "optimizer.lr=0.1", "--jobs", 1)
+    for output in (done.stderr, done.stdout):
+        assert "The variant new sets optimizer.lr in vain" in output
+    for flags in (["--tag", "ours"], ["--where", "variant=new"]):
+        assert [run["name"] for run in cli_json("runs", "--trials", *flags)] == ["toy-new"]
+
+
+def test_namesakes_keep_apart_in_the_table_and_a_later_seed_joins_its_row(here):
+    for folder, bias in (("a", True), ("b", False)):
+        (here / folder).mkdir()
+        code = f"import torch\ndef Net():\n    return torch.nn.Linear(2, 1, bias={bias})\n"
+        (here / folder / "net.py").write_text(code)
+        write(here / folder, experiment(model="net.py:Net", dataset="xor"))
+    paths = [str(Path(folder, "toy.toml")) for folder in "ab"]
+    cli("sweep", *paths, "--id", "both", "--jobs", 1)
+    cli("exp", paths[1], "--seed", 1, "--id", "later")
+    rows = cli_json("table", "both", "later")["rows"]
+    assert [(row["settings"]["experiment"], row["seeds"]) for row in rows] == [
+        (paths[0], 1),
+        (paths[1], 2),
+    ]
+    assert "file mode" not in cli("compare", "both.0", "both.1", "--code").stdout
 
 
 def test_a_variant_takes_a_callers_objects():

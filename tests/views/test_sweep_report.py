@@ -136,3 +136,9 @@ def test_a_listed_sweep_has_each_metrics_curves_and_no_best(original, tmp_path):
     frame = gpurun.table(path)
     assert list(frame.experiment) == ["blobs", "line"]
     assert list(frame.test_accuracy_n) == [2, 0] and list(frame.test_rmse_n) == [0, 2]
+
+
+def test_a_key_that_one_variant_varies_is_shown_for_the_others(tmp_path):
+    variants = {"low": {"optimizer": {"lr": 0.003}}, "grid": {"sweep": {"optimizer.lr": RATES}}}
+    study = gpurun.sweep(experiment(variants=variants), jobs=1, quiet=True)
+    assert sections(study, tmp_path)["named"][-3:] == ["lr", "0.003", "varied"]

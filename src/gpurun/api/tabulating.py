@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 @overload
 def table(
     *runs: Reference | Sequence[Reference],
-    metric: str | Sequence[str] = (),
+    metric: str | Sequence[str] | None = None,
     format: None = None,
     runs_dir: PathLike | None = None,
 ) -> pd.DataFrame: ...
@@ -24,7 +24,7 @@ def table(
 @overload
 def table(
     *runs: Reference | Sequence[Reference],
-    metric: str | Sequence[str] = (),
+    metric: str | Sequence[str] | None = None,
     format: str,
     runs_dir: PathLike | None = None,
 ) -> str: ...
@@ -32,7 +32,7 @@ def table(
 
 def table(
     *runs: Reference | Sequence[Reference],
-    metric: str | Sequence[str] = (),
+    metric: str | Sequence[str] | None = None,
     format: str | None = None,
     runs_dir: PathLike | None = None,
 ) -> pd.DataFrame | str:
@@ -46,7 +46,7 @@ def table(
     with calling(runs_dir) as call:
         if format is not None:
             formats.check(format)
-        result = summary.summarize(call.runs_dir, references(runs), metric)
+        result = summary.summarize(call.runs_dir, references(runs), metric or ())
     if format is not None:
         return formats.formatted(result, format)
 

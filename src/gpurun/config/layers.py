@@ -1,6 +1,5 @@
 """Tables with dotted keys, and how one layer of settings is laid over another."""
 
-import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -30,7 +29,7 @@ _NAMED_TABLES = (
     "step_function",
     "sampler",
 )
-_DEFAULT_NAMES = {"optimizer": DEFAULT_OPTIMIZER, "device": "auto"}
+_DEFAULT_NAMES = {"optimizer": DEFAULT_OPTIMIZER}
 
 
 class Origin(TypedDict):
@@ -61,44 +60,28 @@ def stack(
     below: Table, origins: Mapping[str, Origin], layers: Iterable[Layer]
 ) -> tuple[Table, dict[str, Origin]]:
     """Lays each layer over those before it. Returns the result, and the origins of its keys."""
-    document = copy.deepcopy(below)
+    document = below
     found = dict(origins)
     for layer in layers:
-        _merge(document, copy.deepcopy(layer.table), "")
+        table = layer.table
+        if document:
+            table = _with_tables(table)
+        document = laid_over(document, table, "")
         found |= dict.fromkeys(keys_in(layer.table), layer.origin)
     return document, {key: found[key] for key in keys_in(document) if key in found}
 
 
-def _merge(below: Table, above: Table, prefix: str) -> None:
-    """Merges a table into the one below it, which loses the options of a replaced component."""
-    if prefix == "train.":
-        for name in above.keys() & RIVALS:
-            below.pop(RIVALS[name], None)
-    for name, value in above.items():
+def _with_tables(table: Table, prefix: str = "") -> Table:
+    """Returns a file's table with each bare name as the table that it is short for."""
+    expanded = {}
+    for name, value in table.items():
         key = prefix + name
-        lower = below.get(name)
-        upper = value
         if _is_named_table(key):
-            lower = as_table(lower)
-            upper = as_table(upper)
-        if isinstance(lower, dict) and isinstance(upper, dict) and not _replaces(key, lower, upper):
-            _merge(lower, upper, f"{key}.")
-            value = lower
-        below[name] = value
-
-
-def _replaces(key: str, lower: Table, upper: Table) -> bool:
-    """Whether the two tables name different components."""
-    old = _component_in(key, lower)
-    new = _component_in(key, upper)
-    return bool(old and new and old != new)
-
-
-def _component_in(key: str, table: Table) -> Any:
-    """Returns the name of the component that a table picks, if it picks one."""
-    if key == "dataset" and isinstance(table.get("train"), str | list):
-        return table.get("name", NAMED_SPLITS)
-    return _is_named_table(key) and table.get("name")
+            value = as_table(value)
+        elif isinstance(value, dict):
+            value = _with_tables(value, f"{key}.")
+        expanded[name] = value
+    return expanded
 
 
 def keys_in(document: Table) -> list[str]:
@@ -160,13 +143,24 @@ def laid_over(below: Any, value: Any, key: str) -> Any:
         below = as_table(below)
     if not (isinstance(below, dict) and isinstance(value, dict)):
         return value
-    name = below.get("name", _DEFAULT_NAMES.get(key))
-    if _is_named_table(key) and value.get("name", name) != name:
+    old = _component_in(key, below) or _DEFAULT_NAMES.get(key)
+    new = _component_in(key, value)
+    if old and new and old != new:
         return value
     merged = dict(below)
+    if key == "train":
+        for name in value.keys() & RIVALS:
+            merged.pop(RIVALS[name], None)
     for inner, item in value.items():
-        merged[inner] = laid_over(below.get(inner), item, f"{key}.{inner}")
+        merged[inner] = laid_over(below.get(inner), item, f"{key}.{inner}".lstrip("."))
     return merged
+
+
+def _component_in(key: str, table: Table) -> Any:
+    """Returns the name of the component that a table picks, if it picks one."""
+    if key == "dataset" and isinstance(table.get("train"), str | list):
+        return table.get("name", NAMED_SPLITS)
+    return _is_named_table(key) and table.get("name")
 
 
 def assign(document: Table, key: str, value: Any) -> None:

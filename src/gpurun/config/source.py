@@ -264,6 +264,9 @@ class Source:
             flags = self._flags_in(table)
             if table and flags and lookup(self.document, table) is None:
                 return flags, key
+        if override:
+            # With no flag, it is a choice from [sweep] or a Python caller's.
+            return self._written_in(f"sweep.{override.key}")["label"], key
         origin = self._written_in(key)
         place = " with ".join(filter(None, (origin["label"], self._flags_in(key))))
         return place, origin["prefix"] + key
@@ -290,9 +293,21 @@ class Source:
         places = list(error.places)
         if error.key and places[-1] == self.label:
             places[-1], error.key = self.origin_of(error.key)
-        elif self._flags_in(""):
-            places[places.index(self.label)] = f"{self.label} with {self._flags_in('')}"
+        else:
+            places[places.index(self.label)] = self._label_with_layers()
         error.places = tuple(places)
+
+    def _label_with_layers(self) -> str:
+        """Names the file, those that it extends and the flags, for a fault with no key."""
+        files = dict.fromkeys(origin["label"] for origin in self.origins.values())
+        files.pop(self.label, None)
+        others = ", ".join(filter(None, (*files, self._flags_in(""))))
+        return " with ".join(filter(None, (self.label, others)))
+
+    def overridden_in_variant(self) -> list[str]:
+        """Returns the variant's keys that [sweep] or a flag overrides."""
+        own_keys = [key for key, origin in self.origins.items() if origin["prefix"]]
+        return [key for key in own_keys if self.override_of(key)]
 
     def _flags_in(self, table: str) -> str:
         inside = (each for each in self.overrides if not table or is_within(each.key, table))

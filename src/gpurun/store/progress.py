@@ -111,6 +111,4 @@ def bring_up_to_date(record: RunRecord) -> None:
     if _is_fresh_from_elsewhere(update):
         record.status = "running"
     if record.status == "running":
-        # Its history may be a moment ahead, which would not fit the rest.
-        record.steps = update.steps
         record.progress = update.progress

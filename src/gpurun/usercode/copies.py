@@ -7,6 +7,7 @@ Each folder that modules were imported from has its own copy: code, code-2, and 
 import ast
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -104,14 +105,30 @@ def _name_for_copy(root: Path, code: CodeSnapshot) -> str:
     for name in code.places.values():
         if not is_kept and code.files[f"{name}/{ORIGIN_FILE}"] == str(root).encode():
             return name
-    names = ["code", *(f"code-{number}" for number in range(2, len(taken) + 3))]
-    return next(name for name in names if name not in taken)
+    return next(name for name in _copy_names() if name not in taken)
+
+
+def _copy_names() -> Iterator[str]:
+    yield "code"
+    for number in itertools.count(2):
+        yield f"code-{number}"
 
 
 def read_kept(kept_in: Path) -> dict[str, bytes]:
     """Reads the Python files that a run has kept, by their paths in its folder."""
     paths = [*kept_in.glob("code*/**/*.py"), *kept_in.glob(DEFINITIONS)]
     return {path.relative_to(kept_in).as_posix(): path.read_bytes() for path in paths}
+
+
+def renumbered(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Names the copies' folders from `code` on. A trial's have the numbers of its sweep's."""
+    folders = sorted({name.partition("/")[0] for name in files if name.startswith("code")})
+    new_names = dict(zip(folders, _copy_names(), strict=False))
+    renamed = {}
+    for name, content in files.items():
+        folder, _, relative = name.partition("/")
+        renamed[f"{new_names.get(folder, folder)}/{relative}"] = content
+    return renamed
 
 
 def digest(files: Mapping[str, bytes]) -> str | None:

@@ -64,6 +64,7 @@ def _code_of(folder: Path) -> dict[str, str]:
         raise files.unreadable(Path(error.filename), error.strerror) from error
     if any(not (folder / name).resolve().is_relative_to(folder.resolve()) for name in contents):
         raise InputError(f"the code in {folder} has a link that leads out of the run")
+    contents = copies.renumbered(contents)
     return {name: each.decode(errors="surrogateescape") for name, each in contents.items()}
 
 

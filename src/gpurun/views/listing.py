@@ -98,6 +98,8 @@ def fields(record: Listed) -> dict[str, Any]:
     labels = {"tags": record.tags, "note": record.note}
     if isinstance(record, SweepRecord):
         return about | labels
+    if record.variant:
+        about["variant"] = record.variant
     # The first `about` puts its keys in front, and the second makes its values win.
     return about | dict(record.metrics) | flatten(record.experiment) | about | labels
 

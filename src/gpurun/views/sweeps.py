@@ -157,7 +157,8 @@ def planned(record: SweepRecord) -> text.View:
             repeat = [getattr(trial, name) for name in repeat_fields]
             rows.append([str(number), *settings, *repeat])
     fate = f"be ranked by {record.metric}" if plan["ranks"] else "run, with nothing to rank"
-    sentences = [f"{count:,} trials would {fate}.", *record.notes]
+    noun = "trial" if count == 1 else "trials"
+    sentences = [f"{count:,} {noun} would {fate}.", *record.notes]
     return text.View(above="", headers=headers, rows=rows, below=" ".join(sentences))
 
 

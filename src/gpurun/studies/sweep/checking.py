@@ -13,6 +13,7 @@ from gpurun.contract.messages import announce, warn
 from gpurun.process.context import RunContext
 from gpurun.store.records import DataSignature, SweepRecord
 from gpurun.studies.sweep.data_identity import agreed_signatures
+from gpurun.studies.sweep.grid import Grid
 from gpurun.studies.sweep.jobs import HELD_OUT, UNCHECKED, CheckedSetting, Job, result_of
 from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.worker import work
@@ -67,15 +68,28 @@ class Checked(NamedTuple):
     signatures: list[DataSignature]
 
 
+class _CheckedGrid(NamedTuple):
+    grid: Grid
+    checks: list[CheckedSetting]
+
+    @property
+    def file(self) -> str | None:
+        return self.grid.source.names.get("experiment")
+
+
 def check_all(plan: Plan, code: CodeSnapshot, executor: Executor, context: RunContext) -> Checked:
     """Builds each setting to check in a worker, and finds whether they can be ranked."""
     announce(f"Checking {counted(len(plan.to_check()), 'setting')}")
     checked = _check_each(plan, code, executor, context.runs_dir)
     if plan.budget:
         _require_one_metric(checked.checks)
-    elif plan.ranks and not _are_comparable(checked):
-        # They were built with rows held out to rank on, which their trials will now train on.
-        checked = _check_each(replace(plan, ranks=False), code, executor, context.runs_dir)
+    elif plan.ranks and not _are_comparable(_by_grid(checked)):
+        listed = _listed(checked)
+        if listed.grids == plan.grids:
+            checked = checked._replace(plan=listed)
+        else:
+            # Some were built with rows held out, which their trials will now train on.
+            checked = _check_each(listed, code, executor, context.runs_dir)
     return checked._replace(plan=_holding_out(checked))
 
 
@@ -104,40 +118,60 @@ def _require_one_metric(checks: Sequence[CheckedSetting]) -> None:
         )
 
 
-def _are_comparable(checked: Checked) -> bool:
-    """Whether the settings have one metric and the same data.
+def _by_grid(checked: Checked) -> list[_CheckedGrid]:
+    checks = iter(checked.checks)
+    return [
+        _CheckedGrid(grid, list(itertools.islice(checks, len(grid.to_check()))))
+        for grid in checked.plan.grids
+    ]
+
+
+def _are_comparable(grids: Sequence[_CheckedGrid]) -> bool:
+    """Whether there are several settings, with one metric on the same rows.
 
     Within one file, the data set's options may differ where they leave the targets as they are,
     as a picture's size does, or a column that is dropped.
     """
-    plan, checks, _ = checked
-    metrics = ((check.metric, check.direction) for check in checks)
-    if not (all_equal(metrics) and all_equal(grid.folds for grid in plan.grids)):
-        return False
-    if not all(all_equal(holds_out) for holds_out in _hold_outs_by_grid(checked)):
+    checks = [check for each in grids for check in each.checks]
+    have_one_score = (
+        len(checks) > 1
+        and all_equal((check.metric, check.direction, check.held_out) for check in checks)
+        and all_equal(each.grid.folds for each in grids)
+        and all(all_equal(check.holds_out for check in each.checks) for each in grids)
+    )
+    if not have_one_score:
         return False
     if all_equal(check.dataset for check in checks):
         return True
-    is_one_file = all_equal(grid.source.names.get("experiment") for grid in plan.grids)
+    if checks[0].data.identity and all_equal(check.data.identity for check in checks):
+        return True
     targets = ((check.dataset["name"], check.scored_targets) for check in checks)
-    return is_one_file and bool(checks[0].scored_targets) and all_equal(targets)
+    return (
+        all_equal(each.file for each in grids)
+        and bool(checks[0].scored_targets)
+        and all_equal(targets)
+    )
 
 
 def all_equal(values: Iterable[object]) -> bool:
     return all(one == other for one, other in itertools.pairwise(values))
 
 
-def _hold_outs_by_grid(checked: Checked) -> list[list[bool]]:
-    """Returns, for each setting of each grid, whether the sweep must hold out rows for it."""
-    hold_outs = (check.holds_out for check in checked.checks)
-    return [list(itertools.islice(hold_outs, len(grid.to_check()))) for grid in checked.plan.grids]
+def _listed(checked: Checked) -> Plan:
+    """Returns the plan of a sweep that is not ranked. Each file runs as it would in its own."""
+    grids = []
+    for _, of_a_file in itertools.groupby(_by_grid(checked), lambda each: each.file):
+        its_grids = list(of_a_file)
+        is_compared = _are_comparable(its_grids)
+        grids += [replace(each.grid, is_compared=is_compared) for each in its_grids]
+    return replace(checked.plan, grids=tuple(grids), ranks=False)
 
 
 def _holding_out(checked: Checked) -> Plan:
     """Returns the plan with the sweep's validation rows in each grid that needs them."""
     grids = []
-    for grid, hold_outs in zip(checked.plan.grids, _hold_outs_by_grid(checked), strict=True):
-        if any(hold_outs):
+    for grid, checks in _by_grid(checked):
+        if any(check.holds_out for check in checks):
             grid = grid.overridden({"train.validation": HELD_OUT})
         grids.append(grid)
     return replace(checked.plan, grids=tuple(grids))

@@ -37,6 +37,8 @@ class Grid:
     direction: str | None = None
     folds: int = 0
     first_seed: int = 0
+    is_compared: bool = True
+    """Its settings are chosen among, so their scores must not be the test rows'."""
     model_prepares_data: bool = False
     """Its defaults set options of the data set, which may so follow from any of the model's."""
 

@@ -83,6 +83,8 @@ class CheckedSetting:
     is_users_data: bool
     dataset: Table
     """The data set's name, and those of its options that the user has given."""
+    held_out: tuple[float, int] | None
+    """The share of the training rows that it validates on, and the first seed that draws them."""
     scored_targets: str | None
     """A digest of the targets that its score is computed from."""
     ranks_on_trained_rows: bool

@@ -119,11 +119,12 @@ def make_plan(grids: Sequence[Grid], executor: Table) -> Plan:
             "a search takes one experiment. Give one file, "
             f"and choose one of its variants with {spelling.option('variant')}."
         )
+    ranks = is_search or sum(grid.size for grid in grids) > 1
     plan = Plan(
-        grids=tuple(grids),
+        grids=tuple(replace(grid, is_compared=ranks) for grid in grids),
         executor=executor,
         budget=grids[0].trials,
-        ranks=is_search or sum(grid.size for grid in grids) > 1,
+        ranks=ranks,
     )
     if plan.trial_count > MAX_TRIALS:
         raise InputError(

@@ -30,6 +30,7 @@ class Resolved(NamedTuple):
     tags: list[str]
     note: str | None
     named_files: list[SourceFile]
+    warnings: list[str]
 
 
 def resolve_all(plan: Plan, context: RunContext) -> Resolved:
@@ -45,7 +46,8 @@ def resolve_all(plan: Plan, context: RunContext) -> Resolved:
     return Resolved(
         plan=replace(plan, grids=tuple(grids)),
         name="-".join(names),
-        tags=list(dict.fromkeys(tag for each in experiments for tag in each.tags)),
+        warnings=_lost_to_overrides(plan),
+        tags=[tag for tag in experiments[0].tags if all(tag in each.tags for each in experiments)],
         note="\n".join(notes) or None,
         named_files=list(
             dict.fromkeys(file for each in experiments for file in each.project_files())
@@ -127,7 +129,7 @@ def new_record(
         metric=first.metric,
         direction=first.direction,
         metrics={},
-        notes=_notes(plan, checks),
+        notes=_notes(plan, resolved, checks),
         seconds=Total(total=0),
         trials=[],
         groups=[],
@@ -164,8 +166,21 @@ def _distinct_answers(plan: Plan, checks: Sequence[CheckedSetting]) -> list[Json
     return list(by_objects.values())
 
 
-def _notes(plan: Plan, checks: Sequence[CheckedSetting]) -> list[str]:
-    warnings: dict[str, None] = {}
+def _lost_to_overrides(plan: Plan) -> list[str]:
+    """Returns a warning for each variant that has lost some of what sets it apart."""
+    warnings = []
+    for grid in plan.grids:
+        keys = grid.source_for(grid.to_check()[0]).overridden_in_variant()
+        if keys:
+            warnings.append(
+                f"The variant {grid.source.names['variant']} sets {', '.join(keys)} in vain, "
+                "since [sweep] and overrides come after it."
+            )
+    return warnings
+
+
+def _notes(plan: Plan, resolved: Resolved, checks: Sequence[CheckedSetting]) -> list[str]:
+    warnings = dict.fromkeys(resolved.warnings)
     for check in checks:
         warnings |= dict.fromkeys(check.warnings)
     notes = [f"Warning: {text}" for text in warnings]
@@ -174,7 +189,8 @@ def _notes(plan: Plan, checks: Sequence[CheckedSetting]) -> list[str]:
     folds = plan.grids[0].folds
     if any(check.holds_out for check in checks):
         which = "The latest" if first.shares_split else "A"
-        notes.append(f"{which} tenth of the training rows is held out to rank on.")
+        purpose = "to rank on" if plan.ranks else "where a file's settings are to be compared"
+        notes.append(f"{which} tenth of the training rows is held out {purpose}.")
     if folds and all_equal(grid.folds for grid in plan.grids):
         notes.append(f"Each setting is cross-validated on {folds} folds of the training rows.")
     if folds and first.shares_split:

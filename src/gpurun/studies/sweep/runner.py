@@ -10,7 +10,7 @@ from gpurun.config.resolve import resolve_executor
 from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError, RunError, require
 from gpurun.contract.executor import Executor
-from gpurun.contract.messages import announce, note
+from gpurun.contract.messages import announce, note, warn
 from gpurun.process import hash_seed, signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
@@ -45,6 +45,8 @@ def start(
         require("optuna", "a search")
     resolved = preparing.resolve_all(plan, context)
     plan, code = preparing.with_code(resolved.plan, resolved.named_files)
+    for text in resolved.warnings:
+        warn(text)
     statistics.preload()
     seed = hash_seed.for_workers()
     with _open_executor(plan.executor, context, seed) as executor, ExitStack() as cleanup:

@@ -43,7 +43,7 @@ def check(job: Job, context: RunContext) -> CheckedSetting:
         signature.start_from_sha256 = source_digest(experiment, context.runs_dir)
         signature = input_checks.without_randomness(job, signature, runtime)
 
-        wants_hold_out = job.plan.ranks and _wants_hold_out(experiment, loaded, grid)
+        wants_hold_out = grid.is_compared and _wants_hold_out(experiment, loaded, grid)
         experiment = _with_telling_seed(experiment, grid, context)
         training, holds_out = _build(experiment, runtime, grid, wants_hold_out)
         metric, direction = _metric(training, job)
@@ -59,6 +59,7 @@ def check(job: Job, context: RunContext) -> CheckedSetting:
             data=signature,
             is_users_data=bool(experiment.dataset.code),
             dataset=_given_dataset(job, experiment),
+            held_out=_held_out(training, grid),
             scored_targets=_scored_targets(training),
             ranks_on_trained_rows=bool(leak and leak.is_certain),
             shares_split=loaded.data.times is not None,
@@ -135,7 +136,7 @@ def _metric(training: Training, job: Job) -> tuple[str, str]:
     Where nothing is chosen by it, the test rows stand in for missing validation rows.
     """
     splits = training.splits
-    uses_test_rows = not job.plan.ranks and "test" in splits and "validation" not in splits
+    uses_test_rows = not job.grid.is_compared and "test" in splits and "validation" not in splits
     scores = training.scores
     if uses_test_rows:
         scores = replace(scores, splits=["validation"])
@@ -153,6 +154,14 @@ def _given_dataset(job: Job, experiment: Experiment) -> Table:
     given = as_table(job.grid.source_for(job.settings).merged().get("dataset", {}))
     table = experiment.dataset.table()
     return {key: value for key, value in table.items() if key in given or key == "name"}
+
+
+def _held_out(training: Training, grid: Grid) -> tuple[float, int] | None:
+    """Returns what decides the rows that are held out: their share, and the first seed."""
+    share = training.experiment.train.validation
+    if not share:
+        return None
+    return share, grid.first_seed
 
 
 def _scored_targets(training: Training) -> str | None:

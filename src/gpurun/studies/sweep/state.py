@@ -28,7 +28,9 @@ _RANDOM_DATA = (
 _SHARED_SPLIT = (
     "The seeds share one split, by time, so their spread leaves out how another period would score."
 )
-_NOT_RANKED = "The settings differ in their data or their metric, so they are not ranked."
+_NOT_RANKED = (
+    "The settings differ in their data, their split or their metric, so they are not ranked."
+)
 _NOT_ENDED = "No lead is claimed until every trial has ended."
 _MIXED_DATA = (
     "No lead is claimed: trials with the same seed trained on different rows, so the data changed "

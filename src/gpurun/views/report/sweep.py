@@ -18,6 +18,7 @@ from gpurun.views.report import drawing, mean_curves, scores, series
 from gpurun.views.table import formats, summary
 
 _UNFOLDED_ROWS = 10
+_VARIED = "varied"
 _MOST_CURVES = 6
 _MOST_SEEDS_A_CURVE = 20
 
@@ -56,7 +57,7 @@ def section(record: SweepRecord) -> Json:
         "best_run": _best_run(record, settings),
         "curves": _curves(settings),
         "fixed": fixed,
-        "named": _named_settings(experiments, left_out=[*unfixed, *fixed]),
+        "named": _named_settings(experiments, left_out=["seed", "name", *fixed]),
         "has_unread": len(experiments) < len(settings),
     }
 
@@ -205,10 +206,13 @@ def _named_settings(experiments: list[tuple[_Setting, Json]], left_out: list[str
     by_name: dict[str, Json] = {}
     for setting, experiment in experiments:
         names = {key: value for key, value in setting.group.settings.items() if key in NAME_KEYS}
+        varied = [key for key in setting.group.settings if key not in NAME_KEYS]
         if names:
-            by_name.setdefault(_label(names, short_keys={}), _without(experiment, left_out))
+            column = _without(experiment, [*left_out, *varied]) | dict.fromkeys(varied, _VARIED)
+            by_name.setdefault(_label(names, short_keys={}), column)
     columns = list(by_name.values())
     rows = {key: [column.get(key) for column in columns] for key in text.all_keys(columns)}
+    rows = {key: row for key, row in rows.items() if row.count(_VARIED) < len(row)}
     return {"names": list(by_name), "rows": rows}
 
 

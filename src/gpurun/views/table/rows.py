@@ -4,9 +4,12 @@ Whatever is left out, kept apart or taken on trust is said in a message.
 """
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,7 +19,7 @@ from gpurun.contract.messages import note, warn
 from gpurun.store import catalog
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import Json, RunRecord, SweepRecord
-from gpurun.usercode import live
+from gpurun.usercode import copies, live
 
 Item = TypeVar("Item")
 
@@ -26,6 +29,8 @@ _CIRCUMSTANCES = (
     *("device", "deterministic", "train.engine", "train.cache", "train.workers"),
     *("train.worker_timeout_seconds", "train.checkpoint_every_seconds", "train.log_every_steps"),
 )
+# A trial's copy of the code has the number that it has in the sweep.
+_NUMBERED_COPY = re.compile(r'"code-\d+/')
 _PLACE_OF_DATA = "dataset.path"
 
 
@@ -59,12 +64,15 @@ class Run:
             return seed
         return 0
 
-    @property
+    @cached_property
     def code(self) -> str:
         """Stands for the user's files and the plugins' versions."""
         record = self.record
         plugins = {name: record.versions.get(name) for name in record.plugins if record.components}
-        return json.dumps([record.code_sha256, plugins], sort_keys=True)
+        digest = None
+        with suppress(OSError):
+            digest = copies.digest(copies.renumbered(copies.read_kept(Path(record.path))))
+        return json.dumps([digest or record.code_sha256, plugins], sort_keys=True)
 
 
 @dataclass
@@ -162,6 +170,7 @@ def _fill_in_settings(runs: Sequence[Run]) -> None:
         for key, value in flatten(trials[0].record.experiment).items():
             if not any(is_within(key, other) for other in ignored):
                 settings[key] = value
+        settings = json.loads(_NUMBERED_COPY.sub('"code/', json.dumps(settings)))
         for trial in trials:
             trial.settings = settings
 
@@ -221,9 +230,9 @@ def _by_data(runs: list[Run]) -> list[list[Run]]:
     seeds = {run.seed for run in runs}
     pairs = {(run.seed, run.record.data.fingerprint) for run in runs}
     differs_for_one_seed = len(pairs) > len(seeds)
-    # Folds share their data even where it follows the seed.
-    ignores_the_seed = len(pairs) > len(fingerprints) and not runs[0].folds
-    if differs_for_one_seed or ignores_the_seed:
+    # Then the seed does not draw the data. Folds share theirs even where it does.
+    is_shared_by_two_seeds = len(pairs) > len(fingerprints) and not runs[0].folds
+    if differs_for_one_seed or is_shared_by_two_seeds:
         return grouped(runs, lambda run: first_of[run.origin].record.data.fingerprint)
     return [runs]
 

@@ -139,7 +139,10 @@ def _labels(rows: Sequence[Row]) -> list[Json]:
 
 
 def _experiment_name(row: Row) -> str:
-    """Returns the run's name, without the variant's at its end."""
+    """Returns the name that its sweep has for its file, or else its own without the variant's."""
+    for run in row.runs:
+        if "experiment" in run.varied:
+            return str(run.varied["experiment"])
     record = row.runs[0].record
     if record.variant:
         return record.name.removesuffix(f"-{record.variant}")
