@@ -145,6 +145,17 @@ def test_a_requeued_job_whose_data_is_new_starts_a_new_run_and_keeps_to_that(her
     assert run(document).path == new != old
 
 
+def test_a_requeued_job_gets_no_finished_run_on_other_data(here, slurm):
+    document = experiment(dataset={"name": "table", "path": "a.csv", "target": "y"})
+    (here / "a.csv").write_text(table(x=range(80), y=[0, 1] * 40))
+    slurm()
+    run(document)
+    (here / "a.csv").write_text(table(x=range(0, 800, 10), y=[0, 1] * 40))
+    second = stopped_at(document, 2)
+    slurm(restarts=1)
+    assert run(document).path == second
+
+
 def test_an_id_goes_on_after_a_requeue_though_the_code_was_edited(here, slurm):
     file = dying(here)
     slurm()

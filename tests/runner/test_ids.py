@@ -127,6 +127,9 @@ def test_the_data_may_move_but_not_change(here):
     file = write(here, document | {"dataset": {"name": "table", "path": "a.csv", "target": "y"}})
     first = cli_json("exp", file, "--id", "a")
     assert cli_json("exp", file, "--id", "a") == first
+    refused = cli("exp", file, "--id", "a", "--set", "dataset.path=moved.csv", status=2)
+    assert "dataset.path is" in refused.stderr
+    (here / "a.csv").unlink()
     assert cli_json("exp", file, "--id", "a", "--set", "dataset.path=moved.csv") == first
     refused = cli("exp", file, "--id", "a", "--set", "dataset.path=other.csv", status=2)
     assert "the data has changed" in refused.stderr

@@ -12,6 +12,16 @@ import gpurun
 from support import cli, cli_json, experiment, runs_dir, table, write
 
 CODE = "import torch\ndef Net():\n    return torch.nn.Linear(1, 2)\n"
+STOPS_ONCE = """
+import os, signal, torch, gpurun
+def Net(api_key):
+    assert len(api_key) == 12
+    return torch.nn.Linear(4, 3)
+class Stop(gpurun.Callback):
+    def on_step(self, run):
+        if run.step == 3:
+            signal.raise_signal(signal.SIGTERM)
+"""
 
 
 @pytest.fixture
@@ -57,8 +67,8 @@ def test_other_settings_code_or_data_are_refused(command, here):
     def refusal(*flags):
         return cli(*command, "--id", "paper", *flags, status=2).stderr
 
-    assert "base: sweep.seeds is 1, not 2" in refusal("--seeds", 2)
-    assert "fast: train.epochs is 2, not 3" in refusal("--set", "train.epochs=3")
+    assert "base.sweep.seeds is 1, not 2" in refusal("--seeds", 2)
+    assert "fast.train.epochs is 2, not 3" in refusal("--set", "train.epochs=3")
     assert "sweep.train.batch_size is unset, not [16, 8]" in refusal(
         "--vary", "train.batch_size=16,8"
     )
@@ -70,6 +80,34 @@ def test_other_settings_code_or_data_are_refused(command, here):
     assert "other code in net.py" in refusal()
     cli("exp", command[1], "--id", "run")
     assert "run is one run" in cli(*command, "--id", "run", status=2).stderr
+
+
+def test_a_secret_in_the_file_lets_a_half_done_trial_go_on(here):
+    (here / "net.py").write_text(STOPS_ONCE)
+    model = {"name": "net.py:Net", "api_key": 'sesame"12345'}
+    path = write(here, experiment(model=model, callbacks=["net.py:Stop"], variants={"plain": {}}))
+    command = ["sweep", path, "--id", "a", "--jobs", 1]
+    cli(*command, status=1)
+    assert 0 < cli_json("show", "a.0")["steps"] < 8
+    assert "GPURUN_SECRET_MODEL_API_KEY" in cli("resume", "a", status=2).stderr
+    assert cli_json(*command)["trials"][0]["status"] == "finished"
+    stored = [file.read_bytes() for file in runs_dir().rglob("*") if file.is_file()]
+    assert not any(b"sesame" in content for content in stored)
+
+
+@pytest.mark.parametrize("kind", ["exp", "sweep"])
+def test_other_first_weights_are_refused(here, kind):
+    def replace_weights(seed):
+        trained = gpurun.run(experiment(seed=seed), quiet=True)
+        shutil.copy(trained.path / "model.safetensors", here / "first.safetensors")
+
+    path = write(here, experiment(start_from="first.safetensors"))
+    replace_weights(1)
+    assert (
+        cli_json(kind, path, "--id", "a")["created"] == cli_json(kind, path, "--id", "a")["created"]
+    )
+    replace_weights(2)
+    assert "have changed since" in cli(kind, path, "--id", "a", status=2).stderr
 
 
 def test_a_callers_other_tensors_are_refused():

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpurun.config.experiment import Experiment
 from gpurun.contract.data import DataInfo
-from gpurun.contract.errors import DataChanged
+from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.data.kinds.split import Split
 from gpurun.data.loading import LoadedData
@@ -92,8 +92,8 @@ def _streams_are_restored(loaded: LoadedData) -> bool:
     return all(name == "train" or split.saves_its_position for name, split in unrepeatable.items())
 
 
-def _changed(record: RunRecord, how: str) -> DataChanged:
-    return DataChanged(
+def _changed(record: RunRecord, how: str) -> InputError:
+    return InputError(
         f"the data has changed since the run began: {how}. "
         f"Put the old data back, or {how_to_start_from(record)}."
     )

@@ -57,10 +57,6 @@ class InputError(Error):
     exit_status = 2
 
 
-class DataChanged(InputError):
-    """The data is not that of the run that was to go on with it."""
-
-
 class RunError(Error):
     """The input looked right, and the work failed."""
 

@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from gpurun.contract.errors import InputError
@@ -79,15 +80,26 @@ def blanked(value: Any) -> Any:
     return json.loads(_PLACEHOLDER.sub("***", json.dumps(masked(value))))
 
 
-def restored(value: Any) -> Any:
-    """Undoes `masked`, for the secrets that the environment has."""
+def restored(value: Any, known: Mapping[str, str] = os.environ) -> Any:
+    """Undoes `masked`, for the secrets that are known by their variables."""
     if isinstance(value, dict):
-        return {restored(name): restored(item) for name, item in value.items()}
+        return {restored(name, known): restored(item, known) for name, item in value.items()}
     if isinstance(value, list):
-        return [restored(item) for item in value]
+        return [restored(item, known) for item in value]
     if isinstance(value, str):
-        return _PLACEHOLDER.sub(lambda found: os.environ.get(found[1], found[0]), value)
+        return _PLACEHOLDER.sub(lambda found: known.get(found[1], found[0]), value)
     return value
+
+
+def recovered(stored: Any, whole: Any) -> dict[str, str]:
+    """Returns the secrets of a masked JSON value by their variables, from the whole value."""
+    pieces = _PLACEHOLDER.split(json.dumps(stored, sort_keys=True))
+    pattern = "(.+?)".join(map(re.escape, pieces[::2]))
+    found = re.fullmatch(pattern, json.dumps(whole, sort_keys=True))
+    if not found:
+        return {}
+    texts = (json.loads(f'"{text}"') for text in found.groups())
+    return dict(zip(pieces[1::2], texts, strict=True))
 
 
 def is_stored_in(value: object) -> bool:

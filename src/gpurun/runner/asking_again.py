@@ -123,16 +123,15 @@ class Request:
     ) -> None:
         """Adds one key to the changes. `first` is what the run was given, `stored` what it has."""
         # A resume may have changed these since the start.
-        may_have_changed = (
-            key in LENGTHS or _is_among(key, CONDITIONS) or _is_data(key, now, stored)
-        )
+        has_moved = _has_data_moved(key, stored, now)
+        may_have_changed = key in LENGTHS or _is_among(key, CONDITIONS) or has_moved
         if is_same(key, now, stored) or (is_same(key, now, first) and not may_have_changed):
             if secrets.is_stored_in(json.dumps(stored)):
                 changes.secrets[key] = now
         elif _is_among(key, CONDITIONS):
             if now is not None:
                 changes.overrides[key] = now
-        elif _is_data(key, now, stored) or _can_take_length(key, now, stored, record):
+        elif has_moved or _can_take_length(key, now, stored, record):
             changes.overrides[key] = now
         else:
             then = first if stored is None else stored
@@ -215,11 +214,14 @@ def is_same(key: str, one: Any, other: Any) -> bool:
     return bool(one == other or secrets.blanked({key: one}) == secrets.blanked({key: other}))
 
 
-def _is_data(key: str, *values: Any) -> bool:
-    """Whether the values are places of the data, which its fingerprint tells apart."""
+def _has_data_moved(key: str, old: Any, new: Any) -> bool:
+    """Whether the values are places of the data, of which the old one is gone.
+
+    While that is there, the new one is other data: a Dataset's fingerprint has only a sample.
+    """
     # os.path, since a Path raises on some text that is no path.
-    are_paths = all(isinstance(each, str) and os.path.isabs(each) for each in values)  # noqa: PTH117
-    return are_paths and is_within(key, "dataset")
+    are_paths = all(isinstance(each, str) and os.path.isabs(each) for each in (old, new))  # noqa: PTH117
+    return are_paths and is_within(key, "dataset") and not os.path.exists(old)  # noqa: PTH110
 
 
 def _can_take_length(key: str, now: Any, stored: Any, record: RunRecord) -> bool:

@@ -12,7 +12,7 @@ from gpurun.config.layers import is_within, lookup
 from gpurun.config.resolve import resolve
 from gpurun.config.source import Source
 from gpurun.contract import secrets, spelling
-from gpurun.contract.errors import DataChanged, InputError, RunError
+from gpurun.contract.errors import InputError, RunError
 from gpurun.contract.messages import note, warn
 from gpurun.process import batch_job
 from gpurun.process.batch_job import BatchJob
@@ -97,7 +97,7 @@ def _start_with_id(request: Request, context: RunContext, profile: bool, run_id:
         return _start_new(request.source, request.experiment, context, profile, lambda: run_id)
     context.fix_hash_seed(record)
     changes = _compare(request, record)
-    if request.source.objects.by_name or record.status == "finished":
+    if record.status != "running":
         _verify(request, record, changes, context)
     return _go_on(request, record, changes, context)
 
@@ -120,7 +120,7 @@ def _compare(request: Request, record: RunRecord) -> Changes:
 
 
 def _verify(request: Request, record: RunRecord, changes: Changes, context: RunContext) -> None:
-    """Refuses what no setting shows to differ: other data, or a caller's other objects.
+    """Refuses what no setting shows to differ: other data, first weights or objects.
 
     It works on copies, so a module that is refused keeps its weights.
     """
@@ -157,22 +157,15 @@ def _start_in_job(
         context.import_torch(request.experiment)
     # A process that started again would take the job's next run.
     context = replace(context, may_relaunch=False)
-    while True:
-        run_id = ""
-        if job and ranks.leads:
-            run_id = _earlier_id(request, context, job)
-        with explaining(RunError):
-            run_id = ranks.from_leader(run_id)
-        record = _run_with_id(run_id, context) if run_id else None
-        if not record:
-            break
+    run_id = ""
+    if job and ranks.leads:
+        run_id = _earlier_id(request, context, job)
+    with explaining(RunError):
+        run_id = ranks.from_leader(run_id)
+    record = _run_with_id(run_id, context) if run_id else None
+    if record:
         asking_again.warn_of_edits(request.code, record)
-        try:
-            return _go_on(request, record, _changes_in_job(request, record), context)
-        except DataChanged:
-            if ranks.size > 1:
-                raise
-            warn(f"The job does not go on with {run_id}, since the data has changed.")
+        return _go_on(request, record, _changes_in_job(request, record), context)
     if not job:
         return _start_new(request.source, request.experiment, context, profile)
 
@@ -190,7 +183,7 @@ def _earlier_id(request: Request, context: RunContext, job: BatchJob) -> str:
             return ""
         record = _run_with_id(run_id, context)
         try:
-            if record and request.source.objects.by_name:
+            if record:
                 _verify(request, record, _changes_in_job(request, record), context)
         except InputError as error:
             warn(f"The job does not go on with {run_id}: {error}")

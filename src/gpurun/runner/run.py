@@ -16,10 +16,12 @@ from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
+from gpurun.runner.asking_again import advice
 from gpurun.runner.recorder import Recorder
 from gpurun.runner.resuming import check_same_run, reopen
 from gpurun.runner.summaries import new_record
 from gpurun.runtime.runtime import open_runtime
+from gpurun.start_from.weights import source_digest
 from gpurun.store import ids
 from gpurun.store.catalog import how_to_resume
 from gpurun.store.folder import RunFolder
@@ -41,6 +43,8 @@ def run(
     """Builds a new run and trains it to its end. Without `choose_id`, its id is a random one."""
     with open_runtime(experiment, context, Ranks.from_environment()) as runtime:
         training = build(experiment, runtime, profile=profile)
+        if choose_id:
+            origin = origin | {"start_from_sha256": source_digest(experiment, context.runs_dir)}
         with signals.deferred() as stop, ExitStack() as claimed:
             path = None
             if choose_id and runtime.ranks.leads:
@@ -74,8 +78,20 @@ def resume(experiment: Experiment, context: RunContext, folder: RunFolder) -> Ru
 
 def verify(experiment: Experiment, context: RunContext, folder: RunFolder) -> None:
     """Refuses data or objects that are not a stored run's. Trains and writes nothing."""
+    _require_same_start(experiment, context, folder.record())
     with open_runtime(experiment, context) as runtime:
         check_same_run(experiment, runtime, folder)
+
+
+def _require_same_start(experiment: Experiment, context: RunContext, record: RunRecord) -> None:
+    """Refuses other weights under start_from. The run can do without any that are gone."""
+    try:
+        digest = source_digest(experiment, context.runs_dir)
+    except InputError:
+        return
+    if record.start_from_sha256 not in (None, digest):
+        problem = f"its weights have changed since {record.id} began. {advice(record)}"
+        raise InputError(problem, key="start_from")
 
 
 def with_copied_modules(objects: LiveObjects) -> LiveObjects:

@@ -178,6 +178,8 @@ class RunRecord(FolderRecord):
     """Those of the notes that call for nothing, such as why the engine is eager."""
     first_weights_sha256: str | None = None
     """Only of a sweep's trial without start_from."""
+    start_from_sha256: str | None = None
+    """Only of a run that can be asked for again: of the weights that it started from."""
     variant: str | None = None
     """The name of the file's variant that it runs."""
     progress: RunProgress | None = None

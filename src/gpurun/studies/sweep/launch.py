@@ -42,7 +42,12 @@ def start(
     if record.status == "finished":
         note(f"{record.id} has finished already. This is its result.")
     return runner.resume(
-        Path(record.path), asked.device, plan.executor, context, objects=plan.objects, verifies=True
+        Path(record.path),
+        asked.device,
+        plan.executor,
+        context,
+        objects=plan.objects,
+        given=asked.given(),
     )
 
 
@@ -82,7 +87,7 @@ class _AskedSweep:
             settings = request.given | _sweep_keys(grid)
             if self.device:
                 del settings["device.name"]
-            prefix = "".join(f"{name}: " for name in grid.source.names.values())
+            prefix = "".join(f"{name}." for name in grid.source.names.values())
             given |= {prefix + key: value for key, value in settings.items()}
         return given
 

@@ -1,5 +1,6 @@
 """Starts or resumes a sweep: opens its folder and its executor, and runs its scheduler."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -81,17 +82,18 @@ def resume(
     context: RunContext,
     retry_failed: bool = False,
     objects: LiveObjects | None = None,
-    verifies: bool = False,
+    given: Table | None = None,
 ) -> SweepRecord:
     """Runs a stored sweep's trials that have not ended, and on request those that failed.
 
-    With `verifies`, even a finished sweep is refused if its data or its objects have changed.
+    `given` has the settings of a command that asks for the sweep again, with their secrets. Then
+    even a finished sweep is refused if its data or its objects have changed.
     """
     # An unreadable or newer record is refused before the folder is touched.
     catalog.read_sweep(folder)
     with ExitStack() as cleanup:
         cleanup.callback(locks.acquire(folder).release)
-        state = _read_state(folder, objects, context)
+        state = _read_state(folder, objects, given or {}, context)
         status = state.record.status
         has_work = retry_failed or status != "finished"
         if has_work:
@@ -104,11 +106,11 @@ def resume(
         if device:
             overrides["device.name"] = device
         scheduler = Scheduler(state, executor, context, overrides, restarts_damaged=retry_failed)
-        if has_work or verifies:
+        if has_work or given:
             checking.require_same_objects(state.plan, state.record, executor, scheduler.check_of)
         if has_work:
             scheduler.adopt_jobs()
-        elif verifies:
+        elif given:
             checking.require_same_data(state.record, executor, scheduler.check_of)
         if not state.record.witnesses and (retry_failed or status == "interrupted"):
             scheduler.look_for_random_data()
@@ -121,10 +123,15 @@ def resume(
         return scheduler.run()
 
 
-def _read_state(folder: Path, objects: LiveObjects | None, context: RunContext) -> SweepState:
+def _read_state(
+    folder: Path, objects: LiveObjects | None, given: Table, context: RunContext
+) -> SweepState:
     with explaining(InputError, f"{folder / catalog.SWEEP_FILE} is damaged"):
         stored = catalog.read_sweep(folder).as_json()
         settings = {name: stored[name] for name in _WITH_SETTINGS if name in stored}
+        for key, value in stored.get("given", {}).items():
+            if secrets.is_stored_in(json.dumps(value)):
+                settings = secrets.restored(settings, secrets.recovered(value, given.get(key)))
         settings = relocated(secrets.restored(settings), folder)
         state = SweepState(folder, SweepRecord.model_validate(stored | settings), objects)
         if any(Path(trial.id).name != trial.id for trial in state.trials):

@@ -38,6 +38,7 @@ def check(job: Job, context: RunContext) -> CheckedSetting:
     with open_runtime(experiment, context) as runtime, explaining(InputError, experiment.label):
         for expected in job.expected_data.values():
             input_checks.require_unchanged(job, expected, runtime)
+            input_checks.require_same_start(job, experiment, context)
         loaded = load_for_new_run(experiment, runtime)
         signature = input_checks.signature_of(job, experiment.seed, loaded.fingerprint)
         signature.start_from_sha256 = source_digest(experiment, context.runs_dir)

@@ -1,6 +1,7 @@
 """Inside a worker: trains a setting's seeds."""
 
 import gc
+import json
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -8,6 +9,8 @@ from dataclasses import replace
 
 from gpurun.callbacks.monitors import Pruning, RankedBy
 from gpurun.config.experiment import Experiment
+from gpurun.config.layers import flatten
+from gpurun.contract import secrets
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import Error, InputError, RunError
 from gpurun.contract.messages import Inbox
@@ -24,7 +27,7 @@ from gpurun.setup.stored import open_run
 from gpurun.store import checkpoints, locks, saving
 from gpurun.store.files import NewerFormat
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import DataSignature, Json, Trial
+from gpurun.store.records import DataSignature, Json, RunRecord, Trial
 from gpurun.store.tensors import sha256
 from gpurun.studies.sweep import input_checks, lockstep
 from gpurun.studies.sweep.input_checks import DataChanged, OutsideFault
@@ -190,7 +193,8 @@ class _TrialGroup:
             return None
         overrides = {key: value for key, value in job.overrides.items() if key.startswith("device")}
         objects = job.plan.objects
-        stored = launch.stored_experiment(folder, overrides, runtime.context, objects)
+        with_secrets = _masked_settings(record, experiment)
+        stored = launch.stored_experiment(folder, overrides, runtime.context, objects, with_secrets)
         callbacks = self._callbacks(trial, experiment)
         recorder = reopen(stored, runtime, folder, job.stacked_seeds, callbacks)
         self._check_data(trial, signature, recorder.training)
@@ -249,6 +253,16 @@ class _TrialGroup:
             self._blameless += trials
         else:
             self.errors |= {trial.id: str(explain(error)) for trial in trials}
+
+
+def _masked_settings(record: RunRecord, experiment: Experiment) -> Json:
+    """Returns the sweep's values of the settings in which a trial's record masks a secret."""
+    settings = flatten(experiment.document())
+    return {
+        key: settings[key]
+        for key, stored in flatten(record.experiment).items()
+        if key in settings and secrets.is_stored_in(json.dumps(stored))
+    }
 
 
 def _is_damaged(folder: RunFolder) -> bool:
