@@ -470,7 +470,7 @@ def test_stacked_seeds_stop_and_fail_each_on_their_own(here):
         "    if run.step == 5 and draw < 0.3: run.stop('luck')\n"
         "    if run.step == 5 and draw > 0.7: raise ValueError('bad luck')"
     )
-    path = write(here, inline(here, body, train={"precision": "fp64"}))
+    path = write(here, inline(here, body, train={"precision": "fp64", "validation": 0.1}))
     sweep = cli_json("sweep", path, "--seeds", 12)
     assert {trial["engine"] for trial in sweep["trials"]} == {"stacked"}
     ends = set()

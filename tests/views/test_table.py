@@ -284,3 +284,11 @@ def test_stored_sweeps_give_their_tables_without_torch(folder, metric):
     assert "1 interrupted" in done.stderr and "2 waiting" in done.stderr
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported and not imported & {"torch", "gpurun_builtin", "pandas"}
+
+
+def test_a_sweep_that_an_earlier_release_began_keeps_its_rows(sweep):
+    before = cli_json("table", sweep)
+    data = stored(trial(sweep, 0))["data"]
+    del data["undivided"]
+    edit(trial(sweep, 0), data=data)
+    assert cli_json("table", sweep) == before

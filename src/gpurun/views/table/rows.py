@@ -90,7 +90,8 @@ def gather(root: Path, references: Sequence[str]) -> list[Row]:
     runs = _finished_runs(list(dict.fromkeys(folders)))
     _fill_in_settings(runs)
     rows = []
-    for alike in grouped(runs, _identity):
+    may_have_moved = all(run.record.data.undivided for run in runs)
+    for alike in grouped(runs, lambda run: _identity(run, may_have_moved)):
         rows += _rows_of(alike)
     return rows
 
@@ -175,12 +176,12 @@ def _fill_in_settings(runs: Sequence[Run]) -> None:
             trial.settings = settings
 
 
-def _identity(run: Run) -> Hashable:
+def _identity(run: Run, may_have_moved: bool) -> Hashable:
     """Returns what the runs of a row have in common, besides their code and data."""
     settings = dict(run.settings)
     is_varied = any(is_within(_PLACE_OF_DATA, key) for key in run.varied)
-    if run.record.data.undivided and not is_varied:
-        # The data may have moved. Its fingerprint tells whether it is the same.
+    if may_have_moved and not is_varied:
+        # Wherever the data is, its fingerprint tells whether it is the same.
         settings.pop(_PLACE_OF_DATA, None)
     return run.record.name, run.record.variant, _as_key(settings)
 
