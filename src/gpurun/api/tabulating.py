@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, overload
 
-from gpurun.api.calls import PathLike, Reference, calling, references
+from gpurun.api.calls import PathLike, Reference, calling, flattened, references
 from gpurun.views.table import formats, summary
 
 if TYPE_CHECKING:
@@ -41,12 +41,11 @@ def table(
     `metric` is a name or several, by default the test score. With a `format`, which is "markdown",
     "latex" or "csv", it returns that text in place of a DataFrame.
     """
-    if isinstance(metric, str):
-        metric = [metric]
+    metrics = flattened([metric or ()])
     with calling(runs_dir) as call:
         if format is not None:
             formats.check(format)
-        result = summary.summarize(call.runs_dir, references(runs), metric or ())
+        result = summary.summarize(call.runs_dir, references(runs), metrics)
     if format is not None:
         return formats.formatted(result, format)
 

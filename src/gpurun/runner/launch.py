@@ -72,12 +72,12 @@ def _start_new(
     context: RunContext,
     profile: bool,
     choose_id: Callable[[], str] | None = None,
+    given: Mapping[str, Any] | None = None,
 ) -> RunRecord:
     if source.is_stored and experiment.model.component.defaults:
         note("The file's first line marks it as a run's own, so no model's defaults apply.")
     origin = provenance.origin(source.folder, is_a_command=context.owns_process)
-    if choose_id:
-        origin["given"] = Request.of(source, experiment).given
+    origin["given"] = given
     if profile:
         experiment = resolve(source.overridden({"train.engine": "eager"}), context.registry)
     context.import_torch(experiment)
@@ -94,7 +94,9 @@ def _start_with_id(request: Request, context: RunContext, profile: bool, run_id:
     """Starts the run with this id, goes on with it, or returns its record if it has finished."""
     record = _run_with_id(run_id, context)
     if not record:
-        return _start_new(request.source, request.experiment, context, profile, lambda: run_id)
+        return _start_new(
+            request.source, request.experiment, context, profile, lambda: run_id, request.given
+        )
     context.fix_hash_seed(record)
     changes = _compare(request, record)
     if record.status != "running":
@@ -172,7 +174,9 @@ def _start_in_job(
     def choose_id() -> str:
         return run_id or job.new_id(context.runs_dir, request.experiment.name, request.identity())
 
-    return _start_new(request.source, request.experiment, context, profile, choose_id)
+    return _start_new(
+        request.source, request.experiment, context, profile, choose_id, request.given
+    )
 
 
 def _earlier_id(request: Request, context: RunContext, job: BatchJob) -> str:

@@ -1,8 +1,7 @@
 """Writes a run's record, history and checkpoints, and shows its progress."""
 
-import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,26 +19,15 @@ from gpurun.process.explain import explain
 from gpurun.process.signals import Stop
 from gpurun.runner import divergence, summaries, worst_rows
 from gpurun.runner.baseline import baseline
+from gpurun.runner.timing import Stopwatch
 from gpurun.runner.trackers import Trackers
 from gpurun.store import catalog, checkpoints, frozen_weights, locks, media, saving
 from gpurun.store import progress as progress_file
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import (
-    Json,
-    MemoryUse,
-    Metrics,
-    RunProgress,
-    RunRecord,
-    Seconds,
-    is_by_steps,
-)
+from gpurun.store.records import Json, MemoryUse, Metrics, RunRecord, is_by_steps
 from gpurun.training.loop import Event, evaluate, final_weights
 from gpurun.training.training import Training
 from gpurun.usercode import copies, trained_modules
-
-
-def _rounded(seconds: Json) -> Seconds:
-    return Seconds(**{name: round(each, 4) for name, each in seconds.items()})
 
 
 class Recorder:
@@ -69,17 +57,9 @@ class Recorder:
         self._frozen_digests: set[str] = set()
         """Of the tensors that the latest checkpoint refers to, and does not hold."""
 
-        self._clock = runtime.device.clock
-        setup_seconds = self._clock() - began
-        self._seconds = record.seconds.as_json()
-        self._seconds["setup"] += setup_seconds
-        self._seconds["total"] += setup_seconds
-        self._timed_since: float | None = None
-        self._runs_sharing_the_time = 1
+        self._stopwatch = Stopwatch(training, record, began)
         self._save_at = 0.0
         self._progress_timer = progress_file.Timer()
-        self._paced_from: tuple[int, float] | None = None
-        """A step and its time. It comes after the first, which may have compiled."""
 
         trackers = training.experiment.trackers if self._writes else ()
         with training.inbox:
@@ -169,27 +149,12 @@ class Recorder:
 
     def start_clock(self, sharing: int = 1) -> None:
         """Counts time as training's, and toward the next save. `sharing` runs step together."""
-        self._timed_since = self._clock()
-        self._runs_sharing_the_time = sharing
+        self._stopwatch.start(sharing)
         self._save_at = time.monotonic() + self.training.experiment.train.checkpoint_every_seconds
 
-    def stop_clock(self, clock: Callable[[], float] | None = None) -> None:
-        """Adds the time since `start_clock` to the record's. The device's clock is the default."""
-        if self._timed_since is None:
-            return
-        self._seconds = self._seconds_until((clock or self._clock)())
-        self._timed_since = None
-
-    def _seconds_until(self, now: float) -> Json:
-        """Returns the seconds, with those since `start_clock` in `train` and `total`."""
-        seconds = dict(self._seconds)
-        if self._timed_since is not None:
-            own_share = (now - self._timed_since) / self._runs_sharing_the_time
-            evaluate_seconds = self.training.evaluate_seconds
-            train_seconds = max(0.0, own_share - evaluate_seconds)
-            seconds["train"] += train_seconds
-            seconds["total"] += train_seconds + evaluate_seconds
-        return seconds
+    def stop_clock(self) -> None:
+        """Adds the time since `start_clock` to the record's."""
+        self._stopwatch.stop()
 
     # Between steps
 
@@ -256,47 +221,9 @@ class Recorder:
 
     def write_progress(self) -> float:
         """Tells other processes how far the run is. Returns the seconds that the writing took."""
-        training = self.training
-        if not self._writes or training.is_done:
+        if not self._writes or self.training.is_done:
             return 0.0
-        # First, since it waits for the device.
-        loss = training.losses.latest()
-        if loss is not None and not math.isfinite(loss):
-            loss = None
-        now = time.perf_counter()
-        seconds = self._seconds_until(now)
-        seconds["evaluate"] += training.evaluate_seconds
-        progress_file.write(
-            self.folder.path,
-            epochs=training.callbacks.run.finished_epochs,
-            steps=training.progress.step,
-            metrics=training.progress.metrics,
-            seconds=_rounded(seconds),
-            progress=self._pace(loss, now),
-        )
-        return time.perf_counter() - now
-
-    def _pace(self, loss: float | None, now: float) -> RunProgress:
-        training = self.training
-        step = training.progress.step
-        self._paced_from = self._paced_from or (step, now)
-        first_step, began = self._paced_from
-        rate = None
-        seconds_left = None
-        if step > first_step and now > began:
-            rate = (step - first_step) / (now - began)
-            seconds_left = max(0, training.total_steps - step) / rate
-        total_epochs = training.timetable.epochs
-        if is_by_steps(self.record.experiment):
-            total_epochs = 0
-        return RunProgress(
-            total_steps=training.total_steps,
-            epoch=training.callbacks.run.epoch,
-            total_epochs=total_epochs,
-            loss=loss,
-            steps_per_second=rate,
-            seconds_left=seconds_left,
-        )
+        return self._stopwatch.write_progress(self.folder.path)
 
     def _remove_progress(self) -> None:
         if self._writes:
@@ -370,7 +297,7 @@ class Recorder:
     def fail(self, cause: BaseException) -> Error:
         """Records the failure, if the disk still takes that, and returns it explained."""
         error = explain(cause)
-        self.stop_clock(time.perf_counter)
+        self._stopwatch.stop(time.perf_counter)
         # A queued kernel's fault surfaces in some later call, often under another name. Among
         # ranks the wait for it might never end.
         if self._ranks.size == 1:
@@ -456,7 +383,7 @@ class Recorder:
 
     def _write_status(self, status: str, began: float) -> None:
         """Writes the record with this status. The time since `began` counts toward its total."""
-        self._seconds["total"] += time.perf_counter() - began
+        self._stopwatch.add_to_total(began)
         self._update_record(status)
         self._write_record()
         if status != "running":
@@ -472,8 +399,6 @@ class Recorder:
         training = self.training
         progress = training.progress
         device = training.runtime.device
-        self._seconds["evaluate"] += training.evaluate_seconds
-        training.evaluate_seconds = 0.0
 
         record = self.record
         record.status = status
@@ -486,7 +411,7 @@ class Recorder:
         record.steps = progress.step
         record.metrics = progress.metrics
         record.versions = record.versions | summaries.versions(training)
-        record.seconds = _rounded(self._seconds)
+        record.seconds = self._stopwatch.take_seconds()
         if training.profiler:
             record.profile = training.profiler.seconds
         # After a fault, a device may refuse even this question.

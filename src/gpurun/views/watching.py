@@ -140,12 +140,9 @@ def _trial_entries(record: SweepRecord) -> list[_Entry]:
         if trial.status == "running":
             key = text.value(trial.settings) if trial.engine == "stacked" else trial.id
             together.setdefault(key, []).append(trial)
-    return [_trials_entry(trials, _metric_of(trials[0], record)) for trials in together.values()]
-
-
-def _metric_of(trial: Trial, record: SweepRecord) -> str:
-    own = (group.metric for group in record.groups if group.settings == trial.settings)
-    return next(own, None) or record.metric
+    return [
+        _trials_entry(trials, trials[0].metric or record.metric) for trials in together.values()
+    ]
 
 
 def _trials_entry(trials: Sequence[Trial], metric: str) -> _Entry:

@@ -1,12 +1,12 @@
 """Starts a sweep, or goes on with the one that has its id or that its batch job has begun."""
 
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from gpurun.config.layers import Table, flatten
 from gpurun.config.resolve import resolve
 from gpurun.contract import secrets
-from gpurun.contract.errors import InputError
+from gpurun.contract.errors import InputError, require
 from gpurun.contract.messages import note
 from gpurun.process import batch_job
 from gpurun.process.context import RunContext
@@ -24,21 +24,26 @@ def start(
     plan: Plan, context: RunContext, dry_run: bool = False, sweep_id: str | None = None
 ) -> SweepRecord:
     """Runs a sweep to its end. A dry run only lists its trials."""
+    if plan.budget:
+        require("optuna", "a search")
+    resolved = preparing.resolve_all(plan, context)
     job = batch_job.current()
     if sweep_id is None and (dry_run or not job):
-        return runner.start(plan, context, dry_run)
-    asked = _AskedSweep(plan, context)
+        return runner.start(resolved, context, dry_run)
+    asked = _AskedSweep(plan, resolved, context)
     if sweep_id is None:
         assert job
-        place = (context.runs_dir, asked.resolved.name, asked.identity())
+        place = (context.runs_dir, resolved.name, asked.identity())
         sweep_id = job.earlier_id(*place)
         if sweep_id is None:
-            return runner.start(plan, context, False, partial(job.new_id, *place), asked.given())
+            return runner.start(
+                resolved, context, dry_run, partial(job.new_id, *place), asked.given
+            )
     record = _sweep_with_id(sweep_id, context)
     if record:
         asked.require_same(record)
     if dry_run or not record:
-        return runner.start(plan, context, dry_run, partial(str, sweep_id), asked.given())
+        return runner.start(resolved, context, dry_run, lambda: sweep_id, asked.given)
     if record.status == "finished":
         note(f"{record.id} has finished already. This is its result.")
     return runner.resume(
@@ -47,7 +52,7 @@ def start(
         plan.executor,
         context,
         objects=plan.objects,
-        given=asked.given(),
+        given=asked.given,
     )
 
 
@@ -63,15 +68,15 @@ def _sweep_with_id(sweep_id: str, context: RunContext) -> SweepRecord | None:
 class _AskedSweep:
     """The sweep that a command asks for."""
 
-    def __init__(self, plan: Plan, context: RunContext) -> None:
-        self.resolved = preparing.resolve_all(plan, context)
+    def __init__(self, plan: Plan, resolved: preparing.Resolved, context: RunContext) -> None:
+        self._named_files = resolved.named_files
         self._plan = plan
         self._requests = []
         for grid in plan.grids:
             source = grid.source_for(grid.to_check()[0])
             self._requests.append(Request.of(source, resolve(source, context.registry)))
 
-    @property
+    @cached_property
     def device(self) -> str | None:
         """The device of all its trials, which may differ from the one that it began on."""
         names = {request.experiment.device.name for request in self._requests}
@@ -80,8 +85,9 @@ class _AskedSweep:
             return None
         return names.pop()
 
+    @cached_property
     def given(self) -> Table:
-        """Returns the settings that the user has written, by dotted key."""
+        """The settings that the user has written, by dotted key."""
         given: Table = {"executor": self._plan.executor["name"]}
         for grid, request in zip(self._plan.grids, self._requests, strict=True):
             settings = request.given | _sweep_keys(grid)
@@ -93,7 +99,7 @@ class _AskedSweep:
 
     def identity(self) -> list[Table]:
         """Returns what tells this sweep from the others of a batch job."""
-        return [secrets.blanked(self.given()), *(each.identity() for each in self._requests)]
+        return [secrets.blanked(self.given), *(each.identity() for each in self._requests)]
 
     def require_same(self, record: SweepRecord) -> None:
         """Refuses a stored sweep that has other settings, or other code."""
@@ -101,14 +107,14 @@ class _AskedSweep:
             advice = asking_again.advice(record)
             raise InputError(f"{record.id} was not started with an id. {advice}")
         first = relocated(record.given, Path(record.path))
-        now = self.given()
+        now = self.given
         differences = [
             asking_again.difference(key, first.get(key), now.get(key))
             for key in first | now
             if not asking_again.is_same(key, first.get(key), now.get(key))
         ]
         asking_again.refuse(record, differences)
-        _, code = preparing.with_code(self._plan, self.resolved.named_files)
+        _, code = preparing.with_code(self._plan, self._named_files)
         asking_again.check_code(code.files, record, bool(self._plan.objects.by_name))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpurun.config.layers import Table
 from gpurun.config.resolve import resolve_executor
 from gpurun.contract import secrets, spelling
-from gpurun.contract.errors import InputError, RunError, require
+from gpurun.contract.errors import InputError, RunError
 from gpurun.contract.executor import Executor
 from gpurun.contract.messages import announce, note, warn
 from gpurun.process import hash_seed, signals
@@ -20,7 +20,6 @@ from gpurun.store.folder import RunFolder
 from gpurun.store.records import SweepRecord
 from gpurun.studies import statistics
 from gpurun.studies.sweep import checking, preparing
-from gpurun.studies.sweep.plan import Plan
 from gpurun.studies.sweep.scheduler import Scheduler
 from gpurun.studies.sweep.state import SweepState
 from gpurun.usercode import copies
@@ -32,7 +31,7 @@ _WITH_SETTINGS = ("plan", "trials", "witnesses", "first_answers")
 
 
 def start(
-    plan: Plan,
+    resolved: preparing.Resolved,
     context: RunContext,
     dry_run: bool = False,
     choose_id: Callable[[], str] | None = None,
@@ -42,9 +41,6 @@ def start(
 
     A sweep that can be asked for again has `choose_id`, and records the settings `given`.
     """
-    if plan.budget:
-        require("optuna", "a search")
-    resolved = preparing.resolve_all(plan, context)
     plan, code = preparing.with_code(resolved.plan, resolved.named_files)
     for text in resolved.warnings:
         warn(text)
