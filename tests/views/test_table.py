@@ -292,3 +292,16 @@ def test_a_sweep_that_an_earlier_release_began_keeps_its_rows(sweep):
     del data["undivided"]
     edit(trial(sweep, 0), data=data)
     assert cli_json("table", sweep) == before
+
+
+def test_runs_from_other_weights_in_one_file_are_not_averaged(here):
+    runs = []
+    for start, seeds in ((1, [0, 1]), (2, [2])):
+        trained = run(experiment(seed=start))
+        shutil.copy(trained.path / "model.safetensors", here / "first.safetensors")
+        runs += [run(experiment(start_from="first.safetensors", seed=seed)).id for seed in seeds]
+    rows = cli_json("table", *runs)["rows"]
+    assert [(row["settings"]["start_from version"], row["seeds"]) for row in rows] == [
+        (1, 2),
+        (2, 1),
+    ]

@@ -43,8 +43,6 @@ def run(
     """Builds a new run and trains it to its end. Without `choose_id`, its id is a random one."""
     with open_runtime(experiment, context, Ranks.from_environment()) as runtime:
         training = build(experiment, runtime, profile=profile)
-        if choose_id:
-            origin = origin | {"start_from_sha256": source_digest(experiment, context.runs_dir)}
         with signals.deferred() as stop, ExitStack() as claimed:
             path = None
             if choose_id and runtime.ranks.leads:

@@ -13,6 +13,7 @@ from gpurun.data.batches import split_batch, without_extras
 from gpurun.data.kinds.split import Split
 from gpurun.evaluation.evaluator import MAX_LISTED_ROWS
 from gpurun.process import hash_seed
+from gpurun.start_from.weights import source_digest
 from gpurun.store import migrations, provenance
 from gpurun.store.files import FORMAT
 from gpurun.store.records import (
@@ -64,6 +65,7 @@ def new_record(training: Training) -> RunRecord:
         parameters=sum(p.numel() for p in training.learner.model.parameters()),
         data=_data_identity(training),
         code_sha256=copies.digest(training.origin.code.files),
+        start_from_sha256=source_digest(experiment, training.runtime.context.runs_dir),
         hashing=_hashing(training),
         components=_components(training),
         versions=versions(training),

@@ -179,7 +179,7 @@ class RunRecord(FolderRecord):
     first_weights_sha256: str | None = None
     """Only of a sweep's trial without start_from."""
     start_from_sha256: str | None = None
-    """Only of a run that can be asked for again: of the weights that it started from."""
+    """Of the weights that start_from gave it."""
     variant: str | None = None
     """The name of the file's variant that it runs."""
     progress: RunProgress | None = None

@@ -81,7 +81,7 @@ class Row:
 
     runs: list[Run]
     apart: Json = field(default_factory=dict)
-    """The numbers of its "code" and its "data", where other rows have the same settings."""
+    """Its versions of "code", "data" and "start_from", where other rows have its settings."""
 
 
 def gather(root: Path, references: Sequence[str]) -> list[Row]:
@@ -199,11 +199,11 @@ def _whole_as_int(digits: str) -> float:
 
 
 def _rows_of(alike: list[Run]) -> list[Row]:
-    """Makes one row of runs with equal settings, or several if their code or data differs."""
+    """Makes a row of runs with equal settings, or several if their code, data or start differs."""
     by_code = grouped(alike, lambda run: run.code)
-    by_data = _by_data(alike)
+    ways = {"code": by_code, "data": _by_data(alike), "start_from": _by_start(alike)}
     numbers: dict[str, Json] = {run.record.path: {} for run in alike}
-    for what, groups in (("code", by_code), ("data", by_data)):
+    for what, groups in ways.items():
         if len(groups) == 1:
             continue
         for number, group in enumerate(groups, 1):
@@ -217,6 +217,13 @@ def _rows_of(alike: list[Run]) -> list[Row]:
         _warn_of_doubts(row.runs)
         rows.append(row)
     return rows
+
+
+def _by_start(runs: list[Run]) -> list[list[Run]]:
+    """Groups runs by the weights under start_from. An earlier release kept no digest of those."""
+    if not all(run.record.start_from_sha256 for run in runs):
+        return [runs]
+    return grouped(runs, lambda run: run.record.start_from_sha256)
 
 
 def _by_data(runs: list[Run]) -> list[list[Run]]:
