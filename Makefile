@@ -10,7 +10,7 @@ EXTRAS := test,dev,mlflow,onnx,optuna,parquet,ray,slurm,tensorboard,timm,wandb
 # Setup leaves the compiling to each module's first import, so the bytecode must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow lint lowest newest windows benchmarks gpu-kit gpu-check
+.PHONY: setup demo test test-slow lint docs lowest newest windows benchmarks gpu-kit gpu-check
 
 setup: $(VENV)/.installed
 
@@ -40,6 +40,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: setup
+	$(BIN)/python docs/generate.py
 
 lowest:
 	PYTHON=$(PYTHON) EXTRAS=$(EXTRAS) bash .ci/versions-check lowest $(LOWEST_VENV) $(ARGS)

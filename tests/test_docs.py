@@ -1,6 +1,7 @@
 """The docs' examples run, and their links lead somewhere."""
 
 import re
+import runpy
 import shlex
 
 import pandas as pd
@@ -15,16 +16,23 @@ from gpurun.config.resolve import resolve
 from support import TESTS, cli, experiment, plan_of, run
 
 ROOT = TESTS.parent
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+def test_the_generated_pages_are_current():
+    pytest.importorskip("gpurun_transformers")
+    pages = runpy.run_path(ROOT / "docs" / "generate.py")["pages"]()
+    for file, text in pages.items():
+        assert file.read_text(encoding="utf-8") == text, "Run `make docs`."
+
+
 @pytest.mark.parametrize("name", ["experiments", "runs", "bench", "sweeps", "results"])
 def test_a_pages_commands_files_and_python_work_in_an_empty_folder(here, name):
-    page = ROOT / "docs" / f"{name}.md"
+    page = ROOT / "docs" / "reference" / f"{name}.md"
     commands = [
         shlex.split(line, comments=True) for b in blocks(page, "sh") for line in b.splitlines()
     ]
@@ -39,7 +47,7 @@ def test_a_pages_commands_files_and_python_work_in_an_empty_folder(here, name):
 
 
 def test_the_callback_example_stops_its_run_and_is_in_the_report(here):
-    page = ROOT / "docs" / "callbacks.md"
+    page = ROOT / "docs" / "reference" / "callbacks.md"
     (here / "watch.py").write_text("\n".join(blocks(page, "python")))
     (here / "watched.toml").write_text(blocks(page, "toml")[0])
     outputs = [cli(*line.split()[1:]).stdout for line in blocks(page, "sh")[0].splitlines()]
@@ -51,7 +59,7 @@ def test_the_callback_example_stops_its_run_and_is_in_the_report(here):
 
 
 def test_the_documented_defaults_are_the_defaults():
-    shown = tomli.loads(blocks(ROOT / "docs" / "experiments.md", "toml")[0])
+    shown = tomli.loads(blocks(ROOT / "docs" / "reference" / "experiments.md", "toml")[0])
     least = {key: shown[key] for key in ("name", "model", "dataset")} | {"train": {}}
     assert resolve(open_source(shown), discover()) == resolve(open_source(least), discover())
 
@@ -77,7 +85,7 @@ def test_the_readmes_plugin(install):
 
 @pytest.mark.slow
 def test_the_script_runs_and_its_draft_is_as_shown(here):
-    page = ROOT / "docs" / "from-a-script.md"
+    page = ROOT / "docs" / "reference" / "scripts.md"
     (here / "train.py").write_text(blocks(page, "python")[0])
     for line in "".join(blocks(page, "sh")).splitlines():
         cli(*shlex.split(line)[1:])
@@ -89,7 +97,7 @@ def test_the_script_runs_and_its_draft_is_as_shown(here):
 @pytest.mark.real_data
 def test_the_python_page(here, cell):
     (here / "penguins.csv").write_bytes(real_data.find("penguins.csv").read_bytes())
-    for code in blocks(ROOT / "docs" / "python.md", "python"):
+    for code in blocks(ROOT / "docs" / "reference" / "python.md", "python"):
         notebook = cell(code)
     assert notebook.result.metrics["validation_accuracy"] > 0.9
     assert len(notebook.study.table) == 2

@@ -110,9 +110,9 @@ def test_the_example_installs_passes_its_own_tests_and_predicts(tmp_path, monkey
 
 
 def test_the_tutorial_shows_the_example_and_every_public_type():
-    page = (ROOT / "docs/plugins.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/plugins.md").read_text(encoding="utf-8")
     shown = dict(re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE))
     files = [*EXAMPLE.glob("*.toml"), *EXAMPLE.glob("*/*.py")]
     assert shown == {file.relative_to(EXAMPLE).as_posix(): file.read_text() for file in files}
-    page += (ROOT / "docs/python.md").read_text(encoding="utf-8")
+    page += (ROOT / "docs/reference/python.md").read_text(encoding="utf-8")
     assert [name for name in gpurun.__all__ if not re.search(rf"[`.]{name}\b", page)] == []

@@ -30,7 +30,7 @@ from support import (
     write,
 )
 
-PAGE = (TESTS.parent / "docs" / "plugins.md").read_text(encoding="utf-8")
+PAGE = (TESTS.parent / "docs" / "reference" / "plugins.md").read_text(encoding="utf-8")
 SOURCE, USE = re.search(
     r"## Losses, metrics.*?```python\n(.*?)```\n+```toml\n(.*?)```", PAGE, re.DOTALL
 ).groups()

@@ -14,6 +14,7 @@ class EmaOptions(gpurun.Options):
 
 class UnfreezeOptions(gpurun.Options):
     after_epochs: int = Field(1, ge=1)
+    """How long they stay frozen."""
     after_steps: int | None = Field(None, ge=1)
     """In place of after_epochs."""
     modules: list[str] = Field(default_factory=list)

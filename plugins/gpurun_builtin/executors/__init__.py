@@ -54,6 +54,7 @@ class SlurmOptions(gpurun.Options):
     jobs: int = Field(16, ge=1)
     """Slurm jobs that are queued or running at once."""
     partition: str | None = None
+    """As for sbatch."""
     time: str | int | None = None
     """The limit of each job, such as 90 for minutes, "4:00:00" or "2-0"."""
     gres: str | None = None
@@ -61,6 +62,7 @@ class SlurmOptions(gpurun.Options):
     mem: str | int | None = None
     """Such as "16G"."""
     account: str | None = None
+    """As for sbatch."""
     sbatch: list[str] = Field(default_factory=list)
     """Any other options of sbatch, by their long names: "qos=high" or "exclusive"."""
 

@@ -193,7 +193,7 @@ class Fitter:
                 raise gpurun.InputError(
                     f"The only input in {column.grid.origin} is free text, in {column.name!r}. "
                     'To learn from it, use the data set "text" and the model "transformer", of '
-                    "the plugin gpurun-transformers (docs/fine-tuning.md)."
+                    "the plugin gpurun-transformers (docs/reference/fine-tuning.md)."
                 )
 
     def _summary(self, fitted: dict[int, features.State]) -> list[str]:

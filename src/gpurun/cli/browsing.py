@@ -176,7 +176,9 @@ def rm(call: common.Call, references: tuple[str, ...], checkpoints: bool, yes: b
 
 @common.command
 @common.run_argument("references", nargs=-1, required=True, metavar="RUN...")
-@click.option("-o", "--output", required=True, type=paths.OUTPUT, metavar="FILE.html")
+@click.option(
+    "-o", "--output", required=True, type=paths.OUTPUT, metavar="FILE.html", help="The page."
+)
 def report(call: common.Call, references: tuple[str, ...], output: Path) -> None:
     """Write one HTML page about runs and sweeps. It needs no network and has no script."""
     from gpurun.views.report import writing

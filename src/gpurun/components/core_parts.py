@@ -29,8 +29,11 @@ class Optimizer(Options):
 
 class Sgd(Optimizer):
     momentum: NotNegative = 0.0
+    """As in torch.optim."""
     dampening: NotNegative = 0.0
+    """As in torch.optim."""
     nesterov: bool = False
+    """As in torch.optim."""
 
     def model_post_init(self, context: Any, /) -> None:
         if self.nesterov and (not self.momentum or self.dampening):
@@ -39,8 +42,11 @@ class Sgd(Optimizer):
 
 class Adam(Optimizer):
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    """As in torch.optim."""
     eps: Positive = 1e-8
+    """As in torch.optim."""
     amsgrad: bool = False
+    """As in torch.optim."""
 
 
 class AdamW(Adam):
@@ -50,6 +56,7 @@ class AdamW(Adam):
 
 class StepDecay(Options):
     every_epochs: Count = 1
+    """Epochs between drops."""
     every_steps: Count | None = None
     """In place of every_epochs."""
     gamma: Positive = 0.1
@@ -89,7 +96,9 @@ class Plateau(Options):
     patience_epochs: int = Field(10, ge=0)
     """Under train.evaluate_every_steps, it counts scorings."""
     factor: float = Field(0.1, gt=0, lt=1)
+    """What the rate is multiplied by."""
     min_lr: NotNegative = 0.0
+    """The lowest rate."""
 
 
 class Weighted(Options):
@@ -115,6 +124,7 @@ class Nll(Weighted):
 
 class CrossEntropy(Nll):
     label_smoothing: Fraction = 0.0
+    """As in PyTorch."""
 
 
 @dataclass(frozen=True)

@@ -142,7 +142,7 @@ class FolderRecord(Record):
 
 
 class RunRecord(FolderRecord):
-    """run.json. docs/runs.md explains the fields."""
+    """run.json. docs/reference/runs.md explains the fields."""
 
     experiment: Json
     device: UsedDevice
@@ -290,7 +290,7 @@ class Group(Record):
 
 
 class SweepRecord(FolderRecord):
-    """sweep.json. docs/sweeps.md explains the fields."""
+    """sweep.json. docs/reference/sweeps.md explains the fields."""
 
     kind: str
     metric: str
