@@ -30,7 +30,7 @@ def gpurun_callbacks() -> list[gpurun.Component]:
     return [
         gpurun.Component(
             name="ema",
-            summary="Scores and saves a moving average of the weights",
+            summary="Evaluates and saves a moving average of the weights",
             options=EmaOptions,
             build="gpurun_builtin.callbacks.ema:Ema",
         ),

@@ -11,9 +11,9 @@ Name = Annotated[str, Field(min_length=1)]
 
 class SplitOptions(gpurun.Options):
     test_fraction: float = Field(default=0.2, ge=0, lt=1)
-    """The share of rows set aside for testing, when the data has no test rows of its own."""
+    """The share of rows set aside for testing, if the data has no test rows."""
 
 
 class TaskOptions(SplitOptions):
     task: Literal["classification", "multi-label", "regression"] | None = None
-    """Default: inferred from the targets."""
+    """classification, multi-label or regression. Default: inferred."""

@@ -21,7 +21,7 @@ class ImageOptions(SplitOptions):
     crop_fraction: float | None = Field(default=None, ge=0.25, le=1)
     """Scale to size / crop_fraction, and keep the centre. Default: 1."""
     interpolation: Literal["bilinear", "bicubic"] | None = None
-    """Default: bilinear."""
+    """bilinear (the default) or bicubic."""
     max_memory_mb: int = Field(default=2048, ge=0)
     """Images that need more than this once decoded are streamed from disk."""
     workers: int | None = Field(default=None, ge=1, le=256)
@@ -41,7 +41,7 @@ class ImageFolderOptions(ImageOptions):
     """Its column whose images stay together in a split. true: an id whose values repeat."""
 
     task: Literal["classification", "multi-label"] | None = None
-    """multi-label: a cell of `labels` may hold several, as "rust scab". Default: classes."""
+    """classification (the default), or multi-label for several labels an image."""
     page: int | None = Field(default=None, ge=1)
     """The page to read, of TIFF files that have several. The first is 1."""
     reading: Literal[1] | None = None

@@ -28,7 +28,7 @@ class MlpOptions(gpurun.Options):
     widths: list[Width] = Field([128, 128], max_length=1000)
     """The hidden layers. [] is a linear model."""
     activation: Literal["relu", "gelu", "silu", "tanh", "sigmoid", "leaky-relu", "elu"] = "relu"
-    """After each hidden layer."""
+    """relu, gelu, silu, tanh, sigmoid, leaky-relu or elu."""
     dropout: Dropout = 0.0
     """The share of units dropped after each activation."""
     batch_norm: bool = False

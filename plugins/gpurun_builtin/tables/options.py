@@ -30,7 +30,7 @@ class TableOptions(TaskOptions):
     test_path: Path | None = None
     """A second table with the test rows."""
     split: Literal["auto", "random", "time", "group"] = "auto"
-    """How rows are held out. auto: by time, else by groups, else at random but for copies."""
+    """How rows are held out: auto, time, group or random."""
     time: Name | None = None
     """The column of dates or numbers to split by. Default: a date whose order the rows are in."""
     group: Name | None = None
@@ -42,9 +42,9 @@ class TableOptions(TaskOptions):
     delimiter: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     """The character between cells. Default: a comma, semicolon, tab, bar or spaces."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark. Default: detected."""
+    """The decimal mark, "." or ",". Default: detected."""
     encoding: Name | None = None
-    """Such as "shift_jis". Default: detected among Unicode's and five common code pages."""
+    """Such as "shift_jis". Default: detected."""
     missing: list[str | int | float] | None = None
     """The words or numbers that mean an empty cell. Words replace NA, null, ? and the like."""
     case_sensitive: bool = False

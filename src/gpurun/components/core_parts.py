@@ -92,9 +92,9 @@ class Plateau(Options):
     metric: str | None = None
     """Default: validation_loss, or train_loss without validation rows."""
     direction: Direction | None = None
-    """Which way is better, for a number from an objective, a step function or a callback."""
+    """For a number of your own, whether max or min is better."""
     patience_epochs: int = Field(10, ge=0)
-    """Under train.evaluate_every_steps, it counts scorings."""
+    """Under train.evaluate_every_steps, it counts evaluations."""
     factor: float = Field(0.1, gt=0, lt=1)
     """What the rate is multiplied by."""
     min_lr: NotNegative = 0.0

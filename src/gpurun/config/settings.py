@@ -37,11 +37,11 @@ class Top(Options):
     name: str = Field(min_length=1, max_length=200)
     """The run's name. Default: the file's stem."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Decides the first weights, the splits, the order of rows and the augmentation."""
+    """Decides the first weights, splits, order of rows and augmentation."""
     deterministic: bool = False
     """Use only deterministic kernels, which a GPU needs to repeat a run bit for bit."""
     start_from: str | None = Field(None, min_length=1)
-    """A weights file or an earlier run to take the first weights from."""
+    """A weights file or an earlier run to start from."""
     script_args: list[str] = Field(default_factory=list)
     """The command line that your files' own argparse sees."""
     tags: list[Tag] = Field(default_factory=list)
@@ -56,9 +56,9 @@ class Preprocess(Options):
     shape: list[Count] | None = Field(None, min_length=1)
     """Reshape each row to this, last of all."""
     normalize: Any = None
-    """true standardizes by the training rows; or {mean = ..., std = ...}. Default: for tables."""
+    """true standardizes by the training rows; or {mean = ..., std = ...}. On for tables."""
     resize: Any = None
-    """For images: a square's side, [height, width], or a table. false: not as the model asks."""
+    """Resize images to this square, or to [height, width]. false overrides the model's default."""
     flip: bool = False
     """Mirror half of the training images, left to right."""
     crop: int = Field(0, ge=0, le=1024)
@@ -95,9 +95,9 @@ class EarlyStop(Options):
     metric: str = "validation_loss"
     """A validation metric, or a number from an objective, a step function or a callback."""
     direction: Direction | None = None
-    """Which way is better, for such a number."""
+    """For such a number, whether max or min is better."""
     patience: Count = 5
-    """Stop after this many scorings without a new best."""
+    """Stop after this many evaluations without a new best."""
 
 
 class Train(Options):
@@ -122,29 +122,29 @@ class Train(Options):
     folds: int | None = Field(None, ge=2, le=1000)
     """In place of validation: hold out fold number seed % folds. `sweep --folds` sets it."""
     precision: Literal["fp32", "tf32", "bf16", "fp16", "fp64"] = "fp32"
-    """The arithmetic. bf16 and fp16 are mixed: the weights stay fp32."""
+    """fp32, tf32, bf16, fp16 or fp64. bf16 and fp16 keep fp32 weights."""
     engine: Literal["auto", "eager", "dense", "graph", "stacked", "compile"] = "auto"
-    """How a step is computed. auto takes the fastest that is known to be safe."""
+    """eager, dense, graph, stacked or compile. auto takes the fastest safe one."""
     accumulate: Count = 1
     """Batches in one step."""
     clip_norm: Positive | None = None
     """Scale the gradients down to at most this norm."""
     early_stop: EarlyStop | None = None
-    """{metric, direction, patience}: stop when a score stalls, and keep the best weights."""
+    """Stop when a metric stalls, and keep the best weights."""
     outputs: Literal["logits", "probabilities"] | None = None
-    """What the model gives, under a loss of your own. Default: found by trying the loss."""
+    """Whether the model gives logits or probabilities to your own loss. Default: detected."""
     class_axis: int | None = Field(None, ge=-8, le=8)
     """Where an output of three or more dimensions has its classes. Default: by its shape."""
     log_every_steps: Count = 200
     """How often the training loss is shown and recorded."""
     evaluate_every_epochs: Count = 1
-    """How often the validation and test rows are scored; always after the last epoch."""
+    """How often to evaluate. The last epoch is always evaluated."""
     evaluate_every_steps: Count | None = None
     """In place of evaluate_every_epochs."""
     evaluate_batches: Count | None = None
-    """Score only so many batches of each split. A stream with no end needs it."""
+    """Evaluate only so many batches of each split. An endless stream needs it."""
     checkpoint_every_seconds: NotNegative = 60
-    """How often the state is saved. 0 saves after every step."""
+    """How often a checkpoint is saved. 0 saves after every step."""
 
     @property
     def holds_out(self) -> bool:
@@ -159,9 +159,9 @@ class Scheduling(Options):
     """The keys of [scheduler] that are not the scheduler's own."""
 
     warmup_steps: int | None = Field(None, ge=0, le=10**9)
-    """Steps in which the rate rises evenly to the schedule's."""
+    """Steps in which the learning rate rises linearly."""
     interval: Literal["epoch", "step"] | None = None
-    """For a class of torch's kind: how often it is stepped. Default: each epoch."""
+    """Whether a PyTorch scheduler steps each epoch (the default) or each step."""
     metric: str | None = None
     """For ReduceLROnPlateau. Default: validation_loss, or train_loss without validation rows."""
 
@@ -176,7 +176,7 @@ class Sweep(Options):
     metric: str | None = None
     """What to rank by. Default: the validation rows' accuracy, rmse or else loss."""
     direction: Direction | None = None
-    """Which way is better, for a number from an objective, a step function or a callback."""
+    """For a number of your own, whether max or min is better."""
     trials: Count | None = None
     """Search with Optuna, trying this many settings, in place of a grid."""
     prune: bool = True
