@@ -20,7 +20,7 @@ def commands(job, data):
         folder, file = data / "ants-bees", EXPERIMENTS / "ants-bees.toml"
         paths = {"path": folder}
     else:
-        folder, file = data / "text", HERE.parent / "plugins/gpurun-transformers/sst2.toml"
+        folder, file = data / "text", "sst2"
         paths = {"path": folder / "sst2-train.csv", "test_path": folder / "sst2-dev.csv"}
     flags = [f"--set=dataset.{key}={path}" for key, path in paths.items()]
     return {

@@ -119,14 +119,21 @@ def cell(monkeypatch):
 
 @pytest.fixture
 def install(tmp_path, monkeypatch):
-    """Writes the distribution NAME-dist, whose entry point NAME is a module with this source."""
+    """Writes the distribution NAME-dist, whose entry point NAME is a module with this source.
+
+    With `commands`, which maps names to the module's attributes, it offers those instead.
+    """
     names = []
 
-    def install(name, source):
+    def install(name, source, commands=None):
         info = tmp_path / f"{name}_dist-1.0.dist-info"
         info.mkdir()
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}-dist\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[gpurun]\n{name} = {name}_plugin\n")
+        points = f"[gpurun]\n{name} = {name}_plugin\n"
+        if commands:
+            lines = [f"{command} = {name}_plugin:{each}\n" for command, each in commands.items()]
+            points = "".join(["[gpurun.commands]\n", *lines])
+        (info / "entry_points.txt").write_text(points)
         (tmp_path / f"{name}_plugin.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
         names.append(f"{name}_plugin")

@@ -12,10 +12,12 @@ from click.testing import CliRunner
 
 import gpurun
 from gpurun.cli import cli
+from gpurun.testing import check_plugin
 from real_data import skip_or_fail
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "plugins/gpurun-example"
+BUILD_IN_THE_GUIDE = 'build="gpurun_gated_net.net:GatedNet"'
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +49,7 @@ def test_json_lists_the_files_and_nothing_is_overwritten(kind, path):
     result = json.loads(new(kind, "a", "--json").stdout)
     files = {file for file in Path.cwd().rglob("*") if file.is_file()}
     assert result["path"] == str(Path.cwd() / path) and set(map(Path, result["files"])) == files
-    assert "gpurun exp a.toml" in result["next"]
+    assert f"gpurun exp {path}" in result["next"]
     for file in files:
         file.write_text("mine")
     again = new(kind, "a")
@@ -62,6 +64,9 @@ def test_json_lists_the_files_and_nothing_is_overwritten(kind, path):
         *((["experiment", name], "no experiment name") for name in ("", "a/b", "a b", "a" * 300)),
         *((["plugin", name], "no plugin name") for name in ("", "3d", "a.b", "a-", "é", "a\n")),
         *((["plugin", name], "already uses") for name in ("mlp", "gpurun", "gpurun-torch")),
+        (["plugin", "threshold"], "already uses"),
+        (["plugin", "npz", "--kind", "dataset"], "already uses"),
+        (["plugin", "auto", "--kind", "backend"], "already uses"),
     ],
 )
 def test_a_bad_name_writes_nothing(arguments, cause):
@@ -85,9 +90,11 @@ def install(package, site):
 
 
 @pytest.mark.slow
-def test_a_new_plugin_installs_and_passes_its_own_tests(tmp_path, monkeypatch):
-    new("plugin", "Wide_Net")
+@pytest.mark.parametrize("kind", ["model", "dataset", "backend"])
+def test_a_new_plugin_installs_and_passes_its_own_tests(kind, tmp_path, monkeypatch):
+    new("plugin", "Wide_Net", "--kind", kind)
     package = Path("Wide_Net").absolute()
+    (package / "runs/first").mkdir(parents=True)
     project = tomllib.loads((package / "pyproject.toml").read_text())["project"]
     assert (project["name"], project["dependencies"]) == ("gpurun-wide-net", [])
     install(package, tmp_path / "site")
@@ -109,10 +116,25 @@ def test_the_example_installs_passes_its_own_tests_and_predicts(tmp_path, monkey
     assert "two numbers" in CliRunner().invoke(cli, [*predict, "1,2,3"]).stderr
 
 
-def test_the_tutorial_shows_the_example_and_every_public_type():
+@pytest.mark.slow
+def test_the_guides_plugin_passes_its_tests_and_runs_by_name(tmp_path, monkeypatch):
+    page = (ROOT / "docs/guides/plugin.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+    new("plugin", "gated-net")
+    module = Path("gated-net/gpurun_gated_net/__init__.py")
+    module.write_text(module.read_text().replace("build=build", BUILD_IN_THE_GUIDE))
+    assert BUILD_IN_THE_GUIDE in page
+    module.with_name("net.py").write_text(blocks["python"])
+    module.with_name("gated-wide.toml").write_text(blocks["toml"])
+    install(Path("gated-net").absolute(), tmp_path / "site")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    check_plugin("gpurun-gated-net")
+    result = gpurun.run("gated-wide", quiet=True)
+    assert result.metrics["test_accuracy"] == 1
+    assert gpurun.load(result).gate.out_features == 128
+
+
+def test_the_manual_mentions_every_public_name():
     page = (ROOT / "docs/reference/plugins.md").read_text(encoding="utf-8")
-    shown = dict(re.findall(r"^`(\S+)`:\n\n```\w+\n(.*?)```", page, re.DOTALL | re.MULTILINE))
-    files = [*EXAMPLE.glob("*.toml"), *EXAMPLE.glob("*/*.py")]
-    assert shown == {file.relative_to(EXAMPLE).as_posix(): file.read_text() for file in files}
     page += (ROOT / "docs/reference/python.md").read_text(encoding="utf-8")
     assert [name for name in gpurun.__all__ if not re.search(rf"[`.]{name}\b", page)] == []

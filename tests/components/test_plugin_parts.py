@@ -30,10 +30,16 @@ from support import (
     write,
 )
 
-PAGE = (TESTS.parent / "docs" / "reference" / "plugins.md").read_text(encoding="utf-8")
-SOURCE, USE = re.search(
-    r"## Losses, metrics.*?```python\n(.*?)```\n+```toml\n(.*?)```", PAGE, re.DOTALL
-).groups()
+SOURCE = (TESTS / "toy_plugin.py").read_text(encoding="utf-8")
+USE = """
+callbacks = ["unit-rows"]
+optimizer = "rmsprop"
+scheduler = "inverse-root"
+
+[train]
+loss = {name = "focal", gamma = 1.0}
+metrics = ["top-2"]
+"""
 NAMES = {
     "loss": "focal",
     "metric": "top-2",
@@ -56,7 +62,7 @@ def offering(kind, build, name="own", more=""):
     )
 
 
-def test_the_documented_plugin_is_listed_checked_and_in_the_schema(install):
+def test_the_plugin_is_listed_checked_and_in_the_schema(install):
     install("parts", SOURCE)
     check_plugin("parts-dist")
     listed = cli_json("plugins")["components"]

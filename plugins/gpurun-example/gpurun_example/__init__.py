@@ -1,4 +1,6 @@
-"""Offers the model `residual-mlp` and the data set `spirals`."""
+"""Offers the model `residual-mlp`, the data set `spirals`, and an experiment with both."""
+
+from pathlib import Path
 
 from pydantic import Field
 
@@ -46,3 +48,8 @@ def gpurun_datasets() -> list[gpurun.Component]:
             read="gpurun_example.spirals:read",
         )
     ]
+
+
+@gpurun.hookimpl
+def gpurun_experiments() -> list[Path]:
+    return list(Path(__file__).parent.glob("*.toml"))

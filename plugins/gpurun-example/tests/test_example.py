@@ -9,5 +9,5 @@ def test_plugin_keeps_the_contract() -> None:
 
 
 def test_experiment_learns(tmp_path: Path) -> None:
-    result = gpurun.run(Path(__file__).parents[1] / "spirals.toml", runs_dir=tmp_path)
+    result = gpurun.run("spirals", runs_dir=tmp_path)
     assert (result.metrics["test_accuracy"] or 0) > 0.95

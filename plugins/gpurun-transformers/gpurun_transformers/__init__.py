@@ -90,3 +90,8 @@ def gpurun_datasets() -> list[gpurun.Component]:
             read="gpurun_transformers.text:read",
         )
     ]
+
+
+@gpurun.hookimpl
+def gpurun_experiments() -> list[Path]:
+    return list(Path(__file__).parent.glob("*.toml"))

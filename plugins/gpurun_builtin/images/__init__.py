@@ -19,6 +19,7 @@ def gpurun_datasets() -> list[gpurun.Component]:
             summary="CIFAR-10, KMNIST and torchvision's other classification sets",
             options=options.TorchvisionOptions,
             build=f"{__name__}.torchvision_sets:build",
+            choices={"source": f"{__name__}.torchvision_sets:set_names"},
             read="gpurun_builtin.datasets.arrays:read",
         ),
     ]

@@ -168,6 +168,10 @@ def _class_names(train: Any, targets: Array) -> list[str]:
     return names
 
 
+def set_names() -> list[str]:
+    return list(_SETS)
+
+
 def _set_name(typed: str) -> str:
     """Returns torchvision's spelling of a name such as "cifar-10"."""
     letters_and_digits = "".join(filter(str.isalnum, typed.lower()))

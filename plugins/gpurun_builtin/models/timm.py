@@ -164,4 +164,5 @@ COMPONENT = gpurun.Component(
     options=TimmOptions,
     defaults=defaults,
     build=build,
+    choices={"architecture": "timm:list_models"},
 )

@@ -79,14 +79,18 @@ def build(
 
 def _model_name(options: TorchvisionOptions) -> str:
     """Checks the architecture's name, and returns it as torchvision spells it."""
-    from torchvision import models
-
     name = options.architecture.lower()
-    known = models.list_models(module=models)
+    known = _architectures()
     if name not in known:
         hint = gpurun.suggest(name, known)
         raise gpurun.InputError(f"torchvision has no {name!r}. {hint}", key="model.architecture")
     return name
+
+
+def _architectures() -> list[str]:
+    from torchvision import models
+
+    return list(models.list_models(module=models))
 
 
 def _default_weights(name: str) -> Any:
@@ -199,4 +203,5 @@ COMPONENT = gpurun.Component(
     options=TorchvisionOptions,
     defaults=defaults,
     build=build,
+    choices={"architecture": _architectures},
 )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import click
 
+from gpurun.cli import plugin_commands
 from gpurun.process import hash_seed
 
 
@@ -34,7 +35,7 @@ COMMANDS = {
     "new": _Listed("new", "Write an experiment or a plugin to start from."),
     "devices": _Listed("devices", "List the devices, and why one cannot be used."),
     "doctor": _Listed("devices", "Find out why the GPU is not used."),
-    "plugins": _Listed("plugins", "List the components, or show one's options."),
+    "plugins": _Listed("plugins", "List the components and experiments, or describe one."),
     "schema": _Listed("plugins", "Print the JSON Schema of experiment files."),
 }
 
@@ -43,11 +44,11 @@ class _LazyGroup(click.Group):
     """Lists the commands without importing them, and suggests one for a misspelt name."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return [*COMMANDS, *plugin_commands.summaries(COMMANDS)]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
-            return None
+            return plugin_commands.find(cmd_name)
         module = importlib.import_module(f"gpurun.cli.{COMMANDS[cmd_name].module}")
         command: click.Command = getattr(module, cmd_name)
         return command
@@ -57,22 +58,26 @@ class _LazyGroup(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name = args[0]
         is_unknown = name not in COMMANDS and not name.startswith("-")
-        if is_unknown and not ctx.resilient_parsing:
-            ctx.fail(f"No such command {name!r}. {_suggest_command(name)}")
+        if is_unknown and not ctx.resilient_parsing and not plugin_commands.find(name):
+            ctx.fail(f"No such command {name!r}. {_suggest_command(name, self.list_commands(ctx))}")
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         rows = [(name, listed.summary) for name, listed in COMMANDS.items()]
         with formatter.section("Commands"):
             formatter.write_dl(rows)
+        added = plugin_commands.summaries(COMMANDS)
+        if added:
+            with formatter.section("Commands from plugins"):
+                formatter.write_dl(list(added.items()))
 
 
-def _suggest_command(unknown: str) -> str:
+def _suggest_command(unknown: str, names: list[str]) -> str:
     from gpurun.contract.errors import suggest
 
     if unknown.endswith(".toml") or unknown in ("run", "train"):
         return "Did you mean `gpurun exp FILE`?"
-    return suggest(unknown, COMMANDS)
+    return suggest(unknown, names)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -84,8 +89,8 @@ def cli(debug: bool, runs_dir: str | None) -> None:
 
     \b
     Start with:
-      gpurun new experiment xor
-      gpurun exp xor.toml
+      gpurun exp xor
+      gpurun new experiment mine
     """
 
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,7 +16,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from gpurun.cli import paths
-from gpurun.contract import messages
+from gpurun.contract import messages, secrets
 from gpurun.contract.errors import InputError, Interrupted
 from gpurun.process.ranks import Ranks
 from gpurun.usercode.importing import modules_restored
@@ -99,6 +100,41 @@ def print_to_stderr(message: str) -> None:
         print(text.printable(message), file=sys.stderr, flush=True)
 
 
+class _Command(click.Command):
+    """Points to --set when an unknown flag, such as --epochs, is an experiment's key."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # click takes the words out of the list.
+        words = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            takes_keys = any("--set" in parameter.opts for parameter in self.params)
+            assignment = takes_keys and _as_assignment(error.option_name, words)
+            if not assignment:
+                raise
+            advice = f"Write --set {assignment}."
+            if any(word.endswith(".py") for word in words):
+                advice += " A script's own arguments go after `--`."
+            raise click.UsageError(f"No such option: {error.option_name}. {advice}", ctx) from None
+
+
+def _as_assignment(flag: str, words: list[str]) -> str | None:
+    """Returns the KEY=VALUE that an unknown flag among the words seems to mean."""
+    from gpurun.config.settings import key_called
+
+    key = key_called(flag.removeprefix("--").replace("-", "_"))
+    if not key:
+        return None
+    value = "VALUE"
+    for word, next_word in zip(words, [*words[1:], "--"], strict=True):
+        if word.startswith(f"{flag}="):
+            value = word.removeprefix(f"{flag}=")
+        elif word == flag and not next_word.startswith("--"):
+            value = next_word
+    return shlex.quote(f"{key}={secrets.masked(value, key)}")
+
+
 def command(function: Callable[..., None]) -> click.Command:
     """Makes a click command of a function whose first argument is a Call.
 
@@ -116,7 +152,7 @@ def command(function: Callable[..., None]) -> click.Command:
         debug = debug or root_options.get("debug", False)
         runs_dir = runs_dir or root_options.get("runs_dir")
         as_csv = arguments.get("as_csv", False)
-        with _exiting_on_error(debug), _reserved_stdout(as_json or as_csv) as stdout:
+        with exiting_on_error(debug), _reserved_stdout(as_json or as_csv) as stdout:
             if as_json and as_csv:
                 raise InputError("give --json or --csv, not both")
             call = Call(
@@ -129,7 +165,7 @@ def command(function: Callable[..., None]) -> click.Command:
             with messages.sent_to(call.show_message), modules_restored():
                 function(call, **arguments)
 
-    click_command = click.command()(invoke)
+    click_command = click.command(cls=_Command)(invoke)
     click_command.params += [
         click.Option(["--json", "as_json"], is_flag=True, help="Print the result as JSON."),
         click.Option(["--runs-dir"], metavar="FOLDER", help="Where runs are kept."),
@@ -159,7 +195,7 @@ def _reserved_stdout(is_for_a_program: bool) -> Iterator[TextIO]:
 
 
 @contextmanager
-def _exiting_on_error(debug: bool) -> Iterator[None]:
+def exiting_on_error(debug: bool) -> Iterator[None]:
     """Turns an exception or an interruption into a message and an exit status."""
     try:
         yield
@@ -170,7 +206,7 @@ def _exiting_on_error(debug: bool) -> Iterator[None]:
         if isinstance(interruption, Interrupted):
             sys.exit(128 + interruption.signal_number)
         sys.exit(130)
-    except (BrokenPipeError, click.ClickException):
+    except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit):
         raise
     except Exception as error:
         from gpurun.process.explain import explain

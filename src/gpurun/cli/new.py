@@ -18,13 +18,13 @@ from gpurun.contract.messages import announce
     "--from",
     "original",
     metavar="SCRIPT.py|NAME",
-    help=f"A script to draft it from, or one of {', '.join(scaffold.bundled_experiments())}. "
+    help="A script to draft it from, or an installed experiment. "
     "Default: the one called NAME, or else xor.",
 )
 def experiment(
     call: common.Call, name: str, script_args: tuple[str, ...], original: str | None
 ) -> None:
-    """Write NAME.toml: a script's draft, or a copy of a bundled experiment.
+    """Write NAME.toml: a script's draft, or a copy of an installed experiment.
 
     A script's own arguments go after `--`.
     """
@@ -45,20 +45,26 @@ def experiment(
     elif original and original.lower().endswith(".ipynb"):
         raise InputError("export the notebook as a .py file, and give that").at("--from")
     else:
-        scaffold.copy_experiment(file, original)
+        scaffold.copy_experiment(file, original, discover())
     _print_written(call, file, files=[file], next_steps=next_steps)
 
 
 @common.command
 @click.argument("name")
-def plugin(call: common.Call, name: str) -> None:
-    """Write the folder NAME, a package with a model and its test."""
-    files = scaffold.write_plugin(name, discover())
+@click.option(
+    "--kind",
+    type=click.Choice(scaffold.PLUGIN_KINDS),
+    default="model",
+    help="What it offers. Default: model.",
+)
+def plugin(call: common.Call, name: str, kind: str) -> None:
+    """Write the folder NAME: a package with a component, an experiment and tests."""
+    files = scaffold.write_plugin(name, kind, discover())
     experiment_file = files[-1]
     next_steps = [
         f"cd {name}",
         "pip install -e . pytest",
-        f"gpurun exp {experiment_file.name}",
+        f"gpurun exp {experiment_file.stem}",
         "pytest",
     ]
     _print_written(call, Path(name), files=files, next_steps=next_steps)

@@ -22,11 +22,9 @@ _OPTION_COLUMNS = ("option", "type", "default", "meaning")
 
 @common.command
 @click.argument("name", required=False)
-@click.option(
-    "--check", is_flag=True, help="Build and test the components; exit with 1 on a fault."
-)
+@click.option("--check", is_flag=True, help="Try what is listed; exit with 1 on a fault.")
 def plugins(call: common.Call, name: str | None, check: bool) -> None:
-    """List every component and failed plugin; with NAME, that component's options."""
+    """List the components, experiments and failed plugins; with NAME, describe that one."""
     from gpurun.components.registry import discover
 
     registry = discover()
@@ -114,12 +112,16 @@ def _components_text(components: list[Json], footnotes: list[str]) -> str:
 
 
 def _print_options(call: common.Call, entries: list["Entry"]) -> None:
+    from gpurun.config import toml_file
     from gpurun.config.schema import describe_options
 
     components = []
     for entry in entries:
         component = _describe(entry)
         component["options"] = describe_options(entry.component.options)
+        if entry.kind == "experiment":
+            component["path"] = str(entry.file)
+            component["text"], _ = toml_file.read_text(entry.file)
         components.append(component)
     call.print_result(components, lambda: "\n\n".join(map(_options_text, components)))
 
@@ -129,6 +131,12 @@ def _options_text(component: Json) -> str:
     if component["summary"]:
         title += f": {component['summary']}"
     heading = text.wrapped(title, "  ")
+    name = component["name"]
+    if component["kind"] == "experiment":
+        usage = f"`gpurun exp {name}` runs it, and `gpurun new experiment {name}` copies it."
+        return f"{heading}\n\n{usage}\nIts file is {component['path']}:\n\n{component['text']}"
+    if component["kind"] == "command":
+        return f"{heading}\n\n`gpurun {name} --help` describes it."
     if not component["options"]:
         return f"{heading}\n\nIt has no options."
     rows = [_option_row(option) for option in component["options"]]

@@ -1,5 +1,6 @@
 """The commands `exp` and `resume`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,7 +52,8 @@ def exp(
 ) -> None:
     """Run the experiment in FILE. To change a key for one run: --set train.epochs=3
 
-    FILE may be a training script, whose own arguments go after `--`.
+    FILE may be an installed experiment's name, such as xor, or a training script, whose own
+    arguments go after `--`.
     """
     from gpurun.drafting.draft import open_file_or_script
     from gpurun.runner import launch
@@ -62,7 +64,8 @@ def exp(
         ids.check(run_id)
     context = call.context()
     # A pipe cannot be read a second time.
-    context.may_relaunch &= file.is_file()
+    if os.path.exists(file):  # noqa: PTH110
+        context.may_relaunch &= file.is_file() or file.is_dir()
     overrides = common.overrides(assignments, script_args, device=device, seed=seed)
     source = open_file_or_script(file, overrides, context).as_one_run(variant)
     if dry_run:

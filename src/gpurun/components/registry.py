@@ -1,5 +1,7 @@
 """Finds the installed components, and keeps failed plugins and clashing names as data.
 
+The experiments and the commands that plugins ship are two more kinds of component.
+
 Where a plugin and gpurun offer one name, gpurun's component has it, and the plugin's is written
 DISTRIBUTION/NAME. Between two plugins, both must be written in full.
 """
@@ -8,14 +10,17 @@ import os
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
+from pathlib import Path
 
+import click
 import pluggy
 
-from gpurun.components import core_parts
-from gpurun.contract.component import Component, Options
-from gpurun.contract.errors import InputError, suggest
+from gpurun.components import core_parts, entry_points
+from gpurun.contract.component import Component, Lazy, Options, load_callable
+from gpurun.contract.errors import InputError, RunError, suggest
 from gpurun.contract.hooks import Hooks
 
 DISTRIBUTION = "gpurun-torch"
@@ -31,8 +36,17 @@ _KIND_BY_HOOK = {
     "gpurun_backends": "backend",
     "gpurun_trackers": "tracker",
     "gpurun_executors": "executor",
+    "gpurun_experiments": "experiment",
 }
-_KINDS = list(_KIND_BY_HOOK.values())
+_KINDS = [*_KIND_BY_HOOK.values(), "command"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShippedFile(Component):
+    """An experiment that a plugin ships. There is nothing to build."""
+
+    file: Path
+    build: Lazy = ""
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,12 @@ class Entry:
     @property
     def full_name(self) -> str:
         return f"{self.distribution}/{self.component.name}"
+
+    @property
+    def file(self) -> Path:
+        """An experiment's file."""
+        assert isinstance(self.component, ShippedFile)
+        return self.component.file
 
 
 @dataclass(frozen=True)
@@ -91,7 +111,7 @@ class Registry:
         matches = self.named(name, kind)
         if len(matches) > 1:
             offers = " or ".join(repr(entry.full_name) for entry in matches)
-            raise InputError(f"several distributions have a {kind} {name!r}. Write {offers}.")
+            raise InputError(f"several distributions have the {kind} {name!r}. Write {offers}.")
         if not matches:
             names = {entry.component.name for entry in self.of_kind(kind)}
             raise InputError(
@@ -139,14 +159,13 @@ def discover() -> Registry:
 
     Each entry point is loaded, checked and called on its own, so that one cannot spoil another.
     """
-    disabled = {name.strip() for name in os.environ.get("GPURUN_DISABLE_PLUGINS", "").split(",")}
-    entries = _core_entries()
+    installed = metadata.entry_points()
+    commands = entry_points.enabled(installed.select(group=entry_points.COMMANDS))
+    entries = [*_core_entries(), *map(_command_entry, commands)]
     failures = []
-    points = sorted(metadata.entry_points(group="gpurun"), key=lambda point: point.name)
-    for point in points:
-        distribution, version = _distribution_of(point)
-        if point.name in disabled or distribution in disabled:
-            continue
+    points = installed.select(group=entry_points.PLUGINS)
+    for point in entry_points.enabled(points):
+        distribution, version = entry_points.distribution_of(point)
         try:
             offered = [
                 Entry(kind, component, distribution, version, plugin=point.name)
@@ -175,12 +194,23 @@ def _core_entries() -> list[Entry]:
     ]
 
 
-def _distribution_of(point: metadata.EntryPoint) -> tuple[str, str]:
-    """Returns the name and the version of the entry point's distribution."""
-    if not point.dist:
-        return "unknown", ""
-    about = point.dist.metadata
-    return about["Name"], about["Version"]
+def _command_entry(point: metadata.EntryPoint) -> Entry:
+    """Describes a command without importing it. Its `build` does that."""
+    distribution, version = entry_points.distribution_of(point)
+    component = Component(name=point.name, summary="", build=point.load)
+    return Entry("command", component, distribution, version, plugin=point.name)
+
+
+def load_command(entry: Entry) -> click.Command:
+    """Imports a plugin's command."""
+    failed = f"the command {entry.full_name!r} failed to load"
+    try:
+        command = load_callable(entry.component.build)()
+    except (Exception, SystemExit) as error:
+        raise RunError(f"{failed} ({type(error).__name__}: {error}).") from error
+    if not isinstance(command, click.Command):
+        raise RunError(f"{failed}: it is no click command. Does it lack @click.command()?")
+    return command
 
 
 def _refuse_repeats(entries: list[Entry]) -> None:
@@ -241,8 +271,10 @@ def _check_hooks(manager: pluggy.PluginManager, plugin: object) -> None:
 
 def _checked_components(hook: str, returned: object) -> list[Component]:
     if isinstance(returned, str | dict) or not hasattr(returned, "__iter__"):
-        raise TypeError(f"{hook} returned {returned!r:.60}, not a list of gpurun.Component")
+        raise TypeError(f"{hook} returned {returned!r:.60}, not a list")
     found = list(returned)
+    if _KIND_BY_HOOK[hook] == "experiment":
+        return [_shipped_file(path) for path in found]
     for component in found:
         if not isinstance(component, Component):
             raise TypeError(f"{hook} returned {component!r:.60}, not a gpurun.Component")
@@ -250,10 +282,33 @@ def _checked_components(hook: str, returned: object) -> list[Component]:
     return found
 
 
-def _check_component(component: Component) -> None:
-    name = component.name
+def _shipped_file(path: object) -> ShippedFile:
+    """Describes an experiment by the first sentence of its opening comment.
+
+    A missing file is an error only where it is used, as a missing `build` is.
+    """
+    if not isinstance(path, str | os.PathLike) or not Path(path).is_absolute():
+        raise TypeError(f"gpurun_experiments returned {path!r:.60}, not an absolute path")
+    file = Path(path).resolve()
+    name = Path(path).stem
+    _check_name(name)
+    first_line = ""
+    with suppress(OSError), file.open(encoding="utf-8-sig", errors="replace") as stream:
+        first_line = stream.readline().strip()
+    summary = ""
+    if first_line.startswith("# "):
+        summary = first_line[2:].partition(". ")[0].removesuffix(".")
+    return ShippedFile(name=name, summary=summary, file=file)
+
+
+def _check_name(name: object) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]*", name):
         raise ValueError(f"{name!r} is no component name: use letters, digits and hyphens")
+
+
+def _check_component(component: Component) -> None:
+    name = component.name
+    _check_name(name)
     if not isinstance(component.summary, str):
         raise TypeError(f"the summary of {name!r} is not a string")
     options = component.options

@@ -1,16 +1,21 @@
-"""Opens an experiment: its file, the files that it extends, and its variants."""
+"""Opens an experiment: its file, the files that it extends, and its variants.
+
+A name that is no file's may be that of an experiment that a plugin ships.
+"""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gpurun.components.registry import Registry, discover
 from gpurun.config import toml_file
 from gpurun.config.layers import Layer, Table, stack
 from gpurun.config.source import STORED_MARK, Source, absolute, plain
 from gpurun.contract import secrets, spelling
-from gpurun.contract.errors import InputError
+from gpurun.contract.errors import InputError, suggest
 from gpurun.usercode.live import LiveObjects
 from gpurun.usercode.moving import relocated
 
@@ -24,7 +29,7 @@ def is_script(experiment: object) -> bool:
 
 
 def open_source(experiment: Given, objects: LiveObjects | None = None) -> Source:
-    """Reads an experiment file, or takes a dict of the same shape, with all that it extends.
+    """Reads an experiment by its file or its name, or takes a dict, with all that it extends.
 
     A Python caller's objects are added to `objects`.
     """
@@ -39,7 +44,8 @@ def open_source(experiment: Given, objects: LiveObjects | None = None) -> Source
             'as {"model": net, "dataset": (x, y), "train": {}}.'
         )
     path = Path(experiment)
-    return _with_bases(_open_file(path, objects), path)
+    file, source = _open_named(path.as_posix(), path, str(Path.cwd()), objects)
+    return _with_bases(source, file)
 
 
 def open_variants(experiments: Sequence[Given], wanted: Sequence[str] = ()) -> list[Source]:
@@ -75,6 +81,49 @@ def _told_apart(sources: Sequence[Source]) -> list[Source]:
         replace(source, names={"experiment": name})
         for source, name in zip(sources, names, strict=True)
     ]
+
+
+def _open_named(
+    name: str, path: Path, users_folder: str, objects: LiveObjects, taken: Collection[Path] = ()
+) -> tuple[Path, Source]:
+    """Opens the file at `path`, or else NAME.toml beside it, or else a plugin's experiment.
+
+    `taken` are the files that extend this one, so that a user's xor.toml can extend "xor".
+    """
+    with_ending = Path(f"{path}.toml")
+    if _is_file(path):
+        return path, _open_file(path, objects)
+    if _is_file(with_ending) and with_ending.resolve() not in taken:
+        return with_ending, _open_file(with_ending, objects)
+    registry = discover()
+    if not registry.named(name, "experiment"):
+        if path.suffix and not registry.named(name.removesuffix(".toml"), "experiment"):
+            # This says what is wrong with the file's name.
+            return path, _open_file(path, objects)
+        raise _unknown(name, path, registry)
+    entry = registry.find("experiment", name)
+    source = _open_file(entry.file, objects)
+    notes = list(source.notes)
+    if name != entry.full_name:
+        notes += registry.clash_notes([entry])
+    folders = {source.folder: users_folder}
+    return entry.file, replace(source, label=name, notes=tuple(notes), users_folders=folders)
+
+
+def _is_file(path: Path) -> bool:
+    """Whether there is a file or a pipe. Path's own methods raise on some text that is no path."""
+    return os.path.exists(path) and not os.path.isdir(path)  # noqa: PTH110, PTH112
+
+
+def _unknown(name: str, path: Path, registry: Registry) -> InputError:
+    names = {entry.component.name for entry in registry.of_kind("experiment")}
+    if name.endswith(".toml"):
+        advice = f"Did you mean the installed experiment {name.removesuffix('.toml')!r}?"
+        return InputError(f"{path}: there is no such file. {advice}")
+    with suppress(OSError):
+        names.update(str(file) for file in path.parent.glob("*.toml"))
+    advice = suggest(name, names) + registry.load_failures
+    return InputError(f"{path}: there is no such file or installed experiment. {advice}")
 
 
 def _open_file(path: Path, objects: LiveObjects) -> Source:
@@ -120,7 +169,9 @@ def _with_bases(source: Source, path: Path | None) -> Source:
     files = [*_bases(source, chain, seen=set()), source]
     layers = []
     variants: dict[str, list[Layer]] = {}
+    users_folders: dict[str, str] = {}
     for file in files:
+        users_folders |= file.users_folders
         table = dict(file.document)
         table.pop("extends", None)
         for name, layer in _variant_layers(file, table.pop("variants", {})).items():
@@ -133,6 +184,7 @@ def _with_bases(source: Source, path: Path | None) -> Source:
         document=document,
         origins={key: origin for key, origin in origins.items() if origin != own},
         variants=variants,
+        users_folders=users_folders,
         notes=tuple(note for file in files for note in file.notes),
     )
 
@@ -143,9 +195,15 @@ def _bases(source: Source, chain: Mapping[Path, str], seen: set[Path]) -> Iterat
     `chain` has the files that have led here. A file that two others extend comes once, so that it
     does not undo the first one's changes.
     """
+    users_folder = source.users_folders.get(source.folder, source.folder)
     try:
-        for path in _base_paths(source):
-            label = _shown(path)
+        for name in _base_names(source):
+            written = Path(_shown(absolute(name, Path(source.folder))))
+            file, base = _open_named(name, written, users_folder, source.objects, taken=chain)
+            if source.users_folders:
+                # What a shipped file extends is shipped too.
+                base = replace(base, users_folders={base.folder: users_folder})
+            path = file.resolve()
             if path in chain:
                 circle = " extends ".join([*chain.values(), chain[path]])
                 raise InputError(f"the files extend each other in a circle: {circle}")
@@ -154,8 +212,7 @@ def _bases(source: Source, chain: Mapping[Path, str], seen: set[Path]) -> Iterat
             seen.add(path)
             if len(seen) > _MOST_FILES:
                 raise InputError(f"an experiment extends at most {_MOST_FILES} files in all")
-            base = _open_file(Path(label), source.objects)
-            yield from _bases(base, {**chain, path: label}, seen)
+            yield from _bases(base, {**chain, path: base.label}, seen)
             yield base
     except InputError as error:
         if not any(place.endswith(": extends") for place in error.places):
@@ -163,13 +220,13 @@ def _bases(source: Source, chain: Mapping[Path, str], seen: set[Path]) -> Iterat
         raise
 
 
-def _base_paths(source: Source) -> list[Path]:
+def _base_names(source: Source) -> list[str]:
     names = source.document.get("extends", [])
     if not isinstance(names, list):
         names = [names]
     if not all(name and isinstance(name, str) for name in names):
         raise InputError('should be a file\'s name, such as "base.toml", or a list of them')
-    return [absolute(name, Path(source.folder)) for name in names]
+    return names
 
 
 def _shown(path: Path) -> str:

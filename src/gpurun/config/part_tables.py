@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gpurun.components.other_spellings import other_spellings
 from gpurun.components.registry import DISTRIBUTION, Entry, Registry
 from gpurun.config.arguments import FlagArgument, absolute_if_path
 from gpurun.config.flags import read_flags
@@ -170,6 +171,8 @@ class PartChecker(Checker):
 
     def _find_component(self, kind: str, name: str) -> Entry:
         """Returns the component of this name. A stored run gets the one that it had."""
+        if not self.registry.named(name, kind):
+            self._offer_other_spellings(kind, name)
         entry = self.registry.find(kind, name)
         if name == entry.full_name:
             return entry
@@ -181,6 +184,13 @@ class PartChecker(Checker):
                     return namesake
         self.notes += self.registry.clash_notes([entry])
         return entry
+
+    def _offer_other_spellings(self, kind: str, name: str) -> None:
+        """Raises with what to write, if an unknown name is on offer under another spelling."""
+        spellings = " or ".join(other_spellings(self.registry, kind, name))
+        if spellings:
+            failures = self.registry.load_failures
+            raise InputError(f"there is no {kind} {name!r}. Write {spellings}.{failures}")
 
     def _refuses_objects(self, key: str, kind: type[Options], table: Table) -> bool:
         """Reports each of the caller's objects at an option whose type is not Any."""
@@ -233,7 +243,8 @@ class PartChecker(Checker):
         for name, value in arguments.items():
             argument_key = f"{key}.{name}"
             with self.at(argument_key):
-                arguments[name] = absolute_if_path(name, value, self.source.folder_of(argument_key))
+                folder = self.source.folder_for_data(argument_key, str(value))
+                arguments[name] = absolute_if_path(name, value, folder)
 
     def _pop_direction(self, key: str, arguments: Table) -> Any:
         direction = arguments.pop("direction", None)
@@ -259,7 +270,7 @@ class PartChecker(Checker):
         if text == DEFINITIONS:
             file = absolute(text, Path(self.source.folder))
         else:
-            file = self.path(key, text)
+            file = absolute(text, self.source.folder_of(key))
         copies = self.source.code_copies
         folder = Path(copies.get(str(file.parent), file.parent))
         file = Path(copies.get(str(file), folder / file.name))

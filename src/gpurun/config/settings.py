@@ -5,9 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
+from gpurun.components import core_parts
 from gpurun.components.core_parts import Count, Direction, Fraction, NotNegative, Positive
 from gpurun.contract.component import Options
 from gpurun.contract.images import Resize
+from gpurun.usercode.live import NAMED_IN_TRAIN
 
 
 def _count_or_all(value: Any, check: Any) -> Any:
@@ -181,3 +183,22 @@ class Sweep(Options):
     """Search with Optuna, trying this many settings, in place of a grid."""
     prune: bool = True
     """In a search, stop the trials that lag behind the median."""
+
+
+def key_called(name: str) -> str | None:
+    """Returns the dotted key of a run that a bare name, such as `epochs`, or a key stands for."""
+    fields_by_table = {
+        "train": [*Train.model_fields, *NAMED_IN_TRAIN],
+        "optimizer": [*core_parts.Adam.model_fields, *core_parts.Sgd.model_fields],
+        "scheduler": [*Scheduling.model_fields],
+        "preprocess": [*Preprocess.model_fields],
+        "device": [*DeviceSettings.model_fields],
+        "model": [],
+        "dataset": [],
+    }
+    if name in Top.model_fields or name.partition(".")[0] in fields_by_table:
+        return name
+    for table, fields in fields_by_table.items():
+        if name in fields:
+            return f"{table}.{name}"
+    return None

@@ -115,6 +115,8 @@ class Source:
     and its order of settings."""
     trained_in: str | None = None
     """The folder of the run that a Python caller's module has its weights from."""
+    users_folders: Mapping[str, str] = field(default_factory=dict)
+    """For the folder of each file that a plugin ships, the folder from which it was asked for."""
     objects: LiveObjects = field(default_factory=LiveObjects, compare=False)
     """Those that a Python caller gave, whose names stand in the document and the overrides."""
 
@@ -232,6 +234,17 @@ class Source:
         if override:
             return Path(override.folder)
         return Path(self._written_in(key)["folder"])
+
+    def folder_for_data(self, key: str, path: str) -> Path:
+        """Like `folder_of`, but what a plugin does not ship with its file is the user's own.
+
+        So the user can supply a shipped experiment's data, and nothing is written into the plugin.
+        """
+        folder = self.folder_of(key)
+        # Path.exists raises on some text that is no path.
+        if str(folder) in self.users_folders and not os.path.exists(folder / path):  # noqa: PTH110
+            return Path(self.users_folders[str(folder)])
+        return folder
 
     def _written_in(self, key: str) -> Origin:
         """Returns the file that holds a key, or all of a table. By default it is this one."""

@@ -115,7 +115,7 @@ class Checker:
     def path(self, key: str, text: str) -> Path:
         """Returns the absolute path, or a stand-in if it has a problem."""
         with self.at(key):
-            return absolute(text, self.source.folder_of(key))
+            return absolute(text, self.source.folder_for_data(key, text))
         return Path("?")
 
     def _with_absolute_paths(self, key: str, value: Any) -> Any:

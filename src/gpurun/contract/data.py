@@ -36,7 +36,8 @@ class Context:
     classes: Sequence[str] | None = None
     """That run's classes. gpurun puts `Data.classes` back into their order."""
     cache: dict[Any, Any] = field(default_factory=dict)
-    """In a sweep's worker, lasts from one seed's build to the next, as for a parsed file."""
+    """In a sweep's worker, lasts from one seed's build to the next, as for a parsed file. Keep in
+    it only what no seed changes."""
     restoring: bool = False
     """For a model: stored weights will replace all of its own, so fetch none. For a data set:
     `state` is this very run's."""
@@ -93,7 +94,8 @@ class Data:
     notes: Sequence[str] = ()
     """What was inferred or dropped, shown to the user."""
     fingerprint: str | None = None
-    """Changes whenever the rows do. When None, gpurun hashes the rows."""
+    """Changes whenever the rows do. When None, gpurun hashes the tensors, or a Dataset's labels
+    and a sample of its rows."""
     recoded: str | None = None
     """Why the inputs could not be coded by `Context.state`. The run warns, and scales afresh."""
 
@@ -107,6 +109,7 @@ class DataInfo:
     outputs: int
     classes: tuple[str, ...] | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
+    """`Data.extra`. A table's "numbers" lists the inputs that are numbers, and not one-hot."""
     task: Task = "classification"
 
 

@@ -106,7 +106,8 @@ def hold_out(
 
     With `times`, the latest rows are the test rows. Otherwise each of the `groups` stays on one
     side, or else the copies among the `inputs` do. Integer targets are classes, which keep their
-    proportions.
+    proportions. A sentence on the split is added to `notes`. The run stores the rows, so a resume
+    gets the same.
     """
     rows = len(targets)
     log = context._held_out or HeldOutLog()

@@ -1,9 +1,10 @@
-"""The hooks through which a plugin offers its components.
+"""The hooks through which a plugin offers its components and its experiments.
 
 Each is called once a process, when gpurun lists its plugins, and must not import torch.
 """
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import pluggy
 
@@ -14,7 +15,7 @@ hookimpl = pluggy.HookimplMarker("gpurun")
 
 
 class Hooks:
-    """One hook for each kind of component. A plugin implements those that it needs."""
+    """A hook for each kind of component, and one for experiments. Each is optional."""
 
     @hookspec
     def gpurun_models(self) -> Iterable[Component] | None:
@@ -37,11 +38,18 @@ class Hooks:
 
     @hookspec
     def gpurun_optimizers(self) -> Iterable[Component] | None:
-        """Components whose `build(options, parameters)` returns a torch.optim.Optimizer."""
+        """Components whose `build(options, parameters)` returns a torch.optim.Optimizer.
+
+        A further parameter called `model` gets the model.
+        """
 
     @hookspec
     def gpurun_schedulers(self) -> Iterable[Component] | None:
-        """Components whose `build(options, plan)` returns `rate(step, base)`."""
+        """Components whose `build(options, plan)` returns `rate(step, base)`.
+
+        `plan` has `total_steps` and `steps_per_epoch`. `step` counts from 0, and `base` is a
+        parameter group's own learning rate.
+        """
 
     @hookspec
     def gpurun_callbacks(self) -> Iterable[Component] | None:
@@ -58,3 +66,7 @@ class Hooks:
     @hookspec
     def gpurun_executors(self) -> Iterable[Component] | None:
         """Components whose `build(options)` returns an Executor."""
+
+    @hookspec
+    def gpurun_experiments(self) -> Iterable[Path] | None:
+        """The absolute paths of experiment files. Each is known by its stem."""

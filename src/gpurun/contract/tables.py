@@ -12,7 +12,7 @@ class Table:
     """Some columns of a file, as text."""
 
     columns: Mapping[str, Sequence[str]]
-    """By the names that were asked for."""
+    """By the names that were asked for, with single spaces between the words."""
     cells: Mapping[str, Sequence[str]]
     """Every column as it was typed, for `Rows.columns`."""
     lines: Sequence[int]
@@ -38,6 +38,7 @@ def read_table(
     """Read columns as the `table` data set would find them, whatever the file's dialect.
 
     `labels` are more columns, of classes. Each class gets one spelling, and a missing one "".
+    Without them, empty rows, totals and footnotes are kept, so that answers line up.
     `group` names a column whose rows belong together. True looks for one as `table` does.
     `reading` is an earlier `Table.reading`, to read as then. An empty one is release 0.2.0's.
     """

@@ -1,11 +1,16 @@
 """Writes an experiment or a plugin to start from. Never overwrites."""
 
+import os
 import re
 from pathlib import Path
 from string import Template
+from typing import Any
 
 from gpurun.components.registry import Registry
-from gpurun.contract.errors import InputError, suggest
+from gpurun.config import toml_file
+from gpurun.contract.errors import InputError
+
+PLUGIN_KINDS = ("model", "dataset", "backend")
 
 _HERE = Path(__file__).parent
 _DEFAULT_EXPERIMENT = "xor"
@@ -16,18 +21,10 @@ _LONGEST_PLUGIN_NAME = 60
 _PLUGIN_FILES = {
     "pyproject.toml": "pyproject.toml",
     "README.md": "README.md",
-    "module.py": "$module.py",
+    "$kind.py": "$module/__init__.py",
     "test.py": "tests/test_$module.py",
-    "experiment.toml": "$name.toml",
+    "$kind.toml": "$module/$name.toml",
 }
-
-
-def bundled_experiments() -> dict[str, Path]:
-    """Returns the files of the experiments that come with gpurun, by name."""
-    folder = _HERE.parent / "_experiments"
-    if not folder.is_dir():  # Only a wheel has that. A checkout keeps them at its root.
-        folder = _HERE.parents[2] / "experiments"
-    return {file.stem: file for file in sorted(folder.glob("*.toml"))}
 
 
 def new_experiment_file(name: str) -> Path:
@@ -44,19 +41,44 @@ def new_experiment_file(name: str) -> Path:
     return file
 
 
-def copy_experiment(file: Path, original: str | None) -> None:
-    """Copies a bundled experiment. Without an `original`, that is the file's namesake, or xor."""
-    bundled = bundled_experiments()
+def copy_experiment(file: Path, original: str | None, registry: Registry) -> None:
+    """Copies an installed experiment. Without an `original`, that is the file's namesake, or xor.
+
+    A copy would not find the files that lie beside the original, so it then extends that instead.
+    """
     if original is None:
-        original = file.stem if file.stem in bundled else _DEFAULT_EXPERIMENT
-    if original not in bundled:
-        hint = suggest(original, bundled)
-        raise InputError(f"there is no bundled experiment {original!r}. {hint}").at("--from")
-    write_new_file(file, bundled[original].read_text(encoding="utf-8"))
+        original = _DEFAULT_EXPERIMENT
+        if registry.named(file.stem, "experiment"):
+            original = file.stem
+    entry = registry.find("experiment", original)
+    text, _ = toml_file.read_text(entry.file)
+    if _names_a_file_in(entry.file.parent, toml_file.parse(text, entry.file, notes=())):
+        lines = [f'extends = "{entry.full_name}"', "", "# What you set here overrides that file:"]
+        lines += [f"# {line}".rstrip() for line in text.splitlines()]
+        text = "\n".join(lines) + "\n"
+    write_new_file(file, text)
 
 
-def write_plugin(folder_name: str, registry: Registry) -> list[Path]:
-    """Writes a package with one model, its test and an experiment, into a new or empty folder.
+def _names_a_file_in(folder: Path, value: Any, key: str = "") -> bool:
+    """Whether a document has a path, a "net.py:Net" or a base that leads into the folder."""
+    if isinstance(value, dict):
+        return any(_names_a_file_in(folder, item, name) for name, item in value.items())
+    if isinstance(value, list):
+        return any(_names_a_file_in(folder, item, key) for item in value)
+    if not value or not isinstance(value, str):
+        return False
+    place, colon, _ = value.partition(":")
+    names = [place]
+    if colon:
+        names.append(f"{place}.py")
+    if key == "extends":
+        names.append(f"{place}.toml")
+    # Path.exists raises on some text that is no path.
+    return any(os.path.exists(folder / name) for name in names)  # noqa: PTH110
+
+
+def write_plugin(folder_name: str, kind: str, registry: Registry) -> list[Path]:
+    """Writes a package with a component, an experiment and tests, into a new or empty folder.
 
     Returns the files, with the experiment last.
     """
@@ -64,13 +86,14 @@ def write_plugin(folder_name: str, registry: Registry) -> list[Path]:
     folder = Path(folder_name)
     if not _is_new_or_empty(folder):
         raise _taken(folder)
-    if name in _taken_names(registry):
+    if name in _taken_names(kind, registry):
         raise InputError(f"gpurun or a plugin already uses the name {name!r}. Choose another.")
 
-    values = {"name": name, "module": "gpurun_" + name.replace("-", "_")}
+    values = {"name": name, "kind": kind, "module": "gpurun_" + name.replace("-", "_")}
     files = []
     for template_name, target in _PLUGIN_FILES.items():
-        template = (_HERE / "plugin" / f"{template_name}.tmpl").read_text(encoding="utf-8")
+        template_file = _HERE / "plugin" / Template(f"{template_name}.tmpl").substitute(values)
+        template = template_file.read_text(encoding="utf-8")
         file = folder / Template(target).substitute(values)
         write_new_file(file, Template(template).substitute(values))
         files.append(file)
@@ -95,11 +118,15 @@ def _is_new_or_empty(folder: Path) -> bool:
     return folder.is_dir() and not any(folder.iterdir())
 
 
-def _taken_names(registry: Registry) -> set[str]:
-    """Returns the names that a new plugin and its model cannot have."""
+def _taken_names(kind: str, registry: Registry) -> set[str]:
+    """Returns the names that a new plugin, its component and its experiment cannot have."""
     # gpurun-torch and gpurun_builtin are gpurun's own.
     names = {"gpurun", "torch", "builtin"}
-    names |= {entry.component.name for entry in registry.of_kind("model")}
+    if kind == "backend":
+        # device.name reads these itself.
+        names |= {"auto", "gpu"}
+    names |= {entry.component.name for entry in registry.of_kind(kind)}
+    names |= {entry.component.name for entry in registry.of_kind("experiment")}
     names |= {entry.plugin for entry in registry.entries}
     return names
 
