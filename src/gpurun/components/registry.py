@@ -203,13 +203,15 @@ def _command_entry(point: metadata.EntryPoint) -> Entry:
 
 def load_command(entry: Entry) -> click.Command:
     """Imports a plugin's command."""
-    failed = f"the command {entry.full_name!r} failed to load"
+    failed = f"the command {entry.component.name!r} failed to load"
     try:
         command = load_callable(entry.component.build)()
     except (Exception, SystemExit) as error:
-        raise RunError(f"{failed} ({type(error).__name__}: {error}).") from error
+        cause = f"{type(error).__name__}: {error}"
+        raise RunError(f"{failed} ({cause}).").at(entry.distribution) from error
     if not isinstance(command, click.Command):
-        raise RunError(f"{failed}: it is no click command. Does it lack @click.command()?")
+        problem = f"{failed}: it is no click command. Does it lack @click.command()?"
+        raise RunError(problem).at(entry.distribution)
     return command
 
 

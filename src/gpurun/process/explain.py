@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
 
+from gpurun.components import entry_points
 from gpurun.contract import spelling
 from gpurun.contract.errors import (
     Error,
@@ -115,7 +116,9 @@ def _user_frames(error: BaseException) -> list[traceback.FrameSummary]:
 
 def _plugin_frames(error: BaseException, module: str) -> list[traceback.FrameSummary]:
     """Returns the frames inside a third party's plugin, whose author may be the one reading."""
-    modules = [module, *(point.module for point in metadata.entry_points(group="gpurun"))]
+    modules = [module]
+    for group in (entry_points.PLUGINS, entry_points.COMMANDS):
+        modules += [point.module for point in metadata.entry_points(group=group)]
     plugins = {name.partition(".")[0] for name in modules} - {"gpurun_builtin"}
     frames = []
     for frame, line in traceback.walk_tb(error.__traceback__):
