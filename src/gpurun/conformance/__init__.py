@@ -4,14 +4,16 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from gpurun.components.registry import Entry, discover
+from gpurun.components.registry import Entry, discover, load_command
 from gpurun.config import defaults
-from gpurun.config.files import open_source
+from gpurun.config.files import open_source, open_variants
 from gpurun.config.layers import BY_STEPS
+from gpurun.config.part_tables import PartChecker
 from gpurun.config.parts import Part
 from gpurun.config.resolve import resolve
 from gpurun.config.source import Source
@@ -20,6 +22,7 @@ from gpurun.conformance.building import GENERATORS, Unbuilt, build_part, checked
 from gpurun.contract.component import Component, load_callable, takes_context
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import Error
+from gpurun.studies.sweep.grid import make_grid
 from gpurun.data.kept_files import KeptFiles
 
 # Those whose build gets more than its options.
@@ -79,6 +82,10 @@ def _faults_in_use(
             return others.backend_faults(build(), component.name)
         case "executor":
             return others.executor_faults(build())
+        case "experiment":
+            _check_experiment(part.entry.file)
+        case "command":
+            load_command(part.entry)
         case _ if not may_start:
             build()
         case "tracker":
@@ -93,6 +100,21 @@ def _build_model(part: Part, data: DataInfo, seed: int = 1) -> Any:
     with KeptFiles("model").context(seed) as context:
         offered = part.asks_for(replace(context, offline=True))
         return build_part(part, data, seed=seed, **offered)
+
+
+def _check_experiment(file: Path) -> None:
+    """Raises an error unless each of the file's variants and settings resolves."""
+    registry = discover()
+    for variant in open_variants([file]):
+        grid = make_grid(variant, {}, registry)
+        for source in map(grid.source_for, grid.to_check()):
+            model = PartChecker(source, registry).part(
+                "model", "model", source.merged().get("model")
+            )
+            if model:
+                # A library that the model lacks is no fault of the file's.
+                _check_defaults(model)
+            resolve(source, registry)
 
 
 def _check_defaults(part: Part) -> None:
@@ -117,7 +139,7 @@ def _declaration_faults(kind: str, component: Component) -> Iterator[str]:
     """Checks what the component declares, without building it."""
     for field in _FUNCTIONS:
         target = getattr(component, field)
-        if target:
+        if target and kind != "command":
             yield from _signature_faults(kind, field, load_callable(target))
     if component.loss and not discover().named(component.loss, "loss"):
         known = (entry.component.name for entry in discover().of_kind("loss"))
