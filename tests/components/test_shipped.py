@@ -82,7 +82,7 @@ def test_the_users_file_comes_first_and_may_extend_its_namesake():
     [
         ("mnsit", "no such file or installed experiment. Did you mean 'mnist'?"),
         ("mnist.toml", "no such file. Did you mean the installed experiment 'mnist'?"),
-        ("mien", "Did you mean 'mine.toml'?"),
+        ("mien", "Did you mean 'mine'?"),
     ],
 )
 def test_an_unknown_name_gets_a_suggestion(name, advice):
@@ -144,6 +144,7 @@ def test_data_lies_beside_the_file_or_else_with_the_user(ship):
     assert resolved("own.toml") == resolved("lab-dist/own")
 
 
+@pytest.mark.slow
 def test_a_sweep_takes_a_name(ship):
     ship("lab", {"own.toml": WITH_FILES + "sweep.'dataset.path' = ['rows.csv']", "net.py": NET})
     Path("rows.csv").write_text(ROWS)

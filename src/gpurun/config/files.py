@@ -121,7 +121,7 @@ def _unknown(name: str, path: Path, registry: Registry) -> InputError:
         advice = f"Did you mean the installed experiment {name.removesuffix('.toml')!r}?"
         return InputError(f"{path}: there is no such file. {advice}")
     with suppress(OSError):
-        names.update(str(file) for file in path.parent.glob("*.toml"))
+        names.update(str(file.with_suffix("")) for file in path.parent.glob("*.toml"))
     advice = suggest(name, names) + registry.load_failures
     return InputError(f"{path}: there is no such file or installed experiment. {advice}")
 

@@ -22,8 +22,8 @@ from gpurun.conformance.building import GENERATORS, Unbuilt, build_part, checked
 from gpurun.contract.component import Component, load_callable, takes_context
 from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import Error
-from gpurun.studies.sweep.grid import make_grid
 from gpurun.data.kept_files import KeptFiles
+from gpurun.studies.sweep.grid import make_grid
 
 # Those whose build gets more than its options.
 _TAKES_AN_ARGUMENT = ("model", "dataset", "loss", "metric", "optimizer", "scheduler")
