@@ -90,9 +90,14 @@ def keys_in(document: Table) -> list[str]:
     return [inner for key, value in values for inner in settings_in(key, value)]
 
 
-def is_within(key: str, table: str) -> bool:
-    """Whether a dotted key is the table, or lies inside it."""
-    return f"{key}.".startswith(f"{table}.")
+def is_within(key: str, *tables: str) -> bool:
+    """Whether a dotted key is one of the tables, or lies inside one."""
+    return any(f"{key}.".startswith(f"{table}.") for table in tables)
+
+
+def leaving_out(settings: Mapping[str, Any], *tables: str) -> Table:
+    """Returns settings by dotted key, without those that are within the tables."""
+    return {key: value for key, value in settings.items() if not is_within(key, *tables)}
 
 
 def lookup(document: Table, key: str) -> Any:

@@ -4,13 +4,13 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gpurun.config.experiment import Experiment
-from gpurun.config.layers import Table, flatten, is_within, lookup, settings_in
+from gpurun.config.layers import Table, flatten, is_within, leaving_out, lookup, settings_in
 from gpurun.config.source import Source
 from gpurun.contract import secrets
 from gpurun.contract.errors import InputError
@@ -71,23 +71,22 @@ class Request:
         code = experiment.snapshot()
         document = experiment.document(code.places)
         written: Table = {}
-        for key, value in flatten(source.merged()).items():
-            if value != {} and not _is_among(key, _NO_SETTINGS):
+        for key, value in leaving_out(flatten(source.merged()), *_NO_SETTINGS).items():
+            if value != {}:
                 written |= settings_in(key, value)
         given: Table = {"device.name": experiment.device.name}
         for key, value in written.items():
             checked = lookup(document, key)
             if checked is not None:
                 given[key] = checked
-            elif not _is_among(key, (*LENGTHS, *CONDITIONS)):
+            elif not is_within(key, *LENGTHS, *CONDITIONS):
                 # Such as `scheduler = false`, which leaves nothing in the document.
                 given[key] = value
         return cls(source, experiment, document, given, code.files)
 
     def identity(self) -> Table:
         """Returns what tells this experiment from the others of a batch job."""
-        given = {key: value for key, value in self.given.items() if not _is_among(key, CONDITIONS)}
-        identity: Table = secrets.blanked(given)
+        identity: Table = secrets.blanked(leaving_out(self.given, *CONDITIONS))
         identity["name"] = self.experiment.name
         identity["trains"] = self.experiment.trains
         identity["device.name"] = self.experiment.device.name
@@ -108,9 +107,7 @@ class Request:
         has_trained = "optimizer" in stored
         if has_trained != self.experiment.trains:
             changes.refused.append("[train] is in only one of them")
-        for key in first | self.given:
-            if _is_among(key, _NO_SETTINGS):
-                continue
+        for key in leaving_out(first | self.given, *_NO_SETTINGS):
             now = self.given.get(key, lookup(self.document, key))
             if key not in self.given and key in self.experiment.defaults and record.given:
                 changes.refused.append(f"{key} is {_shown(key, first[key])}, not the model's own")
@@ -124,11 +121,11 @@ class Request:
         """Adds one key to the changes. `first` is what the run was given, `stored` what it has."""
         # A resume may have changed these since the start.
         has_moved = _has_data_moved(key, stored, now)
-        may_have_changed = key in LENGTHS or _is_among(key, CONDITIONS) or has_moved
+        may_have_changed = has_moved or is_within(key, *LENGTHS, *CONDITIONS)
         if is_same(key, now, stored) or (is_same(key, now, first) and not may_have_changed):
             if secrets.is_stored_in(json.dumps(stored)):
                 changes.secrets[key] = now
-        elif _is_among(key, CONDITIONS):
+        elif is_within(key, *CONDITIONS):
             if now is not None:
                 changes.overrides[key] = now
         elif has_moved or _can_take_length(key, now, stored, record):
@@ -202,12 +199,7 @@ def _undecided(record: RunRecord) -> Table:
     decided = list(setup.get("settings", ()))
     if setup.get("loss"):
         decided.append("train.loss")
-    settings = flatten(record.experiment)
-    return {key: value for key, value in settings.items() if not _is_among(key, decided)}
-
-
-def _is_among(key: str, tables: Iterable[str]) -> bool:
-    return any(is_within(key, table) for table in tables)
+    return leaving_out(flatten(record.experiment), *decided)
 
 
 def is_same(key: str, one: Any, other: Any) -> bool:

@@ -324,7 +324,7 @@ def stored_experiment(
     advice = how_to_start_from(record)
     for key in overrides:
         is_a_secret = secrets.is_stored_in(lookup(record.experiment, key))
-        if not (is_a_secret or any(is_within(key, allowed) for allowed in _CHANGEABLE)):
+        if not (is_a_secret or is_within(key, *_CHANGEABLE)):
             raise InputError(
                 f"a run cannot change {key} midway; only {', '.join(_CHANGEABLE)}. "
                 f"For that, {advice}."

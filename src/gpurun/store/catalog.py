@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from gpurun.config.layers import flatten, is_within
+from gpurun.config.layers import flatten, leaving_out
 from gpurun.config.source import Override, Source
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, suggest
@@ -332,10 +332,7 @@ def sweep_choices(grids: Iterable[tuple[Source, Json]]) -> Json:
     """
     found: dict[str, list[Any]] = {}
     for source, varied in grids:
-        fixed = {}
-        for key, value in flatten(source.merged()).items():
-            if not any(is_within(key, table) for table in ("sweep", *varied)):
-                fixed[key] = value
+        fixed = leaving_out(flatten(source.merged()), "sweep", *varied)
         for key, value in (fixed | varied).items():
             if value not in found.setdefault(key, []):
                 found[key].append(value)

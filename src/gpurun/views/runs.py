@@ -6,7 +6,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from gpurun.config.layers import flatten
+from gpurun.config.layers import flatten, leaving_out
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import catalog
@@ -197,8 +197,7 @@ def details(record: RunRecord) -> str:
 
 def _settings(record: RunRecord) -> Json:
     """Returns the settings by dotted key. The file's tags and note may have changed since."""
-    settings = flatten(record.experiment)
-    return {key: value for key, value in settings.items() if key not in ("tags", "note")}
+    return leaving_out(flatten(record.experiment), "tags", "note")
 
 
 def _origin_rows(record: RunRecord) -> list[tuple[str, object]]:

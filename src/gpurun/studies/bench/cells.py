@@ -10,15 +10,13 @@ from typing import Any
 import pydantic
 
 from gpurun.config.experiment import Experiment
-from gpurun.config.layers import flatten, is_within
+from gpurun.config.layers import flatten, leaving_out
 from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import files
 
 _SHIPPED = Path(__file__).parent / "shipped"
 """A folder for each card, with its saved benches of the bundled experiments."""
-# A bench that was saved before this key existed has done the same work.
-_ABSENT_WHEN_OFF = ("train.drop_last",)
 # These change how the work is done or shown, not what it is. The data has its fingerprint.
 _NOT_WORK = (
     "name",
@@ -100,11 +98,10 @@ class Cell:
 def work_of(experiment: Experiment) -> dict[str, Any]:
     """Returns the settings and the code that two machines must share for their times to compare."""
     code = experiment.snapshot()
-    work = {}
-    for key, value in flatten(secrets.masked(experiment.document(code.places))).items():
-        is_work = not any(is_within(key, ignored) for ignored in _NOT_WORK)
-        if is_work and (value or key not in _ABSENT_WHEN_OFF):
-            work[key] = value
+    work = leaving_out(flatten(secrets.masked(experiment.document(code.places))), *_NOT_WORK)
+    if not work.get("train.drop_last"):
+        # A bench that was saved before this key existed has done the same work.
+        work.pop("train.drop_last", None)
     work["dataset.name"] = experiment.dataset.name
     texts = []
     for name, text in sorted(code.files.items()):

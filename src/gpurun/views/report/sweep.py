@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpurun.config.layers import flatten, is_within
+from gpurun.config.layers import flatten, leaving_out
 from gpurun.config.source import NAME_KEYS
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
@@ -196,7 +196,7 @@ def _fixed_settings(experiments: list[Json], left_out: list[str]) -> Json:
         return {}
     return {
         key: value
-        for key, value in _without(experiments[0], left_out).items()
+        for key, value in leaving_out(experiments[0], *left_out).items()
         if all(other.get(key) == value for other in experiments)
     }
 
@@ -208,17 +208,9 @@ def _named_settings(experiments: list[tuple[_Setting, Json]], left_out: list[str
         names = {key: value for key, value in setting.group.settings.items() if key in NAME_KEYS}
         varied = [key for key in setting.group.settings if key not in NAME_KEYS]
         if names:
-            column = _without(experiment, [*left_out, *varied]) | dict.fromkeys(varied, _VARIED)
+            column = leaving_out(experiment, *left_out, *varied) | dict.fromkeys(varied, _VARIED)
             by_name.setdefault(_label(names, short_keys={}), column)
     columns = list(by_name.values())
     rows = {key: [column.get(key) for column in columns] for key in text.all_keys(columns)}
     rows = {key: row for key, row in rows.items() if row.count(_VARIED) < len(row)}
     return {"names": list(by_name), "rows": rows}
-
-
-def _without(experiment: Json, tables: list[str]) -> Json:
-    return {
-        key: value
-        for key, value in experiment.items()
-        if not any(is_within(key, table) for table in tables)
-    }

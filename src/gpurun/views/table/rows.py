@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from gpurun.config.layers import flatten, is_within
+from gpurun.config.layers import flatten, is_within, leaving_out
 from gpurun.contract.errors import InputError, some_of
 from gpurun.contract.messages import note, warn
 from gpurun.store import catalog
@@ -167,10 +167,7 @@ def _fill_in_settings(runs: Sequence[Run]) -> None:
     # What a run decides, such as a model's default length, may follow its seed's split. So the
     # first trial of a sweep's setting speaks for the others.
     for trials in grouped(runs, lambda run: (run.origin, _as_key(run.varied))):
-        settings = {}
-        for key, value in flatten(trials[0].record.experiment).items():
-            if not any(is_within(key, other) for other in ignored):
-                settings[key] = value
+        settings = leaving_out(flatten(trials[0].record.experiment), *ignored)
         settings = json.loads(_NUMBERED_COPY.sub('"code/', json.dumps(settings)))
         for trial in trials:
             trial.settings = settings
@@ -179,8 +176,7 @@ def _fill_in_settings(runs: Sequence[Run]) -> None:
 def _identity(run: Run, may_have_moved: bool) -> Hashable:
     """Returns what the runs of a row have in common, besides their code and data."""
     settings = dict(run.settings)
-    is_varied = any(is_within(_PLACE_OF_DATA, key) for key in run.varied)
-    if may_have_moved and not is_varied:
+    if may_have_moved and not is_within(_PLACE_OF_DATA, *run.varied):
         # Wherever the data is, its fingerprint tells whether it is the same.
         settings.pop(_PLACE_OF_DATA, None)
     return run.record.name, run.record.variant, _as_key(settings)
