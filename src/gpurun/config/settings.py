@@ -34,6 +34,20 @@ Tag = Annotated[str, Field(min_length=1, max_length=LONGEST_TAG)]
 Switch = Annotated[bool | Literal["auto"], BeforeValidator(_switch_or_auto)]
 BatchSize = Annotated[Count | Literal["all"] | None, WrapValidator(_count_or_all)]
 
+LABELS = ("name", "tags", "note")
+"""The keys that only describe a run."""
+LENGTHS = ("train.epochs", "train.steps")
+CONDITIONS = (
+    "train.workers",
+    "train.cache",
+    "train.worker_timeout_seconds",
+    "train.engine",
+    "train.checkpoint_every_seconds",
+    "trackers",
+    "device",
+)
+"""The keys that say how a run is computed and watched, and not what it computes."""
+
 
 class Top(Options):
     name: str = Field(min_length=1, max_length=200)

@@ -11,6 +11,7 @@ from typing import Any
 
 from gpurun.config.experiment import Experiment
 from gpurun.config.layers import Table, flatten, is_within, leaving_out, lookup, settings_in
+from gpurun.config.settings import CONDITIONS, LABELS, LENGTHS
 from gpurun.config.source import Source
 from gpurun.contract import secrets
 from gpurun.contract.errors import InputError
@@ -22,18 +23,7 @@ from gpurun.store.records import RunRecord, SweepRecord
 from gpurun.usercode import copies, live
 from gpurun.usercode.moving import relocated
 
-LENGTHS = ("train.epochs", "train.steps")
-CONDITIONS = (
-    "train.workers",
-    "train.cache",
-    "train.worker_timeout_seconds",
-    "train.engine",
-    "train.checkpoint_every_seconds",
-    "trackers",
-    "device",
-)
-"""The keys that say how a run is computed and watched, and not what it computes."""
-_NO_SETTINGS = ("name", "tags", "note", "sweep")
+_NO_SETTINGS = (*LABELS, "sweep")
 _MOST_SHOWN = 20
 _ADDRESS = re.compile(rb" at 0x[0-9A-Fa-f]+")
 

@@ -10,6 +10,7 @@ from typing import Any
 from gpurun.config.experiment import Experiment
 from gpurun.config.layers import is_within, lookup
 from gpurun.config.resolve import resolve
+from gpurun.config.settings import CONDITIONS, LENGTHS
 from gpurun.config.source import Source
 from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError, RunError
@@ -20,7 +21,7 @@ from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
 from gpurun.runner import asking_again
-from gpurun.runner.asking_again import CONDITIONS, LENGTHS, Changes, Request
+from gpurun.runner.asking_again import Changes, Request
 from gpurun.store import catalog, ids, locks, provenance
 from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder

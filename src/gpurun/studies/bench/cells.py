@@ -11,6 +11,7 @@ import pydantic
 
 from gpurun.config.experiment import Experiment
 from gpurun.config.layers import flatten, leaving_out
+from gpurun.config.settings import CONDITIONS, LABELS
 from gpurun.contract import secrets, spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import files
@@ -19,19 +20,13 @@ _SHIPPED = Path(__file__).parent / "shipped"
 """A folder for each card, with its saved benches of the bundled experiments."""
 # These change how the work is done or shown, not what it is. The data has its fingerprint.
 _NOT_WORK = (
-    "name",
-    "tags",
-    "note",
+    *LABELS,
+    *(key for key in CONDITIONS if not key.startswith("train.worker")),
     "deterministic",
     "start_from",
-    "trackers",
     "dataset",
-    "device",
-    "train.cache",
-    "train.engine",
     "train.precision",
     "train.log_every_steps",
-    "train.checkpoint_every_seconds",
 )
 
 

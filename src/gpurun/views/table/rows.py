@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpurun.config.layers import flatten, is_within, leaving_out
+from gpurun.config.settings import CONDITIONS, LABELS
 from gpurun.contract.errors import InputError, some_of
 from gpurun.contract.messages import note, warn
 from gpurun.store import catalog
@@ -23,12 +24,9 @@ from gpurun.usercode import copies, live
 
 Item = TypeVar("Item")
 
-_NO_SETTINGS = ("name", "seed", "tags", "note", "trackers")
-# These say how a run is carried out. They are settings only where a sweep varies them.
-_CIRCUMSTANCES = (
-    *("device", "deterministic", "train.engine", "train.cache", "train.workers"),
-    *("train.worker_timeout_seconds", "train.checkpoint_every_seconds", "train.log_every_steps"),
-)
+_NO_SETTINGS = (*LABELS, "seed", "trackers")
+# These are settings only where a sweep varies them.
+_CIRCUMSTANCES = (*CONDITIONS, "deterministic", "train.log_every_steps")
 # A trial's copy of the code has the number that it has in the sweep.
 _NUMBERED_COPY = re.compile(r'"code-\d+/')
 _PLACE_OF_DATA = "dataset.path"
