@@ -81,6 +81,13 @@ class Interrupted(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+def counted(count: int, noun: str) -> str:
+    """Writes a count with its noun: 1 trial, 2 trials."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
+
+
 def some_of(names: Sequence[str]) -> str:
     """Lists the first few names, and counts the rest."""
     listed = ", ".join(names[:_MOST_NAMED])

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpurun.config.layers import flatten, leaving_out
 from gpurun.contract import spelling
-from gpurun.contract.errors import InputError
+from gpurun.contract.errors import InputError, counted
 from gpurun.store import catalog
 from gpurun.store.records import (
     FolderRecord,
@@ -152,20 +152,14 @@ def _status(record: RunRecord) -> str:
         counts = []
         is_in_first_epoch = record.status == "running" and not record.epochs
         if record.epochs or not (is_by_steps(record.experiment) or is_in_first_epoch):
-            counts.append(_counted(record.epochs, "epoch"))
-        counts.append(_counted(record.steps, "step"))
+            counts.append(counted(record.epochs, "epoch"))
+        counts.append(counted(record.steps, "step"))
         status += f": {', '.join(counts)}"
     if record.stopped_by:
         status += f", {why_stopped(record.stopped_by)}"
     if record.best_epoch is not None:
         status += f"; {what_was_kept(record)}"
     return status
-
-
-def _counted(count: int, unit: str) -> str:
-    if count == 1:
-        return f"1 {unit}"
-    return f"{count:,} {unit}s"
 
 
 def _truth_table(predictions: Sequence[Prediction]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpurun.config.source import NAME_KEYS
 from gpurun.contract import spelling
+from gpurun.contract.errors import counted
 from gpurun.store import catalog
 from gpurun.store.records import Group, Json, SweepRecord
 from gpurun.views import runs, text, watching
@@ -157,8 +158,7 @@ def planned(record: SweepRecord) -> text.View:
             repeat = [getattr(trial, name) for name in repeat_fields]
             rows.append([str(number), *settings, *repeat])
     fate = f"be ranked by {record.metric}" if plan["ranks"] else "run, with nothing to rank"
-    noun = "trial" if count == 1 else "trials"
-    sentences = [f"{count:,} {noun} would {fate}.", *record.notes]
+    sentences = [f"{counted(count, 'trial')} would {fate}.", *record.notes]
     return text.View(above="", headers=headers, rows=rows, below=" ".join(sentences))
 
 

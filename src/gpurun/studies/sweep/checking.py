@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpurun.config.layers import Table
-from gpurun.contract.errors import InputError, OutOfMemory
+from gpurun.contract.errors import InputError, OutOfMemory, counted
 from gpurun.contract.executor import Executor, Outcome
 from gpurun.contract.messages import announce, warn
 from gpurun.process.context import RunContext
@@ -214,10 +214,3 @@ def _warn_or_refuse(outcome: Outcome) -> InputError:
         raise problem
     warn(warning)
     return problem
-
-
-def counted(number: int, noun: str) -> str:
-    """Returns "1 trial" or "2 trials"."""
-    if number > 1:
-        noun += "s"
-    return f"{number:,} {noun}"

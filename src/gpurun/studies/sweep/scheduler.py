@@ -10,14 +10,13 @@ from statistics import fmean
 from typing import NoReturn
 
 from gpurun.config.layers import Table
-from gpurun.contract.errors import Error, InputError, Interrupted, RunError
+from gpurun.contract.errors import Error, InputError, Interrupted, RunError, counted
 from gpurun.contract.executor import MOST_ATTEMPTS, Executor, Outcome
 from gpurun.contract.messages import announce, warn
 from gpurun.process.context import RunContext
 from gpurun.store import catalog
 from gpurun.store.folder import RunFolder, read_record
 from gpurun.store.records import ENDED, RunRecord, SweepRecord, Trial
-from gpurun.studies.sweep.checking import counted
 from gpurun.studies.sweep.jobs import Job, read_folders, result_of
 from gpurun.studies.sweep.search import Search
 from gpurun.studies.sweep.state import SweepState
