@@ -381,3 +381,10 @@ def parse_settings(assignments: Iterable[str]) -> Table:
     """Reads each KEY=VALUE as TOML, for where no experiment says what type a key has."""
     pairs = (split_assignment(text, "--set") for text in assignments)
     return {key: literals.parse_value(value) for key, value in pairs}
+
+
+def name_without_variant(name: str, variant: str | None) -> str:
+    """Returns an experiment's name as it was before `Source.with_variant` added the variant's."""
+    if variant is None:
+        return name
+    return name.removesuffix(f"-{variant}")

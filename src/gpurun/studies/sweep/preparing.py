@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpurun.config.experiment import Experiment
 from gpurun.config.resolve import resolve
-from gpurun.config.source import Source, absolute
+from gpurun.config.source import Source, absolute, name_without_variant
 from gpurun.contract.errors import InputError
 from gpurun.process import hash_seed
 from gpurun.process.context import RunContext
@@ -41,7 +41,7 @@ def resolve_all(plan: Plan, context: RunContext) -> Resolved:
         its_own = [_resolve(grid.source_for(settings), context) for settings in grid.to_check()]
         grids.append(_completed(grid, its_own, context.runs_dir))
         experiments += its_own
-    names = dict.fromkeys(map(_name_of_the_file, experiments))
+    names = dict.fromkeys(name_without_variant(each.name, each.variant) for each in experiments)
     notes = dict.fromkeys(each.note for each in experiments if each.note)
     return Resolved(
         plan=replace(plan, grids=tuple(grids)),
@@ -73,12 +73,6 @@ def _completed(grid: Grid, experiments: Sequence[Experiment], runs_dir: Path) ->
     if grid.first_seed == last.seed:
         return grid
     return grid.overridden({"seed": grid.first_seed})
-
-
-def _name_of_the_file(experiment: Experiment) -> str:
-    if experiment.variant is None:
-        return experiment.name
-    return experiment.name.removesuffix(f"-{experiment.variant}")
 
 
 def with_code(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gpurun.config.source import NAME_KEYS
+from gpurun.config.source import NAME_KEYS, name_without_variant
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, some_of, suggest
 from gpurun.contract.messages import note, warn
@@ -144,9 +144,7 @@ def _experiment_name(row: Row) -> str:
         if "experiment" in run.varied:
             return str(run.varied["experiment"])
     record = row.runs[0].record
-    if record.variant:
-        return record.name.removesuffix(f"-{record.variant}")
-    return record.name
+    return name_without_variant(record.name, record.variant)
 
 
 def _keys_to_show(rows: Sequence[Row]) -> list[str]:
