@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import gpurun
-from gpurun.store import catalog
+from gpurun.store import hints
 from support import cli, experiment, run, toy, write
 
 
@@ -36,8 +36,8 @@ def failed_sweep(tmp_path_factory):
 def test_a_path_in_a_hint_is_whole_for_the_shell_and_for_python(
     failed_sweep, monkeypatch, system, path, pasted
 ):
-    monkeypatch.setattr(catalog, "os", SimpleNamespace(name=system, environ={}))
-    assert catalog.for_the_shell(path) == pasted
+    monkeypatch.setattr(hints, "os", SimpleNamespace(name=system))
+    assert hints.for_the_shell(path) == pasted
     moved = replace(failed_sweep, record={**failed_sweep.record, "path": path})
     literal = json.dumps(path, ensure_ascii=False)
     assert f"\n  gpurun.resume({literal}, retry_failed=True)\n" in repr(moved)

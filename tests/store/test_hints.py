@@ -7,7 +7,7 @@ import pytest
 
 from gpurun.contract import spelling
 from gpurun.process.workers import Worker
-from gpurun.store import catalog
+from gpurun.store import hints
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import SweepRecord
 from support import TESTS, runs_dir
@@ -27,10 +27,10 @@ from support import TESTS, runs_dir
     ],
 )
 def test_a_path_is_whole_for_the_shell_and_for_python(monkeypatch, system, path, pasted):
-    monkeypatch.setattr(catalog, "os", SimpleNamespace(name=system))
-    assert catalog.show_command(path) == f"gpurun show {pasted}"
+    monkeypatch.setattr(hints, "os", SimpleNamespace(name=system))
+    assert hints.command("show", path) == f"gpurun show {pasted}"
     with spelling.for_python():
-        assert catalog.show_command(path) == f"gpurun.show({json.dumps(path, ensure_ascii=False)})"
+        assert hints.command("show", path) == f"gpurun.show({json.dumps(path, ensure_ascii=False)})"
 
 
 def test_resuming_a_run_from_python_names_its_live_objects():
@@ -38,9 +38,9 @@ def test_resuming_a_run_from_python_names_its_live_objects():
     record.path = str(runs_dir() / record.id)
     record.experiment["model"] = {"name": "<live>:Net"}
     record.ranks = 2
-    assert catalog.resume_command(record) == "torchrun --nproc-per-node 2 -m gpurun resume finished"
+    assert hints.resume_command(record) == "torchrun --nproc-per-node 2 -m gpurun resume finished"
     with spelling.for_python():
-        assert catalog.resume_command(record) == 'gpurun.resume("finished", model=...)'
+        assert hints.resume_command(record) == 'gpurun.resume("finished", model=...)'
 
 
 def test_resuming_a_sweep_from_python_names_the_live_objects_that_its_trials_use():
@@ -48,9 +48,9 @@ def test_resuming_a_sweep_from_python_names_the_live_objects_that_its_trials_use
     source = {"document": document, "overrides": [{"key": "train.loss", "value": "mse"}]}
     plan = {"source": source, "space": {"model": ["mlp"], "train.metrics": [["<live>:score"]]}}
     record = SweepRecord.model_construct(id="1a-x", path=str(runs_dir() / "1a-x"), plan=plan)
-    assert catalog.resume_command(record, retry_failed=True) == "gpurun resume 1a-x --retry-failed"
+    assert hints.resume_command(record, retry_failed=True) == "gpurun resume 1a-x --retry-failed"
     with spelling.for_python():
-        call = catalog.resume_command(record, retry_failed=True)
+        call = hints.resume_command(record, retry_failed=True)
     assert call == 'gpurun.resume("1a-x", dataset=..., metrics=..., retry_failed=True)'
 
 

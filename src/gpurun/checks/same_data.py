@@ -8,7 +8,7 @@ from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.data.kinds.split import Split
 from gpurun.data.loading import LoadedData
-from gpurun.store.catalog import how_to_start_from
+from gpurun.store.hints import how_to_start_from
 from gpurun.store.records import RunRecord
 from gpurun.store.tensors import sha256
 

@@ -14,7 +14,7 @@ from gpurun.contract.messages import note, warn
 from gpurun.model import attributes
 from gpurun.process import hash_seed
 from gpurun.store import provenance
-from gpurun.store.catalog import how_to_start_from
+from gpurun.store.hints import how_to_start_from
 from gpurun.store.records import Hashing, RunRecord
 from gpurun.usercode import copies, definitions, live
 

@@ -17,7 +17,7 @@ from gpurun.contract import secrets
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.process import batch_job
-from gpurun.store import catalog
+from gpurun.store import hints
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import RunRecord, SweepRecord
 from gpurun.usercode import copies, live
@@ -137,9 +137,7 @@ def refuse(record: RunRecord | SweepRecord, differences: Sequence[str]) -> None:
 
 
 def advice(record: RunRecord | SweepRecord) -> str:
-    return (
-        f"Choose another id. To go on with that one as it is:\n  {catalog.resume_command(record)}"
-    )
+    return f"Choose another id. To go on with that one as it is:\n  {hints.resume_command(record)}"
 
 
 def check_code(

@@ -23,8 +23,8 @@ from gpurun.process.ranks import Ranks
 from gpurun.runner import asking_again
 from gpurun.runner.asking_again import Changes, Request
 from gpurun.store import catalog, ids, locks, provenance
-from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder
+from gpurun.store.hints import how_to_start_from
 from gpurun.store.records import RunRecord, SweepRecord
 from gpurun.usercode.live import LiveObjects
 

@@ -19,8 +19,8 @@ from gpurun.runner.recorder import Recorder
 from gpurun.runtime.runtime import Runtime
 from gpurun.setup.stored import ResumedRun, open_resumed
 from gpurun.store import checkpoints, media, migrations
-from gpurun.store.catalog import how_to_start_from
 from gpurun.store.folder import RunFolder
+from gpurun.store.hints import how_to_start_from
 from gpurun.store.records import Json, RunRecord
 from gpurun.training.build import rebuild
 from gpurun.training.training import Training

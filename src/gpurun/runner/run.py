@@ -23,8 +23,8 @@ from gpurun.runner.summaries import new_record
 from gpurun.runtime.runtime import open_runtime
 from gpurun.start_from.weights import source_digest
 from gpurun.store import ids
-from gpurun.store.catalog import how_to_resume
 from gpurun.store.folder import RunFolder
+from gpurun.store.hints import how_to_resume
 from gpurun.store.records import Json, RunRecord
 from gpurun.training.build import build
 from gpurun.training.loop import fit

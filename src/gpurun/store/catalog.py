@@ -1,10 +1,8 @@
-"""Makes, finds and lists runs and sweeps, and words the commands that name one."""
+"""Makes, finds and lists runs and sweeps."""
 
-import json
 import os
 import re
 import secrets
-import shlex
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -13,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.config.layers import flatten, leaving_out
-from gpurun.config.source import Override, Source
+from gpurun.config.source import Source
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import warn
-from gpurun.store import locks, migrations
+from gpurun.store import locks
 from gpurun.store.folder import RunFolder, read_record
 from gpurun.store.records import ENDED, Json, RunRecord, SweepRecord, Trial
-from gpurun.usercode import live
 
 SWEEP_FILE = "sweep.json"
 HALF_REMOVED = ".removing-"
@@ -240,91 +237,6 @@ def _find_by_prefix(root: Path, reference: str) -> Path:
     raise InputError(f"there is no run {reference!r} in {root}. {advice}")
 
 
-def _reference(record: RunRecord | SweepRecord) -> str:
-    """Returns a run's id if that finds it in the default runs folder, and otherwise its path."""
-    if str(runs_dir() / record.id) == record.path:
-        return record.id
-    return record.path
-
-
-def how_to_start_from(record: RunRecord) -> str:
-    """Returns the advice to begin a new run from this one's weights, as the end of a sentence.
-
-    A run that has saved no weights can only be begun again.
-    """
-    if not any(Path(record.path).glob("*.safetensors")):
-        return "begin a new run"
-    quoted = json.dumps(_reference(record), ensure_ascii=False)
-    return f"begin a new run from its weights, with start_from = {quoted}"
-
-
-def for_the_shell(word: str) -> str:
-    """Quotes a path or an id for a command that the user will paste."""
-    if os.name != "nt":
-        return shlex.quote(word)
-    if re.fullmatch(r"[\w:\\/.-]+", word):
-        return word
-    # cmd knows no other quotes, and no Windows path can hold these.
-    return f'"{word}"'
-
-
-def show_command(reference: str) -> str:
-    """Returns the command, or the Python call, that shows a run."""
-    return spelling.either(
-        shell=f"gpurun show {for_the_shell(reference)}", python=spelling.call("show", reference)
-    )
-
-
-def rm_command(folder: Path) -> str:
-    """Returns the command, or the Python call, that removes a folder."""
-    path = str(folder)
-    return spelling.either(
-        shell=f"gpurun rm {for_the_shell(path)}", python=spelling.call("rm", path)
-    )
-
-
-def run_command(experiment_file: Path) -> str:
-    """Returns the command, or the Python call, that runs an experiment file."""
-    path = str(experiment_file)
-    return spelling.either(
-        shell=f"gpurun exp {for_the_shell(path)}", python=spelling.call("run", path)
-    )
-
-
-def resume_command(record: RunRecord | SweepRecord, retry_failed: bool = False) -> str:
-    """Returns the command, or the Python call, that resumes a run or a sweep.
-
-    The call has a keyword for each live object that the run has no copy of.
-    """
-    reference = _reference(record)
-    options = []
-    if retry_failed:
-        options.append(spelling.switch("retry_failed"))
-    if spelling.is_python():
-        objects = [f"{keyword}=..." for keyword in live.unstored(_settings_of(record))]
-        return spelling.call("resume", reference, *objects, *options)
-    program = "gpurun"
-    if isinstance(record, RunRecord) and record.ranks > 1:
-        program = f"torchrun --nproc-per-node {record.ranks} -m gpurun"
-    return " ".join([program, "resume", for_the_shell(reference), *options])
-
-
-def _settings_of(record: RunRecord | SweepRecord) -> Json:
-    """Returns a run's experiment, or a sweep's with all the values of its varied keys."""
-    if isinstance(record, RunRecord):
-        return record.experiment
-    if not record.plan:
-        return {}
-    grids = []
-    for grid in migrations.upgrade_plan(record.plan)["grids"]:
-        stored = grid["source"]
-        overrides = tuple(
-            Override(each["key"], each["value"], folder="") for each in stored["overrides"]
-        )
-        grids.append((Source("", "", stored["document"], overrides), grid["space"]))
-    return sweep_choices(grids)
-
-
 def sweep_choices(grids: Iterable[tuple[Source, Json]]) -> Json:
     """Returns a sweep's experiment by dotted key, with a list of all that a varied key may be.
 
@@ -337,8 +249,3 @@ def sweep_choices(grids: Iterable[tuple[Source, Json]]) -> Json:
             if value not in found.setdefault(key, []):
                 found[key].append(value)
     return {key: values[0] if len(values) == 1 else values for key, values in found.items()}
-
-
-def how_to_resume(record: RunRecord | SweepRecord) -> str:
-    """Returns the lines that tell the user how to resume."""
-    return f"To go on:\n  {resume_command(record)}"

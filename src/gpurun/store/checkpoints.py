@@ -12,7 +12,7 @@ from torch import Tensor, from_numpy
 
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
-from gpurun.store import catalog, files, frozen_weights, migrations, saving, tensors
+from gpurun.store import files, frozen_weights, hints, migrations, saving, tensors
 from gpurun.store.folder import LATEST_CHECKPOINT, PREVIOUS_CHECKPOINT, RunFolder
 
 State = dict[str, Any]
@@ -147,7 +147,7 @@ def load(folder: RunFolder) -> State | None:
     if damage:
         raise InputError(
             f"{damage}. There is no whole checkpoint before it. "
-            f"To start again: {catalog.run_command(folder.experiment_file)}"
+            f"To start again: {hints.command('exp', folder.experiment_file)}"
         )
     return None
 

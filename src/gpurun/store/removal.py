@@ -18,7 +18,7 @@ from gpurun.config.source import STORED_MARK
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, RunError, some_of
 from gpurun.contract.messages import note
-from gpurun.store import catalog, files, ids, locks, needs, saving
+from gpurun.store import catalog, files, hints, ids, locks, needs, saving
 from gpurun.store.folder import CHECKPOINT_FILES, RunFolder
 from gpurun.store.records import RunRecord, SweepRecord
 from gpurun.usercode import copies
@@ -245,7 +245,7 @@ def _plan_checkpoints(folder: Path, root: Path) -> Item:
         if record.status != "finished":
             raise InputError(
                 f"{record.id} is {record.status}, so its checkpoint is all that it has learnt. "
-                f"Remove the whole run, or finish it. {catalog.how_to_resume(record)}"
+                f"Remove the whole run, or finish it. {hints.how_to_resume(record)}"
             )
         finished = [folder]
         description = "checkpoints"
@@ -338,7 +338,7 @@ def carry_out(items: Sequence[Item]) -> None:
         else:
             _remove_checkpoints(item.paths)
     for folder in renamed:
-        advice = f"The rest is in {folder}. To finish: {catalog.rm_command(folder)}"
+        advice = f"The rest is in {folder}. To finish: {hints.command('rm', folder)}"
         with _removing(folder, advice):
             # It follows neither links nor junctions.
             shutil.rmtree(folder)

@@ -8,7 +8,7 @@ from typing import Any
 from gpurun.config.layers import flatten
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import warn
-from gpurun.store import catalog
+from gpurun.store import catalog, hints
 from gpurun.store.records import STATUSES, RunRecord, SweepRecord
 
 Listed = RunRecord | SweepRecord
@@ -21,7 +21,7 @@ def records_in(root: Path, trials: bool) -> list[Listed]:
     """Reads the records in a runs folder. With `trials`, a sweep's trials stand in its place."""
     records = _readable_records(root)
     for folder in catalog.half_removed_in(root):
-        warn(f"a removal has not ended. To finish it:\n  {catalog.rm_command(folder)}")
+        warn(f"a removal has not ended. To finish it:\n  {hints.command('rm', folder)}")
     if not trials:
         return records
     unfolded: list[Listed] = []

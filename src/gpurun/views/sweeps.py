@@ -9,7 +9,7 @@ from typing import Any
 from gpurun.config.source import NAME_KEYS
 from gpurun.contract import spelling
 from gpurun.contract.errors import counted
-from gpurun.store import catalog
+from gpurun.store import catalog, hints
 from gpurun.store.records import Group, Json, SweepRecord
 from gpurun.views import runs, text, watching
 
@@ -87,10 +87,10 @@ def _footer(record: SweepRecord) -> str:
     failed = [trial for trial in record.trials if trial.status == "failed"]
     lines += [f"{trial.id} failed: {trial.error}" for trial in failed[:_SHOWN_FAILURES]]
     if failed and record.status != "running":
-        command = catalog.resume_command(record, retry_failed=True)
+        command = hints.resume_command(record, retry_failed=True)
         lines.append(f"To run the {len(failed):,} that failed again:\n  {command}")
     elif record.status == "interrupted":
-        lines.append(catalog.how_to_resume(record))
+        lines.append(hints.how_to_resume(record))
     if record.best and record.best.run and not record.metric.startswith("test_"):
         lines += _test_result(record, record.best)
         lines.append(_how_to_show_best(record, record.best.run))
@@ -120,9 +120,9 @@ def _how_to_show_best(record: SweepRecord, run_id: str) -> str:
     """
     sweep_id = run_id.rpartition(".")[0]
     if Path(record.path) == catalog.runs_dir() / sweep_id:
-        return f"Its best run: {catalog.show_command(run_id)}"
+        return f"Its best run: {hints.command('show', run_id)}"
     path = Path(record.path, run_id)
-    return f"Its best run:\n  {catalog.show_command(str(path))}"
+    return f"Its best run:\n  {hints.command('show', path)}"
 
 
 def ranking_rows(record: SweepRecord) -> list[Json]:

@@ -15,7 +15,7 @@ from gpurun.contract.messages import announce, note, warn
 from gpurun.process import hash_seed, signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
-from gpurun.store import catalog, ids, locks, migrations
+from gpurun.store import catalog, hints, ids, locks, migrations
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import SweepRecord
 from gpurun.studies import statistics
@@ -142,7 +142,7 @@ def raise_unless_ended(record: SweepRecord) -> None:
     if record.status == "failed":
         raise RunError("every trial failed")
     if record.status == "interrupted":
-        raise RunError(f"some trials were stopped. {catalog.how_to_resume(record)}")
+        raise RunError(f"some trials were stopped. {hints.how_to_resume(record)}")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from gpurun.contract.errors import Error, InputError, Interrupted, RunError, cou
 from gpurun.contract.executor import MOST_ATTEMPTS, Executor, Outcome
 from gpurun.contract.messages import announce, warn
 from gpurun.process.context import RunContext
-from gpurun.store import catalog
+from gpurun.store import hints
 from gpurun.store.folder import RunFolder, read_record
 from gpurun.store.records import ENDED, RunRecord, SweepRecord, Trial
 from gpurun.studies.sweep.jobs import Job, read_folders, result_of
@@ -102,11 +102,11 @@ class Scheduler:
             self._run_trials()
         except KeyboardInterrupt as stop:
             self._stop()
-            message = f"Stopped and saved. {catalog.how_to_resume(record)}"
+            message = f"Stopped and saved. {hints.how_to_resume(record)}"
             raise Interrupted(message, getattr(stop, "signal_number", signal.SIGINT)) from None
         except InputError as refusal:
             self._stop()
-            refusal.add_line(f"The sweep has stopped. {catalog.how_to_resume(record)}")
+            refusal.add_line(f"The sweep has stopped. {hints.how_to_resume(record)}")
             raise
         if all(trial.status == "failed" for trial in state.trials):
             state.save("failed")
@@ -142,7 +142,7 @@ class Scheduler:
     def _halt(self, fault: Error) -> NoReturn:
         """Stops the sweep for a fault that is no trial's own, such as changed data."""
         self._stop()
-        advice = catalog.how_to_resume(self._state.record)
+        advice = hints.how_to_resume(self._state.record)
         raise RunError(f"{fault}\nThe sweep has stopped, and no trial failed for this. {advice}")
 
     def _outcomes(self) -> Iterator[Outcome]:
