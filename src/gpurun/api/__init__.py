@@ -1,10 +1,9 @@
 """The Python API: thin functions over what the commands call."""
 
-from gpurun.api.browsing import compare, report, rm, runs, show, tag, watch
+from gpurun.api.browsing import compare, report, rm, runs, show, table, tag, watch
 from gpurun.api.inference import export, load, predict
 from gpurun.api.results import Result, Study
 from gpurun.api.studies import bench, sweep
-from gpurun.api.tabulating import table
 from gpurun.api.training import resume, run
 
 __all__ = [

@@ -13,6 +13,7 @@ from gpurun.store import catalog, tagging
 from gpurun.store.records import RunRecord, SweepRecord
 from gpurun.views import code_diff, listing, removing, watching
 from gpurun.views import runs as views
+from gpurun.views.table import formats, summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -140,6 +141,49 @@ def compare(
     names = [row[0] for row in rows]
     cells = [row[1:] for row in rows]
     return pd.DataFrame(cells, index=names, columns=comparison["runs"])
+
+
+@overload
+def table(
+    *runs: Reference | Sequence[Reference],
+    metric: str | Sequence[str] | None = None,
+    format: None = None,
+    runs_dir: PathLike | None = None,
+) -> pd.DataFrame: ...
+
+
+@overload
+def table(
+    *runs: Reference | Sequence[Reference],
+    metric: str | Sequence[str] | None = None,
+    format: str,
+    runs_dir: PathLike | None = None,
+) -> str: ...
+
+
+def table(
+    *runs: Reference | Sequence[Reference],
+    metric: str | Sequence[str] | None = None,
+    format: str | None = None,
+    runs_dir: PathLike | None = None,
+) -> pd.DataFrame | str:
+    """A row for each setting of these sweeps and runs: its mean and deviation over the seeds.
+
+    `metric` is a name or several, by default the test score. With a `format`, which is "markdown",
+    "latex" or "csv", it returns that text in place of a DataFrame.
+    """
+    metrics = flattened([metric or ()])
+    with calling(runs_dir) as call:
+        if format is not None:
+            formats.check(format)
+        result = summary.summarize(call.runs_dir, references(runs), metrics)
+    if format is not None:
+        return formats.formatted(result, format)
+
+    import pandas as pd
+
+    numbers = [f"{name}_{part}" for name in result["metrics"] for part in ("mean", "std")]
+    return pd.DataFrame(formats.flat_rows(result)).astype(dict.fromkeys(numbers, float))
 
 
 def report(

@@ -28,7 +28,7 @@ COMMANDS = {
     "tag": _Listed("browsing", "Give a run tags or a note."),
     "rm": _Listed("browsing", "Remove runs, or their checkpoints."),
     "compare": _Listed("browsing", "Put runs side by side."),
-    "table": _Listed("tabulating", "Print means and deviations over seeds, for a paper."),
+    "table": _Listed("browsing", "Print means and deviations over seeds, for a paper."),
     "report": _Listed("browsing", "Write one self-contained HTML page."),
     "predict": _Listed("inference", "Use a trained model on new inputs."),
     "export": _Listed("inference", "Write a trained model to a file."),

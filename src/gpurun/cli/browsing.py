@@ -12,6 +12,7 @@ from gpurun.store.folder import RunFolder
 from gpurun.store.records import STATUSES, RunRecord, SweepRecord
 from gpurun.views import runs as run_views
 from gpurun.views import text
+from gpurun.views.table import formats
 
 
 @common.command
@@ -129,6 +130,36 @@ def _print_code_diff(call: common.Call, references: tuple[str, ...]) -> None:
         call.print_result(comparison, str)
     else:
         code_diff.write(comparison["diff"], call.stdout)
+
+
+@common.command
+@common.run_argument("references", nargs=-1, required=True, metavar="SWEEP_OR_RUN...")
+@click.option(
+    "--metric",
+    "metrics",
+    multiple=True,
+    metavar="NAME",
+    help="Repeatable. Default: the test score.",
+)
+@click.option(
+    "--format", "format_name", type=click.Choice(formats.FORMATS), help="Default: markdown."
+)
+def table(
+    call: common.Call,
+    references: tuple[str, ...],
+    metrics: tuple[str, ...],
+    format_name: str | None,
+) -> None:
+    """Print a row for each setting: its mean and standard deviation over seeds, and their number.
+
+    Runs and sweeps' trials that differ only in their seed make one row.
+    """
+    from gpurun.views.table import summary
+
+    if call.as_json and format_name:
+        raise InputError("give --json or --format, not both")
+    result = summary.summarize(call.runs_dir, references, metrics)
+    call.print_result(result, lambda: formats.formatted(result, format_name or "markdown"))
 
 
 @common.command
