@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from gpurun.api.calls import PathLike, Reference, Settings, calling, flattened, references
 from gpurun.api.results import Result, Study, result_of, study_of_sweep
-from gpurun.store import catalog, tagging
+from gpurun.store import catalog
 from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.store.tags import change_tags
 from gpurun.views import code_diff, listing, removing, watching
 from gpurun.views import runs as views
 from gpurun.views.table import formats, summary
@@ -91,7 +92,8 @@ def tag(
     `remove` takes these tags off. An empty note removes the note.
     """
     with calling(runs_dir) as call:
-        record = tagging.change(call.find(run), flattened(tags), remove, note)
+        record = catalog.read(call.find(run))
+        change_tags(record, flattened(tags), remove, note)
     return {"id": record.id, "tags": record.tags, "note": record.note}
 
 

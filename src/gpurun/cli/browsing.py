@@ -7,9 +7,10 @@ import click
 
 from gpurun.cli import common, paths
 from gpurun.contract.errors import InputError
-from gpurun.store import catalog, history, tagging
+from gpurun.store import catalog, history
 from gpurun.store.folder import RunFolder
 from gpurun.store.records import STATUSES, RunRecord, SweepRecord
+from gpurun.store.tags import change_tags
 from gpurun.views import runs as run_views
 from gpurun.views import text
 from gpurun.views.table import formats
@@ -184,7 +185,8 @@ def watch(call: common.Call, references: tuple[str, ...]) -> None:
 @click.option("--note", metavar="TEXT", help="Set its note. An empty one removes it.")
 def tag(call: common.Call, run: str, tags: tuple[str, ...], remove: bool, note: str | None) -> None:
     """Give a run or a sweep tags or a note, and print those that it has."""
-    record = tagging.change(catalog.find(call.runs_dir, run), tags, remove, note)
+    record = catalog.read(catalog.find(call.runs_dir, run))
+    change_tags(record, tags, remove, note)
     result = {"id": record.id, "tags": record.tags, "note": record.note}
     rows = [("run", record.id), *(run_views.label_rows(record) or [("tags", "-")])]
     call.print_result(result, lambda: text.table(rows, wrap_last=True))
