@@ -3,6 +3,9 @@
 A run's id is derived from the job, the run's settings, and a number that tells the job's runs with
 equal settings apart. Each run's folder says which attempt of the job has taken it. A command takes
 the first such run that its own attempt has not, so a first attempt only ever starts new runs.
+
+Slurm's job numbers come round again, so a new job may meet an old one's folders under its own ids.
+Its first attempt removes their marks, or after a restart it would take them for its own.
 """
 
 import hashlib
@@ -14,6 +17,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +28,13 @@ from gpurun.process.ranks import Ranks
 from gpurun.store import catalog, ids, locks, saving
 
 _SLURM_JOB = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID")
-_ATTEMPT_FILE = "attempt.json"
+_MARK = Path(ids.CLAIM, "attempt.json")
+"""In a run's folder: the attempt that had it last."""
+
+
+class _Relation(Enum):
+    RESTARTED = "this attempt is its restart"
+    OLD_JOB = "it is of an older job, whose number Slurm has given out again"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,18 +50,18 @@ class Attempt:
     worker: str = ""
     """Names the process that torchrun has started for this rank."""
 
-    def follows(self, earlier: "Attempt") -> bool:
-        """Whether this attempt is a restart of that one."""
-        if self.requeues != earlier.requeues:
-            return self.requeues > earlier.requeues
+    def relation_to(self, earlier: "Attempt") -> _Relation | None:
+        """Tells what an earlier attempt with the same job number is to this one, if anything."""
+        if self.requeues > earlier.requeues:
+            return _Relation.RESTARTED
+        if self.requeues < earlier.requeues:
+            return _Relation.OLD_JOB
+        if self.start and earlier.start and self.start != earlier.start:
+            return _Relation.OLD_JOB
         # torchrun's own count of restarts leaves out those that another machine has caused.
-        return self.torchrun == earlier.torchrun and self.worker != earlier.worker
-
-    def is_of_a_later_job_than(self, earlier: "Attempt") -> bool:
-        """Whether Slurm has given that attempt's job number to another job since."""
-        if self.requeues != earlier.requeues:
-            return self.requeues < earlier.requeues
-        return bool(self.start and earlier.start) and self.start != earlier.start
+        if self.torchrun == earlier.torchrun and self.worker != earlier.worker:
+            return _Relation.RESTARTED
+        return None
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ class BatchJob:
                     folder.mkdir()
                     break
             (folder / ids.CLAIM).mkdir()
-        self._sign(folder, key)
+        self._mark(folder, key)
         return folder.name
 
     def earlier_id(self, root: Path, name: str, settings: Any) -> str | None:
@@ -93,37 +103,37 @@ class BatchJob:
 
     def _take(self, folder: Path, key: str) -> bool:
         """Makes a folder this attempt's, if an earlier attempt had it last."""
-        if not self._has_a_say_in(folder, key):
+        if not self._relation_to(folder, key):
             return False
         try:
             lock = locks.acquire(folder / ids.CLAIM, wait_seconds=10)
         except InputError:
             # A process of this attempt has taken it, or one of the last attempt is still alive.
-            if self._has_a_say_in(folder, key):
+            if self._relation_to(folder, key):
                 raise InputError(
                     f"{folder.name}, which this job began, is still running in another process."
                 ) from None
             return False
         try:
-            earlier = _last_attempt(folder, key)
-            if earlier and self.attempt.is_of_a_later_job_than(earlier):
-                # Or this job would take it for its own after a restart.
-                saving.remove(folder / ids.CLAIM / _ATTEMPT_FILE)
-            elif earlier and self.attempt.follows(earlier):
-                self._sign(folder, key)
-                return True
-            return False
+            relation = self._relation_to(folder, key)
+            if relation is _Relation.OLD_JOB:
+                saving.remove(folder / _MARK)
+            if relation is _Relation.RESTARTED:
+                self._mark(folder, key)
+            return relation is _Relation.RESTARTED
         finally:
             lock.release()
 
-    def _has_a_say_in(self, folder: Path, key: str) -> bool:
-        earlier = _last_attempt(folder, key)
-        if not earlier:
-            return False
-        return self.attempt.follows(earlier) or self.attempt.is_of_a_later_job_than(earlier)
+    def _relation_to(self, folder: Path, key: str) -> _Relation | None:
+        """Compares this attempt with the one that had a folder last. Another job's has no `key`."""
+        try:
+            earlier = Attempt(**json.loads((folder / _MARK).read_bytes())[key])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        return self.attempt.relation_to(earlier)
 
-    def _sign(self, folder: Path, key: str) -> None:
-        saving.write_json(folder / ids.CLAIM / _ATTEMPT_FILE, {key: asdict(self.attempt)})
+    def _mark(self, folder: Path, key: str) -> None:
+        saving.write_json(folder / _MARK, {key: asdict(self.attempt)})
 
 
 def _folders(root: Path, name: str, key: str) -> Iterator[Path]:
@@ -131,14 +141,6 @@ def _folders(root: Path, name: str, key: str) -> Iterator[Path]:
     for number in itertools.count():
         digest = hashlib.sha256(f"{key} {number}".encode()).hexdigest()
         yield root / f"{digest[:6]}-{catalog.slug(name)}"
-
-
-def _last_attempt(folder: Path, key: str) -> Attempt | None:
-    """Returns the attempt that had a folder last. None if another job has made the folder."""
-    try:
-        return Attempt(**json.loads((folder / ids.CLAIM / _ATTEMPT_FILE).read_bytes())[key])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
 
 
 def current() -> BatchJob | None:
