@@ -13,13 +13,12 @@ from torch import Tensor, from_numpy
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.store import files, frozen_weights, hints, migrations, saving, tensors
-from gpurun.store.folder import LATEST_CHECKPOINT, PREVIOUS_CHECKPOINT, RunFolder
+from gpurun.store.folder import BUFFERS, LATEST_CHECKPOINT, PREVIOUS_CHECKPOINT, RunFolder
 
 State = dict[str, Any]
 
 LATEST = LATEST_CHECKPOINT
 PREVIOUS = PREVIOUS_CHECKPOINT
-BUFFERS = "buffers.safetensors"
 CHECK = "check.safetensors"
 _FROZEN_KEY = "frozen_weights"
 _REREADS = 5

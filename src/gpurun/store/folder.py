@@ -13,11 +13,16 @@ from gpurun.store.records import FolderRecord, HistoryLine, Json, Metrics, RunRe
 from gpurun.usercode.live import LiveObjects
 from gpurun.usercode.moving import earlier_places
 
+RECORD = "run.json"
+WEIGHTS = "model.safetensors"
+BUFFERS = "buffers.safetensors"
 LATEST_CHECKPOINT = "checkpoint.safetensors"
 PREVIOUS_CHECKPOINT = "checkpoint.previous.safetensors"
 FROZEN_WEIGHTS = "frozen.safetensors"
 CHECKPOINT_FILES = (PREVIOUS_CHECKPOINT, LATEST_CHECKPOINT, FROZEN_WEIGHTS)
 """What a finished run needs only in order to train on."""
+SET_ASIDE = "set-aside"
+"""In a sweep's folder: what trials had before they began anew."""
 
 SomeRecord = TypeVar("SomeRecord", bound=FolderRecord)
 
@@ -55,21 +60,21 @@ class RunFolder:
 
     @property
     def weights_file(self) -> Path:
-        return self.path / "model.safetensors"
+        return self.path / WEIGHTS
 
     @property
     def history_file(self) -> Path:
         return self.path / "metrics.jsonl"
 
     def exists(self) -> bool:
-        return (self.path / "run.json").exists()
+        return (self.path / RECORD).exists()
 
     def has_checkpoint(self) -> bool:
         return any((self.path / name).exists() for name in (LATEST_CHECKPOINT, PREVIOUS_CHECKPOINT))
 
     def record(self) -> RunRecord:
         """Reads run.json. An unfinished run's history may have got further than its record."""
-        record = read_record(self.path / "run.json", RunRecord)
+        record = read_record(self.path / RECORD, RunRecord)
         if record.status in ("running", "interrupted"):
             record.steps = max(record.steps, history.last_step(self.history_file))
         return record
@@ -93,7 +98,7 @@ class RunFolder:
         )
 
     def write_record(self, record: RunRecord) -> None:
-        saving.write_json(self.path / "run.json", record.without_secrets())
+        saving.write_json(self.path / RECORD, record.without_secrets())
 
     def write_files(self, contents: Mapping[str, bytes]) -> None:
         """Writes files by their paths within the folder, and makes the subfolders they need."""

@@ -11,10 +11,9 @@ from torch import Tensor
 
 from gpurun.contract.errors import InputError
 from gpurun.store import saving, tensor_format, tensors
-from gpurun.store.folder import FROZEN_WEIGHTS
+from gpurun.store.folder import BUFFERS, FROZEN_WEIGHTS, WEIGHTS
 
-FILE = FROZEN_WEIGHTS
-_HOLDERS = (FILE, "model.safetensors", "buffers.safetensors")
+_HOLDERS = (FROZEN_WEIGHTS, WEIGHTS, BUFFERS)
 # For less, a checkpoint that is whole by itself is worth more.
 _FEWEST_BYTES = 1 << 20
 
@@ -30,7 +29,7 @@ def set_apart(
 
     If there is no file yet, it is made of `untrained`.
     """
-    path = folder / FILE
+    path = folder / FROZEN_WEIGHTS
     shapes = tensor_format.shapes(path)
     if not shapes and sum(tensor.nbytes for tensor in untrained) >= _FEWEST_BYTES:
         by_digest = {_digest(tensor): tensor for tensor in untrained}
@@ -49,13 +48,13 @@ def fetch(checkpoint: Path, digests: Mapping[str, str]) -> dict[str, Tensor]:
         if not path.exists() or len(found) == len(digests):
             continue
         held = tensors.load(path).tensors
-        if name != FILE:
+        if name != FROZEN_WEIGHTS:
             held = {_digest(tensor): tensor for tensor in held.values()}
         # Each gets its own copy, since whoever restores one may write to it.
         found |= {key: held[digest].clone() for key, digest in digests.items() if digest in held}
     if len(found) < len(digests):
         raise InputError(
-            f"{checkpoint} lacks its frozen weights, which {FILE} or model.safetensors held "
+            f"{checkpoint} lacks its frozen weights, which {FROZEN_WEIGHTS} or {WEIGHTS} held "
             "beside it"
         )
     return found
@@ -63,6 +62,6 @@ def fetch(checkpoint: Path, digests: Mapping[str, str]) -> dict[str, Tensor]:
 
 def drop_if_among(folder: Path, digests: Collection[str], final: Iterable[Tensor]) -> None:
     """Removes the file, if the final weights hold every tensor that the checkpoint refers to."""
-    path = folder / FILE
+    path = folder / FROZEN_WEIGHTS
     if path.exists() and set(digests) <= set(map(_digest, final)):
         saving.remove(path)

@@ -19,7 +19,7 @@ from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, RunError, some_of
 from gpurun.contract.messages import note
 from gpurun.store import catalog, files, hints, ids, locks, needs, saving
-from gpurun.store.folder import CHECKPOINT_FILES, RunFolder
+from gpurun.store.folder import CHECKPOINT_FILES, RECORD, SET_ASIDE, RunFolder
 from gpurun.store.records import RunRecord, SweepRecord
 from gpurun.usercode import copies
 from gpurun.usercode.moving import stored_record
@@ -230,7 +230,7 @@ def _check_subfolder(path: Path, folder: Path) -> None:
     if os.path.ismount(path):
         raise InputError(f"a disk is mounted at {path}. Unmount it first.")
     may_hold_trials = catalog.is_sweep(folder) or catalog.is_half_removed(folder)
-    is_a_trial = may_hold_trials and path.parent in (folder, folder / "set-aside")
+    is_a_trial = may_hold_trials and path.parent in (folder, folder / SET_ASIDE)
     if path != folder and not is_a_trial and _has_stored_experiment(path):
         raise InputError(f"{folder.name} holds another run, {path}. Move or remove that first.")
 
@@ -369,7 +369,7 @@ def _take_out_of_use(folder: Path) -> Path:
     # Or it would look whole to someone who renames it back.
     with suppress(OSError):
         for each in (renamed, *_subfolders(renamed)):
-            for name in (catalog.SWEEP_FILE, "run.json"):
+            for name in (catalog.SWEEP_FILE, RECORD):
                 (each / name).unlink(missing_ok=True)
     return renamed
 

@@ -12,7 +12,7 @@ from gpurun.contract.errors import InputError
 from gpurun.contract.messages import note, warn
 from gpurun.store import catalog, files
 from gpurun.store.records import Json
-from gpurun.usercode import copies
+from gpurun.usercode import copies, live
 from gpurun.views import runs, text
 
 _UNUSUAL_IN_A_NAME = re.compile(r'[\x00-\x20"\\\x7f]')
@@ -58,8 +58,8 @@ def _code_of(folder: Path) -> dict[str, str]:
     catalog.read(folder)
     try:
         contents = copies.read_kept(folder)
-        for path in folder.glob("live/others.txt"):
-            contents["live/others.txt"] = path.read_bytes()
+        for path in folder.glob(live.OTHERS):
+            contents[live.OTHERS] = path.read_bytes()
     except OSError as error:
         raise files.unreadable(Path(error.filename), error.strerror) from error
     if any(not (folder / name).resolve().is_relative_to(folder.resolve()) for name in contents):

@@ -10,6 +10,7 @@ from gpurun.contract import spelling
 from gpurun.contract.errors import Error, RunError
 from gpurun.contract.executor import Outcome
 from gpurun.store import locks, tags
+from gpurun.store.folder import RECORD
 from gpurun.store.records import DataSignature, Json, Trial
 from gpurun.studies.sweep.grid import Grid
 from gpurun.studies.sweep.plan import Plan
@@ -130,5 +131,5 @@ def read_folders(root: Path, names: Iterable[str]) -> dict[str, bytes]:
     # The tags may change while the copy is away, and must not be written over when it returns.
     paths = [path for path in paths if path.name not in (locks.FILE, tags.FILE, tags.LOCK)]
     # run.json last, so that a folder never claims more than has arrived.
-    paths.sort(key=lambda path: path.name == "run.json")
+    paths.sort(key=lambda path: path.name == RECORD)
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in paths}

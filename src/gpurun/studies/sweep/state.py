@@ -9,14 +9,13 @@ from pathlib import Path
 from gpurun.config.layers import Table
 from gpurun.contract.errors import Error
 from gpurun.store import catalog, locks, saving
-from gpurun.store.folder import RunFolder
+from gpurun.store.folder import SET_ASIDE, RunFolder
 from gpurun.store.records import ENDED, DataSignature, SweepRecord, Trial, is_by_steps
 from gpurun.studies.sweep import ranking
 from gpurun.studies.sweep.data_identity import KnownData
 from gpurun.studies.sweep.plan import Plan
 from gpurun.usercode.live import LiveObjects
 
-SET_ASIDE_FOLDER = "set-aside"
 LOCK_WAIT_SECONDS = 30
 """A worker of a killed sweep may still be saving the trial."""
 
@@ -220,7 +219,7 @@ def set_aside(folder: RunFolder) -> None:
     if not folder.path.exists():
         return
     locks.acquire(folder.path, LOCK_WAIT_SECONDS).release()
-    parent = folder.path.parent / SET_ASIDE_FOLDER
+    parent = folder.path.parent / SET_ASIDE
     places = (parent / f"{folder.path.name}-{number}" for number in itertools.count(1))
     with saving.writing(folder.path):
         parent.mkdir(exist_ok=True)

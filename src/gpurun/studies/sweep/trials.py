@@ -26,18 +26,13 @@ from gpurun.setup.sharing import Shared
 from gpurun.setup.stored import open_run
 from gpurun.store import checkpoints, locks, saving
 from gpurun.store.files import NewerFormat
-from gpurun.store.folder import RunFolder
+from gpurun.store.folder import SET_ASIDE, RunFolder
 from gpurun.store.records import DataSignature, Json, RunRecord, Trial
 from gpurun.store.tensors import sha256
 from gpurun.studies.sweep import input_checks, lockstep
 from gpurun.studies.sweep.input_checks import DataChanged, OutsideFault
 from gpurun.studies.sweep.jobs import Job, JobResult
-from gpurun.studies.sweep.state import (
-    LOCK_WAIT_SECONDS,
-    SET_ASIDE_FOLDER,
-    forget_failure,
-    set_aside,
-)
+from gpurun.studies.sweep.state import LOCK_WAIT_SECONDS, forget_failure, set_aside
 from gpurun.training.build import build
 from gpurun.training.training import Training
 
@@ -238,7 +233,7 @@ class _TrialGroup:
                 if isinstance(fault, DataChanged):
                     set_aside(self._folder(trial))
                     self.outside_fault += (
-                        f" {trial.id} may have read both, and is moved to {SET_ASIDE_FOLDER}/."
+                        f" {trial.id} may have read both, and is moved to {SET_ASIDE}/."
                     )
 
     def _assign_blame(
