@@ -5,34 +5,22 @@ followed.
 """
 
 import os
-import re
 import secrets
 import shutil
-import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gpurun.config.source import STORED_MARK
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, RunError, some_of
 from gpurun.contract.messages import note
-from gpurun.store import catalog, files, hints, ids, locks, needs, saving
+from gpurun.store import catalog, contents, files, hints, ids, locks, needs, saving
 from gpurun.store.folder import CHECKPOINT_FILES, RECORD, SET_ASIDE, RunFolder
 from gpurun.store.records import RunRecord, SweepRecord
-from gpurun.usercode import copies
 from gpurun.usercode.moving import stored_record
 
 _SHORTEST_PREFIX = 3
-_JUNCTION_TAG = 0xA0000003
-# What gpurun and its trackers write into a run's or a sweep's folder, apart from code and trials.
-_OWN_NAME = re.compile(
-    r"((run|sweep|data|evaluation|progress|tags|trace|mlflow|wandb)\.json|metrics\.jsonl"
-    r"|experiment\.toml|(model|buffers|check|frozen|checkpoint(\.previous)?)\.safetensors)"
-    r"(\.partial)?|(tags\.)?lock|files|logged|live|set-aside|slurm|tensorboard|wandb"
-    r"|\.claim|\.DS_Store"
-)
 
 
 class Item(NamedTuple):
@@ -70,7 +58,7 @@ def _find(root: Path, reference: str) -> Path:
     if not (catalog.is_half_removed(folder) and folder.is_dir()):
         folder = catalog.locate(root, reference)
         _refuse_loose_prefix(root, reference, folder)
-    if _is_link(folder.lstat()):
+    if contents.is_link(folder.lstat()):
         raise InputError(
             f"{folder} is a link to {folder.resolve()}, and is not followed. "
             "Name that folder to remove the run, or delete the link yourself."
@@ -92,11 +80,6 @@ def _refuse_loose_prefix(root: Path, reference: str, folder: Path) -> None:
         raise InputError(f"there is no run {reference!r}. To remove {name}, give its whole id.")
 
 
-def _is_link(status: os.stat_result) -> bool:
-    """Whether an `lstat` is of a symbolic link, or of one of Windows' junctions."""
-    return stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", 0) == _JUNCTION_TAG
-
-
 def _read_own(folder: Path, root: Path) -> RunRecord | SweepRecord | None:
     """Reads the record of a folder that gpurun has made. A damaged run gives None."""
     is_in_runs = folder.parent == root.resolve()
@@ -105,12 +88,12 @@ def _read_own(folder: Path, root: Path) -> RunRecord | SweepRecord | None:
     except files.NewerFormat:
         raise
     except InputError as error:
-        if not (is_in_runs and _has_contents_of_a_run(folder)):
+        if not (is_in_runs and contents.looks_like_a_run(folder)):
             error.add_line("It may be no run's folder, so it stays. Delete it yourself.")
             raise
         _refuse_foreign_files(folder)
         return None
-    if not _has_contents_of_a_run(folder):
+    if not contents.looks_like_a_run(folder):
         raise InputError(f"{folder} has a copy of a record, but is no run's folder. It stays.")
     has_its_name = stored_record(folder).get("id") == folder.name
     if not (has_its_name and (is_in_runs or catalog.is_generated(folder.name))):
@@ -118,29 +101,9 @@ def _read_own(folder: Path, root: Path) -> RunRecord | SweepRecord | None:
     return record
 
 
-def _has_contents_of_a_run(folder: Path) -> bool:
-    """Whether it has an experiment that gpurun has stored. A sweep has such trials, or a lock."""
-    if not catalog.is_sweep(folder):
-        return _has_stored_experiment(folder)
-    return (folder / locks.FILE).exists() or any(map(_has_stored_experiment, folder.iterdir()))
-
-
-def _has_stored_experiment(folder: Path) -> bool:
-    path = RunFolder(folder).experiment_file
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return STORED_MARK.encode() in file.readline(100)
-
-
 def _refuse_foreign_files(folder: Path) -> None:
     """Refuses a folder, such as a project, that a run's files may only have been copied into."""
-    foreign = []
-    for path in sorted(folder.iterdir()):
-        is_a_trial = catalog.is_sweep(folder) and re.fullmatch(r".+\.\d+", path.name)
-        is_own_folder = path.is_dir() and (is_a_trial or copies.is_copy(path))
-        if not (is_own_folder or _OWN_NAME.fullmatch(path.name)):
-            foreign.append(path.name)
+    foreign = contents.foreign_names(folder)
     if foreign:
         raise InputError(
             f"{folder} may be more than a run: it also holds {some_of(foreign)}. "
@@ -148,17 +111,12 @@ def _refuse_foreign_files(folder: Path) -> None:
         )
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    """Lists the folders in a folder, without links to any."""
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not _is_link(path.lstat()))
-
-
 def _refuse_running(folder: Path, record: RunRecord | SweepRecord | None) -> None:
     """Refuses a running run, and a sweep with a running trial, whoever has started that."""
     advice = "Wait for it, or stop it first."
     if locks.is_held(folder) or (record and record.status == "running"):
         raise InputError(f"{folder.name} is running. {advice}")
-    running = [path.name for path in _subfolders(folder) if locks.is_held(path)]
+    running = [path.name for path in contents.subfolders(folder) if locks.is_held(path)]
     if isinstance(record, SweepRecord):
         running += [trial.id for trial in record.trials if trial.status == "running"]
     if running:
@@ -187,8 +145,8 @@ def _plan_whole(folder: Path, root: Path) -> Item:
         description = _describe(record)
     _refuse_read_only(folder.parent)
     size = 0
-    for path, status in _walk(folder):
-        if stat.S_ISDIR(status.st_mode) and not _is_link(status):
+    for path, status in contents.walk(folder):
+        if contents.is_folder(status):
             _check_subfolder(path, folder)
         else:
             size += status.st_size
@@ -207,21 +165,12 @@ def _describe(record: RunRecord | SweepRecord | None) -> str:
 
 
 def _refuse_trial(folder: Path) -> None:
-    """Keeps a sweep whole: its ranking and its tables count every seed."""
-    if catalog.is_sweep(folder.parent) and re.fullmatch(r".+\.\d+", folder.name):
+    """Refuses one trial, since its sweep's ranking and tables count every seed."""
+    if contents.is_trial(folder):
         raise InputError(
             f"{folder.name} is a trial, and its sweep's results count it. Remove the sweep, "
             f"{folder.parent.name}, or free the trial's room with {spelling.switch('checkpoints')}."
         )
-
-
-def _walk(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    """Yields a path and all that is below it, each with its `lstat`."""
-    status = path.lstat()
-    yield path, status
-    if stat.S_ISDIR(status.st_mode) and not _is_link(status):
-        for child in path.iterdir():
-            yield from _walk(child)
 
 
 def _check_subfolder(path: Path, folder: Path) -> None:
@@ -231,7 +180,7 @@ def _check_subfolder(path: Path, folder: Path) -> None:
         raise InputError(f"a disk is mounted at {path}. Unmount it first.")
     may_hold_trials = catalog.is_sweep(folder) or catalog.is_half_removed(folder)
     is_a_trial = may_hold_trials and path.parent in (folder, folder / SET_ASIDE)
-    if path != folder and not is_a_trial and _has_stored_experiment(path):
+    if path != folder and not is_a_trial and contents.has_stored_experiment(path):
         raise InputError(f"{folder.name} holds another run, {path}. Move or remove that first.")
 
 
@@ -251,7 +200,7 @@ def _plan_checkpoints(folder: Path, root: Path) -> Item:
         description = "checkpoints"
     else:
         trials = catalog.listing(folder)[0]
-        own = set(_subfolders(folder))
+        own = set(contents.subfolders(folder))
         finished = [Path(trial.path) for trial in trials if trial.status == "finished"]
         finished = [path for path in finished if path in own]
         description = f"checkpoints of its finished trials, {len(finished):,} of {len(trials):,}"
@@ -368,7 +317,7 @@ def _take_out_of_use(folder: Path) -> Path:
         lock.release()
     # Or it would look whole to someone who renames it back.
     with suppress(OSError):
-        for each in (renamed, *_subfolders(renamed)):
+        for each in (renamed, *contents.subfolders(renamed)):
             for name in (catalog.SWEEP_FILE, RECORD):
                 (each / name).unlink(missing_ok=True)
     return renamed
