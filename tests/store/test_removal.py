@@ -122,6 +122,20 @@ def test_it_lists_and_asks_and_without_a_terminal_refuses(monkeypatch, capsys):
     assert list(runs_dir().iterdir()) == [kept]
 
 
+def test_the_listing_names_the_users_own_files(sweep, monkeypatch):
+    folder = run(experiment(model="parts.py:frozen", tags=["a"])).path
+    gpurun.tag(folder, "b")
+    assert "did not write" not in cli("rm", folder, sweep, status=2).stderr
+    (folder / "figures").mkdir()
+    (sweep / f"{SWEEP}.0" / "notes.txt").touch()
+    listed = " ".join(cli("rm", folder, sweep, status=2).stderr.split())
+    assert "did not write: figures" in listed
+    assert f"did not write: {SWEEP}.0/notes.txt" in listed
+    monkeypatch.setattr("sys.stdin", Keyboard("y\n", (folder / "empty.txt").touch))
+    with pytest.raises(gpurun.RunError, match="changed meanwhile"):
+        gpurun.rm(folder)
+
+
 def test_all_is_checked_again_after_the_answer(monkeypatch):
     first = run(experiment())
     later = experiment(start_from=first.id)

@@ -143,6 +143,9 @@ def _plan_whole(folder: Path, root: Path) -> Item:
         _refuse_trial(folder)
         _refuse_running(folder, record)
         description = _describe(record)
+        foreign = _foreign_paths(folder)
+        if foreign:
+            description += f", with files that gpurun did not write: {some_of(foreign)}"
     _refuse_read_only(folder.parent)
     size = 0
     for path, status in contents.walk(folder):
@@ -162,6 +165,14 @@ def _describe(record: RunRecord | SweepRecord | None) -> str:
     if record.tags:
         description += f", tagged {some_of(record.tags)}"
     return description
+
+
+def _foreign_paths(folder: Path) -> list[str]:
+    """Lists what others have put in a run's folder, or in a sweep's and its trials'."""
+    paths = contents.foreign_names(folder)
+    for trial in filter(contents.is_trial, contents.subfolders(folder)):
+        paths += [f"{trial.name}/{name}" for name in contents.foreign_names(trial)]
+    return paths
 
 
 def _refuse_trial(folder: Path) -> None:
