@@ -131,6 +131,8 @@ def test_a_killed_run_shows_how_far_it_came_and_one_elsewhere_is_running(here):
     assert killed["epochs"]
     assert killed["seconds"]["train"]
     assert "progress" not in killed
+    assert killed["saved_steps"] == 0
+    assert "a resume starts from the beginning" in cli("show", folder).stdout
 
     # As on a shared disk that keeps each machine's locks to itself.
     file = folder / "progress.json"
@@ -140,6 +142,18 @@ def test_a_killed_run_shows_how_far_it_came_and_one_elsewhere_is_running(here):
     assert "is running" in cli("rm", folder, "--yes", status=2).stderr
     file.write_text(json.dumps(update | {"written_at": time.time() - 600}))
     assert cli_json("show", folder)["status"] == "interrupted"
+
+
+def test_a_killed_run_shows_the_step_that_it_has_saved(at_each_step):
+    looks = Looks(7, lambda: next(runs_dir().glob("*/progress.json")).read_bytes())
+    launch.start(open_source(experiment()), host(looks))
+    folder = stopped_at(experiment(), 2)
+    assert "saved_steps" not in cli_json("show", folder)
+    (folder / "progress.json").write_bytes(looks.seen)
+    shown = cli_json("show", folder)
+    assert (shown["steps"], shown["saved_steps"]) == (6, 2)
+    assert "at step 2, from which a resume goes on" in cli("show", folder).stdout
+    assert "from step 2" in cli("resume", folder).stderr
 
 
 def test_a_resume_forgets_the_progress_that_it_must_repeat(at_each_step):

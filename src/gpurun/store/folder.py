@@ -72,17 +72,26 @@ class RunFolder:
     def has_checkpoint(self) -> bool:
         return any((self.path / name).exists() for name in (LATEST_CHECKPOINT, PREVIOUS_CHECKPOINT))
 
+    def saved_record(self) -> RunRecord:
+        """Reads run.json, which has the run as it was at its latest save."""
+        return read_record(self.path / RECORD, RunRecord)
+
     def record(self) -> RunRecord:
-        """Reads run.json. An unfinished run's history may have got further than its record."""
-        record = read_record(self.path / RECORD, RunRecord)
-        if record.status in ("running", "interrupted"):
-            record.steps = max(record.steps, history.last_step(self.history_file))
-        return record
+        """Reads the record, with the last step of a history that has got further."""
+        return self._with_logged_steps(self.saved_record())
 
     def latest(self) -> RunRecord:
         """Reads the record with what the run has done since its last save, in order to show it."""
-        record = self.record()
-        progress.bring_up_to_date(record)
+        record = self.saved_record()
+        saved_steps = record.steps
+        progress.bring_up_to_date(self._with_logged_steps(record))
+        if record.status == "interrupted" and saved_steps < record.steps:
+            record.saved_steps = saved_steps
+        return record
+
+    def _with_logged_steps(self, record: RunRecord) -> RunRecord:
+        if record.status in ("running", "interrupted"):
+            record.steps = max(record.steps, history.last_step(self.history_file))
         return record
 
     def source(self, objects: LiveObjects) -> Source:

@@ -184,6 +184,8 @@ class RunRecord(FolderRecord):
     """The name of the file's variant that it runs."""
     progress: RunProgress | None = None
     """Only of a running run that is read to be shown. It is never in the file."""
+    saved_steps: Whole | None = None
+    """Likewise, of a killed run that got beyond its latest save: where a resume starts."""
 
     @property
     def outcome(self) -> str:

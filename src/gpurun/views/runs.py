@@ -110,6 +110,10 @@ def summary_rows(record: RunRecord) -> list[tuple[str, str]]:
         ("status", _status(record)),
         ("device", f"{record.device.id} ({record.device.name}), engine {record.engine}"),
     ]
+    if record.saved_steps:
+        rows.append(("saved", f"at step {record.saved_steps:,}, from which a resume goes on"))
+    elif record.saved_steps == 0:
+        rows.append(("saved", "no step, so a resume starts from the beginning"))
     if record.progress:
         rows.append(("progress", position(record.steps, record.progress)))
         rows.append(("loss", text.number(record.progress.loss)))

@@ -15,8 +15,8 @@ from gpurun.contract.executor import MOST_ATTEMPTS, Executor, Outcome
 from gpurun.contract.messages import announce, warn
 from gpurun.process.context import RunContext
 from gpurun.store import hints
-from gpurun.store.folder import RunFolder, read_record
-from gpurun.store.records import ENDED, RunRecord, SweepRecord, Trial
+from gpurun.store.folder import RunFolder
+from gpurun.store.records import ENDED, SweepRecord, Trial
 from gpurun.studies.sweep.jobs import Job, read_folders, result_of
 from gpurun.studies.sweep.search import Search
 from gpurun.studies.sweep.state import SweepState
@@ -307,5 +307,5 @@ def _saved_steps(folder: RunFolder) -> int:
     """Returns the step of a trial's latest save. Its history may have got further."""
     with suppress(Error):
         if folder.exists():
-            return read_record(folder.path / "run.json", RunRecord).steps
+            return folder.saved_record().steps
     return 0
