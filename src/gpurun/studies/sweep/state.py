@@ -101,9 +101,10 @@ class SweepState:
     def set_aside_unrepeatable(self, trials: Iterable[Trial]) -> None:
         """Lets those of these stopped trials begin anew whose rows cannot be drawn again."""
         for trial in trials:
+            if trial.status in ENDED:
+                continue
             expected = self.known_data.expected_for(trial)
-            if trial.status not in ENDED and expected and not expected.identity:
-                set_aside(self.folder_of(trial))
+            if set_aside_if_unrepeatable(self.folder_of(trial), expected):
                 self.refresh([trial], errors={})
 
     def refresh_all(self) -> None:
@@ -212,6 +213,20 @@ def forget_failure(folder: RunFolder) -> None:
             record.status = "interrupted"
             record.error = None
             folder.write_record(record)
+
+
+def set_aside_if_unrepeatable(folder: RunFolder, expected: DataSignature | None) -> bool:
+    """Sets an unfinished trial aside if its rows cannot be drawn again. Returns whether so.
+
+    A worker calls this too, since a cluster may run a job again without asking the sweep.
+    """
+    if expected is None or expected.identity:
+        return False
+    with suppress(Error):
+        if folder.record().status == "finished":
+            return False
+    set_aside(folder)
+    return True
 
 
 def set_aside(folder: RunFolder) -> None:

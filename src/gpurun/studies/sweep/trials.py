@@ -32,7 +32,12 @@ from gpurun.store.tensors import sha256
 from gpurun.studies.sweep import input_checks, lockstep
 from gpurun.studies.sweep.input_checks import DataChanged, OutsideFault
 from gpurun.studies.sweep.jobs import Job, JobResult
-from gpurun.studies.sweep.state import LOCK_WAIT_SECONDS, forget_failure, set_aside
+from gpurun.studies.sweep.state import (
+    LOCK_WAIT_SECONDS,
+    forget_failure,
+    set_aside,
+    set_aside_if_unrepeatable,
+)
 from gpurun.training.build import build
 from gpurun.training.training import Training
 
@@ -88,9 +93,7 @@ class _TrialGroup:
 
     def run(self, context: RunContext) -> None:
         try:
-            if self._job.restarts_damaged:
-                self._set_aside_damaged()
-            self._set_aside_unrepeatable()
+            self._set_aside_those_that_cannot_go_on()
             experiment = input_checks.experiment_of(self._job, self._job.settings, context)
             first_folder = self._folder(self._trials[0])
             if first_folder.exists():
@@ -105,19 +108,15 @@ class _TrialGroup:
             self.errors.pop(trial.id, None)
             forget_failure(self._folder(trial))
 
-    def _set_aside_damaged(self) -> None:
-        for folder in map(self._folder, self._trials):
-            if folder.exists() and _is_damaged(folder):
-                set_aside(folder)
-
-    def _set_aside_unrepeatable(self) -> None:
-        """Lets the trials begin anew that were cut short, and whose rows cannot be drawn again."""
+    def _set_aside_those_that_cannot_go_on(self) -> None:
         for trial in self._trials:
             folder = self._folder(trial)
-            expected = self._job.expected_data.get(trial.seed)
-            is_unrepeatable = expected is not None and not expected.identity
-            if is_unrepeatable and folder.exists() and folder.record().status != "finished":
+            if not folder.exists():
+                continue
+            if self._job.restarts_damaged and _is_damaged(folder):
                 set_aside(folder)
+            else:
+                set_aside_if_unrepeatable(folder, self._job.expected_data.get(trial.seed))
 
     def _train(self, experiment: Experiment, runtime: Runtime) -> None:
         with ExitStack() as cleanup:
