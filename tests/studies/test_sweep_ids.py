@@ -110,6 +110,16 @@ def test_other_first_weights_are_refused(here, kind):
     assert "have changed since" in cli(kind, path, "--id", "a", status=2).stderr
 
 
+def test_last_stays_the_run_that_it_was_when_the_sweep_began(here):
+    trained = gpurun.run(experiment(), quiet=True)
+    path = write(here, experiment(start_from="last"))
+    command = ["sweep", path, "--id", "a", "--seeds", 2, "--jobs", 1]
+    first = cli_json(*command)
+    stop_halfway(first)
+    assert cli_json(*command)["trials"] == first["trials"]
+    assert cli_json("show", "a.1")["experiment"]["start_from"] == str(trained.path)
+
+
 def test_a_callers_other_tensors_are_refused():
     def sweep(shift):
         inputs = torch.arange(16.0).reshape(8, 2)

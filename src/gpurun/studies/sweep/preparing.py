@@ -31,15 +31,19 @@ class Resolved(NamedTuple):
     note: str | None
     named_files: list[SourceFile]
     warnings: list[str]
+    start_froms: list[str | None]
+    """Each grid's."""
 
 
 def resolve_all(plan: Plan, context: RunContext) -> Resolved:
     """Makes the checks that need no torch, and completes the grids."""
     grids = []
     experiments = []
+    start_froms = []
     for grid in plan.grids:
         its_own = [_resolve(grid.source_for(settings), context) for settings in grid.to_check()]
-        grids.append(_completed(grid, its_own, context.runs_dir))
+        grids.append(_completed(grid, its_own))
+        start_froms.append(its_own[-1].start_from)
         experiments += its_own
     names = dict.fromkeys(name_without_variant(each.name, each.variant) for each in experiments)
     notes = dict.fromkeys(each.note for each in experiments if each.note)
@@ -47,6 +51,7 @@ def resolve_all(plan: Plan, context: RunContext) -> Resolved:
         plan=replace(plan, grids=tuple(grids)),
         name="-".join(names),
         warnings=_lost_to_overrides(plan),
+        start_froms=start_froms,
         tags=[tag for tag in experiments[0].tags if all(tag in each.tags for each in experiments)],
         note="\n".join(notes) or None,
         named_files=list(
@@ -62,11 +67,11 @@ def _resolve(source: Source, context: RunContext) -> Experiment:
     return experiment
 
 
-def _completed(grid: Grid, experiments: Sequence[Experiment], runs_dir: Path) -> Grid:
+def _completed(grid: Grid, experiments: Sequence[Experiment]) -> Grid:
     """Returns the grid with what its settings' experiments tell."""
     last = experiments[-1]
     grid = replace(
-        _with_last_run_named(grid, last, runs_dir),
+        grid,
         first_seed=last.seed * (grid.folds or 1),
         model_prepares_data=any(each.dataset_defaults for each in experiments),
     )
@@ -92,9 +97,15 @@ def with_code(
     return replace(plan, code_folders=places), code
 
 
-def _with_last_run_named(grid: Grid, experiment: Experiment, runs_dir: Path) -> Grid:
+def with_last_run_named(resolved: Resolved, runs_dir: Path) -> Plan:
     """Replaces start_from = "last" by that run's path: in a moment, the last is this sweep."""
-    starts = grid.space.get("start_from", [experiment.start_from])
+    pairs = zip(resolved.plan.grids, resolved.start_froms, strict=True)
+    grids = [_naming_last_run(grid, start_from, runs_dir) for grid, start_from in pairs]
+    return replace(resolved.plan, grids=tuple(grids))
+
+
+def _naming_last_run(grid: Grid, start_from: str | None, runs_dir: Path) -> Grid:
+    starts = grid.space.get("start_from", [start_from])
     if "last" not in starts:
         return grid
     last = str(catalog.find_run(runs_dir, "last").path)

@@ -41,7 +41,8 @@ def start(
 
     A sweep that can be asked for again has `choose_id`, and records the settings `given`.
     """
-    plan, code = preparing.with_code(resolved.plan, resolved.named_files)
+    plan = preparing.with_last_run_named(resolved, context.runs_dir)
+    plan, code = preparing.with_code(plan, resolved.named_files)
     for text in resolved.warnings:
         warn(text)
     statistics.preload()
