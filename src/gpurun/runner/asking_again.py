@@ -112,7 +112,7 @@ class Request:
         # A resume may have changed these since the start.
         has_moved = _has_data_moved(key, stored, now)
         may_have_changed = has_moved or is_within(key, *LENGTHS, *CONDITIONS)
-        if is_same(key, now, stored) or (is_same(key, now, first) and not may_have_changed):
+        if _is_same(key, now, stored) or (_is_same(key, now, first) and not may_have_changed):
             if secrets.is_stored_in(json.dumps(stored)):
                 changes.secrets[key] = now
         elif is_within(key, *CONDITIONS):
@@ -122,10 +122,22 @@ class Request:
             changes.overrides[key] = now
         else:
             then = first if stored is None else stored
-            changes.refused.append(difference(key, then, now))
+            changes.refused.append(_difference(key, then, now))
 
 
-def difference(key: str, then: Any, now: Any) -> str:
+def require_same(given: Table, record: SweepRecord) -> None:
+    """Refuses a sweep that was given other settings. Unlike a run, it can change none midway."""
+    if record.given is None:
+        raise InputError(f"{record.id} was not started with an id. {advice(record)}")
+    first = relocated(record.given, Path(record.path))
+    differences = []
+    for key in first | given:
+        if not _is_same(key, first.get(key), given.get(key)):
+            differences.append(_difference(key, first.get(key), given.get(key)))
+    refuse(record, differences)
+
+
+def _difference(key: str, then: Any, now: Any) -> str:
     return f"{key} is {_shown(key, then)}, not {_shown(key, now)}"
 
 
@@ -190,7 +202,7 @@ def _undecided(record: RunRecord) -> Table:
     return leaving_out(flatten(record.experiment), *decided)
 
 
-def is_same(key: str, one: Any, other: Any) -> bool:
+def _is_same(key: str, one: Any, other: Any) -> bool:
     return bool(one == other or secrets.blanked({key: one}) == secrets.blanked({key: other}))
 
 

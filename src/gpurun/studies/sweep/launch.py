@@ -17,7 +17,6 @@ from gpurun.store.records import SweepRecord
 from gpurun.studies.sweep import preparing, runner
 from gpurun.studies.sweep.grid import Grid
 from gpurun.studies.sweep.plan import Plan
-from gpurun.usercode.moving import relocated
 
 
 def start(
@@ -27,31 +26,38 @@ def start(
     if plan.budget:
         require("optuna", "a search")
     resolved = preparing.resolve_all(plan, context)
+    if sweep_id is not None:
+        return _start_with_id(_AskedSweep(plan, resolved, context), sweep_id, context, dry_run)
     job = batch_job.current()
-    if sweep_id is None and (dry_run or not job):
+    if dry_run or not job:
         return runner.start(resolved, context, dry_run)
+
     asked = _AskedSweep(plan, resolved, context)
-    if sweep_id is None:
-        assert job
-        place = (context.runs_dir, resolved.name, asked.identity())
-        sweep_id = job.earlier_id(*place)
-        if sweep_id is None:
-            return runner.start(
-                resolved, context, dry_run, partial(job.new_id, *place), asked.given
-            )
+    identity = asked.identity()
+    earlier_id = job.earlier_id(context.runs_dir, resolved.name, identity)
+    if earlier_id:
+        return _start_with_id(asked, earlier_id, context)
+    new_id = partial(job.new_id, context.runs_dir, resolved.name, identity)
+    return runner.start(resolved, context, choose_id=new_id, given=asked.given)
+
+
+def _start_with_id(
+    asked: "_AskedSweep", sweep_id: str, context: RunContext, dry_run: bool = False
+) -> SweepRecord:
+    """Starts the sweep with this id, goes on with it, or returns its record if it has finished."""
     record = _sweep_with_id(sweep_id, context)
     if record:
         asked.require_same(record)
     if dry_run or not record:
-        return runner.start(resolved, context, dry_run, lambda: sweep_id, asked.given)
+        return runner.start(asked.resolved, context, dry_run, lambda: sweep_id, asked.given)
     if record.status == "finished":
         note(f"{record.id} has finished already. This is its result.")
     return runner.resume(
         Path(record.path),
         asked.device,
-        plan.executor,
+        asked.plan.executor,
         context,
-        objects=plan.objects,
+        objects=asked.plan.objects,
         given=asked.given,
     )
 
@@ -69,8 +75,8 @@ class _AskedSweep:
     """The sweep that a command asks for."""
 
     def __init__(self, plan: Plan, resolved: preparing.Resolved, context: RunContext) -> None:
-        self._named_files = resolved.named_files
-        self._plan = plan
+        self.resolved = resolved
+        self.plan = plan
         self._requests = []
         for grid in plan.grids:
             source = grid.source_for(grid.to_check()[0])
@@ -80,7 +86,7 @@ class _AskedSweep:
     def device(self) -> str | None:
         """The device of all its trials, which may differ from the one that it began on."""
         names = {request.experiment.device.name for request in self._requests}
-        varied = {key for grid in self._plan.grids for key in grid.space}
+        varied = {key for grid in self.plan.grids for key in grid.space}
         if len(names) > 1 or varied & {"device", "device.name"}:
             return None
         return names.pop()
@@ -88,8 +94,8 @@ class _AskedSweep:
     @cached_property
     def given(self) -> Table:
         """The settings that the user has written, by dotted key."""
-        given: Table = {"executor": self._plan.executor["name"]}
-        for grid, request in zip(self._plan.grids, self._requests, strict=True):
+        given: Table = {"executor": self.plan.executor["name"]}
+        for grid, request in zip(self.plan.grids, self._requests, strict=True):
             settings = request.given | _sweep_keys(grid)
             if self.device:
                 del settings["device.name"]
@@ -103,19 +109,9 @@ class _AskedSweep:
 
     def require_same(self, record: SweepRecord) -> None:
         """Refuses a stored sweep that has other settings, or other code."""
-        if record.given is None:
-            advice = asking_again.advice(record)
-            raise InputError(f"{record.id} was not started with an id. {advice}")
-        first = relocated(record.given, Path(record.path))
-        now = self.given
-        differences = [
-            asking_again.difference(key, first.get(key), now.get(key))
-            for key in first | now
-            if not asking_again.is_same(key, first.get(key), now.get(key))
-        ]
-        asking_again.refuse(record, differences)
-        _, code = preparing.with_code(self._plan, self._named_files)
-        asking_again.check_code(code.files, record, bool(self._plan.objects.by_name))
+        asking_again.require_same(self.given, record)
+        _, code = preparing.with_code(self.plan, self.resolved.named_files)
+        asking_again.check_code(code.files, record, bool(self.plan.objects.by_name))
 
 
 def _sweep_keys(grid: Grid) -> Table:
