@@ -20,8 +20,8 @@ from gpurun.process.batch_job import BatchJob
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
-from gpurun.runner import asking_again
-from gpurun.runner.asking_again import Changes, Request
+from gpurun.runner import same_settings
+from gpurun.runner.same_settings import Changes, Request
 from gpurun.store import catalog, ids, locks, provenance
 from gpurun.store.folder import RunFolder
 from gpurun.store.hints import how_to_start_from
@@ -117,8 +117,8 @@ def _run_with_id(run_id: str, context: RunContext) -> RunRecord | None:
 def _compare(request: Request, record: RunRecord) -> Changes:
     """Returns what changes in a run that goes on. Refuses other settings, and other code."""
     changes = request.changes_to(record)
-    asking_again.refuse(record, changes.refused)
-    asking_again.check_code(request.code, record, bool(request.source.objects.by_name))
+    same_settings.refuse(record, changes.refused)
+    same_settings.check_code(request.code, record, bool(request.source.objects.by_name))
     return changes
 
 
@@ -167,7 +167,7 @@ def _start_in_job(
         run_id = ranks.from_leader(run_id)
     record = _run_with_id(run_id, context) if run_id else None
     if record:
-        asking_again.warn_of_edits(request.code, record)
+        same_settings.warn_of_edits(request.code, record)
         return _go_on(request, record, _changes_in_job(request, record), context)
     if not job:
         return _start_new(request.source, request.experiment, context, profile)

@@ -16,9 +16,9 @@ from gpurun.process import signals
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explaining
 from gpurun.process.ranks import Ranks
-from gpurun.runner.asking_again import advice
 from gpurun.runner.recorder import Recorder
 from gpurun.runner.resuming import check_same_run, reopen
+from gpurun.runner.same_settings import advice
 from gpurun.runner.summaries import new_record
 from gpurun.runtime.runtime import open_runtime
 from gpurun.start_from.weights import source_digest

@@ -10,8 +10,8 @@ from gpurun.contract.errors import InputError, require
 from gpurun.contract.messages import note
 from gpurun.process import batch_job
 from gpurun.process.context import RunContext
-from gpurun.runner import asking_again
-from gpurun.runner.asking_again import Request
+from gpurun.runner import same_settings
+from gpurun.runner.same_settings import Request
 from gpurun.store import catalog, ids
 from gpurun.store.records import SweepRecord
 from gpurun.studies.sweep import preparing, runner
@@ -109,9 +109,9 @@ class _AskedSweep:
 
     def require_same(self, record: SweepRecord) -> None:
         """Refuses a stored sweep that has other settings, or other code."""
-        asking_again.require_same(self.given, record)
+        same_settings.require_same(self.given, record)
         _, code = preparing.with_code(self.plan, self.resolved.named_files)
-        asking_again.check_code(code.files, record, bool(self.plan.objects.by_name))
+        same_settings.check_code(code.files, record, bool(self.plan.objects.by_name))
 
 
 def _sweep_keys(grid: Grid) -> Table:

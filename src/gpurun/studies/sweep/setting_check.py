@@ -20,7 +20,7 @@ from gpurun.setup.stored import find_earlier, find_trainer
 from gpurun.start_from.weights import source_digest
 from gpurun.store.checkpoints import digest
 from gpurun.store.records import Json
-from gpurun.studies.sweep import input_checks
+from gpurun.studies.sweep import outside_faults
 from gpurun.studies.sweep.grid import Grid
 from gpurun.studies.sweep.jobs import HELD_OUT, UNCHECKED, CheckedSetting, Job
 from gpurun.training.build import build
@@ -34,15 +34,15 @@ _COMPARED_ROWS = 256
 def check(job: Job, context: RunContext) -> CheckedSetting:
     """Builds the setting, and says how it would be trained and ranked."""
     grid = job.grid
-    experiment = input_checks.experiment_of(job, job.settings, context)
+    experiment = outside_faults.experiment_of(job, job.settings, context)
     with open_runtime(experiment, context) as runtime, explaining(InputError, experiment.label):
         for expected in job.expected_data.values():
-            input_checks.require_unchanged(job, expected, runtime)
-            input_checks.require_same_start(job, experiment, context)
+            outside_faults.require_unchanged(job, expected, runtime)
+            outside_faults.require_same_start(job, experiment, context)
         loaded = load_for_new_run(experiment, runtime)
-        signature = input_checks.signature_of(job, experiment.seed, loaded.fingerprint)
+        signature = outside_faults.signature_of(job, experiment.seed, loaded.fingerprint)
         signature.start_from_sha256 = source_digest(experiment, context.runs_dir)
-        signature = input_checks.without_randomness(job, signature, runtime)
+        signature = outside_faults.without_randomness(job, signature, runtime)
 
         wants_hold_out = grid.is_compared and _wants_hold_out(experiment, loaded, grid)
         experiment = _with_telling_seed(experiment, grid, context)

@@ -29,9 +29,9 @@ from gpurun.store.files import NewerFormat
 from gpurun.store.folder import SET_ASIDE, RunFolder
 from gpurun.store.records import DataSignature, Json, RunRecord, Trial
 from gpurun.store.tensors import sha256
-from gpurun.studies.sweep import input_checks, lockstep
-from gpurun.studies.sweep.input_checks import DataChanged, OutsideFault
+from gpurun.studies.sweep import lockstep, outside_faults
 from gpurun.studies.sweep.jobs import Job, JobResult
+from gpurun.studies.sweep.outside_faults import DataChanged, OutsideFault
 from gpurun.studies.sweep.state import (
     LOCK_WAIT_SECONDS,
     forget_failure,
@@ -94,7 +94,7 @@ class _TrialGroup:
     def run(self, context: RunContext) -> None:
         try:
             self._set_aside_those_that_cannot_go_on()
-            experiment = input_checks.experiment_of(self._job, self._job.settings, context)
+            experiment = outside_faults.experiment_of(self._job, self._job.settings, context)
             first_folder = self._folder(self._trials[0])
             if first_folder.exists():
                 context = launch.with_threads_of(first_folder.record(), context)
@@ -153,7 +153,7 @@ class _TrialGroup:
     def _create(self, trial: Trial, experiment: Experiment, runtime: Runtime) -> Recorder:
         job = self._job
         began = time.perf_counter()
-        signature = input_checks.signature_of(job, trial.seed, fingerprint=None)
+        signature = outside_faults.signature_of(job, trial.seed, fingerprint=None)
         seeded = replace(experiment, seed=trial.seed)
         training = build(
             seeded,
@@ -163,7 +163,7 @@ class _TrialGroup:
             callbacks=self._callbacks(trial, experiment),
         )
         self._check_data(trial, signature, training)
-        input_checks.require_same_start(job, seeded, runtime.context)
+        outside_faults.require_same_start(job, seeded, runtime.context)
         path = self._folder(trial).path
         with saving.writing(path):
             path.mkdir(exist_ok=True)
@@ -175,7 +175,7 @@ class _TrialGroup:
         """Rebuilds a trial that has begun, or returns None if it turns out to be finished."""
         job = self._job
         folder = self._folder(trial)
-        signature = input_checks.signature_of(job, trial.seed, fingerprint=None)
+        signature = outside_faults.signature_of(job, trial.seed, fingerprint=None)
         try:
             cleanup.callback(locks.acquire(folder.path, LOCK_WAIT_SECONDS).release)
         except Error as error:
@@ -214,7 +214,7 @@ class _TrialGroup:
             signature.fingerprint = training.loaded.fingerprint
         elif expected.steady_fingerprint:
             signature.steady_fingerprint = training.loaded.steady_fingerprint
-        input_checks.require_same_data(self._job, signature, training.runtime)
+        outside_faults.require_same_data(self._job, signature, training.runtime)
         if not training.loaded.is_in_memory:
             self._read_while_training.append((trial, signature))
 
@@ -225,7 +225,7 @@ class _TrialGroup:
         """
         for trial, signature in self._read_while_training:
             try:
-                input_checks.require_unchanged(self._job, signature, runtime)
+                outside_faults.require_unchanged(self._job, signature, runtime)
             except OutsideFault as fault:
                 self.outside_fault = str(fault)
                 self._blameless.append(trial)
@@ -241,7 +241,7 @@ class _TrialGroup:
         """Counts an error as these trials' own, unless something outside them has caused it."""
         fault = None
         if not Worker.is_retiring:
-            fault = input_checks.outside_cause(self._job, trials[0].seed, error, context)
+            fault = outside_faults.outside_cause(self._job, trials[0].seed, error, context)
         if fault:
             self.outside_fault = str(fault)
             self._blameless += trials
