@@ -20,6 +20,8 @@ from gpurun_builtin.executors.slurm_node import Work
 
 _OWN_FOLDER = "slurm"
 _LABEL_FILE = "job.txt"
+_SCRATCH_PREFIX = ".slurm-"
+_ABANDONED_SECONDS = 24 * 60 * 60
 _WARNING_SECONDS = 90
 _SHORTEST_PAUSE_SECONDS = 2
 # Slurm forgets a job that has ended after MinJobAge, which is 300 s by default.
@@ -128,6 +130,7 @@ class SlurmExecutor(gpurun.Executor):
         if not checks:
             return
         _require_slurm()
+        _remove_abandoned_scratch(self._folder)
         with ExitStack() as cleanup:
             scratch = _scratch_folder(self._folder, cleanup)
             cleanup.callback(self.close)
@@ -161,12 +164,14 @@ class SlurmExecutor(gpurun.Executor):
     def _cancel(self, submissions: list[_Submission]) -> None:
         """Cancels the jobs, and gives their trials time to save."""
         deadline = time.monotonic() + _GRACE_SECONDS
-        alive = _ids_of_living(submissions)
+        # Not by their ids, since Ctrl-C may have come before sbatch's answer.
+        names = [each.name for each in submissions]
+        alive = _ids_of_living(names)
         if alive:
             slurm_commands.cancel(alive)
         while alive and time.monotonic() < deadline:
             time.sleep(_SHORTEST_PAUSE_SECONDS)
-            alive = _ids_of_living(submissions)
+            alive = _ids_of_living(names)
 
     # Submitting
 
@@ -322,11 +327,23 @@ def _scratch_folder(parent: Path, cleanup: ExitStack) -> Path:
             if not folder.exists():
                 folder.mkdir(exist_ok=True)
                 cleanup.callback(_remove_if_empty, folder)
-        scratch = tempfile.mkdtemp(prefix=".slurm-", dir=parent)
+        scratch = tempfile.mkdtemp(prefix=_SCRATCH_PREFIX, dir=parent)
     except OSError as error:
         raise gpurun.InputError(f"cannot make a folder in {parent}: {error.strerror}") from error
     cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
     return Path(scratch)
+
+
+def _remove_abandoned_scratch(parent: Path) -> None:
+    """Removes the folders of sweeps that were killed during their checks.
+
+    Another sweep may be about to submit its job, or to read the result, so a new folder stays.
+    """
+    for scratch in parent.glob(f"{_SCRATCH_PREFIX}*"):
+        with suppress(OSError, gpurun.RunError):
+            is_old = time.time() - scratch.stat().st_mtime > _ABANDONED_SECONDS
+            if is_old and not _ids_of_living(path.name for path in scratch.iterdir()):
+                shutil.rmtree(scratch)
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -346,10 +363,10 @@ def _tail(log: Path) -> str:
     return log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace")
 
 
-def _ids_of_living(submissions: list[_Submission]) -> list[str]:
-    """Goes by the jobs' names, since Ctrl-C may have come before sbatch's answer."""
+def _ids_of_living(names: Iterable[str]) -> list[str]:
+    """Returns the ids of the jobs with these names that are queued or running."""
     queue = slurm_commands.queue()
-    entries = [queue.get(each.name) for each in submissions]
+    entries = [queue.get(name) for name in names]
     return [entry.id for entry in entries if entry and not entry.has_ended]
 
 

@@ -178,6 +178,28 @@ def test_the_docs_script_goes_on_after_a_warning_and_a_requeue(here, monkeypatch
 
 
 @on_a_cluster
+def test_a_later_sweep_removes_what_a_kill_during_the_checks_has_left():
+    def sweep_again():
+        cli("sweep", XOR, "--executor=slurm", "--partition=nowhere", status=2)
+
+    process = spawn("sweep", XOR, "--executor=slurm", "--sbatch=hold")
+    wait_until(lambda: list(runs_dir().glob(".slurm-*/*/*_submitted.pkl")), process)
+    process.kill()
+    process.communicate()
+    (scratch,) = runs_dir().iterdir()
+    os.utime(scratch, (0, 0))
+    sweep_again()
+    assert scratch.exists(), "its job is still queued"
+    slurm_cluster.cancel_all()
+    os.utime(scratch)
+    sweep_again()
+    assert scratch.exists(), "it is new"
+    os.utime(scratch, (0, 0))
+    sweep_again()
+    assert not scratch.exists()
+
+
+@on_a_cluster
 def test_a_refusal_and_a_bad_setting_leave_nothing(tmp_path):
     result = cli("sweep", XOR, "--executor=slurm", "--partition=nowhere", status=2)
     assert result.stderr.count("invalid partition specified: nowhere") == 1
