@@ -314,6 +314,14 @@ def test_a_trial_goes_only_with_its_sweep(sweep):
     assert not sweep.exists()
 
 
+def test_a_clusters_sweep_goes_with_a_warning_where_there_is_no_cluster(sweep, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    plan = json.loads((sweep / "sweep.json").read_text())["plan"]
+    edit(sweep / "sweep.json", path=str(sweep), plan=plan | {"executor": {"name": "slurm"}})
+    assert "has left in a queue" in cli("rm", SWEEP, "--yes").stderr
+    assert not sweep.exists()
+
+
 @pytest.mark.parametrize("flags", [[], ["--checkpoints"]])
 def test_a_trial_that_runs_without_its_sweeps_process_keeps_the_sweep(sweep, flags):
     lock = locks.acquire(sweep / f"{SWEEP}.1")

@@ -103,7 +103,7 @@ class SlurmExecutor(gpurun.Executor):
                 slurm_commands.cancel([entry.id])
         if self._submissions:
             ids = ", ".join(each.id for each in self._submissions.values())
-            self._announce(f"Following the Slurm jobs that are still queued or running: {ids}")
+            self._announce(f"Taking over the Slurm jobs that are still queued or running: {ids}")
         return list(self._submissions)
 
     def run(self, work: Work, jobs: Iterable[Any]) -> Iterator[gpurun.Outcome]:

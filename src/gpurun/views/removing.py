@@ -6,8 +6,9 @@ from pathlib import Path
 
 from gpurun.contract import messages, spelling
 from gpurun.contract.errors import InputError, RunError
-from gpurun.store import removal
+from gpurun.store import catalog, removal
 from gpurun.store.records import Json
+from gpurun.usercode.moving import stored_record
 from gpurun.views import notebook, text
 
 
@@ -21,8 +22,27 @@ def remove(root: Path, references: Sequence[str], checkpoints: bool, yes: bool) 
             again = removal.plan(root, [str(item.folder) for item in items], checkpoints)
         if again != items:
             raise RunError("the runs have changed meanwhile, so nothing was removed. Try again.")
+    if not checkpoints:
+        for item in items:
+            _cancel_queued_jobs(item.folder)
     removal.carry_out(items)
     return _as_json(items)
+
+
+def _cancel_queued_jobs(folder: Path) -> None:
+    """Cancels what a killed sweep has left in a cluster's queue, or else warns."""
+    if not catalog.is_sweep(folder):
+        return
+    try:
+        record = catalog.read_sweep(folder)
+        # A copy of a sweep lists the same jobs, and they are the original's.
+        is_the_original = Path(stored_record(folder)["path"]).resolve() == folder
+        if record.status == "interrupted" and is_the_original:
+            from gpurun.studies.sweep.runner import cancel_jobs
+
+            cancel_jobs(record)
+    except Exception as error:
+        messages.warn(f"any jobs that {folder.name} has left in a queue stay there: {error}")
 
 
 def _as_json(items: Sequence[removal.Item]) -> Json:

@@ -117,6 +117,29 @@ def test_a_submitter_that_is_killed_before_it_learns_the_jobs_id(tmp_path, monke
 
 
 @on_a_cluster
+def test_rm_cancels_the_queued_jobs_of_a_killed_sweep_and_no_others(tmp_path):
+    project = PacedProject(tmp_path)
+    other = slurm("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true")
+    process = sweep(project, "--vary=model.width=4,5", "--sbatch=cpus-per-task=2")
+    project.wait_for_steps(4, process)
+    wait_until(lambda: len(list(runs_dir().glob("*/slurm/*/*_submitted.pkl"))) == 2, process)
+    process.kill()
+    process.communicate()
+    _, running, waiting = queued()
+    slurm("scontrol", "hold", waiting)
+    slurm("scancel", running)
+    wait_until(lambda: queued() == [other, waiting])
+
+    cli("rm", "last", status=2)
+    (folder,) = runs_dir().iterdir()
+    cli("rm", shutil.copytree(folder, runs_dir() / "copy"), "--yes")
+    assert queued() == [other, waiting]
+    assert waiting in cli("rm", "last", "--yes").stderr
+    assert queued() == [other]
+    assert not list(runs_dir().iterdir())
+
+
+@on_a_cluster
 def test_a_job_that_someone_cancels_is_left_and_ctrl_c_cancels_the_rest(tmp_path):
     project = PacedProject(tmp_path)
     process = sweep(project, "--vary=model.width=4,5,6,7", "--jobs=2", "--sbatch=cpus-per-task=2")

@@ -6,9 +6,11 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from gpurun.components.registry import discover
 from gpurun.config.layers import Table
 from gpurun.config.resolve import resolve_executor
 from gpurun.contract import secrets, spelling
+from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError, RunError
 from gpurun.contract.executor import Executor
 from gpurun.contract.messages import announce, note, warn
@@ -136,6 +138,18 @@ def _read_state(
     namesakes = migrations.namesakes_used_by(map(state.folder_of, state.trials), context.registry)
     state.plan = replace(state.plan, kept_namesakes=namesakes)
     return state
+
+
+def cancel_jobs(record: SweepRecord) -> None:
+    """Cancels the jobs that have outlived a sweep's process in a queue, such as Slurm's."""
+    table = record.plan["executor"]
+    registry = discover()
+    for entry in registry.named(table["name"], "executor"):
+        if getattr(load_callable(entry.component.build), "has_queue", False):
+            with closing(resolve_executor(table, registry).build()) as executor:
+                executor.attach(Path(record.path), announce)
+                if executor.adopt():
+                    announce("Cancelling them.")
 
 
 def raise_unless_ended(record: SweepRecord) -> None:
