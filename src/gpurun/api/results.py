@@ -101,10 +101,7 @@ class Study:
     def _view(self) -> text.View:
         if self.record.get("kind") != "sweep":
             return bench.view(self.record)
-        record = SweepRecord.model_validate(dict(self.record))
-        if self.path:
-            return sweeps.view(record)
-        return sweeps.planned(record)
+        return sweeps.view(SweepRecord.model_validate(dict(self.record)))
 
 
 def result_of(record: RunRecord, objects: live.LiveObjects | None = None) -> Result:

@@ -80,10 +80,7 @@ def show(call: common.Call, run: str, as_csv: bool) -> None:
     folder = catalog.find(call.runs_dir, run)
     record = catalog.read(folder)
     if isinstance(record, SweepRecord):
-        if as_csv:
-            call.print_result(record.as_json(), lambda: sweeps.trials_csv(record))
-        else:
-            call.print_result(record.as_json(), lambda: sweeps.view(record).as_text())
+        call.print_result(record.as_json(), lambda: sweeps.as_text(record, as_csv))
     elif as_csv:
         _print_history(call, RunFolder(folder), record)
     else:

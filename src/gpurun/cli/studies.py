@@ -99,10 +99,7 @@ def sweep(
         grids.append(make_grid(source, varied, context.registry))
     executor_table = {"name": executor, **given_options(for_the_executor)}
     record = launch.start(make_plan(grids, executor_table), context, dry_run, sweep_id)
-    if dry_run:
-        _print_planned_trials(call, record, as_csv)
-    else:
-        print_sweep_result(call, record, as_csv)
+    print_sweep_result(call, record, as_csv)
 
 
 def _start_first_worker() -> None:
@@ -119,22 +116,11 @@ def print_sweep_result(call: common.Call, record: "SweepRecord", as_csv: bool) -
     from gpurun.studies.sweep import runner
     from gpurun.views import sweeps
 
-    if as_csv:
-        call.print_result(record.without_secrets(), lambda: sweeps.trials_csv(record))
-    else:
-        call.print_result(record.without_secrets(), lambda: sweeps.view(record).as_text())
+    result = record.without_secrets()
+    if not record.path:
+        result = {key: result[key] for key in _DRY_RUN_FIELDS}
+    call.print_result(result, lambda: sweeps.as_text(record, as_csv))
     runner.raise_unless_ended(record)
-
-
-def _print_planned_trials(call: common.Call, record: "SweepRecord", as_csv: bool) -> None:
-    from gpurun.views import sweeps
-
-    fields = record.as_json()
-    result = {key: fields[key] for key in _DRY_RUN_FIELDS}
-    if as_csv:
-        call.print_result(result, lambda: sweeps.trials_csv(record))
-    else:
-        call.print_result(result, lambda: sweeps.planned(record).as_text())
 
 
 @common.command

@@ -18,8 +18,20 @@ _SHOWN_FAILURES = 3
 _SHOWN_RUNNING = 10
 
 
+def as_text(record: SweepRecord, as_csv: bool) -> str:
+    """Returns what a command prints of a sweep: its view, or its trials as CSV."""
+    if as_csv:
+        return text.as_csv(*_trial_table(record))
+    return view(record).as_text()
+
+
 def view(record: SweepRecord) -> text.View:
-    """Returns the ranking of the settings, with the verdict and what to do next below it."""
+    """Returns the ranking of the settings, with the verdict and what to do next below it.
+
+    A dry run has no folder, and shows its plan.
+    """
+    if not record.path:
+        return _planned(record)
     keys = _keys_of(group.settings for group in record.groups)
     counts = ["n", "failed"]
     if any(trial.status == "pruned" for trial in record.trials):
@@ -138,7 +150,7 @@ def ranking_rows(record: SweepRecord) -> list[Json]:
     return rows
 
 
-def planned(record: SweepRecord) -> text.View:
+def _planned(record: SweepRecord) -> text.View:
     """Returns what a dry run shows: the trials, or for a search the space that they come from."""
     plan = record.plan
     rows: list[list[Any]] = []
@@ -173,11 +185,6 @@ def trial_rows(record: SweepRecord) -> list[Json]:
     """Returns a dict for each trial, to make a DataFrame of."""
     rows, headers = _trial_table(record)
     return [dict(zip(headers, row, strict=True)) for row in rows]
-
-
-def trials_csv(record: SweepRecord) -> str:
-    rows, headers = _trial_table(record)
-    return text.as_csv(rows, headers)
 
 
 def _trial_table(record: SweepRecord) -> tuple[list[list[Any]], list[str]]:
