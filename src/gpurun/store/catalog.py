@@ -115,7 +115,7 @@ def read(folder: Path) -> RunRecord | SweepRecord:
 def _bring_up_to_date(trial: Trial, sweep: Path) -> None:
     """Reads a trial's own folder, since its sweep hears of it only when its job ends."""
     folder = sweep / trial.id
-    if trial.status in ENDED or folder.parent != sweep or not _holds_record(folder):
+    if trial.status in ENDED or folder.parent != sweep or not holds_record(folder):
         return
     # A damaged trial is reported when the sweep is resumed.
     with suppress(InputError):
@@ -135,7 +135,8 @@ def is_running(record: RunRecord | SweepRecord) -> bool:
     return any(trial.status == "running" for trial in trials) or locks.is_held(Path(record.path))
 
 
-def _holds_record(folder: Path) -> bool:
+def holds_record(folder: Path) -> bool:
+    """Whether it is the folder of a run or a sweep, and `rm` has not begun on it."""
     if is_half_removed(folder) or is_half_removed(folder.parent):
         return False
     try:
@@ -146,7 +147,7 @@ def _holds_record(folder: Path) -> bool:
 
 def _is_a_run(folder: Path) -> bool:
     """Whether the folder holds a record, or a history whose record is lost."""
-    return _holds_record(folder) or os.path.exists(RunFolder(folder).history_file)  # noqa: PTH110
+    return holds_record(folder) or os.path.exists(RunFolder(folder).history_file)  # noqa: PTH110
 
 
 def _folders(root: Path) -> list[Path]:
@@ -187,12 +188,12 @@ def locate(root: Path, reference: str) -> Path:
     if reference == "last":
         return _find_last(root)
     for folder in (root / reference, Path(reference)):
-        if _holds_record(folder):
+        if holds_record(folder):
             return folder
     sweep, _, number = reference.rpartition(".")
     if sweep and re.fullmatch(r"[0-9]{1,9}", number):
         trial = find_trial(find(root, sweep), int(number))
-        if _holds_record(trial):
+        if holds_record(trial):
             return trial
     return _find_by_prefix(root, reference)
 

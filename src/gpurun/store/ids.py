@@ -9,7 +9,6 @@ from pathlib import Path
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError
 from gpurun.store import catalog, locks, saving
-from gpurun.store.folder import RunFolder
 from gpurun.usercode import copies
 
 CLAIM = ".claim"
@@ -58,17 +57,13 @@ def find(root: Path, run_id: str) -> Path | None:
         if not (folder.is_symlink() or folder.exists()):
             return None
         raise _not_a_run(folder) from None
-    if _has_record(folder):
+    if catalog.holds_record(folder):
         return folder
     if folder.is_symlink() or (names and CLAIM not in names):
         raise _not_a_run(folder)
     if any(name.endswith((".safetensors", ".jsonl")) for name in names):
         raise InputError(f"{folder} has trained, and has lost its record. Choose another id.")
     return None
-
-
-def _has_record(folder: Path) -> bool:
-    return RunFolder(folder).exists() or catalog.is_sweep(folder)
 
 
 def _not_a_run(folder: Path) -> InputError:
@@ -95,7 +90,7 @@ def claim(root: Path, run_id: str) -> Iterator[Path]:
     except InputError:
         raise started from None
     try:
-        if _has_record(folder):
+        if catalog.holds_record(folder):
             raise started
         _drop_first_files(folder)
         yield folder

@@ -337,7 +337,7 @@ def comparison_rows(compared: Json, formatted: bool = True) -> list[list[Any]]:
     def row(label: str, values: Sequence[Any], as_text: Callable[[Any], str]) -> list[Any]:
         if not formatted:
             return [label, *values]
-        return [label, *(_text_or_dash(value, as_text) for value in values)]
+        return [label, *(text.or_dash(as_text, value) for value in values)]
 
     unit = "time" if formatted else "seconds"
     rows = []
@@ -349,9 +349,3 @@ def comparison_rows(compared: Json, formatted: bool = True) -> list[list[Any]]:
     for phase, values in compared["seconds"].items():
         rows.append(row(f"{phase} {unit}", values, text.duration))
     return rows
-
-
-def _text_or_dash(value: Any, as_text: Callable[[Any], str]) -> str:
-    if value is None:
-        return "-"
-    return as_text(value)

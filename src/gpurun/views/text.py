@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -104,6 +104,13 @@ def rounded_value(item: Any) -> str:
     if isinstance(item, float):
         return number(item)
     return value(item)
+
+
+def or_dash(as_text: Callable[[Any], str], item: Any) -> str:
+    """Formats an item with this function, and a missing one as a dash."""
+    if item is None:
+        return "-"
+    return as_text(item)
 
 
 def settings(values: Mapping[str, Any]) -> str:

@@ -306,6 +306,5 @@ class Scheduler:
 def _saved_steps(folder: RunFolder) -> int:
     """Returns the step of a trial's latest save. Its history may have got further."""
     with suppress(Error):
-        if folder.exists():
-            return folder.saved_record().steps
+        return folder.saved_record().steps
     return 0

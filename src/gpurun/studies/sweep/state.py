@@ -108,8 +108,8 @@ class SweepState:
                 self.refresh([trial], errors={})
 
     def refresh_all(self) -> None:
-        for index in range(self.settings_count):
-            self.refresh(self.trials_of(index), errors={})
+        for trials in self._by_setting:
+            self.refresh(trials, errors={})
 
     def refresh(self, trials: Sequence[Trial], errors: Mapping[str, str]) -> None:
         """Reads these trials' folders. `errors`, by id, apply to those that have not ended."""
@@ -206,8 +206,6 @@ class SweepState:
 def forget_failure(folder: RunFolder) -> None:
     """Lets a failed trial go on from its checkpoint. A damaged one shows its fault again then."""
     with suppress(Error):
-        if not folder.exists():
-            return
         record = folder.record()
         if record.status == "failed":
             record.status = "interrupted"

@@ -14,7 +14,7 @@ from gpurun.views.report.series import Points, Series
 _TITLES = {"r2": "R²"}
 _DASHES = {"train": ":", "validation": "--", "test": "-", "": "-"}
 _MAX_LINES_TOGETHER = 6
-_MAX_MARKED_POINTS = 20
+MAX_MARKED_POINTS = 20
 _LOG_FROM_RATIO = 100  # from here on, a log axis has two labelled ticks or more
 
 
@@ -155,7 +155,7 @@ def _draw_line(line: _Line, axes: Axes, is_dashed: bool) -> None:
     if len(line.points) == 1:
         marker = "o"
         marker_size = 5
-    elif line.split != "train" and len(line.points) <= _MAX_MARKED_POINTS:
+    elif line.split != "train" and len(line.points) <= MAX_MARKED_POINTS:
         marker = "o"
     dashes = _DASHES[line.split] if is_dashed else "-"
     positions, values = zip(*line.points, strict=True)

@@ -53,6 +53,11 @@ def hue(number: int) -> str:
     return f"#abcd{number % HUES:02}"
 
 
+def css_hue(number: int) -> str:
+    """Returns the same colour for the page's own elements."""
+    return f"var(--c{number % HUES:02})"
+
+
 def svg(draw: Callable[[Axes], None], height: float = 3.1) -> Markup:
     """Calls `draw` with new axes, and returns the figure as an <svg> element."""
     buffer = io.StringIO()

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from gpurun.views.report import curves, drawing, series
 
 _MOST_POINTS = 200
-_MAX_MARKED_POINTS = 20
 
 Numbers = NDArray[np.float64]
 
@@ -103,7 +102,7 @@ def _draw(bands: dict[int, Band], axes: Axes, *, metric: str, unit: str, is_log:
             axes.fill_between(positions, each.low, each.high, color=color, alpha=0.13, linewidth=0)
         if not each.has_all.all():
             axes.plot(positions, each.mean, ":", color=color, linewidth=1.2)
-        marker = "o" if len(positions) <= _MAX_MARKED_POINTS else ""
+        marker = "o" if len(positions) <= curves.MAX_MARKED_POINTS else ""
         of_all = np.where(each.has_all, each.mean, np.nan)
         axes.plot(positions, of_all, color=color, linewidth=1.5, marker=marker, markersize=3)
     curves.set_axes(axes, metric, unit, is_log)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -152,7 +152,7 @@ def _label_runs(shown_runs: list[_Run], differing: dict[str, list[Any]]) -> None
         if names_are_unique and run.record.name:
             run.label = run.record.name
         run.detail = text.settings({key: differing[key][number] for key in keys})
-        run.hue = f"var(--c{number % drawing.HUES:02})"
+        run.hue = drawing.css_hue(number)
 
 
 def _is_setting(key: str) -> bool:
@@ -197,18 +197,6 @@ def _printable(item: Any) -> Any:
     return item
 
 
-def _value_or_dash(item: Any) -> str:
-    if item is None:
-        return "-"
-    return text.value(item)
-
-
-def _percent(share: float | None) -> str:
-    if share is None:
-        return "-"
-    return f"{share:.1%}"
-
-
 @cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
@@ -223,9 +211,9 @@ def _template() -> jinja2.Template:
         "number": text.number,
         "duration": text.duration,
         "size": text.size,
-        "value": _value_or_dash,
+        "value": partial(text.or_dash, text.value),
         "cell": vectors.spelled,
-        "percent": _percent,
+        "percent": partial(text.or_dash, "{:.1%}".format),
         "count": "{:,}".format,
     }
     return environment.get_template("page.html")

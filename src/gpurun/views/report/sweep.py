@@ -159,7 +159,7 @@ def _curves(settings: list[_Setting]) -> Json:
             detail = started[0][0].status
         elif len(found) < len(setting.trials):
             detail = f"{len(found):,} of {len(setting.trials):,} trials"
-        hue = f"var(--c{len(curves) % drawing.HUES:02})"
+        hue = drawing.css_hue(len(curves))
         legend.append({"label": f"{setting.place}. {setting.label}", "hue": hue, "detail": detail})
         curves.append(mean_curves.Seeds(setting.metric, found))
     return {"plots": mean_curves.plots(curves), "legend": legend}
