@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -108,15 +107,16 @@ class SlurmExecutor(gpurun.Executor):
 
     def run(self, work: Work, jobs: Iterable[Any]) -> Iterator[gpurun.Outcome]:
         waiting = iter(jobs)
-        refused: list[Any] = []
+        # The next to submit. One that sbatch has refused stays here.
+        job = None
         while True:
             # A job is asked for only once there is a free slot for it.
             while len(self._followed()) < self.slots:
-                if not refused:
-                    refused += islice(waiting, 1)
-                if not refused or not self._start(work, refused[0]):
+                if job is None:
+                    job = next(waiting, None)
+                if job is None or not self._start(work, job):
                     break
-                refused.clear()
+                job = None
             if not self._followed():
                 return
             for submission, entry in self._wait():

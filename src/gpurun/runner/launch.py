@@ -165,7 +165,9 @@ def _start_in_job(
         run_id = _earlier_id(request, context, job)
     with explaining(RunError):
         run_id = ranks.from_leader(run_id)
-    record = _run_with_id(run_id, context) if run_id else None
+    record = None
+    if run_id:
+        record = _run_with_id(run_id, context)
     if record:
         same_settings.warn_of_edits(request.code, record)
         return _go_on(request, record, _changes_in_job(request, record), context)

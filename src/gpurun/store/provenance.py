@@ -105,15 +105,29 @@ def _command_line(is_gpuruns: bool) -> list[str]:
     if is_gpuruns:
         return command
     # Not by sys.argv, which a script may have changed.
-    program = next((n for n, word in enumerate(command) if n and not word.startswith("-")), 0)
-    first_argument = program if "-c" in command[:program] else program + 1
-    for position in range(first_argument, len(command)):
-        flag = re.fullmatch(r"(--[\w-]+|-\w)(=.*)?", command[position], re.DOTALL)
-        if not flag:
-            command[position] = "***"
-        elif flag[2]:
-            command[position] = f"{flag[1]}=***"
-    return command
+    start = _first_argument(command)
+    return command[:start] + [_without_value(word) for word in command[start:]]
+
+
+def _first_argument(command: list[str]) -> int:
+    """Returns the position of the first word after Python's flags and the script's name."""
+    for position, word in enumerate(command[1:], 1):
+        if word.startswith("-"):
+            continue
+        if "-c" in command[:position]:
+            # The code itself may hold a secret.
+            return position
+        return position + 1
+    return 1
+
+
+def _without_value(word: str) -> str:
+    flag = re.fullmatch(r"(--[\w-]+|-\w)(=.*)?", word, re.DOTALL)
+    if not flag:
+        return "***"
+    if flag[2]:
+        return f"{flag[1]}=***"
+    return word
 
 
 def origin(folder: str, is_a_command: bool) -> dict[str, Any]:

@@ -21,6 +21,7 @@ _SHIPPED = Path(__file__).parent / "shipped"
 # These change how the work is done or shown, not what it is. The data has its fingerprint.
 _NOT_WORK = (
     *LABELS,
+    # A loader's workers take cores, so two machines must agree on them.
     *(key for key in CONDITIONS if not key.startswith("train.worker")),
     "deterministic",
     "start_from",

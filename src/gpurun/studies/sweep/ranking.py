@@ -68,9 +68,8 @@ def rank(by_setting: Sequence[Sequence[Trial]], metric: str, direction: str) -> 
         group = _group(its_trials, metric)
         # No seed is chosen by the test rows.
         if scored and not metric.startswith("test_"):
-            group.run = max(
-                scored.values(), key=lambda each: criterion.gain(criterion.score(each))
-            ).id
+            best_run = max(scored.values(), key=lambda each: criterion.gain(criterion.score(each)))
+            group.run = best_run.id
         settings.append((group, scored))
     settings.sort(key=lambda each: (each[0].mean is None, -criterion.gain(each[0].mean or 0)))
     groups = [group for group, _ in settings]

@@ -173,12 +173,12 @@ class _KeyPlot:
                 points = sorted((self._value(result), result.mean) for result in line)
                 axes.plot(*zip(*points, strict=True), color=drawing.MUTED, linewidth=0.8, alpha=0.4)
         if self._has_seeds:
-            seeds = [(self._value(each), score) for each in results for score in each.group.values]
+            places = [self._value(result) for result in results for _ in result.group.values]
             dots: Json = {"markersize": 3.5, "markeredgewidth": 0, "alpha": 0.5}
-            axes.plot([x for x, _ in seeds], [y for _, y in seeds], "o", c=drawing.MUTED, **dots)
-        self._draw_means(
-            list(map(self._value, results)), [result.mean for result in results], results, axes
-        )
+            axes.plot(places, self._scores, "o", c=drawing.MUTED, **dots)
+        places = [self._value(result) for result in results]
+        means = [result.mean for result in results]
+        self._draw_means(places, means, results, axes)
         curves.set_y_axis(axes, series.key_of(self._metric)[1], is_log_score)
         if self._given_up:
             # They lie on the edge of the worst scores.
