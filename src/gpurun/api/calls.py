@@ -43,7 +43,7 @@ class Call:
 
     @cached_property
     def context(self) -> RunContext:
-        """Loads the plugins, which a look at stored runs can do without."""
+        """What a run needs. It loads the plugins, which a look at stored runs can do without."""
         return RunContext(registry=discover(), runs_dir=self.runs_dir, observer=self.observer)
 
     def find(self, run: Reference) -> Path:

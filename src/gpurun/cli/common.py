@@ -57,7 +57,7 @@ class Call:
 
     @functools.cached_property
     def terminal(self) -> "Terminal":
-        """Made on first use, since a command that only reads runs can spare its imports."""
+        """Shows progress and messages. A command that has none is spared its imports."""
         from gpurun.views.progress import Terminal
 
         return Terminal(quiet=self.quiet or not _is_leading_rank())

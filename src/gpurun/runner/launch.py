@@ -138,6 +138,7 @@ def _verify(request: Request, record: RunRecord, changes: Changes, context: RunC
 
 
 def _go_on(request: Request, record: RunRecord, changes: Changes, context: RunContext) -> RunRecord:
+    """Resumes a run with the changes, or returns its record if it has no more to do."""
     is_longer = any(key in changes.overrides for key in LENGTHS)
     if record.status == "finished" and not is_longer:
         note(f"{record.id} has finished already. This is its result.")

@@ -177,7 +177,7 @@ def _warn_of_other_conditions(training: Training, stored: Json) -> None:
 
 
 def _kind_of(condition: Any) -> Any:
-    """Leaves out a device's id, since another card of the same kind computes the same bits."""
+    """Returns a condition without a device's id: another GPU of its kind gives the same bits."""
     if isinstance(condition, dict):
         return {key: value for key, value in condition.items() if key != "id"}
     return condition

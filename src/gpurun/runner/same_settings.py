@@ -237,7 +237,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _comparable(name: str, content: bytes) -> bytes:
-    """Leaves out the addresses in the description of a caller's objects."""
+    """Returns a file's content, without the addresses in the description of a caller's objects."""
     if name == live.OTHERS:
         return _ADDRESS.sub(b"", content)
     return content

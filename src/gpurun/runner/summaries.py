@@ -89,6 +89,7 @@ def versions(training: Training) -> dict[str, str]:
 
 
 def _hashing(training: Training) -> Hashing | None:
+    """Records the hash seed, and whether the user's code may depend on it. None without code."""
     texts = [content.decode(errors="replace") for content in training.origin.code.files.values()]
     if training.experiment.loader.objects.by_name:
         texts += definitions.sources_in_main()

@@ -47,7 +47,7 @@ def last_step(path: Path) -> int:
 
 
 def cut(path: Path, last_step: int) -> None:
-    """Rewrites the history without the lines after `last_step`, and without damaged ones."""
+    """Drops the damaged lines, and those after `last_step`, which a resume logs again."""
     with saving.replacing(path) as unfinished, unfinished.open("wb") as kept:
         for raw in _raw_lines(path):
             # Parsing every line would take several times as long.

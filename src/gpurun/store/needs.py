@@ -26,7 +26,7 @@ class Need(NamedTuple):
 
     @property
     def is_past(self) -> bool:
-        """A finished run has its own weights, and no longer reads those that it started from."""
+        """Whether it is a finished run's start_from, which that no longer reads."""
         return self.key == "start_from" and not is_unfinished(self.reader)
 
 
@@ -55,7 +55,7 @@ def _records_in(root: Path) -> Iterator[RunRecord | SweepRecord]:
 
 
 class _Finder:
-    """Reads each setting as a path or an id, since any option of a user's code may be one."""
+    """Finds a run's needs. It tries each setting as a path or an id, since any may be one."""
 
     def __init__(self, root: Path) -> None:
         self._root = root

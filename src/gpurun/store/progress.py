@@ -54,7 +54,7 @@ class Timer:
 def write(
     folder: Path, epochs: int, steps: int, metrics: Metrics, seconds: Seconds, progress: RunProgress
 ) -> None:
-    """Writes over the file, since each one that is replaced would go to Google Drive's trash."""
+    """Writes the update in place, since each replaced file would go to Google Drive's trash."""
     with suppress(OSError, ValueError):
         update = Update(
             format=files.FORMAT,

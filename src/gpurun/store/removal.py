@@ -248,6 +248,7 @@ def _check_final_weights(folder: RunFolder) -> None:
 
 
 def _refuse_needed(items: Sequence[Item], root: Path) -> None:
+    """Refuses what a run that stays still reads, and notes the runs that only started from it."""
     going = {path: item for item in items for path in item.paths}
 
     def item_with(path: Path) -> Item | None:

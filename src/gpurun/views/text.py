@@ -172,7 +172,7 @@ def _column_widths(cells: Cells, headers: Sequence[str]) -> list[int]:
 
 
 def _with_last_column_folded(cells: Cells, headers: Sequence[str]) -> str:
-    """Folds at spaces only, so that a path stays whole."""
+    """Lays out a table whose last column is folded, at spaces only so that a path stays whole."""
     *fixed_widths, _ = _column_widths(cells, headers)
     room = max(_NARROWEST_FOLDED_COLUMN, terminal_width() - sum(fixed_widths))
     limits: list[int | None] = [None for _ in fixed_widths]

@@ -48,7 +48,7 @@ def watch(root: Path, references: Sequence[str], stream: TextIO) -> list[Watched
 
 
 def _read_again(record: Watched) -> Watched | None:
-    """Returns None for a run that has gone. A shared disk may fail a read of one that has not."""
+    """Reads a record anew, or returns None if its run has gone. A shared disk may fail once."""
     folder = Path(record.path)
     try:
         # The first reading has given the warnings.
@@ -146,7 +146,7 @@ def _trial_entries(record: SweepRecord) -> list[_Entry]:
 
 
 def _trials_entry(trials: Sequence[Trial], metric: str) -> _Entry:
-    """Shows the sweep's metric alone, so that the test rows are not there to choose by."""
+    """Sums up trials that run together. It shows no test metric, which one might choose by."""
     first = trials[0]
     seeds = f"seed {first.seed}"
     if len(trials) > 1:

@@ -167,7 +167,7 @@ class Contender:
             steps *= 4
 
     def _time_frozen_body(self) -> float:
-        """Its one pass is most of such a run, so it counts as work, not as start-up."""
+        """Times a frozen body's one pass, which is most of such a run and so is no start-up."""
         source = self._training.batch_source
         began = self._clock()
         if not source.frozen_body:

@@ -94,6 +94,7 @@ def check_all(plan: Plan, code: CodeSnapshot, executor: Executor, context: RunCo
 
 
 def _check_each(plan: Plan, code: CodeSnapshot, executor: Executor, runs_dir: Path) -> Checked:
+    """Runs the checks. A setting that was too large to build takes another's results."""
     by_index: dict[int, CheckedSetting] = {}
     every_check = []
     for outcome in executor.run_checks(work, _checking_jobs(plan, code, executor, runs_dir)):
@@ -111,6 +112,7 @@ def _check_each(plan: Plan, code: CodeSnapshot, executor: Executor, runs_dir: Pa
 
 
 def _require_one_metric(checks: Sequence[CheckedSetting]) -> None:
+    """Refuses a search whose settings cannot be ranked. A grid's would only be listed."""
     if not all_equal((check.metric, check.holds_out) for check in checks):
         raise InputError(
             "the settings differ in their validation rows or metric, so they cannot be "

@@ -66,7 +66,7 @@ class Job:
 
     @property
     def stacked_seeds(self) -> int:
-        """Counts the grid's seeds and not this job's, so that a resumed trial keeps its threads."""
+        """The size of a whole stack, even if this job has less, so that a resume keeps threads."""
         return self.grid.seeds if self.is_stacked else 1
 
 

@@ -125,6 +125,7 @@ def resume(
 def _read_state(
     folder: Path, objects: LiveObjects | None, given: Table, context: RunContext
 ) -> SweepState:
+    """Reads a stored sweep, with its secrets put back and its paths where they are now."""
     with explaining(InputError, f"{folder / catalog.SWEEP_FILE} is damaged"):
         stored = catalog.read_sweep(folder).as_json()
         settings = {name: stored[name] for name in _WITH_SETTINGS if name in stored}

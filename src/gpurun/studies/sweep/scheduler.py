@@ -94,6 +94,7 @@ class Scheduler:
         self._state.expect_data(random_data)
 
     def run(self) -> SweepRecord:
+        """Runs the trials that are left, and saves the record however that ends."""
         state = self._state
         record = state.record
         record.id = state.folder.name

@@ -105,7 +105,7 @@ def _wants_hold_out(experiment: Experiment, loaded: LoadedData, grid: Grid) -> b
 
 
 def _with_telling_seed(experiment: Experiment, grid: Grid, context: RunContext) -> Experiment:
-    """Takes another seed than start_from's, to see whether that trained on rows it holds out."""
+    """Returns the experiment with another seed than start_from's, so that a leak can show."""
     earlier = find_trainer(experiment, find_earlier(experiment, context.runs_dir))
     if earlier and earlier.record.experiment["seed"] == experiment.seed:
         return replace(experiment, seed=experiment.seed + grid.seeds - 1)

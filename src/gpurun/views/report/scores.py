@@ -118,7 +118,10 @@ class _KeyPlot:
         given_up: Sequence[Any],
         direction: str | None,
     ) -> None:
-        """`order` has the key's values as JSON, and `given_up` those of settings with no score."""
+        """Groups the results by the key's value.
+
+        `order` has the key's values as JSON, and `given_up` those of settings with no score.
+        """
         self._given_up = list(filter(_is_number, given_up))
         self._key = key
         self._results = results
