@@ -170,3 +170,13 @@ def test_a_folders_name_keeps_to_what_the_locale_can_encode(tmp_path, monkeypatc
     assert catalog.create(tmp_path, "Größe").name.endswith("-Größe")
     monkeypatch.setattr("sys.getfilesystemencoding", lambda: "ascii")
     assert catalog.create(tmp_path, "Größe").name.endswith("-Gr-e")
+
+
+@pytest.mark.parametrize(("metric", "best"), [("dice", 0.9), ("iou", 0.9), ("rmse", 0.1)])
+def test_sorting_by_a_metric_puts_its_best_first(metric, best):
+    key = f"test_{metric}"
+    for value in (0.5, 0.9, 0.1):
+        folder = shutil.copytree(TESTS / "fixtures/format-1/finished", runs_dir() / f"at-{value}")
+        record = json.loads((folder / "run.json").read_text())
+        (folder / "run.json").write_text(json.dumps(record | {"metrics": {key: value}}))
+    assert cli_json("runs", "--sort", key)[0]["metrics"][key] == best

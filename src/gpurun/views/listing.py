@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from gpurun.components import core_parts
 from gpurun.config.layers import flatten
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import warn
@@ -14,7 +15,6 @@ from gpurun.store.records import STATUSES, RunRecord, SweepRecord
 Listed = RunRecord | SweepRecord
 
 ABOUT = ("id", "name", "created", "status", "engine", "steps")
-_HIGHER_IS_BETTER = ("_accuracy", "_macro_f1", "_r2", "_auc")
 
 
 def records_in(root: Path, trials: bool) -> list[Listed]:
@@ -106,7 +106,7 @@ def fields(record: Listed) -> dict[str, Any]:
 
 def _sorted(records: list[Listed], key: str, reverse: bool) -> list[Listed]:
     """Sorts by a field, with a metric's best first. Runs that lack it come last either way."""
-    if key.endswith(_HIGHER_IS_BETTER):
+    if _is_higher_better(key):
         reverse = not reverse
     with_value = []
     without_value = []
@@ -118,6 +118,12 @@ def _sorted(records: list[Listed], key: str, reverse: bool) -> list[Listed]:
             with_value.append((_sort_key(value), record))
     with_value.sort(key=lambda pair: pair[0], reverse=reverse)
     return [record for _, record in with_value] + without_value
+
+
+def _is_higher_better(key: str) -> bool:
+    """Goes by the core's metrics alone, since listing runs loads no plugin."""
+    names = [metric.name for metric in core_parts.gpurun_metrics() if metric.direction == "max"]
+    return any(key.endswith(f"_{name.replace('-', '_')}") for name in names)
 
 
 def _sort_key(value: Any) -> tuple[int, Any]:
