@@ -3,14 +3,14 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from gpurun.contract.errors import RunError
+from gpurun.contract.errors import InputError, RunError
 
 _SYNCS_AT_ONCE = 16
 _PAUSE_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
@@ -25,6 +25,17 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(
             f"cannot write {path}: {error.strerror or error}. What was saved before is intact."
         ) from error
+
+
+def check_output(path: Path, suffixes: Sequence[str], shown: str) -> None:
+    """Refuses a user's output file before the work is done. `shown` names it in the message."""
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{shown}: the name must end in {' or '.join(suffixes)}")
+    with writing(path):
+        if path.is_dir():
+            raise InputError(f"{shown}: that is a folder. Name a file.")
+        if not path.parent.is_dir():
+            raise InputError(f"{shown}: there is no folder {path.parent}. Make it first.")
 
 
 class _Change(NamedTuple):

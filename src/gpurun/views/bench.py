@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpurun.contract import spelling
-from gpurun.contract.errors import InputError
 from gpurun.store import saving
 from gpurun.views import text
 
@@ -145,15 +144,10 @@ class Files(NamedTuple):
 
     def check(self) -> None:
         """Refuses a bad name before the time is spent on measuring."""
-        if self.plot and self.plot.suffix.lower() not in (".png", ".svg"):
-            option = spelling.option("plot", self.plot)
-            raise InputError(f"{option}: the name must end in .png or .svg")
-        if self.save and self.save.suffix.lower() != ".json":
-            option = spelling.option("save", self.save)
-            raise InputError(f"{option}: the name must end in .json")
-        for path in (self.save, self.plot):
-            if path and (path.is_dir() or not path.parent.is_dir()):
-                raise InputError(f"{path}: give a file's name, in a folder that exists")
+        if self.plot:
+            saving.check_output(self.plot, (".png", ".svg"), spelling.option("plot", self.plot))
+        if self.save:
+            saving.check_output(self.save, (".json",), spelling.option("save", self.save))
 
     def write(self, result: Result) -> None:
         if self.save:

@@ -33,10 +33,7 @@ def check_output(output: Path, others: Iterable[object]) -> None:
 
     Any text among `others` may be the name of a file of data.
     """
-    if output.suffix.lower() != ".csv":
-        raise InputError(f"{output}: the name must end in .csv")
-    if not output.parent.is_dir():
-        raise InputError(f"{output}: there is no folder {output.parent}")
+    saving.check_output(output, (".csv",), str(output))
     if not output.exists():
         return
     names = [other for other in others if isinstance(other, str)]

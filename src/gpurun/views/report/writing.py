@@ -12,7 +12,8 @@ def write(root: Path, references: Sequence[str], output: Path) -> list[Path]:
     """Writes a page about the runs and sweeps, and returns their folders."""
     if not references:
         raise InputError('a report needs a run or more, such as "last"')
-    _check_output(output)
+    option = spelling.either(shell=f"-o {output}", python=f"output {output}")
+    saving.check_output(output, (".html", ".htm"), option)
     found = [catalog.find(root, reference).resolve() for reference in references]
     folders = list(dict.fromkeys(found))
     # Only now, as matplotlib is slow to import.
@@ -20,14 +21,3 @@ def write(root: Path, references: Sequence[str], output: Path) -> list[Path]:
 
     saving.write_bytes(output, render(folders).encode())
     return folders
-
-
-def _check_output(output: Path) -> None:
-    option = spelling.either(shell=f"-o {output}", python=f"output {output}")
-    if output.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{option}: the name must end in .html or .htm")
-    with saving.writing(output):
-        if output.is_dir():
-            raise InputError(f"{option}: that is a folder. Name a file.")
-        if not output.parent.is_dir():
-            raise InputError(f"{option}: there is no folder {output.parent}. Make it first.")
