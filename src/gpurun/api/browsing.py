@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from gpurun.api.calls import PathLike, Reference, Settings, calling, flattened, references
 from gpurun.api.results import Result, Study, result_of, study_of_sweep
 from gpurun.store import catalog
-from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.store.records import RunOrSweep, SweepRecord
 from gpurun.store.tags import change_tags
 from gpurun.views import code_diff, listing, removing, watching
 from gpurun.views import runs as views
@@ -62,7 +62,7 @@ def show(run: Reference, *, runs_dir: PathLike | None = None) -> Result | Study:
         return _result_or_study(catalog.read(call.find(run)))
 
 
-def _result_or_study(record: RunRecord | SweepRecord) -> Result | Study:
+def _result_or_study(record: RunOrSweep) -> Result | Study:
     if isinstance(record, SweepRecord):
         return study_of_sweep(record)
     return result_of(record)

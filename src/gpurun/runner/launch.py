@@ -25,7 +25,7 @@ from gpurun.runner.same_settings import Changes, Request
 from gpurun.store import catalog, ids, locks, provenance
 from gpurun.store.folder import RunFolder
 from gpurun.store.hints import how_to_start_from
-from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.store.records import RunOrSweep, RunRecord, SweepRecord
 from gpurun.usercode.live import LiveObjects
 
 # The data's options too, since its fingerprint guards the rows: the files may have moved.
@@ -229,7 +229,7 @@ def resolve_stored(source: Source, record: RunRecord, context: RunContext) -> Ex
 
 
 def check_resume_options(
-    record: RunRecord | SweepRecord,
+    record: RunOrSweep,
     has_overrides: bool,
     executor_options: Mapping[str, Any],
     retry_failed: bool,

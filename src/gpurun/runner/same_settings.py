@@ -19,7 +19,7 @@ from gpurun.contract.messages import warn
 from gpurun.process import batch_job
 from gpurun.store import hints
 from gpurun.store.folder import RunFolder
-from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.store.records import RunOrSweep, RunRecord, SweepRecord
 from gpurun.usercode import copies, live
 from gpurun.usercode.moving import relocated
 
@@ -141,20 +141,18 @@ def _difference(key: str, then: Any, now: Any) -> str:
     return f"{key} is {_shown(key, then)}, not {_shown(key, now)}"
 
 
-def refuse(record: RunRecord | SweepRecord, differences: Sequence[str]) -> None:
+def refuse(record: RunOrSweep, differences: Sequence[str]) -> None:
     """Refuses a run or a sweep whose settings differ in these ways, if there are any."""
     if differences:
         lines = "".join(f"  {line}\n" for line in differences[:_MOST_SHOWN])
         raise InputError(f"{record.id} has other settings. Its\n{lines}{advice(record)}")
 
 
-def advice(record: RunRecord | SweepRecord) -> str:
+def advice(record: RunOrSweep) -> str:
     return f"Choose another id. To go on with that one as it is:\n  {hints.resume_command(record)}"
 
 
-def check_code(
-    code: Mapping[str, bytes], record: RunRecord | SweepRecord, has_objects: bool
-) -> None:
+def check_code(code: Mapping[str, bytes], record: RunOrSweep, has_objects: bool) -> None:
     """Refuses code that differs from the stored copy.
 
     A restarted job only warns, since the user may have worked on while it was waiting. That does
@@ -169,7 +167,7 @@ def check_code(
         raise InputError(f"{record.id} has other code in {', '.join(edited)}. {advice(record)}")
 
 
-def warn_of_edits(code: Mapping[str, bytes], record: RunRecord | SweepRecord) -> None:
+def warn_of_edits(code: Mapping[str, bytes], record: RunOrSweep) -> None:
     for name in _edited_files(code, Path(record.path)):
         warn(f"{name} has changed since {record.id} began, which keeps its own copy.")
 

@@ -17,7 +17,7 @@ from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import warn
 from gpurun.store import locks
 from gpurun.store.folder import RunFolder, read_record
-from gpurun.store.records import ENDED, Json, RunRecord, SweepRecord, Trial
+from gpurun.store.records import ENDED, Json, RunOrSweep, SweepRecord, Trial
 
 SWEEP_FILE = "sweep.json"
 HALF_REMOVED = ".removing-"
@@ -97,7 +97,7 @@ def read_sweep(folder: Path) -> SweepRecord:
     return read_record(folder / SWEEP_FILE, SweepRecord)
 
 
-def read(folder: Path) -> RunRecord | SweepRecord:
+def read(folder: Path) -> RunOrSweep:
     """Reads the record of a run or of a sweep as it is now, in order to show it."""
     if not is_sweep(folder):
         return RunFolder(folder).latest()
@@ -126,7 +126,7 @@ def _bring_up_to_date(trial: Trial, sweep: Path) -> None:
             trial.progress = run.progress
 
 
-def is_running(record: RunRecord | SweepRecord) -> bool:
+def is_running(record: RunOrSweep) -> bool:
     """Whether any process works on what `read` gave. A trial may outlive its sweep's process."""
     if record.status == "running":
         return True
@@ -161,7 +161,7 @@ def _folders(root: Path) -> list[Path]:
         raise InputError(f"cannot list the runs in {root}: {error.strerror}") from error
 
 
-def listing(root: Path) -> tuple[list[RunRecord | SweepRecord], list[str]]:
+def listing(root: Path) -> tuple[list[RunOrSweep], list[str]]:
     """Returns the records, oldest first, and the reason for each folder that was left out."""
     records = []
     problems = []

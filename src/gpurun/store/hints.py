@@ -9,11 +9,11 @@ from pathlib import Path
 from gpurun.config.source import Override, Source
 from gpurun.contract import spelling
 from gpurun.store import catalog, migrations
-from gpurun.store.records import Json, RunRecord, SweepRecord
+from gpurun.store.records import Json, RunOrSweep, RunRecord
 from gpurun.usercode import live
 
 
-def _reference(record: RunRecord | SweepRecord) -> str:
+def _reference(record: RunOrSweep) -> str:
     """Returns a run's id if that finds it in the default runs folder, and otherwise its path."""
     if str(catalog.runs_dir() / record.id) == record.path:
         return record.id
@@ -50,12 +50,12 @@ def command(name: str, argument: str | Path) -> str:
     )
 
 
-def how_to_resume(record: RunRecord | SweepRecord) -> str:
+def how_to_resume(record: RunOrSweep) -> str:
     """Returns the lines that tell the user how to resume."""
     return f"To go on:\n  {resume_command(record)}"
 
 
-def resume_command(record: RunRecord | SweepRecord, retry_failed: bool = False) -> str:
+def resume_command(record: RunOrSweep, retry_failed: bool = False) -> str:
     """Returns the command, or the Python call, that resumes a run or a sweep.
 
     The call has a keyword for each live object that the run has no copy of.
@@ -73,7 +73,7 @@ def resume_command(record: RunRecord | SweepRecord, retry_failed: bool = False) 
     return " ".join([program, "resume", for_the_shell(reference), *options])
 
 
-def _settings_of(record: RunRecord | SweepRecord) -> Json:
+def _settings_of(record: RunOrSweep) -> Json:
     """Returns a run's experiment, or a sweep's with all the values of its varied keys."""
     if isinstance(record, RunRecord):
         return record.experiment

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import warn
 from gpurun.store import catalog
-from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.store.records import RunOrSweep, RunRecord, SweepRecord
 from gpurun.usercode.moving import relocated
 
 _FREE_TEXT = ("tags", "note")
@@ -19,7 +19,7 @@ _FREE_TEXT = ("tags", "note")
 class Need(NamedTuple):
     """A file or a folder that a run or a sweep names."""
 
-    reader: RunRecord | SweepRecord
+    reader: RunOrSweep
     key: str
     """The setting that names it, or the link that leads to it."""
     path: Path
@@ -30,7 +30,7 @@ class Need(NamedTuple):
         return self.key == "start_from" and not is_unfinished(self.reader)
 
 
-def is_unfinished(record: RunRecord | SweepRecord) -> bool:
+def is_unfinished(record: RunOrSweep) -> bool:
     return record.status != "finished" or catalog.is_running(record)
 
 
@@ -44,7 +44,7 @@ def find(roots: Iterable[Path]) -> list[Need]:
     return needs
 
 
-def _records_in(root: Path) -> Iterator[RunRecord | SweepRecord]:
+def _records_in(root: Path) -> Iterator[RunOrSweep]:
     records, problems = catalog.listing(root)
     for problem in problems:
         warn(f"cannot tell what this run needs: {problem}")
@@ -61,7 +61,7 @@ class _Finder:
         self._root = root
         self._found_runs: dict[str, list[Path]] = {}
 
-    def needs_of(self, record: RunRecord | SweepRecord) -> Iterator[Need]:
+    def needs_of(self, record: RunOrSweep) -> Iterator[Need]:
         folder = Path(record.path)
         settings = record.experiment if isinstance(record, RunRecord) else record.plan
         if record.moved_from:

@@ -326,3 +326,6 @@ class SweepRecord(FolderRecord):
         """Supplies the fields that a sweep can be shown without."""
         optional: Json = {"best": None, "ahead": None, "plan": {}, "stacked": [], "origin": {}}
         return optional | migrations.upgrade_sweep(stored) | {"kind": "sweep"}
+
+
+RunOrSweep = RunRecord | SweepRecord

@@ -17,7 +17,7 @@ from gpurun.contract.errors import InputError, RunError, some_of
 from gpurun.contract.messages import note
 from gpurun.store import catalog, contents, files, hints, ids, locks, needs, saving
 from gpurun.store.folder import CHECKPOINT_FILES, RECORD, SET_ASIDE, RunFolder
-from gpurun.store.records import RunRecord, SweepRecord
+from gpurun.store.records import RunOrSweep, RunRecord, SweepRecord
 from gpurun.usercode.moving import stored_record
 
 _SHORTEST_PREFIX = 3
@@ -80,7 +80,7 @@ def _refuse_loose_prefix(root: Path, reference: str, folder: Path) -> None:
         raise InputError(f"there is no run {reference!r}. To remove {name}, give its whole id.")
 
 
-def _read_own(folder: Path, root: Path) -> RunRecord | SweepRecord | None:
+def _read_own(folder: Path, root: Path) -> RunOrSweep | None:
     """Reads the record of a folder that gpurun has made. A damaged run gives None."""
     is_in_runs = folder.parent == root.resolve()
     try:
@@ -111,7 +111,7 @@ def _refuse_foreign_files(folder: Path) -> None:
         )
 
 
-def _refuse_running(folder: Path, record: RunRecord | SweepRecord | None) -> None:
+def _refuse_running(folder: Path, record: RunOrSweep | None) -> None:
     """Refuses a running run, and a sweep with a running trial, whoever has started that."""
     advice = "Wait for it, or stop it first."
     if locks.is_held(folder) or (record and record.status == "running"):
@@ -156,7 +156,7 @@ def _plan_whole(folder: Path, root: Path) -> Item:
     return Item(folder, description, paths=(folder,), bytes=size)
 
 
-def _describe(record: RunRecord | SweepRecord | None) -> str:
+def _describe(record: RunOrSweep | None) -> str:
     if not record:
         return "damaged"
     description = record.status

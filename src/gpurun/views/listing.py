@@ -10,21 +10,19 @@ from gpurun.config.layers import flatten
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import warn
 from gpurun.store import catalog, hints
-from gpurun.store.records import STATUSES, RunRecord, SweepRecord
-
-Listed = RunRecord | SweepRecord
+from gpurun.store.records import STATUSES, RunOrSweep, SweepRecord
 
 ABOUT = ("id", "name", "created", "status", "engine", "steps")
 
 
-def records_in(root: Path, trials: bool) -> list[Listed]:
+def records_in(root: Path, trials: bool) -> list[RunOrSweep]:
     """Reads the records in a runs folder. With `trials`, a sweep's trials stand in its place."""
     records = _readable_records(root)
     for folder in catalog.half_removed_in(root):
         warn(f"a removal has not ended. To finish it:\n  {hints.command('rm', folder)}")
     if not trials:
         return records
-    unfolded: list[Listed] = []
+    unfolded: list[RunOrSweep] = []
     for record in records:
         if isinstance(record, SweepRecord):
             unfolded += _trials_of(record)
@@ -33,7 +31,7 @@ def records_in(root: Path, trials: bool) -> list[Listed]:
     return unfolded
 
 
-def _trials_of(sweep: SweepRecord) -> list[Listed]:
+def _trials_of(sweep: SweepRecord) -> list[RunOrSweep]:
     """Reads a sweep's trials, each with the sweep's tags beside its own."""
     trials = _readable_records(Path(sweep.path))
     for trial in trials:
@@ -41,7 +39,7 @@ def _trials_of(sweep: SweepRecord) -> list[Listed]:
     return trials
 
 
-def _readable_records(root: Path) -> list[Listed]:
+def _readable_records(root: Path) -> list[RunOrSweep]:
     records, problems = catalog.listing(root)
     for problem in problems:
         warn(f"left out: {problem}")
@@ -49,7 +47,7 @@ def _readable_records(root: Path) -> list[Listed]:
 
 
 def select(
-    records: list[Listed],
+    records: list[RunOrSweep],
     name: str | None,
     status: str | None,
     tags: Sequence[str],
@@ -57,7 +55,7 @@ def select(
     sort: str | None,
     reverse: bool,
     limit: int | None,
-) -> list[Listed]:
+) -> list[RunOrSweep]:
     """Filters and orders the records. `limit` keeps the newest, or the first in `sort`'s order."""
     if limit is not None and (type(limit) is not int or limit < 0):
         raise InputError(f"give a number of runs, not {limit!r}", key="limit")
@@ -79,7 +77,7 @@ def select(
     return newest_first[::-1]
 
 
-def _check_keys(records: list[Listed], keys: list[str]) -> None:
+def _check_keys(records: list[RunOrSweep], keys: list[str]) -> None:
     """Refuses a key that no run has, which is probably mistyped."""
     if not records or not keys:
         return
@@ -91,7 +89,7 @@ def _check_keys(records: list[Listed], keys: list[str]) -> None:
             raise InputError(f"no run has {key!r}. {suggest(key, known)}")
 
 
-def fields(record: Listed) -> dict[str, Any]:
+def fields(record: RunOrSweep) -> dict[str, Any]:
     """Returns what a record can be filtered and sorted by, with its settings by dotted key."""
     about = {key: getattr(record, key, None) for key in ABOUT}
     about["seconds"] = record.seconds.total
@@ -104,7 +102,7 @@ def fields(record: Listed) -> dict[str, Any]:
     return about | dict(record.metrics) | flatten(record.experiment) | about | labels
 
 
-def _sorted(records: list[Listed], key: str, reverse: bool) -> list[Listed]:
+def _sorted(records: list[RunOrSweep], key: str, reverse: bool) -> list[RunOrSweep]:
     """Sorts by a field, with a metric's best first. Runs that lack it come last either way."""
     if _is_higher_better(key):
         reverse = not reverse

@@ -14,6 +14,7 @@ from gpurun.store.records import (
     FolderRecord,
     Json,
     Prediction,
+    RunOrSweep,
     RunProgress,
     RunRecord,
     SweepRecord,
@@ -237,14 +238,14 @@ def _setting_cell(value: Any) -> str:
     return shown
 
 
-def _start_time(record: RunRecord | SweepRecord, time_format: str) -> str:
+def _start_time(record: RunOrSweep, time_format: str) -> str:
     try:
         return datetime.fromisoformat(record.created).astimezone().strftime(time_format)
     except (ValueError, OverflowError, OSError):
         return "?"
 
 
-def listing(records: Sequence[RunRecord | SweepRecord], metric: str | None = None) -> str:
+def listing(records: Sequence[RunOrSweep], metric: str | None = None) -> str:
     """Returns a table with a line for each run or sweep, which shows `metric` if the run has it."""
     columns = {
         "run": [record.id for record in records],
@@ -260,7 +261,7 @@ def listing(records: Sequence[RunRecord | SweepRecord], metric: str | None = Non
     return text.table(zip(*columns.values(), strict=True), list(columns))
 
 
-def _headline(record: RunRecord | SweepRecord, metric: str | None) -> str:
+def _headline(record: RunOrSweep, metric: str | None) -> str:
     if isinstance(record, SweepRecord):
         done = sum(trial.status in ("finished", "pruned") for trial in record.trials)
         headline = f"sweep: {done}/{len(record.trials)} trials"

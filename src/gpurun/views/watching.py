@@ -12,10 +12,8 @@ from typing import NamedTuple, TextIO
 from gpurun.contract import messages
 from gpurun.contract.errors import InputError, Interrupted
 from gpurun.store import catalog, locks
-from gpurun.store.records import ENDED, Metrics, RunRecord, SweepRecord, Trial
+from gpurun.store.records import ENDED, Metrics, RunOrSweep, SweepRecord, Trial
 from gpurun.views import listing, runs, text
-
-Watched = RunRecord | SweepRecord
 
 _LOOK_EVERY_SECONDS = 1.0
 _PLAIN_LINE_EVERY_SECONDS = 10.0
@@ -23,7 +21,7 @@ _BAR_WIDTH = 20
 _INDENT = "  "
 
 
-def watch(root: Path, references: Sequence[str], stream: TextIO) -> list[Watched]:
+def watch(root: Path, references: Sequence[str], stream: TextIO) -> list[RunOrSweep]:
     """Shows the runs, or else all that are running, until they have ended. Returns the records."""
     if references:
         folders = dict.fromkeys(catalog.find(root, reference) for reference in references)
@@ -47,7 +45,7 @@ def watch(root: Path, references: Sequence[str], stream: TextIO) -> list[Watched
     return records
 
 
-def _read_again(record: Watched) -> Watched | None:
+def _read_again(record: RunOrSweep) -> RunOrSweep | None:
     """Reads a record anew, or returns None if its run has gone. A shared disk may fail once."""
     folder = Path(record.path)
     try:
@@ -81,7 +79,7 @@ class _Entry(NamedTuple):
         return ", ".join([*self.settings, self.name])
 
 
-def _entry_of(record: Watched) -> _Entry:
+def _entry_of(record: RunOrSweep) -> _Entry:
     if isinstance(record, SweepRecord):
         return _sweep_entry(record)
     if record.progress:
@@ -186,7 +184,7 @@ def running_trials(record: SweepRecord) -> list[str]:
 
 # Plain lines
 
-Show = Callable[[Sequence[Watched]], None]
+Show = Callable[[Sequence[RunOrSweep]], None]
 
 
 @contextmanager
@@ -194,7 +192,7 @@ def _plain_lines(stream: TextIO) -> Iterator[Show]:
     """Prints a run's lines when its status changes, and now and then while it runs."""
     printed: dict[str, tuple[object, float]] = {}
 
-    def show(records: Sequence[Watched]) -> None:
+    def show(records: Sequence[RunOrSweep]) -> None:
         for record in records:
             is_running = catalog.is_running(record)
             state = (record.status, is_running)
@@ -207,7 +205,7 @@ def _plain_lines(stream: TextIO) -> Iterator[Show]:
     yield show
 
 
-def _as_plain_lines(record: Watched) -> str:
+def _as_plain_lines(record: RunOrSweep) -> str:
     entry = _entry_of(record)
     lines = [f"{entry.name} {entry.status}: {_details(entry)}"]
     if isinstance(record, SweepRecord):
@@ -231,14 +229,14 @@ def _screen(stream: TextIO) -> Iterator[Show]:
 
     with Live(console=Console(file=stream), auto_refresh=False) as live:
 
-        def show(records: Sequence[Watched]) -> None:
+        def show(records: Sequence[RunOrSweep]) -> None:
             width, height = shutil.get_terminal_size()
             live.update(Text("\n".join(frame(records, width, height - 1))), refresh=True)
 
         yield show
 
 
-def frame(records: Sequence[Watched], width: int, height: int) -> list[str]:
+def frame(records: Sequence[RunOrSweep], width: int, height: int) -> list[str]:
     """Lays the runs out within a screen. Where they don't fit, each gets fewer lines."""
     entries = [_entry_of(record) for record in records]
     blocks = [_block(entry, width) for entry in entries]
