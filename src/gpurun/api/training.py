@@ -91,15 +91,13 @@ def resume(
             sbatch=sbatch,
         )
         launch.check_resume_options(record, bool(overrides), options, retry_failed)
+        given = passed_again(catalog.settings_of(record), objects, run)
         if isinstance(record, SweepRecord):
             from gpurun.studies.sweep import runner
 
-            given = passed_again(_choices_of(record), objects, run)
             swept = runner.resume(folder, device, options, call.context, retry_failed, given)
             runner.raise_unless_ended(swept)
             return study_of_sweep(swept, given)
-        document = record.as_json()["experiment"]
-        given = passed_again(document, objects, run)
         changes = with_shorthands(overrides, device=device)
         with lending(given):
             resumed = launch.resume(RunFolder(folder), changes, call.context, given)
@@ -107,13 +105,3 @@ def resume(
             # The run had finished and was left as it is, so nothing has loaded its weights.
             load_weights_into(objects.get("model"), RunFolder(folder))
         return result_of(resumed, given)
-
-
-def _choices_of(sweep: SweepRecord) -> dict[str, Any]:
-    """Returns a stored sweep's experiment, with a list of choices for each key that it varies."""
-    from gpurun.studies.sweep.plan import Plan
-
-    stored_plan = sweep.as_json()["plan"]
-    if not stored_plan:
-        return {}
-    return Plan.from_stored(stored_plan).choices()

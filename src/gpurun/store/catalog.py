@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from gpurun.config.layers import flatten, leaving_out
-from gpurun.config.source import Source
+from gpurun.config.source import Override, Source
 from gpurun.contract import spelling
 from gpurun.contract.errors import InputError, suggest
 from gpurun.contract.messages import warn
-from gpurun.store import locks
+from gpurun.store import locks, migrations
 from gpurun.store.folder import RunFolder, read_record
-from gpurun.store.records import ENDED, Json, RunOrSweep, SweepRecord, Trial
+from gpurun.store.records import ENDED, Json, RunOrSweep, RunRecord, SweepRecord, Trial
 
 SWEEP_FILE = "sweep.json"
 HALF_REMOVED = ".removing-"
@@ -236,6 +236,22 @@ def _find_by_prefix(root: Path, reference: str) -> Path:
     else:
         advice = "That folder has none."
     raise InputError(f"there is no run {reference!r} in {root}. {advice}")
+
+
+def settings_of(record: RunOrSweep) -> Json:
+    """Returns a run's experiment, or a sweep's with all the values of its varied keys."""
+    if isinstance(record, RunRecord):
+        return record.experiment
+    if not record.plan:
+        return {}
+    grids = []
+    for grid in migrations.upgrade_plan(record.plan)["grids"]:
+        stored = grid["source"]
+        overrides = tuple(
+            Override(each["key"], each["value"], folder="") for each in stored["overrides"]
+        )
+        grids.append((Source("", "", stored["document"], overrides), grid["space"]))
+    return sweep_choices(grids)
 
 
 def sweep_choices(grids: Iterable[tuple[Source, Json]]) -> Json:

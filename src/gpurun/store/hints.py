@@ -6,10 +6,9 @@ import re
 import shlex
 from pathlib import Path
 
-from gpurun.config.source import Override, Source
 from gpurun.contract import spelling
-from gpurun.store import catalog, migrations
-from gpurun.store.records import Json, RunOrSweep, RunRecord
+from gpurun.store import catalog
+from gpurun.store.records import RunOrSweep, RunRecord
 from gpurun.usercode import live
 
 
@@ -65,25 +64,9 @@ def resume_command(record: RunOrSweep, retry_failed: bool = False) -> str:
     if retry_failed:
         options.append(spelling.switch("retry_failed"))
     if spelling.is_python():
-        objects = [f"{keyword}=..." for keyword in live.unstored(_settings_of(record))]
+        objects = [f"{keyword}=..." for keyword in live.unstored(catalog.settings_of(record))]
         return spelling.call("resume", reference, *objects, *options)
     program = "gpurun"
     if isinstance(record, RunRecord) and record.ranks > 1:
         program = f"torchrun --nproc-per-node {record.ranks} -m gpurun"
     return " ".join([program, "resume", for_the_shell(reference), *options])
-
-
-def _settings_of(record: RunOrSweep) -> Json:
-    """Returns a run's experiment, or a sweep's with all the values of its varied keys."""
-    if isinstance(record, RunRecord):
-        return record.experiment
-    if not record.plan:
-        return {}
-    grids = []
-    for grid in migrations.upgrade_plan(record.plan)["grids"]:
-        stored = grid["source"]
-        overrides = tuple(
-            Override(each["key"], each["value"], folder="") for each in stored["overrides"]
-        )
-        grids.append((Source("", "", stored["document"], overrides), grid["space"]))
-    return catalog.sweep_choices(grids)
