@@ -18,10 +18,10 @@ from gpurun.contract.errors import InputError
 from gpurun.contract.messages import Inbox
 from gpurun.data.batches import split_batch
 from gpurun.data.kinds.tensors import as_array
-from gpurun.drafting import losses, optimizers, proof, rows
+from gpurun.drafting import later_steps, losses, optimizers, proof, rows
 from gpurun.drafting.draft import Draft, Unknown
-from gpurun.drafting.later_steps import LaterSteps
 from gpurun.drafting.names import Names, construction_options
+from gpurun.drafting.repeated_code import RepeatedCode
 from gpurun.drafting.watching import UPDATES, Call, Watcher
 from gpurun.process.context import RunContext
 from gpurun.process.explain import explain, explaining
@@ -110,7 +110,7 @@ class _Drafter:
         self._comments: list[str] = []
         self._watcher = watcher
         self._names = names
-        self._later = LaterSteps(watcher.loops, files)
+        self._code = RepeatedCode(watcher.loops, files)
         self._passes = watcher.passes
         self._rows: rows.Rows | None = None
         self._model_calls: list[Call] = []
@@ -131,7 +131,7 @@ class _Drafter:
             self._set("optimizer", optimizers.optimizer(self._watcher, self._names))
         with self._marking("scheduler"):
             batch_loop = self._rows.batch_loop if self._rows else None
-            table = optimizers.scheduler(self._watcher, self._names, self._later, batch_loop)
+            table = optimizers.scheduler(self._watcher, self._names, self._code, batch_loop)
             self._set("scheduler", table)
         is_proven = self._prove(context)
         return self._as_draft(is_proven)
@@ -161,6 +161,11 @@ class _Drafter:
         return draft
 
     # The model
+
+    @property
+    def _model(self) -> Any:
+        """The script's model, where the steps are plain ones."""
+        return self._model_calls[0].callee
 
     def _plain_calls(self) -> list[Call]:
         """Returns each pass's call of the model, unless the steps are not of one model and loss."""
@@ -245,20 +250,20 @@ class _Drafter:
         if not (self._rows and self._rows.is_loop_known and loops.running):
             raise Unknown(f"the script's loops do not show its length. {wanted}")
         batch_loop = self._rows.batch_loop
-        early_exit = batch_loop and self._later.exit_from(batch_loop)
+        early_exit = batch_loop and later_steps.early_exit(self._code, batch_loop)
         if early_exit:
             raise Unknown(f"an epoch may end early, at {early_exit}. {wanted}")
         outer = [loop for loop in loops.running if loop is not batch_loop and loop.length != 1]
         epochs = outer[0].length if outer else 1
         if len(outer) > 1 or not epochs:
             raise Unknown(f"the script's loops do not show its length. {wanted}")
-        again = self._model_calls and self._later.second_training(self._model_calls[0].callee)
+        again = self._model_calls and later_steps.second_training(loops, self._model)
         if again:
             raise Unknown(f"the script trains for {epochs} epochs, and again at {again}. {wanted}")
         self.document["train"] = {"epochs": epochs} | self.document["train"]
         if epochs > _MOST_EVALUATIONS:
             self._set("train.evaluate_every_epochs", epochs // 10)
-        early_exit = self._later.exit_from(outer[0]) if outer else None
+        early_exit = later_steps.early_exit(self._code, outer[0]) if outer else None
         if early_exit:
             self._comments.append(
                 f"The script may stop early, at {early_exit}. See train.early_stop."
@@ -288,20 +293,20 @@ class _Drafter:
             self._set("train.step_function", TO_WRITE + text)
 
     def _later_change(self) -> str | None:
+        """Returns a place in the loops that may make a later step differ from the first."""
         first = self._passes[0]
-        model = self._model_calls[0].callee
-        settable: list[object] = [
-            module
-            for call in first.calls
-            if isinstance(call.callee, nn.Module)
-            for module in call.callee.modules()
-        ]
+        settable: list[object] = []
+        for call in first.calls:
+            if isinstance(call.callee, nn.Module):
+                settable += call.callee.modules()
         if first.fetch:
             settable.append(first.fetch.loader.dataset)
         attributes = {name for each in settable for name in getattr(each, "__dict__", ())}
-        attributes = attributes - {"training"} | {"requires_grad", "data"}
-        lasting = [model, self._watcher.updates[0].optimizer, *self._watcher.schedulers]
-        return self._later.varying_input(lasting) or self._later.change_by_hand(attributes)
+        attributes.discard("training")
+        attributes |= {"requires_grad", "data"}
+        lasting = [self._model, self._watcher.updates[0].optimizer, *self._watcher.schedulers]
+        place = later_steps.varying_input(self._code, lasting)
+        return place or later_steps.change_by_hand(self._code, attributes)
 
     def _check_inputs(self) -> None:
         """Refuses a loop that changes a batch, or draws for it as a mixup does now and then."""
@@ -324,8 +329,9 @@ class _Drafter:
         document = self._to_prove()
         if not (document and self._rows):
             return False
-        model = self._model_calls[0].callee
-        steps = proof.Steps(model, self._watcher.updates, self._model_calls, self._rows.batches)
+        steps = proof.Steps(
+            self._model, self._watcher.updates, self._model_calls, self._rows.batches
+        )
         difference = _difference(document, steps, context)
         if not difference:
             return True
@@ -342,7 +348,7 @@ class _Drafter:
 
     def _alternatives(self) -> Iterator[tuple[Table, list[str]]]:
         """Yields other tables to try where the proof fails, each with what the draft then says."""
-        model = self._model_calls[0].callee
+        model = self._model
         table = self.document["model"]
         # The class, or a global that it reads, may be there only when the file is a script.
         name = self._names.of(type(model))

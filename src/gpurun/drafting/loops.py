@@ -1,21 +1,15 @@
 """Finds the loops round a script's training step, and how many rounds each has."""
 
 import ast
-import functools
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
+from gpurun.drafting.nodes import called_name, may_have_effects, parsed, spans, without_wrappers
 from gpurun.usercode import syntax
 
 _LOOPS = ast.For | ast.While | ast.ListComp | ast.GeneratorExp
-# Each passes on the items of its first argument.
-_WRAPPERS = re.compile(r"enumerate|iter|tqdm\w*|track")
-_WITHOUT_EFFECTS = re.compile(
-    r"range|len|int|min|max|ceil|floor|size|split|chunk|is_available|DataLoader"
-)
 
 
 class Condition(NamedTuple):
@@ -107,7 +101,9 @@ class Loops:
 
     def _bindings_of(self, name: str) -> Iterator[tuple[Scope, int]]:
         for scope in self.scopes:
-            yield from ((scope, line) for own, line in syntax.bindings(scope.node) if own == name)
+            for bound_name, line in syntax.bindings(scope.node):
+                if bound_name == name:
+                    yield scope, line
 
 
 def _walk(outer: ast.AST, conditions: list[Condition]) -> Iterator[tuple[ast.AST, list[Condition]]]:
@@ -131,18 +127,6 @@ def _items_of(loop: ast.AST, scope: Scope) -> Any:
     return scope.value_of(items)
 
 
-def may_have_effects(expression: ast.expr) -> bool:
-    calls = (node for node in ast.walk(expression) if isinstance(node, ast.Call))
-    return not all(_WITHOUT_EFFECTS.fullmatch(called_name(call)) for call in calls)
-
-
-def without_wrappers(items: ast.expr) -> ast.expr:
-    """Returns what `enumerate` or a progress bar goes through."""
-    while isinstance(items, ast.Call) and items.args and _WRAPPERS.fullmatch(called_name(items)):
-        items = items.args[0]
-    return items
-
-
 def _is_over_phases(loop: Loop) -> bool:
     """Whether it is a loop such as `for phase in ["train", "val"]`, which trains once."""
     is_listed = isinstance(loop.items, list | tuple | dict)
@@ -154,17 +138,3 @@ def length_of(items: Any) -> int | None:
         return len(items)
     except TypeError:
         return None
-
-
-@functools.cache
-def parsed(file: Path) -> ast.Module:
-    return syntax.parse(file, file.read_bytes())
-
-
-def spans(node: Any, line: int) -> bool:
-    return bool(node.lineno <= line <= node.end_lineno)
-
-
-def called_name(call: ast.Call) -> str:
-    """Returns "step" for `optimizer.step()`."""
-    return ast.unparse(call.func).rpartition(".")[2]

@@ -1,5 +1,6 @@
 """Finds a script's optimizer, its scheduler, and how it clips the gradients."""
 
+import ast
 import inspect
 import itertools
 from typing import Any
@@ -10,10 +11,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from gpurun.components import core_parts
 from gpurun.config.layers import Table
+from gpurun.drafting import later_steps
 from gpurun.drafting.draft import Unknown
-from gpurun.drafting.later_steps import LaterSteps
 from gpurun.drafting.loops import Loop
 from gpurun.drafting.names import Names, construction_options, literal, options_of
+from gpurun.drafting.repeated_code import RepeatedCode
 from gpurun.drafting.watching import Watcher
 from gpurun.usercode.libraries import installed_name
 
@@ -52,10 +54,10 @@ def optimizer(watcher: Watcher, names: Names) -> Table:
 
 
 def scheduler(
-    watcher: Watcher, names: Names, later: LaterSteps, batch_loop: Loop | None
+    watcher: Watcher, names: Names, code: RepeatedCode, batch_loop: Loop | None
 ) -> Table | None:
-    """Returns the scheduler's table, or None if the rate is constant."""
-    place = later.rate_by_hand()
+    """Returns the scheduler's table, or None if the learning rate is constant."""
+    place = later_steps.learning_rate_by_hand(code)
     if place:
         raise Unknown(f"the script sets the rate in its loop, at {place}. {_SCHEDULER_WANTED}")
     used = watcher.updates[0].optimizer
@@ -75,18 +77,19 @@ def scheduler(
             "the first steps do not show what ReduceLROnPlateau follows. It may be "
             f"{{name = '{name}'{settings}, metric = '{metric}'}}"
         )
-    if _is_stepped_with_each_update(watcher, made, later, batch_loop):
+    if _is_stepped_with_each_update(watcher, made, code, batch_loop):
         options["interval"] = "step"
     return {"name": name, **options}
 
 
 def _is_stepped_with_each_update(
-    watcher: Watcher, made: Any, later: LaterSteps, batch_loop: Loop | None
+    watcher: Watcher, made: Any, code: RepeatedCode, batch_loop: Loop | None
 ) -> bool:
     """Tells a scheduler that is stepped after each update from one stepped after each epoch."""
     position = watcher.schedulers.index(made)
     counts = [update.scheduler_steps[position] for update in watcher.updates]
-    sites = later.steps_of(made)
+    calls = [site for site in code.sites if isinstance(site.node, ast.Call)]
+    sites = [site for site in calls if site.scope.value_of(site.node.func) == made.step]
     is_plain = not any(site.is_occasional or site.node.args or site.node.keywords for site in sites)
     if is_plain and len(sites) < 2 and counts[0] == 0:
         is_in_batch_loop = any(site.loop is batch_loop for site in sites)
