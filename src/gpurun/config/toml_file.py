@@ -1,8 +1,9 @@
-"""Reads an experiment file as people save and type it, and explains its syntax errors."""
+"""Reads TOML as people save and type it, explains its syntax errors, and writes single keys."""
 
+import json
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,3 +90,20 @@ def _hint(line: str, column: int) -> str:
     if re.search(r"=\s*[A-Za-z]", line):
         return 'Text needs "quotes".'
     return ""
+
+
+def assignments(table: Mapping[str, Any]) -> list[str]:
+    """Writes each key as `key = value`. tomli_w would spread a table or a list over many lines."""
+    lines = []
+    for key, value in table.items():
+        if not key.isascii():
+            key = _inline(key)
+        lines.append(f"{key} = {_inline(value)}")
+    return lines
+
+
+def _inline(value: Any) -> str:
+    """Writes a value on one line. JSON spells all but a table as TOML does."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(assignments(value)) + "}"
+    return json.dumps(value, ensure_ascii=False)

@@ -1,6 +1,5 @@
 """A script's draft, and the way to get one. This module imports no torch."""
 
-import json
 import os
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ from gpurun.config.flags import read_flags
 from gpurun.config.layers import Table
 from gpurun.config.resolve import left_to_write
 from gpurun.config.source import Source
+from gpurun.config.toml_file import assignments
 from gpurun.contract.component import load_callable
 from gpurun.contract.errors import InputError
 from gpurun.contract.messages import announce
@@ -45,23 +45,10 @@ class Draft:
         tables = {key: value for key, value in self.document.items() if isinstance(value, dict)}
         top = {key: value for key, value in self.document.items() if key not in tables}
         if top:
-            lines += ["", *_assignments(top)]
+            lines += ["", *assignments(top)]
         for key, table in tables.items():
-            lines += ["", f"[{key}]", *_assignments(table)]
+            lines += ["", f"[{key}]", *assignments(table)]
         return "\n".join(lines) + "\n"
-
-
-def _assignments(table: Table) -> list[str]:
-    return [
-        f"{key if key.isascii() else _toml(key)} = {_toml(item)}" for key, item in table.items()
-    ]
-
-
-def _toml(value: Any) -> str:
-    """Writes a value on one line. JSON spells all but a table as TOML does."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(_assignments(value)) + "}"
-    return json.dumps(value, ensure_ascii=False)
 
 
 def draft_script(script: Path, script_args: Sequence[str]) -> Draft:

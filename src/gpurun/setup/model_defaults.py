@@ -5,7 +5,6 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
 
 import pydantic
 
@@ -13,6 +12,7 @@ from gpurun.config.experiment import Experiment
 from gpurun.config.layers import BY_STEPS, Table
 from gpurun.config.parts import Code, Part, dump
 from gpurun.config.settings import Preprocess
+from gpurun.config.toml_file import assignments
 from gpurun.contract.data import Data, DataInfo
 from gpurun.contract.messages import note
 from gpurun.data.kinds.split import Split
@@ -150,10 +150,4 @@ def _for_pixels(settings: InputSettings, data: Data, channels: int) -> InputSett
 
 
 def _listed(values: Table) -> str:
-    return ", ".join(f"{key} = {_as_toml(value)}" for key, value in values.items())
-
-
-def _as_toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"{{{_listed(value)}}}"
-    return json.dumps(value, ensure_ascii=False)
+    return ", ".join(assignments(values))
