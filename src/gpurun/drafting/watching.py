@@ -20,7 +20,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from gpurun.data.batches import leaves, mapped
 from gpurun.drafting.loops import Loops
 from gpurun.runtime.randomness import Generators
-from gpurun.usercode.guard import nodes_behind, reaches
+from gpurun.usercode.autograd_graph import nodes_behind, reaches
 from gpurun.usercode.patching import wrapping
 from gpurun.usercode.rules import Stop, TrainingStarts, users_frames
 

@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
 from gpurun.contract.errors import InputError
+from gpurun.usercode.autograd_graph import nodes_behind, reaches
 from gpurun.usercode.originals import Originals
 from gpurun.usercode.patching import wrapping
 from gpurun.usercode.rules import Rules, Stop, TrainingStarts, users_frames
@@ -156,23 +157,6 @@ def _cpu_for_a_gpu(device: Any) -> Any:
     if is_a_gpus_number or _is_a_gpu(device):
         return "cpu"
     return device
-
-
-def nodes_behind(losses: Iterable[Tensor]) -> set[Any]:
-    """Returns the nodes of autograd's graph that a backward pass from these losses would reach."""
-    waiting: list[Any] = [loss.grad_fn for loss in losses if loss.grad_fn]
-    found = set(waiting)
-    while waiting:
-        new = {earlier for earlier, _ in waiting.pop().next_functions if earlier} - found
-        found |= new
-        waiting += new
-    return found
-
-
-def reaches(nodes: Iterable[Any], weights: Iterable[Tensor]) -> bool:
-    """Whether one of these nodes gives one of these weights its gradient."""
-    ids = set(map(id, weights))
-    return any(id(getattr(node, "variable", None)) in ids for node in nodes)
 
 
 def _read_in_this_process(get_iterator: Callable[..., Any], loader: DataLoader[Any]) -> Any:

@@ -1,10 +1,11 @@
 """What a tensor's values, and the operations that made it, show of its meaning."""
 
 import re
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from gpurun.usercode.autograd_graph import nodes_behind
 
 _KEEPS_MEANING = re.compile("View|Squeeze|Unsqueeze|Reshape|Clone|ToCopy|Alias|Select|Clamp")
 _HAS_CHANNELS = re.compile("Convolution|Upsample|BatchNorm")
@@ -65,16 +66,4 @@ def last_operation(output: Tensor) -> str:
 
 def uses(loss: Tensor, operation: str) -> bool:
     """Whether the name of some operation in the loss's graph begins so."""
-    return any(name.startswith(operation) for name in _operations(loss))
-
-
-def _operations(loss: Tensor) -> Iterator[str]:
-    waiting = [loss.grad_fn]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        yield node.name()
-        waiting += [earlier for earlier, _ in node.next_functions]
+    return any(node.name().startswith(operation) for node in nodes_behind([loss]))
