@@ -1,18 +1,17 @@
 """Turns the classes and functions of a notebook into a file that defines them again."""
 
 import ast
-import dis
 import inspect
 import linecache
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from gpurun.contract import secrets
-from gpurun.usercode import layers
+from gpurun.usercode import layers, syntax
 from gpurun.usercode.libraries import function_behind, installed_name, is_users
 
 Statements = dict[str, str]
@@ -201,7 +200,8 @@ class _Collector:
             return f"{name} = {value.__name__}"
         text, namespace = _find_source(value)
         code = compile(text, name, "exec", dont_inherit=True)
-        for used in dict.fromkeys(_globals_in(code)):
+        read = [word for action, word in syntax.words_in(code) if action in syntax.READS_A_GLOBAL]
+        for used in dict.fromkeys(read):
             if used in namespace and used != "__name__":
                 self.add(used, namespace[used], used_in=text)
         return text
@@ -234,15 +234,6 @@ def _is_literal(value: Any) -> bool:
         text = repr(value)
         return len(text) < _LONGEST_LITERAL and ast.literal_eval(text) == value
     return False
-
-
-def _globals_in(code: CodeType) -> Iterator[str]:
-    """Yields the global names that the code and its inner functions read."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _globals_in(instruction.argval)
 
 
 def _find_source(value: Any) -> tuple[str, dict[str, Any]]:

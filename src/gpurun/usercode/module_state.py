@@ -3,23 +3,21 @@
 That is their globals, their classes' attributes, and their functions' code and default arguments.
 """
 
-import dis
 import inspect
 import io
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from gpurun.usercode import by_value
+from gpurun.usercode import by_value, syntax
 from gpurun.usercode.libraries import function_behind, is_users
 
 Place = tuple[str, ...]
 """A module's name, and the attributes that lead from it to a value."""
 
-_READS_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _IMPORTS = ("IMPORT_NAME", "IMPORT_FROM")
 
 
@@ -128,12 +126,12 @@ class StateFinder(by_value.Pickler):
             # The code too, since the file may have been edited.
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 self._note((*place, name), getattr(function, name))
-        for operation, word in _words_in(function.__code__):
+        for operation, word in syntax.words_in(function.__code__):
             self._words.add(word)
             if operation in _IMPORTS:
                 self._note_import(word)
             # A notebook's function takes its globals along by itself.
-            is_global = operation in _READS_A_GLOBAL and word in function.__globals__
+            is_global = operation in syntax.READS_A_GLOBAL and word in function.__globals__
             if is_global and module != "__main__":
                 self._note((module, word), function.__globals__[word])
 
@@ -172,15 +170,6 @@ def _undecorated(member: Any) -> Any:
     if inspect.isroutine(function):
         return inspect.unwrap(function)
     return member
-
-
-def _words_in(code: CodeType) -> Iterator[tuple[str, str]]:
-    """Yields each name and string in the code and its inner functions, after its operation."""
-    for instruction in dis.get_instructions(code):
-        if isinstance(instruction.argval, CodeType):
-            yield from _words_in(instruction.argval)
-        elif isinstance(instruction.argval, str):
-            yield instruction.opname, instruction.argval
 
 
 def _is_array(value: Any) -> bool:

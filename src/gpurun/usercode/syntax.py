@@ -1,11 +1,14 @@
-"""Parses the user's files, adapts them to the guard, and finds the names that they bind."""
+"""Parses the user's files, adapts them to the guard, and finds the names that they use."""
 
 import ast
+import dis
 from collections.abc import Iterator
 from pathlib import Path
+from types import CodeType
 
 from gpurun.contract.errors import InputError
 
+READS_A_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _OWN_SCOPES = ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
@@ -63,3 +66,12 @@ def bindings(scope: ast.AST) -> Iterator[tuple[str, int]]:
             yield node.id, node.lineno
         elif not isinstance(node, _OWN_SCOPES):
             yield from bindings(node)
+
+
+def words_in(code: CodeType) -> Iterator[tuple[str, str]]:
+    """Yields each name and string in the code and its inner functions, after its operation."""
+    for instruction in dis.get_instructions(code):
+        if isinstance(instruction.argval, CodeType):
+            yield from words_in(instruction.argval)
+        elif isinstance(instruction.argval, str):
+            yield instruction.opname, instruction.argval
