@@ -41,6 +41,11 @@ class SourceFile:
         return self.relative.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
     @property
+    def package(self) -> str:
+        """What its relative imports start from. Empty for a top-level module."""
+        return self.relative.rpartition("/")[0].replace("/", ".")
+
+    @property
     def original(self) -> Path:
         """The user's own file, beside which its data lies."""
         return original_of(self.path, self.root)
@@ -86,7 +91,7 @@ def lay_out(sources: Iterable[SourceFile], live_files: Mapping[str, bytes]) -> C
     for source in sources:
         place = f"{code.places[source.root]}/{source.relative}"
         code.files[place] = source.content
-        if "/" not in source.relative:
+        if not source.package:
             continue
         code.places[source.path] = place
         original = source.original

@@ -192,6 +192,7 @@ class Importer:
     # Python's protocol for finders
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Finds a module in the copies, or else has Python find it and takes over its loading."""
         is_in_a_library = path and all(is_installed(str(folder)) for folder in path)
         if is_in_a_library or top_level(name) in self._plugins:
             return None
@@ -200,11 +201,7 @@ class Importer:
         spec = self._find_in_copies(name, path)
         if spec:
             return spec
-        others = [finder for finder in sys.meta_path if not isinstance(finder, Importer)]
-        specs = (
-            each.find_spec(name, path, target) for each in others if hasattr(each, "find_spec")
-        )
-        spec = next(filter(None, specs), None)
+        spec = _find_as_python_does(name, path, target)
         if spec is None or any(map(is_installed, spec.submodule_search_locations or ())):
             return spec
         if spec.origin is None:
@@ -222,30 +219,29 @@ class Importer:
                 if folder.is_relative_to(copy):
                     yield str(original_of(folder, copy))
 
-    def _place_in_copies(self, name: str, path: Any) -> tuple[Path, Path] | None:
-        """Returns a module's file, or a package's bare folder, with the copy that it is in."""
-        found = []
+    def _place_in_copies(self, name: str, path: Any) -> Path | None:
+        """Returns a module's file, or a package's bare folder, in the likeliest of the copies."""
+        copy_by_place = {}
         for copy in self._copies:
             place = file_or_folder(copy.joinpath(*name.split(".")))
             if place:
-                found.append((place, copy))
-        if len(found) < 2:
-            return next(iter(found), None)
+                copy_by_place[place] = copy
+        if len(copy_by_place) < 2:
+            return next(iter(copy_by_place), None)
         # A sweep's settings may have modules of one name in several folders.
         searched = [Path(entry).resolve() for entry in path or sys.path]
 
-        def rank(pair: tuple[Path, Path]) -> tuple[bool, bool, int]:
-            place, copy = pair
+        def rank(place: Path) -> tuple[bool, bool, int]:
+            copy = copy_by_place[place]
             parent = original_of(copy.joinpath(*name.split(".")[:-1]), copy).resolve()
             return place.is_dir(), copy != self._first_root, [*searched, parent].index(parent)
 
-        return min(found, key=rank)
+        return min(copy_by_place, key=rank)
 
     def _find_in_copies(self, name: str, path: Any) -> ModuleSpec | None:
-        found = self._place_in_copies(name, path)
-        if not found:
+        place = self._place_in_copies(name, path)
+        if not place:
             return None
-        place, _ = found
         if place.is_file():
             return self.spec_for(name, self._read(place, relative_path(name, place)))
         self._note_name(name)
@@ -273,6 +269,15 @@ class Importer:
         if "." not in name or top_level(name) in self._names:
             self._names.add(name)
             self._claimed.add(top_level(name))
+
+
+def _find_as_python_does(name: str, path: Any, target: Any) -> ModuleSpec | None:
+    for finder in list(sys.meta_path):
+        if hasattr(finder, "find_spec") and not isinstance(finder, Importer):
+            spec = finder.find_spec(name, path, target)
+            if spec:
+                return spec
+    return None
 
 
 def file_or_folder(stem: Path) -> Path | None:

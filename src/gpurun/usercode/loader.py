@@ -43,8 +43,9 @@ class Loader:
         kept_in: Path | None = None,
         rules: Rules | None = None,
     ) -> None:
-        """`plugins` are top-level packages. `kept_in` is a run or a sweep whose copies to use.
+        """Starts with nothing loaded.
 
+        `plugins` are top-level packages. `kept_in` is a run or a sweep whose copies to use.
         Without `rules`, the files are imported as under plain Python.
         """
         self.objects = objects
@@ -121,6 +122,7 @@ class Loader:
             self._importer.search_last(folder)
 
     def _import_file(self, file: Path, as_script: bool = False) -> ModuleType:
+        """Runs a named file, under another module name where its own is taken."""
         source = self._named(file)
         beside = [each for each in self._with_named_imports([source]) if each.root == source.root]
         self._use_importer()
@@ -129,12 +131,11 @@ class Loader:
         name = source.module_name
         with self._importer.searching_first(source.root):
             if as_script:
-                package = source.relative.rpartition("/")[0].replace("/", ".")
-                if package:
-                    importlib.import_module(package)
-                name = f"{package}._gpurun_script_{len(self._scripts)}".lstrip(".")
+                if source.package:
+                    importlib.import_module(source.package)
+                name = f"{source.package}._gpurun_script_{len(self._scripts)}".lstrip(".")
                 return self._run(self._importer.spec_for(name, source, as_script=True))
-            if "/" in source.relative:
+            if source.package:
                 return importlib.import_module(name)
             namesake = sys.modules.get(name)
             if namesake and vars(namesake).get("__gpurun_file__") == str(file):
@@ -157,8 +158,9 @@ class Loader:
         while (outer / "__init__.py").is_file() and outer.name.isidentifier():
             outer = outer.parent
         depth = max((node.level for node in _import_statements(script.content)), default=0)
-        # A package needs no __init__.py.
-        root = min(outer, file.parents[min(max(depth, 1), len(file.parents) - 1)], key=_depth)
+        # A package needs no __init__.py, so the dots of a relative import may lead further out.
+        levels_up = min(max(depth, 1), len(file.parents) - 1)
+        root = min(outer, file.parents[levels_up], key=lambda folder: len(folder.parts))
         in_a_package = file.relative_to(root)
         source = script
         other_folder = outer
@@ -192,7 +194,10 @@ class Loader:
         """
         sources = []
         for place in places:
-            sources += [self._named(place)] if isinstance(place, Path) else self._find(place)
+            if isinstance(place, Path):
+                sources.append(self._named(place))
+            else:
+                sources += self._find(place)
         sources += self._importer.imported.values()
         notebooks_code = self.objects.files.get(DEFINITIONS, b"")
         for name in _imported_names(notebooks_code, package=""):
@@ -208,12 +213,12 @@ class Loader:
         return replace(source, content=definitions.with_constants_as_set(source.content, module))
 
     def _with_named_imports(self, sources: list[SourceFile]) -> list[SourceFile]:
+        """Adds the project's files that these import, and those that they import in turn."""
         found = list(dict.fromkeys(sources))
         known = {source.module_name for source in found}
         # The list grows as modules are found.
         for source in found:
-            package = source.relative.rpartition("/")[0].replace("/", ".")
-            for name in _imported_names(source.content, package):
+            for name in _imported_names(source.content, source.package):
                 if name in known:
                     continue
                 new = [each for each in self._find(name, source) if each.module_name not in known]
@@ -221,11 +226,7 @@ class Loader:
                     continue
                 found += new
                 known.update([name], (each.module_name for each in new))
-        return [
-            source
-            for source in found
-            if "/" not in source.relative or not is_compiled(top_level(source.module_name))
-        ]
+        return [source for source in found if not _is_in_a_compiled_package(source)]
 
     def _find(self, name: str, importer: SourceFile | None = None) -> list[SourceFile]:
         """Returns the project's files that importing this name would run, and runs none."""
@@ -258,6 +259,10 @@ class Loader:
         return found
 
 
+def _is_in_a_compiled_package(source: SourceFile) -> bool:
+    return bool(source.package) and is_compiled(top_level(source.package))
+
+
 def _where_python_finds(name: str) -> Path | None:
     """Returns the file or the bare folder of a top-level module on Python's path."""
     with suppress(ImportError, ValueError):
@@ -265,10 +270,6 @@ def _where_python_finds(name: str) -> Path | None:
         places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
         return next((Path(place) for place in places if place and Path(place).exists()), None)
     return None
-
-
-def _depth(folder: Path) -> int:
-    return len(folder.parts)
 
 
 # By content, since a sweep reads the same files several times for each trial.
