@@ -25,7 +25,7 @@ from gpurun.process.explain import explain
 from gpurun.process.signals import STOPPING
 from gpurun.process.workers import describe_death
 from gpurun.runtime import randomness
-from gpurun.usercode import by_value, imported
+from gpurun.usercode import by_value, sending
 
 _USUAL_TIMEOUT_SECONDS = 120
 _POLL_SECONDS = 0.5
@@ -80,7 +80,7 @@ class _SentByValue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         try:
-            return _received, (type(self), imported.dumps(vars(self), to_a_new_child=True))
+            return _received, (type(self), sending.dumps(vars(self), to_a_new_child=True))
         except Exception as error:
             raise InputError(
                 f"the Dataset, or a notebook's global that it uses, cannot be "
@@ -92,7 +92,7 @@ class _SentByValue:
 
 def _received(kind: type, pickled: bytes) -> Any:
     made: object = object.__new__(kind)
-    vars(made).update(imported.loads(pickled))
+    vars(made).update(sending.loads(pickled))
     return made
 
 

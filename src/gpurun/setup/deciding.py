@@ -19,14 +19,14 @@ from gpurun.data.loading import LoadedData
 from gpurun.model import own_loss
 from gpurun.runtime.runtime import Runtime
 from gpurun.setup import model_defaults, task
-from gpurun.setup.first_model import Draft, Examiner, ModelMaker
-from gpurun.setup.label_rows import may_be_flags, with_class_numbers
+from gpurun.setup.first_model import Decisions, Examiner, ModelMaker
 from gpurun.setup.scaling import fit_preprocessing
 from gpurun.setup.setup import RowForm, Setup
 from gpurun.setup.sharing import Shared
 from gpurun.setup.stored import ResumedRun, StoredRun
 from gpurun.setup.task import Problem
 from gpurun.setup.validation import draw_held_out_rows, with_held_out
+from gpurun.setup.zero_one_targets import may_be_flags, with_class_numbers
 
 _STEPS_BETWEEN_EVALUATIONS = 500
 
@@ -121,7 +121,7 @@ def _decide(
     if earlier:
         files = earlier.model_files(experiment.model)
         earlier_decoder = earlier.setup.decoder
-    draft = Draft(
+    decided = Decisions(
         settings=settings,
         problem=problem,
         held_out=held_out,
@@ -132,7 +132,7 @@ def _decide(
         may_flatten=inputs.preprocess.flatten is None and not inputs.preprocess.shape,
         earlier_decoder=earlier_decoder,
     )
-    return finish(draft, experiment, runtime, loaded, shared)
+    return finish(decided, experiment, runtime, loaded, shared)
 
 
 def restore(
@@ -172,16 +172,16 @@ def batch_settings(experiment: Experiment, train: Split) -> Table:
 
 
 def finish(
-    draft: Draft, experiment: Experiment, runtime: Runtime, loaded: LoadedData, shared: Shared
+    decided: Decisions, experiment: Experiment, runtime: Runtime, loaded: LoadedData, shared: Shared
 ) -> Prepared:
     """Builds the model, learns from it how to read its outputs, and completes the Setup."""
-    problem = draft.problem
-    train = draft.splits["train"]
-    maker = ModelMaker(experiment, runtime, problem, train, draft.settings, draft.files)
-    examiner = Examiner(draft, maker, loaded)
-    key = ("outputs", repr(problem.info), repr(draft.spec.resize))
+    problem = decided.problem
+    train = decided.splits["train"]
+    maker = ModelMaker(experiment, runtime, problem, train, decided.settings, decided.files)
+    examiner = Examiner(decided, maker, loaded)
+    key = ("outputs", repr(problem.info), repr(decided.spec.resize))
     outcome = shared.once(key, examiner.examine)
-    spec = replace(draft.spec, flatten=outcome.is_flattened)
+    spec = replace(decided.spec, flatten=outcome.is_flattened)
     model = examiner.model
     if model is None:
         # Another seed's was examined, and its messages have been sent.
@@ -202,8 +202,8 @@ def finish(
         raw_shape=info.input_shape,
         state=dict(loaded.data.state),
         preprocess=spec,
-        held_out=draft.held_out,
-        settings=draft.settings,
+        held_out=decided.held_out,
+        settings=decided.settings,
         loss=chosen_loss,
         decoder=reading.decoder,
         metric_decoder=reading.metric_decoder,
@@ -216,7 +216,9 @@ def finish(
         **row_fields,
     )
     first_batch = maker.first_batch(model, setup)
-    return Prepared(setup, draft.given_splits, draft.splits, first_batch, draft.files.contents)
+    return Prepared(
+        setup, decided.given_splits, decided.splits, first_batch, decided.files.contents
+    )
 
 
 def _describe_rows(loaded: LoadedData, train: Split) -> dict[str, Any]:

@@ -32,7 +32,7 @@ from gpurun.setup.task import Problem
 
 
 @dataclass(frozen=True, kw_only=True)
-class Draft:
+class Decisions:
     """What is decided before there is a model."""
 
     settings: Table
@@ -123,8 +123,8 @@ class ModelMaker:
 class Examiner:
     """Builds a new run's model and tries it, without moving the random generators."""
 
-    def __init__(self, draft: Draft, maker: ModelMaker, loaded: LoadedData) -> None:
-        self._draft = draft
+    def __init__(self, decided: Decisions, maker: ModelMaker, loaded: LoadedData) -> None:
+        self._decided = decided
         self._maker = maker
         self._loaded = loaded
         self._generators = maker.runtime.generators
@@ -135,11 +135,11 @@ class Examiner:
         self._alignment: Alignment | None = None
 
     def examine(self) -> Outcome:
-        draft = self._draft
+        decided = self._decided
         spec, model, tried = self._working_model()
         self.model = model
-        if spec.flatten and draft.may_flatten:
-            shape = draft.problem.info.input_shape
+        if spec.flatten and decided.may_flatten:
+            shape = decided.problem.info.input_shape
             note(f"The model takes flat rows, so each {shape} is flattened.")
         with self._generators.preserved():
             problem = self._with_true_count(tried)
@@ -157,19 +157,19 @@ class Examiner:
 
         Tutorial models often expect the script around them to flatten the images.
         """
-        draft = self._draft
+        decided = self._decided
         try:
-            return self._attempt(draft.spec)
+            return self._attempt(decided.spec)
         except Exception as error:
             is_unrelated = is_out_of_memory(error) or isinstance(error, RunError)
-            if is_unrelated or not draft.may_flatten or len(draft.problem.info.input_shape) < 2:
+            if is_unrelated or not decided.may_flatten or len(decided.problem.info.input_shape) < 2:
                 raise
             return self._flat_attempt(error)
 
     def _flat_attempt(self, first_error: Exception) -> tuple[PreprocessSpec, nn.Module, Tried]:
         """Tries flat rows. If that fails too, the first error stands unless this one says more."""
         try:
-            return self._attempt(replace(self._draft.spec, flatten=True))
+            return self._attempt(replace(self._decided.spec, flatten=True))
         except InputError as error:
             says_more = self._was_built or isinstance(error, TooLarge)
             if says_more and not isinstance(first_error, InputError):
@@ -190,7 +190,7 @@ class Examiner:
                 self._alignment = self._own_loss_of(model, maker.rows(spec))
                 if self._alignment:
                     objective = own_loss.objective(objective.task, self._alignment)
-                reader = self._reader(self._draft.problem.info)
+                reader = self._reader(self._decided.problem.info)
                 tried = reader.try_model(model, objective, maker.rows(spec))
         for message in inbox.take():
             send(message)
@@ -199,7 +199,7 @@ class Examiner:
     def _own_loss_of(self, model: nn.Module, rows: FirstRows) -> Alignment | None:
         """Returns the alignment of the model's own loss, or None if the run takes another."""
         experiment = self._maker.experiment
-        problem = self._draft.problem
+        problem = self._decided.problem
         objective = self._maker.objective
         if problem.is_loss_open and not experiment.has_old_rules:
             if experiment.trains:
@@ -213,7 +213,7 @@ class Examiner:
 
     def _with_true_count(self, tried: Tried) -> Problem:
         """Counts the classes in all rows, unless the model has as many outputs as the sample."""
-        problem = self._draft.problem
+        problem = self._decided.problem
         if not problem.is_count_sampled or _count_outputs(tried) == problem.info.outputs:
             return problem
         info = task.describe(self._loaded.data, self._loaded.splits, problem.loss)
@@ -223,9 +223,9 @@ class Examiner:
         return OutputReader(
             experiment=self._maker.experiment,
             info=info,
-            loss_kind=task.loss_kind(self._draft.problem.loss),
-            earlier=self._draft.earlier_decoder,
-            is_one_hot=self._draft.problem.is_one_hot,
+            loss_kind=task.loss_kind(self._decided.problem.loss),
+            earlier=self._decided.earlier_decoder,
+            is_one_hot=self._decided.problem.is_one_hot,
             is_task_stated=bool(self._loaded.data.task),
         )
 

@@ -8,7 +8,7 @@ from gpurun.config.experiment import Experiment
 from gpurun.data.loading import LoadedData
 from gpurun.runtime.runtime import Runtime
 from gpurun.setup.deciding import Prepared, batch_settings, finish
-from gpurun.setup.first_model import Draft
+from gpurun.setup.first_model import Decisions
 from gpurun.setup.sharing import Shared
 from gpurun.setup.stored import ResumedRun
 from gpurun.setup.task import decide_problem
@@ -22,7 +22,7 @@ def migrate(
     settings = batch_settings(experiment, loaded.splits["train"])
     problem = decide_problem(experiment, loaded, None, runtime.context.registry)
     held_out = draw_held_out_rows(experiment, loaded, loaded.splits, problem.info)
-    draft = Draft(
+    decided = Decisions(
         settings=settings,
         problem=problem,
         held_out=held_out,
@@ -33,4 +33,4 @@ def migrate(
         may_flatten=False,
         earlier_decoder=resumed.setup.decoder,
     )
-    return finish(draft, experiment, runtime, loaded, Shared())
+    return finish(decided, experiment, runtime, loaded, Shared())

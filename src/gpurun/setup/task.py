@@ -20,7 +20,7 @@ from gpurun.data.loading import LoadedData
 from gpurun.model import own_loss
 from gpurun.model.functions import ignored_label, models_objective, takes
 from gpurun.model.losses import DEFAULT_LOSSES
-from gpurun.setup import label_rows
+from gpurun.setup import zero_one_targets
 from gpurun.setup.setup import registered_loss
 from gpurun.setup.stored import StoredRun
 
@@ -74,15 +74,15 @@ def decide_problem(
     width = 0
     if data.task in (None, "classification") and not experiment.has_old_rules:
         takes_flags = has_integer_flags or loss_kind(experiment.loss) == "bce-with-logits"
-        width = label_rows.count_labels(splits["train"], with_integers=takes_flags)
+        width = zero_one_targets.count_labels(splits["train"], with_integers=takes_flags)
     if not width:
         return _problem_of(experiment, loaded, earlier, registry)
 
-    is_one_hot = label_rows.are_one_hot(splits, width)
+    is_one_hot = zero_one_targets.are_one_hot(splits, width)
     if is_one_hot and _takes_class_numbers(experiment, splits["train"], earlier):
         note("The targets are one-hot, so each row's class is the place of its 1.")
         data = replace(data, task="classification")
-        splits = label_rows.with_class_numbers(splits, width)
+        splits = zero_one_targets.with_class_numbers(splits, width)
     elif data.task is None and (is_one_hot or loss_kind(experiment.loss) not in _FOR_LABELS):
         data = replace(data, task="multi-label")
     loaded = replace(loaded, data=data, splits=splits)
@@ -259,7 +259,7 @@ def _task_and_outputs(
 
 
 def _infer_task(train: Split, target: Tensor, has_classes: bool, loss: str | None) -> Task:
-    is_integer = label_rows.is_integer(target)
+    is_integer = zero_one_targets.is_integer(target)
     wants_labels = loss in _FOR_LABELS
     if is_integer and (has_classes or wants_labels or loss is None):
         return "classification"
@@ -267,8 +267,8 @@ def _infer_task(train: Split, target: Tensor, has_classes: bool, loss: str | Non
         return "classification" if _are_whole(train.targets) else "regression"
     if loss == "bce-with-logits":
         return "binary"
-    if label_rows.are_0_or_1(target):
-        return "binary" if label_rows.are_0_or_1(train.targets) else "regression"
+    if zero_one_targets.are_0_or_1(target):
+        return "binary" if zero_one_targets.are_0_or_1(train.targets) else "regression"
     if has_classes and _are_whole(train.targets):
         return "classification"
     return "regression"
@@ -325,7 +325,7 @@ def _label_sample(
     if loss_kind(loss) not in (None, *_FOR_LABELS) or _needs_all_labels(experiment, loss):
         return None
     _, target = split_batch(train.first(1))
-    if not (isinstance(target, Tensor) and label_rows.is_integer(target)):
+    if not (isinstance(target, Tensor) and zero_one_targets.is_integer(target)):
         return None
     # With the last row, since rows are often sorted by class.
     shares = torch.linspace(0, 1, _SAMPLED_LABELS, dtype=torch.float64)

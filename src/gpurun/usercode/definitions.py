@@ -11,7 +11,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from gpurun.contract import secrets
-from gpurun.usercode import layers, syntax
+from gpurun.usercode import syntax
+from gpurun.usercode.layers_as_code import expression_for
 from gpurun.usercode.libraries import function_behind, installed_name, is_users
 
 Statements = dict[str, str]
@@ -53,7 +54,7 @@ def statements_for(value: Any) -> Statements | None:
 
 def statements_for_layers(module: Any) -> Statements | None:
     """Returns a function that makes a module of torch's layers again, under its class's name."""
-    expression = layers.expression_for(module)
+    expression = expression_for(module)
     if not expression:
         return None
     statements = {"nn": "import torch.nn as nn"}

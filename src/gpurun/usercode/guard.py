@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from gpurun.contract.errors import InputError
 from gpurun.usercode.autograd_graph import nodes_behind, reaches
-from gpurun.usercode.originals import Originals
+from gpurun.usercode.overwritten_files import Originals
 from gpurun.usercode.patching import wrapping
 from gpurun.usercode.rules import Rules, Stop, TrainingStarts, users_frames
 

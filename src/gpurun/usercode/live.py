@@ -16,7 +16,7 @@ from typing import Any
 
 from gpurun.contract import secrets
 from gpurun.contract.errors import InputError
-from gpurun.usercode import definitions, imported
+from gpurun.usercode import definitions, sending
 from gpurun.usercode.libraries import installed_name, is_editable
 
 DEFINITIONS = "live/definitions.py"
@@ -305,7 +305,7 @@ class LiveObjects:
         data = {name: each for name, each in self.by_name.items() if name in self._data_names}
         others = {name: each for name, each in self.by_name.items() if name not in data}
         try:
-            self._packed = (uuid.uuid4().hex, imported.dumps(data), imported.dumps(others))
+            self._packed = (uuid.uuid4().hex, sending.dumps(data), sending.dumps(others))
         except Exception as error:
             raise InputError(
                 f"{', '.join(self.by_name)}: one of these, or a global that it uses, cannot be "
@@ -319,7 +319,7 @@ class LiveObjects:
         The last trial may have trained a module among the options or the globals.
         """
         if self._to_renew:
-            self.by_name |= imported.loads(self._to_renew)
+            self.by_name |= sending.loads(self._to_renew)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.by_name:
@@ -330,8 +330,8 @@ class LiveObjects:
 def _unpack(token: str, data: bytes, others: bytes, files: dict[str, bytes]) -> LiveObjects:
     if token not in _received_data:
         _received_data.clear()
-        _received_data[token] = imported.loads(data)
-    by_name = _received_data[token] | imported.loads(others)
+        _received_data[token] = sending.loads(data)
+    by_name = _received_data[token] | sending.loads(others)
     return LiveObjects(by_name, files=files, _to_renew=others)
 
 
