@@ -1,6 +1,6 @@
 """A stored run, as a resume, `predict` and start_from read it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -77,15 +77,8 @@ class ResumedRun(StoredRun):
     def inherited_by(self, dataset: Part) -> Inherited:
         setup = self.setup
         held_out = setup.held_out.by_dataset if isinstance(setup, Setup) else ()
-        if not self.has(dataset):
-            return Inherited(info=setup.info, held_out=held_out)
-        return Inherited(
-            info=setup.info,
-            state=setup.state,
-            folder=self.folder,
-            is_resumed=True,
-            held_out=held_out,
-        )
+        inherited = super().inherited_by(dataset)
+        return replace(inherited, is_resumed=self.has(dataset), held_out=held_out)
 
     def model_files(self, model: Part) -> KeptFiles:
         files = super().model_files(model)
