@@ -88,11 +88,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}s"
 
 
-def some_of(names: Sequence[str]) -> str:
+def some_of(names: Sequence[str], most: int = _MOST_NAMED) -> str:
     """Lists the first few names, and counts the rest."""
-    listed = ", ".join(names[:_MOST_NAMED])
-    if len(names) > _MOST_NAMED:
-        listed += f" and {len(names) - _MOST_NAMED:,} more"
+    listed = ", ".join(names[:most])
+    if len(names) > most:
+        listed += f" and {len(names) - most:,} more"
     return listed
 
 

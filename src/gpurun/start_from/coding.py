@@ -3,6 +3,7 @@
 import json
 
 from gpurun.contract.data import DataInfo
+from gpurun.contract.errors import some_of
 from gpurun.contract.messages import warn
 from gpurun.data.loading import LoadedData
 from gpurun.setup.stored import StoredRun
@@ -27,10 +28,7 @@ def warn_of_other_coding(earlier: StoredRun, loaded: LoadedData, info: DataInfo)
 def _warn_of_other_classes(run: str, trained: DataInfo, info: DataInfo) -> None:
     known = set(trained.classes or ())
     new = [name for name in info.classes or () if name not in known]
-    if not new:
+    if new:
+        warn(f"{run} was not trained on these classes: {some_of(new, _LISTED_CLASSES)}.")
+    else:
         warn(f"The classes, or their order, are not those that {run} was trained on.")
-        return
-    listed = ", ".join(new[:_LISTED_CLASSES])
-    if len(new) > _LISTED_CLASSES:
-        listed += f" and {len(new) - _LISTED_CLASSES:,} more"
-    warn(f"{run} was not trained on these classes: {listed}.")
