@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from gpurun.config.experiment import Experiment
 from gpurun.config.settings import Train
 from gpurun.contract.errors import InputError
-from gpurun.data.kinds.split import NoHoldOut, Split, no_hold_out
+from gpurun.data.kinds.split import SEVERAL_RANKS, NoHoldOut, Split, conflict, no_hold_out
 from gpurun.data.loading import LoadedData
 from gpurun.optim.building import counts_epochs, to_count_steps
 from gpurun.optim.learner import Learner
 
-_RANKS = "several ranks. Start it without torchrun."
 _UNSCORED = "a run with a step function is scored only if it names a train.loss or train.objective."
 _ABOUT_ROWS = (
     *("batch_size", "drop_last", "shuffle", "workers", "worker_timeout_seconds", "cache"),
@@ -127,7 +126,7 @@ def _optimizer_with_closure(learner: Learner) -> str | None:
 def _check_step_function(experiment: Experiment, searcher: str | None, ranks: int) -> None:
     engine = experiment.train.engine
     if ranks > 1:
-        other = _RANKS
+        other = SEVERAL_RANKS
     elif experiment.train.accumulate > 1:
         other = "train.accumulate. Give `update` the sum of the losses."
     elif engine not in ("auto", "eager"):
@@ -136,7 +135,7 @@ def _check_step_function(experiment: Experiment, searcher: str | None, ranks: in
         other = f"{searcher}, which repeats each step. Name a train.objective instead."
     else:
         return
-    raise _conflict("train.step_function", "it", other)
+    raise conflict("train.step_function", "it", other)
 
 
 def _check_carried_state(
@@ -144,9 +143,9 @@ def _check_carried_state(
 ) -> None:
     what = "a `state` from batch to batch"
     if ranks > 1:
-        raise _conflict("train", what, _RANKS)
+        raise conflict("train", what, SEVERAL_RANKS)
     if searcher:
-        raise _conflict("train", what, f"{searcher}, which repeats each step.")
+        raise conflict("train", what, f"{searcher}, which repeats each step.")
     is_order_given = "shuffle" in experiment.written or experiment.sampler
     if experiment.has_data and not (is_order_given or splits["train"].fixed_settings()):
         raise InputError(
@@ -163,7 +162,7 @@ def _check_carried_state(
 
 def _check_closure(experiment: Experiment, learner: Learner, searcher: str, ranks: int) -> None:
     if ranks > 1:
-        other = _RANKS
+        other = SEVERAL_RANKS
     elif len(learner.optimizers.by_name) > 1:
         other = "other optimizers."
     elif experiment.train.clip_norm:
@@ -172,8 +171,4 @@ def _check_closure(experiment: Experiment, learner: Learner, searcher: str, rank
         other = 'fp16. Use "fp32" or "bf16".'
     else:
         return
-    raise _conflict("optimizer", searcher, other)
-
-
-def _conflict(key: str, what: str, other: str) -> InputError:
-    return InputError(f"{what} cannot be combined with {other}", key=key)
+    raise conflict("optimizer", searcher, other)

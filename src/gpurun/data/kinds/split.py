@@ -18,6 +18,7 @@ from gpurun.devices.active import ActiveDevice
 from gpurun.process.ranks import Ranks
 
 CPU = torch.device("cpu")
+SEVERAL_RANKS = "several ranks. Start it without torchrun."
 _ROWS_READ_AT_ONCE = 256
 
 LabelCheck = Callable[[Tensor], None]
@@ -236,7 +237,7 @@ class Split(ABC):
     def check_sampler(self) -> None:
         """Raises an error if train.sampler cannot order these rows."""
         if self.sampler is not None:
-            raise no_sampler("a DataLoader that has a sampler of its own.")
+            raise conflict("train.sampler", "it", "a DataLoader that has a sampler of its own.")
 
     def check_hold_out(self, key: str) -> None:
         """Raises NoHoldOut if this key cannot take validation rows out."""
@@ -260,13 +261,8 @@ class Split(ABC):
         return
 
 
-def no_ranks(what: str) -> InputError:
-    problem = f"{what} cannot be combined with several ranks. Start it without torchrun."
-    return InputError(problem, key="dataset")
-
-
-def no_sampler(what: str) -> InputError:
-    return InputError(f"it cannot be combined with {what}", key="train.sampler")
+def conflict(key: str, what: str, other: str) -> InputError:
+    return InputError(f"{what} cannot be combined with {other}", key=key)
 
 
 def no_hold_out(key: str, what: str) -> NoHoldOut:

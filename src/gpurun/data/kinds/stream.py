@@ -16,13 +16,13 @@ from gpurun.contract.messages import note, warn
 from gpurun.data.batches import Batch, Batching, count_rows, identifying_tensors
 from gpurun.data.kinds.dataset import Collate, DatasetSplit
 from gpurun.data.kinds.split import (
+    SEVERAL_RANKS,
     Fixed,
     LabelCheck,
     Relabel,
     Split,
+    conflict,
     no_hold_out,
-    no_ranks,
-    no_sampler,
 )
 from gpurun.data.kinds.whole_batches import with_positions
 from gpurun.data.loader_workers import Reader, Workers
@@ -175,10 +175,10 @@ class StreamSplit(Split):
         return super().fixed_settings() | {"shuffle": order}
 
     def check_ranks(self, is_trained: bool) -> None:
-        raise no_ranks("an IterableDataset")
+        raise conflict("dataset", "an IterableDataset", SEVERAL_RANKS)
 
     def check_sampler(self) -> None:
-        raise no_sampler("an IterableDataset, which has its own order.")
+        raise conflict("train.sampler", "it", "an IterableDataset, which has its own order.")
 
     def check_hold_out(self, key: str) -> None:
         raise no_hold_out(key, "an IterableDataset")

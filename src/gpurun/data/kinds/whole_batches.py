@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 from gpurun.contract.messages import note
 from gpurun.data.batches import count_rows
 from gpurun.data.kinds.dataset import DatasetSplit
-from gpurun.data.kinds.split import no_ranks, no_sampler
+from gpurun.data.kinds.split import SEVERAL_RANKS, conflict
 from gpurun.data.loader_workers import Reader
 from gpurun.process.ranks import Ranks
 
@@ -47,11 +47,11 @@ class BatchSplit(DatasetSplit):
 
     def check_ranks(self, is_trained: bool) -> None:
         if is_trained and self.has_unknown_layout:
-            raise no_ranks(_UNBATCHED_LOADER)
+            raise conflict("dataset", _UNBATCHED_LOADER, SEVERAL_RANKS)
 
     def check_sampler(self) -> None:
         super().check_sampler()
-        raise no_sampler(f"{_UNBATCHED_LOADER}.")
+        raise conflict("train.sampler", "it", f"{_UNBATCHED_LOADER}.")
 
     def comment(self, name: str) -> None:
         if name == "train":
