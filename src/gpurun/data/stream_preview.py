@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import torch
@@ -144,13 +143,8 @@ def _chunks(given: Given) -> Iterator[tuple[list[Any], Batch]]:
         size = 1
     elif given.loader and given.loader.batch_size:
         size = given.loader.batch_size
-    source = iter(given.dataset)
-    while True:
-        items = list(islice(source, size))
-        if items:
-            yield items, stream.collated(items, given.collate, given.has_whole_batches)
-        if len(items) < size:
-            return
+    for items in stream.in_lists(given.dataset, size):
+        yield items, stream.collated(items, given.collate, given.has_whole_batches)
 
 
 def _first_digest(given: Given) -> str | None:

@@ -238,20 +238,26 @@ def collated(items: list[Any], collate: Collate | None, is_whole: bool) -> Batch
     return Batch(data, len(items))
 
 
+def in_lists(dataset: Any, size: int) -> Iterator[list[Any]]:
+    """Yields a stream's items so many at a time, and asks for none after a short list."""
+    stream = iter(dataset)
+    while True:
+        items = list(islice(stream, size))
+        if items:
+            yield items
+        if len(items) < size:
+            return
+
+
 def _batches(
     dataset: Any, collate: Collate | None, batching: Batching, is_whole: bool
 ) -> Iterator[Batch]:
-    stream = iter(dataset)
     fewest = batching.size
     if not batching.drop_last:
         fewest = min(batching.smallest, batching.size)
-    while True:
-        items = list(islice(stream, batching.size))
-        if len(items) < fewest:
-            return
-        yield collated(items, collate, is_whole)
-        if len(items) < batching.size:
-            return
+    for items in in_lists(dataset, batching.size):
+        if len(items) >= fewest:
+            yield collated(items, collate, is_whole)
 
 
 def _drawing(draws: OwnDraws, batches: Iterator[Batch]) -> Generator[Batch]:
