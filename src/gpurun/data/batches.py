@@ -1,4 +1,8 @@
-"""Batches: tuples, dicts or objects. Finds their inputs and target, and maps their tensors."""
+"""Batches: tuples, dicts or objects. Finds their inputs and target, and maps their tensors.
+
+To find a batch's tensors, use `all_tensors`. `leaves` is for a model's outputs and for graphs,
+where an object must stay closed. Stored runs count on what each opens, and on its order.
+"""
 
 import copy
 import dataclasses
@@ -61,6 +65,9 @@ class Batching(NamedTuple):
 
     def steps(self, batches: int) -> int:
         return math.ceil(batches / self.accumulate)
+
+
+# Inputs, target and rows
 
 
 def split_batch(data: Any) -> tuple[Any, Any]:
@@ -145,25 +152,23 @@ def beside_extras(function: Callable[[Tensor], Tensor], inputs: Any) -> Any:
     return {key: function(value) if value is tensor else value for key, value in inputs.items()}
 
 
-def mapped(function: Callable[[Tensor], Any], data: Any) -> Any:
-    """Applies a function to each tensor in a batch, and keeps its form."""
-    if isinstance(data, Tensor):
-        return function(data)
-    if type(data) is tuple:
-        # The usual batch, for which pytree takes as long as a small model's step on a GPU.
-        return tuple([mapped(function, item) for item in data])
+def count_rows(data: Any) -> int:
+    """Counts the rows of a batch that came whole: a detector's targets, or its first tensor's."""
+    _, target = split_batch(data)
+    if is_list_of_dicts(target):
+        return len(target)
+    tensors = leaves(data) or leaves(target) or all_tensors(data)
+    return next((len(tensor) for tensor in tensors if tensor.ndim), 1)
 
-    def map_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return function(leaf)
-        contents = _contents(leaf)
-        if contents is None:
-            return _mapped_object(function, leaf) if is_object(leaf) else leaf
-        if _is_packed(leaf):
-            return leaf._replace(**mapped(function, contents))
-        return mapped(function, contents)
 
-    return pytree.tree_map(map_leaf, data, is_leaf=_is_packed)
+def is_list_of_dicts(value: Any) -> bool:
+    """Whether a value has a dict for each row, as a detector's targets and outputs do."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(item, Mapping) for item in value)
+
+
+# Finding the tensors
 
 
 def leaves(data: Any) -> list[Tensor]:
@@ -217,18 +222,45 @@ def _attributes(value: Any) -> dict[str, Any]:
     return attributes
 
 
-def _mapped_object(function: Callable[[Tensor], Any], value: Any) -> Any:
-    tensors = all_tensors(value)
-    results = {id(tensor): function(tensor) for tensor in tensors}
-    if all(results[id(tensor)] is tensor for tensor in tensors):
-        return value
-    return _with_tensors(value, results)
+def _is_packed(value: Any) -> bool:
+    return isinstance(value, PackedSequence)
 
 
-def _with_tensors(value: Any, by_id: dict[int, Any]) -> Any:
-    """Copies an object, with these values in place of the tensors that have those ids."""
-    shared = {id(tensor): tensor for tensor in all_tensors(value)}
-    return copy.deepcopy(value, shared | by_id)
+def _contents(leaf: Any) -> Any:
+    """Opens a container that pytree takes for a leaf, such as a tokenizer's UserDict."""
+    if _is_packed(leaf):
+        return {name: getattr(leaf, name) for name in _PACKED_FIELDS}
+    if isinstance(leaf, Mapping):
+        return dict(leaf)
+    if isinstance(leaf, list):
+        return list(leaf)
+    if isinstance(leaf, tuple):
+        return tuple(leaf)
+    return None
+
+
+# Changing the tensors
+
+
+def mapped(function: Callable[[Tensor], Any], data: Any) -> Any:
+    """Applies a function to each tensor in a batch, and keeps its form."""
+    if isinstance(data, Tensor):
+        return function(data)
+    if type(data) is tuple:
+        # The usual batch, for which pytree takes as long as a small model's step on a GPU.
+        return tuple([mapped(function, item) for item in data])
+
+    def map_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return function(leaf)
+        contents = _contents(leaf)
+        if contents is None:
+            return _mapped_object(function, leaf) if is_object(leaf) else leaf
+        if _is_packed(leaf):
+            return leaf._replace(**mapped(function, contents))
+        return mapped(function, contents)
+
+    return pytree.tree_map(map_leaf, data, is_leaf=_is_packed)
 
 
 def sent(data: Any, device: ActiveDevice) -> Any:
@@ -249,37 +281,21 @@ def sent(data: Any, device: ActiveDevice) -> Any:
     return pytree.tree_map(move, data, is_leaf=_is_packed)
 
 
-def _is_packed(value: Any) -> bool:
-    return isinstance(value, PackedSequence)
+def _mapped_object(function: Callable[[Tensor], Any], value: Any) -> Any:
+    tensors = all_tensors(value)
+    results = {id(tensor): function(tensor) for tensor in tensors}
+    if all(results[id(tensor)] is tensor for tensor in tensors):
+        return value
+    return _with_tensors(value, results)
 
 
-def _contents(leaf: Any) -> Any:
-    """Opens a container that pytree takes for a leaf, such as a tokenizer's UserDict."""
-    if _is_packed(leaf):
-        return {name: getattr(leaf, name) for name in _PACKED_FIELDS}
-    if isinstance(leaf, Mapping):
-        return dict(leaf)
-    if isinstance(leaf, list):
-        return list(leaf)
-    if isinstance(leaf, tuple):
-        return tuple(leaf)
-    return None
+def _with_tensors(value: Any, by_id: dict[int, Any]) -> Any:
+    """Copies an object, with these values in place of the tensors that have those ids."""
+    shared = {id(tensor): tensor for tensor in all_tensors(value)}
+    return copy.deepcopy(value, shared | by_id)
 
 
-def count_rows(data: Any) -> int:
-    """Counts the rows of a batch that came whole: a detector's targets, or its first tensor's."""
-    _, target = split_batch(data)
-    if is_list_of_dicts(target):
-        return len(target)
-    tensors = leaves(data) or leaves(target) or all_tensors(data)
-    return next((len(tensor) for tensor in tensors if tensor.ndim), 1)
-
-
-def is_list_of_dicts(value: Any) -> bool:
-    """Whether a value has a dict for each row, as a detector's targets and outputs do."""
-    if not isinstance(value, list | tuple) or not value:
-        return False
-    return all(isinstance(item, Mapping) for item in value)
+# Calling the model
 
 
 def forward(model: nn.Module, inputs: Any) -> Any:
