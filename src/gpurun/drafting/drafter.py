@@ -59,9 +59,8 @@ def draft(script: Path, script_args: list[str]) -> Draft:
                 stop = _run(loader, file)
             _check_updates(watcher, stop)
         assert watcher.stop
-        names = Names(
-            script.as_posix(), watcher.stop.variables, _plain_names(loader, file, watcher)
-        )
+        plain_names = _plain_names(loader, file, watcher)
+        names = Names(script.as_posix(), watcher.stop.variables, plain_names)
         drafter = _Drafter(watcher, names, [source.path for source in loader.project_files([file])])
         if script_args:
             drafter.document["script_args"] = script_args
@@ -143,6 +142,7 @@ class _Drafter:
 
     @contextmanager
     def _marking(self, key: str) -> Iterator[None]:
+        """Marks the key as left to write, if the block finds that the steps do not show it."""
         try:
             yield
         except Unknown as reason:
@@ -223,9 +223,8 @@ class _Drafter:
         self._set("dataset", self._rows.dataset)
         self.document["train"] |= self._rows.settings
         if self._model_calls:
-            self._set(
-                "preprocess", rows.preprocessing(self._rows.batches[0], self._model_calls[0].args)
-            )
+            reshaping = rows.preprocessing(self._rows.batches[0], self._model_calls[0].args)
+            self._set("preprocess", reshaping)
         if len(self._rows.dataset) == 1:
             self._comments.append(
                 "At its first step, no variable held test rows in the form of the training rows. "
@@ -245,6 +244,7 @@ class _Drafter:
         return pairs
 
     def _draft_length(self) -> None:
+        """Takes the number of epochs from the one loop round the loop over the batches."""
         loops = self._watcher.loops
         wanted = "Give the number of passes over the rows, or train.steps in place of this."
         if not (self._rows and self._rows.is_loop_known and loops.running):
@@ -272,6 +272,7 @@ class _Drafter:
     # The step
 
     def _draft_step(self) -> None:
+        """Fills in the loss, and the keys of [train] that shape a step."""
         watcher = self._watcher
         call = self._model_calls[0]
         with self._marking("train.objective"):

@@ -53,16 +53,25 @@ def find(
         raise Unknown(
             f"the loss is more than a function of the output and the target. {OBJECTIVE_WANTED}"
         )
-    table = _by_call(call, names, constructions) if call else None
-    if table and call and torch.equal(call.args[0].flatten().sort()[0], output.flatten().sort()[0]):
-        return table
-    # The loop has a step of its own, such as a sigmoid, between the model and the loss.
-    is_plain = not call or (table is not None and len(table) == 1)
-    if is_plain:
-        targets = call.args[1:2] if call else first.tensors_at_hand
-        for name, _ in _by_value(output, targets, call.result if call else first.loss):
-            return {"name": name}
-    raise Unknown(f"the loss is none that a file can name. {OBJECTIVE_WANTED}")
+    matches = []
+    if call:
+        table = _by_call(call, names, constructions)
+        if table and _have_same_values(call.args[0], output):
+            return table
+        if table and len(table) == 1:
+            # The loop has a step of its own, such as a sigmoid, between the model and the loss.
+            matches = _by_value(output, call.args[1:2], call.result)
+    else:
+        matches = _by_value(output, first.tensors_at_hand, first.loss)
+    if not matches:
+        raise Unknown(f"the loss is none that a file can name. {OBJECTIVE_WANTED}")
+    name, _ = matches[0]
+    return {"name": name}
+
+
+def _have_same_values(one: Tensor, other: Tensor) -> bool:
+    """Whether they hold the same numbers, in any shape and order."""
+    return torch.equal(one.flatten().sort().values, other.flatten().sort().values)
 
 
 def loss_call(each: Pass) -> Call | None:
@@ -131,8 +140,7 @@ def _by_value(output: Tensor, targets: list[Tensor], loss: Tensor) -> list[tuple
             elif built_in.module not in (nn.CrossEntropyLoss, nn.NLLLoss):
                 continue
             with suppress(RuntimeError, IndexError, ValueError):
-                if torch.isclose(
-                    built_in.function(output, aligned), loss.to(output.dtype), rtol=1e-4
-                ):
+                value = built_in.function(output, aligned)
+                if torch.isclose(value, loss.to(output.dtype), rtol=1e-4):
                     found.append((built_in.name, target))
     return found

@@ -24,7 +24,7 @@ class Names:
     def __init__(
         self, script: str, variables: Mapping[str, Any], plain_names: Collection[str]
     ) -> None:
-        """`plain_names` are the variables that an import of the file gives too."""
+        """Looks into the variables. `plain_names` are those that an import gives too."""
         self.script = script
         self._plain_names = plain_names
         self.values: dict[str, Any] = {}
@@ -51,12 +51,13 @@ class Names:
 
 def _inside(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yields what a small dict or list holds, or an object of one of the script's own classes."""
+    if isinstance(value, dict | list | tuple) and len(value) > _MOST_ITEMS:
+        return iter(())
     contents: Mapping[Any, Any] = {}
-    if isinstance(value, dict | list | tuple):
-        if len(value) <= _MOST_ITEMS:
-            contents = (
-                value if isinstance(value, dict) else {str(n): x for n, x in enumerate(value)}
-            )
+    if isinstance(value, dict):
+        contents = value
+    elif isinstance(value, list | tuple):
+        contents = {str(index): item for index, item in enumerate(value)}
     elif is_users(type(value).__module__):
         contents = getattr(value, "__dict__", {})
     return _members(f"{name}.", contents)
@@ -99,7 +100,10 @@ def construction_options(construction: Construction, skipped: int = 0) -> Table 
         parameter_kind = bound.signature.parameters[name].kind
         if parameter_kind is inspect.Parameter.VAR_POSITIONAL:
             return None
-        given |= value if parameter_kind is inspect.Parameter.VAR_KEYWORD else {name: value}
+        if parameter_kind is inspect.Parameter.VAR_KEYWORD:
+            given |= value
+        else:
+            given[name] = value
     return options_of(kind.__init__, given)
 
 

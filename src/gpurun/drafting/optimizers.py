@@ -6,7 +6,6 @@ import itertools
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from gpurun.components import core_parts
@@ -31,6 +30,7 @@ _SCHEDULER_WANTED = "Name a scheduler, or a function that takes the optimizer an
 
 
 def optimizer(watcher: Watcher, names: Names) -> Table:
+    """Returns the table of the optimizer that took the first step."""
     update = watcher.updates[0]
     used = update.optimizer
     assert used
@@ -112,12 +112,10 @@ def clip_norm(watcher: Watcher) -> float | None:
         raise Unknown(f"the script has a hook on a weight's gradient. {advice}")
     if not update.clipping:
         return None
-    norms = {
-        float(each.clipping["max_norm"]) if each.clipping else None for each in watcher.updates
-    }
-    clipped: set[Tensor] = set(update.clipping["parameters"])
-    is_of_all = set(map(id, clipped)) >= set(map(id, update.gradients))
-    if len(norms) > 1 or not is_of_all or float(update.clipping["norm_type"]) != 2:
+    norm = float(update.clipping["max_norm"])
+    clippings = [each.clipping for each in watcher.updates]
+    is_constant = all(each and float(each["max_norm"]) == norm for each in clippings)
+    is_of_all = set(map(id, update.clipping["parameters"])) >= set(map(id, update.gradients))
+    if not (is_constant and is_of_all and float(update.clipping["norm_type"]) == 2):
         raise Unknown(f"the script clips in a way of its own. {advice}")
-    norm = norms.pop()
     return norm if literal(norm) else None

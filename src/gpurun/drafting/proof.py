@@ -1,7 +1,7 @@
 """Proves a draft: from the script's weights, batches and random state, it takes the same steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,7 +56,7 @@ def _compare_steps(training: Training, steps: Steps) -> Difference | None:
     model = training.learner.model
     own = dict(model.named_parameters())
     scripts = dict(steps.model.named_parameters())
-    if {name: own[name].shape for name in own} != {name: scripts[name].shape for name in scripts}:
+    if _shapes(own) != _shapes(scripts):
         return Difference("model", "the model comes out with other weights when it is made again")
     _load(dict(model.named_buffers()), steps.model_calls[0].buffers)
     _follow_random_states(model, steps.model_calls)
@@ -81,6 +81,10 @@ def _compare_steps(training: Training, steps: Steps) -> Difference | None:
             text = f"after step {step + 1}, gpurun's weights are off by {gap:.1%} of that step"
             return Difference("train.objective", text)
     return None
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
 
 
 @torch.no_grad()

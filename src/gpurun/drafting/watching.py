@@ -107,8 +107,9 @@ class Watcher:
         self.first_groups: dict[Optimizer, dict[str, Any]] = {}
         """Each optimizer's settings, before any scheduler has changed them."""
         self.stop: Stop | None = None
-        """Where an import would stop, and `loops` are those round that line."""
+        """Where an import would stop."""
         self.loops = Loops([])
+        """Those round that line."""
         self._generators = Generators()
         self._update = Update()
         self._calls: deque[Call] = deque(maxlen=_CALLS_KEPT)
@@ -120,7 +121,10 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Python cannot take a `__new__` back, so this is for a process that ends afterwards."""
+        """Hooks into torch's constructors, DataLoaders and optimizers.
+
+        Python cannot take a `__new__` back, so this is for a process that ends afterwards.
+        """
         for kind in (nn.Module, LRScheduler):
             kind.__new__ = self._construct  # type: ignore[method-assign,assignment]
         with ExitStack() as undo:
@@ -175,7 +179,7 @@ class Watcher:
     # What it calls
 
     def _on_event(self, frame: FrameType, event: str, value: Any) -> None:
-        """Is told by Python of each call and each return."""
+        """Picks backward passes, clipping and models' calls out of all calls and returns."""
         if event == "call" and frame.f_code is torch.autograd.backward.__code__:
             self._before_backward(frame)
         elif self._open_call:
@@ -189,6 +193,7 @@ class Watcher:
             self._note_call(frame)
 
     def _note_call(self, frame: FrameType) -> None:
+        """Records a call of a module or of a loss. The calls inside it are passed over."""
         found = _callee_and_arguments(frame)
         if not found:
             return
@@ -212,6 +217,7 @@ class Watcher:
         self._open_call = (frame, call)
 
     def _before_backward(self, frame: FrameType) -> None:
+        """Records a pass, with the calls that led to its loss."""
         losses = leaves(frame.f_locals["tensors"])
         nodes = nodes_behind(losses)
         optimized = (weight for group in self.first_groups.values() for weight in group["params"])
