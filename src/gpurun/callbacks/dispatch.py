@@ -76,7 +76,7 @@ class Callbacks:
         scheduled: Sequence[Optimizer],
         holds_to_promises: bool,
     ) -> None:
-        """`scheduled` are the optimizers whose rates a scheduler sets."""
+        """Sorts the callbacks by their hooks. `scheduled` are the optimizers with a scheduler."""
         self._scheduled = scheduled
         self._holds_to_promises = holds_to_promises
         self.run = run

@@ -112,6 +112,7 @@ class Probe:
     def _compare(
         self, name: str, call: Call, stored: Mapping[str, Any], snapshot: Snapshot
     ) -> Finding:
+        """Compares one answer. A difference that the device or chance may explain is none."""
         then = stored["conditions"]
         now = self._conditions()
         expected = stored[name]

@@ -72,6 +72,7 @@ def _refuse_a_mask(batch: object, objective: Objective) -> None:
 def _check_labels(
     first: FirstBatch, scored: Scored, splits: Mapping[str, Split]
 ) -> dict[str, Split]:
+    """Checks the model's outputs against the classes, and each split's labels against both."""
     info = first.info
     decoder = first.decoder
     is_readable = decoder.gives_labels and decoder.task == decoded_as(info.task)

@@ -212,6 +212,8 @@ class _Built(NamedTuple):
 
 
 class _Loader:
+    """Loads the data anew."""
+
     def __init__(
         self, experiment: Experiment, dataset: Part, inherited: Inherited, runtime: Runtime
     ) -> None:
@@ -223,6 +225,7 @@ class _Loader:
         self._cache = _lasting_cache(runtime.context.data_caches, json.dumps(dataset.table()))
 
     def load(self, needs: StreamNeeds) -> LoadedData:
+        """Builds the data set, makes and fingerprints its splits, and caches their rows."""
         experiment = self._experiment
         generators = self._runtime.generators
         built = self._build()
@@ -266,6 +269,7 @@ class _Loader:
         )
 
     def _build(self) -> _Built:
+        """Calls the data set's `build` under the data's seed, and notes what it has used."""
         inherited = self._inherited
         seed = self._experiment.data_seed
         log = HeldOutLog(inherited.held_out, self._experiment.has_old_rules)

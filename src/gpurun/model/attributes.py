@@ -110,11 +110,11 @@ def load_attributes(
             continue
         first = as_built.get(name)
         built_tensors = _tensors_in(first.value) if first else []
-        value = _read(saved, name, built_tensors[0].device if built_tensors else usual_device)
+        own_device = built_tensors[0].device if built_tensors else usual_device
+        value = _read(saved, name, own_device)
         if first and name in slots and slots[name].value is first.value and first.has_tensors:
-            _assign(_Slot(owners[path], key), _refilled(first.value, value))
-        else:
-            _assign(_Slot(owners[path], key), value)
+            value = _refilled(first.value, value)
+        _assign(_Slot(owners[path], key), value)
 
 
 def reset_attributes(root: object) -> None:
@@ -262,9 +262,8 @@ def _read(saved: Mapping[str, Tensor], name: str, device: torch.device) -> Any:
     for stored_name, tensor in saved.items():
         if stored_name.startswith(f"{name}@tensor"):
             path = stored_name.removeprefix(f"{name}@")
-            tensors[path] = tensor.to(
-                "cpu" if path in description["on_host"] else device, copy=True
-            )
+            place = "cpu" if path in description["on_host"] else device
+            tensors[path] = tensor.to(place, copy=True)
     return checkpoints.unpack(tensors, description["value"])["tensor"]
 
 

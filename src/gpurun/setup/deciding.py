@@ -90,6 +90,7 @@ def _decide(
     shared: Shared,
     has_integer_flags: bool,
 ) -> Prepared:
+    """Decides the task, the held-out rows and the preprocessing, and then tries the model."""
     data = loaded.data
     seed = experiment.seed if loaded.depends_on_seed else None
     rows_key = (loaded.fingerprint, seed, has_integer_flags)
@@ -216,9 +217,8 @@ def finish(
         **row_fields,
     )
     first_batch = maker.first_batch(model, setup)
-    return Prepared(
-        setup, decided.given_splits, decided.splits, first_batch, decided.files.contents
-    )
+    model_files = decided.files.contents
+    return Prepared(setup, decided.given_splits, decided.splits, first_batch, model_files)
 
 
 def _describe_rows(loaded: LoadedData, train: Split) -> dict[str, Any]:

@@ -112,7 +112,7 @@ def for_the_data(settings: InputSettings, data: Data, info: DataInfo) -> InputSe
 
 
 def lengths_for_the_data(experiment: Experiment, train: Split) -> Table:
-    """Where the model's defaults give both steps and epochs, takes the longer. Keys are dotted."""
+    """Returns by dotted key the longer of steps and epochs, where a model's defaults give both."""
     rows = train.length
     batch_size = experiment.train.batch_size
     if not (rows and isinstance(batch_size, int)):

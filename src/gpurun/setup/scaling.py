@@ -83,6 +83,7 @@ def _resize(
 def _with_statistics(
     spec: PreprocessSpec, wanted: Preprocess, data: Data, info: DataInfo, train: Split
 ) -> PreprocessSpec:
+    """Adds the numbers that fill empty cells, and that standardize the inputs and the targets."""
     normalize = data.tabular if wanted.normalize is None else wanted.normalize
     if data.tabular or normalize is True:
         mean, std, is_indicator = statistics(train, part=0, divisor=data.divisor)

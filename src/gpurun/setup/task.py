@@ -112,6 +112,7 @@ def _takes_class_numbers(experiment: Experiment, train: Split, earlier: StoredRu
 def _problem_of(
     experiment: Experiment, loaded: LoadedData, earlier: StoredRun | None, registry: Registry
 ) -> Problem:
+    """Describes the data under the experiment's loss, or else under the likeliest other."""
     if _has_objective(experiment):
         info = describe(loaded.data, loaded.splits, experiment.loss)
         return Problem(info, experiment.loss, is_loss_open=False)

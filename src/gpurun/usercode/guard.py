@@ -57,9 +57,8 @@ class Guard:
             sys.argv = [self._globals["__file__"], *self._rules.script_args]
             undo.enter_context(self._originals.kept())
             for name, result in _CUDA_STAND_INS.items():
-                undo.enter_context(
-                    wrapping(torch.cuda, name, partial(_unless_there_is_a_gpu, result))
-                )
+                stand_in = partial(_unless_there_is_a_gpu, result)
+                undo.enter_context(wrapping(torch.cuda, name, stand_in))
             undo.enter_context(wrapping(DataLoader, "_get_iterator", _read_in_this_process))
             undo.enter_context(wrapping(Optimizer, "add_param_group", self._add_group))
             undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
@@ -71,11 +70,9 @@ class Guard:
         self._undo.close()
         self._point_devices_at_the_run()
         if isinstance(error, SystemExit) and _is_from_argparse(trace):
-            if not error.code:
-                raise InputError(
-                    "the file's argparse has shown its help", key="script_args"
-                ) from None
-            problem = f"the file's argparse does not take {list(self._rules.script_args)}"
+            problem = "the file's argparse has shown its help"
+            if error.code:
+                problem = f"the file's argparse does not take {list(self._rules.script_args)}"
             raise InputError(problem, key="script_args") from None
         return isinstance(error, TrainingStarts)
 

@@ -351,7 +351,7 @@ def _label_of(value: Any) -> str:
 
 
 def _is_a(value: Any, *kinds: str) -> bool:
-    """Like isinstance, but by name, since this layer imports neither torch nor pandas."""
+    """Whether it is of a class with one of these names. This layer imports no torch or pandas."""
     return any(f"{each.__module__}.{each.__name__}" in kinds for each in type(value).__mro__)
 
 

@@ -94,11 +94,8 @@ class Originals:
 
     def _make(self, make: Callable[..., Any], path: Any, *rest: Any, **named: Any) -> Any:
         """Notes a folder or a temporary file that the script makes, and so may remove again."""
-        if (
-            isinstance(path, str | os.PathLike)
-            and not named.get("dir_fd")
-            and not Path(path).exists()
-        ):
+        is_a_path = isinstance(path, str | os.PathLike) and not named.get("dir_fd")
+        if is_a_path and not Path(path).exists():
             self._keep(path)
         return make(path, *rest, **named)
 
@@ -146,6 +143,7 @@ class Originals:
 
     @_unwatched()
     def _put_back(self) -> None:
+        """Removes the script's results, and restores each file unless the new one may be data."""
         for path in self._results & self._new:
             # Not a folder, in which another program may be at work by now.
             if path.is_file():
