@@ -14,7 +14,7 @@ from gpurun_builtin.common import wording
 from gpurun_builtin.common.reading import Reading
 from gpurun_builtin.tables import groups
 from gpurun_builtin.tables.categories import Matcher
-from gpurun_builtin.tables.columns import Notation, read_columns
+from gpurun_builtin.tables.columns import read_as_text
 from gpurun_builtin.tables.errors import without_advice
 from gpurun_builtin.tables.grid import Grid, read_grid
 from gpurun_builtin.tables.text import DELIMITERS
@@ -31,10 +31,9 @@ class TypedColumns(Mapping[str, Sequence[str]]):
     def __getitem__(self, name: str) -> list[str]:
         cells = []
         for grid in self._grids:
-            try:
-                column = grid.find(name)
-            except gpurun.InputError:
-                raise KeyError(name) from None
+            column = grid.get(name)
+            if column is None:
+                raise KeyError(name)
             cells += grid.texts(column)
         return cells
 
@@ -120,8 +119,7 @@ def _quote_if_needed(cell: str) -> str:
 
 def class_names(grid: Grid, index: int, notes: list[str]) -> list[str]:
     """Returns each row's class in its commonest spelling, and "" for a missing one."""
-    columns, _ = read_columns(grid, wanted=[index], as_text=[index], notation=Notation())
-    column = columns[index]
+    column = read_as_text(grid, index)
     # 2.0 is the class 2.
     column.texts = [re.sub(r"^(-?\d+)[.,]0+$", r"\1", text) for text in column.texts]
     are_characters = all(len(text) <= 1 for text in column.texts)

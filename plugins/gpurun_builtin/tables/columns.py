@@ -179,6 +179,12 @@ def read_columns(
     return columns, file_decimal
 
 
+def read_as_text(grid: Grid, index: int) -> Column:
+    """Reads one column as text, with the usual words for an empty cell."""
+    columns, _ = read_columns(grid, wanted=[index], as_text=[index], notation=Notation())
+    return columns[index]
+
+
 @dataclass
 class _PlainColumns:
     """The columns that pandas has read beyond doubt, by their index."""

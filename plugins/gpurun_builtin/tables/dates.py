@@ -21,6 +21,8 @@ from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables.columns import Column
 from gpurun_builtin.tables.errors import TableError
 
+SECONDS_A_DAY = 86_400
+
 # The formats apply to a day whose fields are parted by single spaces.
 _CERTAIN_FORMATS = (
     *("%Y %m %d", "%Y %b %d", "%Y %B %d"),
@@ -145,7 +147,7 @@ def read(column: Column, date_format: str | None, trained_first: str | None = No
 
 def as_day(seconds: float) -> str:
     """Formats a date as 2024-12-31."""
-    return str(np.datetime64(int(seconds // 86_400), "D"))
+    return str(np.datetime64(int(seconds // SECONDS_A_DAY), "D"))
 
 
 def _refuse_cell(column: Column, is_wrong: Array, first: str | None) -> NoReturn:

@@ -11,9 +11,11 @@ from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import dates
 from gpurun_builtin.tables.categories import UNKNOWN, Matcher
 from gpurun_builtin.tables.columns import Column, Notation, read_columns
+from gpurun_builtin.tables.dates import SECONDS_A_DAY
 from gpurun_builtin.tables.errors import TableError
 from gpurun_builtin.tables.grid import Grid
 from gpurun_builtin.tables.kinds import Kind
+from gpurun_builtin.tables.numerals import without_nan
 from gpurun_builtin.tables.text import MAX_CELLS
 
 State = Mapping[str, Any]
@@ -29,7 +31,6 @@ CODING = 2
 """The version of the rules by which columns become inputs. Release 0.1.0 had coding 1."""
 
 _INPUTS_BY_DATE_PART = {"trend": 1, "season": 2, "day of month": 1, "weekday": 7, "time of day": 3}
-SECONDS_A_DAY = 86_400
 _DAYS_A_YEAR = 365.2425
 
 
@@ -149,8 +150,13 @@ def as_one_number(column: Column, feature: State, state: State) -> Array:
         return column.numbers()
     if kind == "dates":
         return _read_dates(column, feature["date"], state["date_format"], notes=[])
+    return np.where(column.is_empty, np.nan, _codes(column, feature["categories"], state))
+
+
+def _codes(column: Column, categories: Sequence[str], state: State) -> Array:
+    """Returns each row's place among the categories, by the run's rules for their spelling."""
     matcher = Matcher(state["case_sensitive"], by_value=coding_of(state) > 1)
-    return np.where(column.is_empty, np.nan, matcher.codes(column, feature["categories"]))
+    return matcher.codes(column, categories)
 
 
 def _check_size(grid: Grid, width: int) -> None:
@@ -176,8 +182,7 @@ def _fill_one_hot(
     block: Array, column: Column, rows: Array, categories: Sequence[str], state: State
 ) -> list[str]:
     """Sets each row's category to 1, and describes the values that training lacked."""
-    matcher = Matcher(state["case_sensitive"], by_value=coding_of(state) > 1)
-    codes = matcher.codes(column, categories)[rows]
+    codes = _codes(column, categories, state)[rows]
     known = np.flatnonzero(codes >= 0)
     block[codes[known], known] = 1
     unseen = np.unique(column.codes[rows[codes == UNKNOWN]])
@@ -188,7 +193,7 @@ def needs_float64(values: Array) -> bool:
     """Whether float32 would blur the column, as it does timestamps."""
     is_float = values.dtype.kind == "f"
     if is_float:
-        values = values[~np.isnan(values)]
+        values = without_nan(values)
     if not len(values):
         return False
     low = float(values.min())

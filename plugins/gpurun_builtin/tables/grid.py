@@ -71,6 +71,13 @@ class Grid:
             raise self._shared_name(name, found)
         return found[0]
 
+    def get(self, name: str) -> int | None:
+        """Returns the column of this name, or None unless just one has it."""
+        try:
+            return self.find(name)
+        except TableError:
+            return None
+
     def _name_with_part(self, part: str, key: str | None) -> str:
         names = headers.by_part(self.parts).get(name_key(part), [])
         if not names:

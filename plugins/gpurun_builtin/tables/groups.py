@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.tables.categories import Matcher
-from gpurun_builtin.tables.columns import Notation, read_columns
+from gpurun_builtin.tables.columns import read_as_text
 from gpurun_builtin.tables.grid import Grid
 
 _FEWEST_THAT_REPEAT = 15
@@ -22,8 +22,7 @@ _ID_OF_A_KIND = re.compile(r"category|class|type|status", re.IGNORECASE)
 
 def of_rows(grid: Grid, index: int) -> list[str]:
     """Returns each row's group. A row with an empty cell is a group of its own."""
-    columns, _ = read_columns(grid, wanted=[index], as_text=[index], notation=Notation())
-    column = columns[index]
+    column = read_as_text(grid, index)
     keys = [Matcher().key(text) for text in column.texts]
     return [keys[code] or f"\n{row}" for row, code in enumerate(column.codes.tolist())]
 

@@ -92,7 +92,7 @@ def may_be_compact_dates(column: Column) -> bool:
     """Whether what pandas has read as plain numbers may be dates such as 20241231."""
     if column.texts:
         return False
-    values = column.values[~np.isnan(column.values)]
+    values = numerals.without_nan(column.values)
     if not len(values):
         return False
     return bool(values.min() >= 19_000_101 and values.max() <= 20_991_231)

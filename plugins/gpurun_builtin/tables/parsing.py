@@ -248,12 +248,8 @@ def _find_earlier_features(
     missing = []
     for feature in earlier:
         name = feature["name"]
-        try:
-            index = grid.find(name)
-        except gpurun.InputError:
-            missing.append(name)
-            continue
-        if index not in candidates:
+        index = grid.get(name)
+        if index is None or index not in candidates:
             missing.append(name)
             continue
         earlier_kind = features.kind_of(feature)

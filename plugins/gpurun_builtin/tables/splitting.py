@@ -11,8 +11,8 @@ import gpurun
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import dates, groups
 from gpurun_builtin.tables.columns import Column, Notation, read_columns
-from gpurun_builtin.tables.features import SECONDS_A_DAY
 from gpurun_builtin.tables.grid import Grid
+from gpurun_builtin.tables.numerals import without_nan
 from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed
 
@@ -59,6 +59,7 @@ class Chooser:
         return choice
 
     def _choose(self) -> Choice:
+        """Follows dataset.split. Under "auto" it tries a time, then groups, and else chance."""
         options = self.options
         split = options.split
         if split == "random":
@@ -101,6 +102,7 @@ class Chooser:
         return replace(parsed, columns=columns | parsed.columns)
 
     def _by_time(self) -> Choice | None:
+        """Splits by dataset.time, or else by a date whose order the rows are in."""
         grid = self.parsed.grid
         if self.options.time:
             index = grid.find(self.options.time, "dataset.time")
@@ -151,7 +153,7 @@ class Chooser:
             # Fitting the inputs reports a wrong cell, and the other columns may have any.
             with suppress(gpurun.InputError):
                 seconds = dates.read(column, self.options.date_format).seconds
-                if _is_filled(seconds) and np.nanmax(np.abs(seconds)) >= 2 * SECONDS_A_DAY:
+                if _is_filled(seconds) and np.nanmax(np.abs(seconds)) >= 2 * dates.SECONDS_A_DAY:
                     found[index] = seconds
         return found | numbered
 
@@ -193,9 +195,8 @@ class Chooser:
         grid = self.parsed.grid
         if not self.test_grid:
             return False
-        try:
-            in_test = self.test_grid.find(grid.names[index])
-        except gpurun.InputError:
+        in_test = self.test_grid.get(grid.names[index])
+        if in_test is None:
             return False
         is_known = np.isin(groups.of_rows(self.test_grid, in_test), groups.of_rows(grid, index))
         return bool(is_known.mean() >= 0.5)
@@ -213,7 +214,7 @@ def _is_filled(times: Array) -> bool:
 
 
 def _is_in_order(seconds: Array) -> bool:
-    known = seconds[~np.isnan(seconds)]
+    known = without_nan(seconds)
     return len(known) >= _FEWEST_ROWS_IN_ORDER and _go_one_way(np.diff(known), fewest=2)
 
 

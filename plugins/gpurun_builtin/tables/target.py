@@ -13,6 +13,7 @@ from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import kinds
 from gpurun_builtin.tables.categories import EMPTY, UNKNOWN, Matcher
 from gpurun_builtin.tables.columns import Column
+from gpurun_builtin.tables.numerals import without_nan
 from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed
 
@@ -132,7 +133,7 @@ def _are_padded_amounts(column: Column) -> bool:
     """Whether zero-padded numbers are amounts, which unlike codes are nearly all different."""
     if not column.is_numeric or column.is_word.any():
         return False
-    values = column.values[~np.isnan(column.values)]
+    values = without_nan(column.values)
     return not kinds.are_few(len(np.unique(values)), len(values))
 
 
@@ -150,8 +151,7 @@ def _of_numbers(
     column: Column, task: str | None, context: gpurun.Context, coding: int, notes: list[str]
 ) -> Target:
     """Takes the column's numbers as classes or as a regression."""
-    values = column.numbers().astype(np.float64)
-    values = values[~np.isnan(values)]
+    values = without_nan(column.numbers().astype(np.float64))
     distinct = np.unique(values)
     task = task or earlier_task(values, context)
     are_few = 0 < len(distinct) <= min(kinds.MAX_CATEGORIES, len(values) / _ROWS_A_CODE)

@@ -12,7 +12,7 @@ import numpy as np
 
 from gpurun_builtin.tables import numerals
 from gpurun_builtin.tables.text import SEPARATOR
-from gpurun_builtin.tables.usual import cell_of
+from gpurun_builtin.tables.usual import cell_of, cells_of
 
 _TOTAL = re.compile(
     r"(grand |sub)?totals?|sum|(gesamt|zwischen)?summe|(ins)?gesamt|(gesamt)?ergebnis|totale|totaal"
@@ -77,7 +77,7 @@ def _is_data(rows: Sequence[str], candidate: _Candidate) -> bool:
         return False
 
     names_extreme = candidate.word in _EXTREMES
-    cells = [cell.strip() for cell in rows[candidate.place].split(SEPARATOR)]
+    cells = cells_of(rows[candidate.place])
     for column in range(candidate.column + 1, len(cells)):
         cell = cells[column]
         cells_above = (cell_of(row, column).strip() for row in above)
@@ -97,8 +97,7 @@ def _is_word(cell: str) -> bool:
 def _is_extreme(cell: str, others: list[str], word: str) -> bool:
     """Whether it is the others' least or most, up to rounding, under either decimal mark."""
     for mark in ".,":
-        values = numerals.parse(others, mark)
-        values = values[~np.isnan(values)]
+        values = numerals.without_nan(numerals.parse(others, mark))
         if not len(values):
             continue
         value = numerals.parse([cell], mark)[0]

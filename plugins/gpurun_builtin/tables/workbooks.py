@@ -64,7 +64,7 @@ def read_sheet(
 
 
 def _without_point(value: Any) -> Any:
-    """A workbook keeps every number as a float."""
+    """Makes a whole number an int, since a workbook keeps every number as a float."""
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value

@@ -58,7 +58,7 @@ def held_out(model: TableNet, rows: Tensor) -> Tensor:
 def objective(
     model: TableNet, batch: Any, rows: Tensor, loss: Loss | None = None
 ) -> dict[str, Tensor]:
-    """In training, the members' loss on their own rows. In evaluation, the ensemble's loss."""
+    """Returns the members' loss on their own rows, or in an evaluation the ensemble's loss."""
     inputs, target = batch
     regime_of(model).loss = loss
     if not model.training or (loss and model.version == 1):
