@@ -10,7 +10,7 @@ import torch
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.tables import features, giveaways, placeholders, target
+from gpurun_builtin.tables import features, suspects, target
 from gpurun_builtin.tables.columns import Column
 from gpurun_builtin.tables.fitting import Fitter
 from gpurun_builtin.tables.grid import Grid
@@ -63,7 +63,7 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
         inputs = features.encode(columns, rows[part], state, notes)
         splits[name] = _Split(inputs=inputs, targets=targets[part], lines=lines[rows[part]])
     train_targets = splits["train"].targets
-    notes += giveaways.find(columns, state, train_rows, train_targets, choice.time_column)
+    notes += suspects.giveaways(columns, state, train_rows, train_targets, choice.time_column)
     numbers = [
         column
         for column, feature in zip(columns, state["features"], strict=True)
@@ -71,7 +71,7 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
     ]
     if not goal.classes:
         numbers += [parsed.columns[index] for index in parsed.targets]
-    notes += placeholders.find(numbers)
+    notes += suspects.placeholders(numbers)
     if test_grid:
         splits["test"] = _test_split(test_grid, goal, state, options, notes)
     return _as_data(splits, parsed, goal, choice.of_rows(parts["train"]), state, notes)

@@ -7,7 +7,7 @@ from pathlib import Path
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.reading import Reading
-from gpurun_builtin.tables import dialect, footnotes, headers, rows, sums, totals
+from gpurun_builtin.tables import dialect, footnotes, headers, rows, totals
 from gpurun_builtin.tables.dialect import Record, is_filled, name_key
 from gpurun_builtin.tables.errors import check_limit
 from gpurun_builtin.tables.numerals import is_numeral
@@ -122,10 +122,10 @@ class Layout:
     def drop_totals(self, categories: Mapping[str, Collection[str]], coding: int) -> None:
         by_column = [categories.get(name_key(name), ()) for name in self.names]
         filled = list(filter(is_filled, self.body))
-        places = totals.find([row for _, row in filled], coding, by_column)
+        places = totals.by_labels([row for _, row in filled], coding, by_column)
         if not self._reading.is_old:
             others = filled[: len(filled) - len(places)]
-            places = sums.find([row for _, row in others]) + places
+            places = totals.by_arithmetic([row for _, row in others]) + places
         self._drop([filled[place] for place in places], "totals or averages")
 
     def _drop(self, records: Sequence[Record], kind: str) -> None:
