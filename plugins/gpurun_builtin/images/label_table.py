@@ -16,9 +16,10 @@ from gpurun_builtin.images import finding, several_labels
 from gpurun_builtin.images.listing import Listing
 from gpurun_builtin.images.options import ImageFolderOptions
 from gpurun_builtin.images.splits import SPLITS, class_key, split_of
-from gpurun_builtin.tables import cells, groups
-from gpurun_builtin.tables.grid import Grid, read_grid
-from gpurun_builtin.tables.text import DELIMITERS
+from gpurun_builtin.tables import cells
+from gpurun_builtin.tables.columns import groups
+from gpurun_builtin.tables.grid.grid import Grid, read_grid
+from gpurun_builtin.tables.grid.text import DELIMITERS
 
 _FEW_CLASSES = 20
 

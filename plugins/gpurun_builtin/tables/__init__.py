@@ -1,6 +1,6 @@
 """The plugin for tables: the data set `table` and the model `table-net`.
 
-A file becomes a grid of cells, then typed columns, then the model's inputs.
+A file becomes cells (grid/), then typed columns (columns/), then the model's inputs (build.py).
 """
 
 import gpurun

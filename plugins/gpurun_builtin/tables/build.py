@@ -11,9 +11,9 @@ import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import features, suspects, target
-from gpurun_builtin.tables.columns import Column
+from gpurun_builtin.tables.columns.column import Column
 from gpurun_builtin.tables.fitting import Fitter
-from gpurun_builtin.tables.grid import Grid
+from gpurun_builtin.tables.grid.grid import Grid
 from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed, cached_grid, parse
 from gpurun_builtin.tables.splitting import Choice, Chooser

@@ -12,12 +12,12 @@ import numpy as np
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.reading import Reading
-from gpurun_builtin.tables import groups
-from gpurun_builtin.tables.categories import Matcher
-from gpurun_builtin.tables.columns import read_as_text
+from gpurun_builtin.tables.columns import groups
+from gpurun_builtin.tables.columns.categories import Matcher
+from gpurun_builtin.tables.columns.column import read_as_text
 from gpurun_builtin.tables.errors import without_advice
-from gpurun_builtin.tables.grid import Grid, read_grid
-from gpurun_builtin.tables.text import DELIMITERS
+from gpurun_builtin.tables.grid.grid import Grid, read_grid
+from gpurun_builtin.tables.grid.text import DELIMITERS
 
 _WELL_QUOTED = re.compile(r'\s*"[^"]*(""[^"]*)*"\s*')
 

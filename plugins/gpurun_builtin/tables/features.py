@@ -8,15 +8,15 @@ import numpy as np
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.tables import dates
-from gpurun_builtin.tables.categories import UNKNOWN, Matcher
-from gpurun_builtin.tables.columns import Column, Notation, read_columns
-from gpurun_builtin.tables.dates import SECONDS_A_DAY
+from gpurun_builtin.tables.columns import dates
+from gpurun_builtin.tables.columns.categories import UNKNOWN, Matcher
+from gpurun_builtin.tables.columns.column import Column, Notation, read_columns
+from gpurun_builtin.tables.columns.dates import SECONDS_A_DAY
+from gpurun_builtin.tables.columns.kinds import Kind
 from gpurun_builtin.tables.errors import TableError
-from gpurun_builtin.tables.grid import Grid
-from gpurun_builtin.tables.kinds import Kind
+from gpurun_builtin.tables.grid.grid import Grid
+from gpurun_builtin.tables.grid.text import MAX_CELLS
 from gpurun_builtin.tables.numerals import without_nan
-from gpurun_builtin.tables.text import MAX_CELLS
 
 State = Mapping[str, Any]
 """JSON. Each of its "features" has a "name", and is one of these:

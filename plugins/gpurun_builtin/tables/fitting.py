@@ -9,9 +9,10 @@ import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.files import IMAGE_SUFFIXES
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.tables import dates, features, kinds
-from gpurun_builtin.tables.categories import Matcher
-from gpurun_builtin.tables.columns import Column
+from gpurun_builtin.tables import features
+from gpurun_builtin.tables.columns import dates, kinds
+from gpurun_builtin.tables.columns.categories import Matcher
+from gpurun_builtin.tables.columns.column import Column
 from gpurun_builtin.tables.numerals import without_nan
 from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed

@@ -11,10 +11,12 @@ from pathlib import Path
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.reading import Reading
-from gpurun_builtin.tables import dates, features, frames, headers, kinds
-from gpurun_builtin.tables.columns import Column, Notation, read_columns, zero_padded
+from gpurun_builtin.tables import features
+from gpurun_builtin.tables.columns import dates, kinds
+from gpurun_builtin.tables.columns.column import Column, Notation, read_columns, zero_padded
 from gpurun_builtin.tables.errors import TableError
-from gpurun_builtin.tables.grid import Grid, read_grid
+from gpurun_builtin.tables.grid import frames, headers
+from gpurun_builtin.tables.grid.grid import Grid, read_grid
 from gpurun_builtin.tables.options import TableOptions
 
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")

@@ -12,13 +12,14 @@ import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.reading import Reading
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.tables import dates, features
+from gpurun_builtin.tables import features
 from gpurun_builtin.tables.cells import TypedColumns
-from gpurun_builtin.tables.columns import Column, Notation, read_columns
-from gpurun_builtin.tables.dialect import name_key
+from gpurun_builtin.tables.columns import dates
+from gpurun_builtin.tables.columns.column import Column, Notation, read_columns
 from gpurun_builtin.tables.errors import MissingColumn, without_advice
-from gpurun_builtin.tables.grid import Grid, read_grid
-from gpurun_builtin.tables.text import DELIMITERS, SEPARATOR
+from gpurun_builtin.tables.grid.dialect import name_key
+from gpurun_builtin.tables.grid.grid import Grid, read_grid
+from gpurun_builtin.tables.grid.text import DELIMITERS, SEPARATOR
 
 
 @without_advice()

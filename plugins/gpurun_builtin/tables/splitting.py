@@ -9,9 +9,9 @@ import numpy as np
 
 import gpurun
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.tables import dates, groups
-from gpurun_builtin.tables.columns import Column, Notation, read_columns
-from gpurun_builtin.tables.grid import Grid
+from gpurun_builtin.tables.columns import dates, groups
+from gpurun_builtin.tables.columns.column import Column, Notation, read_columns
+from gpurun_builtin.tables.grid.grid import Grid
 from gpurun_builtin.tables.numerals import without_nan
 from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed

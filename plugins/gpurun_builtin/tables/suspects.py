@@ -9,7 +9,7 @@ import numpy as np
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import features
-from gpurun_builtin.tables.columns import Column
+from gpurun_builtin.tables.columns.column import Column
 from gpurun_builtin.tables.numerals import without_nan
 
 _FEWEST_ROWS = 20

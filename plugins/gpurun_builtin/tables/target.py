@@ -10,9 +10,9 @@ import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.labels import MAX_CLASSES, are_enough, earlier_task, looks_like_classes
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.tables import kinds
-from gpurun_builtin.tables.categories import EMPTY, UNKNOWN, Matcher
-from gpurun_builtin.tables.columns import Column
+from gpurun_builtin.tables.columns import kinds
+from gpurun_builtin.tables.columns.categories import EMPTY, UNKNOWN, Matcher
+from gpurun_builtin.tables.columns.column import Column
 from gpurun_builtin.tables.numerals import without_nan
 from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed

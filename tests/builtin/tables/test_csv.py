@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import gpurun
 import real_data
-from gpurun_builtin.tables import features, grid, layout, text
+from gpurun_builtin.tables import features
+from gpurun_builtin.tables.grid import grid, layout, text
 from support import table
 
 seeded = settings(

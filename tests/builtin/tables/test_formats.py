@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import gpurun
-from gpurun_builtin.tables import text
+from gpurun_builtin.tables.grid import text
 from support import run
 
 openpyxl, _ = pytest.importorskip("openpyxl"), pytest.importorskip("pyarrow")

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import numerals
-from gpurun_builtin.tables.columns import Column
+from gpurun_builtin.tables.columns.column import Column
 
 Kind = Literal["numbers", "categories", "dates"]
 MAX_CATEGORIES = 1000

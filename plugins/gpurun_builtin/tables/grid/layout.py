@@ -7,11 +7,11 @@ from pathlib import Path
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.reading import Reading
-from gpurun_builtin.tables import dialect, footnotes, headers, rows, totals
-from gpurun_builtin.tables.dialect import Record, is_filled, name_key
 from gpurun_builtin.tables.errors import check_limit
+from gpurun_builtin.tables.grid import dialect, footnotes, headers, mending, totals
+from gpurun_builtin.tables.grid.dialect import Record, is_filled, name_key
+from gpurun_builtin.tables.grid.text import DELIMITERS, SEPARATOR
 from gpurun_builtin.tables.numerals import is_numeral
-from gpurun_builtin.tables.text import DELIMITERS, SEPARATOR
 
 MAX_COLUMNS = 100_000
 
@@ -97,7 +97,7 @@ class Layout:
     def tidy_body(self, keep_empty_rows: bool) -> None:
         """Parts merged rows, and drops a repeated header, spare names and empty rows."""
         if not self._reading.is_old_resume:
-            self.body = rows.part_merged(
+            self.body = mending.part_merged(
                 self._path, self.body, self._lines, self.delimiter, self._notes
             )
         # Files that were joined with cat repeat their header.

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import gpurun
 from gpurun_builtin.common import wording
-from gpurun_builtin.tables.categories import Matcher
-from gpurun_builtin.tables.columns import read_as_text
-from gpurun_builtin.tables.grid import Grid
+from gpurun_builtin.tables.columns.categories import Matcher
+from gpurun_builtin.tables.columns.column import read_as_text
+from gpurun_builtin.tables.grid.grid import Grid
 
 _FEWEST_THAT_REPEAT = 15
 _ID = re.compile(

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gpurun
+from gpurun_builtin.tables.grid.text import DELIMITERS, SEPARATOR
 from gpurun_builtin.tables.numerals import is_numeral
-from gpurun_builtin.tables.text import DELIMITERS, SEPARATOR
 
 HEADER_WITHIN_ROWS = 50
 _CELLS_LOOKED_AT = 100_000

@@ -12,13 +12,13 @@ from pathlib import Path
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.reading import Reading
-from gpurun_builtin.tables import frames, headers, rows
-from gpurun_builtin.tables.dialect import name_key
 from gpurun_builtin.tables.errors import MissingColumn, TableError, check_limit
-from gpurun_builtin.tables.layout import Layout
+from gpurun_builtin.tables.grid import frames, headers, mending
+from gpurun_builtin.tables.grid.dialect import name_key
+from gpurun_builtin.tables.grid.layout import Layout
+from gpurun_builtin.tables.grid.text import MAX_CELLS, read_lines
+from gpurun_builtin.tables.grid.usual_rows import cell_of
 from gpurun_builtin.tables.numerals import is_numeral
-from gpurun_builtin.tables.text import MAX_CELLS, read_lines
-from gpurun_builtin.tables.usual import cell_of
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,9 @@ def read_grid(
     return Grid(
         origin=str(path),
         names=table.names,
-        rows=rows.with_one_width(path, table.body, width, table.first_line, table.delimiter, notes),
+        rows=mending.with_one_width(
+            path, table.body, width, table.first_line, table.delimiter, notes
+        ),
         lines=[line for line, _ in table.body],
         delimiter=table.delimiter,
         decimal=known_decimal,

@@ -10,8 +10,8 @@ import pandas as pd
 
 import gpurun
 from gpurun_builtin.common import files, wording
-from gpurun_builtin.tables import dialect, text, workbooks
 from gpurun_builtin.tables.errors import TableError, check_limit
+from gpurun_builtin.tables.grid import dialect, text, workbooks
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")

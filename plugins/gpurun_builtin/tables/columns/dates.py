@@ -1,6 +1,6 @@
 """Reads dates and times as people write them, as seconds since 1970.
 
-features.py turns those seconds into a model's inputs.
+tables/features.py turns those seconds into a model's inputs.
 
 pandas reads the days, the times and the zones. It is always told the format. Left to guess, it
 takes the order of day and month from the first row or from each cell anew, takes codes such as
@@ -18,7 +18,7 @@ import pandas as pd
 import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.tables.columns import Column
+from gpurun_builtin.tables.columns.column import Column
 from gpurun_builtin.tables.errors import TableError
 
 SECONDS_A_DAY = 86_400

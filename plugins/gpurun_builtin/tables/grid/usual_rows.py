@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from statistics import median_low
 
+from gpurun_builtin.tables.grid.text import SEPARATOR
 from gpurun_builtin.tables.numerals import is_numeral
-from gpurun_builtin.tables.text import SEPARATOR
 
 _MOST_ROWS = 500
 _FEWEST_ROWS = 20

@@ -14,8 +14,8 @@ import numpy as np
 
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import numerals
-from gpurun_builtin.tables.text import SEPARATOR
-from gpurun_builtin.tables.usual import Usual, cell_of, cells_of
+from gpurun_builtin.tables.grid.text import SEPARATOR
+from gpurun_builtin.tables.grid.usual_rows import Usual, cell_of, cells_of
 
 _TOTAL = re.compile(
     r"(grand |sub)?totals?|sum|(gesamt|zwischen)?summe|(ins)?gesamt|(gesamt)?ergebnis|totale|totaal"

@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 
 from python_calamine import CalamineWorkbook, SheetTypeEnum
 
-from gpurun_builtin.tables import text
 from gpurun_builtin.tables.errors import check_limit
+from gpurun_builtin.tables.grid import text
 
 MAX_SHEET_CELLS = 50_000_000
 _FILLED_CELL = re.compile(rb'c r="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>\s*<(?!/)')

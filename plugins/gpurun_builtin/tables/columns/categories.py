@@ -10,7 +10,7 @@ import numpy as np
 
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.tables.columns import Column
+from gpurun_builtin.tables.columns.column import Column
 
 EMPTY = -1
 UNKNOWN = -2

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpurun_builtin.common import wording
-from gpurun_builtin.tables.dialect import Record, is_filled
 from gpurun_builtin.tables.errors import TableError
-from gpurun_builtin.tables.text import SEPARATOR
-from gpurun_builtin.tables.usual import Usual, cells_of
+from gpurun_builtin.tables.grid.dialect import Record, is_filled
+from gpurun_builtin.tables.grid.text import SEPARATOR
+from gpurun_builtin.tables.grid.usual_rows import Usual, cells_of
 
 
 def part_merged(

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from gpurun_builtin.tables.grid.usual_rows import Usual, cells_of, count_filled
 from gpurun_builtin.tables.numerals import is_numeral
-from gpurun_builtin.tables.usual import Usual, cells_of, count_filled
 
 _MOST_LINES = 50
 

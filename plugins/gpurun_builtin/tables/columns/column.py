@@ -19,8 +19,8 @@ from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import numerals
 from gpurun_builtin.tables.errors import TableError
-from gpurun_builtin.tables.grid import Grid
-from gpurun_builtin.tables.text import SEPARATOR
+from gpurun_builtin.tables.grid.grid import Grid
+from gpurun_builtin.tables.grid.text import SEPARATOR
 
 _MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
 # Among words, these are words: "None" is a fine answer to "Garage type".

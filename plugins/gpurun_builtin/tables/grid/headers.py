@@ -5,11 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import takewhile
 
-from gpurun_builtin.tables.dialect import name_key
+from gpurun_builtin.tables.grid.dialect import name_key
+from gpurun_builtin.tables.grid.text import SEPARATOR
+from gpurun_builtin.tables.grid.usual_rows import Usual, cells_of
 from gpurun_builtin.tables.numerals import is_numeral
 from gpurun_builtin.tables.options import MAX_HEADER_ROWS
-from gpurun_builtin.tables.text import SEPARATOR
-from gpurun_builtin.tables.usual import Usual, cells_of
 
 Parts = Mapping[str, Sequence[str]]
 """The cells from the top down, of each name that is made of several."""
