@@ -204,17 +204,14 @@ def _cache_entry(decoder: _Decoder, digest: str, data_dir: Path) -> Path:
 def _decode_all(decoder: _Decoder, cache: Path, workers: int | None, notes: list[str]) -> Array:
     """Returns the pixels of all the images, from the cache if it has them."""
     shape = (len(decoder.names), *pictures.shape_of(decoder.resize))
-    with contextlib.suppress(Exception):  # A missing or damaged entry is simply made again.
-        cached: Array = np.load(cache, allow_pickle=False)
-        if cached.shape == shape and cached.dtype == np.uint8:
-            return cached
+    cached = _read_entry(cache, shape)
+    if cached is not None and cached.dtype == np.uint8:
+        return cached
     pixels = np.empty(shape, np.uint8)
     for row, image in decoder.every_row(workers):
         pixels[row] = image
     try:
-        _drop_older_entries(cache)
-        with files.replacing(cache) as partial:
-            np.save(partial, pixels)
+        _write_entry(cache, pixels)
     except OSError as error:
         notes.append(f"The decoded images can't be cached in {cache.parent}: {error.strerror}.")
     return pixels
@@ -225,20 +222,29 @@ def _check_all(decoder: _Decoder, cache: Path, workers: int | None) -> Array:
 
     So a broken image is met now, rather than hours into training.
     """
-    with contextlib.suppress(Exception):
-        cached: Array = np.load(cache, allow_pickle=False)
-        if cached.shape == (len(decoder.names),):
-            return cached
+    cached = _read_entry(cache, shape=(len(decoder.names),))
+    if cached is not None:
+        return cached
     identities = np.array([rows.identity(image) for _, image in decoder.every_row(workers)])
     with contextlib.suppress(OSError):
-        _drop_older_entries(cache)
-        with files.replacing(cache) as partial:
-            np.save(partial, identities)
+        _write_entry(cache, identities)
     return identities
 
 
-def _drop_older_entries(entry: Path) -> None:
+def _read_entry(entry: Path, shape: tuple[int, ...]) -> Array | None:
+    """Returns a cached array of this shape. None for a missing or damaged one."""
+    with contextlib.suppress(Exception):
+        cached: Array = np.load(entry, allow_pickle=False)
+        if cached.shape == shape:
+            return cached
+    return None
+
+
+def _write_entry(entry: Path, array: Array) -> None:
+    """Caches an array, and removes the entries of the folder's earlier contents."""
     prefix = entry.name.partition("-")[0]
     for other in entry.parent.glob(f"{prefix}-*"):
         if other.stem != entry.stem:
             other.unlink(missing_ok=True)
+    with files.replacing(entry) as partial:
+        np.save(partial, array)
