@@ -15,7 +15,7 @@ import gpurun
 from gpurun_builtin.common import files, wording
 from gpurun_builtin.common.reading import Reading
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.images import depth, listing, pictures, rows
+from gpurun_builtin.images import depth, image_data, listing, pictures
 from gpurun_builtin.images.options import ImageFolderOptions
 
 # Part of the cache's key: raise it when decoding would give other pixels.
@@ -38,7 +38,7 @@ class _Decoder:
     def every_row(self, workers: int | None) -> Iterator[tuple[int, Array]]:
         """Yields each row's number and pixels, then raises one error for all the broken images."""
         problems = []
-        results = rows.in_threads(self._pixels_or_problem, range(len(self.names)), workers)
+        results = image_data.in_threads(self._pixels_or_problem, range(len(self.names)), workers)
         for row, result in enumerate(results):
             if isinstance(result, str):
                 problems.append(result)
@@ -57,7 +57,7 @@ class _Decoder:
 
 
 class _Decoded(NamedTuple):
-    pixels: rows.Pixels
+    pixels: image_data.Pixels
     identities: Array
     digest: str
 
@@ -66,7 +66,7 @@ def build(options: ImageFolderOptions, context: gpurun.Context) -> gpurun.Data:
     """Lists the images, and decodes them all. Those that don't fit in memory are only checked."""
     images = _list_images(options, context)
     notes = images.notes
-    resize = rows.choose_resize(_sample_formats(images), options, context, notes)
+    resize = image_data.choose_resize(_sample_formats(images), options, context, notes)
     decoding = _decoding(images, np.arange(images.counts["train"]), options, context)
     decoder = _Decoder(options.path, images.names, resize, decoding)
     decoded = _decode(decoder, options, context.data_dir, notes)
@@ -74,7 +74,7 @@ def build(options: ImageFolderOptions, context: gpurun.Context) -> gpurun.Data:
     is_multi_label = options.task == "multi-label"
     targets = np.array(images.targets, bool if is_multi_label else np.int64)
     groups = np.array(images.groups) if images.groups else None
-    rows_by_split = rows.split_rows(
+    rows_by_split = image_data.split_rows(
         targets, decoded.identities, images.counts, options, context, notes, groups
     )
     if decoding.used:
@@ -86,7 +86,7 @@ def build(options: ImageFolderOptions, context: gpurun.Context) -> gpurun.Data:
         low, high = map(wording.number, decoding.used)
         notes.append(f"In images of over 8 bits, {low} is read as black and {high} as white.")
 
-    data = rows.to_data(
+    data = image_data.to_data(
         decoded.pixels,
         rows_by_split,
         targets=targets,
@@ -124,7 +124,7 @@ def _decoding(
         return pictures.Decoding(used=earlier.used, page=page)
 
     def deep_images() -> Iterator[Array]:
-        for row in train_rows[rows.sample(len(train_rows))]:
+        for row in train_rows[image_data.sample(len(train_rows))]:
             # Decoding names all the broken images at once.
             with contextlib.suppress(gpurun.InputError):
                 values = pictures.deep_values(images.root / images.names[row], page)
@@ -139,30 +139,30 @@ def _decode(
 ) -> _Decoded:
     digest = _digest(decoder, options.workers)
     entry = _cache_entry(decoder, digest, data_dir)
-    if not rows.fit_in_memory(len(decoder.names), pictures.shape_of(decoder.resize), options):
+    if not image_data.fit_in_memory(len(decoder.names), pictures.shape_of(decoder.resize), options):
         identities = _check_all(decoder, entry.with_suffix(".checked"), options.workers)
         return _Decoded(decoder, identities, digest)
     pixels = _decode_all(decoder, entry.with_suffix(".npy"), options.workers, notes)
-    return _Decoded(pixels, np.array([rows.identity(image) for image in pixels]), digest)
+    return _Decoded(pixels, np.array([image_data.identity(image) for image in pixels]), digest)
 
 
-def _sample_formats(images: listing.Listing) -> list[rows.ImageFormat]:
+def _sample_formats(images: listing.Listing) -> list[image_data.ImageFormat]:
     """Returns the modes and sizes of a sample of the training images.
 
     Broken images are skipped here, since decoding then names them all at once.
     """
     formats = []
-    for row in rows.sample(images.counts["train"]):
+    for row in image_data.sample(images.counts["train"]):
         with contextlib.suppress(gpurun.InputError):
             formats.append(_upright_format(images.root / images.names[row]))
-    return formats or [rows.ImageFormat("RGB", width=1, height=1)]
+    return formats or [image_data.ImageFormat("RGB", width=1, height=1)]
 
 
-def _upright_format(path: Path) -> rows.ImageFormat:
+def _upright_format(path: Path) -> image_data.ImageFormat:
     with pictures.opened(path) as image:
         if image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS:
-            return rows.ImageFormat(image.mode, width=image.height, height=image.width)
-        return rows.ImageFormat(image.mode, width=image.width, height=image.height)
+            return image_data.ImageFormat(image.mode, width=image.height, height=image.width)
+        return image_data.ImageFormat(image.mode, width=image.width, height=image.height)
 
 
 def _digest(decoder: _Decoder, workers: int | None) -> str:
@@ -185,7 +185,7 @@ def _digest(decoder: _Decoder, workers: int | None) -> str:
     if decoder.decoding.used or decoder.decoding.page:
         decoding += (*(decoder.decoding.used or ()), decoder.decoding.page)
     digest = hashlib.sha256(repr(decoding).encode())
-    for part in rows.in_threads(digest_file, range(len(decoder.names)), workers):
+    for part in image_data.in_threads(digest_file, range(len(decoder.names)), workers):
         digest.update(part)
     return digest.hexdigest()
 
@@ -225,7 +225,7 @@ def _check_all(decoder: _Decoder, cache: Path, workers: int | None) -> Array:
     cached = _read_entry(cache, shape=(len(decoder.names),))
     if cached is not None:
         return cached
-    identities = np.array([rows.identity(image) for _, image in decoder.every_row(workers)])
+    identities = np.array([image_data.identity(image) for _, image in decoder.every_row(workers)])
     with contextlib.suppress(OSError):
         _write_entry(cache, identities)
     return identities

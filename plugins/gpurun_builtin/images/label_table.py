@@ -13,9 +13,9 @@ from gpurun_builtin.common import wording
 from gpurun_builtin.common.labels import are_enough
 from gpurun_builtin.common.reading import Reading
 from gpurun_builtin.images import finding, several_labels
+from gpurun_builtin.images.layout import SPLITS, class_key, split_of
 from gpurun_builtin.images.listing import Listing
 from gpurun_builtin.images.options import ImageFolderOptions
-from gpurun_builtin.images.splits import SPLITS, class_key, split_of
 from gpurun_builtin.tables import cells
 from gpurun_builtin.tables.columns import groups
 from gpurun_builtin.tables.grid.grid import Grid, read_grid

@@ -10,9 +10,9 @@ import gpurun
 from gpurun_builtin.common import wording
 from gpurun_builtin.common.labels import are_enough
 from gpurun_builtin.common.reading import Reading
-from gpurun_builtin.images import splits
+from gpurun_builtin.images import layout
 from gpurun_builtin.images.finding import Finder
-from gpurun_builtin.images.splits import class_key
+from gpurun_builtin.images.layout import class_key
 
 
 @dataclass
@@ -49,11 +49,11 @@ def by_folders(root: Path, reading: Reading, context: gpurun.Context) -> Listing
     return listing
 
 
-def _layout(root: Path, context: gpurun.Context, notes: list[str]) -> splits.Layout:
+def _layout(root: Path, context: gpurun.Context, notes: list[str]) -> layout.Layout:
     # Only the stored runs of release 0.1.0 have no "resize" in their state.
     if context.restoring and "resize" not in (context.state or {}):
-        return splits.layout_of_release_0_1(root, notes)
-    return splits.find_layout(root, context.classes or (), notes)
+        return layout.layout_of_release_0_1(root, notes)
+    return layout.find_layout(root, context.classes or (), notes)
 
 
 def _too_few_classes(listing: Listing, folders: list[Path], finder: Finder) -> gpurun.InputError:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import chain
 
-from gpurun_builtin.images.splits import class_key
+from gpurun_builtin.images.layout import class_key
 
 # The first that fits is taken. A space is last, since it may also be within a label.
 _SEPARATORS = ("[;|\uff1b]", "[,\uff0c\u3001]", "[+]", "/", r"\s")

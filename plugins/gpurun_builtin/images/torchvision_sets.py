@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset
 import gpurun
 from gpurun_builtin.common.download import downloading_to
 from gpurun_builtin.common.types import Array
-from gpurun_builtin.images import pictures, rows
+from gpurun_builtin.images import image_data, pictures
 from gpurun_builtin.images.options import TorchvisionOptions
 
 _Splits = dict[str, dict[str, Any]]
@@ -79,7 +79,7 @@ class _Decoder:
         # Threads only slow down a set that is in memory.
         if hasattr(self.dataset.datasets[0], "data"):
             return map(self._with_label, row_numbers)
-        return rows.in_threads(self._with_label, row_numbers, workers)
+        return image_data.in_threads(self._with_label, row_numbers, workers)
 
     def _with_label(self, row: int) -> tuple[Array, int]:
         image, label = _item(self.dataset, row)
@@ -98,16 +98,16 @@ def build(options: TorchvisionOptions, context: gpurun.Context) -> gpurun.Data:
 
     dataset: ConcatDataset[Any] = ConcatDataset(splits.values())
     formats = []
-    for row in rows.sample(counts["train"]):
+    for row in image_data.sample(counts["train"]):
         image, _ = _item(dataset, row)
-        formats.append(rows.ImageFormat(image.mode, width=image.width, height=image.height))
+        formats.append(image_data.ImageFormat(image.mode, width=image.width, height=image.height))
     notes: list[str] = []
-    resize = rows.choose_resize(formats, options, context, notes)
+    resize = image_data.choose_resize(formats, options, context, notes)
     decoder = _Decoder(dataset, _stored_resize(resize, formats))
     pixels, targets, identities, digest = _read_all(decoder, options)
-    return rows.to_data(
+    return image_data.to_data(
         pixels,
-        rows.split_rows(targets, identities, counts, options, context, notes),
+        image_data.split_rows(targets, identities, counts, options, context, notes),
         targets=targets,
         identities=identities,
         classes=_class_names(splits["train"], targets),
@@ -118,7 +118,9 @@ def build(options: TorchvisionOptions, context: gpurun.Context) -> gpurun.Data:
     )
 
 
-def _stored_resize(resize: gpurun.Resize, formats: Sequence[rows.ImageFormat]) -> gpurun.Resize:
+def _stored_resize(
+    resize: gpurun.Resize, formats: Sequence[image_data.ImageFormat]
+) -> gpurun.Resize:
     """Returns how the images are resized as they are decoded: small ones keep their size.
 
     Enlarged a batch at a time instead, CIFAR-10 takes 0.2 GB in place of 9.
@@ -133,22 +135,22 @@ def _stored_resize(resize: gpurun.Resize, formats: Sequence[rows.ImageFormat]) -
 
 def _read_all(
     decoder: _Decoder, options: TorchvisionOptions
-) -> tuple[rows.Pixels, Array, Array, str]:
+) -> tuple[image_data.Pixels, Array, Array, str]:
     """Returns the pixels (the decoder, if too large), the targets, the identities and a digest.
 
     Labels and pixels hide under other attributes in each set, so it asks for every row once.
     """
     count = len(decoder.dataset)
     shape = pictures.shape_of(decoder.resize)
-    pixels: rows.Pixels = decoder
-    if rows.fit_in_memory(count, shape, options):
+    pixels: image_data.Pixels = decoder
+    if image_data.fit_in_memory(count, shape, options):
         pixels = np.empty((count, *shape), np.uint8)
     targets = np.empty(count, np.int64)
     identities = []
     digest = hashlib.sha256(repr(pictures.identity(decoder.resize)).encode())
     for row, (image, label) in enumerate(decoder.every_row(options.workers)):
         targets[row] = label
-        identities.append(rows.identity(image))
+        identities.append(image_data.identity(image))
         digest.update(image.tobytes())
         if isinstance(pixels, np.ndarray):
             pixels[row] = image
