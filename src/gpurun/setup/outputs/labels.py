@@ -30,12 +30,14 @@ class Evidence(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class LabelReader:
-    """Chooses a Decoder for data that has labels. Its fields are those of the OutputReader."""
+    """Chooses a Decoder for data that has labels."""
 
     experiment: Experiment
     info: DataInfo
     loss_kind: str | None
+    """The built-in loss that reads outputs as the run's does, where that is known."""
     earlier: Decoder | None
+    """Of the run whose weights this one gets."""
 
     def stated_probabilities(self) -> bool | None:
         """Whether `train.outputs` says "probabilities", or None if it is not set."""

@@ -2,14 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gpurun.config.experiment import Experiment
-from gpurun.contract.data import YES_OR_NO, DataInfo
+from gpurun.contract.data import YES_OR_NO
 from gpurun.contract.messages import warn
 from gpurun.data.batches import leaves, split_batch
 from gpurun.model.decoding import Decoder, decoded_as, logits_of, main_tensor
@@ -41,31 +39,16 @@ class Reading(NamedTuple):
     doubt: str | None = None
 
 
-@dataclass(frozen=True)
-class OutputReader:
+@dataclass(frozen=True, kw_only=True)
+class OutputReader(LabelReader):
     """Finds out what a model's outputs mean. Call `try_model`, and give its result to `read`."""
 
-    experiment: Experiment
-    info: DataInfo
-    loss_kind: str | None
-    """The built-in loss that reads outputs as the run's does, where that is known."""
-    earlier: Decoder | None
-    """Of the run whose weights this one gets."""
     is_one_hot: bool
     is_task_stated: bool
 
     @property
     def _has_labels(self) -> bool:
         return self.info.task in ("classification", *YES_OR_NO)
-
-    @cached_property
-    def _labels(self) -> LabelReader:
-        return LabelReader(
-            experiment=self.experiment,
-            info=self.info,
-            loss_kind=self.loss_kind,
-            earlier=self.earlier,
-        )
 
     def try_model(self, model: nn.Module, objective: Objective, rows: FirstRows) -> Tried:
         """Runs the first rows through the model and the objective."""
@@ -104,7 +87,7 @@ class OutputReader:
         def try_rearranged() -> Tried:
             class_axis = None
             if has_classes:
-                class_axis = self._labels.class_axis(output, target)
+                class_axis = self.class_axis(output, target)
             return try_with(class_axis or 1)
 
         if self.loss_kind:
@@ -135,7 +118,7 @@ class OutputReader:
         """Goes by the experiment alone, for a run that has no loss to try."""
         probabilities: bool | None = False
         if self._has_labels:
-            probabilities = self._labels.stated_probabilities()
+            probabilities = self.stated_probabilities()
         decoder = Decoder(
             task=decoded_as(self.info.task),
             gives_probabilities=probabilities,
@@ -263,7 +246,7 @@ class OutputReader:
             loss=tried.scored.scalars["loss"],
             probe=probe,
         )
-        decoder = self._labels.decoder(evidence)
+        decoder = self.decoder(evidence)
         if self.is_one_hot and decoder.task == "binary" and output.shape == target.shape:
             # Whatever the loss, the answer to a choice is the largest output.
             are_probabilities = bool(decoder.gives_probabilities)
