@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpurun.callbacks import promises
-from gpurun.callbacks.fingerprints import Structure, fingerprint, structure
+from gpurun.callbacks.changes import Structure, fingerprint, keeping_rates, only_reading, structure
 from gpurun.callbacks.run_view import RunView
 from gpurun.contract.callback import Callback
 from gpurun.contract.errors import RunError
@@ -258,9 +257,9 @@ class Callbacks:
         if hook == "on_finish" or not self._holds_to_promises:
             return _UNGUARDED
         if not each.callback.reads_only:
-            return promises.keeping_rates(self._scheduled)
+            return keeping_rates(self._scheduled)
         is_a_power_of_two = self.run.step.bit_count() <= 1
-        return promises.only_reading(self.run, hook != "on_step" or is_a_power_of_two)
+        return only_reading(self.run, hook != "on_step" or is_a_power_of_two)
 
     def _check_structure(self, each: Named, before: Structure, also_raised: str) -> None:
         changed = [name for name, _ in before ^ structure(self.run)]
