@@ -41,7 +41,8 @@ class Stop:
         variables: dict[str, Any] = {}
         for each in reversed(frames):
             variables |= each.f_locals
-        return cls(place=place_of(frames[-1]), top_line=frames[0].f_lineno, variables=variables)
+        place = f"{Path(frames[-1].f_code.co_filename).name}, line {frames[-1].f_lineno}"
+        return cls(place=place, top_line=frames[0].f_lineno, variables=variables)
 
 
 def users_frames(
@@ -50,17 +51,9 @@ def users_frames(
     """Returns the frames of the user's code, from the outermost or a module's top level inward."""
     frames = []
     while frame:
-        if is_users_frame(frame):
+        if "__gpurun_file__" in frame.f_globals:
             frames.append(frame)
         if frame.f_globals is module_globals and frame.f_code.co_name == "<module>":
             break
         frame = frame.f_back
     return frames[::-1]
-
-
-def is_users_frame(frame: FrameType) -> bool:
-    return "__gpurun_file__" in frame.f_globals
-
-
-def place_of(frame: FrameType) -> str:
-    return f"{Path(frame.f_code.co_filename).name}, line {frame.f_lineno}"
