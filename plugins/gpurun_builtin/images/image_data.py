@@ -153,9 +153,27 @@ def split_rows(
     are those of `identity`.
     """
     rows_by_split = _consecutive_rows(counts)
-    if "test" not in rows_by_split:
-        rows_by_split |= _hold_out(targets, identities, groups, counts, options, context, notes)
-    return rows_by_split
+    if "test" in rows_by_split:
+        return rows_by_split
+    train = slice(counts["train"])
+    if groups is not None:
+        groups = groups[train]
+    rows = gpurun.hold_out(
+        targets[train],
+        options.test_fraction,
+        context,
+        notes,
+        groups=groups,
+        inputs=identities[train],
+    )
+    if "validation" in counts and "test" in rows:
+        # In place of hold_out's own note.
+        notes[-1] = (
+            f"There are validation images but no test images, so {len(rows['test']):,} of the "
+            f"{counts['train']:,} training images are set aside for testing, and not trained "
+            "on. dataset.test_fraction = 0 keeps them."
+        )
+    return rows_by_split | rows
 
 
 def to_data(
@@ -221,37 +239,6 @@ def _consecutive_rows(counts: Mapping[str, int]) -> dict[str, Array]:
         rows_by_split[split] = np.arange(start, start + count)
         start += count
     return rows_by_split
-
-
-def _hold_out(
-    targets: Array,
-    identities: Array,
-    groups: Array | None,
-    counts: Mapping[str, int],
-    options: ImageOptions,
-    context: gpurun.Context,
-    notes: list[str],
-) -> dict[str, Array]:
-    """Divides the training rows into those that stay and those for testing."""
-    train = slice(counts["train"])
-    if groups is not None:
-        groups = groups[train]
-    rows = gpurun.hold_out(
-        targets[train],
-        options.test_fraction,
-        context,
-        notes,
-        groups=groups,
-        inputs=identities[train],
-    )
-    if "validation" in counts and "test" in rows:
-        # In place of hold_out's own note.
-        notes[-1] = (
-            f"There are validation images but no test images, so {len(rows['test']):,} of the "
-            f"{counts['train']:,} training images are set aside for testing, and not trained "
-            "on. dataset.test_fraction = 0 keeps them."
-        )
-    return rows
 
 
 def _make_split(
