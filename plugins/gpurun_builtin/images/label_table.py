@@ -271,12 +271,7 @@ def _as_flags(
     if set(map(class_key, labels)) <= set(map(class_key, earlier)):
         labels = earlier
     if not 2 <= len(labels) <= max(_FEW_CLASSES, len(rows_by_image)):
-        raise gpurun.InputError(
-            f"{grid.origin} gives {len(rows_by_image):,} images "
-            f"{wording.counted(len(labels), 'different label')}. Labels are two or more, and "
-            "repeat.",
-            key="dataset.target",
-        )
+        raise _wrong_count("Labels", len(labels), len(rows_by_image), grid)
 
     keys = [class_key(label) for label in labels]
     flags = {}
@@ -322,13 +317,16 @@ def _checked_classes(
     classes = sorted(set(class_by_image.values()), key=lambda label: (class_key(label), label))
     is_free_text = len(classes) > max(_FEW_CLASSES, len(class_by_image) // 2)
     if is_free_text or not are_enough(classes, context):
-        raise gpurun.InputError(
-            f"{grid.origin} gives {len(class_by_image):,} images "
-            f"{wording.counted(len(classes), 'different label')}. Classes are two or more, and "
-            "repeat.",
-            key="dataset.target",
-        )
+        raise _wrong_count("Classes", len(classes), len(class_by_image), grid)
     return classes
+
+
+def _wrong_count(kind: str, labels: int, images: int, grid: Grid) -> gpurun.InputError:
+    return gpurun.InputError(
+        f"{grid.origin} gives {images:,} images {wording.counted(labels, 'different label')}. "
+        f"{kind} are two or more, and repeat.",
+        key="dataset.target",
+    )
 
 
 def _split_by_image(names: Sequence[str], notes: list[str]) -> dict[str, str]:
