@@ -167,17 +167,17 @@ class Evaluator:
                 totals[name] = self._for_sums(value).double() * weight
             tally.add({"weight": totals.pop(COUNTED, weight)})
             tally.add({f"{_SCALAR}{name}": total for name, total in totals.items()})
+            if scored.target is None:
+                scored = scored._replace(target=split_batch(data)[1])
             if isinstance(scored.output, Tensor):
-                self._add_outputs(tally, scored, data, positions, is_listed)
+                self._add_outputs(tally, scored, positions, is_listed)
             elif isinstance(scored.output, list) and objective.function:
-                self._add_list(tally, scored, data, positions)
+                self._add_list(tally, scored, positions)
         return tally
 
-    def _add_list(self, tally: _Tally, scored: Scored, data: Any, positions: Tensor) -> None:
+    def _add_list(self, tally: _Tally, scored: Scored, positions: Tensor) -> None:
         """Keeps an output that has an item for each row, as a detector's has, for the metrics."""
         targets = scored.target
-        if targets is None:
-            _, targets = split_batch(data)
         if not self._has_function_metrics or targets is None:
             return
         if len(targets) != len(scored.output):
@@ -199,7 +199,7 @@ class Evaluator:
         return tensor.cpu()
 
     def _add_outputs(
-        self, tally: _Tally, scored: Scored, data: Any, positions: Tensor, is_listed: bool
+        self, tally: _Tally, scored: Scored, positions: Tensor, is_listed: bool
     ) -> None:
         """Adds what the metrics need of one batch's outputs.
 
@@ -208,8 +208,6 @@ class Evaluator:
         decoder = self.decoder
         preprocessor = self.batch_source.preprocessor
         raw_target = scored.target
-        if raw_target is None:
-            _, raw_target = split_batch(data)
         if not isinstance(raw_target, Tensor):
             return
         raw_output = torch.atleast_1d(self._for_sums(scored.output.detach()))
