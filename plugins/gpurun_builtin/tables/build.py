@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 import gpurun
-from gpurun_builtin.common import wording
 from gpurun_builtin.common.types import Array
 from gpurun_builtin.tables import features, suspects, target
 from gpurun_builtin.tables.columns.column import Column
@@ -37,7 +36,7 @@ def build(options: TableOptions, context: gpurun.Context) -> gpurun.Data:
     goal = target.infer(parsed, options, context, notes)
     rows, targets = goal.encode([parsed.columns[index] for index in parsed.targets], notes)
     if goal.classes:
-        notes += _note_on_lone_classes(goal.classes, targets)
+        notes += suspects.lone_classes(goal.classes, targets)
     test_grid = None
     if options.test_path:
         test_grid = cached_grid(options.test_path, options, context, coding, notes, parsed.grid)
@@ -123,13 +122,6 @@ def _compared_values(
     kept = slice(None) if len(rows) == len(columns[0].grid.rows) else rows
     pairs = zip(columns, state["features"], strict=True)
     return tuple(features.as_one_number(column, feature, state)[kept] for column, feature in pairs)
-
-
-def _note_on_lone_classes(classes: list[str], targets: Array) -> list[str]:
-    lone = [classes[index] for index in np.flatnonzero(np.bincount(targets) == 1)]
-    if not lone:
-        return []
-    return [f"Classes of one row: {wording.some(lone, 5)}."]
 
 
 def _split_rows(

@@ -1,4 +1,4 @@
-"""Notes what looks wrong in a table: a column that gives the target away, or a stand-in number."""
+"""Notes what looks wrong in a table that can be read all the same."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -22,6 +22,14 @@ _MOST_NOTES = 3
 _SAMPLE_ROWS = 1000
 _FEWEST_REPEATS = 3
 _FEWEST_OTHER_VALUES = 8
+
+
+def lone_classes(classes: list[str], targets: Array) -> list[str]:
+    """Returns a note on the classes of one row, which are often slips of the pen."""
+    lone = [classes[index] for index in np.flatnonzero(np.bincount(targets) == 1)]
+    if not lone:
+        return []
+    return [f"Classes of one row: {wording.some(lone, 5)}."]
 
 
 # A column that alone tells the target, as one that was filled in afterwards does

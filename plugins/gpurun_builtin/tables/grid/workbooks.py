@@ -137,10 +137,7 @@ def _check_sheet_size(path: Path, sheet: IO[bytes]) -> None:
 
 
 def _column_number(letters: bytes) -> int:
-    """Returns the number of a sheet's column.
-
-    A is 1, and AA is 27.
-    """
+    """Returns the number of a sheet's column: 1 for A, and 27 for AA."""
     number = 0
     for letter in letters:
         number = 26 * number + letter - ord("A") + 1
