@@ -1,6 +1,5 @@
 """Builds the data set `table`: splits the rows, and codes them by the training rows."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -167,9 +166,7 @@ def _state(
     earlier: features.State = {}
     if parsed.earlier and context.state:
         earlier = context.state
-    number_columns = [
-        parsed.columns[index] for index, feature in fitted.items() if features.is_numbers(feature)
-    ]
+    dtype = earlier.get("dtype") or features.float_type(fitted, parsed.columns)
     # Only a table without a header is known by its width.
     width = None if options.header else len(parsed.grid.names)
     missing = options.missing
@@ -177,7 +174,7 @@ def _state(
         missing = earlier.get("missing")
     state = {
         "features": list(fitted.values()),
-        "dtype": earlier.get("dtype") or _dtype(number_columns),
+        "dtype": dtype,
         "columns": width,
         "delimiter": parsed.grid.delimiter,
         "decimal": parsed.decimal,
@@ -192,12 +189,6 @@ def _state(
         state["coding"] = features.CODING
         state["date_format"] = options.date_format or earlier.get("date_format")
     return state
-
-
-def _dtype(number_columns: Iterable[Column]) -> str:
-    if any(features.needs_float64(column.values) for column in number_columns):
-        return "float64"
-    return "float32"
 
 
 def _test_split(

@@ -189,7 +189,15 @@ def _fill_one_hot(
     return [f"{column.name} = {wording.quoted(column.texts[code])}" for code in unseen]
 
 
-def needs_float64(values: Array) -> bool:
+def float_type(fitted: Mapping[int, State], columns: Mapping[int, Column]) -> str:
+    """Returns the type of the inputs. The features and their columns go by the same index."""
+    for index, feature in fitted.items():
+        if is_numbers(feature) and _needs_float64(columns[index].values):
+            return "float64"
+    return "float32"
+
+
+def _needs_float64(values: Array) -> bool:
     """Whether float32 would blur the column, as it does timestamps."""
     is_float = values.dtype.kind == "f"
     if is_float:
