@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gpurun.config.experiment import Experiment
@@ -19,11 +19,12 @@ from gpurun.devices.active import ActiveDevice
 from gpurun.model.attributes import note_as_built
 from gpurun.model.first_call import FirstRows, model_output, try_batch
 from gpurun.model.objective import Objective
-from gpurun.model.random_weights import RandomDraws
 from gpurun.model.ties import keeping_ties, tied_views
 from gpurun.runtime.randomness import Generators
 
 _ROWS_PREPARED_AT_ONCE = 256
+_DRAWING = frozenset(("uniform_", "normal_", "kaiming_uniform_"))
+_COMPARED_VALUES = 4
 _LAYERS_WITH_A_MODE = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 
 
@@ -51,7 +52,7 @@ def make_model(
 ) -> nn.Module:
     """Calls the model's `build`. It gives the same model each time, random constants included."""
     generators.seed(experiment.seed)
-    draws = RandomDraws()
+    draws = _RandomDraws()
     starts_afresh = experiment.trains and not files.restoring
     with _within(free_bytes), draws if starts_afresh else nullcontext():
         model = _call_build(experiment, info, files)
@@ -59,7 +60,7 @@ def make_model(
         problem = f"{experiment.model.name} gave {model!r:.60}, not a torch.nn.Module"
         raise InputError(problem, key="model")
     if starts_afresh:
-        _warn_of_frozen_draws(draws.frozen_in(model))
+        draws.warn_of_frozen(model)
     # Or the first step would add to the gradients of the caller's last one.
     model.zero_grad()
     tied = {name for group in tied_views(model) for name in group}
@@ -74,15 +75,6 @@ def make_model(
     return model
 
 
-def _warn_of_frozen_draws(frozen: dict[str, torch.Tensor]) -> None:
-    if frozen:
-        count = sum(weight.numel() for weight in frozen.values())
-        warn(
-            f"{count:,} frozen weights, such as {next(iter(frozen))}, are not pretrained: they "
-            "were drawn at random. Load trained ones, or let them train."
-        )
-
-
 def _call_build(experiment: Experiment, info: DataInfo, files: KeptFiles) -> object:
     part = experiment.model
     if not (files.earlier or takes_context(load_callable(part.component.build))):
@@ -90,6 +82,43 @@ def _call_build(experiment: Experiment, info: DataInfo, files: KeptFiles) -> obj
         return part.build(info)
     with files.context(experiment.seed) as context:
         return part.build(info, **part.asks_for(context))
+
+
+class _RandomDraws(TorchFunctionMode):
+    """Notes the first values of each tensor that is filled at random inside."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._drawn: set[tuple[float, ...]] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in _DRAWING and _is_readable(result):
+            self._drawn.add(_first_values(result))
+        return result
+
+    def warn_of_frozen(self, model: nn.Module) -> None:
+        """Warns of frozen parameters that still hold such a draw, since nothing was loaded."""
+        sizes = {}
+        for name, weight in model.named_parameters():
+            is_frozen = not weight.requires_grad and _is_readable(weight)
+            if is_frozen and _first_values(weight) in self._drawn:
+                sizes[name] = weight.numel()
+        if sizes:
+            warn(
+                f"{sum(sizes.values()):,} frozen weights, such as {next(iter(sizes))}, are not "
+                "pretrained: they were drawn at random. Load trained ones, or let them train."
+            )
+
+
+def _is_readable(value: object) -> bool:
+    if not isinstance(value, Tensor) or nn.parameter.is_lazy(value):
+        return False
+    return value.layout == torch.strided and not value.is_meta and value.numel() > 0
+
+
+def _first_values(tensor: Tensor) -> tuple[float, ...]:
+    return tuple(tensor.detach().flatten()[:_COMPARED_VALUES].tolist())
 
 
 def make_ready(
@@ -153,7 +182,7 @@ def _shape_lazy_layers(model: nn.Module, objective: Objective, rows: FirstRows) 
 
 def check_state(model: nn.Module) -> None:
     for name, value in model.state_dict().items():
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, Tensor):
             raise InputError(f"its state_dict holds {name}, which is not a tensor", key="model")
         if nn.parameter.is_lazy(value):
             raise InputError(f"the lazy {name} is never used, so it has no shape", key="model")
