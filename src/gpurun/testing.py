@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpurun.components.registry import Entry, Registry, discover
@@ -39,6 +39,7 @@ def check_plugin(
     data: DataInfo | None = None,
     batch: Any = None,
     experiment: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    exports: Sequence[str] | None = None,
 ) -> None:
     """Build and try installed components, and raise an AssertionError that lists every fault.
 
@@ -46,6 +47,9 @@ def check_plugin(
     or "KIND:NAME" where two kinds share it, to its options. Models, losses and metrics are tried
     on a few usual kinds of data, or else on `data`, with `batch` if random floats do not suit it.
     Callbacks are tried in a small run of a classifier, or else in `experiment`.
+
+    A model is also reloaded, and exported to .pt2, and to .onnx if that extra is installed. For a
+    model that is not meant for those, `exports` lists the suffixes to try, such as [".pt2"] or [].
     """
     __tracebackhide__ = True
     sample = _sample(data, batch)
@@ -60,7 +64,7 @@ def check_plugin(
         raise AssertionError(_not_found_message(registry, name))
     faults += _import_faults(entries)
     for entry in entries:
-        faults += _component_faults(entry, options, sample, source)
+        faults += _component_faults(entry, options, sample, source, exports)
     if entries:
         faults += _unused_options(entries, options)
     if faults:
@@ -119,15 +123,19 @@ def _component_faults(
     options: Mapping[str, Mapping[str, Any]],
     sample: "Sample | None",
     source: Source | None,
+    exports: Sequence[str] | None,
 ) -> list[str]:
     """Builds and tries one component, with the options that were given for it."""
     from gpurun import conformance
+    from gpurun.conformance.reloading import usual_exports
 
+    if exports is None:
+        exports = usual_exports()
     name = entry.component.name
     given = options.get(name, {})
     given = options.get(f"{entry.kind}:{name}", given)
-    faults = conformance.faults(entry.kind, entry.component, given, sample, source)
-    return [f"{entry.kind} {name}: {fault}" for fault in faults]
+    faults = conformance.faults(entry.kind, entry.component, given, sample, source, exports)
+    return [f"{entry.kind} {name}: {fault}".replace("\n", "\n    ") for fault in faults]
 
 
 def _unused_options(entries: list[Entry], options: Mapping[str, Any]) -> list[str]:

@@ -65,7 +65,9 @@ def test_built_ins_pass(plugin, data_options, tmp_path, monkeypatch):
         return
     if plugin not in ("builtin-datasets", "builtin-images", "builtin-tables"):
         frozen = {"unfreeze": {"modules": ["1"]}}
-        check_plugin(plugin, options=frozen if plugin == "builtin-callbacks" else {})
+        options = frozen if plugin == "builtin-callbacks" else {}
+        # ONNX takes many seconds for each ResNet.
+        check_plugin(plugin, options=options, exports=[".pt2"])
         return
     for entry in BUILT_IN:
         if entry.plugin == plugin and entry.component.name not in REAL_FILES:
@@ -165,6 +167,68 @@ def test_a_models_objective_may_take_state():
         return model(batch[0]).mean()
 
     assert check("model", PLAIN, objective=objective) == []
+
+
+def test_a_model_that_a_restore_builds_otherwise_does_not_reload():
+    def build(options, data, context):
+        scale = 1 if context.restoring else 2
+        return model_with(lambda y, _: y * scale)(options, data)
+
+    (fault,) = check("model", build)
+    assert "does not reload" in fault and "context.restoring" in fault
+
+
+def test_a_model_reloads_with_the_files_that_it_kept():
+    def build(options, data, context):
+        if not context.restoring:
+            (context.files / "scale").write_text("2")
+        scale = int((context.files / "scale").read_text())
+        return model_with(lambda y, _: y * scale)(options, data)
+
+    assert check("model", build) == []
+
+
+UNTRACEABLE = """
+import gpurun
+
+def build(options, data):
+    from torch import nn
+
+    class Net(nn.LazyLinear):
+        cls_to_become = None
+
+        def forward(self, x):
+            y = super().forward(x.reshape(len(x), -1))
+            while y.abs().max() > 1:
+                y = y / 2
+            return y
+
+    return Net(data.outputs)
+
+@gpurun.hookimpl
+def gpurun_models():
+    return [gpurun.Component(name="halving", summary="", build=build)]
+"""
+
+
+def test_a_model_that_does_not_export_is_a_fault_unless_its_author_says_so(install):
+    install("halving", UNTRACEABLE)
+    with pytest.raises(AssertionError) as caught:
+        check_plugin("halving")
+    for part in ('halving_plugin.py", line 12', "torch.where", "exports=[]"):
+        assert part in str(caught.value)
+    check_plugin("halving", exports=[])
+
+
+def test_a_model_that_only_its_objective_calls_need_not_export():
+    def build(options, data):
+        return nn.ModuleDict({"inner": PLAIN(options, data)})
+
+    def objective(model, batch):
+        return model["inner"](batch[0]).mean()
+
+    component = gpurun.Component(name="it", summary="", build=build, objective=objective)
+    assert faults("model", component, {}, exports=[".pt2"]) == []
 
 
 class Open(gpurun.Options):

@@ -234,6 +234,7 @@ def _as_data(
         tabular=True,
         state=state,
         lines={name: split.lines.tolist() for name, split in splits.items()},
+        input_names=features.input_names(state),
         target_names=[parsed.grid.names[index] for index in parsed.targets],
         notes=list(dict.fromkeys(notes)),
         recoded=parsed.recoded,

@@ -30,7 +30,14 @@ State = Mapping[str, Any]
 CODING = 2
 """The version of the rules by which columns become inputs. Release 0.1.0 had coding 1."""
 
-_INPUTS_BY_DATE_PART = {"trend": 1, "season": 2, "day of month": 1, "weekday": 7, "time of day": 3}
+_WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+_INPUTS_BY_DATE_PART = {
+    "trend": ("trend",),
+    "season": ("season sine", "season cosine"),
+    "day of month": ("day of month",),
+    "weekday": _WEEKDAYS,
+    "time of day": ("hour", "hour sine", "hour cosine"),
+}
 _DAYS_A_YEAR = 365.2425
 
 
@@ -98,10 +105,28 @@ def _layout(feature: State) -> list[bool]:
     else:
         for part in feature["date"]["parts"]:
             is_number = part != "weekday"
-            layout += [is_number] * _INPUTS_BY_DATE_PART[part]
+            layout += [is_number] * len(_INPUTS_BY_DATE_PART[part])
     if feature.get("marks_empty"):
         layout.append(False)
     return layout
+
+
+def input_names(state: State) -> list[str]:
+    """Names each input, as "mass", "island=Dream", "day: Monday" or "mass: empty"."""
+    names = []
+    for feature in state["features"]:
+        name = feature["name"]
+        kind = kind_of(feature)
+        if kind == "numbers":
+            names.append(name)
+        elif kind == "categories":
+            names += [f"{name}={category}" for category in feature["categories"]]
+        else:
+            for part in feature["date"]["parts"]:
+                names += [f"{name}: {each}" for each in _INPUTS_BY_DATE_PART[part]]
+        if feature.get("marks_empty"):
+            names.append(f"{name}: empty")
+    return names
 
 
 def number_inputs(state: State) -> list[int]:

@@ -122,7 +122,8 @@ def export(
 ) -> dict[str, Any]:
     """Write a run's model as .safetensors, .pt2 or .onnx, and check the file against the model.
 
-    Returns its `path`, `bytes` and `largest_difference`. `model` is as for `load`.
+    Returns its `path`, `bytes` and `largest_difference`, and for .pt2 and .onnx the shapes of its
+    `inputs`. `model` is as for `load`.
     """
     from gpurun.inference.export import export
 

@@ -119,6 +119,10 @@ def _describe_export(output: Path, result: dict[str, Any]) -> str:
         f"Wrote {output} ({text.size(result['bytes'])}).",
         f"Its outputs match the model's (largest difference {result['largest_difference']:.1g}).",
     ]
+    if "inputs" in result:
+        inputs = result["inputs"].items()
+        forms = [f"{name} ({', '.join(map(str, shape))})" for name, shape in inputs]
+        sentences.append(f"It takes {', '.join(forms)}.")
     if "resize" in result:
         sentences.append(_describe_resizing(result["resize"]))
     return text.wrapped(" ".join(sentences))
@@ -133,6 +137,6 @@ def _describe_resizing(options: dict[str, Any]) -> str:
     scaled_height, scaled_width, _, _ = resize.geometry(height, width)
     scaling = "scale each to cover" if resize.fit == "crop" else "stretch each to"
     return (
-        f"It takes images of {height} x {width}: {scaling} {scaled_height} x {scaled_width} "
+        f"Its images are {height} x {width}: {scaling} {scaled_height} x {scaled_width} "
         f"({resize.interpolation}), and keep the centre."
     )

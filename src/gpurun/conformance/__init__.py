@@ -1,7 +1,7 @@
 """Builds a component and tries it as a run would. Downloads nothing, and needs no GPU."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,9 +20,7 @@ from gpurun.config.source import Source
 from gpurun.conformance import models, others, training_parts
 from gpurun.conformance.building import GENERATORS, Unbuilt, build_part, checked_options
 from gpurun.contract.component import Component, load_callable, takes_context
-from gpurun.contract.data import DataInfo
 from gpurun.contract.errors import Error
-from gpurun.data.kept_files import KeptFiles
 from gpurun.studies.sweep.grid import make_grid
 
 # Those whose build gets more than its options.
@@ -37,11 +35,13 @@ def faults(
     options: Mapping[str, Any] | None,
     sample: models.Sample | None = None,
     experiment: Source | None = None,
+    exports: Sequence[str] = (),
 ) -> list[str]:
     """Checks a component, and returns what is wrong with it.
 
     With `options` None, what cannot be built from its defaults is not a fault. Nor is a tracker or
-    a callback started then, since it may post to a service.
+    a callback started then, since it may post to a service. A model must export to the formats
+    whose suffixes are in `exports`.
     """
     found: list[str] = []
     with GENERATORS.preserved(), torch.enable_grad():
@@ -49,7 +49,8 @@ def faults(
             found.extend(_declaration_faults(kind, component))
             checked = checked_options(component, options or {})
             part = Part(component.name, Entry(kind, component, "", ""), checked)
-            found.extend(_faults_in_use(part, sample, experiment, may_start=options is not None))
+            may_start = options is not None
+            found.extend(_faults_in_use(part, sample, experiment, exports, may_start))
         except Unbuilt as reason:
             if options is not None:
                 found.append(f"it could not be built: {reason}")
@@ -59,7 +60,11 @@ def faults(
 
 
 def _faults_in_use(
-    part: Part, sample: models.Sample | None, experiment: Source | None, may_start: bool
+    part: Part,
+    sample: models.Sample | None,
+    experiment: Source | None,
+    exports: Sequence[str],
+    may_start: bool,
 ) -> Iterable[str]:
     """Builds the part, and runs the checks for its kind."""
     component = part.component
@@ -67,7 +72,7 @@ def _faults_in_use(
     match part.entry.kind:
         case "model":
             _check_defaults(part)
-            return models.faults(partial(_build_model, part), component, sample)
+            return models.faults(part, sample, exports)
         case "dataset":
             return others.dataset_faults(build)
         case "loss":
@@ -94,12 +99,6 @@ def _faults_in_use(
             build()
             return training_parts.callback_faults(part, experiment)
     return ()
-
-
-def _build_model(part: Part, data: DataInfo, seed: int = 1) -> Any:
-    with KeptFiles("model").context(seed) as context:
-        offered = part.asks_for(replace(context, offline=True))
-        return build_part(part, data, seed=seed, **offered)
 
 
 def _check_experiment(file: Path) -> None:

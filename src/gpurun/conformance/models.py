@@ -1,6 +1,7 @@
 """The checks of models: shapes, gradients, seeding, state and device placement."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpurun.components.registry import Registry, discover
 from gpurun.config.parts import Part
-from gpurun.conformance.building import GENERATORS, most_telling
+from gpurun.conformance import reloading
+from gpurun.conformance.building import GENERATORS, build_part, most_telling
 from gpurun.contract.component import Component, load_callable
 from gpurun.contract.data import DataInfo
 from gpurun.data.batches import leaves, mapped
+from gpurun.data.kept_files import KeptFiles
 from gpurun.model.building import check_state
 from gpurun.model.first_call import try_batch
 from gpurun.model.functions import takes
@@ -45,18 +48,22 @@ def _usual_samples() -> list[Sample]:
     ]
 
 
-def faults(build: Any, component: Component, given: Sample | None) -> Iterator[str]:
+def faults(part: Part, given: Sample | None, exports: Sequence[str]) -> list[str]:
     """Checks a model on the given sample, or on the first two usual ones that it runs on.
 
-    Few models suit them all.
+    Few models suit them all. A model without a fault is then reloaded, and exported to the formats
+    with these suffixes.
     """
+    component = part.component
+    build = partial(_build, part)
     samples = [given] if given else _usual_samples()
     function = None
     if component.objective:
         function = load_callable(component.objective)
     registry = discover()
     errors: list[Exception] = []
-    checked = 0
+    found: list[str] = []
+    checked = []
     for info, batch in samples:
         try:
             objective = _objective(component, function, info, registry)
@@ -66,14 +73,22 @@ def faults(build: Any, component: Component, given: Sample | None) -> Iterator[s
             errors.append(error)
             continue
         if not function and info.task == "classification" and output.shape[1] != info.outputs:
-            yield f"it gives {output.shape[1]} outputs where data.outputs is {info.outputs}"
+            found.append(f"it gives {output.shape[1]} outputs where data.outputs is {info.outputs}")
         else:
-            yield from _training_faults(partial(build, info), objective, batch)
-        checked += 1
-        if checked == 2:
+            found += _training_faults(partial(build, info), objective, batch)
+        trains = any(weight.requires_grad for weight in model.parameters())
+        checked.append((info, batch, trains))
+        if len(checked) == 2:
             break
     if not checked:
         raise most_telling(errors)
+    return found or reloading.faults(part, *checked[0], exports)
+
+
+def _build(part: Part, data: DataInfo, seed: int = 1) -> Any:
+    with KeptFiles("model").context(seed) as context:
+        offered = part.asks_for(replace(context, offline=True))
+        return build_part(part, data, seed=seed, **offered)
 
 
 def _objective(

@@ -1,10 +1,11 @@
 """Writes a trained model for use elsewhere, and checks the file against the model."""
 
 import io
-from collections.abc import Callable
-from dataclasses import replace
+import json
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,21 +13,26 @@ from torch import Tensor, nn
 from gpurun.contract.errors import InputError, RunError, require
 from gpurun.contract.messages import warn
 from gpurun.data.batches import leaves
+from gpurun.inference.examples import BATCH, Example, example_of
 from gpurun.inference.trained import Trained
 from gpurun.model.decoding import logits_of
-from gpurun.process.explain import explaining
+from gpurun.process.explain import explaining, is_out_of_memory
 from gpurun.process.silence import silenced
 from gpurun.store import saving, tensors
 from gpurun.store.records import Json
 from gpurun.training.user_parts import copy_of
 
+if TYPE_CHECKING:
+    from gpurun.inference.tracing import Assumption, Trace
+
+ONNX_LIBRARIES = ("onnx", "onnxscript", "onnxruntime")
+_SUFFIXES = (".safetensors", ".pt2", ".onnx")
 _TOLERANCE = 1e-3
-_FEWEST_TOKENS = 2
-_TRACED_BATCH_SIZE = 3
 # Other sizes than the one traced, which shows that the batch size is free.
 _CHECKED_BATCH_SIZES = (1, 7)
+_MOST_CHECKED_VALUES = 2**24
 
-Forward = Callable[[Tensor], Any]
+Forward = Callable[..., Any]
 
 
 class _Complete(nn.Module):
@@ -37,8 +43,11 @@ class _Complete(nn.Module):
         self.preprocess = trained.preprocessor(from_raw=False)
         self.model = trained.model
 
-    def forward(self, inputs: Tensor) -> Any:
-        output = logits_of(self.model(self.preprocess(inputs)))
+    def forward(self, *inputs: Tensor, **named: Tensor) -> Any:
+        # As in training, several inputs are not preprocessed.
+        if len(inputs) == 1:
+            inputs = (self.preprocess(inputs[0]),)
+        output = logits_of(self.model(*inputs, **named))
         if self.preprocess.target_mean is None:
             return output
         return output * self.preprocess.target_std + self.preprocess.target_mean
@@ -50,17 +59,15 @@ def export(trained: Trained, path: Path) -> Json:
     The file appears only if its outputs match the model's.
     """
     suffix = path.suffix.lower()
-    _check_request(trained, path, suffix)
-    complete = _Complete(trained).eval()
+    example = example_of(trained)
+    _check_request(trained, example, path, suffix)
     with explaining(RunError, f"cannot export {path}"), saving.replacing(path) as partial:
-        exported = _WRITERS[suffix](trained, complete, partial)
-        difference = 0.0
-        if trained.setup.row or suffix != ".safetensors":
-            difference = _largest_difference(trained, complete, exported)
-        # Written so that NaN fails too.
-        if not difference <= _TOLERANCE:
-            raise RunError(f"its outputs differ from the model's by {difference:.2g} of their size")
-    result = {"path": str(path), "bytes": path.stat().st_size, "largest_difference": difference}
+        if suffix == ".safetensors":
+            result = _export_weights(trained, example, partial)
+        else:
+            assert example
+            result = _export_program(trained, example, partial, suffix)
+    result = {"path": str(path), "bytes": path.stat().st_size, **result}
     row = trained.setup.row
     resize = trained.setup.preprocess.resize
     if row and resize and row.shape[1:] == tuple(resize["size"]):
@@ -69,127 +76,192 @@ def export(trained: Trained, path: Path) -> Json:
     return result
 
 
-def _check_request(trained: Trained, path: Path, suffix: str) -> None:
+def _check_request(trained: Trained, example: Example | None, path: Path, suffix: str) -> None:
     """Raises unless the path can be written, in a format that can hold this model."""
-    if suffix not in _WRITERS:
-        raise InputError(f"the name must end in one of {', '.join(_WRITERS)}").at(str(path))
+    if suffix not in _SUFFIXES:
+        raise InputError(f"the name must end in one of {', '.join(_SUFFIXES)}").at(str(path))
     if not path.parent.is_dir():
         raise InputError(f"there is no folder {path.parent}").at(str(path))
-    has_example = trained.setup.row or trained.setup.tokens
-    if not trained.experiment.has_data and suffix != ".safetensors":
+    if suffix == ".safetensors":
+        return
+    if not trained.experiment.has_data:
         raise InputError(
             f"{suffix} needs an example of the input, and the run has no data set. "
             "Use .safetensors, or export the model that gpurun.load gives."
         )
-    if not has_example and suffix != ".safetensors":
+    if not example:
         raise InputError(
-            f"{suffix} needs a model whose input is one tensor of one shape. Use .safetensors."
+            f"{suffix} needs a model whose input is one tensor of one shape, or a tuple or dict of "
+            "tensors with the rows first, of which the run has kept a few. Use .safetensors."
         )
+    if suffix == ".onnx":
+        for library in ONNX_LIBRARIES:
+            require(library, "ONNX export")
 
 
-def _example_batch(trained: Trained, batch_size: int) -> Tensor:
-    """Makes up inputs like the training inputs. Tokens get another length at each batch size."""
-    row = trained.setup.row
-    if not row:
-        assert trained.setup.tokens
-        row = replace(trained.setup.tokens, shape=(_FEWEST_TOKENS + batch_size,))
-    dtype = getattr(torch, row.dtype)
-    shape = (batch_size, *row.shape)
-    spec = trained.setup.preprocess
-    generator = torch.Generator().manual_seed(batch_size)
-    is_scaled = spec.divisor or spec.mean
-    if not dtype.is_floating_point and not is_scaled:
-        return torch.randint(2, shape, generator=generator).to(dtype)
-    values = torch.rand(shape, generator=generator, dtype=torch.float64)
-    if spec.fill and spec.mean and spec.std:
-        values = values * values.new_tensor(spec.std) + values.new_tensor(spec.mean)
-    if spec.fill and dtype == torch.float64:
-        return values
-    return values.to(trained.dtype)
+def _metadata(trained: Trained, example: Example | None) -> dict[str, str]:
+    """Returns the names that the file carries. Each value is a JSON list, in ASCII."""
+    names = {
+        "inputs": example and list(example.tensors),
+        "columns": trained.setup.input_columns,
+        "classes": trained.setup.info.classes,
+        "targets": trained.target_names,
+    }
+    return {key: json.dumps(value) for key, value in names.items() if value}
 
 
-def _largest_difference(trained: Trained, model: Forward, exported: Forward) -> float:
-    """Compares the two on made-up batches, relative to the size of the model's outputs."""
-    batches = [_example_batch(trained, batch_size) for batch_size in _CHECKED_BATCH_SIZES]
-    return max(_difference(model, exported, batch) for batch in batches)
-
-
-@torch.no_grad()
-def _difference(model: Forward, exported: Forward, inputs: Tensor) -> float:
-    expected_outputs = _seeded_outputs(model, inputs)
-    actual_outputs = _seeded_outputs(exported, inputs)
-    differences = []
-    for expected, actual in zip(expected_outputs, actual_outputs, strict=True):
-        scale = expected.abs().max().clamp(min=1)
-        differences.append((expected - actual).abs().max() / scale)
-    return float(torch.stack(differences).max())
-
-
-def _seeded_outputs(forward: Forward, inputs: Tensor) -> list[Tensor]:
-    """Calls the model under a fixed seed, since it may draw at random even in eval mode."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return leaves(forward(inputs.clone()))
-
-
-def _free_axes(trained: Trained) -> dict[int, str]:
-    """Returns the input's axes that may have any size, with their names."""
-    if trained.setup.row:
-        return {0: "batch"}
-    return {0: "batch", 1: "tokens"}
-
-
-def _trace(trained: Trained, complete: _Complete) -> "torch.export.ExportedProgram":
-    example = _example_batch(trained, _TRACED_BATCH_SIZE)
-    dynamic_axes = dict.fromkeys(_free_axes(trained), torch.export.Dim.DYNAMIC)
-    return torch.export.export(complete, (example,), dynamic_shapes=(dynamic_axes,))
-
-
-def _write_safetensors(trained: Trained, complete: _Complete, path: Path) -> Forward:
+def _export_weights(trained: Trained, example: Example | None, path: Path) -> Json:
+    """Writes the state_dict, and compares outputs if the model can be called on the example."""
     if trained.attribute_names:
         names = " or ".join(trained.attribute_names[:3])
         warn(
             f"The file holds the state_dict, and so not {names}, which the run kept too. "
             "A .pt2 file or gpurun.load gives the whole model."
         )
-    tensors.save(path, trained.model.state_dict())
+    tensors.save(path, trained.model.state_dict(), labels=_metadata(trained, example))
+    complete = _Complete(trained).eval()
     reloaded: _Complete = copy_of(complete)
     for parameter in reloaded.parameters():
         parameter.detach().zero_()
     reloaded.model.load_state_dict(tensors.load(path).tensors)
-    return reloaded
+    difference = 0.0
+    if example and can_take(complete, example):
+        difference = _compare(complete, reloaded, example)
+    return {"largest_difference": difference}
 
 
-def _write_pt2(trained: Trained, complete: _Complete, path: Path) -> Forward:
+def _export_program(trained: Trained, example: Example, path: Path, suffix: str) -> Json:
+    """Traces the model, writes that, and compares the file with the model at several sizes."""
+    # Imported here, since it takes a second that .safetensors has no need of.
+    from gpurun.inference.tracing import trace
+
+    complete = _Complete(trained).eval()
+    write = {".pt2": _write_pt2, ".onnx": _write_onnx}[suffix]
     with silenced():
-        with path.open("wb") as file:
-            torch.export.save(_trace(trained, complete), file)
-        reloaded = torch.export.load(io.BytesIO(path.read_bytes()))
-        return reloaded.module()
+        traced = trace(complete, example)
+        exported = write(traced, _metadata(trained, example), path)
+    example = traced.example
+    for assumption in traced.assumptions:
+        _check_assumption(complete, exported, example, assumption)
+    batches = [example.resized({BATCH: size}) for size in _CHECKED_BATCH_SIZES]
+    longer = example.resized({axis: size + 4 for axis, size in example.sizes.items()})
+    if len(example.sizes) > 1 and can_take(complete, longer):
+        batches.append(longer)
+    difference = max(_compare(complete, exported, batch) for batch in batches)
+    shapes = {}
+    for name, tensor in example.tensors.items():
+        axes = example.free_axes[name]
+        shapes[name] = [axes.get(axis, size) for axis, size in enumerate(tensor.shape)]
+    return {"largest_difference": difference, "inputs": shapes}
 
 
-def _write_onnx(trained: Trained, complete: _Complete, path: Path) -> Forward:
-    require("onnx", "ONNX export")
-    require("onnxscript", "ONNX export")
-    onnxruntime = require("onnxruntime", "ONNX export")
-    with silenced():
+def _write_pt2(traced: "Trace", metadata: Mapping[str, str], path: Path) -> Forward:
+    """Writes the file, and returns the model that it reads back from it."""
+    with path.open("wb") as file:
+        torch.export.save(traced.program, file, extra_files=dict(metadata))
+    return torch.export.load(io.BytesIO(path.read_bytes())).module()
+
+
+def _write_onnx(traced: "Trace", metadata: Mapping[str, str], path: Path) -> Forward:
+    """Writes the file, and returns a function that runs it in onnxruntime."""
+    import onnxruntime
+
+    from gpurun.inference.tracing import first_line, lines_of_failed_operation
+
+    names = list(traced.example.tensors)
+    try:
         program = torch.onnx.export(
-            _trace(trained, complete),
-            input_names=["inputs"],
+            traced.program,
+            input_names=names,
             output_names=["outputs"],
-            dynamic_shapes=(_free_axes(trained),),
+            dynamic_shapes=tuple(traced.example.free_axes.values()),
             verbose=False,
         )
-    assert program
-    path.write_bytes(program.model_proto.SerializeToString())
-    session = onnxruntime.InferenceSession(path.read_bytes(), providers=["CPUExecutionProvider"])
+        assert program
+        program.model.metadata_props.update(metadata)
+        contents = program.model_proto.SerializeToString()
+        session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise RunError(
+            f"ONNX cannot hold or run the model ({first_line(cause)}).\n"
+            f"{lines_of_failed_operation(error)}Use other operations, or export to .pt2."
+        ) from error
+    path.write_bytes(contents)
 
-    def run_session(inputs: Tensor) -> list[Tensor]:
-        outputs = session.run(None, {"inputs": inputs.numpy()})
+    def run_session(*inputs: Tensor, **named: Tensor) -> list[Tensor]:
+        named = named or dict(zip(names, inputs, strict=True))
+        outputs = session.run(None, {name: tensor.numpy() for name, tensor in named.items()})
         return [torch.from_numpy(output) for output in outputs]
 
     return run_session
 
 
-# Each writes the file, reads it back, and returns what runs the model that it has read.
-_WRITERS = {".safetensors": _write_safetensors, ".pt2": _write_pt2, ".onnx": _write_onnx}
+def can_take(model: Forward, example: Example) -> bool:
+    """Whether the model runs on these inputs."""
+    try:
+        example.given_to(model)
+    except Exception:
+        return False
+    return True
+
+
+def _check_assumption(
+    model: Forward, exported: Forward, example: Example, assumption: "Assumption"
+) -> None:
+    """Raises unless the file is right at a size that breaks the assumption.
+
+    A size at which the model fails too is its own limit. One too large to try counts as wrong.
+    """
+    axis, size, lines = assumption
+    values = sum(tensor.numel() for tensor in example.tensors.values())
+    cause = None
+    if values // example.sizes[axis] * size <= _MOST_CHECKED_VALUES:
+        batch = example.resized({axis: size})
+        if not can_take(model, batch):
+            return
+        try:
+            _compare(model, exported, batch)
+        except Exception as error:
+            cause = error
+        else:
+            return
+    what = "the batch size" if axis == BATCH else f"the length of the axis {axis!r}"
+    raise RunError(
+        f"the model depends on {what} here, so the file would not hold for {size:,}.\n"
+        f"{lines}Use the size as it comes, as in x.shape[0] without int(). "
+        "In place of a loop over it or a branch on it, use operations on the whole tensor."
+    ) from cause
+
+
+def _compare(model: Forward, exported: Forward, example: Example) -> float:
+    """Returns how far the outputs differ, relative to their size, or raises if that is too far."""
+    expected_outputs = leaves(example.given_to(model))
+    try:
+        actual_outputs = leaves(example.given_to(exported))
+    except Exception as error:
+        error.add_note(
+            f"the file fails on a batch of {example.sizes[BATCH]}, which the model takes. "
+            "Try another format."
+        )
+        raise
+    differences = [0.0]
+    for expected, actual in zip(expected_outputs, actual_outputs, strict=True):
+        difference = math.inf
+        if expected.numel() == actual.numel():
+            expected = expected.double().flatten()
+            scale = expected.abs().max().clamp(min=1)
+            difference = float((expected - actual.flatten()).abs().max() / scale)
+        # Written so that NaN fails too.
+        if not difference <= _TOLERANCE:
+            raise RunError(
+                f"for a batch of {example.sizes[BATCH]}, its outputs differ from the model's by "
+                f"{difference:.2g} of their size. Look in `forward` for random numbers, a count of "
+                "its calls, or a branch for a single row, and leave that out in eval mode."
+            )
+        differences.append(difference)
+    return max(differences)

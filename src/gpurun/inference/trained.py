@@ -47,6 +47,8 @@ class Trained:
     setup: ModelSetup
     attribute_names: list[str]
     """Of the plain tensors and the numbers that the run has given the model."""
+    stored_rows: Any
+    """The batch of training rows that the run has kept, after preprocessing, or None."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -107,6 +109,7 @@ def open_trained(
         model=model.eval(),
         setup=stored.setup,
         attribute_names=attributes.names_in(weights),
+        stored_rows=(learnt.check or {}).get("rows"),
     )
 
 

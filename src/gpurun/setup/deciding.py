@@ -236,6 +236,8 @@ def _describe_rows(loaded: LoadedData, train: Split) -> dict[str, Any]:
             fields["tokens"] = form
     if isinstance(data.train, tuple | list) and hasattr(data.train[0], "columns"):
         fields["input_columns"] = list(map(str, data.train[0].columns))
+    elif data.input_names:
+        fields["input_columns"] = list(data.input_names)
     if data.target_names:
         fields["target_names"] = list(data.target_names)
     return fields

@@ -42,7 +42,7 @@ class ModelSetup:
     tokens: RowForm | None = None
     """In place of `row`, where the input is a sequence of whole numbers of any length."""
     input_columns: list[str] | None = None
-    """Where the inputs came as a DataFrame."""
+    """Where the inputs came as a DataFrame, or the data set names them."""
     target_names: list[str] | None = None
     whole_batches: bool = False
     """The batches came ready-made, so their rows need not have been their first axis."""

@@ -49,8 +49,12 @@ def save(
     tensors: Mapping[str, Tensor],
     values: Mapping[str, Any] | None = None,
     keep_old_as: Path | None = None,
+    labels: Mapping[str, str] | None = None,
 ) -> str:
-    """Writes the tensors, and returns their checksum. `values` are a packed state's rest."""
+    """Writes the tensors, and returns their checksum.
+
+    `values` are a packed state's rest. `labels` go into the header's metadata as they are.
+    """
     if values:
         text = json.dumps(values)
         format_number = files.CHECKPOINT_FORMAT
@@ -62,6 +66,7 @@ def save(
         "gpurun_format": str(format_number),
         "sha256": _CHECKSUM_PLACEHOLDER,
         "values": text,
+        **(labels or {}),
     }
     header, offsets = tensor_format.layout(tensors, metadata)
     with saving.replacing(path, keep_old_as) as partial, saving.open_in_place(partial) as file:
