@@ -181,7 +181,7 @@ def test_a_trial_that_always_dies_fails_and_a_preempted_one_on_random_data_begin
 
 @on_a_cluster
 def test_the_docs_script_goes_on_after_a_warning_and_a_requeue(here, monkeypatch):
-    page = (TESTS.parent / "docs" / "reference" / "clusters.md").read_text(encoding="utf-8")
+    page = (TESTS.parent / "docs" / "guides" / "cluster.md").read_text(encoding="utf-8")
     (script,) = re.findall(r"^```bash\n(.*?)^```", page, re.M | re.S)
     (here / "job.sh").write_text(script)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
