@@ -64,7 +64,7 @@ def test_the_commands_take_its_run(here):
     (answer,) = cli_json("predict", "last", "--values", "2")
     assert answer["prediction"] == pytest.approx(6, abs=0.1)
     assert gpurun.predict("last", [[2], [1]]).prediction[1] == pytest.approx(3, abs=0.1)
-    cli("export", "last", "-o", "line.safetensors")
+    assert "match" not in cli("export", "last", "-o", "line.safetensors").stdout
     assert "no data set" in cli("export", "last", "-o", "line.pt2", status=2).stderr
     later = cli_json("exp", path, "--set", "start_from=last", "--set", "train.steps=1")
     assert later["metrics"]["train_loss"] < 0.01

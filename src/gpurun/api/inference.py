@@ -123,7 +123,7 @@ def export(
     """Write a run's model as .safetensors, .pt2 or .onnx, and check the file against the model.
 
     Returns its `path`, `bytes` and `largest_difference`, and for .pt2 and .onnx the shapes of its
-    `inputs`. `model` is as for `load`.
+    `inputs`. The difference is None if the model could not be called. `model` is as for `load`.
     """
     from gpurun.inference.export import export
 

@@ -115,10 +115,10 @@ def export(call: common.Call, run: str, output: Path) -> None:
 
 
 def _describe_export(output: Path, result: dict[str, Any]) -> str:
-    sentences = [
-        f"Wrote {output} ({text.size(result['bytes'])}).",
-        f"Its outputs match the model's (largest difference {result['largest_difference']:.1g}).",
-    ]
+    sentences = [f"Wrote {output} ({text.size(result['bytes'])})."]
+    difference = result["largest_difference"]
+    if difference is not None:
+        sentences.append(f"Its outputs match the model's (largest difference {difference:.1g}).")
     if "inputs" in result:
         inputs = result["inputs"].items()
         forms = [f"{name} ({', '.join(map(str, shape))})" for name, shape in inputs]

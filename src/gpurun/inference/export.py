@@ -124,7 +124,7 @@ def _export_weights(trained: Trained, example: Example | None, path: Path) -> Js
     for parameter in reloaded.parameters():
         parameter.detach().zero_()
     reloaded.model.load_state_dict(tensors.load(path).tensors)
-    difference = 0.0
+    difference = None
     if example and can_take(complete, example):
         difference = _compare(complete, reloaded, example)
     return {"largest_difference": difference}
