@@ -100,6 +100,8 @@ def _not_found_message(registry: Registry, name: str) -> str:
     names = set()
     for entry in registry.entries:
         names |= {entry.plugin, entry.distribution, entry.component.name}
+    # The core's components have no entry point.
+    names.discard("")
     return (
         f"no entry point, distribution or component is called {name!r}. Is it installed, with "
         f"an entry point in the group 'gpurun'? {suggest(name, names)}{registry.load_failures}"

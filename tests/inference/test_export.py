@@ -50,6 +50,13 @@ def test_a_model_that_calls_len_takes_any_batch_size(here, suffix):
         torch.testing.assert_close(model(inputs), plain(inputs), atol=1e-4, rtol=0)
 
 
+def test_an_export_says_that_a_users_transforms_are_not_in_it(here):
+    run(experiment(model=toy("Priced"), dataset=toy("priced", as_dict=True)))
+    assert "transforms" in cli("export", "last", "-o", "own.safetensors").stdout
+    run(experiment(model="mlp", dataset="xor"))
+    assert "transforms" not in cli("export", "last", "-o", "xor.safetensors").stdout
+
+
 def test_len_is_the_built_in_again_afterwards(here, cell):
     notebook = cell(
         "import torch\n"

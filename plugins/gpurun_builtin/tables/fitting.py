@@ -18,6 +18,8 @@ from gpurun_builtin.tables.options import TableOptions
 from gpurun_builtin.tables.parsing import Parsed
 
 _FEWEST_TO_MARK = 3
+# The user must see the columns, to notice one that gives the target away.
+_MOST_LISTED_COLUMNS = 40
 # Two of the reasons to drop a column.
 _TEXTS = "identifiers, names or free text (dataset.categories keeps them)"
 _IMAGES = 'names of images (to train on those, use "image-folder" with dataset.labels)'
@@ -222,7 +224,11 @@ class Fitter:
             "Empty number cells": gaps,
             "Also an input is whether these are empty": marked,
         }
-        return [f"{title}: {wording.some(items)}." for title, items in lists.items() if items]
+        return [
+            f"{title}: {wording.some(items, _MOST_LISTED_COLUMNS)}."
+            for title, items in lists.items()
+            if items
+        ]
 
 
 def _names_image(text: str) -> bool:

@@ -111,10 +111,11 @@ def export(call: common.Call, run: str, output: Path) -> None:
     from gpurun.inference.export import export
 
     result = export(trained, output)
-    call.print_result(result, lambda: _describe_export(output, result))
+    has_own_data = trained.experiment.dataset.code is not None
+    call.print_result(result, lambda: _describe_export(output, result, has_own_data))
 
 
-def _describe_export(output: Path, result: dict[str, Any]) -> str:
+def _describe_export(output: Path, result: dict[str, Any], has_own_data: bool) -> str:
     sentences = [f"Wrote {output} ({text.size(result['bytes'])})."]
     difference = result["largest_difference"]
     if difference is not None:
@@ -123,6 +124,8 @@ def _describe_export(output: Path, result: dict[str, Any]) -> str:
         inputs = result["inputs"].items()
         forms = [f"{name} ({', '.join(map(str, shape))})" for name, shape in inputs]
         sentences.append(f"It takes {', '.join(forms)}.")
+    if has_own_data:
+        sentences.append("Your data set's own transforms are not in it, so apply them first.")
     if "resize" in result:
         sentences.append(_describe_resizing(result["resize"]))
     return text.wrapped(" ".join(sentences))

@@ -24,7 +24,7 @@ from gpurun.contract.messages import announce
 def experiment(
     call: common.Call, name: str, script_args: tuple[str, ...], original: str | None
 ) -> None:
-    """Write NAME.toml: a script's draft, or a copy of an installed experiment.
+    """Write NAME.toml: a script's draft, or an installed experiment to edit.
 
     A script's own arguments go after `--`.
     """

@@ -133,7 +133,7 @@ def _options_text(component: Json) -> str:
     heading = text.wrapped(title, "  ")
     name = component["name"]
     if component["kind"] == "experiment":
-        usage = f"`gpurun exp {name}` runs it, and `gpurun new experiment {name}` copies it."
+        usage = f"`gpurun exp {name}` runs it, and `gpurun new experiment {name}` starts from it."
         return f"{heading}\n\n{usage}\nIts file is {component['path']}:\n\n{component['text']}"
     if component["kind"] == "command":
         return f"{heading}\n\n`gpurun {name} --help` describes it."

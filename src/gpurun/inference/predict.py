@@ -150,13 +150,13 @@ def _no_reader_error(trained: Trained) -> InputError:
     if dataset.code and dataset.code.is_live:
         advice = "From Python, give tensors in the form of the training inputs"
     elif dataset.code and isinstance(dataset.code.place, Path):
-        advice = f"Add one to the run's copy, {dataset.code.place}"
+        advice = f"Add one to the run's copy, {dataset.code.place}, above any code that trains"
     else:
         advice = "Add one"
     if trained.setup.row:
         advice += f", or give numbers with {values}"
     return InputError(
-        f"{dataset.name} has no `read(state, inputs)` beside it to turn this into rows. {advice}."
+        f"{dataset.name} has no function `read(state, inputs)` to turn this into rows. {advice}."
     )
 
 
