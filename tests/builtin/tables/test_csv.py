@@ -7,7 +7,7 @@ from math import nan
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import gpurun
@@ -379,6 +379,8 @@ def test_any_file_gives_rows_or_a_clear_error(load, read, write, edits, junk, ta
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
 )
+@example(cents=[100000, 0], marks=(".", "'"), delimiter=",", quoting=0, encoding="utf-8")
+@example(cents=[100000, 0], marks=(",", " "), delimiter=";", quoting=0, encoding="utf-8")
 def test_what_the_csv_module_writes_is_read_back(load, cents, marks, delimiter, quoting, encoding):
     labels = ['é, "a"', "é; b|c"]
     spelling = str.maketrans({".": marks[0], ",": marks[1]})

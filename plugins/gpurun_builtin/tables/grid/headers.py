@@ -11,6 +11,8 @@ from gpurun_builtin.tables.grid.usual_rows import Usual, cells_of
 from gpurun_builtin.tables.numerals import is_numeral
 from gpurun_builtin.tables.options import MAX_HEADER_ROWS
 
+_THOUSANDS_MARKS = str.maketrans("", "", "'\u2019 ")
+
 Parts = Mapping[str, Sequence[str]]
 """The cells from the top down, of each name that is made of several."""
 
@@ -119,7 +121,8 @@ def count_rows_below(names: Sequence[str], rows: Sequence[str], missing: Collect
 
 
 def _has_no_number(row: str) -> bool:
-    return not any(map(is_numeral, row.split(SEPARATOR)))
+    """Whether no cell is a number, also with its thousands set apart as in 1'000 or 1 000."""
+    return not any(map(is_numeral, row.translate(_THOUSANDS_MARKS).split(SEPARATOR)))
 
 
 def _subdivides(names: Sequence[str], cells: Sequence[str], usual: Usual) -> bool:
