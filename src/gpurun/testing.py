@@ -136,6 +136,9 @@ def _component_faults(
     name = entry.component.name
     given = options.get(name, {})
     given = options.get(f"{entry.kind}:{name}", given)
+    if entry.kind in ("experiment", "command"):
+        # They have no options, and often share their name with a model or a data set.
+        given = {}
     faults = conformance.faults(entry.kind, entry.component, given, sample, source, exports)
     return [f"{entry.kind} {name}: {fault}".replace("\n", "\n    ") for fault in faults]
 
