@@ -279,3 +279,8 @@ def test_the_pages_backend_trains_with_the_cpu_in_place_of_its_gpu(install, monk
     assert result.record["device"]["id"] == "xpu"
     wanted = run(experiment()).metrics["test_loss"]
     assert result.metrics["test_loss"] == pytest.approx(wanted, rel=1e-4)
+
+
+def test_a_folder_is_not_called_missing():
+    Path("results").mkdir()
+    assert "results is a folder" in cli("exp", "results", status=2).stderr

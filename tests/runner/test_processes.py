@@ -194,6 +194,8 @@ def test_the_record_has_the_commit_and_no_environment(tmp_path, monkeypatch):
     git("add", ".")
     git("commit", "-m", "First")
     assert run(path).record["git"] == {"commit": git("rev-parse", "HEAD").strip(), "dirty": False}
+    monkeypatch.chdir(tmp_path)
+    assert cli_json("exp", "threshold")["git"] == run(path).record["git"]
     path.write_text(path.read_text() + "\n")
     result = run(path)
     assert result.record["git"]["dirty"]

@@ -116,6 +116,8 @@ def _is_file(path: Path) -> bool:
 
 
 def _unknown(name: str, path: Path, registry: Registry) -> InputError:
+    if os.path.isdir(path):  # noqa: PTH112
+        return InputError(f"{path} is a folder. Give an experiment's .toml file.")
     names = {entry.component.name for entry in registry.of_kind("experiment")}
     if name.endswith(".toml"):
         advice = f"Did you mean the installed experiment {name.removesuffix('.toml')!r}?"
@@ -195,7 +197,7 @@ def _bases(source: Source, chain: Mapping[Path, str], seen: set[Path]) -> Iterat
     `chain` has the files that have led here. A file that two others extend comes once, so that it
     does not undo the first one's changes.
     """
-    users_folder = source.users_folders.get(source.folder, source.folder)
+    users_folder = source.users_folder
     try:
         for name in _base_names(source):
             written = Path(_shown(absolute(name, Path(source.folder))))

@@ -120,6 +120,11 @@ class Source:
     objects: LiveObjects = field(default_factory=LiveObjects, compare=False)
     """Those that a Python caller gave, whose names stand in the document and the overrides."""
 
+    @property
+    def users_folder(self) -> str:
+        """The file's folder or, for a file that a plugin ships, where it was asked for."""
+        return self.users_folders.get(self.folder, self.folder)
+
     def as_written(self, value: Any, key: str = "") -> Any:
         """Returns a Python caller's value as a file would have it, and takes in its objects."""
         written = plain(self.objects.with_names(value, key), key)

@@ -77,7 +77,7 @@ def _start_new(
 ) -> RunRecord:
     if source.is_stored and experiment.model.component.defaults:
         note("The file's first line marks it as a run's own, so no model's defaults apply.")
-    origin = provenance.origin(source.folder, is_a_command=context.owns_process)
+    origin = provenance.origin(source.users_folder, is_a_command=context.owns_process)
     origin["given"] = given
     if profile:
         experiment = resolve(source.overridden({"train.engine": "eager"}), context.registry)

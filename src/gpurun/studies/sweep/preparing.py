@@ -154,7 +154,7 @@ def new_record(
 
 def _origin(plan: Plan, context: RunContext) -> Json:
     """Returns the command line, and the commit if all the files have the same."""
-    folders = dict.fromkeys(grid.source.folder for grid in plan.grids)
+    folders = dict.fromkeys(grid.source.users_folder for grid in plan.grids)
     origins = [provenance.origin(folder, is_a_command=context.owns_process) for folder in folders]
     if not all_equal(origins):
         origins[0].pop("git", None)
