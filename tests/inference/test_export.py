@@ -178,3 +178,21 @@ def test_a_file_holds_no_training_row(here):
     assert first_row in (result.path / "check.safetensors").read_bytes()
     with zipfile.ZipFile("model.pt2") as archive:
         assert not any(first_row in archive.read(name) for name in archive.namelist())
+
+
+def test_input_names_must_fit_the_columns():
+    data = gpurun.Data(train=(torch.randn(8, 2), torch.arange(8) % 2), input_names=["only"])
+    with pytest.raises(gpurun.InputError, match="one name for each input column"):
+        gpurun.run({"model": "mlp", "dataset": data, "train": {"epochs": 1}}, quiet=True)
+
+
+def test_an_input_whose_key_is_no_python_name_is_refused(here):
+    class Sum(torch.nn.Linear):
+        def forward(self, **inputs):
+            return super().forward(inputs["user-id"] + inputs["item"])
+
+    rows = [{"user-id": torch.randn(2), "item": torch.randn(2), "y": n % 2} for n in range(8)]
+    loader = torch.utils.data.DataLoader(rows, batch_size=4)
+    result = gpurun.run({"model": Sum(2, 2), "dataset": loader, "train": {"epochs": 1}}, quiet=True)
+    with pytest.raises(gpurun.InputError, match="unlike 'user-id'"):
+        gpurun.export(result, "model.pt2")

@@ -128,7 +128,7 @@ def _describe_export(output: Path, result: dict[str, Any], has_own_data: bool) -
         sentences.append("Your data set's own transforms are not in it, so apply them first.")
     if "resize" in result:
         sentences.append(_describe_resizing(result["resize"]))
-    return text.wrapped(" ".join(sentences))
+    return "\n".join(map(text.wrapped, sentences))
 
 
 def _describe_resizing(options: dict[str, Any]) -> str:

@@ -87,7 +87,7 @@ class Data:
     lines: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """By split, each row's line in its file, for the report."""
     input_names: Sequence[str] | None = None
-    """One for each column of the inputs, for an exported file's metadata."""
+    """One for each input column. An export carries them, and `predict` finds a frame's by them."""
     target_names: Sequence[str] | None = None
     """For `predict -o` and the report. Default: the data set's option `target`, if any."""
     tabular: bool = False

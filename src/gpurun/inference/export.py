@@ -2,6 +2,7 @@
 
 import io
 import json
+import keyword
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -94,6 +95,12 @@ def _check_request(trained: Trained, example: Example | None, path: Path, suffix
             f"{suffix} needs a model whose input is one tensor of one shape, or a tuple or dict of "
             "tensors with the rows first, of which the run has kept a few. Use .safetensors."
         )
+    for name in example.tensors:
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise InputError(
+                f"{suffix} needs inputs whose names Python allows, unlike {name!r}. "
+                "Rename that key of the batch, or use .safetensors."
+            )
     if suffix == ".onnx":
         for library in ONNX_LIBRARIES:
             require(library, "ONNX export")

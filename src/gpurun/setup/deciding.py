@@ -11,6 +11,7 @@ from torch import Tensor
 from gpurun.checks.first_batch import FirstBatch
 from gpurun.config.experiment import Experiment
 from gpurun.config.layers import Table
+from gpurun.contract.errors import InputError
 from gpurun.contract.messages import Inbox, note, send
 from gpurun.data.batches import split_batch, without_extras
 from gpurun.data.kept_files import KeptFiles
@@ -237,6 +238,9 @@ def _describe_rows(loaded: LoadedData, train: Split) -> dict[str, Any]:
     if isinstance(data.train, tuple | list) and hasattr(data.train[0], "columns"):
         fields["input_columns"] = list(map(str, data.train[0].columns))
     elif data.input_names:
+        row = fields.get("row")
+        if not row or row.shape != (len(data.input_names),):
+            raise InputError("its input_names need one name for each input column", key="dataset")
         fields["input_columns"] = list(data.input_names)
     if data.target_names:
         fields["target_names"] = list(data.target_names)
